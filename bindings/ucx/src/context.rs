@@ -1,0 +1,164 @@
+//! The UCX context, and the memory mapped into it.
+
+use std::{ffi::CString, ops::Range, ptr, slice, sync::Arc};
+
+use kvgate_ucx_sys as sys;
+
+use crate::{Error, Library};
+
+/// What a context's peers may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Features {
+    /// Active messages alone.
+    Messages,
+    /// Active messages, and remote memory access.
+    MessagesAndRma,
+}
+
+/// A UCX context, which any thread may use.
+pub struct Context {
+    pub(crate) library: &'static Library,
+    pub(crate) handle: sys::ucp_context_h,
+}
+
+// SAFETY: the context is made with `mt_workers_shared`, so UCX locks it.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// Makes a context from the `UCX_*` environment, with `settings` laid over it.
+    pub fn new(features: Features, settings: &[(&str, &str)]) -> Result<Arc<Self>, Error> {
+        let library = Library::load()?;
+        let api = &library.api;
+        let rma = if features == Features::MessagesAndRma { sys::UCP_FEATURE_RMA } else { 0 };
+        let params = sys::ucp_params_t {
+            field_mask: (sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED)
+                .into(),
+            features: (sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP | rma).into(),
+            mt_workers_shared: 1,
+            ..Default::default()
+        };
+        let mut config = ptr::null_mut();
+        // SAFETY: both names may be null, and `config` is a valid out-pointer.
+        let status = unsafe { api.ucp_config_read(ptr::null(), ptr::null(), &mut config) };
+        library.check("read its settings", status)?;
+
+        let mut handle = ptr::null_mut();
+        let applied = settings.iter().try_for_each(|&(name, value)| {
+            let [name, value] = [name, value].map(|text| CString::new(text).unwrap_or_default());
+            // SAFETY: `config` is live, and UCX copies both strings.
+            let status = unsafe { api.ucp_config_modify(config, name.as_ptr(), value.as_ptr()) };
+            library.check("change a setting", status)
+        });
+        let started = applied.and_then(|()| {
+            let (major, minor) = (sys::UCP_API_MAJOR, sys::UCP_API_MINOR);
+            // SAFETY: the mask names only fields that are set, and `config` is live.
+            let status =
+                unsafe { api.ucp_init_version(major, minor, &params, config, &mut handle) };
+            library.check("start", status)
+        });
+        // SAFETY: the context keeps no reference to `config`.
+        unsafe { api.ucp_config_release(config) };
+        started.map(|()| Arc::new(Self { library, handle }))
+    }
+
+    /// Registers `buffer` with every memory domain of the context.
+    pub fn map(self: &Arc<Self>, buffer: Arc<dyn Buffer>) -> Result<Mapping, Error> {
+        let span = buffer.span();
+        let params = sys::ucp_mem_map_params_t {
+            field_mask: (sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH)
+                .into(),
+            address: span.cast(),
+            length: span.len(),
+            ..Default::default()
+        };
+        let mut handle = ptr::null_mut();
+        // SAFETY: `Buffer` promises that the span is valid, and the mapping keeps the buffer.
+        let status = unsafe { self.library.api.ucp_mem_map(self.handle, &params, &mut handle) };
+        self.library.check("register memory", status)?;
+        Ok(Mapping { context: Arc::clone(self), handle, buffer })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: workers and mappings hold the context, so none is left.
+        unsafe { self.library.api.ucp_cleanup(self.handle) };
+    }
+}
+
+/// Memory that UCX may be given.
+///
+/// # Safety
+///
+/// The span must stay the same, and valid for reads and writes, while the value lives. Its owner
+/// must hold no reference into a range while a get that it posted may write there.
+pub unsafe trait Buffer: Send + Sync {
+    /// The whole memory.
+    fn span(&self) -> *mut [u8];
+}
+
+/// Registered memory.
+pub struct Mapping {
+    context: Arc<Context>,
+    pub(crate) handle: sys::ucp_mem_h,
+    buffer: Arc<dyn Buffer>,
+}
+
+// SAFETY: the handle is only used through the context, which UCX locks.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// The key with which a peer reaches this memory.
+    pub fn packed_key(&self) -> Result<Vec<u8>, Error> {
+        let Context { library, handle: context } = *self.context;
+        let (mut packed, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: both handles are live.
+        let status =
+            unsafe { library.api.ucp_rkey_pack(context, self.handle, &mut packed, &mut len) };
+        library.check("pack a key", status)?;
+        // SAFETY: UCX has just written `len` bytes there, and they are copied before the release.
+        unsafe {
+            let key = slice::from_raw_parts(packed.cast::<u8>(), len).to_vec();
+            library.api.ucp_rkey_buffer_release(packed);
+            Ok(key)
+        }
+    }
+
+    /// Deregisters. On failure the buffer is never freed, since a device may still reach it.
+    pub fn unmap(mut self) -> Result<(), Error> {
+        self.unmap_once()
+    }
+
+    fn unmap_once(&mut self) -> Result<(), Error> {
+        let handle = std::mem::replace(&mut self.handle, ptr::null_mut());
+        if handle.is_null() {
+            return Ok(());
+        }
+        let library = self.context.library;
+        // SAFETY: operations hold the mapping, so none is left, and the handle is used once.
+        let status = unsafe { library.api.ucp_mem_unmap(self.context.handle, handle) };
+        library
+            .check("deregister memory", status)
+            .inspect_err(|_| std::mem::forget(Arc::clone(&self.buffer)))
+    }
+
+    pub(crate) fn address_of(&self, range: &Range<usize>) -> Result<*mut u8, Error> {
+        let span = self.buffer.span();
+        if range.start > range.end || range.end > span.len() {
+            return Err(Error::OutOfBounds);
+        }
+        Ok(span.cast::<u8>().wrapping_add(range.start))
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // A caller who wants the outcome calls `unmap`.
+        let _ = self.unmap_once();
+    }
+}

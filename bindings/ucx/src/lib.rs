@@ -1,0 +1,21 @@
+//! A safe wrapper over the part of UCX that `kvtransfer` uses: active messages and gets between
+//! endpoints that connect by socket address.
+//!
+//! Ownership orders teardown. An operation keeps its [`Mapping`] and [`RemoteKey`] until UCX
+//! completes it, a mapping keeps its memory, and everything keeps the [`Context`].
+//!
+//! Peers are trusted: UCX parses their keys unchecked, and lets them reach mapped memory.
+#![allow(unsafe_code, reason = "this crate is the boundary to C")]
+
+mod context;
+mod lane;
+mod library;
+mod operation;
+mod socket_address;
+mod worker;
+
+pub use context::{Buffer, Context, Features, Mapping};
+pub use lane::Lane;
+pub use library::{Error, Library, Version};
+pub use operation::{Get, Payload, RemoteKey};
+pub use worker::{EndpointId, Event, Message, Worker};

@@ -1,0 +1,222 @@
+//! Sends and gets. Each owns all that UCX may touch, until UCX itself completes it.
+
+use std::{cell::Cell, ffi::c_void, ops::Range, ptr, rc::Rc, sync::Arc};
+
+use kvgate_ucx_sys as sys;
+
+use crate::{
+    EndpointId, Error, Event, Mapping, Worker,
+    worker::{MESSAGE_ID, Shared},
+};
+
+/// How many operations may wait on one endpoint, as they do when its peer has stalled.
+const UNFINISHED_MAX: usize = 16_384;
+
+/// What a message carries after its header.
+pub enum Payload {
+    /// Bytes of its own.
+    Owned(Vec<u8>),
+    /// These ranges of a mapping, one after another, sent from where they lie.
+    Gathered(Arc<Mapping>, Vec<Range<usize>>),
+}
+
+/// One copy from a peer's memory.
+pub struct Get {
+    /// Where it starts, in the peer's address space.
+    pub remote_address: u64,
+    /// Where it lands, in the local mapping.
+    pub local: Range<usize>,
+}
+
+/// A peer's key, unpacked for one endpoint.
+pub struct RemoteKey {
+    handle: sys::ucp_rkey_h,
+    endpoint: EndpointId,
+    shared: Rc<Shared>,
+}
+
+impl Drop for RemoteKey {
+    fn drop(&mut self) {
+        // SAFETY: gets hold the key, so none is left, and the worker is still live.
+        unsafe { self.shared.library().api.ucp_rkey_destroy(self.handle) };
+    }
+}
+
+/// What an operation keeps alive for UCX.
+#[derive(Default)]
+struct Held {
+    header: Vec<u8>,
+    bytes: Vec<u8>,
+    iov: Vec<sys::ucp_dt_iov_t>,
+    mapping: Option<Arc<Mapping>>,
+    _key: Option<Rc<RemoteKey>>,
+}
+
+/// Each UCX request holds one count. The last to go reports the completion.
+struct Operation {
+    held: Held,
+    token: Option<u64>,
+    status: Cell<sys::ucs_status_t>,
+    unfinished: Rc<Cell<usize>>,
+    shared: Rc<Shared>,
+}
+
+impl Operation {
+    /// Calls `post` with parameters that lead UCX's completion back here.
+    fn track(
+        self: &Rc<Self>,
+        mut params: sys::ucp_request_param_t,
+        post: impl FnOnce(&sys::ucp_request_param_t) -> sys::ucs_status_ptr_t,
+    ) {
+        let count = Rc::into_raw(Rc::clone(self));
+        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_CALLBACK | sys::UCP_OP_ATTR_FIELD_USER_DATA;
+        params.cb.send = Some(on_completion);
+        params.user_data = count.cast_mut().cast();
+        if let Some(status) = immediate_status(post(&params)) {
+            // SAFETY: UCX calls back only when it returned a request, so the count is still ours.
+            unsafe { Rc::from_raw(count) }.record(status);
+        }
+    }
+
+    fn record(&self, status: sys::ucs_status_t) {
+        if status != sys::UCS_OK {
+            self.status.set(status);
+        }
+    }
+}
+
+impl Drop for Operation {
+    fn drop(&mut self) {
+        self.unfinished.set(self.unfinished.get() - 1);
+        if let Some(token) = self.token {
+            let outcome = self.shared.library().check("move data", self.status.get());
+            self.shared.events.borrow_mut().push_back(Event::Completed(token, outcome));
+        }
+    }
+}
+
+impl Worker {
+    /// Sends an active message. With a `token`, its end is an [`Event::Completed`].
+    pub fn send(
+        &mut self,
+        to: EndpointId,
+        header: Vec<u8>,
+        payload: Payload,
+        token: Option<u64>,
+    ) -> Result<(), Error> {
+        let mut held = Held { header, ..Held::default() };
+        match payload {
+            Payload::Owned(bytes) => held.bytes = bytes,
+            Payload::Gathered(mapping, ranges) => {
+                for range in ranges {
+                    let buffer = mapping.address_of(&range)?.cast();
+                    held.iov.push(sys::ucp_dt_iov_t { buffer, length: range.len() });
+                }
+                held.mapping = Some(mapping);
+            }
+        }
+        let (endpoint, operation) = self.begin(to, held, token)?;
+        let Held { header, bytes, iov, .. } = &operation.held;
+        let mut params = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
+            flags: sys::UCP_AM_SEND_FLAG_REPLY | sys::UCP_AM_SEND_FLAG_EAGER,
+            ..Default::default()
+        };
+        let (data, count): (*const c_void, _) = if iov.is_empty() {
+            (bytes.as_ptr().cast(), bytes.len())
+        } else {
+            params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_DATATYPE;
+            params.datatype = sys::UCP_DATATYPE_IOV.into();
+            (iov.as_ptr().cast(), iov.len())
+        };
+        let api = &self.shared.library().api;
+        let (header, header_len) = (header.as_ptr().cast(), header.len());
+        // SAFETY: the operation keeps every buffer until the request completes.
+        operation.track(params, |params| unsafe {
+            api.ucp_am_send_nbx(endpoint, MESSAGE_ID, header, header_len, data, count, params)
+        });
+        Ok(())
+    }
+
+    /// Unpacks what the peer's [`Mapping::packed_key`] returned.
+    pub fn import_key(&mut self, from: EndpointId, packed: &[u8]) -> Result<Rc<RemoteKey>, Error> {
+        let (library, endpoint) = (self.shared.library(), self.endpoint(from)?.handle);
+        // A key begins with a bitmap of memory domains and a memory type.
+        if packed.len() <= size_of::<u64>() {
+            return Err(library.error("unpack a key", sys::UCS_ERR_INVALID_PARAM));
+        }
+        let mut handle = ptr::null_mut();
+        // SAFETY: the endpoint is live, and its peer is trusted to have packed these bytes.
+        let status = unsafe {
+            library.api.ucp_ep_rkey_unpack(endpoint, packed.as_ptr().cast(), &mut handle)
+        };
+        library.check("unpack a key", status)?;
+        Ok(Rc::new(RemoteKey { handle, endpoint: from, shared: Rc::clone(&self.shared) }))
+    }
+
+    /// Posts a batch of gets, whose end is one [`Event::Completed`]. An error means none started.
+    pub fn get(
+        &mut self,
+        key: &Rc<RemoteKey>,
+        into: &Arc<Mapping>,
+        gets: &[Get],
+        token: u64,
+    ) -> Result<(), Error> {
+        if !Rc::ptr_eq(&key.shared, &self.shared) {
+            return Err(Error::Closed);
+        }
+        let targets: Vec<_> =
+            gets.iter().map(|get| into.address_of(&get.local)).collect::<Result<_, _>>()?;
+        let held =
+            Held { mapping: Some(Arc::clone(into)), _key: Some(Rc::clone(key)), ..Held::default() };
+        let (endpoint, operation) = self.begin(key.endpoint, held, Some(token))?;
+        let params = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_MEMH,
+            memh: into.handle,
+            ..Default::default()
+        };
+        let api = &self.shared.library().api;
+        for (get, target) in gets.iter().zip(targets) {
+            let (len, source) = (get.local.len(), get.remote_address);
+            // SAFETY: the target lies in the mapping, which the operation keeps with the key.
+            operation.track(params, |params| unsafe {
+                api.ucp_get_nbx(endpoint, target.cast(), len, source, key.handle, params)
+            });
+        }
+        Ok(())
+    }
+
+    fn begin(
+        &self,
+        id: EndpointId,
+        held: Held,
+        token: Option<u64>,
+    ) -> Result<(sys::ucp_ep_h, Rc<Operation>), Error> {
+        let endpoint = self.endpoint(id)?;
+        let unfinished = Rc::clone(&endpoint.unfinished);
+        if unfinished.get() >= UNFINISHED_MAX {
+            return Err(Error::Backlog);
+        }
+        unfinished.set(unfinished.get() + 1);
+        let (status, shared) = (Cell::new(sys::UCS_OK), Rc::clone(&self.shared));
+        Ok((endpoint.handle, Rc::new(Operation { held, token, status, unfinished, shared })))
+    }
+}
+
+/// The status that UCX returned in place of a request, if it did.
+pub(crate) fn immediate_status(returned: sys::ucs_status_ptr_t) -> Option<sys::ucs_status_t> {
+    let value = returned as isize;
+    (isize::from(sys::UCS_ERR_LAST)..=0).contains(&value).then_some(value as sys::ucs_status_t)
+}
+
+unsafe extern "C" fn on_completion(
+    request: *mut c_void,
+    status: sys::ucs_status_t,
+    count: *mut c_void,
+) {
+    // SAFETY: `track` gave this count to the request, which completes once.
+    let operation = unsafe { Rc::from_raw(count.cast_const().cast::<Operation>()) };
+    operation.record(status);
+    // SAFETY: the request is complete, and nothing else frees it.
+    unsafe { operation.shared.library().api.ucp_request_free(request) };
+}

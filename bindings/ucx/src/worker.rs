@@ -1,0 +1,378 @@
+//! A UCX worker and its endpoints, for use on one thread.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{HashMap, VecDeque},
+    ffi::c_void,
+    net::SocketAddr,
+    os::fd::BorrowedFd,
+    ptr::{self, NonNull},
+    rc::Rc,
+    slice,
+    sync::Arc,
+};
+
+use kvgate_ucx_sys as sys;
+
+use crate::{
+    Context, Error, Lane, Library,
+    socket_address::{CAddress, port_of},
+};
+
+/// The one active-message id in use.
+pub(crate) const MESSAGE_ID: u32 = 0;
+/// Connection requests past this many endpoints are rejected.
+const ENDPOINTS_MAX: usize = 8192;
+
+/// Names an endpoint. A worker never uses one twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct EndpointId(u64);
+
+/// Something that happened during [`Worker::progress`].
+#[derive(Debug)]
+pub enum Event {
+    /// A peer connected to the listener.
+    Accepted(EndpointId),
+    /// The peer is gone. The endpoint still has to be closed.
+    Failed(EndpointId, Error),
+    /// UCX no longer touches the memory of the operation that was posted with this token.
+    Completed(u64, Result<(), Error>),
+}
+
+/// An active message, in UCX's own buffer.
+pub struct Message<'a> {
+    /// Who sent it.
+    pub from: EndpointId,
+    /// The sender's header.
+    pub header: &'a [u8],
+    /// The sender's payload.
+    pub data: &'a [u8],
+}
+
+/// The sender, the header and the payload.
+type OwnedMessage = (EndpointId, Vec<u8>, Vec<u8>);
+type Receiver<'a> = dyn FnMut(Message<'_>) + 'a;
+
+#[derive(Clone)]
+pub(crate) struct Endpoint {
+    pub(crate) handle: sys::ucp_ep_h,
+    pub(crate) unfinished: Rc<Cell<usize>>,
+}
+
+/// What callbacks, keys and operations share with the worker.
+pub(crate) struct Shared {
+    context: Arc<Context>,
+    handle: Cell<sys::ucp_worker_h>,
+    pub(crate) events: RefCell<VecDeque<Event>>,
+    ids: RefCell<HashMap<sys::ucp_ep_h, EndpointId>>,
+    connection_requests: RefCell<Vec<sys::ucp_conn_request_h>>,
+    /// Set only inside `progress`.
+    receiver: Cell<Option<NonNull<Receiver<'static>>>>,
+    /// Messages that arrived outside `progress`, as those to oneself can.
+    early: RefCell<Vec<OwnedMessage>>,
+}
+
+impl Shared {
+    pub(crate) fn library(&self) -> &'static Library {
+        self.context.library
+    }
+
+    fn callback_argument(self: &Rc<Self>) -> *mut c_void {
+        Rc::as_ptr(self).cast_mut().cast()
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if !self.handle.get().is_null() {
+            // SAFETY: keys and operations hold `Shared`, so none is left.
+            unsafe { self.library().api.ucp_worker_destroy(self.handle.get()) };
+        }
+    }
+}
+
+/// Sends, receives and completes operations, as long as [`Worker::progress`] is called.
+///
+/// If it is dropped while operations are unfinished, what they hold is never freed.
+pub struct Worker {
+    pub(crate) shared: Rc<Shared>,
+    endpoints: HashMap<EndpointId, Endpoint>,
+    listener: sys::ucp_listener_h,
+    event_fd: i32,
+    next_id: u64,
+}
+
+impl Worker {
+    /// Makes a worker for the calling thread.
+    pub fn new(context: &Arc<Context>) -> Result<Self, Error> {
+        let library = context.library;
+        let shared = Rc::new(Shared {
+            context: Arc::clone(context),
+            handle: Cell::new(ptr::null_mut()),
+            events: RefCell::default(),
+            ids: RefCell::default(),
+            connection_requests: RefCell::default(),
+            receiver: Cell::new(None),
+            early: RefCell::default(),
+        });
+        let params = sys::ucp_worker_params_t {
+            field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
+            thread_mode: sys::UCS_THREAD_MODE_SINGLE,
+            ..Default::default()
+        };
+        let handler = sys::ucp_am_handler_param_t {
+            field_mask: (sys::UCP_AM_HANDLER_PARAM_FIELD_ID
+                | sys::UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+                | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
+                | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG)
+                .into(),
+            id: MESSAGE_ID,
+            flags: sys::UCP_AM_FLAG_WHOLE_MSG,
+            cb: Some(on_message),
+            arg: shared.callback_argument(),
+        };
+        let (api, mut handle, mut event_fd) = (&library.api, ptr::null_mut(), -1);
+        // SAFETY: the masks name only fields that are set, and `shared` outlives the worker.
+        unsafe {
+            let status = api.ucp_worker_create(context.handle, &params, &mut handle);
+            library.check("make a worker", status)?;
+            shared.handle.set(handle);
+            library.check("receive", api.ucp_worker_set_am_recv_handler(handle, &handler))?;
+            library.check("wait for events", api.ucp_worker_get_efd(handle, &mut event_fd))?;
+        }
+        let (endpoints, listener) = (HashMap::new(), ptr::null_mut());
+        Ok(Self { shared, endpoints, listener, event_fd, next_id: 0 })
+    }
+
+    /// Accepts peers at `address`, in place of any earlier one. Returns it with the port in use.
+    pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
+        self.stop_listening();
+        let (library, storage) = (self.shared.library(), CAddress::new(address));
+        let params = sys::ucp_listener_params_t {
+            field_mask: (sys::UCP_LISTENER_PARAM_FIELD_SOCK_ADDR
+                | sys::UCP_LISTENER_PARAM_FIELD_CONN_HANDLER)
+                .into(),
+            sockaddr: storage.view(),
+            conn_handler: sys::ucp_listener_conn_handler_t {
+                cb: Some(on_connection_request),
+                arg: self.shared.callback_argument(),
+            },
+            ..Default::default()
+        };
+        let field_mask = sys::UCP_LISTENER_ATTR_FIELD_SOCKADDR.into();
+        let mut bound = sys::ucp_listener_attr_t { field_mask, ..Default::default() };
+        let (api, mut listener) = (&library.api, ptr::null_mut());
+        // SAFETY: UCX copies the address, and `shared` outlives the listener.
+        unsafe {
+            let status = api.ucp_listener_create(self.shared.handle.get(), &params, &mut listener);
+            library.check("listen", status)?;
+            self.listener = listener;
+            library.check("listen", api.ucp_listener_query(listener, &mut bound))?;
+        }
+        Ok(SocketAddr::new(address.ip(), port_of(&bound.sockaddr)))
+    }
+
+    /// Starts to connect. The endpoint takes operations at once; a refusal is an [`Event::Failed`].
+    pub fn connect(&mut self, address: SocketAddr) -> Result<EndpointId, Error> {
+        let storage = CAddress::new(address);
+        self.create_endpoint(sys::ucp_ep_params_t {
+            field_mask: (sys::UCP_EP_PARAM_FIELD_SOCK_ADDR | sys::UCP_EP_PARAM_FIELD_FLAGS).into(),
+            flags: sys::UCP_EP_PARAMS_FLAGS_CLIENT_SERVER,
+            sockaddr: storage.view(),
+            ..Default::default()
+        })
+    }
+
+    fn create_endpoint(&mut self, mut params: sys::ucp_ep_params_t) -> Result<EndpointId, Error> {
+        params.field_mask |= u64::from(
+            sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        );
+        params.err_mode = sys::UCP_ERR_HANDLING_MODE_PEER;
+        params.err_handler =
+            sys::ucp_err_handler_t { cb: Some(on_failure), arg: self.shared.callback_argument() };
+        let (library, mut handle) = (self.shared.library(), ptr::null_mut());
+        // SAFETY: the mask names only fields that are set, and `shared` outlives the endpoint.
+        let status =
+            unsafe { library.api.ucp_ep_create(self.shared.handle.get(), &params, &mut handle) };
+        library.check("connect", status)?;
+        self.next_id += 1;
+        let id = EndpointId(self.next_id);
+        self.shared.ids.borrow_mut().insert(handle, id);
+        self.endpoints.insert(id, Endpoint { handle, unfinished: Rc::default() });
+        Ok(id)
+    }
+
+    /// Closes by force. Unfinished operations complete later, and only then let go of memory.
+    pub fn close(&mut self, id: EndpointId) {
+        let Some(endpoint) = self.endpoints.remove(&id) else { return };
+        self.shared.ids.borrow_mut().remove(&endpoint.handle);
+        let params = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
+            flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        let api = &self.shared.library().api;
+        // SAFETY: the handle is live and is closed once. A request may be freed before it ends.
+        unsafe {
+            let request = api.ucp_ep_close_nbx(endpoint.handle, &params);
+            if crate::operation::immediate_status(request).is_none() {
+                api.ucp_request_free(request);
+            }
+        }
+    }
+
+    /// The lane for bulk data. It is settled once a message has come back from the peer.
+    pub fn lane(&self, id: EndpointId) -> Result<Lane, Error> {
+        let (library, endpoint) = (self.shared.library(), self.endpoint(id)?);
+        let (mut text, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: closing the stream leaves `len` bytes at `text`, which are ours to free.
+        let report = unsafe {
+            let stream = libc::open_memstream(&mut text, &mut len);
+            if stream.is_null() {
+                return Err(library.error("report its lanes", sys::UCS_ERR_NO_MEMORY));
+            }
+            library.api.ucp_ep_print_info(endpoint.handle, stream.cast());
+            libc::fclose(stream);
+            let report = String::from_utf8_lossy(borrow(text.cast(), len)).into_owned();
+            libc::free(text.cast());
+            report
+        };
+        Ok(Lane::from_report(&report, library.version()))
+    }
+
+    /// Does some work, and hands arriving messages to `receiver`. Returns whether there was any.
+    pub fn progress(&mut self, receiver: &mut Receiver<'_>) -> bool {
+        let early = self.shared.early.take();
+        for (from, header, data) in &early {
+            receiver(Message { from: *from, header, data });
+        }
+        // SAFETY: only the lifetime changes, and the pointer is taken back before it ends. A
+        // panic in `receiver` cannot skip that: it aborts at the C boundary.
+        let erased = unsafe {
+            std::mem::transmute::<NonNull<Receiver<'_>>, NonNull<Receiver<'static>>>(NonNull::from(
+                receiver,
+            ))
+        };
+        self.shared.receiver.set(Some(erased));
+        // SAFETY: the worker is live and belongs to this thread.
+        let work =
+            unsafe { self.shared.library().api.ucp_worker_progress(self.shared.handle.get()) };
+        self.shared.receiver.set(None);
+
+        for request in self.shared.connection_requests.take() {
+            self.accept(request);
+        }
+        work > 0 || !early.is_empty()
+    }
+
+    fn accept(&mut self, conn_request: sys::ucp_conn_request_h) {
+        if self.endpoints.len() >= ENDPOINTS_MAX {
+            // SAFETY: the request came from this listener, and is answered once.
+            unsafe { self.shared.library().api.ucp_listener_reject(self.listener, conn_request) };
+            return;
+        }
+        let field_mask = sys::UCP_EP_PARAM_FIELD_CONN_REQUEST.into();
+        let params = sys::ucp_ep_params_t { field_mask, conn_request, ..Default::default() };
+        // On failure UCX rejects the request, and the peer hears of it.
+        if let Ok(id) = self.create_endpoint(params) {
+            self.shared.events.borrow_mut().push_back(Event::Accepted(id));
+        }
+    }
+
+    /// The events since the last call, oldest first.
+    pub fn take_events(&mut self) -> VecDeque<Event> {
+        self.shared.events.take()
+    }
+
+    /// A descriptor that turns readable when there is work, or `None` if there is some already.
+    pub fn arm(&mut self) -> Result<Option<BorrowedFd<'_>>, Error> {
+        if !self.shared.events.borrow().is_empty() || !self.shared.early.borrow().is_empty() {
+            return Ok(None);
+        }
+        let library = self.shared.library();
+        // SAFETY: the worker is live and belongs to this thread.
+        match unsafe { library.api.ucp_worker_arm(self.shared.handle.get()) } {
+            // SAFETY: the descriptor is open as long as the worker.
+            sys::UCS_OK => Ok(Some(unsafe { BorrowedFd::borrow_raw(self.event_fd) })),
+            sys::UCS_ERR_BUSY => Ok(None),
+            status => Err(library.error("wait for events", status)),
+        }
+    }
+
+    pub(crate) fn endpoint(&self, id: EndpointId) -> Result<&Endpoint, Error> {
+        self.endpoints.get(&id).ok_or(Error::Closed)
+    }
+
+    fn stop_listening(&mut self) {
+        let listener = std::mem::replace(&mut self.listener, ptr::null_mut());
+        if !listener.is_null() {
+            // SAFETY: the listener is live, and `progress` has answered all its requests.
+            unsafe { self.shared.library().api.ucp_listener_destroy(listener) };
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        const CLOSING_ROUNDS_MAX: usize = 1000;
+        self.stop_listening();
+        for id in self.endpoints.keys().copied().collect::<Vec<_>>() {
+            self.close(id);
+        }
+        let _ = (0..CLOSING_ROUNDS_MAX).find(|_| !self.progress(&mut |_| ()));
+    }
+}
+
+/// # Safety
+///
+/// `data` must point to `len` bytes that stay unchanged for `'a`, unless `len` is zero.
+unsafe fn borrow<'a>(data: *const c_void, len: usize) -> &'a [u8] {
+    // SAFETY: the caller's promise. UCX may pass null for nothing, which a slice may not hold.
+    if len == 0 { &[] } else { unsafe { slice::from_raw_parts(data.cast(), len) } }
+}
+
+unsafe extern "C" fn on_message(
+    shared: *mut c_void,
+    header: *const c_void,
+    header_len: usize,
+    data: *mut c_void,
+    data_len: usize,
+    params: *const sys::ucp_am_recv_param_t,
+) -> sys::ucs_status_t {
+    // SAFETY: the argument is the worker's `Shared`, and UCX lends the rest for this call.
+    let (shared, params) = unsafe { (&*shared.cast::<Shared>(), &*params) };
+    let has = |flag: u32| params.recv_attr & u64::from(flag) != 0;
+    // `send` always asks for an eager message that names its sender. Others are dropped.
+    if !has(sys::UCP_AM_RECV_ATTR_FIELD_REPLY_EP) || has(sys::UCP_AM_RECV_ATTR_FLAG_RNDV) {
+        return sys::UCS_OK;
+    }
+    let Some(from) = shared.ids.borrow().get(&params.reply_ep).copied() else {
+        return sys::UCS_OK;
+    };
+    // SAFETY: an eager message is whole in these buffers until this call returns.
+    let (header, data) = unsafe { (borrow(header, header_len), borrow(data, data_len)) };
+    match shared.receiver.get() {
+        // SAFETY: `progress` holds the receiver's only borrow, and callbacks do not nest.
+        Some(mut receiver) => (unsafe { receiver.as_mut() })(Message { from, header, data }),
+        None => shared.early.borrow_mut().push((from, header.to_vec(), data.to_vec())),
+    }
+    sys::UCS_OK
+}
+
+unsafe extern "C" fn on_connection_request(request: sys::ucp_conn_request_h, shared: *mut c_void) {
+    // SAFETY: the argument is the worker's `Shared`.
+    unsafe { &*shared.cast::<Shared>() }.connection_requests.borrow_mut().push(request);
+}
+
+unsafe extern "C" fn on_failure(
+    shared: *mut c_void,
+    endpoint: sys::ucp_ep_h,
+    status: sys::ucs_status_t,
+) {
+    // SAFETY: the argument is the worker's `Shared`.
+    let shared = unsafe { &*shared.cast::<Shared>() };
+    if let Some(&id) = shared.ids.borrow().get(&endpoint) {
+        let error = shared.library().error("reach the peer", status);
+        shared.events.borrow_mut().push_back(Event::Failed(id, error));
+    }
+}
