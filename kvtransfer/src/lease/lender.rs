@@ -1,0 +1,121 @@
+//! Drives the lease table with the link's messages and the real clock.
+
+use std::{
+    ops::Range,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::{
+    Digest, Refusal, Ticket,
+    table::Table,
+    ticket::Token,
+    wire::{self, Action, Answer, Grant, Request},
+};
+use crate::{
+    Address, Blocks, PeerId, Reply, Service,
+    ledger::{Holder, Region},
+};
+
+/// A claim can be renewed for this many times the lease's time to live.
+const CLAIM_MAX_TTLS: u32 = 10;
+
+struct Lent {
+    blocks: Blocks,
+    region: Region,
+    digest: Digest,
+    checksums: Option<Vec<u64>>,
+}
+
+pub(crate) struct Lender {
+    incarnation: Token,
+    ttl: Duration,
+    table: Mutex<Table<Lent>>,
+}
+
+impl Lender {
+    pub(crate) fn new(ttl: Duration) -> Self {
+        let table = Mutex::new(Table::new(ttl, ttl * CLAIM_MAX_TTLS));
+        Self { incarnation: Token::random(), ttl, table }
+    }
+
+    pub(crate) fn lend(
+        &self,
+        address: Address,
+        blocks: Blocks,
+        tokens: u64,
+        digest: Digest,
+        checksums: Option<Vec<u64>>,
+    ) -> Ticket {
+        let ticket = Ticket {
+            version: wire::VERSION,
+            address,
+            incarnation: self.incarnation,
+            lease: Token::random(),
+            ttl_ms: self.ttl.as_millis() as u64,
+            tokens,
+            blocks: blocks.len() as u32,
+            digest,
+        };
+        let region = blocks.region().hold(Holder::Lease);
+        let lent = Lent { blocks, region, digest, checksums };
+        self.table.lock().offer(ticket.lease, lent, Instant::now());
+        ticket
+    }
+
+    /// Ends leases as they fall due, with no traffic needed.
+    pub(crate) async fn expire_forever(&self) {
+        loop {
+            let now = Instant::now();
+            // No lease made meanwhile can be due before `now + ttl`, so nothing has to wake this.
+            let next = self.table.lock().expire(now).unwrap_or(now + self.ttl);
+            tokio::time::sleep_until(next.into()).await;
+        }
+    }
+
+    fn answer(&self, peer: PeerId, request: &[u8]) -> Answer {
+        let Request { incarnation, lease, action } =
+            wire::decode(request).ok_or(Refusal::Malformed)?;
+        if incarnation != self.incarnation {
+            return Err(Refusal::Restarted);
+        }
+        let mut table = self.table.lock();
+        let now = Instant::now();
+        match action {
+            Action::Claim { claimant, digest, blocks } => table
+                .claim(lease, claimant, peer, now, |lent| self.grant(lent, digest, blocks))
+                .map(Some),
+            Action::Renew { claimant } => table.renew(lease, claimant, now).map(|()| None),
+            Action::Commit { claimant } => table.commit(lease, claimant, now).map(|()| None),
+            Action::Release { claimant } => {
+                table.release(lease, claimant, now);
+                Ok(None)
+            }
+        }
+    }
+
+    fn grant(&self, lent: &Lent, digest: Digest, blocks: Range<u32>) -> Option<Grant> {
+        let blocks = blocks.start as usize..blocks.end as usize;
+        let matches =
+            digest == lent.digest && !blocks.is_empty() && blocks.end <= lent.blocks.len();
+        matches.then(|| Grant {
+            key: lent.region.key().clone(),
+            checksum: lent.checksums.as_ref().map(|sums| wire::combine(&sums[blocks.clone()])),
+            extents: lent.blocks.extents(blocks),
+            block_size: lent.blocks.block_size(),
+            ttl_ms: self.ttl.as_millis() as u64,
+        })
+    }
+}
+
+impl Service for Lender {
+    fn call(&self, peer: PeerId, request: Bytes, reply: Reply) {
+        reply.send(wire::encode(&self.answer(peer, &request)));
+    }
+
+    fn peer_gone(&self, peer: PeerId) {
+        self.table.lock().peer_gone(peer);
+    }
+}

@@ -1,0 +1,15 @@
+//! Leases: who may read which blocks, and whether what they read counts.
+
+mod lender;
+mod reader;
+mod record;
+mod table;
+mod ticket;
+mod wire;
+
+pub(crate) use lender::Lender;
+pub use reader::{Fetch, TransferError};
+pub(crate) use reader::{Reader, release};
+pub use record::Record;
+pub use table::Refusal;
+pub use ticket::{Digest, Ticket};

@@ -1,0 +1,59 @@
+//! What one transfer did.
+
+use std::time::Duration;
+
+use metrics::{counter, histogram};
+
+use crate::TransportKind;
+
+/// The account of one transfer, however it ended. It holds no key and no lease id.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Record {
+    /// The request that it served.
+    pub request_id: String,
+    /// The lender's socket address.
+    pub peer: std::net::SocketAddr,
+    /// The reader's transport.
+    pub transport: TransportKind,
+    /// What carried the bytes (`rc_verbs`, `cma`, `tcp`, `udp`...), or `none` before a claim.
+    pub lane: String,
+    /// The blocks that were claimed.
+    pub blocks: u64,
+    /// Their size.
+    pub bytes: u64,
+    /// The time to connect and claim.
+    pub claim: Duration,
+    /// The time until the destination blocks were free.
+    pub wait: Duration,
+    /// The time on the wire.
+    pub read: Duration,
+    /// The time for the lender's confirmation, and for the checksum.
+    pub commit: Duration,
+    /// `ok`, `cancelled`, or a [`TransferError::label`](crate::TransferError::label).
+    pub outcome: &'static str,
+}
+
+impl Record {
+    pub(crate) const OK: &'static str = "ok";
+
+    pub(crate) fn publish(&self) {
+        let transport = self.transport.name();
+        counter!("kvtransfer_transfers_total", "transport" => transport, "outcome" => self.outcome)
+            .increment(1);
+        if self.outcome == Self::OK {
+            counter!("kvtransfer_bytes_total", "transport" => transport, "lane" => self.lane.clone())
+                .increment(self.bytes);
+            let phases = [
+                ("claim", self.claim),
+                ("wait", self.wait),
+                ("read", self.read),
+                ("commit", self.commit),
+            ];
+            for (phase, time) in phases {
+                histogram!("kvtransfer_duration_seconds", "phase" => phase).record(time);
+            }
+        }
+        tracing::debug!(record = ?self, "transfer");
+    }
+}

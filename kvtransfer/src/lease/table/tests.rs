@@ -1,0 +1,140 @@
+use std::rc::Rc;
+
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+use super::*;
+
+const TTL: Duration = Duration::from_secs(10);
+const CLAIM_MAX: Duration = Duration::from_secs(25);
+const LEASE: Token = Token([0; 16]);
+const READER: Token = Token([1; 16]);
+const RIVAL: Token = Token([2; 16]);
+const PEER: PeerId = PeerId(1);
+
+/// One offered lease, on a clock that counts seconds from the offer.
+struct Offered {
+    table: Table<Rc<()>>,
+    blocks: Rc<()>,
+    start: Instant,
+}
+
+impl Offered {
+    fn new() -> Self {
+        let (mut table, blocks, start) = (Table::new(TTL, CLAIM_MAX), Rc::new(()), Instant::now());
+        table.offer(LEASE, Rc::clone(&blocks), start);
+        Self { table, blocks, start }
+    }
+
+    fn at(&self, second: u64) -> Instant {
+        self.start + Duration::from_secs(second)
+    }
+
+    fn claim(&mut self, who: Token, second: u64) -> Result<(), Refusal> {
+        self.table.claim(LEASE, who, PEER, self.at(second), |_| Some(()))
+    }
+
+    fn renew(&mut self, who: Token, second: u64) -> Result<(), Refusal> {
+        self.table.renew(LEASE, who, self.at(second))
+    }
+
+    fn commit(&mut self, who: Token, second: u64) -> Result<(), Refusal> {
+        self.table.commit(LEASE, who, self.at(second))
+    }
+
+    fn held(&self) -> bool {
+        Rc::strong_count(&self.blocks) > 1
+    }
+}
+
+#[test]
+fn claim_and_commit_can_be_repeated_by_their_claimant_alone() {
+    let mut lease = Offered::new();
+    assert_eq!(lease.commit(READER, 0), Err(Refusal::NotClaimed));
+    assert_eq!((lease.claim(READER, 1), lease.claim(READER, 2)), (Ok(()), Ok(())));
+    assert_eq!(lease.claim(RIVAL, 2), Err(Refusal::Taken));
+    assert_eq!((lease.commit(READER, 3), lease.commit(READER, 99)), (Ok(()), Ok(())));
+    assert!(!lease.held());
+    assert_eq!(lease.commit(RIVAL, 99), Err(Refusal::Taken));
+    assert_eq!(lease.claim(READER, 99), Err(Refusal::Committed));
+}
+
+#[test]
+fn renewal_stops_at_the_cap() {
+    let mut lease = Offered::new();
+    lease.claim(READER, 5).unwrap();
+    for second in [14, 23, 29] {
+        lease.renew(READER, second).unwrap();
+    }
+    assert_eq!(lease.table.expire(lease.at(29)), Some(lease.at(30)));
+    assert_eq!(lease.commit(READER, 30), Err(Refusal::Expired));
+    assert!(!lease.held());
+}
+
+#[test]
+fn a_rival_cannot_release_a_claim_but_the_gateway_can() {
+    let mut lease = Offered::new();
+    lease.claim(READER, 1).unwrap();
+    lease.table.release(LEASE, Some(RIVAL), lease.at(2));
+    assert!(lease.held());
+    lease.table.release(LEASE, None, lease.at(2));
+    assert_eq!(lease.commit(READER, 3), Err(Refusal::Released));
+}
+
+#[test]
+fn a_mismatch_leaves_the_lease_on_offer() {
+    let mut lease = Offered::new();
+    let refused = lease.table.claim(LEASE, RIVAL, PEER, lease.at(1), |_| None::<()>);
+    assert_eq!(refused, Err(Refusal::Mismatch));
+    assert_eq!(lease.claim(READER, 2), Ok(()));
+}
+
+#[test]
+fn ended_leases_are_forgotten_past_a_bound() {
+    let (mut table, now) = (Table::new(TTL, CLAIM_MAX), Instant::now());
+    for number in 0..ENDED_MAX as u128 + 10 {
+        let lease = Token(number.to_le_bytes());
+        table.offer(lease, (), now);
+        table.release(lease, None, now);
+    }
+    assert_eq!(table.ended.len(), ENDED_MAX);
+    assert_eq!(table.commit(LEASE, READER, now), Err(Refusal::Unknown));
+}
+
+/// Any order of messages stands for any loss, delay and repetition of them.
+#[test]
+fn a_commit_is_confirmed_only_if_the_blocks_were_held_throughout() {
+    let mut confirmations = 0;
+    for seed in 0..3000 {
+        let (mut rng, mut lease) = (StdRng::seed_from_u64(seed), Offered::new());
+        let (mut second, mut claimant, mut confirmed) = (0, None, None);
+        for _ in 0..12 {
+            second += rng.random_range(0..5);
+            let who = if rng.random_bool(0.8) { READER } else { RIVAL };
+            lease.table.expire(lease.at(second));
+            let held_before = lease.held();
+            match rng.random_range(0..12) {
+                0..=3 if lease.claim(who, second).is_ok() => {
+                    assert_eq!(*claimant.get_or_insert(who), who, "seed {seed}: two claimants");
+                    assert!(lease.held(), "seed {seed}: granted freed blocks");
+                }
+                4..=6 => drop(lease.renew(who, second)),
+                7..=9 if lease.commit(who, second).is_ok() => {
+                    assert_eq!(claimant, Some(who), "seed {seed}: confirmed a stranger");
+                    assert!(held_before || confirmed == Some(who), "seed {seed}: confirmed late");
+                    confirmed = Some(who);
+                    confirmations += 1;
+                }
+                10 => lease.table.release(
+                    LEASE,
+                    rng.random_bool(0.5).then_some(who),
+                    lease.at(second),
+                ),
+                11 => lease.table.peer_gone(PEER),
+                _ => {}
+            }
+        }
+        assert_eq!(lease.table.expire(lease.at(second) + TTL), None, "seed {seed}");
+        assert!(!lease.held(), "seed {seed}: stranded");
+    }
+    assert!(confirmations > 500, "the walk rarely reaches a commit");
+}

@@ -1,0 +1,73 @@
+//! What the lender gives out, and a reader brings back.
+
+use std::{fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Address;
+
+/// Names what blocks hold, so that a reader can tell whether they are its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Digest(#[serde(with = "hex")] [u8; 32]);
+
+impl Digest {
+    /// The digest of all that decides the blocks' bytes: layout, model, adapter, salt, token ids.
+    pub fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut hash = ring::digest::Context::new(&ring::digest::SHA256);
+        for part in parts {
+            // With lengths, so that bytes cannot move from one part to the next.
+            hash.update(&(part.len() as u64).to_le_bytes());
+            hash.update(part);
+        }
+        let mut digest = [0; 32];
+        digest.copy_from_slice(hash.finish().as_ref());
+        Self(digest)
+    }
+}
+
+/// An unguessable name. It is a credential, so `Debug` hides it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct Token(#[serde(with = "hex")] pub(crate) [u8; 16]);
+
+impl Token {
+    pub(crate) fn random() -> Self {
+        Self(rand::random())
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+/// The KV metadata of one request. Whoever has it can claim the blocks, or release them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ticket {
+    pub(crate) version: u8,
+    pub(crate) address: Address,
+    /// New at each start of the lender.
+    pub(crate) incarnation: Token,
+    pub(crate) lease: Token,
+    pub(crate) ttl_ms: u64,
+    pub(crate) tokens: u64,
+    pub(crate) blocks: u32,
+    pub(crate) digest: Digest,
+}
+
+impl Ticket {
+    /// Where the lender listens.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// How long the lease waits for a claim, from when it was made.
+    pub fn time_to_live(&self) -> Duration {
+        Duration::from_millis(self.ttl_ms)
+    }
+
+    /// How many tokens the blocks hold.
+    pub fn tokens(&self) -> u64 {
+        self.tokens
+    }
+}

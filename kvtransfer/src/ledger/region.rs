@@ -1,0 +1,118 @@
+//! A counted hold on registered memory.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::Ledger;
+use crate::{memory::Memory, transport::Registration};
+
+/// Why a region is held.
+#[derive(Clone, Copy)]
+pub(crate) enum Holder {
+    Pool,
+    Lease,
+    Operation,
+}
+
+/// The figures of a region that change without the ledger's lock.
+#[derive(Default)]
+pub(crate) struct Counts {
+    pub(super) holders: [AtomicU64; 3],
+    pub(crate) blocks: AtomicU64,
+    pub(crate) blocks_in_use: AtomicU64,
+    pub(crate) blocks_quarantined: AtomicU64,
+}
+
+/// What a peer needs to read a region. It has no `Debug`, so that it stays out of logs.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct RegionKey {
+    /// Names the region in reads that its owner serves.
+    pub(crate) secret: u128,
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    /// The transport's own key, for reads that bypass the owner.
+    pub(crate) packed: Bytes,
+}
+
+pub(super) struct Registered {
+    ledger: Ledger,
+    id: u64,
+    pub(super) memory: Arc<Memory>,
+    registration: Box<dyn Registration>,
+    pub(super) key: RegionKey,
+    pub(super) counts: Arc<Counts>,
+}
+
+impl Registered {
+    pub(super) fn new(
+        ledger: Ledger,
+        id: u64,
+        memory: Arc<Memory>,
+        registration: Box<dyn Registration>,
+    ) -> Self {
+        let key = RegionKey {
+            secret: rand::random(),
+            address: memory.address() as u64,
+            len: memory.len(),
+            packed: registration.packed_key(),
+        };
+        Self { ledger, id, memory, registration, key, counts: Arc::default() }
+    }
+}
+
+impl Drop for Registered {
+    /// Deregisters. The memory is freed after that, or never if a device may still reach it.
+    fn drop(&mut self) {
+        let outcome = self.registration.deregister();
+        if let Err(error) = &outcome {
+            tracing::error!(region = self.id, %error, "quarantined a region");
+            std::mem::forget(Arc::clone(&self.memory));
+        }
+        self.ledger.settle(self.id, self.key.secret, outcome.is_ok());
+    }
+}
+
+/// Keeps memory registered. The last one to go deregisters it.
+pub(crate) struct Region {
+    registered: Arc<Registered>,
+    holder: Holder,
+}
+
+impl Region {
+    pub(super) fn new(registered: Arc<Registered>, holder: Holder) -> Self {
+        registered.counts.holders[holder as usize].fetch_add(1, Relaxed);
+        Self { registered, holder }
+    }
+
+    /// Another hold on the same memory.
+    pub(crate) fn hold(&self, holder: Holder) -> Self {
+        Self::new(Arc::clone(&self.registered), holder)
+    }
+
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.registered.memory
+    }
+
+    pub(crate) fn key(&self) -> &RegionKey {
+        &self.registered.key
+    }
+
+    pub(crate) fn registration(&self) -> &dyn Registration {
+        &*self.registered.registration
+    }
+
+    pub(crate) fn counts(&self) -> &Counts {
+        &self.registered.counts
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.counts().holders[self.holder as usize].fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,229 @@
+//! The ledger at one moment. It holds no key and no lease id.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use metrics::gauge;
+use serde::{Deserialize, Serialize};
+
+use super::{Holder, Ledger, RegionLine};
+use crate::transport::TransportKind;
+
+const VERSION: u32 = 1;
+
+/// All that a process has registered and connected.
+///
+/// Always, `registered_bytes_total - deregistered_bytes_total` equals
+/// `registered_bytes + quarantined_bytes`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The version of this format.
+    pub version: u32,
+    /// Live and quarantined regions, oldest first.
+    pub regions: Vec<RegionEntry>,
+    /// Endpoints and imported keys, oldest first.
+    pub peers: Vec<PeerEntry>,
+    /// The size of the live regions.
+    pub registered_bytes: u64,
+    /// The size of the regions that could not be deregistered, and so are never freed.
+    pub quarantined_bytes: u64,
+    /// All that was ever registered.
+    pub registered_bytes_total: u64,
+    /// All that was ever deregistered.
+    pub deregistered_bytes_total: u64,
+    /// The most that may be live or quarantined.
+    pub budget_bytes: u64,
+    /// Leases that are offered or claimed.
+    pub leases_open: u64,
+    /// The blocks of all pools.
+    pub blocks: u64,
+    /// Blocks that a request, a lease or a read holds.
+    pub blocks_in_use: u64,
+    /// Blocks in use by an abandoned read that is overdue, and may yet write to them.
+    pub blocks_quarantined: u64,
+    /// Bytes read from peers, in transfers that were confirmed.
+    pub kv_bytes_read: u64,
+    /// The latest changes, oldest first.
+    pub journal: Vec<JournalEntry>,
+}
+
+/// One registered region.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RegionEntry {
+    /// Its number in the journal.
+    pub id: u64,
+    /// The label that it was registered with.
+    pub owner: String,
+    /// Where it starts in the process.
+    pub address: u64,
+    /// Its size in bytes.
+    pub length: u64,
+    /// The kind of memory: `host`.
+    pub memory: String,
+    /// What it is registered with.
+    pub transport: TransportKind,
+    /// The time since it was registered.
+    pub age_seconds: f64,
+    /// What keeps it registered.
+    pub holders: Holders,
+    /// Whether deregistration failed.
+    pub quarantined: bool,
+}
+
+/// The holds on a region, by kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Holders {
+    /// Its block pool.
+    pub pool: u64,
+    /// Open leases.
+    pub lease: u64,
+    /// Reads in flight, into it or out of it.
+    pub operation: u64,
+}
+
+/// Something kept for a peer, which goes when the peer goes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PeerEntry {
+    /// What it is.
+    pub resource: PeerResource,
+    /// What it belongs to.
+    pub transport: TransportKind,
+    /// The peer's socket address, or `incoming` where the transport does not tell.
+    pub peer: String,
+    /// The time since it was made.
+    pub age_seconds: f64,
+}
+
+/// The kinds of [`PeerEntry`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum PeerResource {
+    /// A connection.
+    Endpoint,
+    /// An imported key to the peer's memory.
+    RemoteKey,
+}
+
+/// One change to the regions.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct JournalEntry {
+    /// When, since the ledger was opened.
+    pub at_seconds: f64,
+    /// What happened.
+    pub change: Change,
+    /// The region's id.
+    pub region: u64,
+    /// The region's label.
+    pub owner: String,
+    /// The region's size.
+    pub bytes: u64,
+}
+
+/// What can happen to a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Change {
+    /// It was mapped and registered.
+    Registered,
+    /// It was deregistered and freed.
+    Deregistered,
+    /// Deregistration failed.
+    Quarantined,
+}
+
+impl Ledger {
+    /// The ledger as it stands.
+    pub fn snapshot(&self) -> Snapshot {
+        let books = self.0.books.lock();
+        let mut snapshot = Snapshot {
+            version: VERSION,
+            registered_bytes_total: books.registered_total,
+            deregistered_bytes_total: books.deregistered_total,
+            budget_bytes: self.0.budget,
+            kv_bytes_read: self.0.bytes_read.load(Relaxed),
+            journal: books.journal.iter().cloned().collect(),
+            ..Snapshot::default()
+        };
+        for (&id, line) in &books.regions {
+            snapshot.add_region(id, line);
+        }
+        snapshot.peers.extend(books.peers.values().map(|line| PeerEntry {
+            resource: line.resource,
+            transport: line.transport,
+            peer: line.peer.clone(),
+            age_seconds: line.since.elapsed().as_secs_f64(),
+        }));
+        snapshot
+    }
+}
+
+impl Snapshot {
+    fn add_region(&mut self, id: u64, line: &RegionLine) {
+        let held_by = |holder: Holder| line.counts.holders[holder as usize].load(Relaxed);
+        let holders = Holders {
+            pool: held_by(Holder::Pool),
+            lease: held_by(Holder::Lease),
+            operation: held_by(Holder::Operation),
+        };
+        if line.quarantined {
+            self.quarantined_bytes += line.len;
+        } else {
+            self.registered_bytes += line.len;
+            self.blocks += line.counts.blocks.load(Relaxed);
+        }
+        self.leases_open += holders.lease;
+        self.blocks_in_use += line.counts.blocks_in_use.load(Relaxed);
+        self.blocks_quarantined += line.counts.blocks_quarantined.load(Relaxed);
+        self.regions.push(RegionEntry {
+            id,
+            owner: line.owner.clone(),
+            address: line.address as u64,
+            length: line.len,
+            memory: "host".into(),
+            transport: line.transport,
+            age_seconds: line.since.elapsed().as_secs_f64(),
+            holders,
+            quarantined: line.quarantined,
+        });
+    }
+
+    /// Adds another process's figures and entries, except its journal.
+    pub fn merge(&mut self, other: Self) {
+        self.regions.extend(other.regions);
+        self.peers.extend(other.peers);
+        for (total, more) in [
+            (&mut self.registered_bytes, other.registered_bytes),
+            (&mut self.quarantined_bytes, other.quarantined_bytes),
+            (&mut self.registered_bytes_total, other.registered_bytes_total),
+            (&mut self.deregistered_bytes_total, other.deregistered_bytes_total),
+            (&mut self.budget_bytes, other.budget_bytes),
+            (&mut self.leases_open, other.leases_open),
+            (&mut self.blocks, other.blocks),
+            (&mut self.blocks_in_use, other.blocks_in_use),
+            (&mut self.blocks_quarantined, other.blocks_quarantined),
+            (&mut self.kv_bytes_read, other.kv_bytes_read),
+        ] {
+            *total = total.saturating_add(more);
+        }
+    }
+
+    /// Sets the `kvtransfer_*` gauges of the `metrics` recorder to these figures.
+    pub fn publish(&self) {
+        let count = |resource| self.peers.iter().filter(|peer| peer.resource == resource).count();
+        gauge!("kvtransfer_registered_bytes").set(self.registered_bytes as f64);
+        gauge!("kvtransfer_quarantined_bytes").set(self.quarantined_bytes as f64);
+        gauge!("kvtransfer_leases").set(self.leases_open as f64);
+        gauge!("kvtransfer_blocks").set(self.blocks as f64);
+        gauge!("kvtransfer_blocks_in_use").set(self.blocks_in_use as f64);
+        gauge!("kvtransfer_blocks_quarantined").set(self.blocks_quarantined as f64);
+        gauge!("kvtransfer_endpoints").set(count(PeerResource::Endpoint) as f64);
+        gauge!("kvtransfer_remote_keys").set(count(PeerResource::RemoteKey) as f64);
+    }
+}

@@ -1,0 +1,59 @@
+//! The ledger of a process, for other processes of its host, on a socket named after its pid.
+
+use std::{io, time::Duration};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{UnixListener, UnixStream},
+    time::{sleep, timeout},
+};
+
+use super::{Ledger, Snapshot};
+
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(2);
+const SNAPSHOT_BYTES_MAX: u64 = 16 << 20;
+
+/// An abstract name, so that a killed process leaves no file behind.
+fn socket_name(pid: u32) -> String {
+    format!("\0kvtransfer-ledger-{pid}")
+}
+
+impl Ledger {
+    /// Takes this process's ledger socket. The future answers [`Snapshot::of_process`], for the
+    /// same user and for root, until it is dropped.
+    pub fn serve(&self) -> io::Result<impl Future<Output = ()> + use<>> {
+        let listener = UnixListener::bind(socket_name(std::process::id()))?;
+        let (ledger, own_user) = (self.clone(), rustix::process::geteuid().as_raw());
+        Ok(async move {
+            loop {
+                let Ok((mut stream, _)) = listener.accept().await else {
+                    sleep(Duration::from_millis(100)).await;
+                    continue;
+                };
+                if stream.peer_cred().is_ok_and(|peer| [0, own_user].contains(&peer.uid()))
+                    && let Ok(json) = serde_json::to_vec(&ledger.snapshot())
+                {
+                    // A reader that leaves or stalls only loses its own copy.
+                    let _ = timeout(EXCHANGE_TIMEOUT, stream.write_all(&json)).await;
+                }
+            }
+        })
+    }
+}
+
+impl Snapshot {
+    /// Asks a process in this network namespace for its ledger.
+    pub async fn of_process(pid: u32) -> io::Result<Self> {
+        let exchange = async {
+            let stream = UnixStream::connect(socket_name(pid)).await?;
+            // Anyone can take an abstract name.
+            if stream.peer_cred()?.pid() != Some(pid.cast_signed()) {
+                return Err(io::Error::other("another process holds the ledger socket"));
+            }
+            let mut json = Vec::new();
+            stream.take(SNAPSHOT_BYTES_MAX).read_to_end(&mut json).await?;
+            Ok(serde_json::from_slice(&json)?)
+        };
+        timeout(EXCHANGE_TIMEOUT, exchange).await?
+    }
+}

@@ -1,0 +1,53 @@
+//! Moves KV-cache blocks between engines, over UCX or QUIC, so that a reader gets the right bytes
+//! or an error, and every registered byte has an owner.
+//!
+//! - A [`Ledger`] counts all that is registered.
+//! - A [`Node`] registers a [`Pool`] once, [lends](Node::lend) its [`Blocks`] under a lease, and
+//!   [fetches](Node::fetch) those of other nodes.
+//! - A [`Link`] carries plain requests over the same transports.
+//!
+//! ```
+//! use kvtransfer::{Digest, Fetch, Ledger, Node, NodeConfig, TransportKind};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let ledger = Ledger::new(1 << 20);
+//! let mut config = NodeConfig::default();
+//! config.link.transport = Some(TransportKind::Quic);
+//! let prefill = Node::start(config.clone(), &ledger)?;
+//! let decode = Node::start(config, &ledger)?;
+//! let prefill_pool = prefill.pool("prefill", 4096, 16)?;
+//! let decode_pool = decode.pool("decode", 4096, 16)?;
+//! let digest = Digest::of([b"the model".as_slice(), b"the prompt's token ids"]);
+//!
+//! let mut blocks = prefill_pool.allocate(2).await?;
+//! blocks.block_mut(1).fill(7);
+//! let ticket = prefill.lend(blocks, 32, digest).await; // Send it to decode, as JSON for example.
+//!
+//! let fetch = Fetch { request_id: "example", ticket: &ticket, digest, blocks: 0..2 };
+//! let (blocks, record) = decode.fetch(fetch, async { decode_pool.allocate(2).await.ok() }).await;
+//! assert_eq!(blocks?.block(1), [7; 4096]);
+//! assert_eq!((record.bytes, ledger.snapshot().leases_open), (8192, 0));
+//! # Ok(()) }
+//! ```
+
+mod extents;
+mod lease;
+mod ledger;
+mod link;
+mod memory;
+mod node;
+mod pool;
+mod transport;
+
+pub use lease::{Digest, Fetch, Record, Refusal, Ticket, TransferError};
+pub use ledger::{
+    Change, Holders, JournalEntry, Ledger, PeerEntry, PeerResource, RegionEntry, RegisterError,
+    Snapshot,
+};
+pub use link::{Link, LinkConfig};
+pub use node::{Node, NodeConfig, Verify};
+pub use pool::{Blocks, Pool, PoolTooSmall};
+pub use transport::{Address, PeerId, Reply, Service, TransportError, TransportKind};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,182 @@
+//! Equal blocks of one registered region.
+#![allow(unsafe_code, reason = "this module decides who owns each block's memory")]
+
+use std::{
+    fmt,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use crate::{extents::Extents, ledger::Region};
+
+/// More blocks were asked for than the pool has in all, so waiting would not help.
+#[derive(Debug, thiserror::Error)]
+#[error("{asked} blocks are needed, and the whole pool has {capacity}")]
+pub struct PoolTooSmall {
+    asked: usize,
+    capacity: usize,
+}
+
+/// A registered region, handed out in blocks. Clones share it.
+#[derive(Clone)]
+pub struct Pool(Arc<Shared>);
+
+struct Shared {
+    region: Region,
+    block_size: usize,
+    capacity: usize,
+    /// One permit for each id in `free`. It queues waiters fairly.
+    available: Semaphore,
+    free: Mutex<Vec<u32>>,
+}
+
+impl Pool {
+    pub(crate) const BLOCKS_MAX: usize = 1 << 29;
+
+    pub(crate) fn new(region: Region, block_size: usize) -> Self {
+        let capacity = region.memory().len() / block_size;
+        region.counts().blocks.store(capacity as u64, Relaxed);
+        let free = Mutex::new((0..capacity as u32).rev().collect());
+        Self(Arc::new(Shared {
+            region,
+            block_size,
+            capacity,
+            available: Semaphore::new(capacity),
+            free,
+        }))
+    }
+
+    /// The size of a block, in bytes.
+    pub fn block_size(&self) -> usize {
+        self.0.block_size
+    }
+
+    /// The number of blocks, free or not.
+    pub fn capacity(&self) -> usize {
+        self.0.capacity
+    }
+
+    /// Waits its turn for `count` blocks. They hold what their last owner left.
+    pub async fn allocate(&self, count: usize) -> Result<Blocks, PoolTooSmall> {
+        let too_small = || PoolTooSmall { asked: count, capacity: self.0.capacity };
+        if count > self.0.capacity {
+            return Err(too_small());
+        }
+        let permit = self.0.available.acquire_many(count as u32).await;
+        Ok(self.take(permit.map_err(|_never_closed| too_small())?))
+    }
+
+    /// Takes `count` blocks if they are free and nobody is waiting.
+    pub fn try_allocate(&self, count: usize) -> Option<Blocks> {
+        Some(self.take(self.0.available.try_acquire_many(count.try_into().ok()?).ok()?))
+    }
+
+    pub(crate) fn region(&self) -> &Region {
+        &self.0.region
+    }
+
+    fn take(&self, permit: SemaphorePermit<'_>) -> Blocks {
+        let count = permit.num_permits();
+        permit.forget();
+        let mut free = self.0.free.lock();
+        let rest = free.len() - count;
+        let ids = free.drain(rest..).rev().collect();
+        self.0.region.counts().blocks_in_use.fetch_add(count as u64, Relaxed);
+        Blocks { pool: self.clone(), ids }
+    }
+}
+
+/// Sole ownership of some blocks, in order. They return to the pool on drop.
+pub struct Blocks {
+    pool: Pool,
+    ids: Vec<u32>,
+}
+
+impl Blocks {
+    /// The number of blocks.
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.ids.is_empty()
+    }
+
+    /// The bytes of a block, page-aligned plus a multiple of the block size. Panics past the end.
+    pub fn block(&self, index: usize) -> &[u8] {
+        // SAFETY: each id has one owner, and a write needs `&mut self` or the value itself.
+        unsafe { self.region().memory().slice(self.range_of(index)) }
+    }
+
+    /// The bytes of a block, to write. Panics past the end.
+    pub fn block_mut(&mut self, index: usize) -> &mut [u8] {
+        // SAFETY: each id has one owner, which is borrowed mutably.
+        unsafe { self.region().memory().slice_mut(self.range_of(index)) }
+    }
+
+    /// Adds `other`'s blocks at the end. Panics if they are of another pool.
+    pub fn append(&mut self, mut other: Self) {
+        assert!(Arc::ptr_eq(&self.pool.0, &other.pool.0), "blocks of different pools");
+        self.ids.append(&mut other.ids);
+    }
+
+    /// Takes away the blocks from `index` on. Panics past the end.
+    pub fn split_off(&mut self, index: usize) -> Self {
+        Self { pool: self.pool.clone(), ids: self.ids.split_off(index) }
+    }
+
+    fn range_of(&self, index: usize) -> Range<usize> {
+        let start = self.ids[index] as usize * self.block_size();
+        start..start + self.block_size()
+    }
+
+    pub(crate) fn block_size(&self) -> usize {
+        self.pool.block_size()
+    }
+
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub(crate) fn region(&self) -> &Region {
+        self.pool.region()
+    }
+
+    pub(crate) fn extents(&self, blocks: Range<usize>) -> Extents {
+        Extents::of_blocks(&self.ids[blocks], self.block_size())
+    }
+
+    /// The checksum of each of the first `count` blocks. Other tasks get a turn now and then.
+    pub(crate) async fn checksums(&self, count: usize) -> Vec<u64> {
+        const BYTES_PER_TURN: usize = 1 << 20;
+        let blocks_per_turn = BYTES_PER_TURN.div_ceil(self.block_size());
+        let mut checksums = Vec::with_capacity(count);
+        for index in 0..count {
+            checksums.push(twox_hash::XxHash3_64::oneshot(self.block(index)));
+            if checksums.len() % blocks_per_turn == 0 {
+                tokio::task::yield_now().await;
+            }
+        }
+        checksums
+    }
+}
+
+impl fmt::Debug for Blocks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Blocks").field(&self.ids).finish()
+    }
+}
+
+impl Drop for Blocks {
+    fn drop(&mut self) {
+        let (pool, count) = (&self.pool.0, self.ids.len());
+        // In reverse, so that the next owner gets them in order and neighbours still merge.
+        pool.free.lock().extend(self.ids.drain(..).rev());
+        pool.region.counts().blocks_in_use.fetch_sub(count as u64, Relaxed);
+        pool.available.add_permits(count);
+    }
+}

@@ -1,0 +1,104 @@
+//! The transports' names, and where a peer listens.
+
+use std::{fmt, net::SocketAddr, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use super::TransportError;
+
+/// The transports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TransportKind {
+    /// InfiniBand, RoCE, shared memory or TCP, through `libucp`.
+    Ucx,
+    /// Encrypted, over UDP, with no library needed.
+    Quic,
+}
+
+impl TransportKind {
+    /// UCX if its library loads, and else QUIC.
+    pub fn best_available() -> Self {
+        if kvgate_ucx::Library::load().is_ok() { Self::Ucx } else { Self::Quic }
+    }
+
+    /// The name in flags, addresses and metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ucx => "ucx",
+            Self::Quic => "quic",
+        }
+    }
+}
+
+impl fmt::Display for TransportKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// The SHA-256 of a listener's certificate.
+pub(super) type Fingerprint = [u8; 32];
+
+/// Where a link listens: `ucx://IP:PORT`, or `quic://IP:PORT/FINGERPRINT`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Address {
+    pub(super) transport: TransportKind,
+    pub(super) socket: SocketAddr,
+    pub(super) fingerprint: Option<Fingerprint>,
+}
+
+impl Address {
+    /// The transport that listens there.
+    pub fn transport(&self) -> TransportKind {
+        self.transport
+    }
+
+    /// The host and the port.
+    pub fn socket(&self) -> SocketAddr {
+        self.socket
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (transport, socket, fingerprint) = match text.split_once("://")? {
+            ("ucx", socket) => (TransportKind::Ucx, socket, None),
+            ("quic", rest) => {
+                let (socket, fingerprint) = rest.split_once('/')?;
+                (TransportKind::Quic, socket, Some(hex::FromHex::from_hex(fingerprint).ok()?))
+            }
+            _ => return None,
+        };
+        Some(Self { transport, socket: socket.parse().ok()?, fingerprint })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", self.transport, self.socket)?;
+        self.fingerprint.map_or(Ok(()), |fingerprint| write!(f, "/{}", hex::encode(fingerprint)))
+    }
+}
+
+impl FromStr for Address {
+    type Err = TransportError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::parse(text).ok_or(TransportError::BadAddress)
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = TransportError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<Address> for String {
+    fn from(address: Address) -> Self {
+        address.to_string()
+    }
+}

@@ -1,0 +1,127 @@
+//! Cancel safety: a read owns its destination, and only its own completion gives that back.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use tokio::{runtime::Handle, sync::oneshot, time::timeout};
+
+use super::{Cancel, Connection, TransportError};
+use crate::{
+    Blocks,
+    extents::Extents,
+    ledger::{Holder, Region, RegionKey},
+};
+
+/// How long an abandoned read has to end, before its connection is closed; and then as long again,
+/// before its blocks are shown as quarantined.
+pub(crate) const CANCEL_GRACE: Duration = Duration::from_secs(2);
+
+type Outcome = Result<Blocks, TransportError>;
+
+/// The destination of a read. A transport keeps it for as long as anything may write there.
+pub(crate) struct Landing {
+    blocks: Blocks,
+    extents: Extents,
+    region: Region,
+    done: oneshot::Sender<Outcome>,
+}
+
+impl Landing {
+    /// Where the bytes go, in the region.
+    pub(crate) fn extents(&self) -> &Extents {
+        &self.extents
+    }
+
+    pub(crate) fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// Copies in the bytes that stand at `position` in the stream.
+    pub(crate) fn write(
+        &mut self,
+        position: usize,
+        mut bytes: &[u8],
+    ) -> Result<(), TransportError> {
+        if position.checked_add(bytes.len()).is_none_or(|end| end > self.extents.len()) {
+            return Err(TransportError::Malformed);
+        }
+        let block_size = self.blocks.block_size();
+        let (mut index, mut offset) = (position / block_size, position % block_size);
+        while !bytes.is_empty() {
+            let (part, rest) = bytes.split_at(bytes.len().min(block_size - offset));
+            self.blocks.block_mut(index)[offset..][..part.len()].copy_from_slice(part);
+            (index, offset, bytes) = (index + 1, 0, rest);
+        }
+        Ok(())
+    }
+
+    /// Declares that nothing will write here any more.
+    pub(crate) fn finish(self, outcome: Result<(), TransportError>) {
+        let Self { blocks, region, done, .. } = self;
+        drop(region);
+        // With nobody waiting, the blocks return to their pool.
+        let _ = done.send(outcome.map(|()| blocks));
+    }
+}
+
+/// Reads `source` into the first `count` of `blocks`. The future may be dropped at any time.
+pub(crate) async fn read(
+    connection: &Arc<dyn Connection>,
+    key: RegionKey,
+    source: Extents,
+    blocks: Blocks,
+    count: usize,
+) -> Outcome {
+    let (sender, done) = oneshot::channel();
+    let (held, pool) = (blocks.len() as u64, blocks.pool().clone());
+    let (extents, region) = (blocks.extents(0..count), blocks.region().hold(Holder::Operation));
+    let cancel = connection.read(key, source, Landing { blocks, extents, region, done: sender });
+    let connection = Arc::clone(connection);
+    let mut guard =
+        Guard(Some(InFlight { done, cancel, connection, pool, held }), Handle::current());
+    let outcome = match &mut guard.0 {
+        Some(in_flight) => (&mut in_flight.done).await.ok(),
+        None => None,
+    };
+    guard.0 = None;
+    outcome.unwrap_or_else(|| Err(TransportError::connection("the transport has stopped")))
+}
+
+struct InFlight {
+    done: oneshot::Receiver<Outcome>,
+    cancel: Cancel,
+    connection: Arc<dyn Connection>,
+    pool: crate::Pool,
+    held: u64,
+}
+
+impl InFlight {
+    /// Presses ever harder for the completion, but never frees the blocks without it.
+    async fn abandon(mut self) {
+        (self.cancel)();
+        if timeout(CANCEL_GRACE, &mut self.done).await.is_ok() {
+            return;
+        }
+        self.connection.close();
+        if timeout(CANCEL_GRACE, &mut self.done).await.is_ok() {
+            return;
+        }
+        tracing::warn!(blocks = self.held, "quarantined the blocks of a read that will not end");
+        let quarantined = &self.pool.region().counts().blocks_quarantined;
+        quarantined.fetch_add(self.held, Relaxed);
+        let _ = self.done.await;
+        quarantined.fetch_sub(self.held, Relaxed);
+    }
+}
+
+struct Guard(Option<InFlight>, Handle);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        if let Some(in_flight) = self.0.take() {
+            self.1.spawn(in_flight.abandon());
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! QUIC's tuning, and its TLS: a fresh certificate at each start, pinned by the address.
+
+use std::{error::Error, io, net::SocketAddr, sync::Arc, time::Duration};
+
+use quinn::{
+    ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
+    VarInt,
+    crypto::rustls::{QuicClientConfig, QuicServerConfig},
+};
+use rustls::{
+    CertificateError, DigitallySignedStruct, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
+};
+
+use crate::transport::address::Fingerprint;
+
+pub(super) const SERVER_NAME: &str = "kvtransfer";
+/// Carries the version of the stream format.
+const PROTOCOL: &[u8] = b"kvtransfer/1";
+
+/// A silent peer is given up after this long.
+const IDLE_TIMEOUT_MS: u32 = 10_000;
+const KEEP_ALIVE: Duration = Duration::from_secs(2);
+/// Probed for, where the path has jumbo frames. quinn sends ten packets in one datagram of 64 KiB.
+const PACKET_BYTES_MAX: u16 = 6400;
+const STREAMS_MAX: u32 = 4096;
+const STREAM_WINDOW: u32 = 2 << 20;
+const CONNECTION_WINDOW: u32 = 16 << 20;
+const SOCKET_BUFFER: usize = 8 << 20;
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+pub(super) fn endpoint(at: SocketAddr, server: Option<ServerConfig>) -> io::Result<Endpoint> {
+    let socket = std::net::UdpSocket::bind(at)?;
+    // The kernel lowers both to its own limits.
+    rustix::net::sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER)?;
+    rustix::net::sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER)?;
+    let mut config = EndpointConfig::default();
+    config.max_udp_payload_size(PACKET_BYTES_MAX).map_err(io::Error::other)?;
+    Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime))
+}
+
+fn transport(incoming_streams: u32) -> Arc<TransportConfig> {
+    let mut discovery = MtuDiscoveryConfig::default();
+    discovery.upper_bound(PACKET_BYTES_MAX);
+    let mut config = TransportConfig::default();
+    config
+        .max_idle_timeout(Some(VarInt::from_u32(IDLE_TIMEOUT_MS).into()))
+        .keep_alive_interval(Some(KEEP_ALIVE))
+        .initial_rtt(Duration::from_millis(10))
+        .mtu_discovery_config(Some(discovery))
+        .max_concurrent_bidi_streams(incoming_streams.into())
+        .max_concurrent_uni_streams(0u32.into())
+        .datagram_receive_buffer_size(None)
+        .stream_receive_window(STREAM_WINDOW.into())
+        .receive_window(CONNECTION_WINDOW.into())
+        .send_window(CONNECTION_WINDOW.into());
+    Arc::new(config)
+}
+
+#[allow(deprecated, reason = "the post-quantum provider would add a long C build")]
+fn provider() -> Arc<CryptoProvider> {
+    let mut provider = crypto::ring::default_provider();
+    // The fastest where the CPU has AES instructions, as servers do.
+    provider.cipher_suites = vec![crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
+    Arc::new(provider)
+}
+
+fn fingerprint(certificate: &[u8]) -> Fingerprint {
+    let mut fingerprint = Fingerprint::default();
+    fingerprint.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, certificate).as_ref());
+    fingerprint
+}
+
+pub(super) fn server() -> Result<(ServerConfig, Fingerprint), Failure> {
+    let identity = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])?;
+    let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+    let mut tls = rustls::ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_no_client_auth()
+        .with_single_cert(vec![identity.cert.der().clone()], key.into())?;
+    tls.alpn_protocols = vec![PROTOCOL.to_vec()];
+    let mut config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
+    config.transport_config(transport(STREAMS_MAX));
+    Ok((config, fingerprint(identity.cert.der())))
+}
+
+pub(super) fn client(expected: Fingerprint) -> Result<ClientConfig, Failure> {
+    let provider = provider();
+    let verifier = Pinned { expected, algorithms: provider.signature_verification_algorithms };
+    let mut tls = rustls::ClientConfig::builder_with_provider(provider)
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier))
+        .with_no_client_auth();
+    tls.alpn_protocols = vec![PROTOCOL.to_vec()];
+    let mut config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
+    config.transport_config(transport(0));
+    Ok(config)
+}
+
+/// Accepts one certificate, from a server that proves it has the key.
+#[derive(Debug)]
+struct Pinned {
+    expected: Fingerprint,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Pinned {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if fingerprint(certificate) != self.expected {
+            return Err(CertificateError::ApplicationVerificationFailure.into());
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Err(rustls::PeerIncompatible::Tls13RequiredForQuic.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

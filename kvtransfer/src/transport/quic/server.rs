@@ -1,0 +1,81 @@
+//! The side of a QUIC connection that answers.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use quinn::{Endpoint, Incoming, RecvStream, SendStream};
+use tokio::{sync::oneshot, task::JoinSet, time::timeout};
+
+use super::{CALL, READ, REFUSED, client::CALL_PRIORITY};
+use crate::{
+    Ledger, PeerId, PeerResource, Reply, Service, TransportKind,
+    link::CALL_TIMEOUT,
+    transport::{MESSAGE_BYTES_MAX, ServedRead},
+};
+
+const CONNECTIONS_MAX: usize = 4096;
+/// Small enough to be still in the CPU's cache when it is encrypted.
+const CHUNK_BYTES: usize = 128 << 10;
+
+/// Serves until the endpoint is closed.
+pub(super) async fn accept(endpoint: Endpoint, service: Arc<dyn Service>, ledger: Ledger) {
+    while let Some(incoming) = endpoint.accept().await {
+        if endpoint.open_connections() >= CONNECTIONS_MAX {
+            incoming.refuse();
+        } else {
+            tokio::spawn(serve(incoming, Arc::clone(&service), ledger.clone()));
+        }
+    }
+}
+
+async fn serve(incoming: Incoming, service: Arc<dyn Service>, ledger: Ledger) {
+    let Ok(connection) = incoming.await else { return };
+    let address = connection.remote_address().to_string();
+    let listed = ledger.list_peer(PeerResource::Endpoint, TransportKind::Quic, address);
+    let peer = PeerId(listed.id());
+    // QUIC's limit on streams bounds these.
+    let mut streams = JoinSet::new();
+    while let Ok((mut send, receive)) = connection.accept_bi().await {
+        let (service, ledger) = (Arc::clone(&service), ledger.clone());
+        streams.spawn(async move {
+            if answer(&mut send, receive, peer, &*service, &ledger).await.is_none() {
+                let _ = send.reset(REFUSED);
+            }
+        });
+        while streams.try_join_next().is_some() {}
+    }
+    streams.shutdown().await;
+    service.peer_gone(peer);
+}
+
+async fn answer(
+    send: &mut SendStream,
+    mut receive: RecvStream,
+    peer: PeerId,
+    service: &dyn Service,
+    ledger: &Ledger,
+) -> Option<()> {
+    let request = timeout(CALL_TIMEOUT, receive.read_to_end(1 + MESSAGE_BYTES_MAX)).await;
+    let request = Bytes::from(request.ok()?.ok()?);
+    match *request.first()? {
+        CALL => {
+            let (sender, reply) = oneshot::channel();
+            let way_back = Reply(Box::new(move |bytes| drop(sender.send(bytes))));
+            service.call(peer, request.slice(1..), way_back);
+            send.set_priority(CALL_PRIORITY).ok()?;
+            send.write_chunk(reply.await.ok()?).await.ok()
+        }
+        READ => {
+            let (region, source) = ServedRead::admit(&request[1..], ledger)?;
+            for start in (0..source.len()).step_by(CHUNK_BYTES) {
+                let mut chunk = Vec::with_capacity(CHUNK_BYTES.min(source.len() - start));
+                for (_, range) in source.slice(start..start.saturating_add(CHUNK_BYTES)) {
+                    region.memory().copy_to(range, &mut chunk);
+                }
+                send.write_chunk(chunk.into()).await.ok()?;
+            }
+            Some(())
+        }
+        _ => None,
+    }
+}

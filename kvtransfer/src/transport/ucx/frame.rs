@@ -1,0 +1,29 @@
+//! The header of an active message.
+
+use serde::{Deserialize, Serialize};
+
+const VERSION: u8 = 1;
+
+/// Each names the call or the read that it belongs to, by the id that its starter gave.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Frame {
+    Call(u64),
+    Reply(u64),
+    /// The payload is a `ServedRead`.
+    Read(u64),
+    /// The payload is the bytes at this position in the read.
+    Data(u64, usize),
+    Cancel(u64),
+    Refused(u64),
+}
+
+impl Frame {
+    pub(super) fn encode(self) -> Vec<u8> {
+        // Writing to a vector cannot fail, and an empty header would be dropped.
+        postcard::to_extend(&self, vec![VERSION]).unwrap_or_default()
+    }
+
+    pub(super) fn decode(header: &[u8]) -> Option<Self> {
+        postcard::from_bytes(header.strip_prefix(&[VERSION])?).ok()
+    }
+}

@@ -1,0 +1,116 @@
+//! How other threads reach the driver.
+
+use std::{
+    collections::VecDeque,
+    io,
+    net::SocketAddr,
+    os::fd::{BorrowedFd, OwnedFd},
+};
+
+use bytes::Bytes;
+use kvgate_ucx::EndpointId;
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use tokio::sync::oneshot;
+
+use super::{Client, reads::Order};
+use crate::TransportError;
+
+/// New work past this is refused. Commands that end work are always taken: each admitted call,
+/// read or connection gives rise to one at most.
+const WAITING_MAX: usize = 16_384;
+
+pub(super) type Done<T> = oneshot::Sender<Result<T, TransportError>>;
+
+pub(super) enum Command {
+    Connect { to: SocketAddr, done: Done<Client> },
+    Call { to: EndpointId, request: Bytes, done: Done<Bytes> },
+    Read(Box<Order>),
+    Reply { to: EndpointId, call: u64, reply: Bytes },
+    Cancel(u64),
+    Close(EndpointId),
+    Stop,
+}
+
+impl Command {
+    fn starts_work(&self) -> bool {
+        matches!(self, Self::Connect { .. } | Self::Call { .. } | Self::Read(_))
+    }
+
+    fn refuse(self, error: TransportError) {
+        match self {
+            Self::Connect { done, .. } => drop(done.send(Err(error))),
+            Self::Call { done, .. } => drop(done.send(Err(error))),
+            Self::Read(order) => order.landing.finish(Err(error)),
+            Self::Reply { .. } | Self::Cancel(_) | Self::Close(_) | Self::Stop => {}
+        }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    commands: VecDeque<Command>,
+    asleep: bool,
+    closed: bool,
+}
+
+pub(super) struct Mailbox {
+    state: Mutex<State>,
+    bell: OwnedFd,
+}
+
+impl Mailbox {
+    pub(super) fn new() -> io::Result<Self> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { state: Mutex::default(), bell })
+    }
+
+    pub(super) fn post(&self, command: Command) {
+        let mut state = self.state.lock();
+        if state.closed || (command.starts_work() && state.commands.len() >= WAITING_MAX) {
+            let error = if state.closed { super::stopped() } else { TransportError::Busy };
+            drop(state);
+            return command.refuse(error);
+        }
+        state.commands.push_back(command);
+        if std::mem::take(&mut state.asleep) {
+            drop(state);
+            // It fails only when the counter is full, and then the driver wakes anyway.
+            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Swaps the waiting commands into `empty`.
+    pub(super) fn take(&self, empty: &mut VecDeque<Command>) {
+        std::mem::swap(&mut self.state.lock().commands, empty);
+    }
+
+    /// Returns when there is a command, or `worker` is readable.
+    pub(super) fn sleep(&self, worker: BorrowedFd<'_>) {
+        {
+            let mut state = self.state.lock();
+            if !state.commands.is_empty() {
+                return;
+            }
+            state.asleep = true;
+        }
+        let mut watched =
+            [PollFd::new(&self.bell, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
+        // A signal only ends the sleep early.
+        let _ = poll(&mut watched, None);
+        if !watched[0].revents().is_empty() {
+            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        }
+        self.state.lock().asleep = false;
+    }
+
+    /// Refuses all that waits, and all that comes later.
+    pub(super) fn close(&self) {
+        let waiting = {
+            let mut state = self.state.lock();
+            state.closed = true;
+            std::mem::take(&mut state.commands)
+        };
+        waiting.into_iter().for_each(|command| command.refuse(super::stopped()));
+    }
+}
