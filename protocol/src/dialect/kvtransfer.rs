@@ -1,0 +1,46 @@
+//! Engines that embed `kvtransfer`. The hand-off is `{"do_remote_prefill": true, "ticket": {...}}`.
+
+use bytes::Bytes;
+use http::HeaderName;
+
+use super::{Dialect, Legs, Pair, Plan, Release, Traits, vllm};
+use crate::{ApiError, ClientRequest, json::Object};
+
+/// On decode's reply: the record of its transfer, as `key=value` words.
+pub const RECORD_HEADER: HeaderName = HeaderName::from_static("x-kv-transfer");
+
+/// Decode claims, reads and commits the lease that prefill's ticket names.
+pub struct KvTransfer;
+
+impl KvTransfer {
+    /// The JSON of the ticket in a hand-off.
+    pub fn ticket(handoff: &Object) -> Option<&[u8]> {
+        let bytes = handoff.bytes();
+        crate::json::find(bytes, &[vllm::PARAMS, "ticket"]).map(|at| &bytes[at])
+    }
+}
+
+impl Dialect for KvTransfer {
+    fn traits(&self) -> Traits {
+        Traits {
+            name: "kvtransfer",
+            release: Release::Ticket,
+            needs_unique_id: false,
+            needs_engine_id: false,
+            counts_late_reads: false,
+        }
+    }
+
+    fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
+        Ok(vllm::plan(request))
+    }
+
+    fn legs(&self, request: &ClientRequest, _: &Pair<'_>) -> Result<Legs, ApiError> {
+        let params = Bytes::from_static(br#"{"do_remote_decode":true}"#);
+        Ok(Legs { prefill: vllm::prefill_body(request, params)?, handoff: None, abort: None })
+    }
+
+    fn handoff(&self, _: Option<Object>, prefill_reply: &Object) -> Option<Object> {
+        vllm::relayed_params(prefill_reply)
+    }
+}

@@ -1,0 +1,84 @@
+//! vLLM's `NixlConnector` and `NixlPushConnector`.
+
+use bytes::Bytes;
+
+use super::{Dialect, Legs, Pair, Plan, Release, Traits, object_of, vllm};
+use crate::{
+    ApiError, ClientRequest, Route,
+    json::{Edit, Object},
+};
+
+/// Counts reads that ended after their lease, when the blocks may have been another request's.
+pub const LATE_READS_METRIC: &str = "vllm:nixl_num_notifications_after_expiry_total";
+
+/// Older versions of vLLM look for all of these.
+const PREFILL_PARAMS: &str = r#"{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,"remote_block_ids":null,"remote_host":null,"remote_port":null}"#;
+
+/// Decode reads the blocks that prefill's reply names.
+pub struct NixlPull;
+
+impl Dialect for NixlPull {
+    fn traits(&self) -> Traits {
+        Traits {
+            name: "nixl",
+            release: Release::TinyDecode,
+            needs_unique_id: false,
+            needs_engine_id: false,
+            counts_late_reads: true,
+        }
+    }
+
+    fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
+        Ok(vllm::plan(request))
+    }
+
+    fn legs(&self, request: &ClientRequest, _: &Pair<'_>) -> Result<Legs, ApiError> {
+        let prefill = vllm::prefill_body(request, Bytes::from_static(PREFILL_PARAMS.as_bytes()))?;
+        Ok(Legs { prefill, handoff: None, abort: None })
+    }
+
+    fn handoff(&self, _: Option<Object>, prefill_reply: &Object) -> Option<Object> {
+        vllm::relayed_params(prefill_reply)
+    }
+}
+
+/// Decode announces its blocks, and prefill writes to them. The legs could run together, but only
+/// prefill's reply tells its engine id and side channel, and a guess at them can kill decode.
+pub struct NixlPush;
+
+impl Dialect for NixlPush {
+    fn traits(&self) -> Traits {
+        Traits {
+            name: "nixl-push",
+            release: Release::CappedDecode,
+            needs_unique_id: true,
+            ..NixlPull.traits()
+        }
+    }
+
+    fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
+        NixlPull.plan(request)
+    }
+
+    fn legs(&self, request: &ClientRequest, pair: &Pair<'_>) -> Result<Legs, ApiError> {
+        if request.route != Route::Responses {
+            return NixlPull.legs(request, pair);
+        }
+        // This route takes its id from the body, not from the header.
+        let id = serde_json::json!(format!("resp_{:032x}", pair.nonce));
+        let edits = vec![
+            Edit::set(vllm::PARAMS, PREFILL_PARAMS),
+            Edit::Set("request_id", id.to_string().into()),
+        ];
+        let handoff = Some(object_of(&serde_json::json!({"request_id": id}))?);
+        Ok(Legs { prefill: vllm::capped(request, edits)?, handoff, abort: None })
+    }
+
+    fn handoff(&self, planned: Option<Object>, prefill_reply: &Object) -> Option<Object> {
+        let params = vllm::relayed_params(prefill_reply)?;
+        match planned {
+            Some(id) => Object::parse(id.merge(&params).into_bytes()).ok(),
+            None => Some(params),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! What the dialects that speak through `kv_transfer_params` have in common.
+
+use bytes::Bytes;
+
+use super::Plan;
+use crate::{
+    ApiError, ClientRequest, Route,
+    http::Pieces,
+    json::{Edit, Object},
+};
+
+pub(super) const PARAMS: &str = "kv_transfer_params";
+
+pub(super) fn plan(request: &ClientRequest) -> Plan {
+    let body = &request.body;
+    let sampling = body.child("sampling_params").ok().flatten();
+    // These need the prompt's logits, which do not come with its KV.
+    let scores_prompt = body.get("prompt_logprobs").is_some()
+        || sampling.is_some_and(|sampling| sampling.get("prompt_logprobs").is_some())
+        || (request.may_be_true("echo") && request.may_be_true("logprobs"));
+    let is_one_sequence =
+        !request.may_fork() && !request.is_batch() && body.get("prompt_embeds").is_none();
+    let suits_route = match request.route {
+        Route::Responses => is_one_turn(request),
+        Route::SglangGenerate | Route::Single => false,
+        _ => true,
+    };
+    if is_one_sequence && suits_route && !scores_prompt { Plan::InTurn } else { Plan::DecodeAlone }
+}
+
+/// Stored responses live on one worker, and after a built-in tool the engine generates again with
+/// the same hand-off, whose blocks are gone by then.
+fn is_one_turn(request: &ClientRequest) -> bool {
+    #[derive(serde::Deserialize)]
+    struct Tool {
+        r#type: String,
+    }
+    let only_functions = request.body.get("tools").is_none_or(|tools| {
+        serde_json::from_slice::<Vec<Tool>>(tools)
+            .is_ok_and(|tools| tools.iter().all(|tool| tool.r#type == "function"))
+    });
+    only_functions
+        && !request.may_be_true("background")
+        && request.body.get("previous_response_id").is_none()
+}
+
+pub(super) fn prefill_body(request: &ClientRequest, params: Bytes) -> Result<Pieces, ApiError> {
+    capped(request, vec![Edit::Set(PARAMS, params)])
+}
+
+/// The request for one token, with further `edits`. It is not streamed: on prefill, a stream would
+/// hold the blocks and name them nowhere.
+pub fn capped(request: &ClientRequest, mut edits: Vec<Edit<'_>>) -> Result<Pieces, ApiError> {
+    let body = &request.body;
+    edits.extend([
+        Edit::set("stream", "false"),
+        Edit::Remove("stream_options"),
+        Edit::Remove("min_tokens"),
+    ]);
+    match request.route {
+        Route::Responses => {
+            edits.extend([Edit::set("max_output_tokens", "1"), Edit::set("store", "false")])
+        }
+        Route::VllmGenerate => {
+            let caps = [Edit::set("max_tokens", "1"), Edit::Remove("min_tokens")];
+            edits.push(match body.child("sampling_params")? {
+                Some(sampling) => Edit::Set("sampling_params", sampling.splice(&caps).into_bytes()),
+                None => Edit::set("sampling_params", r#"{"max_tokens":1}"#),
+            });
+        }
+        _ => edits.push(Edit::set("max_tokens", "1")),
+    }
+    if body.has("max_completion_tokens") {
+        edits.push(Edit::set("max_completion_tokens", "1"));
+    }
+    Ok(body.splice(&edits))
+}
+
+/// Prefill's `kv_transfer_params`, unread and unchanged.
+pub(super) fn relayed_params(prefill_reply: &Object) -> Option<Object> {
+    let params = prefill_reply.get(PARAMS).filter(|params| params.starts_with(b"{"))?;
+    Object::parse([br#"{"kv_transfer_params":"#, params, b"}"].concat().into()).ok()
+}
+
+/// The least that makes a decode fetch, and so free, a hand-off's blocks: one token in, one out.
+/// It goes to `/v1/completions`. `model` is a JSON string.
+pub fn tiny_request(model: Option<&[u8]>) -> Result<Object, ApiError> {
+    let model = model.map(|model| [br#","model":"#, model].concat()).unwrap_or_default();
+    Ok(Object::parse([br#"{"prompt":[1],"max_tokens":1"#, &model[..], b"}"].concat().into())?)
+}

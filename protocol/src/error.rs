@@ -1,0 +1,103 @@
+//! Our own errors, in OpenAI's shape.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header};
+use serde_json::json;
+
+use crate::http::{Body, json_response};
+
+/// Where a request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leg {
+    /// In the service that the client called, before any worker.
+    Front,
+    /// At a prefill worker.
+    Prefill,
+    /// At a decode worker or its shim.
+    Decode,
+}
+
+impl Leg {
+    /// The name in errors, logs and metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Front => "front",
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+        }
+    }
+}
+
+/// An error for a client. Its message never holds a worker's address.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    /// The HTTP status.
+    pub status: StatusCode,
+    /// A word from a closed set, which also labels metrics.
+    pub cause: &'static str,
+    /// Where it happened.
+    pub leg: Leg,
+    /// For people.
+    pub message: Cow<'static, str>,
+}
+
+impl ApiError {
+    /// An error of the service that the client called.
+    pub fn new(
+        status: StatusCode,
+        cause: &'static str,
+        message: impl Into<Cow<'static, str>>,
+    ) -> Self {
+        Self { status, cause, leg: Leg::Front, message: message.into() }
+    }
+
+    /// A 400.
+    pub fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_request", message)
+    }
+
+    /// A 404 for a path, or a method on it, that is not served.
+    pub fn no_route() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "no_route", "there is no such route")
+    }
+
+    /// A 404 for a model that is not served.
+    pub fn no_model() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "unknown_model", "no such model is served: see /v1/models")
+    }
+
+    /// The same error, on another leg.
+    #[must_use]
+    pub fn on(self, leg: Leg) -> Self {
+        Self { leg, ..self }
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        json!({"type": "error", "error": {
+            "message": self.message, "type": kind, "param": null, "code": self.status.as_u16(),
+            "cause": self.cause, "leg": self.leg.name(),
+        }})
+    }
+
+    /// As the last event of a stream. Streams whose events have names get one too.
+    pub fn event(&self, named: bool) -> Bytes {
+        format!("{}data: {}\n\n", if named { "event: error\n" } else { "" }, self.json()).into()
+    }
+
+    /// As a whole response.
+    pub fn response(&self) -> Response<Body> {
+        let mut response = json_response(self.status, &self.json());
+        if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}

@@ -1,0 +1,180 @@
+//! Making bodies, and reading them within bounds.
+
+use std::{
+    collections::VecDeque,
+    convert::Infallible,
+    pin::{Pin, pin},
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header};
+use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
+use hyper::body::{Body as HttpBody, Frame, Incoming, SizeHint};
+use tokio::time::{Instant, timeout_at};
+
+use crate::ApiError;
+
+/// After its first pause's worth of time, an upload must keep up this many bytes a second.
+const UPLOAD_RATE_MIN: f64 = 65_536.0;
+
+/// The body of any response of ours. An error, from a body that is relayed, cuts the connection.
+pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+
+/// A body that is all there.
+pub fn full(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+fn response(status: StatusCode, content_type: &'static str, text: String) -> Response<Body> {
+    let mut response = Response::new(full(text));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+/// A response of JSON.
+pub fn json_response(status: StatusCode, json: &serde_json::Value) -> Response<Body> {
+    response(status, "application/json", json.to_string())
+}
+
+/// A response in Prometheus's text format.
+pub fn metrics_response(text: String) -> Response<Body> {
+    response(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
+}
+
+/// A body of known length in several buffers, which are sent without being joined.
+#[derive(Clone, Default)]
+pub struct Pieces {
+    pieces: VecDeque<Bytes>,
+    len: usize,
+}
+
+impl Pieces {
+    pub(crate) fn push(&mut self, piece: Bytes) {
+        if !piece.is_empty() {
+            self.len += piece.len();
+            self.pieces.push_back(piece);
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Joins them.
+    pub fn into_bytes(mut self) -> Bytes {
+        self.pieces.make_contiguous().concat().into()
+    }
+}
+
+impl From<Bytes> for Pieces {
+    fn from(bytes: Bytes) -> Self {
+        let mut pieces = Self::default();
+        pieces.push(bytes);
+        pieces
+    }
+}
+
+impl HttpBody for Pieces {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        let piece = self.pieces.pop_front();
+        self.len -= piece.as_ref().map_or(0, Bytes::len);
+        Poll::Ready(piece.map(|piece| Ok(Frame::data(piece))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.is_empty()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.len as u64)
+    }
+}
+
+/// Why a peer's body could not be read.
+#[derive(Debug, thiserror::Error)]
+pub enum BodyError {
+    /// It is over the limit.
+    #[error("the body is larger than {0} bytes")]
+    TooLarge(usize),
+    /// It ended early.
+    #[error("the body broke off: {0}")]
+    Broken(#[from] hyper::Error),
+}
+
+/// Reads a whole body of at most `limit` bytes.
+pub async fn collect(
+    body: impl HttpBody<Data = Bytes, Error = hyper::Error>,
+    limit: usize,
+) -> Result<Bytes, BodyError> {
+    let mut body = pin!(body);
+    let mut whole = Gathered::new(body.size_hint(), limit)?;
+    while let Some(frame) = body.frame().await {
+        whole.add(&frame?)?;
+    }
+    Ok(whole.bytes.into())
+}
+
+/// Reads a client's body of at most `limit` bytes, which may never pause for `patience`.
+///
+/// `admit` is told the size so far each time that it grows, and may refuse.
+pub async fn receive(
+    mut body: Incoming,
+    limit: usize,
+    patience: Duration,
+    mut admit: impl FnMut(usize) -> Result<(), ApiError>,
+) -> Result<Bytes, ApiError> {
+    let (mut whole, start) = (Gathered::new(body.size_hint(), limit)?, Instant::now());
+    while !body.is_end_stream() {
+        let earned = Duration::from_secs_f64(whole.bytes.len() as f64 / UPLOAD_RATE_MIN);
+        let deadline = (start + earned).min(Instant::now()) + patience;
+        let frame = timeout_at(deadline, body.frame()).await.map_err(|_| {
+            ApiError::new(StatusCode::REQUEST_TIMEOUT, "slow_body", "the body arrived too slowly")
+        })?;
+        let Some(frame) = frame else { break };
+        whole.add(&frame.map_err(BodyError::from)?)?;
+        admit(whole.bytes.len())?;
+    }
+    Ok(whole.bytes.into())
+}
+
+impl From<BodyError> for ApiError {
+    fn from(error: BodyError) -> Self {
+        match error {
+            BodyError::TooLarge(_) => {
+                Self::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", error.to_string())
+            }
+            BodyError::Broken(_) => Self::invalid(error.to_string()),
+        }
+    }
+}
+
+/// Frames are copied out, since each would keep its connection's whole read buffer alive.
+struct Gathered {
+    bytes: Vec<u8>,
+    limit: usize,
+}
+
+impl Gathered {
+    fn new(size: SizeHint, limit: usize) -> Result<Self, BodyError> {
+        let expected = usize::try_from(size.lower()).ok().filter(|&len| len <= limit);
+        Ok(Self { bytes: Vec::with_capacity(expected.ok_or(BodyError::TooLarge(limit))?), limit })
+    }
+
+    fn add(&mut self, frame: &Frame<Bytes>) -> Result<(), BodyError> {
+        let data = frame.data_ref().map_or(&[][..], |data| data);
+        if data.len() > self.limit - self.bytes.len() {
+            return Err(BodyError::TooLarge(self.limit));
+        }
+        self.bytes.extend_from_slice(data);
+        Ok(())
+    }
+}

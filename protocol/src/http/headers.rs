@@ -1,0 +1,49 @@
+//! Headers that a proxy must look at.
+
+use http::{HeaderMap, HeaderName, HeaderValue, header};
+
+/// Names a request in every service's log.
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+const REQUEST_ID_BYTES_MAX: usize = 256;
+
+/// The client's id for the request if it is fit for a log line, and else a new one.
+pub fn request_id(headers: &HeaderMap) -> String {
+    let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
+    match given.filter(|id| (1..=REQUEST_ID_BYTES_MAX).contains(&id.len())) {
+        Some(id) => id.to_owned(),
+        None => format!("{:032x}", rand::random::<u128>()),
+    }
+}
+
+/// Removes what describes one connection or one framing of the body, and so must not be passed on.
+pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    const ALWAYS: [HeaderName; 11] = [
+        header::CONNECTION,
+        header::CONTENT_LENGTH,
+        header::TRANSFER_ENCODING,
+        header::HOST,
+        header::TE,
+        header::TRAILER,
+        header::UPGRADE,
+        header::EXPECT,
+        header::PROXY_AUTHORIZATION,
+        // Replies are read on their way, so they must not be compressed.
+        header::ACCEPT_ENCODING,
+        HeaderName::from_static("keep-alive"),
+    ];
+    let named: Vec<HeaderValue> = headers.get_all(header::CONNECTION).iter().cloned().collect();
+    for name in named.iter().filter_map(|names| names.to_str().ok()).flat_map(|it| it.split(',')) {
+        headers.remove(name.trim());
+    }
+    for name in ALWAYS {
+        headers.remove(name);
+    }
+}
+
+/// Whether the body is server-sent events.
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    headers
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream"))
+}

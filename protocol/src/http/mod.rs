@@ -1,0 +1,16 @@
+//! The HTTP that the services share: one listener loop, one client, bounded bodies.
+
+mod body;
+mod client;
+mod headers;
+mod origin;
+mod server;
+
+pub use body::{Body, BodyError, Pieces, collect, full, json_response, metrics_response, receive};
+pub use client::{Call, Client, ClientError, Download};
+pub use headers::{REQUEST_ID, is_event_stream, request_id, strip_hop_by_hop};
+pub use origin::{Origin, OriginError};
+pub use server::{CLIENT_TIMEOUT, Listener};
+
+/// Renders the process's metrics in Prometheus's text format.
+pub type RenderMetrics = std::sync::Arc<dyn Fn() -> String + Send + Sync>;

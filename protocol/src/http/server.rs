@@ -1,0 +1,203 @@
+//! Accepts HTTP/1.1 and cleartext HTTP/2, with bounds on what a client can hold.
+
+use std::{
+    convert::Infallible,
+    io,
+    net::SocketAddr,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use http::{Request, Response};
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
+    service::Service,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    time::{sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::Body;
+
+/// How long, by default, a client may take over its headers, pause in its body, or sit idle.
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
+
+const CONNECTIONS_MAX: usize = 65_536;
+const BACKLOG: u32 = 4096;
+/// Bounds a request's headers, and what is buffered for a client that reads slowly.
+pub(super) const BUFFER_BYTES_MAX: usize = 64 << 10;
+/// A client that takes no data for this long is cut off, and what it held is freed.
+const UNREAD_TIMEOUT_MS: u32 = 60_000;
+
+/// A bound TCP port.
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+    client_timeout: Duration,
+    open: Arc<AtomicUsize>,
+}
+
+impl Listener {
+    /// Binds the address. It must be called inside a Tokio runtime.
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        // Accepted sockets inherit these.
+        socket.set_nodelay(true)?;
+        rustix::net::sockopt::set_tcp_user_timeout(&socket, UNREAD_TIMEOUT_MS)?;
+        socket.bind(address)?;
+        let socket = socket.listen(BACKLOG)?;
+        Ok(Self {
+            address: socket.local_addr()?,
+            socket,
+            client_timeout: CLIENT_TIMEOUT,
+            open: Arc::default(),
+        })
+    }
+
+    /// Replaces [`CLIENT_TIMEOUT`].
+    #[must_use]
+    pub fn with_client_timeout(self, client_timeout: Duration) -> Self {
+        Self { client_timeout, ..self }
+    }
+
+    /// The address, with the port in use.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// A live count of its connections.
+    pub fn open_connections(&self) -> Arc<AtomicUsize> {
+        Arc::clone(&self.open)
+    }
+
+    /// Serves until `stop`, and then until the requests under way have ended.
+    ///
+    /// When a client leaves, its request's future or its response's body is dropped.
+    pub async fn serve<H, F>(self, stop: CancellationToken, handler: H)
+    where
+        H: Fn(Request<Incoming>) -> F + Send + Sync + 'static,
+        F: Future<Output = Response<Body>> + Send + 'static,
+    {
+        let handler = Handler(Arc::new(move |request| Box::pin(handler(request).map(Ok))));
+        let connections = TaskTracker::new();
+        while let Some(accepted) = stop.run_until_cancelled(self.socket.accept()).await {
+            match accepted {
+                Ok((stream, _)) if connections.len() < CONNECTIONS_MAX => {
+                    // A child token, so that connections do not all take one lock at each poll.
+                    let visit = Visit {
+                        patience: self.client_timeout,
+                        stop: stop.child_token(),
+                        _open: Counted::new(&self.open),
+                    };
+                    connections.spawn(connection(stream, visit, handler.clone()));
+                }
+                Ok(_over_the_limit) => {}
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+        drop(self.socket);
+        connections.close();
+        connections.wait().await;
+    }
+}
+
+struct Counted(Arc<AtomicUsize>);
+
+impl Counted {
+    fn new(count: &Arc<AtomicUsize>) -> Self {
+        count.fetch_add(1, Relaxed);
+        Self(Arc::clone(count))
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Boxed, so that its memory is freed when the response begins, not kept with the connection.
+type Answer = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+#[derive(Clone)]
+struct Handler(Arc<dyn Fn(Request<Incoming>) -> Answer + Send + Sync>);
+
+impl Service<Request<Incoming>> for Handler {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = Answer;
+
+    fn call(&self, request: Request<Incoming>) -> Answer {
+        (self.0)(request)
+    }
+}
+
+struct Visit {
+    patience: Duration,
+    stop: CancellationToken,
+    _open: Counted,
+}
+
+async fn connection(stream: TcpStream, visit: Visit, handler: Handler) {
+    let Visit { patience, stop, _open } = visit;
+    let mut start = [0; 3];
+    let Some(Ok(Ok(_))) =
+        stop.run_until_cancelled(timeout(patience, stream.peek(&mut start))).await
+    else {
+        return;
+    };
+    if start == *b"PRI" {
+        return Box::pin(http2_connection(stream, patience, stop, handler)).await;
+    }
+    let mut served = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(patience)
+        .max_buf_size(BUFFER_BYTES_MAX)
+        .serve_connection(TokioIo::new(stream), handler);
+    // A connection's errors are its client's: there is nobody to tell.
+    if stop.run_until_cancelled(&mut served).await.is_none() {
+        Pin::new(&mut served).graceful_shutdown();
+        let _ = (&mut served).await;
+    }
+}
+
+async fn http2_connection(
+    stream: TcpStream,
+    patience: Duration,
+    stop: CancellationToken,
+    handler: Handler,
+) {
+    let used = Arc::new(AtomicBool::new(false));
+    let mark = Arc::clone(&used);
+    let marking = Handler(Arc::new(move |request| {
+        mark.store(true, Relaxed);
+        handler.call(request)
+    }));
+    let mut served = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .keep_alive_interval(Duration::from_secs(30))
+        .max_send_buf_size(BUFFER_BYTES_MAX)
+        .serve_connection(TokioIo::new(stream), marking);
+    // hyper would wait for ever for the rest of the preface.
+    let first_request = stop.run_until_cancelled(timeout(patience, &mut served)).await;
+    if matches!(first_request, Some(Ok(_))) || !used.load(Relaxed) {
+        return;
+    }
+    if stop.run_until_cancelled(&mut served).await.is_none() {
+        Pin::new(&mut served).graceful_shutdown();
+        let _ = (&mut served).await;
+    }
+}

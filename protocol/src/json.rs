@@ -1,0 +1,320 @@
+//! A JSON object as its own bytes and an index of its members: no tree, and no re-serialising.
+
+use std::{fmt, ops::Range};
+
+use bytes::Bytes;
+use serde::de::{Deserializer as _, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::http::Pieces;
+
+/// Python's parser, which engines use, gives up not far beyond this.
+const DEPTH_MAX: usize = 128;
+const MEMBERS_MAX: usize = 1024;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Why bytes are not an acceptable object.
+#[derive(Debug, thiserror::Error)]
+pub enum JsonError {
+    /// They are not text.
+    #[error("the body is not UTF-8")]
+    Encoding,
+    /// They are not one JSON object.
+    #[error("the body is not a JSON object: {0}")]
+    Syntax(#[from] serde_json::Error),
+    /// Two parsers could disagree on which value counts.
+    #[error("the key {0:?} appears twice")]
+    RepeatedKey(String),
+    /// It could exhaust an engine's stack.
+    #[error("the JSON is nested more than {DEPTH_MAX} levels deep")]
+    TooDeep,
+}
+
+#[derive(Clone)]
+struct Member {
+    /// With its quotes.
+    key: Range<usize>,
+    value: Range<usize>,
+    /// The key's meaning, where it is written with escapes.
+    unescaped: Option<Box<str>>,
+}
+
+/// A change to one member.
+pub enum Edit<'a> {
+    /// Leaves it out.
+    Remove(&'a str),
+    /// Gives it this JSON value, after the other members. The name must need no escapes.
+    Set(&'a str, Bytes),
+}
+
+impl<'a> Edit<'a> {
+    /// [`Edit::Set`] with a literal.
+    pub fn set(name: &'a str, json: &'static str) -> Self {
+        Self::Set(name, Bytes::from_static(json.as_bytes()))
+    }
+
+    fn name(&self) -> &'a str {
+        match self {
+            Self::Remove(name) | Self::Set(name, _) => name,
+        }
+    }
+}
+
+/// A valid JSON object in which no key is repeated.
+#[derive(Clone)]
+pub struct Object {
+    bytes: Bytes,
+    members: Vec<Member>,
+}
+
+impl Object {
+    /// Checks and indexes `bytes`, in time that is linear in their length.
+    pub fn parse(mut bytes: Bytes) -> Result<Self, JsonError> {
+        if bytes.starts_with(BYTE_ORDER_MARK) {
+            bytes = bytes.slice(BYTE_ORDER_MARK.len()..);
+        }
+        let members = index(&bytes)?;
+        let object = Self { bytes, members };
+        let mut names: Vec<_> = object.members.iter().map(|it| it.name(&object.bytes)).collect();
+        names.sort_unstable();
+        if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
+            let name = String::from_utf8_lossy(pair[0]).chars().take(64).collect();
+            return Err(JsonError::RepeatedKey(name));
+        }
+        if is_too_deep(&object.bytes) { Err(JsonError::TooDeep) } else { Ok(object) }
+    }
+
+    /// The whole text.
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// Whether the member is there, even if it is null.
+    pub fn has(&self, name: &str) -> bool {
+        self.member(name).is_some()
+    }
+
+    /// The text of a member's value, unless it is absent or null.
+    pub fn get(&self, name: &str) -> Option<&[u8]> {
+        Some(&self.bytes[self.member(name)?.value.clone()]).filter(|value| *value != b"null")
+    }
+
+    /// A member that is an object itself.
+    pub fn child(&self, name: &str) -> Result<Option<Self>, JsonError> {
+        let value = self.get(name).filter(|value| value.starts_with(b"{"));
+        value.map(|value| Self::parse(self.bytes.slice_ref(value))).transpose()
+    }
+
+    fn member(&self, name: &str) -> Option<&Member> {
+        self.members.iter().find(|member| member.name(&self.bytes) == name.as_bytes())
+    }
+
+    /// The object with these edits. All else is the same bytes, which are not copied.
+    pub fn splice(&self, edits: &[Edit<'_>]) -> Pieces {
+        let mut added = Vec::new();
+        for edit in edits {
+            if let Edit::Set(name, value) = edit {
+                added.extend_from_slice(b",\"");
+                added.extend_from_slice(name.as_bytes());
+                added.extend_from_slice(b"\":");
+                added.extend_from_slice(value);
+            }
+        }
+        self.assemble(|name| edits.iter().any(|edit| edit.name().as_bytes() == name), added)
+    }
+
+    /// The object with all of `other`'s members, which replace those of the same name.
+    pub fn merge(&self, other: &Self) -> Pieces {
+        let mut added = Vec::with_capacity(other.bytes.len());
+        for member in &other.members {
+            added.push(b',');
+            added.extend_from_slice(&other.bytes[member.key.start..member.value.end]);
+        }
+        self.assemble(|name| other.members.iter().any(|it| it.name(&other.bytes) == name), added)
+    }
+
+    /// `added` is members, each after a comma.
+    fn assemble(&self, is_dropped: impl Fn(&[u8]) -> bool, mut added: Vec<u8>) -> Pieces {
+        let mut pieces = Pieces::default();
+        let mut separator: &[u8] = b"{";
+        for run in self.members.split(|member| is_dropped(member.name(&self.bytes))) {
+            if let (Some(first), Some(last)) = (run.first(), run.last()) {
+                pieces.push(Bytes::from_static(std::mem::replace(&mut separator, b",")));
+                pieces.push(self.bytes.slice(first.key.start..last.value.end));
+            }
+        }
+        match added.first_mut() {
+            Some(comma) => *comma = separator[0],
+            None if pieces.is_empty() => added.push(b'{'),
+            None => {}
+        }
+        added.push(b'}');
+        pieces.push(added.into());
+        pieces
+    }
+}
+
+impl Member {
+    fn name<'a>(&'a self, object: &'a [u8]) -> &'a [u8] {
+        self.unescaped
+            .as_deref()
+            .map_or(&object[self.key.start + 1..self.key.end - 1], str::as_bytes)
+    }
+}
+
+/// Where the value at `path` stands in `json`, through nested objects.
+pub fn find(json: &[u8], path: &[&str]) -> Option<Range<usize>> {
+    path.iter().try_fold(0..json.len(), |within, name| {
+        let object = &json[within.clone()];
+        let mut members = index(object).ok()?.into_iter();
+        let value = members.find(|member| member.name(object) == name.as_bytes())?.value;
+        Some(within.start + value.start..within.start + value.end)
+    })
+}
+
+fn index(bytes: &[u8]) -> Result<Vec<Member>, JsonError> {
+    let text = std::str::from_utf8(bytes).map_err(|_| JsonError::Encoding)?;
+    let mut parser = serde_json::Deserializer::from_str(text);
+    // serde's own message for a string would repeat all of it.
+    if !text.trim_ascii_start().starts_with('{') {
+        return Err(JsonError::Syntax(serde::de::Error::custom("it does not begin with `{`")));
+    }
+    let members = parser.deserialize_map(Indexer(text))?;
+    parser.end()?;
+    Ok(members)
+}
+
+struct Indexer<'a>(&'a str);
+
+impl<'a> Visitor<'a> for Indexer<'a> {
+    type Value = Vec<Member>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        use serde::de::Error;
+
+        let place = |raw: &RawValue| {
+            let start = raw.get().as_ptr().addr() - self.0.as_ptr().addr();
+            start..start + raw.get().len()
+        };
+        let mut members = Vec::with_capacity(12);
+        while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
+            if members.len() == MEMBERS_MAX {
+                return Err(Error::custom(format_args!("it has more than {MEMBERS_MAX} keys")));
+            }
+            let unescaped = key.get().contains('\\').then(|| serde_json::from_str(key.get()));
+            let unescaped = unescaped.transpose().map_err(Error::custom)?;
+            members.push(Member { key: place(key), value: place(value), unescaped });
+        }
+        Ok(members)
+    }
+}
+
+/// `json` must be valid.
+fn is_too_deep(json: &[u8]) -> bool {
+    if memchr::memchr2_iter(b'{', b'[', json).nth(DEPTH_MAX).is_none() {
+        return false;
+    }
+    let (mut depth, mut at) = (0usize, 0);
+    while let Some(&byte) = json.get(at) {
+        at += 1;
+        match byte {
+            b'{' | b'[' if depth == DEPTH_MAX => return true,
+            b'{' | b'[' => depth += 1,
+            b'}' | b']' => depth = depth.saturating_sub(1),
+            b'"' => {
+                while let Some(skip) =
+                    json.get(at..).and_then(|it| memchr::memchr2(b'"', b'\\', it))
+                {
+                    at += skip + 1;
+                    if json[at - 1] == b'"' {
+                        break;
+                    }
+                    at += 1;
+                }
+            }
+            _ => {}
+        }
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+    use super::*;
+
+    fn parse(text: &str) -> Result<Object, JsonError> {
+        Object::parse(Bytes::copy_from_slice(text.as_bytes()))
+    }
+
+    #[test]
+    fn what_is_not_edited_keeps_its_bytes() {
+        let object =
+            parse(r#"{"z": 0.70,  "big":123456789012345678901234567890,"x":1, "a":"\u00e9"}"#);
+        let spliced =
+            object.unwrap().splice(&[Edit::Remove("x"), Edit::set("n", "1")]).into_bytes();
+        assert_eq!(
+            spliced,
+            r#"{"z": 0.70,  "big":123456789012345678901234567890,"a":"\u00e9","n":1}"#
+        );
+    }
+
+    #[test]
+    fn any_edits_give_the_object_that_a_tree_would() {
+        const NAMES: [&str; 4] = ["a", "b", "c", "d"];
+        for seed in 0..500 {
+            let mut rng = StdRng::seed_from_u64(seed);
+            let present = NAMES.iter().filter(|_| rng.random_bool(0.6));
+            let members: Vec<_> =
+                present.map(|name| format!(r#" "{name}" : ["}},\""] "#)).collect();
+            let text = format!(" {{{}}}\n", members.join(","));
+            let mut expected: serde_json::Map<_, _> = serde_json::from_str(&text).unwrap();
+            let mut edits = Vec::new();
+            for name in NAMES {
+                match rng.random_range(0..3) {
+                    0 => drop((edits.push(Edit::Remove(name)), expected.remove(name))),
+                    1 => drop((
+                        edits.push(Edit::set(name, "7")),
+                        expected.insert(name.into(), 7.into()),
+                    )),
+                    _ => {}
+                }
+            }
+            let spliced = Object::parse(parse(&text).unwrap().splice(&edits).into_bytes()).unwrap();
+            let spliced: serde_json::Map<_, _> = serde_json::from_slice(spliced.bytes()).unwrap();
+            assert_eq!(spliced, expected, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn keys_are_compared_unescaped() {
+        assert_eq!(parse(r#"{"\u0061b":5}"#).unwrap().get("ab"), Some(&b"5"[..]));
+        assert!(matches!(parse(r#"{"ab":1,"\u0061b":2}"#), Err(JsonError::RepeatedKey(_))));
+    }
+
+    #[test]
+    fn depth_counts_brackets_outside_strings_only() {
+        let nested = |depth| format!(r#"{{"a":{}{}}}"#, "[".repeat(depth), "]".repeat(depth));
+        assert!(parse(&nested(DEPTH_MAX - 1)).is_ok());
+        assert!(matches!(parse(&nested(DEPTH_MAX)), Err(JsonError::TooDeep)));
+        assert!(matches!(parse(&nested(1_000_000)), Err(JsonError::TooDeep)));
+        assert!(parse(&format!(r#"{{"a":"\\","b":"\"{}"}}"#, "[".repeat(500))).is_ok());
+    }
+
+    #[test]
+    fn only_one_whole_object_passes() {
+        for text in ["", "[]", "null", "{", r#"{"a":1}{}"#, r#"{"a":NaN}"#, r#"{"a":1,}"#] {
+            assert!(matches!(parse(text), Err(JsonError::Syntax(_))), "{text}");
+        }
+        assert!(matches!(
+            Object::parse(Bytes::from_static(b"{\"a\":\"\xff\"}")),
+            Err(JsonError::Encoding)
+        ));
+        assert!(parse("\u{feff}{}\r\n").is_ok());
+    }
+}

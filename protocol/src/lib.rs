@@ -1,0 +1,15 @@
+//! What travels between kvgate's services, and the HTTP that carries it.
+//!
+//! This crate serves the `kvgate` binary. It is not a stable interface.
+
+pub mod dialect;
+mod error;
+pub mod http;
+pub mod json;
+pub mod reply;
+mod request;
+pub mod shim;
+pub mod sse;
+
+pub use error::{ApiError, Leg};
+pub use request::{ClientRequest, Route};
