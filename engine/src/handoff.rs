@@ -1,0 +1,57 @@
+//! The engine's use of `kvtransfer`: prefill lends a prompt's blocks, and decode fetches them.
+
+use kvtransfer::{Blocks, Digest, Fetch, Record, Ticket, TransferError};
+
+use crate::Engine;
+
+/// A prompt, with all else that decides its KV.
+#[derive(Clone)]
+pub(crate) struct Prompt {
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) salt: String,
+}
+
+impl Engine {
+    /// Both sides compute this by themselves, so a ticket for anything else is never read.
+    fn digest(&self, prompt: &Prompt) -> Digest {
+        let tokens: Vec<u8> = prompt.tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
+        let layout = format!("{} x {}", self.config.block_tokens, self.card.bytes_per_token);
+        Digest::of([
+            layout.as_bytes(),
+            self.card.identity.as_bytes(),
+            prompt.salt.as_bytes(),
+            &tokens,
+        ])
+    }
+
+    /// Lends the blocks that hold the prompt, and frees the rest.
+    pub(crate) async fn lend(&self, prompt: &Prompt, mut blocks: Blocks) -> Ticket {
+        drop(blocks.split_off(self.blocks_for(prompt.tokens.len())));
+        self.node.lend(blocks, prompt.tokens.len() as u64, self.digest(prompt)).await
+    }
+
+    /// Fetches the prompt's KV into the blocks that `room` waits for.
+    pub(crate) async fn fetch(
+        &self,
+        request_id: &str,
+        prompt: &Prompt,
+        ticket: &Ticket,
+        room: impl Future<Output = Option<Blocks>>,
+    ) -> (Result<Blocks, TransferError>, Record) {
+        let blocks = 0..self.blocks_for(prompt.tokens.len()) as u32;
+        self.node
+            .fetch(Fetch { request_id, ticket, digest: self.digest(prompt), blocks }, room)
+            .await
+    }
+}
+
+/// A record as `key=value` words, without the peer's address, since clients see it too.
+pub(crate) fn describe(record: &Record) -> String {
+    let Record { outcome, transport, lane, blocks, bytes, .. } = record;
+    let [claim, wait, read, commit] = [record.claim, record.wait, record.read, record.commit]
+        .map(|time| time.as_secs_f64() * 1e3);
+    format!(
+        "outcome={outcome} transport={transport} lane={lane} blocks={blocks} bytes={bytes} \
+         claim_ms={claim:.2} wait_ms={wait:.2} read_ms={read:.2} commit_ms={commit:.2}"
+    )
+}

@@ -1,0 +1,124 @@
+//! A stand-in for a model. Its answer is words drawn from a hash of all the KV before the prompt's
+//! last token, which is all the KV that decode does not compute: one wrong byte changes it.
+
+use std::{hash::Hasher, thread, time::Duration};
+
+use serde_json::{Map, Value};
+use twox_hash::XxHash3_64;
+
+use super::{Card, Chunk, Detokenizer, Forward, Model, ModelError, Text};
+
+/// Prompts are read byte by byte. The words follow those in the vocabulary.
+const BYTE_TOKENS: usize = 256;
+const WORDS: [&str; 32] = [
+    "amber", "basin", "cedar", "delta", "ember", "fjord", "grove", "heron", "inlet", "jetty",
+    "kelp", "lagoon", "marsh", "north", "otter", "pebble", "quay", "river", "shoal", "tide",
+    "upland", "valley", "willow", "yarrow", "zephyr", "anchor", "bridge", "current", "drift",
+    "estuary", "ferry", "gull",
+];
+
+/// The size and the speed of the stand-in.
+#[derive(Clone, Debug)]
+pub struct SimConfig {
+    /// The size of one token's KV.
+    pub bytes_per_token: usize,
+    /// What each step takes, however many sequences it has.
+    pub step_time: Duration,
+    /// What each prompt token adds to its step.
+    pub prompt_token_time: Duration,
+}
+
+pub(crate) fn load(config: SimConfig) -> Model {
+    let card = Card {
+        identity: "sim".into(),
+        bytes_per_token: config.bytes_per_token,
+        context: 1 << 20,
+        vocabulary: BYTE_TOKENS + WORDS.len(),
+        end_tokens: Vec::new(),
+    };
+    Model { card, text: Box::new(config.clone()), forward: Box::new(config) }
+}
+
+impl Text for SimConfig {
+    fn encode(&self, text: &str) -> Result<Vec<u32>, ModelError> {
+        Ok(text.bytes().map(u32::from).collect())
+    }
+
+    fn encode_chat(&self, messages: &[Map<String, Value>]) -> Result<Vec<u32>, ModelError> {
+        let turns = messages.iter().map(|turn| format!("{}: {}\n", turn["role"], turn["content"]));
+        self.encode(&turns.collect::<String>())
+    }
+
+    fn decode(&self, _: &mut Detokenizer, token: u32) -> Result<String, ModelError> {
+        Ok(format!(" {}", WORDS[token as usize % WORDS.len()]))
+    }
+}
+
+impl Forward for SimConfig {
+    fn step(&mut self, batch: &mut [Chunk<'_>]) -> Result<Vec<Vec<f32>>, ModelError> {
+        let (mut logits, mut prompt_tokens) = (Vec::new(), 0);
+        for chunk in batch {
+            let mut state = 0;
+            for (position, &token) in (chunk.start..).zip(chunk.tokens) {
+                prompt_tokens += u32::from(position < chunk.prompt_len);
+                // The prompt's last token looks at all before it, and others at their predecessor.
+                let seen =
+                    if position + 1 == chunk.prompt_len { 0 } else { position.saturating_sub(1) };
+                let mut hash = XxHash3_64::with_seed(0);
+                hash.write_u32(token);
+                (seen..position).for_each(|earlier| hash.write(chunk.kv.token(earlier)));
+                state = hash.finish();
+                for word in chunk.kv.token_mut(position).chunks_mut(8) {
+                    word.copy_from_slice(&next(&mut state).to_le_bytes()[..word.len()]);
+                }
+            }
+            if chunk.wants_logits {
+                let words = WORDS.map(|_| (next(&mut state) >> 48) as f32 / 16_384.0);
+                logits.push([f32::NEG_INFINITY; BYTE_TOKENS].into_iter().chain(words).collect());
+            }
+        }
+        thread::sleep(
+            self.step_time.saturating_add(self.prompt_token_time.saturating_mul(prompt_tokens)),
+        );
+        Ok(logits)
+    }
+}
+
+/// Knuth's 64-bit linear congruential generator.
+fn next(state: &mut u64) -> u64 {
+    *state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+    *state
+}
+
+#[cfg(test)]
+mod tests {
+    use kvtransfer::{Ledger, Node, NodeConfig, TransportKind};
+
+    use super::*;
+    use crate::model::Kv;
+
+    #[tokio::test]
+    async fn every_byte_before_the_last_prompt_token_changes_the_logits() {
+        let mut config = NodeConfig::default();
+        config.link.transport = Some(TransportKind::Quic);
+        let pool =
+            Node::start(config, &Ledger::new(4096)).unwrap().pool("test", 2 * 12, 3).unwrap();
+        let mut blocks = pool.try_allocate(3).unwrap();
+        let mut sim = SimConfig {
+            bytes_per_token: 12,
+            step_time: Duration::ZERO,
+            prompt_token_time: Duration::ZERO,
+        };
+        let mut logits_from = |start: usize, blocks: &mut _| {
+            let (tokens, kv) = (&[1, 2, 3, 4, 5][start..], Kv::new(blocks, 2));
+            sim.step(&mut [Chunk { tokens, start, prompt_len: 5, wants_logits: true, kv }]).unwrap()
+        };
+        let right = logits_from(0, &mut blocks);
+        for byte in 0..4 * 12 {
+            assert_eq!(logits_from(4, &mut blocks), right);
+            blocks.block_mut(byte / 24)[byte % 24] ^= 1;
+            assert_ne!(logits_from(4, &mut blocks), right, "byte {byte}");
+            blocks.block_mut(byte / 24)[byte % 24] ^= 1;
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! The engine's HTTP routes.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, future::join_all, stream};
+use http::{HeaderValue, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Frame, Incoming};
+use kvgate_protocol::{
+    ApiError,
+    dialect::RECORD_HEADER,
+    http::{
+        Body, CLIENT_TIMEOUT, RenderMetrics, json_response, metrics_response, receive, request_id,
+    },
+    sse,
+};
+use metrics::{counter, gauge};
+use serde_json::json;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    Engine,
+    api::Task,
+    handoff,
+    render::Envelope,
+    sequence::{Output, Sequence, model_failed},
+};
+
+/// Far more than any prompt that fits the context.
+const BODY_BYTES_MAX: usize = 4 << 20;
+const OUTPUTS_BUFFERED: usize = 16;
+
+pub(crate) async fn handle(
+    engine: Arc<Engine>,
+    render_metrics: RenderMetrics,
+    request: Request<Incoming>,
+) -> Response<Body> {
+    let ok = |json| json_response(StatusCode::OK, &json);
+    let chat = match (request.method().as_str(), request.uri().path()) {
+        ("POST", "/v1/completions") => false,
+        ("POST", "/v1/chat/completions") => true,
+        ("GET", "/health") => return ok(json!({"status": "ok"})),
+        ("GET", "/v1/models") => {
+            return ok(json!({"object": "list", "data": [{
+                "id": engine.config.served_name, "object": "model", "created": 0,
+                "owned_by": "kvgate", "max_model_len": engine.card.context,
+            }]}));
+        }
+        ("GET", "/ledger") => {
+            let mut ledger = json!(engine.ledger.snapshot());
+            ledger["prompt_tokens_computed"] = engine.prompt_tokens_computed.load(Relaxed).into();
+            return ok(ledger);
+        }
+        ("GET", "/metrics") => {
+            engine.ledger.snapshot().publish();
+            let seated = engine.config.max_sequences - engine.seats.available_permits();
+            gauge!("kvgate_engine_sequences").set(seated as f64);
+            counter!("kvgate_engine_prompt_tokens_computed_total")
+                .absolute(engine.prompt_tokens_computed.load(Relaxed));
+            return metrics_response(render_metrics());
+        }
+        _ => return ApiError::no_route().response(),
+    };
+    complete(engine, request, chat).await.unwrap_or_else(|error| error.response())
+}
+
+/// A request whose sequences are running. Dropping it ends them.
+struct Running {
+    task: Arc<Task>,
+    envelope: Envelope,
+    outputs: mpsc::Receiver<Output>,
+    _sequences: AbortOnDropHandle<()>,
+}
+
+async fn complete(
+    engine: Arc<Engine>,
+    request: Request<Incoming>,
+    chat: bool,
+) -> Result<Response<Body>, ApiError> {
+    let mut running = Running::start(&engine, request, chat).await?;
+    // The head waits until there are blocks, so that a full pool is a 503 for streams too.
+    let record = match running.outputs.recv().await {
+        Some(Output::Started(record)) => record,
+        Some(Output::Failed(error)) => return Err(error),
+        _ => return Err(model_failed()),
+    };
+    let mut response =
+        if running.task.stream { running.stream() } else { running.whole(&engine).await? };
+    if let Some(record) = record.and_then(|it| HeaderValue::try_from(handoff::describe(&it)).ok()) {
+        response.headers_mut().insert(RECORD_HEADER, record);
+    }
+    Ok(response)
+}
+
+impl Running {
+    async fn start(
+        engine: &Arc<Engine>,
+        request: Request<Incoming>,
+        chat: bool,
+    ) -> Result<Self, ApiError> {
+        let take_seats = |count: usize| {
+            Arc::clone(&engine.seats).try_acquire_many_owned(count as u32).map_err(|_| {
+                ApiError::new(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    "overloaded",
+                    "too many sequences are open",
+                )
+            })
+        };
+        let (mut seats, id) = (take_seats(1)?, request_id(request.headers()));
+        let body = receive(request.into_body(), BODY_BYTES_MAX, CLIENT_TIMEOUT, |_| Ok(())).await?;
+        let parser = Arc::clone(engine);
+        let task = tokio::task::spawn_blocking(move || Task::parse(&parser, &body, chat)).await;
+        let task = Arc::new(task.map_err(|_| model_failed())??);
+        seats.merge(take_seats(task.prompts.len() - 1)?);
+
+        let envelope = Envelope::new(&id, &engine.config.served_name, chat, task.prompt_tokens);
+        let (sender, outputs) = mpsc::channel(OUTPUTS_BUFFERED);
+        let shared = (Arc::clone(engine), Arc::clone(&task));
+        let sequences = tokio::spawn(async move {
+            let (engine, task, request_id, outputs) = (&*shared.0, &*shared.1, &*id, &sender);
+            let sequence = |choice| Sequence { engine, task, request_id, choice, outputs }.run();
+            join_all((0..task.prompts.len()).map(sequence)).await;
+            drop(seats);
+        });
+        Ok(Self { task, envelope, outputs, _sequences: AbortOnDropHandle::new(sequences) })
+    }
+
+    async fn whole(mut self, engine: &Engine) -> Result<Response<Body>, ApiError> {
+        let mut choices = vec![(String::new(), ""); self.task.prompts.len()];
+        let (mut unfinished, mut tokens, mut to_lend) = (choices.len(), 0, None);
+        while unfinished > 0 {
+            match self.outputs.recv().await.ok_or_else(model_failed)? {
+                Output::Started(_) => {}
+                Output::Text { choice, text } => choices[choice].0 += &text,
+                Output::Finished(finish) => {
+                    choices[finish.choice].0 += &finish.text;
+                    choices[finish.choice].1 = finish.reason;
+                    (unfinished, tokens, to_lend) =
+                        (unfinished - 1, tokens + finish.tokens, finish.blocks);
+                }
+                Output::Failed(error) => return Err(error),
+            }
+        }
+        let mut reply = self.envelope.whole(&choices, tokens);
+        // Last of all: a caller that leaves before this has left no lease behind.
+        if let Some(blocks) = to_lend {
+            let ticket = engine.lend(&self.task.prompts[0], blocks).await;
+            reply["kv_transfer_params"] =
+                json!({"do_remote_prefill": true, "do_remote_decode": false, "ticket": ticket});
+        }
+        Ok(json_response(StatusCode::OK, &reply))
+    }
+
+    fn stream(self) -> Response<Body> {
+        let choices = self.task.prompts.len();
+        let events =
+            Events { running: self, begun: vec![false; choices], unfinished: choices, tokens: 0 };
+        let events =
+            stream::unfold(events, |mut events| async { Some((events.next().await?, events)) });
+        let body = StreamBody::new(events.map(|event| Ok(Frame::data(event))));
+        let mut response = Response::new(body.boxed_unsync());
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+        response
+    }
+}
+
+struct Events {
+    running: Running,
+    begun: Vec<bool>,
+    unfinished: usize,
+    tokens: usize,
+}
+
+impl Events {
+    async fn next(&mut self) -> Option<Bytes> {
+        let Running { task, envelope, outputs, .. } = &mut self.running;
+        let mut first = |choice: usize| !std::mem::replace(&mut self.begun[choice], true);
+        while self.unfinished > 0 {
+            match outputs.recv().await.unwrap_or_else(|| Output::Failed(model_failed())) {
+                Output::Started(_) => {}
+                Output::Text { choice, text } => {
+                    return Some(envelope.event(choice, &text, first(choice), None));
+                }
+                Output::Finished(end) => {
+                    let mut events = vec![envelope.event(
+                        end.choice,
+                        &end.text,
+                        first(end.choice),
+                        Some(end.reason),
+                    )];
+                    (self.unfinished, self.tokens) =
+                        (self.unfinished - 1, self.tokens + end.tokens);
+                    if self.unfinished == 0 {
+                        events
+                            .extend(task.include_usage.then(|| envelope.usage_event(self.tokens)));
+                        events.push(Bytes::from_static(sse::DONE));
+                    }
+                    return Some(events.concat().into());
+                }
+                Output::Failed(error) => {
+                    self.unfinished = 0;
+                    return Some(error.event(false));
+                }
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,157 @@
+//! One choice of a request: get its blocks, fetch or compute its prompt, and turn tokens into text.
+
+use http::StatusCode;
+use kvgate_protocol::ApiError;
+use kvtransfer::{Blocks, Record, TransferError};
+use tokio::{sync::mpsc, time::timeout};
+
+use crate::{
+    Engine,
+    api::{Leg, Task},
+    model::Detokenizer,
+    sampler::Sampler,
+    scheduler::{Progress, Step},
+    stop::StopFilter,
+};
+
+/// Blocks are taken for at least this many tokens ahead. More are added one at a time.
+const HEADROOM_TOKENS: usize = 128;
+
+pub(crate) enum Output {
+    /// The sequence has its blocks, after this transfer if there was one.
+    Started(Option<Record>),
+    Text {
+        choice: usize,
+        text: String,
+    },
+    Finished(Finish),
+    Failed(ApiError),
+}
+
+pub(crate) struct Finish {
+    pub(crate) choice: usize,
+    /// The last of the text.
+    pub(crate) text: String,
+    pub(crate) reason: &'static str,
+    pub(crate) tokens: usize,
+    /// For a prefill leg to lend.
+    pub(crate) blocks: Option<Blocks>,
+}
+
+pub(crate) struct Sequence<'a> {
+    pub(crate) engine: &'a Engine,
+    pub(crate) task: &'a Task,
+    pub(crate) request_id: &'a str,
+    pub(crate) choice: usize,
+    pub(crate) outputs: &'a mpsc::Sender<Output>,
+}
+
+impl Sequence<'_> {
+    pub(crate) async fn run(self) {
+        let last = self.generate().await.map_or_else(Output::Failed, Output::Finished);
+        self.send(last).await;
+    }
+
+    async fn send(&self, output: Output) {
+        // The receiver's owner aborts this task as it goes.
+        let _ = self.outputs.send(output).await;
+    }
+
+    async fn generate(&self) -> Result<Finish, ApiError> {
+        let Self { engine, task, choice, .. } = *self;
+        let tokens = task.prompts[choice].tokens.clone();
+        let progress = Box::new(Progress {
+            prompt_len: tokens.len(),
+            len_max: tokens.len().saturating_add(task.max_tokens).min(engine.card.context),
+            tokens,
+            end_tokens: if task.ignore_eos { Vec::new() } else { engine.card.end_tokens.clone() },
+            sampler: Sampler::new(task.sampling, choice),
+        });
+        let (blocks, computed) = self.prompt_blocks(&progress).await?;
+        let mut steps = engine.scheduler.submit(progress, blocks, computed);
+
+        // A prefill leg must run to its end, to get its blocks back.
+        let lends = matches!(task.leg, Leg::Prefill);
+        let mut filter = StopFilter::new(if lends { &[] } else { &task.stops });
+        let (mut detokenizer, mut tokens) = (Detokenizer::default(), 0);
+        loop {
+            match steps.recv().await.ok_or_else(model_failed)? {
+                Step::Token(token) => {
+                    tokens += 1;
+                    let (text, stopped) =
+                        filter.push(&engine.text.decode(&mut detokenizer, token)?);
+                    if stopped {
+                        return Ok(Finish { choice, text, reason: "stop", tokens, blocks: None });
+                    }
+                    if !text.is_empty() {
+                        self.send(Output::Text { choice, text }).await;
+                    }
+                }
+                Step::Finished(blocks, at_end_token) => {
+                    let reason = if at_end_token { "stop" } else { "length" };
+                    let (text, blocks) = (filter.flush(), lends.then_some(blocks));
+                    return Ok(Finish { choice, text, reason, tokens, blocks });
+                }
+                Step::Preempted(progress) => {
+                    metrics::counter!("kvgate_engine_preemptions_total").increment(1);
+                    let blocks = self.room(&progress).await.ok_or_else(pool_full)?;
+                    steps = engine.scheduler.submit(progress, blocks, 0);
+                }
+            }
+        }
+    }
+
+    /// The sequence's first blocks, and how many tokens have their KV there.
+    async fn prompt_blocks(&self, progress: &Progress) -> Result<(Blocks, usize), ApiError> {
+        let mut failed_transfer = None;
+        if let Leg::Decode(ticket) = &self.task.leg {
+            let prompt = &self.task.prompts[self.choice];
+            let (fetched, record) =
+                self.engine.fetch(self.request_id, prompt, ticket, self.room(progress)).await;
+            match fetched {
+                Ok(blocks) => {
+                    self.send(Output::Started(Some(record))).await;
+                    // Logits do not travel, so the last token is run again.
+                    return Ok((blocks, progress.prompt_len - 1));
+                }
+                Err(TransferError::NoRoom) => return Err(pool_full()),
+                Err(error) => {
+                    tracing::warn!(request_id = self.request_id, %error, "a transfer failed");
+                    if !self.engine.config.recompute {
+                        let message = format!("the KV transfer failed: {}", error.label());
+                        return Err(ApiError::new(
+                            StatusCode::INTERNAL_SERVER_ERROR,
+                            "transfer_failed",
+                            message,
+                        ));
+                    }
+                    failed_transfer = Some(record);
+                }
+            }
+        }
+        let blocks = self.room(progress).await.ok_or_else(pool_full)?;
+        self.send(Output::Started(failed_transfer)).await;
+        Ok((blocks, 0))
+    }
+
+    /// Waits for blocks. The headroom grows with the answer, so preemptions cannot be many.
+    async fn room(&self, progress: &Progress) -> Option<Blocks> {
+        let generated = progress.tokens.len() - progress.prompt_len;
+        let wanted = progress.tokens.len() + HEADROOM_TOKENS.max(generated);
+        // The last token is never run, and needs no KV.
+        let count = self.engine.blocks_for(wanted.min(progress.len_max - 1));
+        timeout(self.engine.config.queue_timeout, self.engine.pool.allocate(count)).await.ok()?.ok()
+    }
+}
+
+fn pool_full() -> ApiError {
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "pool_full", "no KV blocks came free in time")
+}
+
+pub(crate) fn model_failed() -> ApiError {
+    ApiError::new(
+        StatusCode::INTERNAL_SERVER_ERROR,
+        "model_failed",
+        "the model failed: see its log",
+    )
+}
