@@ -1,0 +1,113 @@
+//! The shim's HTTP port: gRPC, its own metrics, and everything else passed to the engine.
+
+use std::{convert::Infallible, sync::Arc};
+
+use http::{HeaderValue, Request, Response, StatusCode, Uri};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use kvgate_protocol::{
+    ApiError, ClientRequest, Leg, Route,
+    http::{
+        Body, CLIENT_TIMEOUT, Pieces, RenderMetrics, full, metrics_response, receive,
+        strip_hop_by_hop,
+    },
+    json::Object,
+    shim::{INCARNATION_HEADER, SLOT_HEADER},
+};
+use metrics::gauge;
+use tokio::sync::OwnedSemaphorePermit;
+use tonic::codegen::Service;
+
+use crate::{Shim, memory};
+
+pub(crate) async fn handle(
+    shim: Arc<Shim>,
+    render_metrics: RenderMetrics,
+    mut request: Request<Incoming>,
+) -> Response<Body> {
+    match request.uri().path() {
+        path if path.starts_with("/kvgate.shim.") => return grpc(&shim, request).await,
+        "/metrics" => {
+            memory::publish(shim.config.pid).await;
+            let in_use = shim.config.slots as usize - shim.desk.free.available_permits();
+            gauge!("kvgate_shim_slots").set(shim.config.slots);
+            gauge!("kvgate_shim_slots_in_use").set(in_use as f64);
+            return metrics_response(render_metrics());
+        }
+        "/engine/metrics" => *request.uri_mut() = Uri::from_static("/metrics"),
+        _ => {}
+    }
+    let is_health = request.uri().path() == "/health";
+    let mut response =
+        forward(&shim, request).await.unwrap_or_else(|it| it.on(Leg::Decode).response());
+    if is_health && let Ok(incarnation) = HeaderValue::try_from(&shim.incarnation) {
+        response.headers_mut().insert(INCARNATION_HEADER, incarnation);
+    }
+    response
+}
+
+async fn grpc(shim: &Shim, request: Request<Incoming>) -> Response<Body> {
+    let Ok(response) = shim.control.clone().call(request).await;
+    let (head, body) = response.into_parts();
+    // Every reply is one small message, and then the trailers with its status.
+    let body = match body.collect().await {
+        Ok(collected) => collected.map_err(|never: Infallible| match never {}).boxed_unsync(),
+        Err(_) => full(""),
+    };
+    Response::from_parts(head, body)
+}
+
+async fn forward(shim: &Shim, request: Request<Incoming>) -> Result<Response<Body>, ApiError> {
+    let (mut head, body) = request.into_parts();
+    let route = Route::of(head.uri.path()).unwrap_or(Route::Single);
+    let (permit, offer) = admit(shim, route, head.headers.remove(SLOT_HEADER))?;
+    let bytes = receive(body, shim.config.max_payload_bytes, CLIENT_TIMEOUT, |_| Ok(())).await?;
+    let body = match &offer {
+        None if bytes.is_empty() => Pieces::default(),
+        None => ClientRequest::parse(route, bytes)?.body.bytes().clone().into(),
+        Some(offer) => ClientRequest::parse(route, bytes)?.body.merge(offer),
+    };
+
+    strip_hop_by_hop(&mut head.headers);
+    let mut upstream = Request::new(body);
+    *upstream.uri_mut() = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    (*upstream.method_mut(), *upstream.headers_mut()) = (head.method, head.headers);
+    // A hand-off that may have arrived is never sent again.
+    let response = match offer {
+        Some(_) => async { shim.engine.start(upstream).await?.await }.await,
+        None => shim.engine.send(upstream).await,
+    };
+    let mut response = response.map_err(|error| {
+        ApiError::new(StatusCode::BAD_GATEWAY, "unreachable", format!("the engine {error}"))
+    })?;
+    strip_hop_by_hop(response.headers_mut());
+    Ok(response.map(|body| {
+        // The slot is in use until the last byte, or until the client leaves.
+        body.inspect_frame(move |_| _ = &permit).boxed_unsync()
+    }))
+}
+
+fn admit(
+    shim: &Shim,
+    route: Route,
+    slot: Option<HeaderValue>,
+) -> Result<(OwnedSemaphorePermit, Option<Object>), ApiError> {
+    if let Some(slot) = slot {
+        return slot.to_str().ok().and_then(|slot| shim.desk.take(slot)).ok_or_else(|| {
+            ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "slot_expired",
+                "the slot is not reserved",
+            )
+        });
+    }
+    let pool = if route == Route::Single { &shim.others } else { &shim.desk.free };
+    let permit = Arc::clone(pool).try_acquire_owned().map_err(|_| {
+        ApiError::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "no_slot",
+            "every slot of the engine is in use",
+        )
+    })?;
+    Ok((permit, None))
+}

@@ -1,0 +1,102 @@
+//! What happened to one request. It becomes the request's one log line, and its metrics, on drop.
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use http::{HeaderValue, StatusCode};
+use kvgate_protocol::Route;
+use metrics::{counter, histogram};
+use tracing::field::display;
+
+use crate::fleet::Worker;
+
+pub(crate) struct Account {
+    pub(crate) id: String,
+    pub(crate) route: Route,
+    pub(crate) arrived: Instant,
+    /// `ok`, `rejected` by an engine, `client_left`, or an error's cause.
+    pub(crate) outcome: &'static str,
+    pub(crate) status: Option<StatusCode>,
+    pub(crate) attempts: u32,
+    pub(crate) prefill_worker: Option<Arc<Worker>>,
+    pub(crate) decode_worker: Option<Arc<Worker>>,
+    /// Waiting for admission and for a decode slot.
+    pub(crate) queue: Duration,
+    pub(crate) prefill: Option<Duration>,
+    /// From prefill's reply until decode's request goes out.
+    pub(crate) handoff: Option<Duration>,
+    /// From arrival until a stream's first event.
+    pub(crate) first_token: Option<Duration>,
+    /// Decode's record of the transfer.
+    pub(crate) transfer: Option<Box<str>>,
+}
+
+impl Account {
+    pub(crate) fn new(id: String, route: Route) -> Self {
+        Self {
+            id,
+            route,
+            arrived: Instant::now(),
+            outcome: "client_left",
+            status: None,
+            attempts: 0,
+            prefill_worker: None,
+            decode_worker: None,
+            queue: Duration::ZERO,
+            prefill: None,
+            handoff: None,
+            first_token: None,
+            transfer: None,
+        }
+    }
+
+    /// The phases so far, as a `Server-Timing` header.
+    pub(crate) fn server_timing(&self) -> Option<HeaderValue> {
+        let [queue, prefill, handoff] = [Some(self.queue), self.prefill, self.handoff]
+            .map(|time| Millis(time.unwrap_or_default()));
+        format!("queue;dur={queue}, prefill;dur={prefill}, handoff;dur={handoff}").try_into().ok()
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        let total = self.arrived.elapsed();
+        counter!("kvgate_requests_total", "route" => self.route.name(), "outcome" => self.outcome)
+            .increment(1);
+        histogram!("kvgate_request_seconds").record(total);
+        histogram!("kvgate_queue_seconds").record(self.queue);
+        self.prefill.inspect(|&time| histogram!("kvgate_prefill_seconds").record(time));
+        self.handoff.inspect(|&time| histogram!("kvgate_handoff_seconds").record(time));
+
+        let millis = |time: Option<Duration>| time.map(|time| display(Millis(time)));
+        tracing::info!(
+            id = self.id,
+            route = %self.route.name(),
+            outcome = %self.outcome,
+            status = self.status.map(|status| status.as_u16()),
+            attempts = self.attempts,
+            prefill = self.prefill_worker.as_ref().map(|worker| display(&worker.url)),
+            decode = self.decode_worker.as_ref().map(|worker| display(&worker.url)),
+            queue_ms = millis(Some(self.queue)),
+            prefill_ms = millis(self.prefill),
+            handoff_ms = millis(self.handoff),
+            ttft_ms = millis(self.first_token),
+            total_ms = millis(Some(total)),
+            transfer = self.transfer.as_deref(),
+            "request"
+        );
+    }
+}
+
+/// Milliseconds with two decimals, without the cost of formatting a float.
+struct Millis(Duration);
+
+impl fmt::Display for Millis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let hundredths = self.0.as_micros() as u64 / 10;
+        write!(f, "{}.{:02}", hundredths / 100, hundredths % 100)
+    }
+}

@@ -1,0 +1,153 @@
+//! One attempt at a request: a decode seat, the prefill leg, the decode leg.
+
+use std::{sync::Arc, time::Instant};
+
+use http::Response;
+use kvgate_protocol::{Leg, dialect::Plan, reply::Correction};
+use tokio::time::timeout;
+
+use super::{
+    decode::{self, Content},
+    failure::{Blame, Failure},
+    handoff::Handoff,
+    inbound::Inbound,
+    prefill::PrefillLeg,
+    seat::{Seat, WAIT_SLICE},
+};
+use crate::{Shared, account::Account, fleet::Wish};
+
+/// What lasts from one attempt to the next.
+pub(super) struct Exchange<'a> {
+    pub(super) shared: &'a Arc<Shared>,
+    pub(super) inbound: Arc<Inbound>,
+    pub(super) plan: Plan,
+    pub(super) wish: Wish,
+    pub(super) account: &'a mut Account,
+    /// One that no decode has seen, so that the next attempt need not prefill again.
+    pub(super) handoff: Option<Handoff>,
+}
+
+/// A decode worker's reply, which has begun well.
+pub(super) struct Answer {
+    pub(super) reply: Response<Content>,
+    pub(super) seat: Seat,
+    pub(super) correction: Option<Correction>,
+}
+
+impl Exchange<'_> {
+    pub(super) async fn attempt(&mut self) -> Result<Answer, Failure> {
+        let outcome = self.run().await;
+        if let Err(Failure::Error(error, blame)) = &outcome {
+            self.assign(error.leg, *blame);
+        }
+        outcome
+    }
+
+    async fn run(&mut self) -> Result<Answer, Failure> {
+        let queued = Instant::now();
+        let seat = self.take_seat(queued).await;
+        self.account.queue += queued.elapsed();
+        let mut seat = seat?;
+        let rank = seat.worker.next_rank(self.shared.config.ranks).0;
+
+        let (reply, correction) = match self.plan {
+            Plan::DecodeAlone => {
+                (decode::run(self.shared, &self.inbound, &mut seat, rank, None).await?, None)
+            }
+            Plan::InTurn => self.in_turn(&mut seat, rank).await?,
+            Plan::Together => Box::pin(self.together(&mut seat, rank)).await?,
+        };
+        Ok(Answer { reply, seat, correction })
+    }
+
+    async fn take_seat(&mut self, queued: Instant) -> Result<Seat, Failure> {
+        // The first look does not wait, so that a full shim is passed over at once.
+        let mut wait = std::time::Duration::ZERO;
+        loop {
+            self.handoff.take_if(|handoff| handoff.is_expired());
+            let prefill = self.handoff.as_ref().map(|handoff| &**handoff.prefill());
+            let worker = self.shared.fleet.pick_decode(&self.wish, prefill)?;
+            self.account.decode_worker = Some(Arc::clone(&worker));
+            if let Some(seat) = Seat::take(self.shared, worker, wait).await? {
+                return Ok(seat);
+            }
+            let left = self.shared.config.timeouts.queue.checked_sub(queued.elapsed());
+            wait = left.ok_or_else(Seat::none_free)?.min(WAIT_SLICE);
+        }
+    }
+
+    fn prefill_leg(
+        &mut self,
+        seat: &Seat,
+        decode_rank: Option<u32>,
+    ) -> Result<PrefillLeg, Failure> {
+        let worker = self.shared.fleet.pick_prefill(&self.wish, &seat.worker)?;
+        self.account.prefill_worker = Some(Arc::clone(&worker));
+        Ok(PrefillLeg::new(self.shared, &self.inbound, worker, decode_rank)?)
+    }
+
+    async fn in_turn(
+        &mut self,
+        seat: &mut Seat,
+        rank: Option<u32>,
+    ) -> Result<(Response<Content>, Option<Correction>), Failure> {
+        self.handoff.take_if(|handoff| handoff.is_expired());
+        if self.handoff.is_none() {
+            let (leg, start) = (self.prefill_leg(seat, rank)?, Instant::now());
+            let prefilled =
+                timeout(self.shared.config.timeouts.first_token, leg.in_turn(self.shared)).await;
+            self.account.prefill = Some(start.elapsed());
+            self.handoff = prefilled.map_err(|_| Failure::too_slow(Leg::Prefill))??;
+        }
+        let reply =
+            decode::run(self.shared, &self.inbound, seat, rank, self.handoff.as_mut()).await;
+        // One that may have been used never serves again: its blocks may be another request's.
+        let Some(handoff) = self.handoff.take_if(|handoff| handoff.sent_after().is_some()) else {
+            return Ok((reply?, None));
+        };
+        self.account.handoff = handoff.sent_after();
+        Ok((reply?, handoff.consumed()))
+    }
+
+    /// The client sees nothing of decode's until prefill has succeeded, and either's failure ends
+    /// the other at once.
+    async fn together(
+        &mut self,
+        seat: &mut Seat,
+        rank: Option<u32>,
+    ) -> Result<(Response<Content>, Option<Correction>), Failure> {
+        let (leg, start) = (self.prefill_leg(seat, rank)?, Instant::now());
+        let (mut handoff, prefill) = leg.together(&seat.worker)?;
+        let prefill = async {
+            let prefilled = timeout(self.shared.config.timeouts.first_token, prefill).await;
+            self.account.prefill = Some(start.elapsed());
+            prefilled.map_err(|_| Failure::too_slow(Leg::Prefill))?
+        };
+        let decode = decode::run(self.shared, &self.inbound, seat, rank, Some(&mut handoff));
+        let (correction, reply) = tokio::try_join!(biased; prefill, decode)?;
+        handoff.consumed();
+        Ok((reply, Some(correction)))
+    }
+
+    /// Tells the breakers, and keeps the next attempt away from the workers concerned.
+    fn assign(&mut self, leg: Leg, blame: Blame) {
+        let Account { prefill_worker, decode_worker, .. } = &*self.account;
+        let Some(worker) = (if leg == Leg::Prefill { prefill_worker } else { decode_worker })
+        else {
+            return;
+        };
+        match blame {
+            Blame::Final | Blame::StaleConnection => return,
+            Blame::Load => {}
+            Blame::Worker => worker.on_failure(None),
+            Blame::Pair => {
+                worker.on_failure(prefill_worker.as_ref().map(|prefill| prefill.index));
+                if let Some(prefill) = prefill_worker {
+                    prefill.suspected.notify_one();
+                    self.wish.tried.push(Arc::clone(prefill));
+                }
+            }
+        }
+        self.wish.tried.push(Arc::clone(worker));
+    }
+}
