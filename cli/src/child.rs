@@ -1,0 +1,44 @@
+//! Child processes that never outlive this one, even if it is killed.
+
+use std::{
+    ffi::{OsStr, OsString},
+    io,
+    os::unix::process::CommandExt,
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use rustix::process::{Pid, Signal, getppid, kill_process_group, set_parent_process_death_signal};
+use tokio::process::{Child, Command};
+
+/// A command that runs `program` in a process group of its own, so that only we signal it.
+///
+/// It must be spawned on the main thread: the kernel ties the child to the thread that made it.
+pub(crate) fn tethered(program: impl AsRef<OsStr>) -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["tethered", &std::process::id().to_string(), "--"]).arg(program);
+    command.process_group(0).kill_on_drop(true);
+    Ok(command)
+}
+
+/// The other half of [`tethered`]. It returns only on failure.
+pub(crate) fn become_tethered(parent: i32, command: &[OsString]) -> anyhow::Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    if getppid() != Pid::from_raw(parent.max(0)) {
+        bail!("the parent has ended already");
+    }
+    let (program, arguments) = command.split_first().context("no command was given")?;
+    let error = std::process::Command::new(program).args(arguments).exec();
+    Err(error).with_context(|| format!("cannot run {}", program.display()))
+}
+
+/// Asks the child's process group to end, kills it after `grace`, and reaps the child.
+pub(crate) async fn stop(child: &mut Child, grace: Duration) {
+    // Without an id it has been reaped, and its number may be a stranger's by now.
+    let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) else { return };
+    let _ = kill_process_group(group, Signal::TERM);
+    if tokio::time::timeout(grace, child.wait()).await.is_err() {
+        let _ = kill_process_group(group, Signal::KILL);
+        let _ = child.wait().await;
+    }
+}

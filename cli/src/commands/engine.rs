@@ -1,0 +1,175 @@
+//! `kvgate engine`.
+
+use std::{net::IpAddr, path::PathBuf, time::Duration};
+
+use anyhow::Context;
+use clap::ValueEnum;
+use kvgate_engine::{Config, Engine, Role, SimConfig, Source, hub};
+use kvtransfer::NodeConfig;
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    flags::{self, LinkFlags, Verification},
+    output,
+    service::{self, Signals},
+    telemetry,
+};
+
+pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const GRACE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, ValueEnum)]
+enum RoleFlag {
+    Prefill,
+    Decode,
+    Both,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum OnFailure {
+    /// Compute the prompt here
+    Recompute,
+    /// Answer 500
+    Fail,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Which legs of a split request to take. Every role also serves whole requests
+    #[arg(long, default_value = "both")]
+    role: RoleFlag,
+
+    /// Where to listen for HTTP
+    #[arg(long, default_value = "127.0.0.1", value_parser = flags::host)]
+    host: IpAddr,
+
+    /// The HTTP port; 0 takes a free one
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+
+    /// A Llama model: its name on Hugging Face's hub, or a folder
+    #[arg(long, default_value = DEFAULT_MODEL)]
+    model: String,
+
+    /// The model's name in requests [default: as given to --model, or "sim"]
+    #[arg(long, value_name = "NAME")]
+    served_model_name: Option<String>,
+
+    /// The size of the KV pool [default: 512MiB, or 64MiB with --sim]
+    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
+    pool: Option<usize>,
+
+    /// The tokens in a KV block
+    #[arg(long, default_value = "16", value_name = "N", value_parser = flags::count)]
+    block_tokens: usize,
+
+    /// The most sequences that may run or wait; more get a 503
+    #[arg(long, default_value = "1024", value_name = "N", value_parser = flags::count)]
+    max_sequences: usize,
+
+    /// How long a sequence may wait for KV blocks before it gets a 503
+    #[arg(long, default_value = "30s", value_name = "TIME", value_parser = flags::time)]
+    queue_timeout: Duration,
+
+    /// How long lent blocks wait for their claim, and then for each renewal
+    #[arg(long, default_value = "30s", value_name = "TIME", value_parser = flags::time)]
+    kv_lease: Duration,
+
+    /// What a transfer must pass before the model sees its blocks
+    #[arg(long, default_value = "checksum")]
+    verify: Verification,
+
+    /// What to do when a transfer fails
+    #[arg(long, default_value = "recompute", value_name = "ACTION")]
+    on_transfer_failure: OnFailure,
+
+    #[command(flatten)]
+    sim: SimFlags,
+
+    #[command(flatten)]
+    link: LinkFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Simulation")]
+struct SimFlags {
+    /// Run a fast stand-in for a model, whose answer changes with any wrong KV byte
+    #[arg(long, conflicts_with = "model")]
+    sim: bool,
+
+    /// The size of one token's KV
+    #[arg(long, requires = "sim", default_value = "1KiB", value_name = "SIZE", value_parser = flags::size)]
+    sim_token_size: usize,
+
+    /// What each step takes
+    #[arg(long, requires = "sim", default_value = "1ms", value_name = "TIME", value_parser = flags::time_or_zero)]
+    sim_step_time: Duration,
+
+    /// What each prompt token adds to its step
+    #[arg(long, requires = "sim", default_value = "0s", value_name = "TIME", value_parser = flags::time_or_zero)]
+    sim_prompt_token_time: Duration,
+}
+
+pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    let metrics = telemetry::start_metrics()?;
+    let listener = service::bind((args.host, args.port).into(), "--port")?;
+    let config = args.config().await?;
+    let engine = spawn_blocking(|| Engine::start(config)).await??;
+    tokio::spawn(engine.ledger().serve().context("cannot serve the ledger on its local socket")?);
+
+    let (signals, stop) = (Signals::catch()?, CancellationToken::new());
+    service::announce(format_args!("the engine, on {},", engine.transport()), listener.address());
+    signals.drain(engine.serve(listener, metrics, stop.clone()), stop, GRACE).await;
+    Ok(())
+}
+
+impl Args {
+    async fn config(self) -> anyhow::Result<Config> {
+        let (source, name, pool_bytes) = if self.sim.sim {
+            let sim = SimConfig {
+                bytes_per_token: self.sim.sim_token_size,
+                step_time: self.sim.sim_step_time,
+                prompt_token_time: self.sim.sim_prompt_token_time,
+            };
+            (Source::Sim(sim), "sim".to_owned(), 64 << 20)
+        } else {
+            (Source::Folder(fetch_model(self.model.clone()).await?), self.model, 512 << 20)
+        };
+        let mut node = NodeConfig::default();
+        (node.link, node.listen) = self.link.config();
+        (node.lease_ttl, node.verify) = (self.kv_lease, self.verify.into());
+        Ok(Config {
+            role: match self.role {
+                RoleFlag::Prefill => Role::Prefill,
+                RoleFlag::Decode => Role::Decode,
+                RoleFlag::Both => Role::Both,
+            },
+            source,
+            served_name: self.served_model_name.unwrap_or(name),
+            pool_bytes: self.pool.unwrap_or(pool_bytes) as u64,
+            block_tokens: self.block_tokens,
+            max_sequences: self.max_sequences,
+            queue_timeout: self.queue_timeout,
+            recompute: self.on_transfer_failure == OnFailure::Recompute,
+            node,
+        })
+    }
+}
+
+/// The model's folder, after a download with a progress bar if it is not here yet.
+pub(crate) async fn fetch_model(model: String) -> anyhow::Result<PathBuf> {
+    let located = spawn_blocking(move || {
+        let mut bar = None;
+        hub::locate(&model, &mut |file, done, size| {
+            let bar = bar.get_or_insert_with(|| {
+                output::note(format_args!("Fetching {model}"));
+                output::progress(0, "{binary_bytes} of {binary_total_bytes}")
+            });
+            bar.set_message(file.to_owned());
+            bar.set_length(size.unwrap_or(done));
+            bar.set_position(done);
+        })
+    });
+    located.await?.map_err(|error| anyhow::anyhow!("{error}\nTo run without a model, add --sim."))
+}

@@ -1,0 +1,8 @@
+//! One module for each command.
+
+pub(crate) mod bench;
+pub(crate) mod demo;
+pub(crate) mod engine;
+pub(crate) mod serve;
+pub(crate) mod shim;
+pub(crate) mod vllm_router;

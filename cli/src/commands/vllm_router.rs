@@ -1,0 +1,81 @@
+//! Tells someone who comes from vllm-router which of their flags kvgate lacks.
+
+use clap::error::{ContextKind, Error, ErrorKind};
+
+/// The flags of vllm-router 0.1.17 that `serve` does not take, or their beginnings.
+const LACKING: [(&[&str], &str); 9] = [
+    (
+        &["--worker-urls", "--mini-lb", "--enable-igw"],
+        "name the workers with --prefill and --decode",
+    ),
+    (
+        &[
+            "--service-discovery",
+            "--selector",
+            "--prefill-selector",
+            "--decode-selector",
+            "--vllm-discovery-address",
+        ],
+        "workers are not discovered, so name them with --prefill and --decode",
+    ),
+    (
+        &["--worker-startup-"],
+        "leave it out; workers are taken in whenever they come up, and /readiness tells when",
+    ),
+    (
+        &[
+            "--cache-threshold",
+            "--balance-",
+            "--eviction-interval",
+            "--max-tree-size",
+            "--router-temperature",
+            "--kv-penalty-",
+            "--kv-aware-",
+            "--kv-event-",
+            "--pd-kv-events",
+        ],
+        "there is no cache-aware policy; see --policy",
+    ),
+    (
+        &["--retry-initial-", "--retry-max-backoff", "--retry-backoff-", "--retry-jitter-"],
+        "a retry goes to another worker at once; see --retry-max-retries",
+    ),
+    (
+        &[
+            "--cb-",
+            "--disable-circuit-breaker",
+            "--health-failure-",
+            "--health-success-",
+            "--health-check-timeout",
+            "--health-check-endpoint",
+        ],
+        "checks and breakers have one setting, --health-check-interval-secs",
+    ),
+    (&["--api-key"], "leave it out; the client's Authorization header is passed to the engines"),
+    (&["--log-dir"], "the log goes to stderr"),
+    (
+        &[
+            "--enable-program-",
+            "--program-scheduling-",
+            "--wasm-",
+            "--request-id-headers",
+            "--rate-limit-",
+            "--cors-",
+        ],
+        "leave it out",
+    ),
+];
+
+/// Replaces clap's "unexpected argument" if the argument is one of those.
+pub(crate) fn explain(error: Error) -> Error {
+    let flag =
+        error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
+    let Some(flag) = flag.map(ToString::to_string) else { return error };
+    match LACKING.iter().find(|(starts, _)| starts.iter().any(|start| flag.starts_with(start))) {
+        Some((_, advice)) => Error::raw(
+            ErrorKind::UnknownArgument,
+            format!("{flag} is a flag of vllm-router that kvgate does not have: {advice}\n"),
+        ),
+        None => error,
+    }
+}

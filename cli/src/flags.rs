@@ -1,0 +1,129 @@
+//! Values and flags that several commands share.
+
+use std::{
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    time::Duration,
+};
+
+use clap::ValueEnum;
+use kvtransfer::{LinkConfig, TransportKind, Verify};
+use tracing::level_filters::LevelFilter;
+
+/// Far beyond any use, and far below where adding it to a clock could overflow.
+const TIME_MAX: Duration = Duration::from_secs(365 * 86_400);
+const SIZE_MAX: u64 = 1 << 44;
+const COUNT_MAX: u32 = 1 << 24;
+
+/// `32KiB`, `1.5GB`, or a number of bytes.
+pub(crate) fn size(text: &str) -> Result<usize, String> {
+    let size =
+        text.trim().parse::<bytesize::ByteSize>().ok().filter(|it| (1..=SIZE_MAX).contains(&it.0));
+    size.map(|size| size.0 as usize)
+        .ok_or_else(|| "expected a size above zero, such as 32KiB".into())
+}
+
+/// `10s`, `250ms`, or a number of seconds.
+pub(crate) fn time_or_zero(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let time =
+        seconds.or_else(|| humantime::parse_duration(text).ok()).filter(|&time| time <= TIME_MAX);
+    time.ok_or_else(|| "expected a time of up to a year, such as 10s or 250ms".into())
+}
+
+pub(crate) fn time(text: &str) -> Result<Duration, String> {
+    Some(time_or_zero(text)?)
+        .filter(|time| !time.is_zero())
+        .ok_or_else(|| "it must be above zero".into())
+}
+
+pub(crate) fn count_or_zero(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse::<u32>().ok().filter(|&count| count <= COUNT_MAX);
+    count
+        .map(|count| count as usize)
+        .ok_or_else(|| format!("expected a whole number up to {COUNT_MAX}"))
+}
+
+pub(crate) fn count(text: &str) -> Result<usize, String> {
+    Some(count_or_zero(text)?)
+        .filter(|&count| count > 0)
+        .ok_or_else(|| "it must be at least 1".into())
+}
+
+/// An IP address, or a name such as `localhost`.
+pub(crate) fn host(text: &str) -> Result<IpAddr, String> {
+    let addresses =
+        (text.trim_matches(['[', ']']), 0).to_socket_addrs().map_err(|it| it.to_string())?;
+    let preferred = addresses.min_by_key(SocketAddr::is_ipv6);
+    preferred.map(|address| address.ip()).ok_or_else(|| "the name has no address".into())
+}
+
+/// Also takes the names that vllm-router has from Python.
+pub(crate) fn log_level(text: &str) -> Result<LevelFilter, String> {
+    match text {
+        "warning" => Ok(LevelFilter::WARN),
+        "critical" => Ok(LevelFilter::ERROR),
+        _ => text.parse().map_err(|_| "expected off, error, warn, info or debug".into()),
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Transport {
+    /// UCX if its library loads, and else QUIC
+    Auto,
+    Ucx,
+    Quic,
+}
+
+impl Transport {
+    pub(crate) fn resolve(self) -> TransportKind {
+        match self {
+            Self::Auto => TransportKind::best_available(),
+            Self::Ucx => TransportKind::Ucx,
+            Self::Quic => TransportKind::Quic,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Verification {
+    /// The lender confirms that it held the blocks throughout
+    Lease,
+    /// That, and the blocks' checksum matches
+    Checksum,
+}
+
+impl From<Verification> for Verify {
+    fn from(verification: Verification) -> Self {
+        if verification == Verification::Lease { Self::Lease } else { Self::Checksum }
+    }
+}
+
+/// Where a `kvtransfer` link listens.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Transport")]
+pub(crate) struct LinkFlags {
+    /// What carries KV blocks and offers
+    #[arg(long, default_value = "auto")]
+    transport: Transport,
+
+    /// The one address of this machine at which peers reach the transport
+    #[arg(long, default_value = "127.0.0.1", value_name = "HOST", value_parser = host)]
+    transport_host: IpAddr,
+
+    /// The transport's port; 0 takes a free one
+    #[arg(long, default_value_t = 0, value_name = "PORT")]
+    transport_port: u16,
+
+    /// Allow QUIC and gRPC off loopback, where anyone who can reach them can use them
+    #[arg(long)]
+    pub(crate) insecure: bool,
+}
+
+impl LinkFlags {
+    pub(crate) fn config(&self) -> (LinkConfig, SocketAddr) {
+        let mut config = LinkConfig::default();
+        (config.transport, config.insecure) = (Some(self.transport.resolve()), self.insecure);
+        (config, (self.transport_host, self.transport_port).into())
+    }
+}
