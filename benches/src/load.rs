@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use http::{HeaderValue, Method, Request, Uri, header};
 use http_body_util::BodyExt;
 use kvgate_protocol::{
-    http::{Client, Download, Origin, Pieces, collect},
+    http::{Client, Download, Origin, Pieces, collect, set_header},
     reply::{self, Events},
     sse::{self, Framer},
 };
@@ -199,7 +199,7 @@ impl Endpoint {
         request
             .headers_mut()
             .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        request.headers_mut().extend(self.key.clone().map(|key| (header::AUTHORIZATION, key)));
+        set_header(request.headers_mut(), header::AUTHORIZATION, self.key.as_ref());
         let response = self.client.send(request).await.map_err(|error| error.to_string())?;
         match response.status() {
             status if status.is_success() => Ok(response.into_body()),

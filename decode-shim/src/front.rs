@@ -8,7 +8,7 @@ use hyper::body::Incoming;
 use kvgate_protocol::{
     ApiError, ClientRequest, Leg, Route,
     http::{
-        Body, CLIENT_TIMEOUT, Pieces, RenderMetrics, full, metrics_response, receive,
+        Body, CLIENT_TIMEOUT, Pieces, RenderMetrics, full, metrics_response, receive, set_header,
         strip_hop_by_hop,
     },
     json::Object,
@@ -37,12 +37,10 @@ pub(crate) async fn handle(
         "/engine/metrics" => *request.uri_mut() = Uri::from_static("/metrics"),
         _ => {}
     }
-    let is_health = request.uri().path() == "/health";
+    let incarnation = (request.uri().path() == "/health").then_some(&shim.incarnation);
     let mut response =
         forward(&shim, request).await.unwrap_or_else(|it| it.on(Leg::Decode).response());
-    if is_health && let Ok(incarnation) = HeaderValue::try_from(&shim.incarnation) {
-        response.headers_mut().insert(INCARNATION_HEADER, incarnation);
-    }
+    set_header(response.headers_mut(), INCARNATION_HEADER, incarnation);
     response
 }
 

@@ -12,6 +12,7 @@ use kvgate_protocol::{
     dialect::RECORD_HEADER,
     http::{
         Body, CLIENT_TIMEOUT, RenderMetrics, json_response, metrics_response, receive, request_id,
+        set_header,
     },
     sse,
 };
@@ -88,9 +89,7 @@ async fn complete(
     };
     let mut response =
         if running.task.stream { running.stream() } else { running.whole(&engine).await? };
-    if let Some(record) = record.and_then(|it| HeaderValue::try_from(handoff::describe(&it)).ok()) {
-        response.headers_mut().insert(RECORD_HEADER, record);
-    }
+    set_header(response.headers_mut(), RECORD_HEADER, record.as_ref().map(handoff::describe));
     Ok(response)
 }
 

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::{HeaderValue, StatusCode};
+use http::StatusCode;
 use kvgate_protocol::Route;
 use metrics::{counter, histogram};
 use tracing::field::display;
@@ -54,10 +54,10 @@ impl Account {
     }
 
     /// The phases so far, as a `Server-Timing` header.
-    pub(crate) fn server_timing(&self) -> Option<HeaderValue> {
+    pub(crate) fn server_timing(&self) -> String {
         let [queue, prefill, handoff] = [Some(self.queue), self.prefill, self.handoff]
             .map(|time| Millis(time.unwrap_or_default()));
-        format!("queue;dur={queue}, prefill;dur={prefill}, handoff;dur={handoff}").try_into().ok()
+        format!("queue;dur={queue}, prefill;dur={prefill}, handoff;dur={handoff}")
     }
 }
 

@@ -10,7 +10,7 @@ use http::{HeaderMap, Request, Response, StatusCode, Uri, header};
 use hyper::body::Incoming;
 use kvgate_protocol::{
     ApiError, Leg, Route,
-    http::{Body, Origin, Pieces, collect, json_response, receive},
+    http::{Body, Origin, Pieces, collect, json_response, receive, set_header},
 };
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -56,8 +56,10 @@ async fn models(shared: &Shared, headers: &HeaderMap) -> Result<Response<Body>, 
     let ask = async |worker: &Arc<Worker>| {
         let mut request = Request::new(Pieces::default());
         *request.uri_mut() = Uri::from_static("/v1/models");
-        request.headers_mut().extend(
-            headers.get(header::AUTHORIZATION).map(|key| (header::AUTHORIZATION, key.clone())),
+        set_header(
+            request.headers_mut(),
+            header::AUTHORIZATION,
+            headers.get(header::AUTHORIZATION),
         );
         let (head, body) = worker.client.send(request).await.ok()?.into_parts();
         let body = collect(body, SMALL_BODY_BYTES_MAX).await.ok()?;

@@ -13,7 +13,9 @@ use hyper::body::Body;
 use kvgate_protocol::{
     Leg,
     dialect::Release,
-    http::{BodyError, ClientError, Download, Pieces, is_event_stream, strip_hop_by_hop},
+    http::{
+        BodyError, ClientError, Download, Pieces, is_event_stream, set_header, strip_hop_by_hop,
+    },
     json::Object,
     reply::Events,
     shim::SLOT_HEADER,
@@ -122,13 +124,14 @@ async fn send_with(
     }
     handoff.on_sent(&seat.worker);
     seat.partner = Some(handoff.prefill().index);
-    match head_deadline {
+    let head = match head_deadline {
         Some(deadline) => {
             timeout_at(deadline.into(), call).await.map_err(|_| Failure::lease_missed())?
         }
         None => call.await,
-    }
-    .map_err(failed)
+    };
+    handoff.on_reaction();
+    head.map_err(failed)
 }
 
 /// A request for decode. The hand-off rides in its body, or is first offered to the shim.
@@ -153,8 +156,7 @@ pub(super) async fn with_handoff(
 }
 
 fn name_slot(request: &mut Request<Pieces>, slot: Option<&ShimSlot>) {
-    let name = slot.and_then(|slot| HeaderValue::try_from(&slot.name).ok());
-    request.headers_mut().extend(name.map(|name| (SLOT_HEADER, name)));
+    set_header(request.headers_mut(), SLOT_HEADER, slot.map(|slot| &slot.name));
 }
 
 /// Holds the head back until there is an event, since a stream may open with its own failure.

@@ -31,6 +31,8 @@ pub(super) struct Lease {
     pub(super) abort: Option<Bytes>,
     /// The decode worker that may have used it.
     pub(super) sent_to: Option<Arc<Worker>>,
+    /// Whether it is known that no engine has begun on it, even if it was sent.
+    pub(super) is_untouched: bool,
     /// When prefill frees the blocks by itself, less a margin.
     pub(super) deadline: Instant,
 }
@@ -58,7 +60,17 @@ impl Handoff {
         let (prefill, deadline) =
             (prefill.hold(Count::Leases), Instant::now() + lease - lease / LEASE_MARGIN_SHARE);
         Self::new(
-            Lease { shared, inbound, prefill, id, members, abort: None, sent_to: None, deadline },
+            Lease {
+                shared,
+                inbound,
+                prefill,
+                id,
+                members,
+                abort: None,
+                sent_to: None,
+                is_untouched: true,
+                deadline,
+            },
             Some(correction),
         )
     }
@@ -74,7 +86,20 @@ impl Handoff {
     ) -> Self {
         let (prefill, sent_to) = (prefill.hold(Count::Leases), Some(Arc::clone(decode)));
         let deadline = Instant::now() + shared.config.timeouts.request;
-        Self::new(Lease { shared, inbound, prefill, id, members, abort, sent_to, deadline }, None)
+        Self::new(
+            Lease {
+                shared,
+                inbound,
+                prefill,
+                id,
+                members,
+                abort,
+                sent_to,
+                is_untouched: false,
+                deadline,
+            },
+            None,
+        )
     }
 
     fn new(lease: Lease, correction: Option<Correction>) -> Self {
@@ -106,6 +131,15 @@ impl Handoff {
         self.sent_after = Some(self.made.elapsed());
         if let Some(lease) = &mut self.lease {
             lease.sent_to = Some(Arc::clone(decode));
+            // An engine sends a stream's head before it begins. Other replies tell nothing.
+            lease.is_untouched &= lease.inbound.request.is_streamed();
+        }
+    }
+
+    /// Decode has sent its head, or has broken the connection.
+    pub(super) fn on_reaction(&mut self) {
+        if let Some(lease) = &mut self.lease {
+            lease.is_untouched = false;
         }
     }
 

@@ -7,7 +7,7 @@ use http::{
 use kvgate_protocol::{
     ClientRequest, Leg,
     dialect::RANK_HEADER,
-    http::{Download, Pieces, REQUEST_ID, collect, strip_hop_by_hop},
+    http::{Download, Pieces, REQUEST_ID, collect, set_header, strip_hop_by_hop},
     shim::SLOT_HEADER,
 };
 
@@ -53,8 +53,8 @@ impl Inbound {
         (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.path.clone());
         let headers = request.headers_mut();
         headers.clone_from(&self.headers);
-        headers.extend(HeaderValue::try_from(id).ok().map(|id| (REQUEST_ID, id)));
-        headers.extend(rank.map(|rank| (RANK_HEADER, HeaderValue::from(rank))));
+        set_header(headers, REQUEST_ID, Some(id));
+        set_header(headers, RANK_HEADER, rank);
         request
     }
 }

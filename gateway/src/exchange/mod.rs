@@ -16,12 +16,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::{HeaderValue, Request, Response, StatusCode};
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
 use hyper::body::{Body as _, Incoming};
 use kvgate_protocol::{
     ApiError, ClientRequest, Route,
     dialect::{Plan, RECORD_HEADER},
-    http::{Body, BodyError, REQUEST_ID, full, receive, request_id},
+    http::{Body, BodyError, REQUEST_ID, full, receive, request_id, set_header},
 };
 use tokio::{
     sync::OwnedSemaphorePermit,
@@ -68,10 +68,8 @@ pub(crate) async fn serve(
             error.response()
         }
     };
-    response.headers_mut().extend(id.ok().map(|id| (REQUEST_ID, id)));
-    response
-        .headers_mut()
-        .extend(timing.map(|it| (http::HeaderName::from_static("server-timing"), it)));
+    set_header(response.headers_mut(), REQUEST_ID, id.ok());
+    set_header(response.headers_mut(), HeaderName::from_static("server-timing"), Some(timing));
     response
 }
 

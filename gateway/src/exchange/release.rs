@@ -79,9 +79,9 @@ pub(super) fn start(lease: Box<Lease>) {
 async fn release(lease: &Lease) -> &'static str {
     let how = lease.shared.config.dialect.traits().release;
     match (how, &lease.sent_to) {
-        (Release::CappedDecode, Some(_)) => return "skipped",
+        (Release::CappedDecode, _) if !lease.is_untouched => return "skipped",
         (Release::Abort, _) if lease.abort.is_none() => return "skipped",
-        (Release::TinyDecode, Some(_)) => sleep(ABORT_DELAY).await,
+        (Release::TinyDecode | Release::CappedDecode, Some(_)) => sleep(ABORT_DELAY).await,
         _ => {}
     }
     let _turn = lease.shared.releases.turns.acquire().await;

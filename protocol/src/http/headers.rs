@@ -41,6 +41,19 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
+/// Gives a header this one value, in place of any that it had. With no value, or one that no header
+/// can hold, it is removed.
+pub fn set_header(
+    headers: &mut HeaderMap,
+    name: HeaderName,
+    value: Option<impl TryInto<HeaderValue>>,
+) {
+    match value.and_then(|value| value.try_into().ok()) {
+        Some(value) => headers.insert(name, value),
+        None => headers.remove(name),
+    };
+}
+
 /// Whether the body is server-sent events.
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
     headers

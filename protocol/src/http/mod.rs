@@ -8,7 +8,7 @@ mod server;
 
 pub use body::{Body, BodyError, Pieces, collect, full, json_response, metrics_response, receive};
 pub use client::{Call, Client, ClientError, Download};
-pub use headers::{REQUEST_ID, is_event_stream, request_id, strip_hop_by_hop};
+pub use headers::{REQUEST_ID, is_event_stream, request_id, set_header, strip_hop_by_hop};
 pub use origin::{Origin, OriginError};
 pub use server::{CLIENT_TIMEOUT, Listener};
 

@@ -1,0 +1,189 @@
+//! The demo, the benchmarks, and what the command line refuses.
+
+use std::{path::Path, process::Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::Command,
+};
+
+use crate::support::{Process, Server, json, kvgate, until};
+
+async fn json_of(mut command: Command) -> Value {
+    let output = command.output().await.unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    json(&String::from_utf8_lossy(&output.stdout))
+}
+
+async fn failure_of(mut command: Command) -> String {
+    let output = command.output().await.unwrap();
+    assert!(matches!(output.status.code(), Some(1 | 2)) && output.stdout.is_empty(), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
+/// A process that finds an empty file where UCX should be.
+fn without_ucx(arguments: &str, folder: &Path) -> Command {
+    std::fs::write(folder.join("libucp.so.0"), "").unwrap();
+    let mut command = kvgate(arguments);
+    command.env("LD_LIBRARY_PATH", folder);
+    command
+}
+
+fn children_of(pid: u32) -> Vec<String> {
+    let children = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+    children.split_whitespace().map(str::to_owned).collect()
+}
+
+fn is_running(pid: &str) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+#[tokio::test]
+async fn the_demo_takes_quic_when_no_library_loads_but_never_in_place_of_a_named_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let report = json_of(without_ucx("demo --sim --json --prompt Hi", folder.path())).await;
+    assert_eq!((&report["transport"], &report["kv_bytes"]), (&"quic".into(), &(16 * 1024).into()));
+    assert_eq!(report["text"].as_str().unwrap().split_whitespace().count(), 64);
+
+    let refusal = failure_of(without_ucx("demo --sim --json --transport ucx", folder.path())).await;
+    assert!(refusal.contains("the ucx transport is not available: cannot load UCX"), "{refusal}");
+}
+
+#[tokio::test]
+#[ignore = "needs UCX"]
+async fn the_demo_takes_ucx_when_it_loads() {
+    let ucx = json_of(kvgate("demo --sim --json")).await;
+    let quic = json_of(kvgate("demo --sim --json --transport quic")).await;
+    assert_eq!((&ucx["transport"], &ucx["text"]), (&"ucx".into(), &quic["text"]));
+}
+
+#[tokio::test]
+async fn the_demo_serves_until_it_is_ended_and_leaves_no_process() {
+    for signal in [Signal::INT, Signal::KILL] {
+        let mut demo =
+            kvgate("demo --sim --transport quic").stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines();
+        let curl = loop {
+            if let Some(curl) = lines.next_line().await.unwrap().unwrap().strip_prefix("  curl ") {
+                break curl.to_owned();
+            }
+        };
+        let (url, body) = curl.split_once("/v1/chat/completions -d ").unwrap();
+        assert_eq!(
+            Server::at(url).post("/v1/chat/completions", body.trim_matches('\'')).await.status,
+            200
+        );
+
+        let children = children_of(demo.id().unwrap());
+        assert_eq!(children.len(), 4);
+        kill_process(Pid::from_raw(demo.id().unwrap().cast_signed()).unwrap(), signal).unwrap();
+        assert_eq!(demo.wait().await.unwrap().success(), signal == Signal::INT);
+        until(false, async || children.iter().any(|pid| is_running(pid))).await;
+    }
+}
+
+#[tokio::test]
+async fn without_the_model_the_demo_says_why_and_what_to_do() {
+    let (cache, hub) = (
+        tempfile::tempdir().unwrap(),
+        Process::start("engine --sim --port 0 --transport quic").await,
+    );
+    let mut demo = kvgate("demo");
+    demo.env("XDG_CACHE_HOME", cache.path())
+        .env("HF_ENDPOINT", hub.url())
+        .env("NO_PROXY", "127.0.0.1");
+    let refusal = failure_of(demo).await;
+    assert!(["config.json", "404", "--sim"].iter().all(|word| refusal.contains(word)), "{refusal}");
+
+    std::fs::write(cache.path().join("config.json"), r#"{"model_type": "gpt2"}"#).unwrap();
+    let refusal = failure_of(kvgate(&format!(
+        "engine --port 0 --transport quic --model {}",
+        cache.path().display()
+    )))
+    .await;
+    assert!(refusal.contains(r#"its type is "gpt2""#), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_shim_starts_its_engine_and_ends_with_it() {
+    let engine = format!("{} engine --sim --port 0 --transport quic", env!("CARGO_BIN_EXE_kvgate"));
+    let mut shim =
+        Process::start(&format!("shim --port 0 --transport quic --engine 127.0.0.1:1 -- {engine}"))
+            .await;
+    until(64 << 20, async || shim.metric("kvtransfer_registered_bytes", "").await).await;
+    let children = children_of(shim.pid());
+    shim.signal(Signal::TERM);
+    assert!(shim.child.wait().await.unwrap().success());
+    assert!(!is_running(&children[0]));
+}
+
+async fn bench_transfer(transport: &str) {
+    for verify in ["lease", "checksum"] {
+        let shape = "--pool 4MiB --block-size 4KiB --blocks 300 --rounds 3";
+        let report = json_of(kvgate(&format!(
+            "bench transfer --json --transport {transport} --verify {verify} {shape}"
+        )))
+        .await;
+        assert_eq!((&report["verified"], &report["transport"]), (&true.into(), &transport.into()));
+        assert!(
+            ["gb_per_s", "cpu_s_per_gb"].iter().all(|name| report[name].as_f64().unwrap() > 0.0)
+        );
+    }
+}
+
+#[tokio::test]
+async fn bench_transfer_on_quic() {
+    bench_transfer("quic").await;
+}
+
+#[tokio::test]
+#[ignore = "needs UCX"]
+async fn bench_transfer_on_ucx() {
+    bench_transfer("ucx").await;
+}
+
+#[tokio::test]
+async fn bench_load_counts_tokens_and_failures() {
+    let engine = Process::start("engine --sim --port 0 --transport quic").await;
+    let load =
+        format!("bench load --json --url {} --users 3 --requests 10 --max-tokens 5", engine.url());
+    let report = json_of(kvgate(&load)).await;
+    let tokens = report["tokens_per_s"].as_f64().unwrap() * report["seconds"].as_f64().unwrap();
+    assert_eq!((&report["succeeded"], tokens.round()), (&10.into(), 50.0));
+    assert!(
+        report["ttft_ms"]["p50"].as_f64().unwrap() < report["total_ms"]["max"].as_f64().unwrap()
+    );
+
+    let output = kvgate(&format!("{load} --model other")).output().await.unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert_eq!(json(&String::from_utf8_lossy(&output.stdout))["failed"]["HTTP 404"], 10);
+}
+
+#[tokio::test]
+async fn refusals_name_their_cause() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let in_use = format!("engine --sim --port {}", taken.local_addr().unwrap().port());
+    let serve = |flags| format!("serve --prefill 127.0.0.1:1 --decode 127.0.0.1:1 {flags}");
+    for (arguments, words) in [
+        (in_use, "(see --port): Address already in use"),
+        (serve("--cb-failure-threshold 3"), "--cb-failure-threshold is a flag of vllm-router"),
+        (serve("--api-key=secret"), "--api-key is a flag of vllm-router"),
+        (serve("--prefill 127.0.0.1:2 99999"), "is no port"),
+        (serve("--decode https://127.0.0.1"), "only http://"),
+        (serve("--kv-lease 0"), "above zero"),
+        (serve("--max-payload-size lots"), "such as 32KiB"),
+        ("engine --sim --port 0 --transport quic --pool 1KiB".into(), "smaller than one block"),
+        (
+            "engine --sim --port 0 --transport quic --transport-host 0.0.0.0".into(),
+            "one particular address",
+        ),
+        ("engine --port 0 --model ../nothing".into(), "neither a folder nor a hub name"),
+        ("shim --host 0.0.0.0 --engine 127.0.0.1:1 --pid 1".into(), "--insecure"),
+        ("bench transfer --transport quic --pool 1MiB".into(), "must fit the pool"),
+    ] {
+        let refusal = failure_of(kvgate(&arguments)).await;
+        assert!(refusal.contains(words) && !refusal.contains("secret"), "{arguments}: {refusal}");
+    }
+}

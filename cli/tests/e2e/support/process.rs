@@ -1,0 +1,94 @@
+use std::{ops::Deref, process::Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::NamedTempFile;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+};
+
+use super::Server;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_kvgate");
+
+/// `kvgate` with these words as arguments. It is killed when the test's thread ends.
+pub(crate) fn kvgate(arguments: &str) -> Command {
+    let mut command = Command::new(BINARY);
+    command.args(["tethered", &std::process::id().to_string(), "--", BINARY]);
+    command.args(arguments.split_whitespace()).env("UCX_NET_DEVICES", "lo");
+    command.stdin(Stdio::null()).kill_on_drop(true);
+    command
+}
+
+/// A running service.
+pub(crate) struct Process {
+    pub(crate) child: Child,
+    server: Server,
+    metrics: Server,
+    log: NamedTempFile,
+}
+
+impl Process {
+    pub(crate) async fn start(arguments: &str) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        let mut child =
+            kvgate(arguments).stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
+        let mut ready = String::new();
+        BufReader::new(child.stdout.take().unwrap()).read_line(&mut ready).await.unwrap();
+        let urls: Vec<_> =
+            ready.split_whitespace().filter(|word| word.starts_with("http://")).collect();
+        assert!(!urls.is_empty(), "{arguments}: {}", std::fs::read_to_string(&log).unwrap());
+        let metrics = Server::at(urls[0].trim_end_matches("/metrics,"));
+        Self { child, server: Server::at(urls[urls.len() - 1]), metrics, log }
+    }
+
+    /// `kvgate serve` before these workers.
+    pub(crate) async fn gateway(prefill: &[String], decode: &[String], flags: &str) -> Self {
+        let (prefill, decode) = (prefill.join(" --prefill "), decode.join(" --decode "));
+        Self::start(&format!(
+            "serve --port 0 --prometheus-port 0 --prefill {prefill} --decode {decode} {flags}"
+        ))
+        .await
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.child.id().unwrap()
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_raw(self.pid().cast_signed()).unwrap(), signal).unwrap();
+    }
+
+    pub(crate) fn log(&self) -> String {
+        std::fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// The sum of the series that begin with `name`, and that have `label` if it is not empty.
+    pub(crate) async fn metric(&self, name: &str, label: &str) -> u64 {
+        let page = self.metrics.get("/metrics").await.body;
+        let series = page.lines().filter(|line| {
+            line.strip_prefix(name)
+                .is_some_and(|rest| rest.starts_with([' ', '{']) && rest.contains(label))
+        });
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>()
+            as u64
+    }
+}
+
+impl Deref for Process {
+    type Target = Server;
+
+    fn deref(&self) -> &Server {
+        &self.server
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = self.log();
+            let tail: Vec<_> = log.lines().rev().take(12).collect();
+            eprintln!("--- the log of {}, last line first:\n{}", self.url(), tail.join("\n"));
+        }
+    }
+}
