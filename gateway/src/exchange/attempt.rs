@@ -57,6 +57,7 @@ impl Exchange<'_> {
             Plan::InTurn => self.in_turn(&mut seat, rank).await?,
             Plan::Together => Box::pin(self.together(&mut seat, rank)).await?,
         };
+        seat.partner = self.account.prefill_worker.as_ref().map(|prefill| prefill.index);
         Ok(Answer { reply, seat, correction })
     }
 

@@ -107,7 +107,7 @@ pub(super) async fn run(
 
 async fn send_with(
     handoff: &mut Handoff,
-    seat: &mut Seat,
+    seat: &Seat,
     rank: Option<u32>,
 ) -> Result<Response<Download>, Failure> {
     let lease = handoff.lease().ok_or_else(Failure::lease_missed)?;
@@ -123,7 +123,6 @@ async fn send_with(
         return Err(Failure::lease_missed());
     }
     handoff.on_sent(&seat.worker);
-    seat.partner = Some(handoff.prefill().index);
     let head = match head_deadline {
         Some(deadline) => {
             timeout_at(deadline.into(), call).await.map_err(|_| Failure::lease_missed())?

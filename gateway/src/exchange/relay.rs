@@ -130,12 +130,12 @@ impl Relay {
 
 impl Body for Relay {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = std::io::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    ) -> Poll<Option<std::io::Result<Frame<Bytes>>>> {
         let Some(stream) = &mut self.stream else { return Poll::Ready(None) };
         let (cause, message) = match stream.poll_events(cx) {
             Poll::Ready(Some(Ok(events))) => {

@@ -78,8 +78,7 @@ pub fn capped(request: &ClientRequest, mut edits: Vec<Edit<'_>>) -> Result<Piece
 
 /// Prefill's `kv_transfer_params`, unread and unchanged.
 pub(super) fn relayed_params(prefill_reply: &Object) -> Option<Object> {
-    let params = prefill_reply.get(PARAMS).filter(|params| params.starts_with(b"{"))?;
-    Object::parse([br#"{"kv_transfer_params":"#, params, b"}"].concat().into()).ok()
+    prefill_reply.only(PARAMS)
 }
 
 /// The least that makes a decode fetch, and so free, a hand-off's blocks: one token in, one out.

@@ -2,25 +2,24 @@
 
 use std::{
     collections::VecDeque,
-    convert::Infallible,
-    pin::{Pin, pin},
-    task::{Context, Poll},
+    io::{self, IoSlice},
     time::Duration,
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::body::{Body as HttpBody, Frame, Incoming, SizeHint};
 use tokio::time::{Instant, timeout_at};
 
+use super::Download;
 use crate::ApiError;
 
 /// After its first pause's worth of time, an upload must keep up this many bytes a second.
 const UPLOAD_RATE_MIN: f64 = 65_536.0;
 
 /// The body of any response of ours. An error, from a body that is relayed, cuts the connection.
-pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 
 /// A body that is all there.
 pub fn full(bytes: impl Into<Bytes>) -> Body {
@@ -59,8 +58,9 @@ impl Pieces {
         }
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.len == 0
+    pub(super) fn push_front(&mut self, piece: Bytes) {
+        self.len += piece.len();
+        self.pieces.push_front(piece);
     }
 
     /// Joins them.
@@ -77,25 +77,31 @@ impl From<Bytes> for Pieces {
     }
 }
 
-impl HttpBody for Pieces {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let piece = self.pieces.pop_front();
-        self.len -= piece.as_ref().map_or(0, Bytes::len);
-        Poll::Ready(piece.map(|piece| Ok(Frame::data(piece))))
+impl Buf for Pieces {
+    fn remaining(&self) -> usize {
+        self.len
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.is_empty()
+    fn chunk(&self) -> &[u8] {
+        self.pieces.front().map_or(&[], |piece| piece)
     }
 
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.len as u64)
+    fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        slices
+            .iter_mut()
+            .zip(&self.pieces)
+            .map(|(slice, piece)| *slice = IoSlice::new(piece))
+            .count()
+    }
+
+    fn advance(&mut self, mut count: usize) {
+        self.len -= count;
+        while let Some(piece) = self.pieces.pop_front_if(|piece| piece.len() <= count) {
+            count -= piece.len();
+        }
+        if let Some(piece) = self.pieces.front_mut() {
+            piece.advance(count);
+        }
     }
 }
 
@@ -107,15 +113,11 @@ pub enum BodyError {
     TooLarge(usize),
     /// It ended early.
     #[error("the body broke off: {0}")]
-    Broken(#[from] hyper::Error),
+    Broken(#[from] io::Error),
 }
 
 /// Reads a whole body of at most `limit` bytes.
-pub async fn collect(
-    body: impl HttpBody<Data = Bytes, Error = hyper::Error>,
-    limit: usize,
-) -> Result<Bytes, BodyError> {
-    let mut body = pin!(body);
+pub async fn collect(mut body: Download, limit: usize) -> Result<Bytes, BodyError> {
     let mut whole = Gathered::new(body.size_hint(), limit)?;
     while let Some(frame) = body.frame().await {
         whole.add(&frame?)?;
@@ -140,7 +142,7 @@ pub async fn receive(
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "slow_body", "the body arrived too slowly")
         })?;
         let Some(frame) = frame else { break };
-        whole.add(&frame.map_err(BodyError::from)?)?;
+        whole.add(&frame.map_err(|error| BodyError::Broken(io::Error::other(error)))?)?;
         admit(whole.bytes.len())?;
     }
     Ok(whole.bytes.into())
@@ -157,7 +159,7 @@ impl From<BodyError> for ApiError {
     }
 }
 
-/// Frames are copied out, since each would keep its connection's whole read buffer alive.
+/// Frames are copied out, since each may keep a whole read buffer alive.
 struct Gathered {
     bytes: Vec<u8>,
     limit: usize,

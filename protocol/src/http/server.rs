@@ -34,7 +34,7 @@ pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECTIONS_MAX: usize = 65_536;
 const BACKLOG: u32 = 4096;
 /// Bounds a request's headers, and what is buffered for a client that reads slowly.
-pub(super) const BUFFER_BYTES_MAX: usize = 64 << 10;
+const BUFFER_BYTES_MAX: usize = 64 << 10;
 /// A client that takes no data for this long is cut off, and what it held is freed.
 const UNREAD_TIMEOUT_MS: u32 = 60_000;
 

@@ -1,7 +1,6 @@
 //! What we do not own passes through unchanged, in both directions.
 
 use http_body_util::BodyExt;
-use kvgate_protocol::http::Pieces;
 
 use super::*;
 use crate::support::{capture, json};
@@ -135,7 +134,7 @@ async fn http2_is_served() {
     tokio::spawn(connection);
     let mut send = |body: Value| {
         let head = http::Request::post(format!("{}/v1/completions", rig.gateway.url()));
-        sender.send_request(head.body(Pieces::from(bytes::Bytes::from(body.to_string()))).unwrap())
+        sender.send_request(head.body(body.to_string()).unwrap())
     };
     let body = send(ask_stream("p")).await.unwrap().into_body().collect().await.unwrap().to_bytes();
     assert_eq!(body, event(&answer_to("p")) + DONE);

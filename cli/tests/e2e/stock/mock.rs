@@ -13,7 +13,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Frame, Incoming};
-use kvgate_protocol::http::{Body, Listener, collect, full};
+use kvgate_protocol::http::{Body, Listener, full};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -173,7 +173,8 @@ async fn handle(state: Arc<State>, port: u16, request: Request<Incoming>) -> Res
     if head.method == "GET" {
         return Response::new(full(state.fabric.page(head.uri.path(), state.model, port)));
     }
-    let text = String::from_utf8(collect(body, 1 << 30).await.unwrap_or_default().into()).unwrap();
+    let text =
+        String::from_utf8(body.collect().await.unwrap_or_default().to_bytes().into()).unwrap();
     let json = serde_json::from_str(&text).unwrap_or_default();
     let seen = Seen { path: head.uri.to_string(), headers: head.headers, text, json };
     state.seen.lock().unwrap().push(seen.clone());

@@ -1,16 +1,14 @@
 //! A JSON object as its own bytes and an index of its members: no tree, and no re-serialising.
 
-use std::{fmt, ops::Range};
+mod scan;
 
-use bytes::Bytes;
-use serde::de::{Deserializer as _, MapAccess, Visitor};
-use serde_json::value::RawValue;
+use std::ops::Range;
 
+use bytes::{Buf, Bytes};
+
+use self::scan::{DEPTH_MAX, MEMBERS_MAX};
 use crate::http::Pieces;
 
-/// Python's parser, which engines use, gives up not far beyond this.
-const DEPTH_MAX: usize = 128;
-const MEMBERS_MAX: usize = 1024;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Why bytes are not an acceptable object.
@@ -20,8 +18,16 @@ pub enum JsonError {
     #[error("the body is not UTF-8")]
     Encoding,
     /// They are not one JSON object.
-    #[error("the body is not a JSON object: {0}")]
-    Syntax(#[from] serde_json::Error),
+    #[error("the body is not a JSON object: expected {expected} at byte {at}")]
+    Syntax {
+        /// What should have come.
+        expected: &'static str,
+        /// Where, counted from zero.
+        at: usize,
+    },
+    /// It would make the index large.
+    #[error("the JSON object has more than {MEMBERS_MAX} keys")]
+    TooWide,
     /// Two parsers could disagree on which value counts.
     #[error("the key {0:?} appears twice")]
     RepeatedKey(String),
@@ -60,7 +66,7 @@ impl<'a> Edit<'a> {
     }
 }
 
-/// A valid JSON object in which no key is repeated.
+/// A well-formed JSON object in which no key is repeated.
 #[derive(Clone)]
 pub struct Object {
     bytes: Bytes,
@@ -73,6 +79,7 @@ impl Object {
         if bytes.starts_with(BYTE_ORDER_MARK) {
             bytes = bytes.slice(BYTE_ORDER_MARK.len()..);
         }
+        simdutf8::basic::from_utf8(&bytes).map_err(|_| JsonError::Encoding)?;
         let members = index(&bytes)?;
         let object = Self { bytes, members };
         let mut names: Vec<_> = object.members.iter().map(|it| it.name(&object.bytes)).collect();
@@ -81,7 +88,19 @@ impl Object {
             let name = String::from_utf8_lossy(pair[0]).chars().take(64).collect();
             return Err(JsonError::RepeatedKey(name));
         }
-        if is_too_deep(&object.bytes) { Err(JsonError::TooDeep) } else { Ok(object) }
+        Ok(object)
+    }
+
+    /// An object of this one member, unless it is absent or null.
+    pub fn only(&self, name: &str) -> Option<Self> {
+        self.get(name)?;
+        let Member { key, value, unescaped } = self.member(name)?.clone();
+        let bytes = [b"{", &self.bytes[key.start..value.end], b"}"].concat().into();
+        let moved = |range: &Range<usize>| range.start - key.start + 1..range.end - key.start + 1;
+        Some(Self {
+            bytes,
+            members: vec![Member { key: moved(&key), value: moved(&value), unescaped }],
+        })
     }
 
     /// The whole text.
@@ -145,7 +164,7 @@ impl Object {
         }
         match added.first_mut() {
             Some(comma) => *comma = separator[0],
-            None if pieces.is_empty() => added.push(b'{'),
+            None if !pieces.has_remaining() => added.push(b'{'),
             None => {}
         }
         added.push(b'}');
@@ -172,74 +191,20 @@ pub fn find(json: &[u8], path: &[&str]) -> Option<Range<usize>> {
     })
 }
 
-fn index(bytes: &[u8]) -> Result<Vec<Member>, JsonError> {
-    let text = std::str::from_utf8(bytes).map_err(|_| JsonError::Encoding)?;
-    let mut parser = serde_json::Deserializer::from_str(text);
-    // serde's own message for a string would repeat all of it.
-    if !text.trim_ascii_start().starts_with('{') {
-        return Err(JsonError::Syntax(serde::de::Error::custom("it does not begin with `{`")));
-    }
-    let members = parser.deserialize_map(Indexer(text))?;
-    parser.end()?;
+fn index(json: &[u8]) -> Result<Vec<Member>, JsonError> {
+    let mut members = Vec::with_capacity(12);
+    scan::members(json, |key, value| {
+        if members.len() == MEMBERS_MAX {
+            return Err(JsonError::TooWide);
+        }
+        let text = &json[key.clone()];
+        let unescaped = text.contains(&b'\\').then(|| serde_json::from_slice(text)).transpose();
+        let unescaped =
+            unescaped.map_err(|_| JsonError::Syntax { expected: "a key", at: key.start })?;
+        members.push(Member { key, value, unescaped });
+        Ok(())
+    })?;
     Ok(members)
-}
-
-struct Indexer<'a>(&'a str);
-
-impl<'a> Visitor<'a> for Indexer<'a> {
-    type Value = Vec<Member>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        use serde::de::Error;
-
-        let place = |raw: &RawValue| {
-            let start = raw.get().as_ptr().addr() - self.0.as_ptr().addr();
-            start..start + raw.get().len()
-        };
-        let mut members = Vec::with_capacity(12);
-        while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
-            if members.len() == MEMBERS_MAX {
-                return Err(Error::custom(format_args!("it has more than {MEMBERS_MAX} keys")));
-            }
-            let unescaped = key.get().contains('\\').then(|| serde_json::from_str(key.get()));
-            let unescaped = unescaped.transpose().map_err(Error::custom)?;
-            members.push(Member { key: place(key), value: place(value), unescaped });
-        }
-        Ok(members)
-    }
-}
-
-/// `json` must be valid.
-fn is_too_deep(json: &[u8]) -> bool {
-    if memchr::memchr2_iter(b'{', b'[', json).nth(DEPTH_MAX).is_none() {
-        return false;
-    }
-    let (mut depth, mut at) = (0usize, 0);
-    while let Some(&byte) = json.get(at) {
-        at += 1;
-        match byte {
-            b'{' | b'[' if depth == DEPTH_MAX => return true,
-            b'{' | b'[' => depth += 1,
-            b'}' | b']' => depth = depth.saturating_sub(1),
-            b'"' => {
-                while let Some(skip) =
-                    json.get(at..).and_then(|it| memchr::memchr2(b'"', b'\\', it))
-                {
-                    at += skip + 1;
-                    if json[at - 1] == b'"' {
-                        break;
-                    }
-                    at += 1;
-                }
-            }
-            _ => {}
-        }
-    }
-    false
 }
 
 #[cfg(test)]
@@ -309,7 +274,7 @@ mod tests {
     #[test]
     fn only_one_whole_object_passes() {
         for text in ["", "[]", "null", "{", r#"{"a":1}{}"#, r#"{"a":NaN}"#, r#"{"a":1,}"#] {
-            assert!(matches!(parse(text), Err(JsonError::Syntax(_))), "{text}");
+            assert!(matches!(parse(text), Err(JsonError::Syntax { .. })), "{text}");
         }
         assert!(matches!(
             Object::parse(Bytes::from_static(b"{\"a\":\"\xff\"}")),

@@ -1,0 +1,165 @@
+//! Writes a request, and reads its response's head.
+
+use std::{
+    io::{self, Write},
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Buf, Bytes};
+use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, header};
+use tokio::{io::AsyncWrite, net::TcpStream};
+
+use super::{Client, ClientError, Download, Pieces, download::Framing, malformed, poll_more};
+
+const HEAD_BYTES_MAX: usize = 64 << 10;
+const HEADERS_MAX: usize = 100;
+
+/// A request as it goes on the wire.
+#[derive(Clone)]
+pub(super) struct Message {
+    unsent: Pieces,
+    expects_body: bool,
+}
+
+impl Message {
+    pub(super) fn new(request: Request<Pieces>, authority: &str) -> Self {
+        let (parts, mut unsent) = request.into_parts();
+        let mut head = Vec::with_capacity(256);
+        let target = parts.uri.path_and_query().map_or("/", |target| target.as_str());
+        // The types of `http` hold no line breaks, so nothing here can add a line of its own.
+        for text in [parts.method.as_str(), " ", target, " HTTP/1.1\r\nhost: ", authority] {
+            head.extend_from_slice(text.as_bytes());
+        }
+        for (name, value) in &parts.headers {
+            for bytes in [b"\r\n", name.as_str().as_bytes(), b": ", value.as_bytes()] {
+                head.extend_from_slice(bytes);
+            }
+        }
+        if parts.method == Method::POST || unsent.has_remaining() {
+            // Writing to a vector cannot fail.
+            let _ = write!(head, "\r\ncontent-length: {}", unsent.remaining());
+        }
+        head.extend_from_slice(b"\r\n\r\n");
+        unsent.push_front(head.into());
+        Self { unsent, expects_body: parts.method != Method::HEAD }
+    }
+}
+
+/// A request on its way. It resolves to the response's head.
+pub struct Call {
+    client: Client,
+    /// `None` once it has passed to the response's body.
+    socket: Option<TcpStream>,
+    message: Message,
+    unread: Bytes,
+    /// Whether it had been idle, and has not yet shown that it is alive.
+    may_be_stale: bool,
+    can_write: bool,
+}
+
+impl Call {
+    pub(super) fn new(client: Client, socket: TcpStream, reused: bool, message: Message) -> Self {
+        Self {
+            client,
+            socket: Some(socket),
+            message,
+            unread: Bytes::new(),
+            may_be_stale: reused,
+            can_write: true,
+        }
+    }
+
+    /// Tells the server that the caller has left, but goes on listening: a reply that was already
+    /// on its way still arrives.
+    pub fn hang_up(&mut self) {
+        (self.can_write, self.may_be_stale) = (false, false);
+        if let Some(socket) = &self.socket {
+            // It fails only if the connection has ended anyway.
+            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+        }
+    }
+
+    fn poll_head(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Response<Download>>> {
+        let socket = self.socket.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let unsent = &mut self.message.unsent;
+        while self.can_write && unsent.has_remaining() {
+            let mut slices = [io::IoSlice::new(&[]); 16];
+            let count = unsent.chunks_vectored(&mut slices);
+            match Pin::new(&mut *socket).poll_write_vectored(cx, &slices[..count]) {
+                Poll::Ready(Ok(written @ 1..)) => unsent.advance(written),
+                // The server may have refused the body, and said why.
+                Poll::Ready(_) => self.can_write = false,
+                Poll::Pending => break,
+            }
+        }
+        let (head, keeps_alive) = loop {
+            match take_head(&mut self.unread)? {
+                Some((head, _)) if head.status().is_informational() => continue,
+                Some(head) => break head,
+                None if ready!(poll_more(socket, &mut self.unread, cx))? => {
+                    self.may_be_stale = false
+                }
+                None => return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into())),
+            }
+        };
+        let framing = Framing::of(&head, self.message.expects_body)?;
+        let is_reusable = keeps_alive && self.can_write && !unsent.has_remaining();
+        let home = is_reusable.then(|| self.client.clone());
+        let download =
+            Download::new(self.socket.take(), std::mem::take(&mut self.unread), framing, home);
+        Poll::Ready(Ok(head.map(|()| download)))
+    }
+}
+
+impl Future for Call {
+    type Output = Result<Response<Download>, ClientError>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.poll_head(cx).map_err(|error| {
+            if !self.may_be_stale {
+                return ClientError::Broken(error);
+            }
+            // The others are as old or older.
+            self.client.0.idle.lock().clear();
+            ClientError::Stale
+        })
+    }
+}
+
+/// Takes a whole head from the start of `unread`, with whether its connection may be used again.
+fn take_head(unread: &mut Bytes) -> io::Result<Option<(Response<()>, bool)>> {
+    if unread.is_empty() {
+        return Ok(None);
+    }
+    let (mut headers, mut parsed) =
+        ([std::mem::MaybeUninit::uninit(); HEADERS_MAX], httparse::Response::new(&mut []));
+    let outcome = httparse::ParserConfig::default().parse_response_with_uninit_headers(
+        &mut parsed,
+        unread,
+        &mut headers,
+    );
+    let len = match outcome {
+        Ok(httparse::Status::Complete(len)) => len,
+        Ok(httparse::Status::Partial) if unread.len() < HEAD_BYTES_MAX => return Ok(None),
+        _ => return Err(malformed("its reply is not HTTP/1")),
+    };
+    let mut head = Response::new(());
+    *head.status_mut() =
+        StatusCode::from_u16(parsed.code.unwrap_or(0)).map_err(io::Error::other)?;
+    head.headers_mut().reserve(parsed.headers.len() + 2);
+    for header in &*parsed.headers {
+        let name = HeaderName::from_bytes(header.name.as_bytes()).map_err(io::Error::other)?;
+        let value = HeaderValue::from_maybe_shared(unread.slice_ref(header.value));
+        head.headers_mut().append(name, value.map_err(io::Error::other)?);
+    }
+    let options = head
+        .headers()
+        .get_all(header::CONNECTION)
+        .iter()
+        .flat_map(|it| it.as_bytes().split(|&byte| byte == b','));
+    let keeps_alive = parsed.version == Some(1)
+        && !{ options }.any(|it| it.trim_ascii().eq_ignore_ascii_case(b"close"));
+    unread.advance(len);
+    Ok(Some((head, keeps_alive)))
+}

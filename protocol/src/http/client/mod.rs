@@ -1,0 +1,171 @@
+//! An HTTP/1.1 client whose connections have no task and no buffer of their own.
+//!
+//! Whoever polls a call or its body does the I/O. So a slow reader holds the server back, and
+//! dropping either closes the connection at once, which is how engines learn of a cancel. hyper's
+//! client passes each chunk through a channel, and cannot half-close; this one only frames messages,
+//! and leaves their parsing to `httparse`.
+
+mod call;
+mod download;
+
+use std::{
+    collections::VecDeque,
+    io,
+    mem::MaybeUninit,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use http::{Request, Response, Uri};
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, ReadBuf},
+    net::TcpStream,
+    time::timeout,
+};
+
+pub use self::{call::Call, download::Download};
+use super::{BodyError, Origin, Pieces, collect};
+
+/// Below the five seconds after which vLLM and SGLang close an idle connection.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
+const IDLE_MAX: usize = 1024;
+/// For the small replies that [`Client::get`] is for.
+const GET_BYTES_MAX: usize = 16 << 20;
+const READ_BYTES_MAX: usize = 32 << 10;
+
+/// Why no response came. No variant's message holds the server's address.
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    /// Nothing was sent.
+    #[error("could not be reached: {0}")]
+    Connect(io::Error),
+    /// A connection that had been idle broke, most likely closed by the server as it was reused.
+    #[error("closed an idle connection")]
+    Stale,
+    /// The server may have acted on the request.
+    #[error("broke the connection: {0}")]
+    Broken(io::Error),
+    /// The response began, and could not be read.
+    #[error("sent a bad reply: {0}")]
+    Body(#[from] BodyError),
+}
+
+/// Calls one server, and keeps some idle connections to it. Clones share them.
+#[derive(Clone)]
+pub struct Client(Arc<Pool>);
+
+struct Pool {
+    origin: Origin,
+    authority: String,
+    connect_timeout: Duration,
+    /// Oldest first.
+    idle: Mutex<VecDeque<(Instant, TcpStream)>>,
+}
+
+impl Client {
+    /// Connects only when it is used.
+    pub fn new(origin: Origin, connect_timeout: Duration) -> Self {
+        Self(Arc::new(Pool {
+            authority: origin.authority(),
+            origin,
+            connect_timeout,
+            idle: Mutex::default(),
+        }))
+    }
+
+    /// The server.
+    pub fn origin(&self) -> &Origin {
+        &self.0.origin
+    }
+
+    /// Starts a request, whose URI is a path and whose headers name no host and no length. It goes
+    /// out as the call is polled.
+    pub fn start(
+        &self,
+        request: Request<Pieces>,
+    ) -> impl Future<Output = Result<Call, ClientError>> {
+        self.start_message(call::Message::new(request, &self.0.authority))
+    }
+
+    async fn start_message(&self, message: call::Message) -> Result<Call, ClientError> {
+        let (socket, reused) = match self.take_idle() {
+            Some(socket) => (socket, true),
+            None => (Box::pin(self.connect()).await.map_err(ClientError::Connect)?, false),
+        };
+        Ok(Call::new(self.clone(), socket, reused, message))
+    }
+
+    /// Sends a request that is safe to repeat, and repeats it if its connection was stale.
+    pub async fn send(&self, request: Request<Pieces>) -> Result<Response<Download>, ClientError> {
+        let message = call::Message::new(request, &self.0.authority);
+        match self.start_message(message.clone()).await?.await {
+            Err(ClientError::Stale) => self.start_message(message).await?.await,
+            outcome => outcome,
+        }
+    }
+
+    /// Fetches a small resource whole.
+    pub async fn get(&self, path: &'static str) -> Result<Response<Bytes>, ClientError> {
+        let mut request = Request::new(Pieces::default());
+        *request.uri_mut() = Uri::from_static(path);
+        let (head, body) = self.send(request).await?.into_parts();
+        Ok(Response::from_parts(head, collect(body, GET_BYTES_MAX).await?))
+    }
+
+    /// Closes the connections that have been idle too long. Call it now and then.
+    pub fn close_idle(&self) {
+        let mut idle = self.0.idle.lock();
+        let expired = idle.partition_point(|(since, _)| since.elapsed() >= IDLE_TIMEOUT);
+        let expired: Vec<_> = idle.drain(..expired).collect();
+        drop((idle, expired));
+    }
+
+    fn take_idle(&self) -> Option<TcpStream> {
+        loop {
+            let (since, socket) = self.0.idle.lock().pop_back()?;
+            let is_quiet =
+                socket.try_read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
+            if is_quiet && since.elapsed() < IDLE_TIMEOUT {
+                return Some(socket);
+            }
+        }
+    }
+
+    fn put_idle(&self, socket: TcpStream) {
+        let mut idle = self.0.idle.lock();
+        if idle.len() < IDLE_MAX {
+            idle.push_back((Instant::now(), socket));
+        }
+    }
+
+    async fn connect(&self) -> io::Result<TcpStream> {
+        let socket =
+            timeout(self.0.connect_timeout, TcpStream::connect(&self.0.authority)).await??;
+        socket.set_nodelay(true)?;
+        Ok(socket)
+    }
+}
+
+/// Adds what has arrived to `unread`. Returns false at the end of the stream.
+fn poll_more(
+    socket: &mut TcpStream,
+    unread: &mut Bytes,
+    cx: &mut Context<'_>,
+) -> Poll<io::Result<bool>> {
+    let mut space = [MaybeUninit::uninit(); READ_BYTES_MAX];
+    let mut arrived = ReadBuf::uninit(&mut space);
+    ready!(Pin::new(socket).poll_read(cx, &mut arrived))?;
+    *unread = [unread, arrived.filled()].concat().into();
+    Poll::Ready(Ok(!arrived.filled().is_empty()))
+}
+
+fn malformed(what: &'static str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what)
+}
+
+#[cfg(test)]
+mod tests;

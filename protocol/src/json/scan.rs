@@ -1,0 +1,173 @@
+//! Finds an object's members, and checks its structure, in one pass.
+//!
+//! What stands inside a string or a number is left to the engine to judge: it cannot move a
+//! member's bounds. So a string costs one search for each quote in it, where a full parser stops at
+//! every escape. On long prompts that is most of the gateway's work.
+
+use std::ops::Range;
+
+use super::JsonError;
+
+/// Python's parser, which engines use, gives up not far beyond this.
+pub(super) const DEPTH_MAX: usize = 128;
+pub(super) const MEMBERS_MAX: usize = 1024;
+
+/// Calls `on_member` with where each key stands, with its quotes, and each value.
+pub(super) fn members(
+    json: &[u8],
+    mut on_member: impl FnMut(Range<usize>, Range<usize>) -> Result<(), JsonError>,
+) -> Result<(), JsonError> {
+    let mut scanner = Scanner { json, at: 0 };
+    scanner.expect(b'{', "`{`")?;
+    scanner.sequence(b'}', |scanner| {
+        let key = scanner.key()?;
+        on_member(key, scanner.value(1)?)
+    })?;
+    scanner.peek().map_or(Ok(()), |_| Err(scanner.expected("the end")))
+}
+
+struct Scanner<'a> {
+    json: &'a [u8],
+    at: usize,
+}
+
+impl Scanner<'_> {
+    fn expected(&self, what: &'static str) -> JsonError {
+        JsonError::Syntax { expected: what, at: self.at }
+    }
+
+    /// The next byte that is not white space.
+    fn peek(&mut self) -> Option<u8> {
+        loop {
+            match *self.json.get(self.at)? {
+                b' ' | b'\n' | b'\r' | b'\t' => self.at += 1,
+                byte => return Some(byte),
+            }
+        }
+    }
+
+    fn take(&mut self, byte: u8) -> bool {
+        let is_next = self.peek() == Some(byte);
+        self.at += usize::from(is_next);
+        is_next
+    }
+
+    fn expect(&mut self, byte: u8, name: &'static str) -> Result<(), JsonError> {
+        if self.take(byte) { Ok(()) } else { Err(self.expected(name)) }
+    }
+
+    /// Items between commas, after the opening bracket and through the closing one.
+    fn sequence(
+        &mut self,
+        close: u8,
+        mut item: impl FnMut(&mut Self) -> Result<(), JsonError>,
+    ) -> Result<(), JsonError> {
+        if self.take(close) {
+            return Ok(());
+        }
+        loop {
+            item(self)?;
+            if !self.take(b',') {
+                return self.expect(close, "a comma or a closing bracket");
+            }
+        }
+    }
+
+    /// A key, through its colon.
+    fn key(&mut self) -> Result<Range<usize>, JsonError> {
+        self.expect(b'"', "a key")?;
+        let start = self.at - 1;
+        self.rest_of_string()?;
+        let key = start..self.at;
+        self.expect(b':', "a colon").map(|()| key)
+    }
+
+    fn rest_of_string(&mut self) -> Result<(), JsonError> {
+        let rest = &self.json[self.at..];
+        let is_escaped = |quote: usize| {
+            rest[..quote].iter().rev().take_while(|&&it| it == b'\\').count() % 2 == 1
+        };
+        let end = memchr::memchr_iter(b'"', rest).find(|&quote| !is_escaped(quote));
+        self.at += end.ok_or_else(|| self.expected("a string that ends"))? + 1;
+        Ok(())
+    }
+
+    /// A value inside `depth` brackets.
+    #[inline]
+    fn value(&mut self, depth: usize) -> Result<Range<usize>, JsonError> {
+        let (first, start) = (self.peek(), self.at);
+        if let Some(b'-' | b'0'..=b'9') = first {
+            let in_number =
+                |byte: &&u8| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E');
+            self.at += self.json[start..].iter().take_while(in_number).count();
+        } else {
+            self.other_value(first, depth)?;
+        }
+        Ok(start..self.at)
+    }
+
+    fn other_value(&mut self, first: Option<u8>, depth: usize) -> Result<(), JsonError> {
+        let Some(opening @ (b'"' | b'{' | b'[')) = first else {
+            let word = ["true", "false", "null"]
+                .into_iter()
+                .find(|it| self.json[self.at..].starts_with(it.as_bytes()));
+            self.at += word.ok_or_else(|| self.expected("a value"))?.len();
+            return Ok(());
+        };
+        self.at += 1;
+        match opening {
+            b'"' => self.rest_of_string(),
+            _ if depth == DEPTH_MAX => Err(JsonError::TooDeep),
+            b'[' => self.sequence(b']', |scanner| scanner.value(depth + 1).map(drop)),
+            _ => self.sequence(b'}', |scanner| {
+                scanner.key().and_then(|_| scanner.value(depth + 1)).map(drop)
+            }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+    use serde_json::value::RawValue;
+
+    use super::*;
+
+    /// If the two disagreed on a member, a client could hide one from us.
+    #[test]
+    fn whatever_a_full_parser_accepts_has_the_same_members_here() {
+        const SOUND: &str =
+            r#"{"a":"x\\","b\"":[1,-2.5e+3,{"c":"\\\"}"},[]], "d" : {"e":null},"f":true}"#;
+        let mut accepted = 0;
+        for seed in 0..30_000 {
+            let (mut rng, mut json) = (StdRng::seed_from_u64(seed), SOUND.as_bytes().to_vec());
+            for _ in 0..rng.random_range(0..4) {
+                let (at, byte) =
+                    (rng.random_range(0..json.len()), br#""\{}[],: 1eu"#.choose(&mut rng));
+                let removed = rng.random_range(0..2);
+                json.splice(at..at + removed, byte.copied().filter(|_| rng.random()));
+            }
+            let mut ours = Vec::new();
+            let scanned = members(&json, |key, value| {
+                ours.push((&json[key], &json[value]));
+                Ok(())
+            });
+            if let Ok(theirs) = serde_json::from_slice::<BTreeMap<String, &RawValue>>(&json) {
+                assert!(scanned.is_ok(), "seed {seed}");
+                let ours: BTreeMap<String, _> = ours
+                    .into_iter()
+                    .map(|(key, value)| (serde_json::from_slice(key).unwrap(), value))
+                    .collect();
+                assert!(
+                    ours.into_iter()
+                        .eq(theirs.into_iter().map(|(key, value)| (key, value.get().as_bytes()))),
+                    "seed {seed}"
+                );
+                accepted += 1;
+            }
+        }
+        assert!((10_000..25_000).contains(&accepted), "{accepted}");
+    }
+}
