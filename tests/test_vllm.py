@@ -1,0 +1,267 @@
+"""The gateway before real vLLM on CPU, pull and push. Run it with `scripts/test --vllm`."""
+
+import http.client
+import json
+import os
+import subprocess
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+
+REAL_VLLM = Path(__file__).parents[1] / "scripts" / "real-vllm"
+PREFILL, DECODE, SINGLE = (f"http://127.0.0.1:{port}" for port in (8100, 8200, 8300))
+LEASE_SECONDS = 12
+GREEDY = {"model": "smol", "temperature": 0, "max_tokens": 8}
+FILLER = "The river runs past the old mill and under the stone bridge to the sea. "
+QUESTION = [{"role": "user", "content": "Explain why the sky is blue."}]
+PROMPTS = {
+    "short": "The capital of France is",
+    "long": FILLER * 12 + "In summary, the history of Rome",
+    "name": "My name is Alice and I live in Lisbon. My name is",
+    "code": "def add(a, b):\n    return",
+    "shim": "Three colours of the rainbow are",
+}
+MODES = {
+    "nixl": {"CONNECTOR": "NixlConnector"},
+    "nixl-push": {"CONNECTOR": "NixlPushConnector", "UCX_TLS": "sm,tcp,self"},
+}
+
+
+def real_vllm(*arguments, **environment):
+    subprocess.run([REAL_VLLM, *arguments], check=True, env={**os.environ, **environment})
+
+
+def client_of(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=180)
+
+
+def complete(url, prompt, **more):
+    reply = client_of(url).completions.create(prompt=prompt, **{**GREEDY, **more})
+    return [choice.text for choice in sorted(reply.choices, key=lambda choice: choice.index)]
+
+
+def chat(url):
+    reply = client_of(url).chat.completions.create(messages=QUESTION, **GREEDY)
+    return reply.choices[0].message.content
+
+
+def metric(url, name, label=""):
+    page = urllib.request.urlopen(url if url.endswith("/metrics") else f"{url}/metrics").read()
+    lines = [line for line in page.decode().splitlines() if label in line]
+    return sum(float(it.split()[-1]) for it in lines if it.startswith((f"{name} ", f"{name}{{")))
+
+
+def transferred():
+    return metric(DECODE, "vllm:prompt_tokens_by_source_total", "external_kv_transfer")
+
+
+def blocks_held():
+    return metric(PREFILL, "vllm:kv_cache_usage_perc") + metric(DECODE, "vllm:kv_cache_usage_perc")
+
+
+def seconds_until(condition, limit=60):
+    start = time.monotonic()
+    while not condition():
+        assert time.monotonic() - start < limit, "the condition never came true"
+        time.sleep(0.05)
+    return time.monotonic() - start
+
+
+def begin(url, prompt, **more):
+    """Sends a request. Closing the connection abandons it."""
+    connection = http.client.HTTPConnection(urlsplit(url).netloc)
+    connection.request("POST", "/v1/completions", json.dumps({**GREEDY, "prompt": prompt, **more}))
+    return connection
+
+
+@pytest.fixture(scope="module")
+def right():
+    """A single instance's answers. It is stopped again, to leave its core and memory free."""
+    real_vllm("up", "single")
+    try:
+        answers = {name: complete(SINGLE, prompt)[0] for name, prompt in PROMPTS.items()}
+        return {**answers, "chat": chat(SINGLE)}
+    finally:
+        real_vllm("down", "single")
+
+
+@pytest.fixture(scope="module", params=MODES)
+def serve(request, right, kvgate):
+    """Starts both engines. serve(flags) starts a gateway before them."""
+    extra = json.dumps({"kv_lease_duration": LEASE_SECONDS})
+    # Without a prefix cache on decode, every request needs its transfer.
+    real_vllm("up", EXTRA=extra, ARGS_DECODE="--no-enable-prefix-caching", **MODES[request.param])
+    started = []
+
+    def start(flags="", decode=DECODE):
+        started.append(
+            kvgate(
+                f"serve --port 0 --prometheus-port 0 --kv-connector {request.param} "
+                f"--kv-lease {LEASE_SECONDS} --prefill {PREFILL} --decode {decode} {flags}"
+            )
+        )
+        return started[-1]
+
+    yield start
+    for gateway in started:
+        gateway.process.kill()
+    real_vllm("down", "prefill", "decode")
+
+
+class StallOnce(BaseHTTPRequestHandler):
+    """Stands before decode, and keeps the first POST to itself until its sender leaves."""
+
+    def do_GET(self, body=None):
+        upstream = http.client.HTTPConnection(urlsplit(DECODE).netloc)
+        upstream.request(self.command, self.path, body, dict(self.headers))
+        reply = upstream.getresponse()
+        content = reply.read()
+        self.send_response(reply.status)
+        self.send_header("content-type", reply.getheader("content-type", "text/plain"))
+        self.send_header("content-length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["content-length"]))
+        if self.server.held:
+            return self.do_GET(body)
+        self.server.held = body
+        self.rfile.read()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def stalling():
+    with ThreadingHTTPServer(("127.0.0.1", 0), StallOnce) as server:
+        server.url, server.held = f"http://127.0.0.1:{server.server_port}", None
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def gateway(serve):
+    """Whatever a test does, no lease may run out, and no read may be late."""
+    counters = ["vllm:nixl_num_kv_expired_reqs_total", "vllm:nixl_num_failed_transfers_total"]
+    before, gateway = [metric(PREFILL, name) for name in counters], serve()
+    yield gateway
+    seconds_until(lambda: blocks_held() == 0)
+    assert [metric(PREFILL, name) for name in counters] == before
+    assert metric(gateway.metrics_url, "kvgate_late_reads_total") == 0
+    gateway.process.kill()
+
+
+def test_text_equals_a_single_instances(gateway, right):
+    before = transferred()
+    for name in ("short", "long"):
+        assert complete(gateway.url, PROMPTS[name]) == [right[name]]
+    assert chat(gateway.url) == right["chat"]
+    stream = client_of(gateway.url).chat.completions.create(
+        messages=QUESTION, stream=True, **GREEDY
+    )
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == right["chat"]
+    seconds_until(lambda: transferred() - before > 250)
+    print(f"[{transferred() - before:.0f} prompt tokens transferred]", end=" ")
+
+
+def test_responses_and_messages_are_split(gateway, right):
+    before, client = transferred(), client_of(gateway.url)
+    asked = {"model": "smol", "temperature": 0, "input": QUESTION, "max_output_tokens": 8}
+    assert client.responses.create(**asked).output_text == right["chat"]
+    events = client.responses.create(stream=True, **asked)
+    deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
+    assert "".join(deltas) == right["chat"]
+    message = client.post("/messages", body={**GREEDY, "messages": QUESTION}, cast_to=object)
+    assert message["content"][0]["text"] == right["chat"]
+    body = json.dumps({**GREEDY, "messages": QUESTION, "stream": True}).encode()
+    events = urllib.request.urlopen(f"{gateway.url}/v1/messages", body).read().decode()
+    assert "event: message_stop" in events and "event: error" not in events
+    seconds_until(lambda: transferred() - before >= 4 * 36)
+
+
+def test_behind_a_shim(gateway, serve, kvgate, right):
+    before = transferred()
+    shim = kvgate(f"shim --port 0 --transport quic --engine {DECODE} --pid {os.getpid()}")
+    assert complete(serve(decode=shim.url).url, PROMPTS["shim"]) == [right["shim"]]
+    seconds_until(lambda: transferred() > before)
+
+
+def test_batches_and_samples_get_their_own_kv(gateway, right):
+    assert complete(gateway.url, [PROMPTS["name"], PROMPTS["code"]]) == [
+        right["name"],
+        right["code"],
+    ]
+    samples = complete(gateway.url, PROMPTS["name"], n=2, temperature=1, extra_body={"top_k": 1})
+    assert samples == [right["name"]] * 2
+
+
+def test_a_clients_own_params_do_not_kill_decode(gateway, right):
+    params = {"kv_transfer_params": {"do_remote_prefill": True}}
+    assert complete(gateway.url, PROMPTS["short"], extra_body=params) == [right["short"]]
+    batch = [PROMPTS["short"]] * 2
+    assert complete(gateway.url, batch, extra_body=params) == [right["short"]] * 2
+    assert complete(gateway.url, batch, extra_body={"vllm_xargs": params}) == [right["short"]] * 2
+
+
+def test_a_request_that_queues_past_the_lease_gets_its_own_kv(gateway, serve, right):
+    narrow = serve("--decode-slots 1")
+    holder = begin(narrow.url, FILLER, max_tokens=1900, ignore_eos=True, stream=True)
+    holder.getresponse().read(1)
+    with ThreadPoolExecutor() as pool:
+        queued, start = pool.submit(complete, narrow.url, PROMPTS["name"]), time.monotonic()
+        # Meanwhile other prompts use prefill's blocks.
+        while time.monotonic() - start < LEASE_SECONDS + 2:
+            complete(PREFILL, PROMPTS["code"], max_tokens=1)
+        assert not queued.done()
+        holder.close()
+        assert queued.result() == [right["name"]]
+
+
+def test_blocks_are_free_soon_after_a_client_leaves_a_stream(gateway):
+    connection = begin(gateway.url, FILLER * 12, max_tokens=1500, ignore_eos=True, stream=True)
+    connection.getresponse().read(1)
+    seconds_until(lambda: blocks_held() > 0)
+    connection.close()
+    print(f"[free after {seconds_until(lambda: blocks_held() == 0, 2):.2f} s]", end=" ")
+
+
+def test_blocks_are_free_soon_after_a_client_leaves_between_the_legs(gateway, serve, stalling):
+    connection = begin(serve(decode=stalling.url).url, FILLER * 12, stream=True)
+    seconds_until(lambda: stalling.held and blocks_held() > 0)
+    connection.close()
+    print(f"[free after {seconds_until(lambda: blocks_held() == 0, 2):.2f} s]", end=" ")
+
+
+def test_a_decode_that_misses_the_lease_gets_a_new_prefill(serve, stalling, right):
+    """The lease does run out here, so this test comes last."""
+    gateway = serve("--health-check-interval-secs 1", decode=stalling.url)
+    stream = client_of(gateway.url).completions.create(
+        prompt=PROMPTS["name"], stream=True, **GREEDY
+    )
+    assert "".join(chunk.choices[0].text for chunk in stream) == right["name"]
+    assert metric(gateway.metrics_url, "kvgate_retries_total", "lease_missed") == 1
+
+    def after_using_prefill(condition):
+        return lambda: complete(PREFILL, PROMPTS["code"], max_tokens=1) and condition()
+
+    seconds_until(after_using_prefill(lambda: metric(PREFILL, "vllm:kv_cache_usage_perc") == 0))
+    if b'"transfer_mode":"pull"' in stalling.held:
+        # The request that the gateway gave up reaches decode after all, as if decode had sat on it.
+        late = {**json.loads(stalling.held), "stream": False}
+        text = client_of(DECODE).post("/completions", body=late, cast_to=object)["choices"][0][
+            "text"
+        ]
+        seconds_until(
+            after_using_prefill(lambda: metric(gateway.metrics_url, "kvgate_late_reads_total"))
+        )
+        print(f"[the alarm rose on a late read, which gave {text!r}]", end=" ")
