@@ -1,0 +1,19 @@
+//! `kvgate bench`.
+
+mod load;
+mod transfer;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Measure how fast one process fetches scattered KV blocks from another
+    Transfer(transfer::Args),
+    /// Put a bounded load on any OpenAI endpoint, and report percentiles
+    Load(load::Args),
+}
+
+pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Transfer(args) => transfer::run(args).await,
+        Command::Load(args) => load::run(args).await,
+    }
+}
