@@ -2,11 +2,12 @@
 
 use std::{
     net::{IpAddr, SocketAddr, ToSocketAddrs},
+    path::PathBuf,
     time::Duration,
 };
 
 use clap::ValueEnum;
-use kvtransfer::{LinkConfig, TransportKind, Verify};
+use kvtransfer::{FaultPlan, FaultSite, Faults, LinkConfig, TransportKind, Verify};
 use tracing::level_filters::LevelFilter;
 
 /// Far beyond any use, and far below where adding it to a clock could overflow.
@@ -71,7 +72,11 @@ pub(crate) fn log_level(text: &str) -> Result<LevelFilter, String> {
 pub(crate) enum Transport {
     /// UCX if its library loads, and else QUIC
     Auto,
+    /// InfiniBand, RoCE, shared memory or TCP, through libucp
     Ucx,
+    /// InfiniBand or RoCE, through libibverbs alone
+    Verbs,
+    /// Encrypted, over UDP
     Quic,
 }
 
@@ -80,6 +85,7 @@ impl Transport {
         match self {
             Self::Auto => TransportKind::best_available(),
             Self::Ucx => TransportKind::Ucx,
+            Self::Verbs => TransportKind::Verbs,
             Self::Quic => TransportKind::Quic,
         }
     }
@@ -118,12 +124,56 @@ pub(crate) struct LinkFlags {
     /// Allow QUIC and gRPC off loopback, where anyone who can reach them can use them
     #[arg(long)]
     pub(crate) insecure: bool,
+
+    #[command(flatten)]
+    dial: DialFlags,
+}
+
+/// What every `kvtransfer` link has, whether it listens or not.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Transport")]
+pub(crate) struct DialFlags {
+    /// The device for verbs [default: the one with --transport-host's address, or else the first]
+    #[arg(long, value_name = "DEVICE[:PORT[:GID_INDEX]]")]
+    rdma_device: Option<String>,
+
+    /// How long the transport waits for a connection, or for the answer to a message
+    #[arg(long, default_value = "5s", value_name = "TIME", value_parser = time)]
+    transport_timeout: Duration,
+
+    /// Inject the faults of this TOML file, and follow its changes
+    #[arg(long, value_name = "PLAN", value_parser = fault_plan)]
+    faults: Option<(PathBuf, FaultPlan)>,
+}
+
+fn fault_plan(path: &str) -> Result<(PathBuf, FaultPlan), kvtransfer::PlanError> {
+    Ok((path.into(), FaultPlan::read_file(path.as_ref())?.parse()?))
+}
+
+impl DialFlags {
+    /// `sites` says which faults of a plan are meant for this process.
+    pub(crate) fn config(&self, sites: &[FaultSite], insecure: bool) -> LinkConfig {
+        let mut config = LinkConfig::default();
+        (config.insecure, config.call_timeout) = (insecure, self.transport_timeout);
+        config.rdma_device.clone_from(&self.rdma_device);
+        if let Some((path, plan)) = &self.faults {
+            tracing::warn!(plan = %path.display(), "faults are being injected");
+            let faults = config.faults.insert(Faults::new(sites));
+            tokio::spawn(faults.follow(path.clone(), plan));
+        }
+        config
+    }
 }
 
 impl LinkFlags {
+    /// For the shim.
     pub(crate) fn config(&self) -> (LinkConfig, SocketAddr) {
-        let mut config = LinkConfig::default();
-        (config.transport, config.insecure) = (Some(self.transport.resolve()), self.insecure);
+        self.config_at(&[FaultSite::Shim])
+    }
+
+    pub(crate) fn config_at(&self, sites: &[FaultSite]) -> (LinkConfig, SocketAddr) {
+        let mut config = self.dial.config(sites, self.insecure);
+        config.transport = Some(self.transport.resolve());
         (config, (self.transport_host, self.transport_port).into())
     }
 }

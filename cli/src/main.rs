@@ -7,6 +7,7 @@ mod flags;
 mod output;
 mod service;
 mod telemetry;
+mod threads;
 
 use std::{ffi::OsString, process::ExitCode};
 

@@ -37,7 +37,8 @@ pub(crate) fn start_metrics() -> anyhow::Result<RenderMetrics> {
     });
     Ok(Arc::new(move || {
         allocator::publish_gauges();
-        gauge!("kvgate_tasks").set(runtime.metrics().num_alive_tasks() as f64);
+        gauge!("kvgate_tasks")
+            .set((runtime.metrics().num_alive_tasks() + crate::threads::tasks()) as f64);
         recorder.render()
     }))
 }

@@ -16,6 +16,7 @@ use kvgate_protocol::{
     },
     sse,
 };
+use kvtransfer::KernelView;
 use metrics::{counter, gauge};
 use serde_json::json;
 use tokio::sync::mpsc;
@@ -50,7 +51,12 @@ pub(crate) async fn handle(
             }]}));
         }
         ("GET", "/ledger") => {
-            let mut ledger = json!(engine.ledger.snapshot());
+            let (snapshot, kernel) =
+                (engine.ledger.snapshot(), KernelView::of_process(std::process::id()));
+            let mut ledger = json!(snapshot);
+            ledger["kernel"] = json!(kernel);
+            ledger["kernel"]["expected_pinned_bytes"] = snapshot.expected_pinned_bytes().into();
+            ledger["kernel"]["unexplained_bytes"] = kernel.unexplained_bytes(&snapshot).into();
             ledger["prompt_tokens_computed"] = engine.prompt_tokens_computed.load(Relaxed).into();
             return ok(ledger);
         }

@@ -29,8 +29,8 @@ pub struct Config {
     pub health_interval: Duration,
     /// The bearer token of the admin routes. Without one they are off.
     pub admin_key: Option<String>,
-    /// Whether shims and lenders off loopback may be called, though they are not authenticated.
-    pub insecure: bool,
+    /// For the links to shims and lenders, each of which takes its peer's transport.
+    pub link: kvtransfer::LinkConfig,
     /// The bounds on work.
     pub limits: Limits,
     /// The bounds on time.

@@ -59,7 +59,7 @@ impl Gateway {
         let shared = Arc::new(Shared {
             admission: Admission::new(&config.limits),
             fleet: Fleet::new(&config),
-            links: Links::new(config.insecure),
+            links: Links::new(config.link.clone()),
             releases: Releases::new(),
             connections: listener.open_connections(),
             config,

@@ -7,21 +7,21 @@ use parking_lot::Mutex;
 
 /// One link for each transport, started when a peer first turns out to use it.
 pub(crate) struct Links {
-    insecure: bool,
+    config: LinkConfig,
     started: Mutex<HashMap<TransportKind, Link>>,
 }
 
 impl Links {
-    pub(crate) fn new(insecure: bool) -> Self {
-        Self { insecure, started: Mutex::default() }
+    pub(crate) fn new(config: LinkConfig) -> Self {
+        Self { config, started: Mutex::default() }
     }
 
     pub(crate) fn to(&self, peer: &Address) -> Result<Link, TransportError> {
         match self.started.lock().entry(peer.transport()) {
             Entry::Occupied(link) => Ok(link.get().clone()),
             Entry::Vacant(place) => {
-                let mut config = LinkConfig::default();
-                (config.transport, config.insecure) = (Some(peer.transport()), self.insecure);
+                let mut config = self.config.clone();
+                config.transport = Some(peer.transport());
                 Ok(place.insert(Link::dial_only(&config, &Ledger::new(0))?).clone())
             }
         }

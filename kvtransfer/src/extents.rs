@@ -56,6 +56,19 @@ impl Extents {
             (from < to).then(|| (from, range.start + (from - at)..range.start + (to - at)))
         })
     }
+
+    /// The copies that move this part of the stream: each from an offset here to a range of `other`.
+    pub(crate) fn copies_to<'a>(
+        &'a self,
+        other: &'a Self,
+        part: Range<usize>,
+    ) -> impl Iterator<Item = (usize, Range<usize>)> + 'a {
+        self.slice(part).flat_map(move |(start, from)| {
+            other
+                .slice(start..start + from.len())
+                .map(move |(at, to)| (from.start + (at - start), to))
+        })
+    }
 }
 
 /// On the wire, a range is its start and its length.
@@ -91,6 +104,9 @@ mod tests {
         let parts: Vec<_> = extents.slice(15..32).collect();
         assert_eq!(parts, [(15, 85..90), (20, 20..30), (30, 50..52)]);
         assert_eq!(extents.slice(40..50).count(), 0);
+        let copies: Vec<_> =
+            extents.copies_to(&Extents::of_blocks(&[3, 0, 1, 2], 10), 5..25).collect();
+        assert_eq!(copies, [(75, 35..40), (80, 0..10), (20, 10..15)]);
         assert!(extents.fits(90) && !extents.fits(89));
     }
 

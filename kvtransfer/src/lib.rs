@@ -1,10 +1,11 @@
-//! Moves KV-cache blocks between engines, over UCX or QUIC, so that a reader gets the right bytes
-//! or an error, and every registered byte has an owner.
+//! Moves KV-cache blocks between engines, over UCX, RDMA verbs or QUIC, so that a reader gets the
+//! right bytes or an error, and every registered byte has an owner.
 //!
-//! - A [`Ledger`] counts all that is registered.
+//! - A [`Ledger`] counts all that is registered, and a [`KernelView`] is the second opinion.
 //! - A [`Node`] registers a [`Pool`] once, [lends](Node::lend) its [`Blocks`] under a lease, and
 //!   [fetches](Node::fetch) those of other nodes.
 //! - A [`Link`] carries plain requests over the same transports.
+//! - [`Faults`] makes a transport fail by a seeded [`FaultPlan`].
 //!
 //! ```
 //! use kvtransfer::{Digest, Fetch, Ledger, Node, NodeConfig, TransportKind};
@@ -30,7 +31,12 @@
 //! # Ok(()) }
 //! ```
 
+mod connections;
 mod extents;
+mod faults;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
+mod kernel;
 mod lease;
 mod ledger;
 mod link;
@@ -39,14 +45,22 @@ mod node;
 mod pool;
 mod transport;
 
+/// What the ledger locks and counts with. Its tests build it a second time, on `loom`.
+mod sync {
+    pub(crate) use std::sync::atomic::AtomicU64;
+
+    pub(crate) use parking_lot::Mutex;
+}
+
+pub use faults::{FaultKind, FaultPlan, FaultRule, FaultSite, Faults, PlanError};
+pub use kernel::{KernelRegion, KernelView};
 pub use lease::{Digest, Fetch, Record, Refusal, Ticket, TransferError};
 pub use ledger::{
-    Change, Holders, JournalEntry, Ledger, PeerEntry, PeerResource, RegionEntry, RegisterError,
-    Snapshot,
+    Change, Holders, JournalEntry, Ledger, PeerEntry, PeerResource, RegionEntry, Snapshot,
 };
 pub use link::{Link, LinkConfig};
 pub use node::{Node, NodeConfig, Verify};
-pub use pool::{Blocks, Pool, PoolTooSmall};
+pub use pool::{Blocks, Pool, PoolTooSmall, RegisterError};
 pub use transport::{Address, PeerId, Reply, Service, TransportError, TransportKind};
 
 #[cfg(test)]

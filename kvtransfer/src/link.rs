@@ -1,24 +1,21 @@
 //! A transport with its connections: requests and replies between processes.
 
-use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
-use tokio::{runtime::Handle, sync::OnceCell, time::timeout};
+use tokio::{runtime::Handle, time::timeout};
 
 use crate::{
-    Address, Ledger, RegisterError, Service, Ticket, TransferError, TransportError, TransportKind,
-    lease,
+    Address, Faults, Ledger, RegisterError, Service, Ticket, TransferError, TransportError,
+    TransportKind,
+    connections::Connections,
+    faults, lease,
     ledger::Region,
     transport::{self, Connection, MESSAGE_BYTES_MAX, Setup, Transport},
 };
 
-/// How long a connection, or an answer that needs no waiting, may take.
-pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-const CONNECTIONS_MAX: usize = 4096;
-
 /// Which transport a link uses, and whom it may reach.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LinkConfig {
     /// `None` takes UCX if it loads, and else QUIC. A named one never falls back.
@@ -26,10 +23,21 @@ pub struct LinkConfig {
     /// Allows QUIC off loopback, where it encrypts but lets anyone connect. Also lets a link that
     /// does not listen off loopback dial there.
     pub insecure: bool,
+    /// How long a connection, or an answer that needs no waiting, may take: 5 s by default.
+    pub call_timeout: Duration,
+    /// For verbs, `DEVICE[:PORT[:GID_INDEX]]`. What is left open is chosen: the RoCE port that has
+    /// the listening address, or else the first active one. UCX has `UCX_NET_DEVICES`.
+    pub rdma_device: Option<String>,
+    /// What the link is made to suffer. By default, nothing.
+    pub faults: Option<Faults>,
 }
 
-/// Shared by all who want the same peer, so that they make one connection.
-type Slot = Arc<OnceCell<Arc<dyn Connection>>>;
+impl Default for LinkConfig {
+    fn default() -> Self {
+        let call_timeout = Duration::from_secs(5);
+        Self { transport: None, insecure: false, call_timeout, rdma_device: None, faults: None }
+    }
+}
 
 /// Calls peers, and connects to them as needed. It stops when its last clone is dropped.
 #[derive(Clone)]
@@ -39,7 +47,8 @@ struct Shared {
     transport: Box<dyn Transport>,
     ledger: Ledger,
     loopback_only: bool,
-    connections: Mutex<HashMap<Address, Slot>>,
+    call_timeout: Duration,
+    connections: Connections,
     runtime: Handle,
 }
 
@@ -84,12 +93,19 @@ impl Link {
             _ => {}
         }
         let loopback_only = exposed.is_none() && !config.insecure;
-        let setup = Setup { listen, moves_blocks, loopback_only, ledger: ledger.clone() };
+        let (rdma_device, call_timeout) = (config.rdma_device.clone(), config.call_timeout);
+        let setup =
+            Setup { listen, moves_blocks, loopback_only, rdma_device, ledger: ledger.clone() };
+        let transport = match &config.faults {
+            Some(faults) => faults::start(kind, setup, faults, call_timeout)?,
+            None => transport::start(kind, setup)?,
+        };
         Ok(Self(Arc::new(Shared {
-            transport: transport::start(kind, setup)?,
+            transport,
             ledger: ledger.clone(),
             loopback_only,
-            connections: Mutex::default(),
+            call_timeout,
+            connections: Connections::default(),
             runtime: Handle::current(),
         })))
     }
@@ -117,7 +133,7 @@ impl Link {
             return Err(TransportError::TooLarge);
         }
         let connection = self.connection(peer).await?;
-        timeout(CALL_TIMEOUT.saturating_add(wait), connection.call(request)).await?
+        timeout(self.0.call_timeout.saturating_add(wait), connection.call(request)).await?
     }
 
     /// Ends a lease, claimed or not. One that has ended already is no error.
@@ -138,35 +154,22 @@ impl Link {
         if self.0.loopback_only && !peer.socket().ip().is_loopback() {
             return Err(TransportError::OffLoopback(peer.socket()));
         }
-        let slot = self.slot(peer)?;
-        let connect = slot.get_or_try_init(|| self.0.transport.connect(peer));
-        timeout(CALL_TIMEOUT, connect).await?.cloned()
-    }
-
-    fn slot(&self, peer: &Address) -> Result<Slot, TransportError> {
-        let in_use = |slot: &Slot| match slot.get() {
-            Some(connection) => !connection.is_closed(),
-            None => Arc::strong_count(slot) > 1,
-        };
-        let mut connections = self.0.connections.lock();
-        if let Some(slot) = connections.get(peer).filter(|slot| in_use(slot)) {
-            return Ok(Arc::clone(slot));
-        }
-        // A closed connection has given up its resources already; only its slot is left.
-        connections.retain(|_, slot| in_use(slot));
-        if connections.len() >= CONNECTIONS_MAX {
-            return Err(TransportError::Busy);
-        }
-        Ok(Arc::clone(connections.entry(peer.clone()).or_default()))
+        let connect = async { timeout(self.0.call_timeout, self.0.transport.connect(peer)).await? };
+        // The caller may have to sit out the attempt of another, which is then abandoned.
+        timeout(self.0.call_timeout.saturating_mul(2), self.0.connections.to(peer, connect)).await?
     }
 
     #[cfg(test)]
     pub(crate) fn replace_connection(&self, peer: &Address, with: Arc<dyn Connection>) {
-        self.0.connections.lock().insert(peer.clone(), Arc::new(with.into()));
+        self.0.connections.replace(peer, with);
     }
 
     pub(crate) fn register(&self, len: usize, owner: &str) -> Result<Region, RegisterError> {
         self.0.ledger.register(&*self.0.transport, len, owner)
+    }
+
+    pub(crate) fn call_timeout(&self) -> Duration {
+        self.0.call_timeout
     }
 
     pub(crate) fn ledger(&self) -> &Ledger {

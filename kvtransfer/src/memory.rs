@@ -65,3 +65,10 @@ unsafe impl kvgate_ucx::Buffer for Memory {
         ptr::slice_from_raw_parts_mut(self.0.as_mut_ptr(), self.len())
     }
 }
+
+// SAFETY: as above, and nothing else is given the memory of a queue pair's messages.
+unsafe impl kvgate_rdma::Buffer for Memory {
+    fn span(&self) -> *mut [u8] {
+        kvgate_ucx::Buffer::span(self)
+    }
+}

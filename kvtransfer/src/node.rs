@@ -114,6 +114,11 @@ impl Node {
         Reader::new(&self.link, &self.config, fetch).run(destination).await
     }
 
+    #[cfg(test)]
+    pub(crate) fn service(&self) -> Arc<dyn crate::Service> {
+        self.lender.clone()
+    }
+
     /// The node's link, to [release](Link::release) a ticket that will not be fetched.
     pub fn link(&self) -> &Link {
         &self.link

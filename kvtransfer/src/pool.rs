@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "this module decides who owns each block's memory")]
 
 use std::{
-    fmt,
+    fmt, io,
     ops::Range,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
@@ -10,7 +10,46 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::{extents::Extents, ledger::Region};
+use crate::{TransportError, extents::Extents, ledger::Region};
+
+/// Why memory was not registered. Nothing stays half registered.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum RegisterError {
+    /// The ledger's budget does not cover it.
+    #[error("{asked} more bytes would pass the budget of {budget}, of which {in_use} are in use")]
+    OverBudget {
+        /// The size of the new region.
+        asked: u64,
+        /// Live and quarantined bytes.
+        in_use: u64,
+        /// The limit.
+        budget: u64,
+    },
+    /// The kernel would not pin so much.
+    #[error(
+        "cannot pin {asked} more bytes under the memlock limit of {limit}, of which {in_use} are in \
+         use: raise it (ulimit -l, LimitMEMLOCK= in systemd, --ulimit memlock=-1 in Docker), or \
+         grant CAP_IPC_LOCK"
+    )]
+    Memlock {
+        /// The new region's whole pages, once for each device.
+        asked: u64,
+        /// What the process has pinned already.
+        in_use: u64,
+        /// `RLIMIT_MEMLOCK`.
+        limit: u64,
+    },
+    /// The pool has no blocks, empty blocks, or too many.
+    #[error("a pool needs 1 to 2^29 blocks, of at least one byte")]
+    Shape,
+    /// The kernel refused the mapping.
+    #[error("cannot map {0} bytes: {1}")]
+    Map(usize, io::Error),
+    /// The transport refused the memory.
+    #[error(transparent)]
+    Transport(#[from] TransportError),
+}
 
 /// More blocks were asked for than the pool has in all, so waiting would not help.
 #[derive(Debug, thiserror::Error)]
@@ -116,6 +155,14 @@ impl Blocks {
     pub fn block_mut(&mut self, index: usize) -> &mut [u8] {
         // SAFETY: each id has one owner, which is borrowed mutably.
         unsafe { self.region().memory().slice_mut(self.range_of(index)) }
+    }
+
+    /// The bytes of every block, to write.
+    pub(crate) fn each_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        let blocks = &*self;
+        // SAFETY: each id has one owner, which is borrowed mutably, and each is taken once.
+        (0..blocks.len())
+            .map(|index| unsafe { blocks.region().memory().slice_mut(blocks.range_of(index)) })
     }
 
     /// Adds `other`'s blocks at the end. Panics if they are of another pool.

@@ -5,7 +5,7 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 use anyhow::Context;
 use clap::ValueEnum;
 use kvgate_engine::{Config, Engine, Role, SimConfig, Source, hub};
-use kvtransfer::NodeConfig;
+use kvtransfer::{FaultSite, NodeConfig};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
@@ -76,6 +76,10 @@ pub(crate) struct Args {
     #[arg(long, default_value = "30s", value_name = "TIME", value_parser = flags::time)]
     kv_lease: Duration,
 
+    /// How long the read of one transfer may take
+    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = flags::time)]
+    kv_read_timeout: Duration,
+
     /// What a transfer must pass before the model sees its blocks
     #[arg(long, default_value = "checksum")]
     verify: Verification,
@@ -136,15 +140,17 @@ impl Args {
         } else {
             (Source::Folder(fetch_model(self.model.clone()).await?), self.model, 512 << 20)
         };
+        let (role, sites): (_, &[_]) = match self.role {
+            RoleFlag::Prefill => (Role::Prefill, &[FaultSite::Prefill]),
+            RoleFlag::Decode => (Role::Decode, &[FaultSite::Decode]),
+            RoleFlag::Both => (Role::Both, &[FaultSite::Prefill, FaultSite::Decode]),
+        };
         let mut node = NodeConfig::default();
-        (node.link, node.listen) = self.link.config();
+        (node.link, node.listen) = self.link.config_at(sites);
+        node.read_timeout = self.kv_read_timeout;
         (node.lease_ttl, node.verify) = (self.kv_lease, self.verify.into());
         Ok(Config {
-            role: match self.role {
-                RoleFlag::Prefill => Role::Prefill,
-                RoleFlag::Decode => Role::Decode,
-                RoleFlag::Both => Role::Both,
-            },
+            role,
             source,
             served_name: self.served_model_name.unwrap_or(name),
             pool_bytes: self.pool.unwrap_or(pool_bytes) as u64,

@@ -18,8 +18,10 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     flags,
     service::{self, Signals},
-    telemetry,
+    telemetry, threads,
 };
+
+const THREADS_MAX: usize = 32;
 
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -100,11 +102,18 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     failure: FailureFlags,
+
+    #[command(flatten)]
+    dial: flags::DialFlags,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Limits")]
 struct LimitFlags {
+    /// The threads that serve clients [default: one for each core, up to 32]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
+    threads: Option<u8>,
+
     /// The most requests that are served at once
     #[arg(long, default_value = "32768", value_name = "N", value_parser = flags::count)]
     max_concurrent_requests: usize,
@@ -180,9 +189,12 @@ fn dialects() -> impl TypedValueParser<Value = &'static dyn Dialect> {
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
-    let config = args.config()?;
     let metrics = telemetry::start_metrics()?;
-    let listener = service::bind((args.host, args.port).into(), "--port")?;
+    let config = args.config()?;
+    let cores =
+        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(THREADS_MAX));
+    let threads = threads::start(args.limits.threads.map_or(cores, usize::from))?;
+    let listener = service::bind((args.host, args.port).into(), "--port")?.spread_over(threads);
     let scraped =
         service::bind((args.prometheus_host, args.prometheus_port).into(), "--prometheus-port")?;
     let (address, metrics_address) = (listener.address(), scraped.address());
@@ -235,7 +247,7 @@ impl Args {
             retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },
             health_interval: failure.health_check_interval_secs,
             admin_key: self.admin_key.clone().filter(|key| !key.is_empty()),
-            insecure: self.insecure,
+            link: self.dial.config(&[kvtransfer::FaultSite::Gateway], self.insecure),
             limits: Limits {
                 requests: limits.max_concurrent_requests,
                 queue: limits.queue_size,

@@ -61,14 +61,14 @@ impl Lender {
         };
         let region = blocks.region().hold(Holder::Lease);
         let lent = Lent { blocks, region, digest, checksums };
-        self.table.lock().offer(ticket.lease, lent, Instant::now());
+        self.table.lock().offer(ticket.lease, lent, now());
         ticket
     }
 
     /// Ends leases as they fall due, with no traffic needed.
     pub(crate) async fn expire_forever(&self) {
         loop {
-            let now = Instant::now();
+            let now = now();
             // No lease made meanwhile can be due before `now + ttl`, so nothing has to wake this.
             let next = self.table.lock().expire(now).unwrap_or(now + self.ttl);
             tokio::time::sleep_until(next.into()).await;
@@ -82,7 +82,7 @@ impl Lender {
             return Err(Refusal::Restarted);
         }
         let mut table = self.table.lock();
-        let now = Instant::now();
+        let now = now();
         match action {
             Action::Claim { claimant, digest, blocks } => table
                 .claim(lease, claimant, peer, now, |lent| self.grant(lent, digest, blocks))
@@ -118,4 +118,9 @@ impl Service for Lender {
     fn peer_gone(&self, peer: PeerId) {
         self.table.lock().peer_gone(peer);
     }
+}
+
+/// Tokio's clock, which tests can make virtual.
+fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
 }

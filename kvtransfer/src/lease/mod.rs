@@ -5,7 +5,7 @@ mod reader;
 mod record;
 mod table;
 mod ticket;
-mod wire;
+pub(crate) mod wire;
 
 pub(crate) use lender::Lender;
 pub use reader::{Fetch, TransferError};

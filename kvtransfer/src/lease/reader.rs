@@ -15,7 +15,6 @@ use super::{
 };
 use crate::{
     Blocks, Link, NodeConfig, TransportError, Verify,
-    link::CALL_TIMEOUT,
     transport::{self, Connection},
 };
 
@@ -140,13 +139,14 @@ impl<'a> Reader<'a> {
 
         let renewal = Duration::from_millis(grant.ttl_ms / 3).max(Duration::from_millis(1));
         let (checksum, count) = (grant.checksum, self.fetch.blocks.len());
+        let link = self.link;
         let blocks = tokio::select! {
             blocks = self.read(&connection, grant, destination, &mut clock) => blocks?,
-            error = keep_renewed(&*connection, ticket, claimant, renewal) => return Err(error),
+            error = keep_renewed(link, &*connection, ticket, claimant, renewal) => return Err(error),
         };
 
         // The commit goes first, so that the lender's blocks are free while the checksum runs.
-        ask(&*connection, ticket, Action::Commit { claimant }).await?;
+        ask(self.link, &*connection, ticket, Action::Commit { claimant }).await?;
         self.committed = true;
         if self.config.verify == Verify::Checksum
             && checksum != Some(wire::combine(&blocks.checksums(count).await))
@@ -160,7 +160,8 @@ impl<'a> Reader<'a> {
     async fn claim(&mut self, connection: &dyn Connection) -> Result<Grant, TransferError> {
         let Fetch { ticket, digest, ref blocks, .. } = self.fetch;
         let claim = Action::Claim { claimant: self.claimant, digest, blocks: blocks.clone() };
-        let grant = ask(connection, ticket, claim).await?.ok_or(TransportError::Malformed)?;
+        let grant =
+            ask(self.link, connection, ticket, claim).await?.ok_or(TransportError::Malformed)?;
         if Some(grant.extents.len()) != grant.block_size.checked_mul(blocks.len())
             || !grant.extents.fits(grant.key.len)
         {
@@ -214,11 +215,12 @@ pub(crate) async fn release(
     claimant: Option<Token>,
 ) -> Result<(), TransferError> {
     let connection = link.connection(&ticket.address).await?;
-    ask(&*connection, ticket, Action::Release { claimant }).await.map(drop)
+    ask(link, &*connection, ticket, Action::Release { claimant }).await.map(drop)
 }
 
 /// Ends only when the lease is lost.
 async fn keep_renewed(
+    link: &Link,
     connection: &dyn Connection,
     ticket: &Ticket,
     claimant: Token,
@@ -226,13 +228,14 @@ async fn keep_renewed(
 ) -> TransferError {
     loop {
         sleep(interval).await;
-        if let Err(error) = ask(connection, ticket, Action::Renew { claimant }).await {
+        if let Err(error) = ask(link, connection, ticket, Action::Renew { claimant }).await {
             return error;
         }
     }
 }
 
 async fn ask(
+    link: &Link,
     connection: &dyn Connection,
     ticket: &Ticket,
     action: Action,
@@ -240,7 +243,7 @@ async fn ask(
     let request =
         wire::encode(&Request { incarnation: ticket.incarnation, lease: ticket.lease, action });
     for _ in 0..CALL_ATTEMPTS {
-        if let Ok(reply) = timeout(CALL_TIMEOUT, connection.call(request.clone())).await {
+        if let Ok(reply) = timeout(link.call_timeout(), connection.call(request.clone())).await {
             return Ok(wire::decode::<Answer>(&reply?).ok_or(TransportError::Malformed)??);
         }
     }

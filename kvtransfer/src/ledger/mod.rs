@@ -6,52 +6,23 @@ mod socket;
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
-    io,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
     time::Instant,
 };
-
-use parking_lot::Mutex;
 
 use self::region::{Counts, Registered};
 pub(crate) use self::region::{Holder, Region, RegionKey};
 pub use self::snapshot::{
     Change, Holders, JournalEntry, PeerEntry, PeerResource, RegionEntry, Snapshot,
 };
+use super::sync::{AtomicU64, Mutex};
 use crate::{
+    KernelView, RegisterError, kernel,
     memory::Memory,
-    transport::{Transport, TransportError, TransportKind},
+    transport::{Registrar, TransportKind},
 };
 
 const JOURNAL_MAX: usize = 256;
-
-/// Why memory was not registered. Nothing stays half registered.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum RegisterError {
-    /// The ledger's budget does not cover it.
-    #[error("{asked} more bytes would pass the budget of {budget}, of which {in_use} are in use")]
-    OverBudget {
-        /// The size of the new region.
-        asked: u64,
-        /// Live and quarantined bytes.
-        in_use: u64,
-        /// The limit.
-        budget: u64,
-    },
-    /// The pool has no blocks, empty blocks, or too many.
-    #[error("a pool needs 1 to 2^29 blocks, of at least one byte")]
-    Shape,
-    /// The kernel refused the mapping.
-    #[error("cannot map {0} bytes: {1}")]
-    Map(usize, io::Error),
-    /// The transport refused the memory.
-    #[error(transparent)]
-    Transport(#[from] TransportError),
-}
 
 /// Counts the regions, endpoints and imported keys of a process. Clones share one account.
 #[derive(Clone)]
@@ -71,7 +42,7 @@ struct Books {
     /// Apart from `regions`, whose lines outlive a region that is quarantined.
     by_secret: HashMap<u128, Weak<Registered>>,
     peers: BTreeMap<u64, PeerLine>,
-    /// Live, quarantined, and being registered.
+    /// Of the budget: pools that are live, quarantined, or being registered.
     committed_bytes: u64,
     registered_total: u64,
     deregistered_total: u64,
@@ -82,6 +53,9 @@ struct RegionLine {
     owner: String,
     address: usize,
     len: u64,
+    /// What it takes of the budget.
+    charge: u64,
+    pinned: u64,
     transport: TransportKind,
     since: Instant,
     counts: Arc<Counts>,
@@ -113,7 +87,7 @@ impl Books {
 }
 
 impl Ledger {
-    /// An empty ledger that lets at most `budget_bytes` be registered.
+    /// An empty ledger that lets pools of at most `budget_bytes` be registered.
     pub fn new(budget_bytes: u64) -> Self {
         Self(Arc::new(Shared {
             budget: budget_bytes,
@@ -123,21 +97,43 @@ impl Ledger {
         }))
     }
 
-    /// Maps `len` bytes and registers them with `transport`.
+    /// Maps `len` bytes for a pool, and registers them with `transport`.
     pub(crate) fn register(
         &self,
-        transport: &dyn Transport,
+        transport: &dyn Registrar,
         len: usize,
         owner: &str,
     ) -> Result<Region, RegisterError> {
-        let asked = len as u64;
-        self.commit_budget(asked)?;
+        let charge = len as u64;
+        self.commit_budget(charge)?;
+        self.enter(transport, len, charge, owner)
+            .inspect_err(|_| self.0.books.lock().committed_bytes -= charge)
+    }
+
+    /// The same for a connection. The limit on connections bounds these, in place of the budget.
+    pub(crate) fn register_for_peer(
+        &self,
+        transport: &dyn Registrar,
+        len: usize,
+        owner: &str,
+    ) -> Result<Region, RegisterError> {
+        self.enter(transport, len, 0, owner)
+    }
+
+    fn enter(
+        &self,
+        transport: &dyn Registrar,
+        len: usize,
+        charge: u64,
+        owner: &str,
+    ) -> Result<Region, RegisterError> {
+        let memory = Arc::new(Memory::new(len).map_err(|error| RegisterError::Map(len, error))?);
         // Pinning can take seconds, so the books stay open meanwhile.
-        let (memory, registration) = Memory::new(len)
-            .map_err(|error| RegisterError::Map(len, error))
-            .map(Arc::new)
-            .and_then(|memory| Ok((Arc::clone(&memory), transport.register(memory)?)))
-            .inspect_err(|_| self.0.books.lock().committed_bytes -= asked)?;
+        let registration = transport.register(Arc::clone(&memory)).map_err(|error| {
+            let kernel = KernelView::of_process(std::process::id());
+            kernel.memlock_refusal(len, transport.devices_max()).unwrap_or(error.into())
+        })?;
+        let (asked, pinned) = (len as u64, kernel::whole_pages(len) * registration.devices());
 
         let mut books = self.0.books.lock();
         let id = books.new_id();
@@ -146,6 +142,8 @@ impl Ledger {
             owner: owner.to_owned(),
             address: registered.memory.address(),
             len: asked,
+            charge,
+            pinned,
             transport: transport.kind(),
             since: Instant::now(),
             counts: Arc::clone(&registered.counts),
@@ -176,7 +174,7 @@ impl Ledger {
         if !deregistered {
             books.regions.entry(id).and_modify(|line| line.quarantined = true);
         } else if let Some(line) = books.regions.remove(&id) {
-            books.committed_bytes -= line.len;
+            books.committed_bytes -= line.charge;
             books.deregistered_total += line.len;
         }
     }

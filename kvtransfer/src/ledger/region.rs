@@ -1,14 +1,11 @@
 //! A counted hold on registered memory.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::Ledger;
+use super::{AtomicU64, Ledger};
 use crate::{memory::Memory, transport::Registration};
 
 /// Why a region is held.
@@ -37,6 +34,13 @@ pub(crate) struct RegionKey {
     pub(crate) len: usize,
     /// The transport's own key, for reads that bypass the owner.
     pub(crate) packed: Bytes,
+}
+
+impl RegionKey {
+    /// Where an offset of the region lies in its owner's address space.
+    pub(crate) fn at(&self, offset: usize) -> u64 {
+        self.address.wrapping_add(offset as u64)
+    }
 }
 
 pub(super) struct Registered {
@@ -92,6 +96,11 @@ impl Region {
     /// Another hold on the same memory.
     pub(crate) fn hold(&self, holder: Holder) -> Self {
         Self::new(Arc::clone(&self.registered), holder)
+    }
+
+    /// For faults: the memory stays registered for good, with no holder.
+    pub(crate) fn leak(self) {
+        std::mem::forget(Arc::clone(&self.registered));
     }
 
     pub(crate) fn memory(&self) -> &Memory {

@@ -32,7 +32,7 @@ pub struct Snapshot {
     pub registered_bytes_total: u64,
     /// All that was ever deregistered.
     pub deregistered_bytes_total: u64,
-    /// The most that may be live or quarantined.
+    /// The most that pools may take, live or quarantined.
     pub budget_bytes: u64,
     /// Leases that are offered or claimed.
     pub leases_open: u64,
@@ -60,6 +60,9 @@ pub struct RegionEntry {
     pub address: u64,
     /// Its size in bytes.
     pub length: u64,
+    /// What the kernel should charge for it: whole pages, once for each RDMA device.
+    #[serde(default)]
+    pub pinned_bytes: u64,
     /// The kind of memory: `host`.
     pub memory: String,
     /// What it is registered with.
@@ -76,7 +79,7 @@ pub struct RegionEntry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Holders {
-    /// Its block pool.
+    /// Its block pool, or the connection whose messages it holds.
     pub pool: u64,
     /// Open leases.
     pub lease: u64,
@@ -186,12 +189,18 @@ impl Snapshot {
             owner: line.owner.clone(),
             address: line.address as u64,
             length: line.len,
+            pinned_bytes: line.pinned,
             memory: "host".into(),
             transport: line.transport,
             age_seconds: line.since.elapsed().as_secs_f64(),
             holders,
             quarantined: line.quarantined,
         });
+    }
+
+    /// What the kernel should have pinned for these regions.
+    pub fn expected_pinned_bytes(&self) -> u64 {
+        self.regions.iter().fold(0, |sum, region| sum.saturating_add(region.pinned_bytes))
     }
 
     /// Adds another process's figures and entries, except its journal.

@@ -9,24 +9,6 @@ use tokio::sync::oneshot;
 use super::*;
 use crate::extents::Extents;
 
-macro_rules! for_each_transport {
-    ($($case:ident),* $(,)?) => {
-        mod quic {
-            $(#[tokio::test(flavor = "multi_thread")]
-            async fn $case() {
-                super::$case(crate::TransportKind::Quic).await;
-            })*
-        }
-        mod ucx {
-            $(#[tokio::test(flavor = "multi_thread")]
-            #[ignore = "needs UCX"]
-            async fn $case() {
-                super::$case(crate::TransportKind::Ucx).await;
-            })*
-        }
-    };
-}
-
 for_each_transport!(
     scattered_blocks_arrive_in_order,
     a_range_reads_only_its_blocks,
@@ -134,7 +116,7 @@ async fn a_claim_is_renewed_while_it_waits_for_room(kind: TransportKind) {
 
 async fn a_third_party_can_release(kind: TransportKind) {
     let (lender, reader) = (Side::new(kind), Side::new(kind));
-    let config = LinkConfig { transport: Some(kind), insecure: false };
+    let config = link_config(kind);
     let gateway = Link::dial_only(&config, &Ledger::new(0)).unwrap();
     let ticket = lender.lend(2, 1).await;
     let room = async {
@@ -211,10 +193,9 @@ async fn a_region_goes_with_its_last_holder(kind: TransportKind) {
     assert_eq!((lent.registered_bytes, lent.regions[0].holders.lease), (8 << 20, 1));
 
     assert_holds(&reader.fetch(&ticket, 1).await.unwrap(), 1, 0);
-    let lender = Side { ledger, ..reader };
-    lender.until("no region", |it| it.regions.is_empty()).await;
-    let after = lender.ledger.snapshot();
-    assert_eq!((after.registered_bytes_total, after.deregistered_bytes_total), (8 << 20, 8 << 20));
+    until(&ledger, "the pool gone", |it| it.regions.iter().all(|it| it.owner != "test")).await;
+    let after = ledger.snapshot();
+    assert_eq!(after.deregistered_bytes_total, 8 << 20);
     assert_eq!(after.journal.last().unwrap().change, Change::Deregistered);
 }
 
@@ -238,7 +219,7 @@ impl Service for Swapper {
 }
 
 async fn calls_are_answered_in_any_order(kind: TransportKind) {
-    let (config, ledger) = (LinkConfig { transport: Some(kind), insecure: false }, Ledger::new(0));
+    let (config, ledger) = (link_config(kind), Ledger::new(0));
     let at = "127.0.0.1:0".parse().unwrap();
     let (_server, address) =
         Link::listen(&config, at, Arc::new(Swapper::default()), &ledger).unwrap();
@@ -255,17 +236,19 @@ async fn calls_are_answered_in_any_order(kind: TransportKind) {
 async fn garbage_is_refused(kind: TransportKind) {
     let (lender, reader) = (Side::new(kind), Side::new(kind));
     let ticket = lender.lend(2, 1).await;
-    // Before any call has returned, every transport asks the owner to serve a read.
-    let connection = reader.node.link().connection(ticket.address()).await.unwrap();
+    // Before any call has returned, UCX too asks the owner to serve a read.
+    let connection = async || reader.node.link().connection(ticket.address()).await.unwrap();
     let key = lender.pool.region().key().clone();
-    let guessed = crate::ledger::RegionKey { secret: 1, ..key.clone() };
+    let guessed =
+        crate::ledger::RegionKey { secret: 1, packed: vec![0x7f; 4].into(), ..key.clone() };
     for (key, block) in [(guessed, 0), (key, POOL_BLOCKS as u32)] {
         let source = Extents::of_blocks(&[block], BLOCK);
-        let read = crate::transport::read(&connection, key, source, reader.filled(1, 9), 1).await;
+        let read =
+            crate::transport::read(&connection().await, key, source, reader.filled(1, 9), 1).await;
         assert!(matches!(read, Err(TransportError::Access)), "{read:?}");
     }
     for garbage in [&[][..], &[1], &[1, 0xff, 0xff, 0xff, 0xff, 0x0f], &[9; 200]] {
-        let reply = connection.call(Bytes::copy_from_slice(garbage)).await.unwrap();
+        let reply = connection().await.call(Bytes::copy_from_slice(garbage)).await.unwrap();
         assert_eq!(*reply, [1, 1, Refusal::Malformed as u8]);
     }
     assert_holds(&reader.fetch(&ticket, 1).await.unwrap(), 1, 0);

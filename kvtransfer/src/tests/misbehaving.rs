@@ -11,7 +11,7 @@ use crate::{
     extents::Extents,
     ledger::RegionKey,
     memory::Memory,
-    transport::{self, Cancel, Connection, Landing, Registration, Transport},
+    transport::{self, Cancel, Connection, Landing, Registrar, Registration},
 };
 
 type HeldRead = (RegionKey, Extents, Landing);
@@ -122,24 +122,13 @@ async fn a_cancelled_read_keeps_its_blocks_until_it_completes() {
 /// Refuses regions of one byte, and cannot deregister those of two.
 struct Stubborn(usize);
 
-impl Transport for Stubborn {
+impl Registrar for Stubborn {
     fn kind(&self) -> TransportKind {
         TransportKind::Ucx
     }
 
-    fn address(&self) -> Option<Address> {
-        None
-    }
-
     fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
         if memory.len() == 1 { Err(TransportError::Busy) } else { Ok(Box::new(Self(memory.len()))) }
-    }
-
-    fn connect<'a>(
-        &'a self,
-        _: &'a Address,
-    ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>> {
-        Box::pin(async { Err(TransportError::Busy) })
     }
 }
 

@@ -1,14 +1,56 @@
 //! One conformance suite for every transport, and the tests that need a transport that misbehaves.
 
 mod conformance;
+mod devices;
+mod faults;
+mod interleavings;
 mod misbehaving;
+mod simulation;
 
-use std::time::Duration;
+use std::{
+    net::SocketAddr,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
 
 use crate::*;
 
 const BLOCK: usize = 4096;
 const POOL_BLOCKS: usize = 2048;
+const PATIENCE: Duration = Duration::from_secs(25);
+
+macro_rules! for_each_transport {
+    ($($case:ident),* $(,)?) => {
+        mod quic {
+            $(#[tokio::test(flavor = "multi_thread")]
+            async fn $case() {
+                super::$case(crate::TransportKind::Quic).await;
+            })*
+        }
+        mod ucx {
+            $(#[tokio::test(flavor = "multi_thread")]
+            #[ignore = "needs UCX"]
+            async fn $case() {
+                super::$case(crate::TransportKind::Ucx).await;
+            })*
+        }
+        mod rdma_vm_verbs {
+            $(#[tokio::test(flavor = "multi_thread")]
+            #[ignore = "needs the RDMA VM"]
+            async fn $case() {
+                super::$case(crate::TransportKind::Verbs).await;
+            })*
+        }
+    };
+}
+use for_each_transport;
+
+/// On verbs, links take the VM's two devices in turn, so that packets cross its wire.
+fn link_config(transport: TransportKind) -> LinkConfig {
+    static LINKS: AtomicUsize = AtomicUsize::new(0);
+    let rdma_device = Some(format!("rxe{}", LINKS.fetch_add(1, Relaxed) % 2));
+    LinkConfig { transport: Some(transport), rdma_device, ..LinkConfig::default() }
+}
 
 /// A node with its own ledger and one pool.
 struct Side {
@@ -23,12 +65,26 @@ impl Side {
     }
 
     fn with(transport: TransportKind, change: impl FnOnce(&mut NodeConfig)) -> Self {
-        let mut config = NodeConfig::default();
-        config.link.transport = Some(transport);
+        let mut config = NodeConfig { link: link_config(transport), ..NodeConfig::default() };
         change(&mut config);
+        Self::start(config).unwrap()
+    }
+
+    fn start(config: NodeConfig) -> Result<Self, TransportError> {
         let ledger = Ledger::new(1 << 30);
-        let node = Node::start(config, &ledger).unwrap();
-        Self { pool: node.pool("test", BLOCK, POOL_BLOCKS).unwrap(), node, ledger }
+        let node = Node::start(config, &ledger)?;
+        Ok(Self { pool: node.pool("test", BLOCK, POOL_BLOCKS).unwrap(), node, ledger })
+    }
+
+    /// A side that listens where another has just stopped.
+    async fn once_free(transport: TransportKind, listen: SocketAddr) -> Self {
+        let config = NodeConfig { link: link_config(transport), listen, ..NodeConfig::default() };
+        eventually(async || Self::start(config.clone())).await
+    }
+
+    async fn until_it_can_fetch_from(&self, lender: &Self) {
+        let fetch = async || self.fetch(&lender.lend(2, 9).await, 9).await;
+        assert_holds(&eventually(fetch).await, 9, 0);
     }
 
     /// Blocks that are not neighbours, filled with a pattern that follows from `seed`.
@@ -54,13 +110,7 @@ impl Side {
     }
 
     async fn until(&self, what: &str, condition: impl Fn(Snapshot) -> bool) {
-        let wait = async {
-            while !condition(self.ledger.snapshot()) {
-                tokio::time::sleep(Duration::from_millis(2)).await;
-            }
-        };
-        let waited = tokio::time::timeout(Duration::from_secs(20), wait).await;
-        assert!(waited.is_ok(), "never saw {what}: {:?}", self.ledger.snapshot());
+        until(&self.ledger, what, condition).await;
     }
 
     async fn until_idle(&self) {
@@ -70,6 +120,26 @@ impl Side {
         })
         .await;
     }
+}
+
+async fn eventually<T, E: std::fmt::Debug>(attempt: impl AsyncFn() -> Result<T, E>) -> T {
+    let deadline = tokio::time::Instant::now() + PATIENCE;
+    loop {
+        match attempt().await {
+            Ok(outcome) => return outcome,
+            Err(error) => assert!(tokio::time::Instant::now() < deadline, "still {error:?}"),
+        }
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+async fn until(ledger: &Ledger, what: &str, condition: impl Fn(Snapshot) -> bool) {
+    let look = async || {
+        condition(ledger.snapshot())
+            .then_some(())
+            .ok_or_else(|| ("waiting for", what, ledger.snapshot()))
+    };
+    eventually(look).await;
 }
 
 fn digest(seed: u8) -> Digest {

@@ -13,6 +13,8 @@ use super::TransportError;
 pub enum TransportKind {
     /// InfiniBand, RoCE, shared memory or TCP, through `libucp`.
     Ucx,
+    /// InfiniBand or RoCE, through `libibverbs` alone.
+    Verbs,
     /// Encrypted, over UDP, with no library needed.
     Quic,
 }
@@ -27,6 +29,7 @@ impl TransportKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Ucx => "ucx",
+            Self::Verbs => "verbs",
             Self::Quic => "quic",
         }
     }
@@ -41,7 +44,7 @@ impl fmt::Display for TransportKind {
 /// The SHA-256 of a listener's certificate.
 pub(super) type Fingerprint = [u8; 32];
 
-/// Where a link listens: `ucx://IP:PORT`, or `quic://IP:PORT/FINGERPRINT`.
+/// Where a link listens: `ucx://IP:PORT`, `verbs://IP:PORT` or `quic://IP:PORT/FINGERPRINT`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Address {
@@ -64,6 +67,7 @@ impl Address {
     fn parse(text: &str) -> Option<Self> {
         let (transport, socket, fingerprint) = match text.split_once("://")? {
             ("ucx", socket) => (TransportKind::Ucx, socket, None),
+            ("verbs", socket) => (TransportKind::Verbs, socket, None),
             ("quic", rest) => {
                 let (socket, fingerprint) = rest.split_once('/')?;
                 (TransportKind::Quic, socket, Some(hex::FromHex::from_hex(fingerprint).ok()?))

@@ -19,6 +19,7 @@ use crate::{
 pub(crate) const CANCEL_GRACE: Duration = Duration::from_secs(2);
 
 type Outcome = Result<Blocks, TransportError>;
+type LastTouch = Box<dyn FnOnce(&mut Landing) + Send + Sync>;
 
 /// The destination of a read. A transport keeps it for as long as anything may write there.
 pub(crate) struct Landing {
@@ -26,6 +27,7 @@ pub(crate) struct Landing {
     extents: Extents,
     region: Region,
     done: oneshot::Sender<Outcome>,
+    last_touch: Option<LastTouch>,
 }
 
 impl Landing {
@@ -57,8 +59,24 @@ impl Landing {
         Ok(())
     }
 
+    /// The destination's bytes from `position` in the stream on, block by block.
+    pub(crate) fn parts_from(&mut self, position: usize) -> impl Iterator<Item = &mut [u8]> {
+        let size = self.blocks.block_size();
+        let blocks = self.blocks.each_mut().take(self.extents.len() / size).skip(position / size);
+        let mut offset = position % size;
+        blocks.map(move |block| &mut block[std::mem::take(&mut offset)..])
+    }
+
+    /// For faults: `touch` runs when the transport has finished, before anyone else hears of it.
+    pub(crate) fn on_finish(&mut self, touch: impl FnOnce(&mut Self) + Send + Sync + 'static) {
+        self.last_touch = Some(Box::new(touch));
+    }
+
     /// Declares that nothing will write here any more.
-    pub(crate) fn finish(self, outcome: Result<(), TransportError>) {
+    pub(crate) fn finish(mut self, outcome: Result<(), TransportError>) {
+        if let Some(touch) = self.last_touch.take() {
+            touch(&mut self);
+        }
         let Self { blocks, region, done, .. } = self;
         drop(region);
         // With nobody waiting, the blocks return to their pool.
@@ -77,7 +95,8 @@ pub(crate) async fn read(
     let (sender, done) = oneshot::channel();
     let (held, pool) = (blocks.len() as u64, blocks.pool().clone());
     let (extents, region) = (blocks.extents(0..count), blocks.region().hold(Holder::Operation));
-    let cancel = connection.read(key, source, Landing { blocks, extents, region, done: sender });
+    let landing = Landing { blocks, extents, region, done: sender, last_touch: None };
+    let cancel = connection.read(key, source, landing);
     let connection = Arc::clone(connection);
     let mut guard =
         Guard(Some(InFlight { done, cancel, connection, pool, held }), Handle::current());

@@ -1,9 +1,12 @@
 //! What a transport does: calls, and scatter reads.
 
 mod address;
+mod calls;
 mod landing;
+mod pulse;
 mod quic;
 mod ucx;
+mod verbs;
 
 use std::{any::Any, net::SocketAddr, sync::Arc};
 
@@ -74,8 +77,16 @@ pub enum TransportError {
 }
 
 impl TransportError {
-    fn connection(cause: impl std::fmt::Display) -> Self {
+    pub(crate) fn connection(cause: impl std::fmt::Display) -> Self {
         Self::Connection(cause.to_string())
+    }
+
+    fn closed() -> Self {
+        Self::connection("the connection is closed")
+    }
+
+    pub(crate) fn registration(cause: impl std::fmt::Display) -> Self {
+        Self::Registration(cause.to_string())
     }
 }
 
@@ -113,6 +124,7 @@ pub(crate) struct Setup {
     /// If not, remote memory access stays off.
     pub(crate) moves_blocks: bool,
     pub(crate) loopback_only: bool,
+    pub(crate) rdma_device: Option<String>,
     pub(crate) ledger: Ledger,
 }
 
@@ -124,18 +136,26 @@ pub(crate) fn start(
     Ok(match kind {
         TransportKind::Quic => Box::new(quic::Quic::start(setup).map_err(unavailable)?),
         TransportKind::Ucx => Box::new(ucx::Ucx::start(setup).map_err(unavailable)?),
+        TransportKind::Verbs => Box::new(verbs::Verbs::start(setup).map_err(unavailable)?),
     })
 }
 
-/// One way to move bytes. Dropping it closes its connections.
-pub(crate) trait Transport: Send + Sync {
+/// The part of a transport that is for the ledger alone to call.
+pub(crate) trait Registrar: Send + Sync {
     fn kind(&self) -> TransportKind;
 
+    /// For how many devices it may pin a region.
+    fn devices_max(&self) -> u64 {
+        0
+    }
+
+    fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError>;
+}
+
+/// One way to move bytes. Dropping it closes its connections.
+pub(crate) trait Transport: Registrar {
     /// Where it listens, if it does.
     fn address(&self) -> Option<Address>;
-
-    /// For the ledger alone to call.
-    fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError>;
 
     fn connect<'a>(
         &'a self,
@@ -146,6 +166,11 @@ pub(crate) trait Transport: Send + Sync {
 /// A transport's hold on registered memory.
 pub(crate) trait Registration: Any + Send + Sync {
     fn packed_key(&self) -> Bytes;
+
+    /// For how many devices the memory is pinned.
+    fn devices(&self) -> u64 {
+        0
+    }
 
     /// Called once, when no operation is left.
     fn deregister(&mut self) -> Result<(), TransportError>;
@@ -187,5 +212,16 @@ impl ServedRead {
         let Self { secret, source } = postcard::from_bytes(request).ok()?;
         let region = ledger.find(secret)?;
         source.fits(region.memory().len()).then_some((region, source))
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+pub(crate) fn decode_every_way(bytes: &[u8], ledger: &Ledger) {
+    assert!(ServedRead::admit(bytes, ledger).is_none());
+    let _ = (ucx::frame::Frame::decode(bytes), kvgate_rdma::Hello::from_bytes(bytes));
+    let mut inbox = verbs::frame::Inbox::default();
+    for part in bytes.chunks(7) {
+        inbox.push(part);
+        while let Ok(Some(_)) = inbox.next_frame() {}
     }
 }

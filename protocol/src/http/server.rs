@@ -22,6 +22,7 @@ use hyper::{
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
+    runtime::Handle,
     time::{sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -44,6 +45,7 @@ pub struct Listener {
     address: SocketAddr,
     client_timeout: Duration,
     open: Arc<AtomicUsize>,
+    runtimes: Vec<Handle>,
 }
 
 impl Listener {
@@ -61,6 +63,7 @@ impl Listener {
             socket,
             client_timeout: CLIENT_TIMEOUT,
             open: Arc::default(),
+            runtimes: Vec::new(),
         })
     }
 
@@ -68,6 +71,12 @@ impl Listener {
     #[must_use]
     pub fn with_client_timeout(self, client_timeout: Duration) -> Self {
         Self { client_timeout, ..self }
+    }
+
+    /// Gives each connection to the least busy of these, in place of the runtime that accepts.
+    #[must_use]
+    pub fn spread_over(self, runtimes: Vec<Handle>) -> Self {
+        Self { runtimes, ..self }
     }
 
     /// The address, with the port in use.
@@ -99,7 +108,13 @@ impl Listener {
                         stop: stop.child_token(),
                         _open: Counted::new(&self.open),
                     };
-                    connections.spawn(connection(stream, visit, handler.clone()));
+                    let handler = handler.clone();
+                    match self.runtimes.iter().min_by_key(|it| it.metrics().num_alive_tasks()) {
+                        Some(there) => {
+                            connections.spawn_on(moved(stream.into_std(), visit, handler), there)
+                        }
+                        None => connections.spawn(connection(stream, visit, handler)),
+                    };
                 }
                 Ok(_over_the_limit) => {}
                 Err(error) => {
@@ -149,6 +164,13 @@ struct Visit {
     patience: Duration,
     stop: CancellationToken,
     _open: Counted,
+}
+
+async fn moved(stream: io::Result<std::net::TcpStream>, visit: Visit, handler: Handler) {
+    match stream.and_then(TcpStream::from_std) {
+        Ok(stream) => connection(stream, visit, handler).await,
+        Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+    }
 }
 
 async fn connection(stream: TcpStream, visit: Visit, handler: Handler) {

@@ -14,15 +14,16 @@ use rustls::{
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
 };
 
-use crate::transport::address::Fingerprint;
+use crate::transport::{
+    address::Fingerprint,
+    pulse::{BEAT, SILENT_BEATS_MAX},
+};
 
 pub(super) const SERVER_NAME: &str = "kvtransfer";
 /// Carries the version of the stream format.
 const PROTOCOL: &[u8] = b"kvtransfer/1";
 
-/// A silent peer is given up after this long.
-const IDLE_TIMEOUT_MS: u32 = 10_000;
-const KEEP_ALIVE: Duration = Duration::from_secs(2);
+const IDLE_TIMEOUT_MS: u32 = BEAT.as_millis() as u32 * SILENT_BEATS_MAX;
 /// Probed for, where the path has jumbo frames. quinn sends ten packets in one datagram of 64 KiB.
 const PACKET_BYTES_MAX: u16 = 6400;
 const STREAMS_MAX: u32 = 4096;
@@ -48,7 +49,7 @@ fn transport(incoming_streams: u32) -> Arc<TransportConfig> {
     let mut config = TransportConfig::default();
     config
         .max_idle_timeout(Some(VarInt::from_u32(IDLE_TIMEOUT_MS).into()))
-        .keep_alive_interval(Some(KEEP_ALIVE))
+        .keep_alive_interval(Some(BEAT))
         .initial_rtt(Duration::from_millis(10))
         .mtu_discovery_config(Some(discovery))
         .max_concurrent_bidi_streams(incoming_streams.into())

@@ -15,7 +15,9 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use quinn::{Endpoint, VarInt};
 
-use super::{Address, Connection, Registration, Setup, Transport, TransportError, TransportKind};
+use super::{
+    Address, Connection, Registrar, Registration, Setup, Transport, TransportError, TransportKind,
+};
 use crate::{Ledger, memory::Memory};
 
 /// The first byte of a stream.
@@ -66,17 +68,19 @@ impl Quic {
     }
 }
 
-impl Transport for Quic {
+impl Registrar for Quic {
     fn kind(&self) -> TransportKind {
         TransportKind::Quic
     }
 
-    fn address(&self) -> Option<Address> {
-        self.listener.as_ref().map(|(_, address)| address.clone())
-    }
-
     fn register(&self, _: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
         Ok(Box::new(Unpinned))
+    }
+}
+
+impl Transport for Quic {
+    fn address(&self) -> Option<Address> {
+        self.listener.as_ref().map(|(_, address)| address.clone())
     }
 
     fn connect<'a>(

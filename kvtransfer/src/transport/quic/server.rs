@@ -1,6 +1,6 @@
 //! The side of a QUIC connection that answers.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use quinn::{Endpoint, Incoming, RecvStream, SendStream};
@@ -9,11 +9,11 @@ use tokio::{sync::oneshot, task::JoinSet, time::timeout};
 use super::{CALL, READ, REFUSED, client::CALL_PRIORITY};
 use crate::{
     Ledger, PeerId, PeerResource, Reply, Service, TransportKind,
-    link::CALL_TIMEOUT,
     transport::{MESSAGE_BYTES_MAX, ServedRead},
 };
 
 const CONNECTIONS_MAX: usize = 4096;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Small enough to be still in the CPU's cache when it is encrypted.
 const CHUNK_BYTES: usize = 128 << 10;
 
@@ -55,7 +55,7 @@ async fn answer(
     service: &dyn Service,
     ledger: &Ledger,
 ) -> Option<()> {
-    let request = timeout(CALL_TIMEOUT, receive.read_to_end(1 + MESSAGE_BYTES_MAX)).await;
+    let request = timeout(REQUEST_TIMEOUT, receive.read_to_end(1 + MESSAGE_BYTES_MAX)).await;
     let request = Bytes::from(request.ok()?.ok()?);
     match *request.first()? {
         CALL => {

@@ -12,21 +12,23 @@ use bytes::Bytes;
 use kvgate_ucx::{Context, EndpointId, Event, Message, Payload, RemoteKey, Worker};
 
 use super::{
-    Client, Status,
+    Dialled, Status,
     frame::Frame,
-    mailbox::{Command, Done, Mailbox},
-    new_id,
+    mailbox::{Command, Mailbox},
     reads::{Order, Reads},
     serving::Serving,
-    stopped,
+    unpack,
 };
 use crate::{
     Ledger, PeerId, PeerResource, Reply, Service, TransportError, TransportKind,
     ledger::{PeerGuard, RegionKey},
-    transport::{MESSAGE_BYTES_MAX, Setup},
+    transport::{
+        MESSAGE_BYTES_MAX, Setup,
+        calls::{Calls, Done},
+        pulse::{BEAT, Pulse},
+    },
 };
 
-const CALLS_PER_PEER_MAX: usize = 8192;
 /// A peer has a key for each of its pools.
 const KEYS_PER_PEER_MAX: usize = 256;
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -35,7 +37,8 @@ struct Peer {
     name: String,
     listed: PeerGuard,
     status: Arc<Status>,
-    calls: HashMap<u64, Done<Bytes>>,
+    calls: Calls,
+    pulse: Pulse,
     keys: HashMap<u128, (Rc<RemoteKey>, PeerGuard)>,
 }
 
@@ -65,8 +68,13 @@ impl Driver {
 
     pub(super) fn run(mut self) {
         let mut commands = VecDeque::new();
-        let mut running = true;
+        let (mut running, mut next_beat) = (true, Instant::now() + BEAT);
         while running {
+            let now = Instant::now();
+            if now >= next_beat {
+                self.beat();
+                next_beat = now + BEAT;
+            }
             self.mailbox.take(&mut commands);
             for command in commands.drain(..) {
                 running &= self.obey(command);
@@ -75,7 +83,7 @@ impl Driver {
                 continue;
             }
             match self.worker.arm() {
-                Ok(Some(events)) => self.mailbox.sleep(events),
+                Ok(Some(events)) => self.mailbox.sleep(events, next_beat - now),
                 Ok(None) => {}
                 Err(error) => {
                     tracing::error!(%error, "the UCX transport has stopped");
@@ -86,10 +94,21 @@ impl Driver {
         self.stop();
     }
 
+    /// UCX's own checks pass for a peer whose process is stopped or hung.
+    fn beat(&mut self) {
+        let pulses = self.peers.iter_mut().map(|(&endpoint, peer)| (endpoint, peer.pulse.beat()));
+        for (endpoint, pulse) in pulses.collect::<Vec<_>>() {
+            match pulse {
+                Ok(()) => self.send(endpoint, Frame::Ping, Bytes::new()),
+                Err(silent) => self.close(endpoint, &silent),
+            }
+        }
+    }
+
     fn stop(&mut self) {
         self.mailbox.close();
         for endpoint in self.peers.keys().copied().collect::<Vec<_>>() {
-            self.close(endpoint, &stopped());
+            self.close(endpoint, &TransportError::closed());
         }
         let deadline = Instant::now() + STOP_TIMEOUT;
         while !(self.reads.is_empty() && self.serving.is_empty()) && Instant::now() < deadline {
@@ -105,7 +124,7 @@ impl Driver {
             Command::Read(order) => self.read(order),
             Command::Reply { to, call, reply } => self.send(to, Frame::Reply(call), reply),
             Command::Cancel(read) => self.reads.cancel(&mut self.worker, read),
-            Command::Close(endpoint) => self.close(endpoint, &stopped()),
+            Command::Close(endpoint) => self.close(endpoint, &TransportError::closed()),
             Command::Stop => return false,
         }
         true
@@ -153,7 +172,9 @@ impl Driver {
 
     fn on_message(&mut self, from: EndpointId, frame: Option<Frame>, payload: Bytes) {
         let Some(peer) = self.peers.get_mut(&from) else { return };
+        peer.pulse.heard();
         match (frame, &self.service) {
+            (Some(Frame::Ping), _) => {}
             (Some(Frame::Call(call)), Some(service)) => {
                 let mailbox = Arc::clone(&self.mailbox);
                 let reply = move |reply| mailbox.post(Command::Reply { to: from, call, reply });
@@ -163,11 +184,12 @@ impl Driver {
                 if peer.status.lane.get().is_none()
                     && let Ok(lane) = self.worker.lane(from)
                 {
+                    if lane.name == "tcp" && crate::kernel::rdma_devices() > 0 {
+                        tracing::warn!(peer = peer.name, "UCX uses TCP, though this host has RDMA");
+                    }
                     let _ = peer.status.lane.set(lane);
                 }
-                if let Some(done) = peer.calls.remove(&call) {
-                    let _ = done.send(Ok(payload));
-                }
+                peer.calls.answer(call, Ok(payload));
             }
             (Some(Frame::Read(read)), _) => {
                 self.serving.start(&mut self.worker, &self.ledger, (from, read), &payload);
@@ -178,32 +200,27 @@ impl Driver {
         }
     }
 
-    fn connect(&mut self, to: SocketAddr) -> Result<Client, TransportError> {
+    fn connect(&mut self, to: SocketAddr) -> Result<Dialled, TransportError> {
         let endpoint = self.worker.connect(to).map_err(TransportError::connection)?;
         let status = self.add_peer(endpoint, to.to_string());
-        Ok(Client { endpoint, status, mailbox: Arc::clone(&self.mailbox) })
+        Ok(Dialled { id: endpoint, status, mailbox: Arc::clone(&self.mailbox) })
     }
 
     fn add_peer(&mut self, endpoint: EndpointId, name: String) -> Arc<Status> {
         let listed =
             self.ledger.list_peer(PeerResource::Endpoint, TransportKind::Ucx, name.clone());
-        let (status, calls, keys) = Default::default();
-        self.peers
-            .insert(endpoint, Peer { name, listed, status: Arc::clone(&status), calls, keys });
+        let (status, calls, pulse, keys) = Default::default();
+        self.peers.insert(
+            endpoint,
+            Peer { name, listed, status: Arc::clone(&status), calls, pulse, keys },
+        );
         status
     }
 
     fn call(&mut self, to: EndpointId, request: Bytes, done: Done<Bytes>) {
-        let Some(peer) = self.peers.get_mut(&to) else { return };
-        if peer.calls.len() >= CALLS_PER_PEER_MAX {
-            peer.calls.retain(|_, done| !done.is_closed());
+        if let Some(call) = self.peers.get_mut(&to).and_then(|peer| peer.calls.open(done)) {
+            self.send(to, Frame::Call(call), request);
         }
-        if peer.calls.len() >= CALLS_PER_PEER_MAX {
-            return drop(done.send(Err(TransportError::Busy)));
-        }
-        let call = new_id();
-        peer.calls.insert(call, done);
-        self.send(to, Frame::Call(call), request);
     }
 
     fn send(&mut self, to: EndpointId, frame: Frame, payload: Bytes) {
@@ -227,7 +244,7 @@ impl Driver {
         from: EndpointId,
         key: &RegionKey,
     ) -> Result<Option<Rc<RemoteKey>>, TransportError> {
-        let peer = self.peers.get_mut(&from).ok_or_else(stopped)?;
+        let peer = self.peers.get_mut(&from).ok_or_else(TransportError::closed)?;
         if !peer.status.lane.get().is_some_and(|lane| lane.has_rma) {
             return Ok(None);
         }
@@ -237,8 +254,8 @@ impl Driver {
         if peer.keys.len() >= KEYS_PER_PEER_MAX {
             peer.keys.clear();
         }
-        let imported =
-            self.worker.import_key(from, &key.packed).map_err(TransportError::connection)?;
+        let (packed, _) = unpack(key).ok_or(TransportError::Access)?;
+        let imported = self.worker.import_key(from, packed).map_err(TransportError::connection)?;
         let listed =
             self.ledger.list_peer(PeerResource::RemoteKey, TransportKind::Ucx, peer.name.clone());
         peer.keys.insert(key.secret, (Rc::clone(&imported), listed));
@@ -253,9 +270,7 @@ impl Driver {
         drop(keys);
         self.worker.close(endpoint);
         self.reads.on_closed(endpoint, why);
-        for done in calls.into_values() {
-            let _ = done.send(Err(why.clone()));
-        }
+        calls.fail(why);
         if let Some(service) = &self.service {
             service.peer_gone(PeerId(listed.id()));
         }

@@ -6,7 +6,7 @@ const VERSION: u8 = 1;
 
 /// Each names the call or the read that it belongs to, by the id that its starter gave.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Frame {
+pub(crate) enum Frame {
     Call(u64),
     Reply(u64),
     /// The payload is a `ServedRead`.
@@ -15,6 +15,7 @@ pub(super) enum Frame {
     Data(u64, usize),
     Cancel(u64),
     Refused(u64),
+    Ping,
 }
 
 impl Frame {
@@ -23,7 +24,7 @@ impl Frame {
         postcard::to_extend(&self, vec![VERSION]).unwrap_or_default()
     }
 
-    pub(super) fn decode(header: &[u8]) -> Option<Self> {
+    pub(crate) fn decode(header: &[u8]) -> Option<Self> {
         postcard::from_bytes(header.strip_prefix(&[VERSION])?).ok()
     }
 }

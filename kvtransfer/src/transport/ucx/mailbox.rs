@@ -5,25 +5,23 @@ use std::{
     io,
     net::SocketAddr,
     os::fd::{BorrowedFd, OwnedFd},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use kvgate_ucx::EndpointId;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use tokio::sync::oneshot;
 
-use super::{Client, reads::Order};
-use crate::TransportError;
+use super::{Dialled, reads::Order};
+use crate::{TransportError, transport::calls::Done};
 
 /// New work past this is refused. Commands that end work are always taken: each admitted call,
 /// read or connection gives rise to one at most.
 const WAITING_MAX: usize = 16_384;
 
-pub(super) type Done<T> = oneshot::Sender<Result<T, TransportError>>;
-
 pub(super) enum Command {
-    Connect { to: SocketAddr, done: Done<Client> },
+    Connect { to: SocketAddr, done: Done<Dialled> },
     Call { to: EndpointId, request: Bytes, done: Done<Bytes> },
     Read(Box<Order>),
     Reply { to: EndpointId, call: u64, reply: Bytes },
@@ -68,7 +66,7 @@ impl Mailbox {
     pub(super) fn post(&self, command: Command) {
         let mut state = self.state.lock();
         if state.closed || (command.starts_work() && state.commands.len() >= WAITING_MAX) {
-            let error = if state.closed { super::stopped() } else { TransportError::Busy };
+            let error = if state.closed { TransportError::closed() } else { TransportError::Busy };
             drop(state);
             return command.refuse(error);
         }
@@ -85,8 +83,8 @@ impl Mailbox {
         std::mem::swap(&mut self.state.lock().commands, empty);
     }
 
-    /// Returns when there is a command, or `worker` is readable.
-    pub(super) fn sleep(&self, worker: BorrowedFd<'_>) {
+    /// Returns when there is a command, `worker` is readable, or `time` is up.
+    pub(super) fn sleep(&self, worker: BorrowedFd<'_>, time: Duration) {
         {
             let mut state = self.state.lock();
             if !state.commands.is_empty() {
@@ -97,7 +95,7 @@ impl Mailbox {
         let mut watched =
             [PollFd::new(&self.bell, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
         // A signal only ends the sleep early.
-        let _ = poll(&mut watched, None);
+        let _ = poll(&mut watched, time.try_into().ok().as_ref());
         if !watched[0].revents().is_empty() {
             let _ = rustix::io::read(&self.bell, &mut [0; 8]);
         }
@@ -111,6 +109,6 @@ impl Mailbox {
             state.closed = true;
             std::mem::take(&mut state.commands)
         };
-        waiting.into_iter().for_each(|command| command.refuse(super::stopped()));
+        waiting.into_iter().for_each(|command| command.refuse(TransportError::closed()));
     }
 }

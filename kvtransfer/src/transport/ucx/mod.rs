@@ -4,14 +4,16 @@
 //! Elsewhere UCX would emulate each get, so the owner sends the blocks as large messages instead.
 
 mod driver;
-mod frame;
+pub(super) mod frame;
 mod mailbox;
 mod reads;
+mod same_host;
 mod serving;
 mod settings;
 
 use std::{
     any::Any,
+    collections::HashSet,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -28,13 +30,16 @@ use tokio::sync::oneshot;
 use self::{
     driver::Driver,
     mailbox::{Command, Mailbox},
+    same_host::SameHost,
 };
 use super::{
-    Address, Cancel, Connection, Landing, Registration, Setup, Transport, TransportError,
-    TransportKind,
+    Address, Cancel, Connection, Landing, Registrar, Registration, Setup, Transport,
+    TransportError, TransportKind,
 };
 use crate::{
+    KernelView,
     extents::Extents,
+    kernel,
     ledger::{Region, RegionKey},
     memory::Memory,
 };
@@ -42,6 +47,7 @@ use crate::{
 pub(super) struct Ucx {
     context: Arc<Context>,
     mailbox: Arc<Mailbox>,
+    same_host: SameHost,
     address: Option<Address>,
     thread: Option<JoinHandle<()>>,
 }
@@ -74,23 +80,39 @@ impl Ucx {
             socket,
             fingerprint: None,
         });
-        Ok(Self { context, mailbox, address, thread })
+        Ok(Self { context, mailbox, same_host: SameHost::new(), address, thread })
     }
 }
 
-impl Transport for Ucx {
+impl Registrar for Ucx {
     fn kind(&self) -> TransportKind {
         TransportKind::Ucx
     }
 
-    fn address(&self) -> Option<Address> {
-        self.address.clone()
+    fn devices_max(&self) -> u64 {
+        kernel::rdma_devices()
     }
 
     fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
-        let mapping = self.context.map(memory).map_err(registration_error)?;
-        let key = mapping.packed_key().map_err(registration_error)?.into();
-        Ok(Box::new(Mapped { mapping: Some(Arc::new(mapping)), key }))
+        let (context, len, pid) = (Arc::clone(&self.context), memory.len(), std::process::id());
+        let mapping = kernel::on_lasting_thread(move || context.map(memory));
+        let mapping =
+            mapping.map_err(TransportError::registration)?.map_err(TransportError::registration)?;
+        let mut key = mapping.packed_key().map_err(TransportError::registration)?;
+        key.extend(pid.to_be_bytes());
+        // UCX does not tell which devices it chose.
+        let regions = KernelView::of_process(pid).regions.unwrap_or_default();
+        let alike = regions
+            .iter()
+            .filter(|it| (len as u64..=kernel::whole_pages(len)).contains(&it.length));
+        let devices = alike.map(|region| &region.device).collect::<HashSet<_>>().len() as u64;
+        Ok(Box::new(Mapped { mapping: Some(Arc::new(mapping)), key: key.into(), devices }))
+    }
+}
+
+impl Transport for Ucx {
+    fn address(&self) -> Option<Address> {
+        self.address.clone()
     }
 
     fn connect<'a>(
@@ -100,7 +122,9 @@ impl Transport for Ucx {
         Box::pin(async move {
             let (done, connected) = oneshot::channel();
             self.mailbox.post(Command::Connect { to: peer.socket, done });
-            Ok(Arc::new(connected.await.map_err(|_| stopped())??) as Arc<dyn Connection>)
+            let endpoint = connected.await.map_err(|_| TransportError::closed())??;
+            Ok(Arc::new(Client { endpoint, same_host: self.same_host.clone() })
+                as Arc<dyn Connection>)
         })
     }
 }
@@ -119,7 +143,15 @@ impl Drop for Ucx {
 
 struct Mapped {
     mapping: Option<Arc<Mapping>>,
+    /// UCX's key, and then this process's id.
     key: Bytes,
+    devices: u64,
+}
+
+/// The two parts of [`Mapped::key`].
+fn unpack(key: &RegionKey) -> Option<(&[u8], i32)> {
+    let (packed, &pid) = key.packed.split_last_chunk()?;
+    (!packed.is_empty()).then_some((packed, i32::from_be_bytes(pid)))
 }
 
 impl Registration for Mapped {
@@ -127,9 +159,13 @@ impl Registration for Mapped {
         self.key.clone()
     }
 
+    fn devices(&self) -> u64 {
+        self.devices
+    }
+
     fn deregister(&mut self) -> Result<(), TransportError> {
         match self.mapping.take().and_then(Arc::into_inner) {
-            Some(mapping) => mapping.unmap().map_err(registration_error),
+            Some(mapping) => mapping.unmap().map_err(TransportError::registration),
             None => Err(TransportError::Registration("UCX has not finished with it".into())),
         }
     }
@@ -147,13 +183,27 @@ struct Status {
     closed: AtomicBool,
 }
 
-struct Client {
-    endpoint: kvgate_ucx::EndpointId,
+/// An endpoint that we dialled. It closes on drop.
+struct Dialled {
+    id: kvgate_ucx::EndpointId,
     status: Arc<Status>,
     mailbox: Arc<Mailbox>,
 }
 
-/// Names calls, reads and served reads, in every worker of the process.
+impl Dialled {
+    fn close(&self) {
+        if !self.status.closed.swap(true, Relaxed) {
+            self.mailbox.post(Command::Close(self.id));
+        }
+    }
+}
+
+struct Client {
+    endpoint: Dialled,
+    same_host: SameHost,
+}
+
+/// Names reads and served reads, in every worker of the process.
 fn new_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Relaxed)
@@ -163,43 +213,38 @@ impl Connection for Client {
     fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>> {
         Box::pin(async move {
             let (done, reply) = oneshot::channel();
-            self.mailbox.post(Command::Call { to: self.endpoint, request, done });
-            reply.await.map_err(|_| stopped())?
+            self.endpoint.mailbox.post(Command::Call { to: self.endpoint.id, request, done });
+            reply.await.map_err(|_| TransportError::closed())?
         })
     }
 
     fn read(&self, key: RegionKey, source: Extents, landing: Landing) -> Cancel {
-        let (id, mailbox) = (new_id(), Arc::clone(&self.mailbox));
-        let order = Box::new(reads::Order { id, from: self.endpoint, key, source, landing });
+        if self.endpoint.status.lane.get().is_some_and(|lane| lane.name == "cma")
+            && let Some((_, pid)) = unpack(&key)
+        {
+            return self.same_host.read(pid, key, source, landing);
+        }
+        let (id, mailbox) = (new_id(), Arc::clone(&self.endpoint.mailbox));
+        let order = Box::new(reads::Order { id, from: self.endpoint.id, key, source, landing });
         mailbox.post(Command::Read(order));
         Box::new(move || mailbox.post(Command::Cancel(id)))
     }
 
     fn lane(&self) -> String {
-        self.status.lane.get().map_or("unknown", |lane| &lane.name).to_owned()
+        self.endpoint.status.lane.get().map_or("unknown", |lane| &lane.name).to_owned()
     }
 
     fn close(&self) {
-        if !self.status.closed.swap(true, Relaxed) {
-            self.mailbox.post(Command::Close(self.endpoint));
-        }
+        self.endpoint.close();
     }
 
     fn is_closed(&self) -> bool {
-        self.status.closed.load(Relaxed)
+        self.endpoint.status.closed.load(Relaxed)
     }
 }
 
-impl Drop for Client {
+impl Drop for Dialled {
     fn drop(&mut self) {
         self.close();
     }
-}
-
-fn stopped() -> TransportError {
-    TransportError::connection("the connection is closed")
-}
-
-fn registration_error(error: kvgate_ucx::Error) -> TransportError {
-    TransportError::Registration(error.to_string())
 }

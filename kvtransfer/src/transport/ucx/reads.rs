@@ -39,17 +39,12 @@ struct Read {
 impl Read {
     fn post_batches(&mut self, worker: &mut Worker) -> Result<(), TransportError> {
         let Some(key) = &self.imported else { return Ok(()) };
-        let Order { id, key: RegionKey { address, .. }, source, landing, .. } = &*self.order;
+        let Order { id, key: remote, source, landing, .. } = &*self.order;
         let mapping = mapping_of(landing.region()).ok_or(TransportError::Access)?;
         while self.batches_in_flight < BATCHES_IN_FLIGHT && self.progress < source.len() {
             let gets: Vec<_> = source
-                .slice(self.progress..self.progress + BATCH_BYTES)
-                .flat_map(|(start, remote)| {
-                    landing.extents().slice(start..start + remote.len()).map(move |(at, local)| {
-                        let offset = (remote.start + (at - start)) as u64;
-                        Get { remote_address: address.wrapping_add(offset), local }
-                    })
-                })
+                .copies_to(landing.extents(), self.progress..self.progress + BATCH_BYTES)
+                .map(|(from, local)| Get { remote_address: remote.at(from), local })
                 .take(BATCH_GETS)
                 .collect();
             if gets.is_empty() {

@@ -2,7 +2,7 @@
 
 use kvgate_ucx::Version;
 
-use crate::transport::Setup;
+use crate::{kernel, transport::Setup};
 
 /// The most bytes and ranges in one message of a served read. With its headers it fits one TCP
 /// segment of UCX, so the sender does not copy it and the receiver does not reassemble it.
@@ -27,7 +27,11 @@ pub(super) fn choose(version: Version, setup: &Setup) -> Vec<(&'static str, &'st
     own.retain(|(name, _)| !is_set(name));
 
     let mut of_transports = Vec::new();
-    if version < ONE_CACHE && has_rdma_device() {
+    // Or a restarted process could not listen on its old port for a minute.
+    if setup.listen.is_some() {
+        of_transports.push(("TCP_CM_REUSEADDR", "y"));
+    }
+    if version < ONE_CACHE && kernel::rdma_devices() > 0 {
         of_transports.push(("IB_REG_METHODS", "direct"));
     }
     if setup.moves_blocks && may_use("tcp") {
@@ -67,8 +71,4 @@ fn may_use(transport: &str) -> bool {
         })
     };
     list.strip_prefix('^').map_or_else(|| names(&list), |excluded| !names(excluded))
-}
-
-fn has_rdma_device() -> bool {
-    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
 }

@@ -24,6 +24,7 @@ use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, ReadBuf},
     net::TcpStream,
+    runtime::{self, Handle},
     time::timeout,
 };
 
@@ -62,9 +63,12 @@ struct Pool {
     origin: Origin,
     authority: String,
     connect_timeout: Duration,
-    /// Oldest first.
-    idle: Mutex<VecDeque<(Instant, TcpStream)>>,
+    /// By runtime, since a socket's events go to the one that opened it.
+    idle: Mutex<Vec<(runtime::Id, Idle)>>,
 }
+
+/// Oldest first.
+type Idle = VecDeque<(Instant, TcpStream)>;
 
 impl Client {
     /// Connects only when it is used.
@@ -118,15 +122,26 @@ impl Client {
 
     /// Closes the connections that have been idle too long. Call it now and then.
     pub fn close_idle(&self) {
-        let mut idle = self.0.idle.lock();
-        let expired = idle.partition_point(|(since, _)| since.elapsed() >= IDLE_TIMEOUT);
-        let expired: Vec<_> = idle.drain(..expired).collect();
-        drop((idle, expired));
+        let mut expired = Vec::new();
+        self.0.idle.lock().retain_mut(|(_, idle)| {
+            let count = idle.partition_point(|(since, _)| since.elapsed() >= IDLE_TIMEOUT);
+            expired.extend(idle.drain(..count));
+            !idle.is_empty()
+        });
+    }
+
+    fn with_idle<T>(&self, work: impl FnOnce(&mut Idle) -> T) -> Option<T> {
+        let (here, mut all) = (Handle::try_current().ok()?.id(), self.0.idle.lock());
+        let index = all.iter().position(|(runtime, _)| *runtime == here).unwrap_or_else(|| {
+            all.push((here, Idle::new()));
+            all.len() - 1
+        });
+        Some(work(&mut all[index].1))
     }
 
     fn take_idle(&self) -> Option<TcpStream> {
         loop {
-            let (since, socket) = self.0.idle.lock().pop_back()?;
+            let (since, socket) = self.with_idle(Idle::pop_back)??;
             let is_quiet =
                 socket.try_read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
             if is_quiet && since.elapsed() < IDLE_TIMEOUT {
@@ -136,10 +151,11 @@ impl Client {
     }
 
     fn put_idle(&self, socket: TcpStream) {
-        let mut idle = self.0.idle.lock();
-        if idle.len() < IDLE_MAX {
-            idle.push_back((Instant::now(), socket));
-        }
+        self.with_idle(|idle| {
+            if idle.len() < IDLE_MAX {
+                idle.push_back((Instant::now(), socket));
+            }
+        });
     }
 
     async fn connect(&self) -> io::Result<TcpStream> {

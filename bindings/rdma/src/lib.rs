@@ -1,0 +1,22 @@
+//! A safe wrapper over the part of `libibverbs` that `kvtransfer` uses: reliable queue pairs that
+//! send messages and read a peer's memory.
+//!
+//! Ownership orders teardown. A [`QueuePair`] keeps each [`Region`] that the device may write to,
+//! a region keeps its memory, and both keep the [`Device`]. Whatever the device does not let go of
+//! is never freed.
+#![allow(unsafe_code, reason = "this crate is the boundary to C")]
+
+mod completions;
+mod device;
+mod handshake;
+mod library;
+mod port;
+mod queue_pair;
+mod region;
+
+pub use device::Device;
+pub use handshake::{Hello, Prepared};
+pub use library::Error;
+pub use port::Selection;
+pub use queue_pair::{CHAIN_READS_MAX, CHAINS_MAX, Event, MESSAGE_MEMORY_BYTES, QueuePair, Read};
+pub use region::{Access, Buffer, Region};

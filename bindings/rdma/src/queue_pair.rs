@@ -1,0 +1,270 @@
+//! A reliable connection: a stream of bytes each way, and reads of the peer's memory.
+
+use std::{
+    collections::VecDeque,
+    ffi::CStr,
+    ops::Range,
+    os::fd::{AsFd, BorrowedFd},
+    ptr::{self, NonNull},
+    slice,
+    sync::Arc,
+};
+
+use kvgate_rdma_sys as sys;
+
+use crate::{
+    Device, Error, Region,
+    completions::{Completions, NO_OPERATION},
+    library::{check, made},
+};
+
+const SLOT_BYTES: usize = 8 << 10;
+/// For each direction. Those for receiving come first in the memory.
+const SLOTS: usize = 8;
+/// The registered memory that a queue pair needs for its messages.
+pub const MESSAGE_MEMORY_BYTES: usize = 2 * SLOTS * SLOT_BYTES;
+/// The most reads in one chain.
+pub const CHAIN_READS_MAX: usize = 64;
+/// The most chains under way.
+pub const CHAINS_MAX: usize = 4;
+const SEND_DEPTH: usize = CHAINS_MAX * CHAIN_READS_MAX + SLOTS;
+
+// A failed completion has no valid opcode, so the id says what it was. A receive's is its slot.
+const SEND_ID: u64 = SLOTS as u64;
+const READ_ID: u64 = SEND_ID + 1;
+const LAST_READ_ID: u64 = SEND_ID + 2;
+
+/// One copy from the peer's memory.
+pub struct Read {
+    /// Where it starts, in the peer's address space.
+    pub remote_address: u64,
+    /// Where it lands, in the local region.
+    pub local: Range<usize>,
+}
+
+/// What the device has finished.
+pub enum Event<'a> {
+    /// The next bytes from the peer.
+    Received(&'a [u8]),
+    /// The oldest chain of reads has landed.
+    ChainDone,
+}
+
+/// One end of a connection. After any error it is good only to be [closed](Self::close).
+pub struct QueuePair {
+    handle: Option<NonNull<sys::ibv_qp>>,
+    messages: Arc<Region>,
+    next_send_slot: usize,
+    sends_in_flight: usize,
+    /// Where the chains under way land, oldest first.
+    chains: VecDeque<Arc<Region>>,
+    completions: Completions,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for QueuePair {}
+// SAFETY: as above, and all that changes anything takes `&mut self`.
+unsafe impl Sync for QueuePair {}
+
+impl QueuePair {
+    pub(crate) fn create(messages: Arc<Region>) -> Result<Self, Error> {
+        let device = &messages.device;
+        // On failure every request completes, signalled or not.
+        let completions = Completions::new(device, SEND_DEPTH + SLOTS)?;
+        let mut attributes = sys::ibv_qp_init_attr {
+            send_cq: completions.handle.as_ptr(),
+            recv_cq: completions.handle.as_ptr(),
+            cap: sys::ibv_qp_cap {
+                max_send_wr: SEND_DEPTH as u32,
+                max_recv_wr: SLOTS as u32,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: 0,
+            },
+            qp_type: sys::IBV_QPT_RC,
+            ..Default::default()
+        };
+        // SAFETY: the domain and the completion queue are live, and the pair keeps both.
+        let handle =
+            unsafe { device.verbs().ibv_create_qp(device.domain.as_ptr(), &mut attributes) };
+        let (handle, chains) = (Some(made("make a queue pair", handle)?), VecDeque::new());
+        Ok(Self { handle, messages, next_send_slot: 0, sends_in_flight: 0, chains, completions })
+    }
+
+    pub(crate) fn device(&self) -> &Arc<Device> {
+        self.completions.device()
+    }
+
+    /// Only `close` and `drop` take the handle, so it is never null elsewhere.
+    fn raw(&self) -> *mut sys::ibv_qp {
+        self.handle.map_or(ptr::null_mut(), NonNull::as_ptr)
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        // SAFETY: the pair is live.
+        unsafe { (*self.raw()).qp_num }
+    }
+
+    /// Moves to the state in `attributes`, with the other fields that `mask` names.
+    pub(crate) fn modify(
+        &mut self,
+        mut attributes: sys::ibv_qp_attr,
+        mask: u32,
+    ) -> Result<(), Error> {
+        let mask = (sys::IBV_QP_STATE | mask).cast_signed();
+        // SAFETY: the pair is live, and the attributes hold no pointer.
+        let status =
+            unsafe { self.device().verbs().ibv_modify_qp(self.raw(), &mut attributes, mask) };
+        check("connect a queue pair", status)
+    }
+
+    fn slot(&self, index: usize, len: usize) -> Result<(*mut u8, sys::ibv_sge), Error> {
+        self.messages.element(&(index * SLOT_BYTES..index * SLOT_BYTES + len.min(SLOT_BYTES)))
+    }
+
+    pub(crate) fn start_receiving(&mut self) -> Result<(), Error> {
+        (0..SLOTS).try_for_each(|slot| self.receive_into(slot))
+    }
+
+    fn receive_into(&mut self, slot: usize) -> Result<(), Error> {
+        let post = self.device().operations().post_recv.ok_or(NO_OPERATION)?;
+        let (_, mut element) = self.slot(slot, SLOT_BYTES)?;
+        let (wr_id, next) = (slot as u64, ptr::null_mut());
+        let mut request = sys::ibv_recv_wr { wr_id, next, sg_list: &mut element, num_sge: 1 };
+        // SAFETY: the provider copies the request, and the slot is left alone until it completes.
+        check("receive", unsafe { post(self.raw(), &mut request, &mut ptr::null_mut()) })
+    }
+
+    /// Sends as much as there is room for of `parts`, joined. Returns how much that was.
+    pub fn send<'a>(&mut self, parts: impl IntoIterator<Item = &'a [u8]>) -> Result<usize, Error> {
+        if self.sends_in_flight == SLOTS {
+            return Ok(0);
+        }
+        let (start, mut element) = self.slot(SLOTS + self.next_send_slot, SLOT_BYTES)?;
+        let mut len = 0;
+        for part in parts {
+            let taken = part.len().min(SLOT_BYTES - len);
+            // SAFETY: it fits the slot, whose last send has completed, since they do so in order.
+            unsafe { ptr::copy_nonoverlapping(part.as_ptr(), start.add(len), taken) };
+            len += taken;
+            if len == SLOT_BYTES {
+                break;
+            }
+        }
+        if len > 0 {
+            element.length = len as u32;
+            self.next_send_slot = (self.next_send_slot + 1) % SLOTS;
+            self.sends_in_flight += 1;
+            let request =
+                sys::ibv_send_wr { wr_id: SEND_ID, opcode: sys::IBV_WR_SEND, ..Default::default() };
+            self.post(&mut [(request, element)])?;
+        }
+        Ok(len)
+    }
+
+    /// Posts a chain of reads with one doorbell. Only the last one signals, as [`Event::ChainDone`].
+    pub fn read(&mut self, into: &Arc<Region>, key: u32, reads: &[Read]) -> Result<(), Error> {
+        if self.chains.len() == CHAINS_MAX || !(1..=CHAIN_READS_MAX).contains(&reads.len()) {
+            return Err(Error::Misuse("a chain of reads is empty, too long, or one too many"));
+        }
+        if !Arc::ptr_eq(&into.device, self.device()) {
+            return Err(Error::Misuse("the region is registered with another device"));
+        }
+        let mut chain = Vec::with_capacity(reads.len());
+        for (count, read) in (1..).zip(reads) {
+            let wr_id = if count == reads.len() { LAST_READ_ID } else { READ_ID };
+            let mut request =
+                sys::ibv_send_wr { wr_id, opcode: sys::IBV_WR_RDMA_READ, ..Default::default() };
+            (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (read.remote_address, key);
+            chain.push((request, into.element(&read.local)?.1));
+        }
+        // First, because a chain that is refused may have started in part.
+        self.chains.push_back(Arc::clone(into));
+        self.post(&mut chain)
+    }
+
+    fn post(&mut self, chain: &mut [(sys::ibv_send_wr, sys::ibv_sge)]) -> Result<(), Error> {
+        let post = self.device().operations().post_send.ok_or(NO_OPERATION)?;
+        let mut first: *mut sys::ibv_send_wr = ptr::null_mut();
+        for (request, element) in chain.iter_mut().rev() {
+            request.send_flags = if first.is_null() { sys::IBV_SEND_SIGNALED } else { 0 };
+            (request.next, request.sg_list, request.num_sge) = (first, element, 1);
+            first = request;
+        }
+        // SAFETY: the provider copies the requests, and the pair keeps the regions that they name.
+        check("post", unsafe { post(self.raw(), first, &mut ptr::null_mut()) })
+    }
+
+    /// Hands over what is finished. Returns false if there is more; else the descriptor turns
+    /// readable when there is.
+    pub fn poll(&mut self, mut on_event: impl FnMut(Event<'_>)) -> Result<bool, Error> {
+        // Armed first, so that no completion falls between the last poll and the wait.
+        self.completions.arm()?;
+        for _ in 0..SEND_DEPTH {
+            let Some(completion) = self.completions.next()? else { return Ok(true) };
+            self.check_status(completion.status)?;
+            match completion.wr_id {
+                SEND_ID => self.sends_in_flight = self.sends_in_flight.saturating_sub(1),
+                READ_ID => {}
+                LAST_READ_ID => {
+                    self.chains.pop_front();
+                    on_event(Event::ChainDone);
+                }
+                slot => {
+                    let (start, element) =
+                        self.slot(slot as usize, completion.byte_len as usize)?;
+                    // SAFETY: the device has left this slot, and gets it back only afterwards.
+                    on_event(Event::Received(unsafe {
+                        slice::from_raw_parts(start, element.length as usize)
+                    }));
+                    self.receive_into(slot as usize)?;
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    fn check_status(&self, status: sys::ibv_wc_status) -> Result<(), Error> {
+        match status {
+            sys::IBV_WC_SUCCESS => Ok(()),
+            sys::IBV_WC_REM_ACCESS_ERR => Err(Error::RemoteAccess),
+            _ => {
+                // SAFETY: the library returns a static C string for any value.
+                let name =
+                    unsafe { CStr::from_ptr(self.device().verbs().ibv_wc_status_str(status)) };
+                Err(Error::Completion(name.to_string_lossy().into_owned()))
+            }
+        }
+    }
+
+    /// Flushes and destroys the pair. Only success means that no read will land any more.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.close_once()
+    }
+
+    fn close_once(&mut self) -> Result<(), Error> {
+        let Some(handle) = self.handle else { return Ok(()) };
+        // The error state stops all work at once; destroying then waits for the device to let go.
+        let _ =
+            self.modify(sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() }, 0);
+        self.handle = None;
+        // SAFETY: the pair is live, and its handle is used no more.
+        let status = unsafe { self.device().verbs().ibv_destroy_qp(handle.as_ptr()) };
+        check("destroy a queue pair", status).inspect_err(|_| {
+            std::mem::forget((Arc::clone(&self.messages), std::mem::take(&mut self.chains)));
+        })
+    }
+}
+
+impl AsFd for QueuePair {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.completions.descriptor()
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // A caller who wants the outcome calls `close`.
+        let _ = self.close_once();
+    }
+}

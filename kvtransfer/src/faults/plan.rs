@@ -1,0 +1,234 @@
+//! The plan, as users write it.
+
+use std::{fs::File, io::Read, path::Path, str::FromStr, time::Duration};
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize, de::IgnoredAny};
+
+const VERSION: u32 = 1;
+const FILE_BYTES_MAX: u64 = 1 << 20;
+const RULES_MAX: usize = 256;
+const TIME_MAX: Duration = Duration::from_secs(3600);
+
+/// Why a plan cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PlanError {
+    /// The file cannot be read.
+    #[error("cannot read the fault plan: {0}")]
+    Read(std::io::Error),
+    /// It is not TOML, or has an unknown key or kind. The text names the line.
+    #[error("{0}")]
+    Syntax(String),
+    /// It is of a later format.
+    #[error("the fault plan has version {0}, and this build reads version {VERSION}")]
+    Version(u32),
+    /// A `[[fault]]`, counted from 1, makes no sense.
+    #[error("fault {0} of the plan: {1}")]
+    Rule(usize, &'static str),
+}
+
+/// Which faults to inject, where, and how often. It is parsed from TOML, and prints as TOML.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct FaultPlan {
+    version: u32,
+    /// With the same seed, the same operations fail: the 7th read, the 19th...
+    #[serde(default)]
+    pub seed: u32,
+    /// Where two would hit one operation, the earlier does.
+    #[serde(default, rename = "fault")]
+    pub rules: Vec<FaultRule>,
+    /// What befalls whole processes is for `kvgate chaos`, which reads the same file.
+    #[serde(default, skip_serializing)]
+    event: Vec<IgnoredAny>,
+}
+
+/// One `[[fault]]`. With neither `rate` nor `every`, it hits each operation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct FaultRule {
+    /// What goes wrong.
+    pub kind: FaultKind,
+    /// In which processes; by default, in all.
+    #[serde(rename = "where")]
+    pub site: Option<FaultSite>,
+    pub(super) rate: Option<f64>,
+    pub(super) every: Option<u64>,
+    pub(super) limit: Option<u64>,
+    #[serde(default, with = "humantime_serde")]
+    pub(super) time: Option<Duration>,
+    pub(super) size: Option<ByteSize>,
+}
+
+/// What can go wrong in a transport.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FaultKind {
+    /// A call, a reply or a read starts `time` late.
+    Delay,
+    /// A call or a reply is lost.
+    DropMessage,
+    /// A call arrives again, `time` later.
+    RepeatMessage,
+    /// At a call, the connection breaks, and the peer cannot be reached for `time`.
+    LostPeer,
+    /// A read makes no progress until it is cancelled.
+    Stall,
+    /// A read leaves out its end, and reports success.
+    ShortRead,
+    /// A read lands with one bit flipped, and reports success.
+    FlipBit,
+    /// A read stalls, and `time` after its cancel still writes to all its blocks.
+    LateWrite,
+    /// A read is sent with a key that the peer does not know.
+    StaleKey,
+    /// The connection fails under a read; on verbs, the queue pair goes to its error state.
+    QueuePairError,
+    /// At a read, a region of `size` is registered and forgotten.
+    LeakRegion,
+    /// A pool cannot be registered.
+    FailedRegistration,
+}
+
+/// The kinds of process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FaultSite {
+    /// An engine that lends.
+    Prefill,
+    /// An engine that fetches.
+    Decode,
+    /// A decode engine's shim.
+    Shim,
+    /// The gateway.
+    Gateway,
+}
+
+impl FaultKind {
+    /// The name in plans and metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Delay => "delay",
+            Self::DropMessage => "drop_message",
+            Self::RepeatMessage => "repeat_message",
+            Self::LostPeer => "lost_peer",
+            Self::Stall => "stall",
+            Self::ShortRead => "short_read",
+            Self::FlipBit => "flip_bit",
+            Self::LateWrite => "late_write",
+            Self::StaleKey => "stale_key",
+            Self::QueuePairError => "queue_pair_error",
+            Self::LeakRegion => "leak_region",
+            Self::FailedRegistration => "failed_registration",
+        }
+    }
+}
+
+impl FaultRule {
+    fn flaw(&self) -> Option<&'static str> {
+        use FaultKind::{Delay, LateWrite, LeakRegion, LostPeer, RepeatMessage};
+        let takes_time = matches!(self.kind, Delay | RepeatMessage | LostPeer | LateWrite);
+        let flaws = [
+            (self.rate.is_some() && self.every.is_some(), "give `rate` or `every`, not both"),
+            (self.rate.is_some_and(|it| !(0.0..=1.0).contains(&it)), "`rate` is from 0 to 1"),
+            (self.every == Some(0), "`every` is at least 1"),
+            (self.time.is_some_and(|time| time > TIME_MAX), "`time` is at most an hour"),
+            (self.time.is_some() && !takes_time, "this kind takes no `time`"),
+            (self.size.is_some() && self.kind != LeakRegion, "only leak_region takes a `size`"),
+            (self.size.is_some_and(|it| !(1..=1 << 30).contains(&it.0)), "`size` is 1 B to 1 GiB"),
+        ];
+        flaws.into_iter().find_map(|(is_so, flaw)| is_so.then_some(flaw))
+    }
+}
+
+impl FaultPlan {
+    /// A plan of these rules. With none, it heals.
+    pub fn new(seed: u32, rules: Vec<FaultRule>) -> Self {
+        Self { version: VERSION, seed, rules, event: Vec::new() }
+    }
+
+    /// The text of a plan's file, of at most 1 MiB.
+    pub fn read_file(path: &Path) -> Result<String, PlanError> {
+        let mut text = String::new();
+        File::open(path)
+            .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_string(&mut text))
+            .map_err(PlanError::Read)?;
+        if text.len() as u64 > FILE_BYTES_MAX {
+            return Err(PlanError::Read(std::io::Error::other("it is larger than 1 MiB")));
+        }
+        Ok(text)
+    }
+}
+
+impl FromStr for FaultPlan {
+    type Err = PlanError;
+
+    fn from_str(text: &str) -> Result<Self, PlanError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let syntax = |error: toml::de::Error| PlanError::Syntax(error.to_string());
+        // First by itself, or a later format would be blamed for its unknown keys.
+        match toml::from_str(text).map_err(syntax)? {
+            Versioned { version: VERSION } => {}
+            Versioned { version } => return Err(PlanError::Version(version)),
+        }
+        let plan: Self = toml::from_str(text).map_err(syntax)?;
+        for (number, rule) in (1..).zip(&plan.rules) {
+            let too_many = (number > RULES_MAX).then_some("a plan has at most 256 faults");
+            if let Some(flaw) = too_many.or_else(|| rule.flaw()) {
+                return Err(PlanError::Rule(number, flaw));
+            }
+        }
+        Ok(plan)
+    }
+}
+
+impl std::fmt::Display for FaultPlan {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&toml::to_string(self).map_err(|_| std::fmt::Error)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLAN: &str = "version = 1\nseed = 7\n[[fault]]\nkind = 'delay'\nwhere = 'decode'\n\
+        rate = 1\ntime = '20ms'\n[[fault]]\nkind = 'leak_region'\nsize = '64KiB'\nevery = 3\n";
+
+    #[test]
+    fn a_plan_opens_however_it_was_saved_and_prints_as_it_reads() {
+        let plan: FaultPlan = PLAN.parse().unwrap();
+        assert_eq!((plan.seed, plan.rules[0].time), (7, Some(Duration::from_millis(20))));
+        assert_eq!((plan.rules[0].rate, plan.rules[1].size), (Some(1.0), Some(ByteSize(65536))));
+        let windows = format!("\u{feff}{}", PLAN.replace('\n', "\r\n"));
+        for text in [windows, plan.to_string()] {
+            assert_eq!(text.parse::<FaultPlan>().unwrap(), plan);
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_named() {
+        let cases = [
+            ("version = 1", "version = 2\nnews = 1", "has version 2"),
+            ("version = 1", "", "missing field `version`"),
+            ("'delay'", "'dely'", "line 4"),
+            ("where", "were", "unknown field `were`"),
+            ("'decode'", "'decoder'", "expected one of `prefill`"),
+            ("rate = 1", "rate = nan", "fault 1 of the plan: `rate` is from 0 to 1"),
+            ("every = 3", "every = 0", "fault 2 of the plan: `every`"),
+            ("'delay'", "'flip_bit'", "takes no `time`"),
+        ];
+        for (right, wrong, complaint) in cases {
+            let error = PLAN.replace(right, wrong).parse::<FaultPlan>().unwrap_err().to_string();
+            assert!(error.contains(complaint), "{error}");
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! What needs the two Soft-RoCE devices of `scripts/rdma-vm`, with one test running at a time.
+
+use std::process::Command;
+
+use super::*;
+
+const VERBS: TransportKind = TransportKind::Verbs;
+
+fn run(command: &str) -> String {
+    let mut words = command.split(' ');
+    let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
+    assert!(output.status.success(), "{command}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Runs its command on drop.
+struct Undo(&'static str);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        run(self.0);
+    }
+}
+
+fn on_device(device: &str) -> Side {
+    Side::with(VERBS, |config| config.link.rdma_device = Some(device.into()))
+}
+
+/// `VmPin`, and the bytes of the kernel's regions.
+fn pinned() -> (u64, u64) {
+    let kernel = KernelView::of_process(std::process::id());
+    (kernel.pinned_bytes.unwrap(), kernel.regions.unwrap().iter().map(|it| it.length).sum())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the RDMA VM"]
+async fn rdma_vm_the_kernel_pins_what_the_ledger_lists() {
+    let before = pinned();
+    let (lender, reader) = (on_device("rxe0"), on_device("rxe1:1:1"));
+    // From a thread that ends, which must not hide the region's owner.
+    let register = || lender.node.pool("odd", 1000, 5).unwrap();
+    let odd = std::thread::scope(|scope| scope.spawn(register).join().unwrap());
+    reader.fetch(&lender.lend(9, 1).await, 1).await.unwrap();
+
+    let mut both = lender.ledger.snapshot();
+    both.merge(reader.ledger.snapshot());
+    assert_eq!(both.expected_pinned_bytes(), 2 * ((8 << 20) + (128 << 10)) + 8192);
+    let expected = (before.0 + both.expected_pinned_bytes(), before.1 + both.registered_bytes);
+    assert_eq!(pinned(), expected);
+
+    let ledgers = [lender.ledger.clone(), reader.ledger.clone()];
+    drop((lender, reader, odd));
+    for ledger in &ledgers {
+        until(ledger, "no region", |it| it.regions.is_empty()).await;
+    }
+    assert_eq!(pinned(), before);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the RDMA VM"]
+async fn rdma_vm_ucx_unpins_what_it_deregisters() {
+    let side = Side::new(TransportKind::Ucx);
+    let (before, pool) = (pinned().0, side.node.pool("second", 1 << 20, 3).unwrap());
+    let region = side.ledger.snapshot().regions.pop().unwrap();
+    assert!(region.pinned_bytes >= 3 << 20, "{region:?}");
+    assert_eq!(pinned().0, before + region.pinned_bytes);
+    drop(pool);
+    assert_eq!(pinned().0, before);
+
+    let reader = Side::new(TransportKind::Ucx);
+    let (ticket, room) = (side.lend(2, 1).await, async { reader.pool.try_allocate(2) });
+    assert_eq!(reader.node.fetch(whole(&ticket, 1), room).await.1.lane, "rc_verbs");
+    assert!(reader.ledger.snapshot().peers.iter().any(|it| it.resource == PeerResource::RemoteKey));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the RDMA VM"]
+async fn rdma_vm_a_dead_link_fails_reads_drains_and_heals() {
+    let (lender, reader) = (on_device("rxe1"), on_device("rxe0"));
+    let outages = [
+        ("tc qdisc add dev rdma0 root netem loss 100%", "tc qdisc del dev rdma0 root"),
+        ("ip link set rdma1 down", "ip link set rdma1 up"),
+    ];
+    for (outage, repair) in outages {
+        let (ticket, mut undo) = (lender.lend(64, 1).await, None);
+        let room = async {
+            run(outage);
+            undo = Some(Undo(repair));
+            reader.pool.try_allocate(64)
+        };
+        let (fetched, record) = reader.node.fetch(whole(&ticket, 1), room).await;
+        assert!(fetched.is_err() && record.blocks == 64, "{outage}: {record:?}");
+        for side in [&reader, &lender] {
+            side.until("the pool alone", |it| it.peers.is_empty() && it.regions.len() == 1).await;
+            side.until_idle().await;
+        }
+        assert!(!run("rdma resource show qp").contains("type RC"));
+        drop(undo);
+        reader.until_it_can_fetch_from(&lender).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the RDMA VM"]
+async fn rdma_vm_lost_packets_are_sent_again() {
+    let (lender, reader) = (on_device("rxe0"), on_device("rxe1"));
+    run("tc qdisc add dev rdma0 root netem loss 2%");
+    let _undo = Undo("tc qdisc del dev rdma0 root");
+    while run("tc -s qdisc show dev rdma0").contains("(dropped 0,") {
+        assert_holds(&reader.fetch(&lender.lend(32, 1).await, 1).await.unwrap(), 1, 0);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the RDMA VM"]
+async fn rdma_vm_a_device_that_is_not_there_is_refused_with_those_that_are() {
+    let rdma_device = Some("mlx5_0".into());
+    let config = LinkConfig { transport: Some(VERBS), rdma_device, ..LinkConfig::default() };
+    let refusal = Link::dial_only(&config, &Ledger::new(0)).err().unwrap().to_string();
+    assert!(
+        refusal.contains("matches mlx5_0") && refusal.contains("rxe1:1:1 (192.0.2.2)"),
+        "{refusal}"
+    );
+}

@@ -1,0 +1,162 @@
+//! Every fault of a plan, on every transport: the right bytes or an error, and nothing left over.
+
+use std::time::Duration;
+
+use super::*;
+
+for_each_transport!(
+    each_fault_ends_as_it_should,
+    only_the_flipped_transfer_fails,
+    a_late_write_cannot_reach_the_next_request,
+    deregistration_waits_for_a_cancelled_read,
+    a_failed_registration_leaves_nothing,
+    a_leaked_region_has_an_owner_and_no_holder,
+    broken_connections_drain_with_no_traffic,
+    a_lender_that_keeps_restarting_harms_no_reader,
+);
+
+/// A side, and the means to give it a plan of one rule.
+fn suffering(kind: TransportKind) -> (Side, impl Fn(&str)) {
+    let faults = Faults::new(&[FaultSite::Decode]);
+    let side = Side::with(kind, |config| config.link.faults = Some(faults.clone()));
+    (side, move |rule: &str| faults.set(&plan(rule)))
+}
+
+fn plan(rule: &str) -> FaultPlan {
+    format!("version = 1\nfault = [{rule}]").parse().unwrap()
+}
+
+/// Starts a fetch, and drops it once its read has begun.
+async fn abandon_in_mid_read(reader: &Side, ticket: &Ticket) {
+    tokio::select! {
+        _ = reader.fetch(ticket, 1) => panic!("the read is stalled"),
+        () = reader.until("a read", |it| it.regions[0].holders.operation == 1) => {}
+    }
+}
+
+async fn each_fault_ends_as_it_should(kind: TransportKind) {
+    let ((lender, lender_suffers), (reader, reader_suffers)) = (suffering(kind), suffering(kind));
+    let cases = [
+        (&reader_suffers, "kind = 'delay', time = '5ms'", "ok"),
+        (&reader_suffers, "kind = 'repeat_message', time = '0s'", "ok"),
+        (&reader_suffers, "kind = 'drop_message', limit = 1", "ok"),
+        (&lender_suffers, "kind = 'drop_message', every = 2, limit = 1", "ok"),
+        (&reader_suffers, "kind = 'flip_bit'", "checksum"),
+        (&reader_suffers, "kind = 'short_read'", "checksum"),
+        (&reader_suffers, "kind = 'stale_key'", "transport"),
+        (&reader_suffers, "kind = 'queue_pair_error'", "transport"),
+        (&reader_suffers, "kind = 'lost_peer', limit = 1, time = '0s'", "transport"),
+        (&reader_suffers, "kind = 'lost_peer', every = 2, limit = 1, time = '0s'", "transport"),
+    ];
+    for (suffer, rule, outcome) in cases {
+        let ticket = lender.lend(16, 1).await;
+        suffer(&format!("{{{rule}}}"));
+        let fetched = reader.fetch(&ticket, 1).await;
+        let label = fetched.map(|blocks| assert_holds(&blocks, 1, 0));
+        assert_eq!(label.err().map_or("ok", |error| error.label()), outcome, "{rule}");
+        suffer("");
+        lender.until_idle().await;
+        reader.until_idle().await;
+        assert_holds(&reader.fetch(&lender.lend(3, 2).await, 2).await.unwrap(), 2, 0);
+    }
+}
+
+async fn only_the_flipped_transfer_fails(kind: TransportKind) {
+    let (lender, (reader, suffer)) = (Side::new(kind), suffering(kind));
+    suffer("{kind = 'flip_bit', every = 100, limit = 1}");
+    let mut failed = Vec::new();
+    for number in 1..=200 {
+        let fetched = reader.fetch(&lender.lend(2, number).await, number).await;
+        failed.extend(fetched.err().map(|error| (number, error.label())));
+    }
+    assert_eq!(failed, [(100, "checksum")]);
+}
+
+async fn a_late_write_cannot_reach_the_next_request(kind: TransportKind) {
+    let (lender, (reader, suffer)) = (Side::new(kind), suffering(kind));
+    let _others = reader.pool.try_allocate(POOL_BLOCKS - 8).unwrap();
+    suffer("{kind = 'late_write', limit = 1, time = '300ms'}");
+    abandon_in_mid_read(&reader, &lender.lend(8, 1).await).await;
+
+    let ticket = lender.lend(8, 2).await;
+    let room = async { reader.pool.allocate(8).await.ok() };
+    let blocks = reader.node.fetch(whole(&ticket, 2), room).await.0.unwrap();
+    reader.until("no read", |it| it.regions[0].holders.operation == 0).await;
+    assert_holds(&blocks, 2, 0);
+}
+
+async fn deregistration_waits_for_a_cancelled_read(kind: TransportKind) {
+    let (lender, (reader, suffer)) = (Side::new(kind), suffering(kind));
+    suffer("{kind = 'late_write', time = '3s'}");
+    abandon_in_mid_read(&reader, &lender.lend(8, 1).await).await;
+    let Side { node: _node, pool, ledger } = reader;
+    drop(pool);
+    assert_eq!(ledger.snapshot().regions[0].holders.operation, 1);
+    until(&ledger, "the pool gone", |it| it.regions.iter().all(|it| it.owner != "test")).await;
+    assert_eq!(ledger.snapshot().quarantined_bytes, 0);
+}
+
+async fn a_failed_registration_leaves_nothing(kind: TransportKind) {
+    let (side, suffer) = suffering(kind);
+    suffer("{kind = 'failed_registration', limit = 1}");
+    let refusal = side.node.pool("second", BLOCK, 1).err().unwrap();
+    assert_eq!(refusal.to_string(), "registration failed: an injected fault");
+    assert_eq!(side.ledger.snapshot().registered_bytes_total, 8 << 20);
+    side.node.pool("second", BLOCK, 1).unwrap();
+}
+
+async fn a_leaked_region_has_an_owner_and_no_holder(kind: TransportKind) {
+    let (lender, (reader, suffer)) = (Side::new(kind), suffering(kind));
+    suffer("{kind = 'leak_region', size = '12KiB'}");
+    reader.fetch(&lender.lend(1, 1).await, 1).await.unwrap();
+    let RegionEntry { owner, length, holders, .. } =
+        reader.ledger.snapshot().regions.pop().unwrap();
+    assert_eq!((&*owner, length), ("injected-leak", 12 << 10));
+    assert_eq!(holders, Holders { pool: 0, lease: 0, operation: 0 });
+}
+
+async fn broken_connections_drain_with_no_traffic(kind: TransportKind) {
+    let (lender, (reader, suffer)) = (Side::new(kind), suffering(kind));
+    let ticket = lender.lend(1, 1).await;
+    suffer("{kind = 'lost_peer', time = '0s'}");
+    for _ in 0..20 {
+        reader.node.link().release(&ticket).await.unwrap_err();
+    }
+    for side in [reader, lender] {
+        side.until("the pool alone", |it| it.peers.is_empty() && it.regions.len() == 1).await;
+    }
+}
+
+async fn a_lender_that_keeps_restarting_harms_no_reader(kind: TransportKind) {
+    let (reader, mut lender) = (Side::new(kind), Side::new(kind));
+    for round in 0..20 {
+        let (old, racing) = (lender.lend(2, round).await, lender.lend(256, round).await);
+        let listen = old.address().socket();
+        let restart = async {
+            lender.until("a peer", |it| !it.peers.is_empty()).await;
+            drop(lender);
+            Side::once_free(kind, listen).await
+        };
+        let (raced, restarted) = tokio::join!(reader.fetch(&racing, round), restart);
+        lender = restarted;
+        raced.iter().for_each(|blocks| assert_holds(blocks, round, 0));
+        assert!(reader.fetch(&old, round).await.is_err());
+        reader.until_it_can_fetch_from(&lender).await;
+    }
+    reader.until_idle().await;
+}
+
+#[tokio::test]
+async fn a_followed_file_takes_over_unless_it_is_broken() {
+    let (file, faults) = (tempfile::NamedTempFile::new().unwrap(), Faults::new(&[]));
+    let side = Side::with(TransportKind::Quic, |config| config.link.faults = Some(faults.clone()));
+    let healed = plan("").to_string();
+    tokio::spawn(faults.follow(file.path().into(), &plan("")));
+    tokio::time::pause();
+    let failing = plan("{kind = 'failed_registration'}").to_string();
+    for (text, registers) in [(&*failing, false), ("version = ", false), (&healed, true)] {
+        std::fs::write(&file, text).unwrap();
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        assert_eq!(side.node.pool("second", 1, 1).is_ok(), registers, "{text}");
+    }
+}

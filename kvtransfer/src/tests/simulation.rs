@@ -1,0 +1,139 @@
+//! The real reader and lender on a virtual clock, over a network that loses, delays and repeats.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, join_all};
+use parking_lot::Mutex;
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use tokio::{sync::mpsc, time::sleep};
+
+use super::*;
+use crate::{
+    extents::Extents,
+    ledger::RegionKey,
+    transport::{Cancel, Connection, Landing},
+};
+
+const TTL: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+struct Network {
+    dice: Arc<Mutex<StdRng>>,
+    lender: Arc<dyn Service>,
+    pool: Pool,
+}
+
+impl Network {
+    fn chance(&self, percent: u32) -> bool {
+        self.dice.lock().random_ratio(percent, 100)
+    }
+
+    /// Mostly quick, and now and then for longer than a lease lasts.
+    async fn travel(&self) {
+        let longest = if self.chance(10) { 8000 } else { 50 };
+        let time = Duration::from_millis(self.dice.lock().random_range(0..longest));
+        sleep(time).await;
+    }
+
+    async fn deliver(self, request: Bytes, replies: mpsc::Sender<Bytes>) {
+        self.travel().await;
+        let network = self.clone();
+        let send_back = move |reply| {
+            tokio::spawn(async move {
+                network.travel().await;
+                if !network.chance(10) {
+                    let _ = replies.try_send(reply);
+                }
+            });
+        };
+        self.lender.call(PeerId(0), request, Reply(Box::new(send_back)));
+    }
+}
+
+impl Connection for Network {
+    fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>> {
+        let (sender, mut replies) = mpsc::channel(1);
+        for _ in [90, 20].into_iter().filter(|&percent| self.chance(percent)) {
+            tokio::spawn(self.clone().deliver(request.clone(), sender.clone()));
+        }
+        Box::pin(async move {
+            let _silent_if_lost = sender;
+            replies.recv().await.ok_or(TransportError::Busy)
+        })
+    }
+
+    /// Like a network card, it takes whatever lies there when it gets to each block.
+    fn read(&self, _: RegionKey, source: Extents, mut landing: Landing) -> Cancel {
+        let network = self.clone();
+        tokio::spawn(async move {
+            for start in (0..source.len()).step_by(BLOCK) {
+                network.travel().await;
+                let (memory, mut bytes) = (network.pool.region().memory(), Vec::new());
+                source
+                    .slice(start..start + BLOCK)
+                    .for_each(|(_, at)| memory.copy_to(at, &mut bytes));
+                landing.write(start, &bytes).unwrap();
+            }
+            landing.finish(Ok(()));
+        });
+        Box::new(|| ())
+    }
+
+    fn lane(&self) -> String {
+        "simulated".into()
+    }
+
+    fn close(&self) {}
+
+    fn is_closed(&self) -> bool {
+        false
+    }
+}
+
+/// Checksums are off, and freed blocks are reused at once, so the lease alone keeps answers right.
+#[tokio::test(start_paused = true)]
+async fn whatever_the_network_does_confirmed_blocks_are_right_and_none_is_stranded() {
+    let mut outcomes = std::collections::BTreeMap::<_, u32>::new();
+    for seed in 0..30 {
+        let side = || {
+            Side::with(TransportKind::Quic, |it| (it.verify, it.lease_ttl) = (Verify::Lease, TTL))
+        };
+        let (lender, reader) = (&side(), &side());
+        let network = &Network {
+            dice: Arc::new(StdRng::seed_from_u64(seed).into()),
+            lender: lender.node.service(),
+            pool: lender.pool.clone(),
+        };
+        let user = async |user: u8| {
+            let mut labels = Vec::new();
+            for prompt in user * 8..user * 8 + 8 {
+                let ticket = lender.lend(3, prompt).await;
+                reader.node.link().replace_connection(ticket.address(), Arc::new(network.clone()));
+                let gateway_gives_up = async {
+                    if network.chance(25) {
+                        network.travel().await;
+                        let _ = reader.node.link().release(&ticket).await;
+                        drop(lender.filled(6, 0xfe));
+                    }
+                };
+                let (fetched, ()) = tokio::join!(reader.fetch(&ticket, prompt), gateway_gives_up);
+                for (index, block) in
+                    fetched.iter().flat_map(|it| (0..3).map(|at| (at, it.block(at))))
+                {
+                    assert!(block == pattern(prompt, index), "seed {seed}: wrong blocks passed");
+                }
+                labels.push(fetched.err().map_or("ok", |error| error.label()));
+            }
+            labels
+        };
+        for label in join_all((0..6).map(user)).await.concat() {
+            *outcomes.entry(label).or_default() += 1;
+        }
+        sleep(10 * TTL).await;
+        lender.until_idle().await;
+        reader.until_idle().await;
+    }
+    let is_common = |label| outcomes.get(label).is_some_and(|&count| count >= 10);
+    assert!(["ok", "expired", "refused", "timeout"].into_iter().all(is_common), "{outcomes:?}");
+}
