@@ -1,7 +1,8 @@
-//! The benchmarks behind `kvgate bench`.
+//! The benchmarks behind `kvgate bench`, and the campaigns of `kvgate chaos`.
 //!
 //! This crate serves the `kvgate` binary. It is not a stable interface.
 
+pub mod chaos;
 pub mod load;
 mod percentiles;
 pub mod transfer;

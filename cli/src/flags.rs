@@ -59,6 +59,12 @@ pub(crate) fn host(text: &str) -> Result<IpAddr, String> {
     preferred.map(|address| address.ip()).ok_or_else(|| "the name has no address".into())
 }
 
+/// `HOST:PORT`.
+pub(crate) fn socket(text: &str) -> Result<SocketAddr, String> {
+    let (name, port) = text.trim().rsplit_once(':').ok_or("expected HOST:PORT")?;
+    Ok((host(name)?, port.parse().map_err(|_| "expected a port after the colon")?).into())
+}
+
 /// Also takes the names that vllm-router has from Python.
 pub(crate) fn log_level(text: &str) -> Result<LevelFilter, String> {
     match text {

@@ -14,7 +14,7 @@ use std::{ffi::OsString, process::ExitCode};
 use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
-use crate::commands::{bench, demo, engine, serve, shim, vllm_router};
+use crate::commands::{bench, chaos, demo, engine, serve, shim, vllm_router};
 
 /// The front door of LLM clusters that run prefill and decode on separate engines.
 #[derive(Parser)]
@@ -41,6 +41,8 @@ enum Command {
     /// Measure transfers, or put load on an endpoint
     #[command(subcommand)]
     Bench(bench::Command),
+    /// Drive a simulated cluster through faults, and check every answer and ledger
+    Chaos(chaos::Args),
     /// Become COMMAND, which is killed when process PARENT ends
     #[command(hide = true)]
     Tethered {
@@ -75,6 +77,7 @@ fn run(Cli { command, log_level }: Cli) -> anyhow::Result<()> {
             Command::Shim(args) => shim::run(args).await,
             Command::Engine(args) => engine::run(args).await,
             Command::Bench(command) => bench::run(command).await,
+            Command::Chaos(args) => chaos::run(args).await,
             Command::Tethered { .. } => Ok(()),
         }
     });

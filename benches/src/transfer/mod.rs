@@ -5,21 +5,28 @@
 //! outside it. CPU time is that of both processes.
 
 mod holder;
+mod plot;
 mod reader;
 
-use std::{io, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
-use kvtransfer::{Digest, Ledger, Node, NodeConfig, Pool, Ticket, TransportKind, Verify};
+use kvtransfer::{
+    Digest, Ledger, LinkConfig, Node, NodeConfig, Pool, Ticket, TransportKind, Verify,
+};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 pub use self::{
     holder::hold,
+    plot::plot,
     reader::{Report, measure},
 };
 
 const WORD: usize = size_of::<u64>();
+const LINE_BYTES_MAX: u64 = 256 << 20;
+/// Of transfers at once, and of passing peers.
+const AT_ONCE_MAX: usize = 1024;
 
 /// What to measure.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,19 +37,36 @@ pub struct Config {
     pub block_size: usize,
     /// The blocks in one transfer.
     pub blocks: usize,
-    /// The size of the pool that they are drawn from.
+    /// The transfers in one round, which run at once.
+    pub concurrency: usize,
+    /// The new peers that connect, fetch one block and leave, during each round.
+    pub churn: usize,
+    /// The size of the pool that the blocks are drawn from.
     pub pool_bytes: usize,
     /// Whether checksums are taken, besides the lease's confirmation.
     pub checksums: bool,
-    /// The timed transfers. One more goes before them, as a warm-up.
+    /// The timed rounds. One more goes before them, as a warm-up.
     pub rounds: usize,
+}
+
+/// What each of the two processes decides for itself.
+#[derive(Clone, Debug)]
+pub struct Host {
+    /// Its link, but for the transport.
+    pub link: LinkConfig,
+    /// Where its transport listens.
+    pub listen: SocketAddr,
+    /// The most that it registers.
+    pub budget_bytes: u64,
 }
 
 /// Why there are no figures.
 #[derive(Debug, thiserror::Error)]
 pub enum BenchError {
     /// The settings do not fit together.
-    #[error("blocks must be whole 8-byte words, and one transfer must fit the pool")]
+    #[error(
+        "blocks must be whole 8-byte words, and a round's transfers, at most 1024, must fit the pool"
+    )]
     Shape,
     /// The transport would not start.
     #[error(transparent)]
@@ -61,43 +85,62 @@ pub enum BenchError {
 /// From the reader to the holder.
 #[derive(Serialize, Deserialize)]
 enum Order {
-    /// Answered with the numbers of the blocks that were drawn.
+    /// Begins a run, in place of the last. It has no answer.
+    Start(Config),
+    /// Answered, for each transfer of a round, with the numbers of the blocks that were drawn.
     Draw,
     /// Answered with a [`Lent`].
     Lend,
     /// Answered with the holder's CPU time.
     Clock,
+    /// Answered with the holder's leases and endpoints, together.
+    Holdings,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Lent {
     cpu_before: Duration,
-    ticket: Ticket,
+    tickets: Vec<Ticket>,
 }
 
 impl Config {
+    /// Fails if it cannot be run.
+    pub fn check(&self) -> Result<(), BenchError> {
+        let blocks = self.blocks.saturating_mul(self.concurrency).saturating_add(self.churn);
+        let fits = (1..=self.pool_bytes).contains(&self.block_size.saturating_mul(blocks))
+            && self.concurrency.max(self.churn) <= AT_ONCE_MAX
+            && self.block_size.is_multiple_of(WORD);
+        if fits { Ok(()) } else { Err(BenchError::Shape) }
+    }
+
+    /// The blocks of each transfer of a round. Those of the passing peers come last.
+    fn transfers(&self) -> impl Iterator<Item = usize> + use<> {
+        std::iter::repeat_n(self.blocks, self.concurrency).chain(std::iter::repeat_n(1, self.churn))
+    }
+
     /// A node, with a pool of `blocks` blocks on small pages, which is how the peers are measured.
-    fn start(&self, blocks: usize) -> Result<(Node, Pool), BenchError> {
-        let fits = self
-            .block_size
-            .checked_mul(self.blocks)
-            .is_some_and(|len| (1..=self.pool_bytes).contains(&len));
-        if !fits || !self.block_size.is_multiple_of(WORD) {
-            return Err(BenchError::Shape);
-        }
+    fn start(&self, host: &Host, blocks: usize) -> Result<Side, BenchError> {
+        self.check()?;
         rustix::thread::disable_transparent_huge_pages(true).map_err(io::Error::from)?;
-        let mut config = NodeConfig::default();
+        let (mut config, ledger) = (NodeConfig::default(), Ledger::new(host.budget_bytes));
+        (config.link, config.listen) = (host.link.clone(), host.listen);
         config.link.transport = Some(self.transport);
         config.verify = if self.checksums { Verify::Checksum } else { Verify::Lease };
-        let node = Node::start(config, &Ledger::new(self.pool_bytes as u64))?;
-        let pool = node.pool("bench", self.block_size, blocks)?;
-        Ok((node, pool))
+        let node = Node::start(config, &ledger)?;
+        Ok(Side { pool: node.pool("bench", self.block_size, blocks)?, node, ledger })
     }
 
     /// What a block of the pool holds: word `i` of the pool is `i`.
     fn words_of(&self, block: usize) -> impl Iterator<Item = [u8; WORD]> + use<> {
-        (block * self.block_size / WORD..).map(|word| (word as u64).to_ne_bytes())
+        let first = block.wrapping_mul(self.block_size / WORD) as u64;
+        (0..).map(move |word| first.wrapping_add(word).to_le_bytes())
     }
+}
+
+struct Side {
+    node: Node,
+    pool: Pool,
+    ledger: Ledger,
 }
 
 fn digest() -> Digest {
@@ -109,19 +152,36 @@ fn cpu_time() -> Duration {
 }
 
 /// Lines of JSON, to and from the other process.
-struct Pipe<R, W>(BufReader<R>, W);
+pub struct Pipe {
+    input: BufReader<Box<dyn AsyncRead + Unpin>>,
+    output: Box<dyn AsyncWrite + Unpin>,
+}
 
-impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Pipe<R, W> {
-    async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        self.1.write_all((serde_json::to_string(message)? + "\n").as_bytes()).await?;
-        self.1.flush().await
+impl Pipe {
+    /// Over a child's pipes, or the halves of a socket.
+    pub fn new(
+        input: impl AsyncRead + Unpin + 'static,
+        output: impl AsyncWrite + Unpin + 'static,
+    ) -> Self {
+        Self { input: BufReader::new(Box::new(input)), output: Box::new(output) }
     }
 
-    async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+    async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        self.output.write_all((serde_json::to_string(message)? + "\n").as_bytes()).await?;
+        self.output.flush().await
+    }
+
+    /// `None` once the other process has closed its end.
+    async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
         let mut line = String::new();
-        if self.0.read_line(&mut line).await? == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+        if (&mut self.input).take(LINE_BYTES_MAX).read_line(&mut line).await? == 0 {
+            return Ok(None);
         }
-        Ok(serde_json::from_str(&line)?)
+        Ok(Some(serde_json::from_str(&line)?))
+    }
+
+    async fn ask<T: DeserializeOwned>(&mut self, order: Order) -> io::Result<T> {
+        self.send(&order).await?;
+        self.receive().await?.ok_or(io::ErrorKind::UnexpectedEof.into())
     }
 }

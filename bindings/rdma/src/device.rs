@@ -10,7 +10,8 @@ use crate::{
     port::Port,
 };
 
-const GIDS_MAX: usize = 4096;
+/// The kernel takes the table's size in 16 bits.
+const GIDS_MAX: usize = u16::MAX as usize / size_of::<sys::ibv_gid_entry>();
 
 pub(crate) struct Context {
     pub(crate) verbs: &'static Verbs,

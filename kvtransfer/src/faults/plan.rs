@@ -109,6 +109,18 @@ pub enum FaultSite {
     Gateway,
 }
 
+impl FaultSite {
+    /// The name in plans.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+            Self::Shim => "shim",
+            Self::Gateway => "gateway",
+        }
+    }
+}
+
 impl FaultKind {
     /// The name in plans and metrics.
     pub fn name(self) -> &'static str {

@@ -1,17 +1,24 @@
 //! `kvgate bench transfer`.
 
-use std::process::Stdio;
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    process::Stdio,
+};
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
-use kvgate_benches::transfer;
-use tokio::net::unix::pipe;
+use kvgate_benches::transfer::{self, Config, Host, Pipe, Report};
+use kvtransfer::FaultSite;
+use tokio::net::{TcpListener, TcpStream, unix::pipe};
 
 use crate::{
     child,
-    flags::{self, Transport, Verification},
+    flags::{self, DialFlags, Transport, Verification},
     output,
 };
+
+const DEFAULT_TRANSFER_BYTES: usize = 64 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -19,15 +26,23 @@ pub(crate) struct Args {
     #[arg(long, default_value = "auto")]
     transport: Transport,
 
-    /// The size of a block
-    #[arg(long, default_value = "32KiB", value_name = "SIZE", value_parser = flags::size)]
-    block_size: usize,
+    /// The size of a block. Several, with commas between, are swept
+    #[arg(long, default_value = "32KiB", value_name = "SIZE", value_delimiter = ',', value_parser = flags::size)]
+    block_size: Vec<usize>,
 
-    /// The blocks in one transfer
-    #[arg(long, default_value = "2048", value_name = "N", value_parser = flags::count)]
-    blocks: usize,
+    /// The blocks in one transfer [default: as many as make 64 MiB in one round]
+    #[arg(long, value_name = "N", value_parser = flags::count)]
+    blocks: Option<usize>,
 
-    /// The size of the pool that they are drawn from
+    /// The transfers in one round, which run at once. Several are swept
+    #[arg(long, default_value = "1", value_name = "N", value_delimiter = ',', value_parser = flags::count)]
+    concurrency: Vec<usize>,
+
+    /// The new peers that connect, fetch a block and leave, during each round
+    #[arg(long, default_value = "0", value_name = "N", value_parser = flags::count_or_zero)]
+    churn: usize,
+
+    /// The size of the pool that blocks are drawn from; with --listen, the most that is allowed
     #[arg(long, default_value = "1GiB", value_name = "SIZE", value_parser = flags::size)]
     pool: usize,
 
@@ -35,64 +50,161 @@ pub(crate) struct Args {
     #[arg(long, default_value = "checksum")]
     verify: Verification,
 
-    /// The timed transfers
+    /// The timed rounds
     #[arg(long, default_value = "15", value_name = "N", value_parser = flags::count)]
     rounds: usize,
 
-    /// Print one JSON object
+    /// Only lend, to one reader that connects to this address of this host, and then exit
+    #[arg(long, value_name = "HOST:PORT", value_parser = flags::socket, conflicts_with_all = ["connect", "json", "plot"])]
+    listen: Option<SocketAddr>,
+
+    /// Read from a lender that was started with --listen, and not from a child process
+    #[arg(long, value_name = "HOST:PORT", value_parser = flags::socket)]
+    connect: Option<SocketAddr>,
+
+    /// Allow --listen and --connect off loopback, where anyone who can reach the lender can use it
+    #[arg(long)]
+    insecure: bool,
+
+    /// Draw the runs in this SVG file
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+
+    /// Print one JSON object: the run, or for a sweep its `runs`
     #[arg(long)]
     json: bool,
 
-    /// Be the lending process
+    /// Be the child process that lends
     #[arg(long, hide = true)]
     hold: bool,
+
+    #[command(flatten)]
+    dial: DialFlags,
 }
 
 pub(super) async fn run(args: Args) -> anyhow::Result<()> {
-    if args.hold {
-        let orders = pipe::Receiver::from_owned_fd(rustix::io::dup(std::io::stdin())?)?;
-        return Ok(transfer::hold(orders, pipe::Sender::from_file(output::results()?)?).await?);
+    for address in args.listen.iter().chain(&args.connect) {
+        let is_allowed = address.ip().is_loopback() || args.insecure;
+        ensure!(is_allowed, "{address} is not on loopback: allow it with --insecure");
     }
-    let config = transfer::Config {
-        transport: args.transport.resolve(),
-        block_size: args.block_size,
-        blocks: args.blocks,
-        pool_bytes: args.pool,
-        checksums: args.verify == Verification::Checksum,
-        rounds: args.rounds,
+    if args.hold || args.listen.is_some() {
+        return args.lend().await;
+    }
+    let configs = args.configs()?;
+    let (mut pipe, own_address, holder) = match args.connect {
+        Some(address) => {
+            let socket = TcpStream::connect(address).await;
+            let (pipe, own) = over(socket.with_context(|| format!("no lender at {address}"))?)?;
+            (pipe, Some(own), None)
+        }
+        None => {
+            let mut holder = child::tethered(std::env::current_exe()?)?;
+            holder.args(std::env::args_os().skip(1)).arg("--hold");
+            let mut holder = holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+            let pipes = holder.stdout.take().zip(holder.stdin.take()).context("no pipes")?;
+            (Pipe::new(pipes.0, pipes.1), None, Some(holder))
+        }
     };
-    let mut holder = child::tethered(std::env::current_exe()?)?;
-    holder.args(["bench", "transfer", "--hold"]).stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut holder = holder.spawn()?;
-    let (answers, orders) =
-        holder.stdout.as_mut().zip(holder.stdin.as_mut()).context("no pipes")?;
-    let bar = output::progress(args.rounds as u64, "{pos} of {len} rounds");
-    let report = transfer::measure(&config, answers, orders, move || bar.inc(1)).await;
-    holder.kill().await?;
+    let (host, mut runs) = (args.host(FaultSite::Decode, own_address), Vec::new());
+    let bar = output::progress((args.rounds * configs.len()) as u64, "{pos} of {len} rounds");
+    for config in &configs {
+        runs.push(transfer::measure(config, &host, &mut pipe, || bar.inc(1)).await?);
+    }
+    drop(bar);
+    if let Some(mut holder) = holder {
+        holder.kill().await?;
+    }
+    args.report(&runs)
+}
 
-    let report = report?;
-    if args.json {
-        output::line(serde_json::to_string(&report)?);
-    } else {
-        let transfer::Report { transport, lane, blocks, verify, .. } = &report;
-        let size = ByteSize(report.block_size as u64);
+/// The pipe, and this host's address as the other sees it.
+fn over(socket: TcpStream) -> std::io::Result<(Pipe, SocketAddr)> {
+    socket.set_nodelay(true)?;
+    let (own, (input, output)) = (socket.local_addr()?, socket.into_split());
+    Ok((Pipe::new(input, output), own))
+}
+
+impl Args {
+    fn host(&self, site: FaultSite, address: Option<SocketAddr>) -> Host {
+        let listen =
+            (address.map_or(Ipv4Addr::LOCALHOST.into(), |it| it.ip().to_canonical()), 0).into();
+        Host {
+            link: self.dial.config(&[site], self.insecure),
+            listen,
+            budget_bytes: self.pool as u64,
+        }
+    }
+
+    fn configs(&self) -> Result<Vec<Config>, transfer::BenchError> {
+        let config = |block_size: usize, concurrency: usize| Config {
+            transport: self.transport.resolve(),
+            block_size,
+            blocks: self
+                .blocks
+                .unwrap_or((DEFAULT_TRANSFER_BYTES / block_size / concurrency).max(1)),
+            concurrency,
+            churn: self.churn,
+            pool_bytes: self.pool,
+            checksums: self.verify == Verification::Checksum,
+            rounds: self.rounds,
+        };
+        let of_size = |&size| self.concurrency.iter().map(move |&at_once| config(size, at_once));
+        self.block_size.iter().flat_map(of_size).map(|it| it.check().map(|()| it)).collect()
+    }
+
+    async fn lend(&self) -> anyhow::Result<()> {
+        let (pipe, own_address) = match self.listen {
+            Some(address) => {
+                let listener = TcpListener::bind(address).await;
+                let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
+                output::line(format_args!("waiting for a reader on {}", listener.local_addr()?));
+                let (pipe, own) = over(listener.accept().await?.0)?;
+                (pipe, Some(own))
+            }
+            None => {
+                let orders = pipe::Receiver::from_owned_fd(rustix::io::dup(std::io::stdin())?)?;
+                (Pipe::new(orders, pipe::Sender::from_file(output::results()?)?), None)
+            }
+        };
+        Ok(transfer::hold(&self.host(FaultSite::Prefill, own_address), pipe).await?)
+    }
+
+    fn report(&self, runs: &[Report]) -> anyhow::Result<()> {
+        match runs {
+            [run] if self.json => output::line(serde_json::to_string(run)?),
+            _ if self.json => output::line(serde_json::json!({"version": 1, "runs": runs})),
+            _ => print_table(runs),
+        }
+        if let Some(path) = &self.plot {
+            std::fs::write(path, transfer::plot(runs)?)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        ensure!(runs.iter().all(|run| run.verified), "some bytes arrived wrong");
+        ensure!(runs.iter().all(|run| run.leaked == 0), "the lender kept leases or endpoints");
+        Ok(())
+    }
+}
+
+fn print_table(runs: &[Report]) {
+    let Some(Report { transport, lane, verify, .. }) = runs.first() else { return };
+    output::line(format_args!("Over {transport}, lane {lane}, verified by {verify}"));
+    output::line("    block  blocks  at once   GB/s  CPU s/GB  p50 ms  p99 ms   idle  bytes");
+    for run in runs {
+        let Report { blocks, concurrency, gb_per_s, cpu_s_per_gb, latency_ms, .. } = run;
+        let (size, idle) = (ByteSize(run.block_size as u64).to_string(), run.idle_cores * 100.0);
         output::line(format_args!(
-            "{blocks} blocks of {size} over {transport}, lane {lane}, verified by {verify}"
-        ));
-        output::line(format_args!(
-            "  speed  {:.2} GB/s in the median of {} rounds",
-            report.gb_per_s, args.rounds
-        ));
-        output::line(format_args!(
-            "  CPU    {:.2} s per GB, in both processes",
-            report.cpu_s_per_gb
-        ));
-        output::line(format_args!("  idle   {:.1}% of a core", report.idle_cores * 100.0));
-        output::line(format_args!(
-            "  bytes  {}",
-            if report.verified { "all right" } else { "WRONG" }
+            "{size:>9}{blocks:>8}{concurrency:>9}{gb_per_s:>7.2}{cpu_s_per_gb:>10.2}{:>8.1}{:>8.1}{idle:>6.1}%  {}",
+            latency_ms.p50,
+            latency_ms.p99,
+            if run.verified { "right" } else { "WRONG" },
         ));
     }
-    ensure!(report.verified, "some bytes arrived wrong");
-    Ok(())
+    let [churned, leaked] = runs.iter().fold([0, 0], |[churned, leaked], run| {
+        [churned + run.peers_churned as u64, leaked + run.leaked]
+    });
+    if churned + leaked > 0 {
+        output::line(format_args!(
+            "{churned} peers came and went, and left {leaked} leases or endpoints"
+        ));
+    }
 }

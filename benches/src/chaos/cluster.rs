@@ -1,0 +1,189 @@
+//! Two prefill engines, two decode engines behind their shims, and a gateway, on one fault plan.
+
+use std::{ffi::OsString, net::Ipv4Addr, path::PathBuf, time::Duration};
+
+use kvgate_protocol::http::Client;
+use kvtransfer::{FaultPlan, FaultSite};
+use rustix::process::Signal;
+use tempfile::TempDir;
+use tokio::time::{Instant, sleep};
+
+use super::{
+    ChaosError, Config,
+    process::{Process, metric},
+};
+
+pub(super) const ENGINES_PER_ROLE: usize = 2;
+/// Shims follow the decode engines, in the same order.
+const FIRST_DECODE: usize = ENGINES_PER_ROLE;
+const FIRST_PORT: u16 = 8100;
+const GATEWAY_PORT: u16 = 8200;
+const PLAN_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) struct Cluster<'a> {
+    pub(super) config: &'a Config,
+    pub(super) processes: Vec<Process>,
+    pub(super) gateway: Client,
+    /// Injected since the last [`Self::take_faults`], by processes that have ended too.
+    pub(super) faults: u64,
+    pub(super) crashes: Vec<String>,
+    pub(super) folder: TempDir,
+}
+
+impl<'a> Cluster<'a> {
+    /// Lays it out. [`Self::heal`] starts it.
+    pub(super) fn new(config: &'a Config) -> Result<Self, ChaosError> {
+        // A loopback address of its own, so that nobody takes the port of a process that is down.
+        let host = Ipv4Addr::new(127, rand::random_range(1..255), rand::random(), rand::random());
+        let url = |port: u16| format!("http://{host}:{port}");
+        let client = |port| {
+            let origin = url(port).parse().map_err(std::io::Error::other)?;
+            Ok::<_, ChaosError>(Client::new(origin, config.patience * 8))
+        };
+        let folder = tempfile::Builder::new().prefix("kvgate-chaos-").tempdir()?;
+        let sites = [FaultSite::Prefill, FaultSite::Decode, FaultSite::Shim];
+        let sites =
+            sites.into_iter().flat_map(|site| (1..=ENGINES_PER_ROLE).map(move |n| (site, n)));
+        let mut processes = Vec::new();
+        for (port, (site, number)) in (FIRST_PORT..).zip(sites.chain([(FaultSite::Gateway, 1)])) {
+            let name = format!("{}-{number}", site.name());
+            let flags = config.flags(site, number, port, url);
+            let mut arguments: Vec<OsString> = flags.split_whitespace().map(Into::into).collect();
+            arguments.extend(["--host".into(), host.to_string().into(), "--faults".into()]);
+            arguments.push(folder.path().join("plan.toml").into());
+            if site == FaultSite::Gateway {
+                arguments.extend(["--prometheus-host".into(), host.to_string().into()]);
+            }
+            let (log, client) = (folder.path().join(format!("{name}.log")), client(port)?);
+            processes.push(Process {
+                name,
+                site,
+                arguments,
+                client,
+                log,
+                child: None,
+                faults_counted: 0,
+            });
+        }
+        let gateway = client(GATEWAY_PORT)?;
+        Ok(Self { config, processes, gateway, faults: 0, crashes: Vec::new(), folder })
+    }
+
+    /// Puts a plan in force, and waits until every running process says that it has its seed.
+    pub(super) async fn set_plan(&mut self, plan: &FaultPlan) -> Result<(), ChaosError> {
+        let path = |name| -> PathBuf { self.folder.path().join(name) };
+        std::fs::write(path("next.toml"), plan.to_string())?;
+        std::fs::rename(path("next.toml"), path("plan.toml"))?;
+        let deadline = Instant::now() + PLAN_TIMEOUT;
+        for process in &mut self.processes {
+            let has_it =
+                |page: String| metric(&page, "kvtransfer_fault_seed") == u64::from(plan.seed);
+            while process.child.is_some() && !process.get("/metrics").await.is_some_and(has_it) {
+                if Instant::now() > deadline {
+                    return Err(ChaosError::Hung(process.name.clone()));
+                }
+                self.crashes.extend(process.crash());
+                sleep(Duration::from_millis(20)).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the faults away, and starts whatever is down.
+    pub(super) async fn heal(&mut self, seed: u32) -> Result<(), ChaosError> {
+        self.set_plan(&FaultPlan::new(seed, Vec::new())).await?;
+        self.note_crashes();
+        self.start_those_down().await
+    }
+
+    pub(super) fn note_crashes(&mut self) {
+        self.crashes.extend(self.processes.iter_mut().filter_map(Process::crash));
+    }
+
+    pub(super) async fn start_those_down(&mut self) -> Result<(), ChaosError> {
+        for index in 0..self.processes.len() {
+            if self.processes[index].child.is_some() {
+                continue;
+            }
+            let mut more = Vec::new();
+            match self.processes[index].site {
+                // A shim watches one process, so it starts again with its engine, as in a pod.
+                FaultSite::Decode => self.end(index + ENGINES_PER_ROLE, Signal::KILL).await,
+                FaultSite::Shim => {
+                    let engine = self.processes[index - FIRST_DECODE].pid().unwrap_or_default();
+                    more = vec!["--pid".into(), engine.to_string()];
+                }
+                _ => {}
+            }
+            let process = &mut self.processes[index];
+            if !process.start(self.config, &[], &more).await? {
+                return Err(ChaosError::Start(process.name.clone(), process.last_words()));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn end(&mut self, index: usize, signal: Signal) {
+        self.faults += self.processes[index].new_faults().await;
+        self.processes[index].end(signal).await;
+    }
+
+    pub(super) async fn take_faults(&mut self) -> u64 {
+        for process in &mut self.processes {
+            self.faults += process.new_faults().await;
+        }
+        std::mem::take(&mut self.faults)
+    }
+
+    /// The gateway goes first, so that its log does not end in failures.
+    pub(super) async fn stop(&mut self) {
+        for process in self.processes.iter_mut().rev() {
+            process.end(Signal::KILL).await;
+        }
+    }
+}
+
+impl Config {
+    /// Every time limit is a multiple of the patience. Pools are small, so that blocks are reused.
+    fn flags(
+        &self,
+        site: FaultSite,
+        number: usize,
+        port: u16,
+        url: impl Fn(u16) -> String,
+    ) -> String {
+        let times = |count: u32| format!("{}ms", (self.patience * count).as_millis());
+        let [p1, p2, p3, p4, p8, p20] = [1, 2, 3, 4, 8, 20].map(times);
+        let per_role = ENGINES_PER_ROLE as u16;
+        let transport = format!("--port {port} --transport {}", self.transport);
+        let own = match site {
+            FaultSite::Prefill | FaultSite::Decode => format!(
+                "engine {transport} --role {} --sim --sim-token-size 256 --sim-step-time 0s \
+                 --pool 2MiB --kv-lease {p3} --kv-read-timeout {p1} --queue-timeout {p4} \
+                 --verify {} --on-transfer-failure {}",
+                site.name(),
+                if self.checksums { "checksum" } else { "lease" },
+                if number == 1 { "recompute" } else { "fail" },
+            ),
+            FaultSite::Shim => format!("shim {transport} --engine {}", url(port - per_role)),
+            _ => {
+                let workers = (FIRST_PORT..FIRST_PORT + per_role).map(|port| {
+                    format!("--prefill {} --decode {} ", url(port), url(port + 2 * per_role))
+                });
+                format!(
+                    "serve --port {GATEWAY_PORT} --prometheus-port {port} --kv-connector kvtransfer \
+                     {} --kv-lease {p3} --health-check-interval-secs {p1} --connect-timeout {p2} \
+                     --queue-timeout-secs {p4} --first-token-timeout {p8} --token-gap-timeout {p8} \
+                     --request-timeout-secs {p20}",
+                    workers.collect::<String>(),
+                )
+            }
+        };
+        let device = match site {
+            FaultSite::Decode | FaultSite::Shim => self.rdma_devices.last(),
+            _ => self.rdma_devices.first(),
+        };
+        let device = device.map(|name| format!("--rdma-device={name}")).unwrap_or_default();
+        format!("{own} {device} --transport-timeout {p1} --log-level warn")
+    }
+}

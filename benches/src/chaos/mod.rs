@@ -1,0 +1,265 @@
+//! Drives a simulated cluster through a fault plan, and checks every answer and every ledger.
+//!
+//! Each fault and each event gets a phase of its own, and a last phase has them all. After each
+//! phase the cluster is healed, and must then answer again and hold nothing.
+
+mod cluster;
+mod events;
+mod holdings;
+mod plan;
+mod process;
+mod report;
+mod traffic;
+
+use std::{
+    cell::{Cell, RefCell},
+    ffi::OsStr,
+    io,
+    path::PathBuf,
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use kvtransfer::{FaultKind, FaultPlan, FaultRule, FaultSite, TransportKind};
+use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus, seq::SliceRandom};
+use tokio::{
+    process::Command,
+    time::{Instant, sleep},
+};
+
+use self::{
+    cluster::Cluster,
+    holdings::Holdings,
+    plan::{Event, EventKind},
+    process::metric,
+    traffic::{Traffic, Verdict},
+};
+pub use self::{
+    plan::{PLANS, Plan},
+    report::{Phase, Report, Tally},
+};
+
+const PROMPTS_MAX: u64 = 256;
+/// Enough in a row to go through every worker.
+const RECOVERY_STREAK: u32 = 8;
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(60);
+/// More than a transport takes to give up a silent peer.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(14);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// A campaign.
+pub struct Config {
+    /// The faults and the events.
+    pub plan: Plan,
+    /// In place of the plan's own.
+    pub seed: u32,
+    /// The least number of requests under faults. A phase also lasts until its events are over.
+    pub requests: u64,
+    /// How many are open at once.
+    pub users: usize,
+    /// The transport.
+    pub transport: TransportKind,
+    /// For verbs: that of prefill and the gateway first, and that of decode and the shims last.
+    pub rdma_devices: Vec<String>,
+    /// Whether transfers are checksummed.
+    pub checksums: bool,
+    /// How long a message or a read may take. The cluster's other limits are multiples of it.
+    pub patience: Duration,
+    /// The `kvgate` binary.
+    pub program: PathBuf,
+    /// Makes a command for a program that is to end with this process.
+    pub command: fn(&OsStr) -> io::Result<Command>,
+}
+
+/// Why a campaign could not be run to its end.
+#[derive(Debug, thiserror::Error)]
+pub enum ChaosError {
+    /// A process ended before it was ready, with these last words.
+    #[error("{0} did not start: {1}")]
+    Start(String, String),
+    /// A process runs, and does not answer.
+    #[error("{0} does not answer")]
+    Hung(String),
+    /// `ip` or `tc` refused.
+    #[error("`{0}` failed: {1}")]
+    Link(String, String),
+    /// A file or a process could not be made.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// What one phase injects.
+struct Script {
+    name: String,
+    rules: Vec<FaultRule>,
+    events: Vec<Event>,
+}
+
+impl Plan {
+    fn scripts(&self) -> Vec<Script> {
+        let name = |kind: &str, site: Option<FaultSite>| {
+            site.map_or(kind.to_owned(), |site| format!("{kind} at {}", site.name()))
+        };
+        let (mut rules, mut events) = (self.faults.rules.clone(), self.events.clone());
+        let of_rule = |rule: &FaultRule| Script {
+            name: name(rule.kind.name(), rule.site),
+            rules: vec![rule.clone()],
+            events: Vec::new(),
+        };
+        let of_event = |event: &Event| Script {
+            name: name(event.name(), event.site),
+            rules: Vec::new(),
+            events: vec![event.clone()],
+        };
+        let mut scripts: Vec<_> =
+            rules.iter().map(of_rule).chain(events.iter().map(of_event)).collect();
+        // These leave an engine down for the rest of their phase.
+        rules.retain(|rule| rule.kind != FaultKind::FailedRegistration);
+        events.retain(|event| event.kind != EventKind::Memlock);
+        if scripts.len() != 1 {
+            let name = if scripts.is_empty() { "none" } else { "all together" };
+            scripts.push(Script { name: name.into(), rules, events });
+        }
+        scripts
+    }
+
+    /// How many phases a campaign has.
+    pub fn phases(&self) -> usize {
+        self.scripts().len()
+    }
+}
+
+/// Runs the campaign, on the main thread. `on_phase` hears of each phase as it ends.
+pub async fn run(config: &Config, on_phase: impl Fn(&Phase)) -> Result<Report, ChaosError> {
+    let mut dice = Xoshiro256PlusPlus::seed_from_u64(config.seed.into());
+    let mut cluster = Cluster::new(config)?;
+    cluster.heal(0).await?;
+    let prompts = (config.requests / 8).clamp(4, PROMPTS_MAX) as usize;
+    let (engine, gateway) = (&cluster.processes[0].client, cluster.gateway.clone());
+    let traffic_dice = Xoshiro256PlusPlus::from_rng(&mut dice);
+    let traffic =
+        Traffic::learn(engine, gateway, prompts, traffic_dice, config.patience * 40).await?;
+    let mut campaign = Campaign { cluster, traffic, dice, held: Holdings::new() };
+
+    let (scripts, mut phases, mut total) = (config.plan.scripts(), Vec::new(), Tally::default());
+    let mut recovered = campaign.recover(&mut total).await;
+    for script in &scripts {
+        if !recovered {
+            break;
+        }
+        let mut tally =
+            campaign.inject(script, config.requests.div_ceil(scripts.len() as u64)).await?;
+        recovered = campaign.recover(&mut tally).await;
+        let leaks = campaign.new_leaks().await;
+        tally.leaked = leaks.values().sum();
+        total.add(tally);
+        phases.push(Phase { fault: script.name.clone(), tally, leaks });
+        phases.last().into_iter().for_each(&on_phase);
+    }
+    let mut cluster = campaign.cluster;
+    cluster.note_crashes();
+    cluster.stop().await;
+    let (seed, transport, crashes) = (config.seed, config.transport, cluster.crashes);
+    let mut report =
+        Report { version: 1, seed, transport, total, recovered, crashes, phases, logs: None };
+    report.logs =
+        (!report.failures().is_empty()).then(|| cluster.folder.keep().display().to_string());
+    Ok(report)
+}
+
+struct Campaign<'a> {
+    cluster: Cluster<'a>,
+    traffic: Traffic,
+    dice: Xoshiro256PlusPlus,
+    /// What earlier phases have leaked.
+    held: Holdings,
+}
+
+impl Campaign<'_> {
+    /// Puts load on the cluster under a script, and then heals it.
+    async fn inject(&mut self, script: &Script, requests: u64) -> Result<Tally, ChaosError> {
+        let Self { cluster, traffic, dice, .. } = self;
+        // Never 0, which is the healed plan's.
+        let seed = dice.random_range(1..=u32::MAX);
+        cluster.set_plan(&FaultPlan::new(seed, script.rules.clone())).await?;
+        let mut events: Vec<_> = script
+            .events
+            .iter()
+            .flat_map(|it| std::iter::repeat_n(it, it.times as usize))
+            .collect();
+        events.shuffle(dice);
+
+        let (tally, sent, has_events) =
+            (RefCell::new(Tally::default()), Cell::new(0), Cell::new(true));
+        let user = async || {
+            while sent.get() < requests || has_events.get() {
+                sent.set(sent.get() + 1);
+                let verdict = traffic.request(true).await;
+                tally.borrow_mut().count(verdict);
+                if verdict == Verdict::Failed {
+                    // Or a short outage would use up the phase's requests.
+                    sleep(POLL_INTERVAL).await;
+                }
+            }
+        };
+        let users = join_all((0..cluster.config.users).map(|_| user()));
+        let happen = async {
+            for rule in script.rules.iter().filter(|it| it.kind == FaultKind::FailedRegistration) {
+                cluster.fail_a_registration(rule.site, dice).await?;
+            }
+            for event in events {
+                sleep(cluster.config.patience.mul_f64(dice.random_range(0.1..1.0))).await;
+                cluster.suffer(event, dice).await?;
+            }
+            has_events.set(false);
+            Ok::<_, ChaosError>(())
+        };
+        tokio::try_join!(async { Ok(users.await) }, happen)?;
+        cluster.heal(0).await?;
+        Ok(Tally { faults_injected: cluster.take_faults().await, ..tally.into_inner() })
+    }
+
+    /// Whether every worker comes back into use, with requests answered from transferred blocks.
+    async fn recover(&self, tally: &mut Tally) -> bool {
+        let (deadline, mut streak) = (Instant::now() + RECOVERY_TIMEOUT, 0);
+        while Instant::now() < deadline {
+            let verdict = self.traffic.request(false).await;
+            tally.count(verdict);
+            streak = if verdict == Verdict::Transferred { streak + 1 } else { 0 };
+            if streak >= RECOVERY_STREAK && self.all_workers_are_in_use().await {
+                return true;
+            }
+            if !(1..RECOVERY_STREAK).contains(&streak) {
+                sleep(POLL_INTERVAL).await;
+            }
+        }
+        false
+    }
+
+    async fn all_workers_are_in_use(&self) -> bool {
+        let Some(gateway) = self.cluster.processes.last() else { return false };
+        let page = gateway.get("/metrics").await.unwrap_or_default();
+        metric(&page, "kvgate_worker_healthy") == 2 * cluster::ENGINES_PER_ROLE as u64
+            && metric(&page, "kvgate_worker_breaker_open")
+                + metric(&page, "kvgate_worker_pairs_open")
+                == 0
+    }
+
+    /// What is still held, with no traffic, once every lease and slot has had time to run out.
+    async fn new_leaks(&mut self) -> Holdings {
+        let deadline = Instant::now() + SETTLE_TIMEOUT.max(self.cluster.config.patience * 12);
+        loop {
+            let held = self.cluster.holdings().await;
+            let mut new = held.clone();
+            new.retain(|what, count| {
+                *count = count.saturating_sub(self.held.get(what).copied().unwrap_or(0));
+                *count > 0
+            });
+            if new.is_empty() || Instant::now() > deadline {
+                self.held = held;
+                return new;
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+}

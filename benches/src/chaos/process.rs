@@ -1,0 +1,110 @@
+//! One service of the cluster, which can be ended and started again at the same address.
+
+use std::{ffi::OsString, fs::File, path::PathBuf, process::Stdio, time::Duration};
+
+use kvgate_protocol::http::Client;
+use kvtransfer::FaultSite;
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::Child,
+    time::timeout,
+};
+
+use super::{ChaosError, Config};
+
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) struct Process {
+    pub(super) name: String,
+    pub(super) site: FaultSite,
+    pub(super) arguments: Vec<OsString>,
+    /// For `/metrics`, and an engine's `/ledger`.
+    pub(super) client: Client,
+    pub(super) log: PathBuf,
+    pub(super) child: Option<Child>,
+    /// How many of its injected faults are in the report already.
+    pub(super) faults_counted: u64,
+}
+
+impl Process {
+    /// Starts it under `wrapper`, which may be empty. Returns whether it became ready.
+    pub(super) async fn start(
+        &mut self,
+        config: &Config,
+        wrapper: &[String],
+        more: &[String],
+    ) -> Result<bool, ChaosError> {
+        let mut words = wrapper.iter().map(OsString::from).chain([config.program.clone().into()]);
+        let mut command = (config.command)(&words.next().unwrap_or_default())?;
+        let log = File::options().create(true).append(true).open(&self.log)?;
+        command.args(words).args(&self.arguments).args(more);
+        let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).spawn()?;
+        let mut ready = String::new();
+        if let Some(stdout) = child.stdout.take() {
+            let _ = timeout(START_TIMEOUT, BufReader::new(stdout).read_line(&mut ready)).await;
+        }
+        if ready.is_empty() {
+            child.kill().await?;
+            return Ok(false);
+        }
+        (self.child, self.faults_counted) = (Some(child), 0);
+        Ok(true)
+    }
+
+    pub(super) fn pid(&self) -> Option<u32> {
+        self.child.as_ref()?.id()
+    }
+
+    pub(super) fn signal(&self, signal: Signal) {
+        // It has an id only until it is reaped, so the number is no stranger's.
+        if let Some(pid) = self.pid().and_then(|id| Pid::from_raw(id.cast_signed())) {
+            let _ = kill_process(pid, signal);
+        }
+    }
+
+    /// Sends `signal`, and waits for the end. It is killed if it takes too long.
+    pub(super) async fn end(&mut self, signal: Signal) {
+        self.signal(signal);
+        if let Some(mut child) = self.child.take()
+            && timeout(DRAIN_TIMEOUT, child.wait()).await.is_err()
+        {
+            let _ = child.kill().await;
+        }
+    }
+
+    /// Says how it ended, if it has and we did not end it.
+    pub(super) fn crash(&mut self) -> Option<String> {
+        let status = self.child.as_mut()?.try_wait().ok()??;
+        self.child = None;
+        Some(format!("{} ended by itself ({status}): {}", self.name, self.last_words()))
+    }
+
+    pub(super) fn last_words(&self) -> String {
+        let log = std::fs::read(&self.log).unwrap_or_default();
+        String::from_utf8_lossy(&log).lines().next_back().unwrap_or("it logged nothing").to_owned()
+    }
+
+    pub(super) async fn get(&self, path: &'static str) -> Option<String> {
+        self.child.as_ref()?;
+        let response = timeout(SCRAPE_TIMEOUT, self.client.get(path)).await.ok()?.ok()?;
+        Some(String::from_utf8_lossy(response.body()).into_owned())
+    }
+
+    /// The faults that it has injected since this was last asked.
+    pub(super) async fn new_faults(&mut self) -> u64 {
+        let Some(page) = self.get("/metrics").await else { return 0 };
+        let total = metric(&page, "kvtransfer_faults_injected_total");
+        total.saturating_sub(std::mem::replace(&mut self.faults_counted, total))
+    }
+}
+
+/// The sum of a metric's series.
+pub(super) fn metric(page: &str, name: &str) -> u64 {
+    let series = page.lines().filter_map(|line| line.strip_prefix(name));
+    let values =
+        series.filter(|rest| rest.starts_with([' ', '{'])).filter_map(|it| it.rsplit(' ').next());
+    values.filter_map(|value| value.parse::<f64>().ok()).sum::<f64>() as u64
+}

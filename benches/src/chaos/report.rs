@@ -1,0 +1,99 @@
+//! What a campaign saw.
+
+use std::collections::BTreeMap;
+
+use kvtransfer::TransportKind;
+use serde::Serialize;
+
+use super::traffic::Verdict;
+
+/// The outcome of a campaign.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    /// The version of this format.
+    pub version: u32,
+    /// It repeats the plan: the same prompts, events, and operations that fail.
+    pub seed: u32,
+    /// The transport.
+    pub transport: TransportKind,
+    /// The sums over all phases.
+    #[serde(flatten)]
+    pub total: Tally,
+    /// Whether requests succeeded again after each phase. If not, the campaign ended there.
+    pub recovered: bool,
+    /// Processes that ended though no event ended them.
+    pub crashes: Vec<String>,
+    /// Each fault alone, and then all together.
+    pub phases: Vec<Phase>,
+    /// Where the processes' logs were kept, if the campaign failed.
+    pub logs: Option<String>,
+}
+
+/// One fault, or all of them, with the healing after it.
+#[derive(Debug, Serialize)]
+pub struct Phase {
+    /// The kind of fault, and where.
+    pub fault: String,
+    /// What came of it.
+    #[serde(flatten)]
+    pub tally: Tally,
+    /// What was still held after the healing.
+    pub leaks: BTreeMap<String, u64>,
+}
+
+/// Counts. Each request is one of answered, failed, abandoned or wrong.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Tally {
+    /// By the processes' own count, and the events.
+    pub faults_injected: u64,
+    /// Sent in all.
+    pub requests: u64,
+    /// With the right text.
+    pub answered: u64,
+    /// Of those, the ones whose transfer failed, and whose prompt decode computed.
+    pub recomputed: u64,
+    /// With an error, or a broken connection.
+    pub failed: u64,
+    /// Left by their client, on purpose.
+    pub abandoned: u64,
+    /// With any wrong text, or cut short with no error.
+    pub wrong_answers: u64,
+    /// Leases, blocks, regions, endpoints, slots and counts that were never given back.
+    pub leaked: u64,
+}
+
+impl Tally {
+    pub(super) fn count(&mut self, verdict: Verdict) {
+        self.requests += 1;
+        self.recomputed += u64::from(verdict == Verdict::Recomputed);
+        *match verdict {
+            Verdict::Transferred | Verdict::Recomputed => &mut self.answered,
+            Verdict::Failed => &mut self.failed,
+            Verdict::Abandoned => &mut self.abandoned,
+            Verdict::Wrong => &mut self.wrong_answers,
+        } += 1;
+    }
+
+    pub(super) fn add(&mut self, other: Self) {
+        self.faults_injected += other.faults_injected;
+        self.requests += other.requests;
+        self.answered += other.answered;
+        self.recomputed += other.recomputed;
+        self.failed += other.failed;
+        self.abandoned += other.abandoned;
+        self.wrong_answers += other.wrong_answers;
+        self.leaked += other.leaked;
+    }
+}
+
+impl Report {
+    /// Why the campaign failed. It passed if there is nothing.
+    pub fn failures(&self) -> Vec<String> {
+        let Tally { wrong_answers, leaked, .. } = self.total;
+        let mut failures = self.crashes.clone();
+        failures.extend((wrong_answers > 0).then(|| format!("{wrong_answers} wrong answers")));
+        failures.extend((leaked > 0).then(|| format!("{leaked} leaks")));
+        failures.extend((!self.recovered).then(|| "requests did not succeed after healing".into()));
+        failures
+    }
+}
