@@ -21,7 +21,10 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) fn start_log(level: LevelFilter) {
     let ours = Targets::new().with_target("kvgate", level).with_target("kvtransfer", level);
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .with_ansi(false);
     tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(ours).init();
 }
 

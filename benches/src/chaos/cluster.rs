@@ -172,7 +172,8 @@ impl Config {
                 });
                 format!(
                     "serve --port {GATEWAY_PORT} --prometheus-port {port} --kv-connector kvtransfer \
-                     {} --kv-lease {p3} --health-check-interval-secs {p1} --connect-timeout {p2} \
+                     {} --policy random --kv-lease {p3} --health-check-interval-secs {p1} \
+                     --connect-timeout {p2} \
                      --queue-timeout-secs {p4} --first-token-timeout {p8} --token-gap-timeout {p8} \
                      --request-timeout-secs {p20}",
                     workers.collect::<String>(),

@@ -134,6 +134,30 @@ async fn bench_transfer(transport: &str) {
 }
 
 #[tokio::test]
+async fn bench_transfer_sweeps_between_two_hosts_under_churn() {
+    let mut lender =
+        kvgate("bench transfer --listen 127.0.0.1:0").stdout(Stdio::piped()).spawn().unwrap();
+    let mut waiting = String::new();
+    BufReader::new(lender.stdout.take().unwrap()).read_line(&mut waiting).await.unwrap();
+    let (address, plot) =
+        (waiting.split(' ').next_back().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let report = json_of(kvgate(&format!(
+        "bench transfer --json --transport quic --connect {address} --pool 1MiB --blocks 8 --rounds 2 \
+         --block-size 1KiB,8KiB --concurrency 1,3 --churn 2 --plot {}",
+        plot.path().display()
+    )))
+    .await;
+    let figures = |run: &Value| {
+        ["block_size", "concurrency", "peers_churned", "leaked"].map(|it| run[it].as_u64().unwrap())
+    };
+    let runs: Vec<_> = report["runs"].as_array().unwrap().iter().map(figures).collect();
+    assert_eq!(runs, [[1024, 1, 6, 0], [1024, 3, 6, 0], [8192, 1, 6, 0], [8192, 3, 6, 0]]);
+    let svg = std::fs::read_to_string(plot).unwrap();
+    assert!(svg.contains("3 at once") && svg.contains("8.0 KiB"), "{svg}");
+    assert!(lender.wait().await.unwrap().success());
+}
+
+#[tokio::test]
 async fn bench_transfer_on_quic() {
     bench_transfer("quic").await;
 }
@@ -182,6 +206,13 @@ async fn refusals_name_their_cause() {
         ("engine --port 0 --model ../nothing".into(), "neither a folder nor a hub name"),
         ("shim --host 0.0.0.0 --engine 127.0.0.1:1 --pid 1".into(), "--insecure"),
         ("bench transfer --transport quic --pool 1MiB".into(), "must fit the pool"),
+        ("bench transfer --listen 192.0.2.1:5600".into(), "allow it with --insecure"),
+        (
+            "engine --sim --port 0 --transport verbs --rdma-device none".into(),
+            "verbs transport is not available",
+        ),
+        ("engine --sim --faults /dev/null".into(), "missing field `version`"),
+        ("chaos --faults no-such-plan".into(), "cannot read the fault plan"),
     ] {
         let refusal = failure_of(kvgate(&arguments)).await;
         assert!(refusal.contains(words) && !refusal.contains("secret"), "{arguments}: {refusal}");

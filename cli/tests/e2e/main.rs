@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "the helpers of tests may panic too")]
 
 mod builtin;
+mod chaos;
 mod commands;
 mod stock;
 mod support;

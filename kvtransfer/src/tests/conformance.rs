@@ -102,8 +102,9 @@ async fn an_unclaimed_lease_expires(kind: TransportKind) {
 }
 
 async fn a_claim_is_renewed_while_it_waits_for_room(kind: TransportKind) {
-    let lender = Side::with(kind, |config| config.lease_ttl = Duration::from_millis(1500));
+    let lender = Side::with(kind, |config| config.lease_ttl = Duration::from_secs(3));
     let reader = Side::new(kind);
+    reader.until_it_can_fetch_from(&lender).await;
     let ticket = lender.lend(2, 1).await;
     let room = async {
         // A later lease that nobody renews runs out first.

@@ -90,11 +90,16 @@ async fn rdma_vm_a_dead_link_fails_reads_drains_and_heals() {
         };
         let (fetched, record) = reader.node.fetch(whole(&ticket, 1), room).await;
         assert!(fetched.is_err() && record.blocks == 64, "{outage}: {record:?}");
+        // The release of the lease tries one more connection, which fails in its turn.
+        let no_queue_pair = async || match run("rdma resource show qp") {
+            listed if listed.contains("type RC") => Err(listed),
+            _ => Ok(()),
+        };
+        eventually(no_queue_pair).await;
         for side in [&reader, &lender] {
             side.until("the pool alone", |it| it.peers.is_empty() && it.regions.len() == 1).await;
             side.until_idle().await;
         }
-        assert!(!run("rdma resource show qp").contains("type RC"));
         drop(undo);
         reader.until_it_can_fetch_from(&lender).await;
     }

@@ -34,6 +34,9 @@ pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 const CONNECTIONS_MAX: usize = 65_536;
 const BACKLOG: u32 = 4096;
+/// Runtimes are filled this many at a time. Under light load, waking a thread costs more than the
+/// work that it wakes for, so one thread with several sockets ready beats several with one each.
+const TASKS_PER_STEP: usize = 64;
 /// Bounds a request's headers, and what is buffered for a client that reads slowly.
 const BUFFER_BYTES_MAX: usize = 64 << 10;
 /// A client that takes no data for this long is cut off, and what it held is freed.
@@ -109,7 +112,9 @@ impl Listener {
                         _open: Counted::new(&self.open),
                     };
                     let handler = handler.clone();
-                    match self.runtimes.iter().min_by_key(|it| it.metrics().num_alive_tasks()) {
+                    let load =
+                        |runtime: &&Handle| runtime.metrics().num_alive_tasks() / TASKS_PER_STEP;
+                    match self.runtimes.iter().min_by_key(load) {
                         Some(there) => {
                             connections.spawn_on(moved(stream.into_std(), visit, handler), there)
                         }

@@ -1,7 +1,9 @@
 //! Clusters of the built-in engine, on `kvtransfer`.
 
 mod engine;
+mod faults;
 mod model;
+mod rdma_vm;
 mod transfers;
 
 use std::time::Duration;

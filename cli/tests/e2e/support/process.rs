@@ -15,7 +15,11 @@ const BINARY: &str = env!("CARGO_BIN_EXE_kvgate");
 pub(crate) fn kvgate(arguments: &str) -> Command {
     let mut command = Command::new(BINARY);
     command.args(["tethered", &std::process::id().to_string(), "--", BINARY]);
-    command.args(arguments.split_whitespace()).env("UCX_NET_DEVICES", "lo");
+    command.args(arguments.split_whitespace());
+    // The RDMA VM names its own devices.
+    if !std::env::var("UCX_NET_DEVICES").is_ok_and(|devices| devices.starts_with("rxe")) {
+        command.env("UCX_NET_DEVICES", "lo");
+    }
     command.stdin(Stdio::null()).kill_on_drop(true);
     command
 }

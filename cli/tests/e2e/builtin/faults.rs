@@ -1,0 +1,67 @@
+//! Peers that come and go, as real processes.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+use serde_json::json;
+use tempfile::NamedTempFile;
+
+use super::{NO_EXPIRY, engine, greedy, on_each_transport, with};
+use crate::support::{Process, until, until_within};
+
+on_each_transport!(a_dead_or_frozen_peer_is_let_go, failed_connections_leave_no_descriptor);
+
+/// Prefills, and returns the request for decode.
+pub(super) async fn handed_off(prefill: &Process) -> serde_json::Value {
+    let request = greedy("a prompt of more than one block", 3);
+    let lend = with(request.clone(), json!({"kv_transfer_params": {"do_remote_decode": true}}));
+    let params = prefill.complete(lend).await.json()["kv_transfer_params"].take();
+    with(request, json!({"kv_transfer_params": params}))
+}
+
+async fn peers(engine: &Process) -> usize {
+    engine.get("/ledger").await.json()["peers"].as_array().unwrap().len()
+}
+
+pub(super) async fn a_dead_or_frozen_peer_is_let_go(transport: &str) {
+    let flags = &format!("--sim --pool 1MiB {NO_EXPIRY} --on-transfer-failure fail");
+    let (decode, killed, frozen) = tokio::join!(
+        engine("decode", transport, flags),
+        engine("prefill", transport, flags),
+        engine("prefill", transport, flags),
+    );
+    for prefill in [&killed, &frozen] {
+        decode.complete(handed_off(prefill).await).await.text();
+    }
+    assert!(peers(&decode).await >= 2);
+    killed.signal(Signal::KILL);
+    frozen.signal(Signal::STOP);
+    until_within(Duration::from_secs(30), 0, async || peers(&decode).await).await;
+
+    frozen.signal(Signal::CONT);
+    decode.complete(handed_off(&frozen).await).await.text();
+}
+
+async fn failed_connections_leave_no_descriptor(transport: &str) {
+    let plan = NamedTempFile::new().unwrap();
+    std::fs::write(&plan, "version = 1\nfault = [{kind = 'lost_peer', time = '0s'}]").unwrap();
+    let flags = format!(
+        "--sim --on-transfer-failure fail --log-level error --faults {}",
+        plan.path().display()
+    );
+    let (prefill, decode) =
+        tokio::join!(engine("prefill", transport, "--sim"), engine("decode", transport, &flags));
+    let descriptors =
+        |of: &Process| std::fs::read_dir(format!("/proc/{}/fd", of.pid())).unwrap().count();
+    let (request, before) = (handed_off(&prefill).await, [&prefill, &decode].map(descriptors));
+    // Each request loses one connection at its claim, and at most one more at its release.
+    for _ in 0..1000 {
+        assert_eq!(decode.complete(&request).await.status, 500);
+    }
+    assert!(decode.metric("kvtransfer_faults_injected_total", "lost_peer").await >= 900);
+    for (engine, before) in [&prefill, &decode].into_iter().zip(before) {
+        until(0, async || peers(engine).await).await;
+        // The test's own connection, and QUIC's one socket for dialling.
+        until(true, async || descriptors(engine) <= before + 2).await;
+    }
+}

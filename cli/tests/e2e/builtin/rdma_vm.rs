@@ -1,0 +1,81 @@
+//! Clusters on the Soft-RoCE devices of `scripts/rdma-vm`.
+
+use serde_json::Value;
+use tokio::process::Command;
+
+use super::{Cluster, faults, greedy};
+
+const POOL: u64 = 4 << 20;
+
+/// Checks the answers and the lane, and returns the engines' ledgers.
+async fn serves(transport: &str, lane: &str) -> [Value; 2] {
+    let on = |device| format!("--rdma-device {device} --transport-timeout 30s");
+    let engine = |device| format!("--sim --pool {POOL} --on-transfer-failure fail {}", on(device));
+    let cluster =
+        Cluster::start(transport, 1, [&engine("rxe0"), &engine("rxe1"), &on("rxe1"), &on("rxe0")])
+            .await;
+    for prompt in super::prompts_of_each_size() {
+        let request = greedy(prompt, 4);
+        let reply = cluster.gateway.complete(&request).await;
+        assert_eq!(reply.text(), cluster.prefill[0].complete(&request).await.text());
+        assert!(reply.header("x-kv-transfer").contains(&format!("lane={lane} ")), "{reply:?}");
+    }
+    cluster.until_idle().await;
+    [cluster.prefill[0].get("/ledger").await.json(), cluster.decode[0].get("/ledger").await.json()]
+}
+
+fn lengths(regions: &Value) -> Vec<u64> {
+    let mut lengths: Vec<_> =
+        regions.as_array().unwrap().iter().map(|it| it["length"].as_u64().unwrap()).collect();
+    lengths.sort_unstable();
+    lengths
+}
+
+#[tokio::test]
+#[ignore = "needs the RDMA VM"]
+async fn a_cluster_on_verbs_pins_exactly_what_its_ledgers_list() {
+    for ledger in serves("verbs", "rc").await {
+        let kernel = &ledger["kernel"];
+        assert_eq!(lengths(&kernel["regions"]), [128 << 10, POOL], "{ledger:#}");
+        assert_eq!(lengths(&kernel["regions"]), lengths(&ledger["regions"]));
+        assert_eq!(kernel["pinned_bytes"], ledger["registered_bytes"]);
+        assert_eq!(kernel["unexplained_bytes"], 0);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the RDMA VM"]
+async fn a_cluster_on_ucx_has_its_pools_pinned_for_each_device() {
+    for ledger in serves("ucx", "rc_verbs").await {
+        let kernel = &ledger["kernel"];
+        let pools = lengths(&kernel["regions"]).into_iter().filter(|&len| len == POOL).sum::<u64>();
+        assert!(pools >= POOL && kernel["expected_pinned_bytes"] == pools, "{ledger:#}");
+        // UCX pins buffers of its own besides.
+        assert!(kernel["unexplained_bytes"].as_i64().unwrap() >= 0, "{ledger:#}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the RDMA VM"]
+async fn a_dead_or_frozen_peer_is_let_go_on_verbs() {
+    faults::a_dead_or_frozen_peer_is_let_go("verbs").await;
+}
+
+#[tokio::test]
+#[ignore = "needs the RDMA VM"]
+async fn a_memlock_refusal_names_the_limit_the_amounts_and_the_cure() {
+    let mut command = Command::new("prlimit");
+    command.args([
+        "--memlock=8388608",
+        "setpriv",
+        "--bounding-set=-ipc_lock",
+        env!("CARGO_BIN_EXE_kvgate"),
+    ]);
+    command.args("engine --sim --port 0 --transport verbs --pool 12MiB".split(' '));
+    let output =
+        tokio::time::timeout(crate::support::PATIENCE, command.kill_on_drop(true).output());
+    let refusal = String::from_utf8(output.await.unwrap().unwrap().stderr).unwrap();
+    let words =
+        "cannot pin 12582912 more bytes under the memlock limit of 8388608, of which 0 are in use";
+    assert!(refusal.contains(words) && refusal.contains("ulimit -l"), "{refusal}");
+}
