@@ -77,7 +77,8 @@ struct StreamOptions {
 struct TransferParams {
     do_remote_decode: Option<bool>,
     do_remote_prefill: Option<bool>,
-    ticket: Option<Box<Ticket>>,
+    /// One for each rank, and this engine has one.
+    tickets: Option<[Box<Ticket>; 1]>,
 }
 
 /// The request's members. Each is taken by name, so that an error can name it.
@@ -239,19 +240,19 @@ fn stops(fields: &mut Fields) -> Result<Vec<String>, ApiError> {
 }
 
 fn leg(role: Role, params: Option<TransferParams>) -> Result<Leg, ApiError> {
-    let Some(TransferParams { do_remote_decode, do_remote_prefill, ticket }) = params else {
+    let Some(TransferParams { do_remote_decode, do_remote_prefill, tickets }) = params else {
         return Ok(Leg::Whole);
     };
-    match (do_remote_decode == Some(true), do_remote_prefill == Some(true), ticket) {
+    match (do_remote_decode == Some(true), do_remote_prefill == Some(true), tickets) {
         (false, false, _) => Ok(Leg::Whole),
         (true, false, _) => require(role != Role::Decode, "a decode engine was sent a prefill leg")
             .map(|()| Leg::Prefill),
-        (false, true, Some(ticket)) => {
+        (false, true, Some([ticket])) => {
             require(role != Role::Prefill, "a prefill engine was sent a decode leg")?;
             Ok(Leg::Decode(ticket))
         }
         _ => Err(ApiError::invalid(
-            "kv_transfer_params: give do_remote_decode, or else do_remote_prefill with a ticket",
+            "kv_transfer_params: give do_remote_decode, or else do_remote_prefill with tickets",
         )),
     }
 }

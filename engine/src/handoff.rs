@@ -44,14 +44,3 @@ impl Engine {
             .await
     }
 }
-
-/// A record as `key=value` words, without the peer's address, since clients see it too.
-pub(crate) fn describe(record: &Record) -> String {
-    let Record { outcome, transport, lane, blocks, bytes, .. } = record;
-    let [claim, wait, read, commit] = [record.claim, record.wait, record.read, record.commit]
-        .map(|time| time.as_secs_f64() * 1e3);
-    format!(
-        "outcome={outcome} transport={transport} lane={lane} blocks={blocks} bytes={bytes} \
-         claim_ms={claim:.2} wait_ms={wait:.2} read_ms={read:.2} commit_ms={commit:.2}"
-    )
-}

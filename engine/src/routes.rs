@@ -25,7 +25,6 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     Engine,
     api::Task,
-    handoff,
     render::Envelope,
     sequence::{Output, Sequence, model_failed},
 };
@@ -95,7 +94,7 @@ async fn complete(
     };
     let mut response =
         if running.task.stream { running.stream() } else { running.whole(&engine).await? };
-    set_header(response.headers_mut(), RECORD_HEADER, record.as_ref().map(handoff::describe));
+    set_header(response.headers_mut(), RECORD_HEADER, record.as_ref().map(ToString::to_string));
     Ok(response)
 }
 
@@ -154,7 +153,7 @@ impl Running {
         if let Some(blocks) = to_lend {
             let ticket = engine.lend(&self.task.prompts[0], blocks).await;
             reply["kv_transfer_params"] =
-                json!({"do_remote_prefill": true, "do_remote_decode": false, "ticket": ticket});
+                json!({"do_remote_prefill": true, "do_remote_decode": false, "tickets": [ticket]});
         }
         Ok(json_response(StatusCode::OK, &reply))
     }

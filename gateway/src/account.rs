@@ -11,8 +11,12 @@ use kvgate_protocol::Route;
 use metrics::{counter, histogram};
 use tracing::field::display;
 
-use crate::fleet::Worker;
+use crate::{
+    fleet::Worker,
+    transfers::{self, Inquiry},
+};
 
+#[derive(Clone)]
 pub(crate) struct Account {
     pub(crate) id: String,
     pub(crate) route: Route,
@@ -30,8 +34,11 @@ pub(crate) struct Account {
     pub(crate) handoff: Option<Duration>,
     /// From arrival until a stream's first event.
     pub(crate) first_token: Option<Duration>,
-    /// Decode's record of the transfer.
-    pub(crate) transfer: Option<Box<str>>,
+    /// Decode's records, one for each rank and attempt.
+    pub(crate) transfers: Vec<String>,
+    /// With this, the line waits for more of them.
+    pub(crate) inquiry: Option<Box<Inquiry>>,
+    total: Option<Duration>,
 }
 
 impl Account {
@@ -49,7 +56,9 @@ impl Account {
             prefill: None,
             handoff: None,
             first_token: None,
-            transfer: None,
+            transfers: Vec::new(),
+            inquiry: None,
+            total: None,
         }
     }
 
@@ -63,7 +72,15 @@ impl Account {
 
 impl Drop for Account {
     fn drop(&mut self) {
-        let total = self.arrived.elapsed();
+        let total = *self.total.get_or_insert_with(|| self.arrived.elapsed());
+        if let Some(inquiry) = self.inquiry.take().filter(|it| !it.handoffs.is_empty()) {
+            let mut later = self.clone();
+            return Arc::clone(&inquiry.shared).releases.spawn(async move {
+                later.transfers.splice(..0, inquiry.records().await);
+                drop(later);
+            });
+        }
+        self.transfers.iter().for_each(|record| transfers::count(record));
         counter!("kvgate_requests_total", "route" => self.route.name(), "outcome" => self.outcome)
             .increment(1);
         histogram!("kvgate_request_seconds").record(total);
@@ -85,7 +102,7 @@ impl Drop for Account {
             handoff_ms = millis(self.handoff),
             ttft_ms = millis(self.first_token),
             total_ms = millis(Some(total)),
-            transfer = self.transfer.as_deref(),
+            transfer = (!self.transfers.is_empty()).then(|| self.transfers.join("; ")),
             "request"
         );
     }

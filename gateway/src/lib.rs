@@ -10,6 +10,7 @@ mod fleet;
 mod links;
 pub mod policy;
 mod routes;
+mod transfers;
 
 use std::{
     sync::{

@@ -5,30 +5,40 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 /// Byte ranges of a region that are read or written as one stream, in order.
+///
+/// An engine keeps a page of each block in each of its layers. So the ranges are listed once, and
+/// the stream runs through them in each plane in turn.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Vec<(usize, usize)>", into = "Vec<(usize, usize)>")]
+#[serde(try_from = "Wire", into = "Wire")]
 pub(crate) struct Extents {
-    /// Each range, with the place in the stream where it starts.
+    /// Each range, with the place in a plane's part of the stream where it starts.
     list: Vec<(usize, Range<usize>)>,
-    len: usize,
-    reach: usize,
+    /// Where each plane starts in the region.
+    planes: Vec<usize>,
+    plane_len: usize,
+    plane_reach: usize,
 }
 
+/// Each range as its start and its length, and the planes.
+type Wire = (Vec<(usize, usize)>, Vec<usize>);
+
 impl Extents {
-    /// The ranges of these blocks, with neighbours merged.
-    pub(crate) fn of_blocks(ids: &[u32], block_size: usize) -> Self {
-        let mut extents = Self::default();
-        for &id in ids {
-            let start = id as usize * block_size;
-            extents.push(start..start + block_size);
-        }
+    /// These ranges in each of these planes, with neighbours merged.
+    pub(crate) fn new(ranges: impl Iterator<Item = Range<usize>>, planes: Vec<usize>) -> Self {
+        let mut extents = Self { planes, ..Self::default() };
+        ranges.for_each(|range| extents.push(range));
         extents
     }
 
+    #[cfg(test)]
+    pub(crate) fn of_blocks(ids: &[usize], size: usize) -> Self {
+        Self::new(ids.iter().map(|id| id * size..(id + 1) * size), vec![0])
+    }
+
     fn push(&mut self, range: Range<usize>) {
-        let position = self.len;
-        self.len += range.len();
-        self.reach = self.reach.max(range.end);
+        let position = self.plane_len;
+        self.plane_len += range.len();
+        self.plane_reach = self.plane_reach.max(range.end);
         match self.list.last_mut() {
             Some((_, last)) if last.end == range.start => last.end = range.end,
             _ => self.list.push((position, range)),
@@ -37,12 +47,19 @@ impl Extents {
 
     /// The length of the stream.
     pub(crate) fn len(&self) -> usize {
-        self.len
+        self.plane_len * self.planes.len()
+    }
+
+    pub(crate) fn planes(&self) -> usize {
+        self.planes.len()
     }
 
     /// Whether every range lies in a region of this length.
     pub(crate) fn fits(&self, region_len: usize) -> bool {
-        self.reach <= region_len
+        let fits = |start: &usize| {
+            start.checked_add(self.plane_reach).is_some_and(|end| end <= region_len)
+        };
+        self.planes.iter().all(fits)
     }
 
     /// The ranges that hold this part of the stream, each with its place in the stream.
@@ -50,10 +67,17 @@ impl Extents {
         &self,
         part: Range<usize>,
     ) -> impl Iterator<Item = (usize, Range<usize>)> + '_ {
-        let first = self.list.partition_point(|(at, range)| at + range.len() <= part.start);
-        self.list[first..].iter().map_while(move |(at, range)| {
-            let (from, to) = (part.start.max(*at), part.end.min(at + range.len()));
-            (from < to).then(|| (from, range.start + (from - at)..range.start + (to - at)))
+        let plane_len = self.plane_len.max(1);
+        let touched = part.start / plane_len..part.end.div_ceil(plane_len).min(self.planes.len());
+        touched.flat_map(move |plane| {
+            let (before, base) = (plane * plane_len, self.planes[plane]);
+            let part = part.start.saturating_sub(before)..part.end.saturating_sub(before);
+            let first = self.list.partition_point(|(at, range)| at + range.len() <= part.start);
+            self.list[first..].iter().map_while(move |(at, range)| {
+                let (from, to) = (part.start.max(*at), part.end.min(at + range.len()));
+                let place = |position| base + range.start + (position - at);
+                (from < to).then(|| (before + from, place(from)..place(to)))
+            })
         })
     }
 
@@ -71,25 +95,26 @@ impl Extents {
     }
 }
 
-/// On the wire, a range is its start and its length.
-impl TryFrom<Vec<(usize, usize)>> for Extents {
+impl TryFrom<Wire> for Extents {
     type Error = &'static str;
 
-    fn try_from(ranges: Vec<(usize, usize)>) -> Result<Self, Self::Error> {
-        let mut extents = Self::default();
+    fn try_from((ranges, planes): Wire) -> Result<Self, Self::Error> {
+        let (mut extents, wrong) =
+            (Self { planes, ..Self::default() }, "an empty or overflowing range");
         for (start, len) in ranges {
-            match (start.checked_add(len), extents.len.checked_add(len)) {
+            match (start.checked_add(len), extents.plane_len.checked_add(len)) {
                 (Some(end), Some(_)) if len > 0 => extents.push(start..end),
-                _ => return Err("an empty or overflowing range"),
+                _ => return Err(wrong),
             }
         }
-        Ok(extents)
+        let total = extents.plane_len.checked_mul(extents.planes.len());
+        if total.is_some() && extents.fits(usize::MAX) { Ok(extents) } else { Err(wrong) }
     }
 }
 
-impl From<Extents> for Vec<(usize, usize)> {
-    fn from(extents: Extents) -> Self {
-        extents.list.into_iter().map(|(_, range)| (range.start, range.len())).collect()
+impl From<Extents> for Wire {
+    fn from(Extents { list, planes, .. }: Extents) -> Self {
+        (list.into_iter().map(|(_, range)| (range.start, range.len())).collect(), planes)
     }
 }
 
@@ -100,7 +125,7 @@ mod tests {
     #[test]
     fn neighbours_merge_and_slices_cross_them() {
         let extents = Extents::of_blocks(&[7, 8, 2, 5], 10);
-        assert_eq!(Vec::from(extents.clone()), [(70, 20), (20, 10), (50, 10)]);
+        assert_eq!(Wire::from(extents.clone()).0, [(70, 20), (20, 10), (50, 10)]);
         let parts: Vec<_> = extents.slice(15..32).collect();
         assert_eq!(parts, [(15, 85..90), (20, 20..30), (30, 50..52)]);
         assert_eq!(extents.slice(40..50).count(), 0);
@@ -111,9 +136,22 @@ mod tests {
     }
 
     #[test]
+    fn the_stream_runs_through_each_plane_in_turn() {
+        let extents = Extents::new([30..40, 10..20].into_iter(), vec![100, 0]);
+        let parts: Vec<_> = extents.slice(15..usize::MAX).collect();
+        assert_eq!(parts, [(15, 115..120), (20, 30..40), (30, 10..20)]);
+        assert!(extents.len() == 40 && extents.fits(140) && !extents.fits(139));
+    }
+
+    #[test]
     fn ranges_from_a_peer_cannot_overflow() {
-        assert!(Extents::try_from(vec![(usize::MAX, 2)]).is_err());
-        assert!(Extents::try_from(vec![(0, usize::MAX), (0, 1)]).is_err());
-        assert!(Extents::try_from(vec![(3, 0)]).is_err());
+        let hostile = [
+            (vec![(usize::MAX, 2)], vec![0]),
+            (vec![(0, usize::MAX), (0, 1)], vec![0]),
+            (vec![(3, 0)], vec![0]),
+            (vec![(0, usize::MAX / 2 + 1)], vec![0, 0]),
+            (vec![(0, 2)], vec![usize::MAX]),
+        ];
+        assert!(hostile.into_iter().all(|wire| Extents::try_from(wire).is_err()));
     }
 }

@@ -3,7 +3,8 @@
 //!
 //! - A [`Ledger`] counts all that is registered, and a [`KernelView`] is the second opinion.
 //! - A [`Node`] registers a [`Pool`] once, [lends](Node::lend) its [`Blocks`] under a lease, and
-//!   [fetches](Node::fetch) those of other nodes.
+//!   [fetches](Node::fetch) those of other nodes. It can also [adopt](Node::adopt) an engine's
+//!   own memory.
 //! - A [`Link`] carries plain requests over the same transports.
 //! - [`Faults`] makes a transport fail by a seeded [`FaultPlan`].
 //!
@@ -37,6 +38,7 @@ mod faults;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod kernel;
+mod layout;
 mod lease;
 mod ledger;
 mod link;
@@ -54,13 +56,15 @@ mod sync {
 
 pub use faults::{FaultKind, FaultPlan, FaultRule, FaultSite, Faults, PlanError};
 pub use kernel::{KernelRegion, KernelView};
-pub use lease::{Digest, Fetch, Record, Refusal, Ticket, TransferError};
+pub use layout::Layout;
+pub use lease::{Digest, Fetch, Issuer, Record, Refusal, Ticket, TransferError};
 pub use ledger::{
     Change, Holders, JournalEntry, Ledger, PeerEntry, PeerResource, RegionEntry, Snapshot,
 };
 pub use link::{Link, LinkConfig};
+pub use memory::{Memory, MemoryKind};
 pub use node::{Node, NodeConfig, Verify};
-pub use pool::{Blocks, Pool, PoolTooSmall, RegisterError};
+pub use pool::{Adopted, Blocks, Pool, PoolTooSmall, RegisterError};
 pub use transport::{Address, PeerId, Reply, Service, TransportError, TransportKind};
 
 #[cfg(test)]

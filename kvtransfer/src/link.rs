@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tokio::{runtime::Handle, time::timeout};
 
 use crate::{
-    Address, Faults, Ledger, RegisterError, Service, Ticket, TransferError, TransportError,
+    Address, Faults, Ledger, Memory, RegisterError, Service, Ticket, TransferError, TransportError,
     TransportKind,
     connections::Connections,
     faults, lease,
@@ -141,6 +141,12 @@ impl Link {
         lease::release(self, ticket, None).await
     }
 
+    /// The [record](crate::Record) of a ticket's transfer, as text, if its reader has
+    /// [left](crate::NodeConfig::report_to_lender) one with the lender.
+    pub async fn record_of(&self, ticket: &Ticket) -> Result<Option<String>, TransferError> {
+        lease::record_of(self, ticket).await
+    }
+
     pub(crate) async fn connection(
         &self,
         peer: &Address,
@@ -166,6 +172,10 @@ impl Link {
 
     pub(crate) fn register(&self, len: usize, owner: &str) -> Result<Region, RegisterError> {
         self.0.ledger.register(&*self.0.transport, len, owner)
+    }
+
+    pub(crate) fn adopt(&self, memory: Memory, owner: &str) -> Result<Region, RegisterError> {
+        self.0.ledger.adopt(&*self.0.transport, memory, owner)
     }
 
     pub(crate) fn call_timeout(&self) -> Duration {

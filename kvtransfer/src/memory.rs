@@ -1,37 +1,84 @@
 //! Raw memory that a transport may reach at any time.
 #![allow(unsafe_code, reason = "this module owns raw memory")]
 
-use std::{io, ops::Range, ptr, slice};
+use std::{any::Any, io, ops::Range, ptr, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
+use serde::{Deserialize, Serialize};
 
-/// An anonymous mapping, apart from the allocator's heap.
-pub(crate) struct Memory(MmapRaw);
+/// Where memory lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// The CPU can reach it.
+    Host,
+    /// On an NVIDIA GPU. Only UCX can move it, and no checksum is taken of it.
+    Cuda,
+}
+
+/// A span of memory, with whatever keeps it alive.
+pub struct Memory {
+    address: usize,
+    len: usize,
+    kind: MemoryKind,
+    _owner: Box<dyn Any + Send + Sync>,
+}
 
 impl Memory {
-    /// Maps and touches `len` bytes, so that later use never looks like growth.
+    /// An engine's own memory, for [`Node::adopt`](crate::Node::adopt). `owner` is dropped, on any
+    /// thread, once no transport can reach the memory.
+    ///
+    /// # Safety
+    ///
+    /// The span must be of that `kind`, and valid for reads and writes, while `owner` lives. No
+    /// Rust reference may point into blocks that are being fetched into, and no `&mut` into those
+    /// that are lent.
+    pub unsafe fn foreign(
+        span: *mut [u8],
+        kind: MemoryKind,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self { address: span.expose_provenance(), len: span.len(), kind, _owner: Box::new(owner) }
+    }
+
+    /// Maps `len` bytes apart from the heap, and touches them so that use never looks like growth.
     pub(crate) fn new(len: usize) -> io::Result<Self> {
-        Ok(Self(MmapOptions::new().len(len).populate().map_anon()?.into()))
+        let mapping = MmapRaw::from(MmapOptions::new().len(len).populate().map_anon()?);
+        let span = ptr::slice_from_raw_parts_mut(mapping.as_mut_ptr(), len);
+        // SAFETY: the mapping is ours and never moves, and the pool gives each block one owner.
+        Ok(unsafe { Self::foreign(span, MemoryKind::Host, mapping) })
     }
 
     pub(crate) fn address(&self) -> usize {
-        self.0.as_ptr() as usize
+        self.address
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.0.len()
+        self.len
+    }
+
+    pub(crate) fn kind(&self) -> MemoryKind {
+        self.kind
+    }
+
+    /// The size of the pages that it touches.
+    pub(crate) fn whole_pages(&self) -> u64 {
+        let page = rustix::param::page_size();
+        (self.address % page + self.len).next_multiple_of(page) as u64
     }
 
     fn start_of(&self, range: &Range<usize>) -> *mut u8 {
-        assert!(range.start <= range.end && range.end <= self.len(), "range outside the memory");
-        self.0.as_mut_ptr().wrapping_add(range.start)
+        assert!(range.start <= range.end && range.end <= self.len, "range outside the memory");
+        assert!(self.kind == MemoryKind::Host, "the CPU cannot reach device memory");
+        ptr::with_exposed_provenance_mut(self.address + range.start)
     }
 
     /// # Safety
     ///
     /// Nothing may write to the range while the slice lives.
     pub(crate) unsafe fn slice(&self, range: Range<usize>) -> &[u8] {
-        // SAFETY: the range is inside the mapping, and the caller excludes writers.
+        // SAFETY: the range is inside the span, and the caller excludes writers.
         unsafe { slice::from_raw_parts(self.start_of(&range), range.len()) }
     }
 
@@ -40,7 +87,7 @@ impl Memory {
     /// The caller must be the range's only owner while the slice lives.
     #[allow(clippy::mut_from_ref, reason = "the pool hands out disjoint ranges")]
     pub(crate) unsafe fn slice_mut(&self, range: Range<usize>) -> &mut [u8] {
-        // SAFETY: the range is inside the mapping, and the caller owns it.
+        // SAFETY: the range is inside the span, and the caller owns it.
         unsafe { slice::from_raw_parts_mut(self.start_of(&range), range.len()) }
     }
 
@@ -59,10 +106,14 @@ impl Memory {
     }
 }
 
-// SAFETY: the mapping never moves, and a read in flight owns the blocks that it writes to.
+// SAFETY: the span never moves, and a read in flight owns the blocks that it writes to.
 unsafe impl kvgate_ucx::Buffer for Memory {
     fn span(&self) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(self.0.as_mut_ptr(), self.len())
+        ptr::slice_from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.address), self.len)
+    }
+
+    fn is_cuda(&self) -> bool {
+        self.kind == MemoryKind::Cuda
     }
 }
 

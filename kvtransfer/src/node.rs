@@ -9,8 +9,8 @@ use std::{
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Address, Blocks, Digest, Fetch, Ledger, Link, LinkConfig, Pool, Record, RegisterError, Ticket,
-    TransferError, TransportError, TransportKind,
+    Address, Adopted, Blocks, Digest, Fetch, Issuer, Layout, Ledger, Link, LinkConfig, Memory,
+    MemoryKind, Pool, Record, RegisterError, Ticket, TransferError, TransportError, TransportKind,
     lease::{Lender, Reader},
 };
 
@@ -37,6 +37,8 @@ pub struct NodeConfig {
     pub read_timeout: Duration,
     /// Whether checksums are taken and demanded.
     pub verify: Verify,
+    /// Whether each transfer's record is left with its lender, for a gateway to ask for.
+    pub report_to_lender: bool,
 }
 
 impl Default for NodeConfig {
@@ -47,6 +49,7 @@ impl Default for NodeConfig {
             lease_ttl: Duration::from_secs(30),
             read_timeout: Duration::from_secs(60),
             verify: Verify::Checksum,
+            report_to_lender: false,
         }
     }
 }
@@ -84,20 +87,47 @@ impl Node {
         block_size: usize,
         blocks: usize,
     ) -> Result<Pool, RegisterError> {
-        let len =
-            block_size.checked_mul(blocks).filter(|&len| len > 0 && blocks <= Pool::BLOCKS_MAX);
-        Ok(Pool::new(self.link.register(len.ok_or(RegisterError::Shape)?, owner)?, block_size))
+        let layout = Layout::packed(block_size, blocks);
+        let region = self.link.register(layout.reach().ok_or(RegisterError::Shape)?, owner)?;
+        Ok(Pool::new(region, layout, false))
+    }
+
+    /// Registers an engine's own KV cache, in place of a pool of ours. Do it once, at start.
+    pub fn adopt(
+        &self,
+        owner: &str,
+        memory: Memory,
+        layout: Layout,
+    ) -> Result<Adopted, RegisterError> {
+        layout.reach().filter(|&reach| reach <= memory.len()).ok_or(RegisterError::Shape)?;
+        if memory.kind() != MemoryKind::Host && self.config.verify == Verify::Checksum {
+            return Err(RegisterError::DeviceChecksums);
+        }
+        Ok(Adopted(Pool::new(self.link.adopt(memory, owner)?, layout, true)))
     }
 
     /// Holds `blocks`, of a pool of this node, until a reader commits or the lease ends otherwise.
     ///
     /// The lease starts as this returns: if the future is dropped, there is none.
     pub async fn lend(&self, blocks: Blocks, tokens: u64, digest: Digest) -> Ticket {
+        let ticket = self.issuer().promise(blocks.len() as u32, tokens, digest);
+        self.honour(&ticket, blocks).await;
+        Ticket { promised: false, ..ticket }
+    }
+
+    /// For an engine that makes its tickets in one process, and lends in another.
+    pub fn issuer(&self) -> Issuer {
+        self.lender.issuer(self.address.clone())
+    }
+
+    /// Lends `blocks` under a ticket of its [issuer](Self::issuer). If the ticket has been released
+    /// meanwhile, they are given back at once.
+    pub async fn honour(&self, ticket: &Ticket, blocks: Blocks) {
         let checksums = match self.config.verify {
             Verify::Checksum => Some(blocks.checksums(blocks.len()).await),
             Verify::Lease => None,
         };
-        self.lender.lend(self.address.clone(), blocks, tokens, digest, checksums)
+        self.lender.offer(ticket, blocks, checksums);
     }
 
     /// Claims a lease, reads it into the first blocks of `destination`, and commits.
@@ -112,6 +142,18 @@ impl Node {
         destination: impl Future<Output = Option<Blocks>>,
     ) -> (Result<Blocks, TransferError>, Record) {
         Reader::new(&self.link, &self.config, fetch).run(destination).await
+    }
+
+    /// As [`Self::fetch`], but a destination of fewer blocks gets the last ones of the range. So an
+    /// engine can claim on arrival, and learn later how much of the prompt it has itself.
+    pub async fn fetch_last(
+        &self,
+        fetch: Fetch<'_>,
+        destination: impl Future<Output = Option<Blocks>>,
+    ) -> (Result<Blocks, TransferError>, Record) {
+        let mut reader = Reader::new(&self.link, &self.config, fetch);
+        reader.takes_last = true;
+        reader.run(destination).await
     }
 
     #[cfg(test)]

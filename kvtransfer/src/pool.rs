@@ -9,8 +9,9 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
+use twox_hash::XxHash3_64;
 
-use crate::{TransportError, extents::Extents, ledger::Region};
+use crate::{Layout, TransportError, TransportKind, extents::Extents, ledger::Region};
 
 /// Why memory was not registered. Nothing stays half registered.
 #[derive(Debug, thiserror::Error)]
@@ -40,9 +41,15 @@ pub enum RegisterError {
         /// `RLIMIT_MEMLOCK`.
         limit: u64,
     },
-    /// The pool has no blocks, empty blocks, or too many.
-    #[error("a pool needs 1 to 2^29 blocks, of at least one byte")]
+    /// The pool has no blocks, empty blocks, too many, or ones that do not fit its memory.
+    #[error("a pool needs 1 to 2^29 blocks, of at least one byte, that fit its memory")]
     Shape,
+    /// Only UCX moves device memory.
+    #[error("the {0} transport cannot take GPU memory: use ucx")]
+    DeviceMemory(TransportKind),
+    /// The node demands checksums, and the CPU cannot reach the memory.
+    #[error("no checksum can be taken of GPU memory: verify by the lease alone")]
+    DeviceChecksums,
     /// The kernel refused the mapping.
     #[error("cannot map {0} bytes: {1}")]
     Map(usize, io::Error),
@@ -65,43 +72,36 @@ pub struct Pool(Arc<Shared>);
 
 struct Shared {
     region: Region,
-    block_size: usize,
-    capacity: usize,
+    layout: Layout,
+    /// Then its engine hands out the blocks, and the rest is unused.
+    is_adopted: bool,
     /// One permit for each id in `free`. It queues waiters fairly.
     available: Semaphore,
     free: Mutex<Vec<u32>>,
 }
 
 impl Pool {
-    pub(crate) const BLOCKS_MAX: usize = 1 << 29;
-
-    pub(crate) fn new(region: Region, block_size: usize) -> Self {
-        let capacity = region.memory().len() / block_size;
-        region.counts().blocks.store(capacity as u64, Relaxed);
-        let free = Mutex::new((0..capacity as u32).rev().collect());
-        Self(Arc::new(Shared {
-            region,
-            block_size,
-            capacity,
-            available: Semaphore::new(capacity),
-            free,
-        }))
+    pub(crate) fn new(region: Region, layout: Layout, is_adopted: bool) -> Self {
+        region.counts().blocks.store(layout.blocks() as u64, Relaxed);
+        let own = if is_adopted { 0 } else { layout.blocks() };
+        let (available, free) = (Semaphore::new(own), Mutex::new((0..own as u32).rev().collect()));
+        Self(Arc::new(Shared { region, layout, is_adopted, available, free }))
     }
 
     /// The size of a block, in bytes.
     pub fn block_size(&self) -> usize {
-        self.0.block_size
+        self.0.layout.block_size()
     }
 
     /// The number of blocks, free or not.
     pub fn capacity(&self) -> usize {
-        self.0.capacity
+        self.0.layout.blocks()
     }
 
     /// Waits its turn for `count` blocks. They hold what their last owner left.
     pub async fn allocate(&self, count: usize) -> Result<Blocks, PoolTooSmall> {
-        let too_small = || PoolTooSmall { asked: count, capacity: self.0.capacity };
-        if count > self.0.capacity {
+        let too_small = || PoolTooSmall { asked: count, capacity: self.capacity() };
+        if count > self.capacity() {
             return Err(too_small());
         }
         let permit = self.0.available.acquire_many(count as u32).await;
@@ -123,8 +123,27 @@ impl Pool {
         let mut free = self.0.free.lock();
         let rest = free.len() - count;
         let ids = free.drain(rest..).rev().collect();
-        self.0.region.counts().blocks_in_use.fetch_add(count as u64, Relaxed);
-        Blocks { pool: self.clone(), ids }
+        self.hand_out(ids, Vec::new())
+    }
+
+    fn hand_out(&self, ids: Vec<u32>, guards: Vec<Arc<dyn Send + Sync>>) -> Blocks {
+        self.0.region.counts().blocks_in_use.fetch_add(ids.len() as u64, Relaxed);
+        Blocks { pool: self.clone(), ids, guards }
+    }
+}
+
+/// An engine's own memory, registered. The engine decides who has which block. Clones share it.
+#[derive(Clone)]
+pub struct Adopted(pub(crate) Pool);
+
+impl Adopted {
+    /// These blocks, to lend or to fetch into, unless one is past the end.
+    ///
+    /// `guard` is dropped, on any thread, when they are the engine's again: once the lease has
+    /// ended, or nothing can write to them any more. Until then the engine must leave them alone.
+    pub fn blocks(&self, ids: &[u32], guard: impl Send + Sync + 'static) -> Option<Blocks> {
+        let all_exist = ids.iter().all(|&id| (id as usize) < self.0.capacity());
+        all_exist.then(|| self.0.hand_out(ids.to_vec(), vec![Arc::new(guard)]))
     }
 }
 
@@ -132,6 +151,7 @@ impl Pool {
 pub struct Blocks {
     pool: Pool,
     ids: Vec<u32>,
+    guards: Vec<Arc<dyn Send + Sync>>,
 }
 
 impl Blocks {
@@ -145,38 +165,37 @@ impl Blocks {
         self.ids.is_empty()
     }
 
-    /// The bytes of a block, page-aligned plus a multiple of the block size. Panics past the end.
+    /// The bytes of a block, page-aligned plus a multiple of the block size. Panics past the end,
+    /// and for [`Adopted`] memory, of which the engine has its own view.
     pub fn block(&self, index: usize) -> &[u8] {
         // SAFETY: each id has one owner, and a write needs `&mut self` or the value itself.
         unsafe { self.region().memory().slice(self.range_of(index)) }
     }
 
-    /// The bytes of a block, to write. Panics past the end.
+    /// The bytes of a block, to write. Panics as [`Self::block`] does.
     pub fn block_mut(&mut self, index: usize) -> &mut [u8] {
         // SAFETY: each id has one owner, which is borrowed mutably.
         unsafe { self.region().memory().slice_mut(self.range_of(index)) }
-    }
-
-    /// The bytes of every block, to write.
-    pub(crate) fn each_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
-        let blocks = &*self;
-        // SAFETY: each id has one owner, which is borrowed mutably, and each is taken once.
-        (0..blocks.len())
-            .map(|index| unsafe { blocks.region().memory().slice_mut(blocks.range_of(index)) })
     }
 
     /// Adds `other`'s blocks at the end. Panics if they are of another pool.
     pub fn append(&mut self, mut other: Self) {
         assert!(Arc::ptr_eq(&self.pool.0, &other.pool.0), "blocks of different pools");
         self.ids.append(&mut other.ids);
+        self.guards.append(&mut other.guards);
     }
 
     /// Takes away the blocks from `index` on. Panics past the end.
     pub fn split_off(&mut self, index: usize) -> Self {
-        Self { pool: self.pool.clone(), ids: self.ids.split_off(index) }
+        Self {
+            pool: self.pool.clone(),
+            ids: self.ids.split_off(index),
+            guards: self.guards.clone(),
+        }
     }
 
     fn range_of(&self, index: usize) -> Range<usize> {
+        assert!(!self.pool.0.is_adopted, "these blocks are in an engine's own memory");
         let start = self.ids[index] as usize * self.block_size();
         start..start + self.block_size()
     }
@@ -194,7 +213,19 @@ impl Blocks {
     }
 
     pub(crate) fn extents(&self, blocks: Range<usize>) -> Extents {
-        Extents::of_blocks(&self.ids[blocks], self.block_size())
+        self.pool.0.layout.extents(&self.ids[blocks])
+    }
+
+    pub(crate) fn planes(&self) -> usize {
+        self.pool.0.layout.planes()
+    }
+
+    fn checksum(&self, index: usize) -> u64 {
+        // SAFETY: whoever has blocks to lend, or has fetched into them, does not write meanwhile.
+        let bytes = |page| unsafe { self.region().memory().slice(page) };
+        let mut pages = self.pool.0.layout.pages(self.ids[index]).map(bytes);
+        let first = XxHash3_64::oneshot(pages.next().unwrap_or_default());
+        pages.fold(first, XxHash3_64::oneshot_with_seed)
     }
 
     /// The checksum of each of the first `count` blocks. Other tasks get a turn now and then.
@@ -203,7 +234,7 @@ impl Blocks {
         let blocks_per_turn = BYTES_PER_TURN.div_ceil(self.block_size());
         let mut checksums = Vec::with_capacity(count);
         for index in 0..count {
-            checksums.push(twox_hash::XxHash3_64::oneshot(self.block(index)));
+            checksums.push(self.checksum(index));
             if checksums.len() % blocks_per_turn == 0 {
                 tokio::task::yield_now().await;
             }
@@ -221,9 +252,11 @@ impl fmt::Debug for Blocks {
 impl Drop for Blocks {
     fn drop(&mut self) {
         let (pool, count) = (&self.pool.0, self.ids.len());
-        // In reverse, so that the next owner gets them in order and neighbours still merge.
-        pool.free.lock().extend(self.ids.drain(..).rev());
         pool.region.counts().blocks_in_use.fetch_sub(count as u64, Relaxed);
-        pool.available.add_permits(count);
+        if !pool.is_adopted {
+            // In reverse, so that the next owner gets them in order and neighbours still merge.
+            pool.free.lock().extend(self.ids.drain(..).rev());
+            pool.available.add_permits(count);
+        }
     }
 }

@@ -68,10 +68,12 @@ impl Context {
         let span = buffer.span();
         let params = sys::ucp_mem_map_params_t {
             field_mask: (sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
-                | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH)
+                | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                | sys::UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
                 .into(),
             address: span.cast(),
             length: span.len(),
+            memory_type: buffer.memory_type(),
             ..Default::default()
         };
         let mut handle = ptr::null_mut();
@@ -98,13 +100,22 @@ impl Drop for Context {
 pub unsafe trait Buffer: Send + Sync {
     /// The whole memory.
     fn span(&self) -> *mut [u8];
+
+    /// Whether it is on an NVIDIA GPU, and not the host's.
+    fn is_cuda(&self) -> bool;
+}
+
+impl dyn Buffer {
+    pub(crate) fn memory_type(&self) -> sys::ucs_memory_type_t {
+        if self.is_cuda() { sys::UCS_MEMORY_TYPE_CUDA } else { sys::UCS_MEMORY_TYPE_HOST }
+    }
 }
 
 /// Registered memory.
 pub struct Mapping {
     context: Arc<Context>,
     pub(crate) handle: sys::ucp_mem_h,
-    buffer: Arc<dyn Buffer>,
+    pub(crate) buffer: Arc<dyn Buffer>,
 }
 
 // SAFETY: the handle is only used through the context, which UCX locks.

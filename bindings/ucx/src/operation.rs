@@ -171,7 +171,8 @@ impl Worker {
             Held { mapping: Some(Arc::clone(into)), _key: Some(Rc::clone(key)), ..Held::default() };
         let (endpoint, operation) = self.begin(key.endpoint, held, Some(token))?;
         let params = sys::ucp_request_param_t {
-            op_attr_mask: sys::UCP_OP_ATTR_FIELD_MEMH,
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_MEMH | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+            memory_type: into.buffer.memory_type(),
             memh: into.handle,
             ..Default::default()
         };

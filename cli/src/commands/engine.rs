@@ -148,6 +148,8 @@ impl Args {
         let mut node = NodeConfig::default();
         (node.link, node.listen) = self.link.config_at(sites);
         node.read_timeout = self.kv_read_timeout;
+        // An error reply has no record of its transfer, so the gateway asks the lender.
+        node.report_to_lender = self.on_transfer_failure == OnFailure::Fail;
         (node.lease_ttl, node.verify) = (self.kv_lease, self.verify.into());
         Ok(Config {
             role,

@@ -3,7 +3,11 @@
 use std::{sync::Arc, time::Instant};
 
 use http::Response;
-use kvgate_protocol::{Leg, dialect::Plan, reply::Correction};
+use kvgate_protocol::{
+    Leg,
+    dialect::{Plan, Release},
+    reply::Correction,
+};
 use tokio::time::timeout;
 
 use super::{
@@ -14,7 +18,7 @@ use super::{
     prefill::PrefillLeg,
     seat::{Seat, WAIT_SLICE},
 };
-use crate::{Shared, account::Account, fleet::Wish};
+use crate::{Shared, account::Account, fleet::Wish, transfers::Inquiry};
 
 /// What lasts from one attempt to the next.
 pub(super) struct Exchange<'a> {
@@ -107,6 +111,11 @@ impl Exchange<'_> {
             return Ok((reply?, None));
         };
         self.account.handoff = handoff.sent_after();
+        if self.shared.config.dialect.traits().release == Release::Ticket {
+            let new =
+                || Box::new(Inquiry { shared: Arc::clone(self.shared), handoffs: Vec::new() });
+            self.account.inquiry.get_or_insert_with(new).handoffs.extend(handoff.members());
+        }
         Ok((reply?, handoff.consumed()))
     }
 

@@ -122,6 +122,10 @@ impl Handoff {
         self.lease.as_deref().filter(|lease| Instant::now() < lease.deadline)
     }
 
+    pub(super) fn members(&self) -> Option<Object> {
+        self.lease.as_ref().map(|lease| lease.members.clone())
+    }
+
     pub(super) fn is_expired(&self) -> bool {
         self.lease().is_none()
     }

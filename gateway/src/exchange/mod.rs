@@ -82,8 +82,10 @@ fn respond(
     let Answer { reply, seat, correction } = answer;
     let (head, content) = reply.into_parts();
     account.status = Some(head.status);
-    account.transfer =
-        head.headers.get(RECORD_HEADER).and_then(|it| it.to_str().ok()).map(Into::into);
+    if let Some(record) = head.headers.get(RECORD_HEADER).and_then(|it| it.to_str().ok()) {
+        account.transfers.push(record.into());
+        account.inquiry.as_mut().and_then(|inquiry| inquiry.handoffs.pop());
+    }
     let body = match content {
         Content::Whole(bytes) => {
             account.outcome = "ok";

@@ -5,10 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::join_all;
 use http::Uri;
 use kvgate_protocol::{
     Leg,
-    dialect::{KvTransfer, Release, capped, tiny_request},
+    dialect::{Release, capped, tiny_request},
     json::Object,
 };
 use kvtransfer::Ticket;
@@ -20,7 +21,10 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 
 use super::{decode::with_handoff, handoff::Lease, inbound::read_whole};
-use crate::fleet::{ShimSlot, Worker};
+use crate::{
+    fleet::{ShimSlot, Worker},
+    transfers::tickets,
+};
 
 const WAITING_MAX: usize = 32_768;
 const AT_ONCE_MAX: usize = 64;
@@ -46,7 +50,7 @@ impl Releases {
         }
     }
 
-    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if self.tasks.len() < WAITING_MAX {
             self.tasks.spawn_on(task, &self.runtime);
         } else {
@@ -107,8 +111,10 @@ async fn release(lease: &Lease) -> &'static str {
 }
 
 async fn by_ticket(lease: &Lease) -> Option<()> {
-    let ticket: Ticket = serde_json::from_slice(KvTransfer::ticket(&lease.members)?).ok()?;
-    lease.shared.links.to(ticket.address()).ok()?.release(&ticket).await.ok()
+    let release = async |ticket: Ticket| {
+        lease.shared.links.to(ticket.address()).ok()?.release(&ticket).await.ok()
+    };
+    join_all(tickets(&lease.members)?.into_iter().map(release)).await.into_iter().collect()
 }
 
 async fn by_abort(lease: &Lease) -> Option<()> {

@@ -39,11 +39,10 @@ impl Read {
                 return cancel;
             }
             FaultKind::FlipBit => self.landing.on_finish(move |landing| {
-                let byte = landing.parts_from(position).next().and_then(|part| part.first_mut());
-                byte.into_iter().for_each(|byte| *byte ^= 1 << (fault.place >> 61));
+                landing.edit(position..position + 1, |byte| byte[0] ^= 1 << (fault.place >> 61));
             }),
             FaultKind::ShortRead => self.landing.on_finish(move |landing| {
-                landing.parts_from(position).for_each(|part| part.fill(JUNK));
+                landing.edit(position..usize::MAX, |part| part.fill(JUNK));
             }),
             FaultKind::StaleKey => {
                 self.key.secret ^= 1;
@@ -75,7 +74,7 @@ impl Read {
         cancelled.cancelled().await;
         if fault.kind == FaultKind::LateWrite {
             sleep(fault.time).await;
-            self.landing.parts_from(0).for_each(|part| part.fill(JUNK));
+            self.landing.edit(0..usize::MAX, |part| part.fill(JUNK));
         }
         self.landing.finish(Err(TransportError::Cancelled));
     }

@@ -66,10 +66,10 @@ impl KernelView {
         self.pinned_bytes?.checked_signed_diff(ledger.expected_pinned_bytes())
     }
 
-    /// The refusal that the limit would give, to pin `len` bytes for each of `devices`.
-    pub(crate) fn memlock_refusal(&self, len: usize, devices: u64) -> Option<RegisterError> {
+    /// The refusal that the limit would give, to pin `bytes` for each of `devices`.
+    pub(crate) fn memlock_refusal(&self, bytes: u64, devices: u64) -> Option<RegisterError> {
         let (limit, in_use) = (self.memlock_limit_bytes?, self.pinned_bytes?);
-        let asked = whole_pages(len).saturating_mul(devices);
+        let asked = bytes.saturating_mul(devices);
         (asked > 0 && in_use.saturating_add(asked) > limit).then_some(RegisterError::Memlock {
             asked,
             in_use,
@@ -94,10 +94,6 @@ fn regions_of(pid: u32) -> io::Result<Vec<KernelRegion>> {
 
 pub(crate) fn rdma_devices() -> u64 {
     fs::read_dir("/sys/class/infiniband").map_or(0, |devices| devices.count() as u64)
-}
-
-pub(crate) fn whole_pages(len: usize) -> u64 {
-    (len as u64).next_multiple_of(rustix::param::page_size() as u64)
 }
 
 /// Runs `register` on a thread that lasts as long as the process: see [`KernelView::regions`].

@@ -9,7 +9,8 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::{
-    Digest, Refusal, Ticket,
+    Digest, Issuer, Refusal, Ticket,
+    reports::Reports,
     table::Table,
     ticket::Token,
     wire::{self, Action, Answer, Grant, Request},
@@ -23,8 +24,8 @@ use crate::{
 const CLAIM_MAX_TTLS: u32 = 10;
 
 struct Lent {
-    blocks: Blocks,
     region: Region,
+    blocks: Blocks,
     digest: Digest,
     checksums: Option<Vec<u64>>,
 }
@@ -33,36 +34,23 @@ pub(crate) struct Lender {
     incarnation: Token,
     ttl: Duration,
     table: Mutex<Table<Lent>>,
+    reports: Mutex<Reports>,
 }
 
 impl Lender {
     pub(crate) fn new(ttl: Duration) -> Self {
         let table = Mutex::new(Table::new(ttl, ttl * CLAIM_MAX_TTLS));
-        Self { incarnation: Token::random(), ttl, table }
+        Self { incarnation: Token::random(), ttl, table, reports: Mutex::default() }
     }
 
-    pub(crate) fn lend(
-        &self,
-        address: Address,
-        blocks: Blocks,
-        tokens: u64,
-        digest: Digest,
-        checksums: Option<Vec<u64>>,
-    ) -> Ticket {
-        let ticket = Ticket {
-            version: wire::VERSION,
-            address,
-            incarnation: self.incarnation,
-            lease: Token::random(),
-            ttl_ms: self.ttl.as_millis() as u64,
-            tokens,
-            blocks: blocks.len() as u32,
-            digest,
-        };
+    pub(crate) fn issuer(&self, address: Address) -> Issuer {
+        Issuer { address, incarnation: self.incarnation, ttl_ms: self.ttl.as_millis() as u64 }
+    }
+
+    pub(crate) fn offer(&self, ticket: &Ticket, blocks: Blocks, checksums: Option<Vec<u64>>) {
         let region = blocks.region().hold(Holder::Lease);
-        let lent = Lent { blocks, region, digest, checksums };
+        let lent = Lent { region, blocks, digest: ticket.digest, checksums };
         self.table.lock().offer(ticket.lease, lent, now());
-        ticket
     }
 
     /// Ends leases as they fall due, with no traffic needed.
@@ -75,25 +63,29 @@ impl Lender {
         }
     }
 
-    fn answer(&self, peer: PeerId, request: &[u8]) -> Answer {
+    fn answer(&self, peer: PeerId, request: &[u8]) -> Result<Bytes, Refusal> {
         let Request { incarnation, lease, action } =
             wire::decode(request).ok_or(Refusal::Malformed)?;
         if incarnation != self.incarnation {
             return Err(Refusal::Restarted);
         }
         let mut table = self.table.lock();
-        let now = now();
+        let (now, mut grant) = (now(), None);
         match action {
-            Action::Claim { claimant, digest, blocks } => table
-                .claim(lease, claimant, peer, now, |lent| self.grant(lent, digest, blocks))
-                .map(Some),
-            Action::Renew { claimant } => table.renew(lease, claimant, now).map(|()| None),
-            Action::Commit { claimant } => table.commit(lease, claimant, now).map(|()| None),
-            Action::Release { claimant } => {
-                table.release(lease, claimant, now);
-                Ok(None)
+            Action::Claim { claimant, digest, blocks } => {
+                let granting = |lent: &Lent| self.grant(lent, digest, blocks);
+                grant = Some(table.claim(lease, claimant, peer, now, granting)?);
+            }
+            Action::Renew { claimant } => table.renew(lease, claimant, now)?,
+            Action::Commit { claimant } => table.commit(lease, claimant, now)?,
+            Action::Release { claimant } => table.release(lease, claimant, now),
+            Action::Report { record } => self.reports.lock().add(lease, record),
+            Action::Inquire => {
+                return Ok(wire::encode(&Answer::Ok(self.reports.lock().get(lease))));
             }
         }
+        drop(table);
+        Ok(wire::encode(&Answer::Ok(grant)))
     }
 
     fn grant(&self, lent: &Lent, digest: Digest, blocks: Range<u32>) -> Option<Grant> {
@@ -112,7 +104,8 @@ impl Lender {
 
 impl Service for Lender {
     fn call(&self, peer: PeerId, request: Bytes, reply: Reply) {
-        reply.send(wire::encode(&self.answer(peer, &request)));
+        let refuse = |refusal| wire::encode(&Answer::<Grant>::Err(refusal));
+        reply.send(self.answer(peer, &request).unwrap_or_else(refuse));
     }
 
     fn peer_gone(&self, peer: PeerId) {

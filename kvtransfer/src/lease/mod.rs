@@ -3,13 +3,14 @@
 mod lender;
 mod reader;
 mod record;
+mod reports;
 mod table;
 mod ticket;
 pub(crate) mod wire;
 
 pub(crate) use lender::Lender;
 pub use reader::{Fetch, TransferError};
-pub(crate) use reader::{Reader, release};
+pub(crate) use reader::{Reader, record_of, release};
 pub use record::Record;
 pub use table::Refusal;
-pub use ticket::{Digest, Ticket};
+pub use ticket::{Digest, Issuer, Ticket};

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -20,6 +21,9 @@ use crate::{
 
 /// Each request of the protocol can be repeated, so one whose answer is lost is sent again.
 const CALL_ATTEMPTS: u32 = 2;
+/// Between the claims of a lease that is promised, and not yet there.
+const EARLY_PAUSE_FIRST: Duration = Duration::from_millis(1);
+const EARLY_PAUSE_MAX: Duration = Duration::from_millis(16);
 
 /// What a reader wants from a lease.
 #[derive(Clone, Debug)]
@@ -83,6 +87,8 @@ pub(crate) struct Reader<'a> {
     config: &'a NodeConfig,
     fetch: Fetch<'a>,
     claimant: Token,
+    /// Whether a destination of fewer blocks gets the last of the range.
+    pub(crate) takes_last: bool,
     committed: bool,
     record: Record,
 }
@@ -102,7 +108,15 @@ impl<'a> Reader<'a> {
             commit: Duration::ZERO,
             outcome: "cancelled",
         };
-        Self { link, config, fetch, claimant: Token::random(), committed: false, record }
+        Self {
+            link,
+            config,
+            fetch,
+            claimant: Token::random(),
+            takes_last: false,
+            committed: false,
+            record,
+        }
     }
 
     pub(crate) async fn run(
@@ -138,18 +152,17 @@ impl<'a> Reader<'a> {
         self.record.claim = lap(&mut clock);
 
         let renewal = Duration::from_millis(grant.ttl_ms / 3).max(Duration::from_millis(1));
-        let (checksum, count) = (grant.checksum, self.fetch.blocks.len());
         let link = self.link;
-        let blocks = tokio::select! {
-            blocks = self.read(&connection, grant, destination, &mut clock) => blocks?,
+        let (blocks, checksum) = tokio::select! {
+            read = self.read(&connection, grant, destination, &mut clock) => read?,
             error = keep_renewed(link, &*connection, ticket, claimant, renewal) => return Err(error),
         };
 
         // The commit goes first, so that the lender's blocks are free while the checksum runs.
-        ask(self.link, &*connection, ticket, Action::Commit { claimant }).await?;
+        ask::<Grant>(link, &*connection, ticket, Action::Commit { claimant }).await?;
         self.committed = true;
         if self.config.verify == Verify::Checksum
-            && checksum != Some(wire::combine(&blocks.checksums(count).await))
+            && checksum != Some(wire::combine(&blocks.checksums(self.fetch.blocks.len()).await))
         {
             return Err(TransferError::Checksum);
         }
@@ -159,9 +172,18 @@ impl<'a> Reader<'a> {
 
     async fn claim(&mut self, connection: &dyn Connection) -> Result<Grant, TransferError> {
         let Fetch { ticket, digest, ref blocks, .. } = self.fetch;
-        let claim = Action::Claim { claimant: self.claimant, digest, blocks: blocks.clone() };
-        let grant =
-            ask(self.link, connection, ticket, claim).await?.ok_or(TransportError::Malformed)?;
+        let (start, mut pause) = (tokio::time::Instant::now(), EARLY_PAUSE_FIRST);
+        let patience = ticket.time_to_live().min(self.config.read_timeout);
+        let grant: Grant = loop {
+            let claim = Action::Claim { claimant: self.claimant, digest, blocks: blocks.clone() };
+            match ask(self.link, connection, ticket, claim).await {
+                Err(TransferError::Refused(Refusal::Unknown))
+                    if ticket.promised && start.elapsed() < patience => {}
+                answer => break answer?.ok_or(TransportError::Malformed)?,
+            }
+            sleep(pause).await;
+            pause = EARLY_PAUSE_MAX.min(pause * 2);
+        };
         if Some(grant.extents.len()) != grant.block_size.checked_mul(blocks.len())
             || !grant.extents.fits(grant.key.len)
         {
@@ -176,36 +198,53 @@ impl<'a> Reader<'a> {
         Ok(grant)
     }
 
+    /// The blocks, and the checksum that they should have.
     async fn read(
         &mut self,
         connection: &Arc<dyn Connection>,
-        grant: Grant,
+        mut grant: Grant,
         destination: impl Future<Output = Option<Blocks>>,
         clock: &mut Instant,
-    ) -> Result<Blocks, TransferError> {
-        let count = self.fetch.blocks.len();
-        let blocks = destination.await.filter(|blocks| blocks.len() >= count);
+    ) -> Result<(Blocks, Option<u64>), TransferError> {
+        let blocks = destination.await.filter(|blocks| !blocks.is_empty());
         self.record.wait = lap(clock);
         let blocks = blocks.ok_or(TransferError::NoRoom)?;
-        if blocks.block_size() != grant.block_size {
+        if blocks.len() < self.fetch.blocks.len() {
+            if !self.takes_last {
+                return Err(TransferError::NoRoom);
+            }
+            self.fetch.blocks.start = self.fetch.blocks.end - blocks.len() as u32;
+            grant = self.claim(&**connection).await?;
+        }
+        if (blocks.block_size(), blocks.planes()) != (grant.block_size, grant.extents.planes()) {
             return Err(TransferError::Mismatch);
         }
+        let count = self.fetch.blocks.len();
         let read = transport::read(connection, grant.key, grant.extents, blocks, count);
         let blocks = timeout(self.config.read_timeout, read).await;
         self.record.read = lap(clock);
-        Ok(blocks.map_err(TransportError::from)??)
+        Ok((blocks.map_err(TransportError::from)??, grant.checksum))
     }
 }
 
 impl Drop for Reader<'_> {
     fn drop(&mut self) {
         self.record.publish();
-        if !self.committed {
-            let (link, ticket) = (self.link.clone(), self.fetch.ticket.clone());
-            let claimant = Some(self.claimant);
-            // If this is lost, the lease expires.
-            self.link.spawn(async move { drop(release(&link, &ticket, claimant).await) });
+        let (claimant, committed) = (Some(self.claimant), self.committed);
+        let record = self.config.report_to_lender.then(|| self.record.to_string());
+        if committed && record.is_none() {
+            return;
         }
+        let (link, ticket) = (self.link.clone(), self.fetch.ticket.clone());
+        self.link.spawn(async move {
+            // If this is lost, the lease expires.
+            if !committed {
+                let _ = release(&link, &ticket, claimant).await;
+            }
+            if let Some(record) = record {
+                let _ = ask_lender::<Grant>(&link, &ticket, Action::Report { record }).await;
+            }
+        });
     }
 }
 
@@ -214,8 +253,22 @@ pub(crate) async fn release(
     ticket: &Ticket,
     claimant: Option<Token>,
 ) -> Result<(), TransferError> {
-    let connection = link.connection(&ticket.address).await?;
-    ask(link, &*connection, ticket, Action::Release { claimant }).await.map(drop)
+    ask_lender::<Grant>(link, ticket, Action::Release { claimant }).await.map(drop)
+}
+
+pub(crate) async fn record_of(
+    link: &Link,
+    ticket: &Ticket,
+) -> Result<Option<String>, TransferError> {
+    ask_lender(link, ticket, Action::Inquire).await
+}
+
+async fn ask_lender<T: DeserializeOwned>(
+    link: &Link,
+    ticket: &Ticket,
+    action: Action,
+) -> Result<Option<T>, TransferError> {
+    ask(link, &*link.connection(&ticket.address).await?, ticket, action).await
 }
 
 /// Ends only when the lease is lost.
@@ -228,23 +281,24 @@ async fn keep_renewed(
 ) -> TransferError {
     loop {
         sleep(interval).await;
-        if let Err(error) = ask(link, connection, ticket, Action::Renew { claimant }).await {
+        if let Err(error) = ask::<Grant>(link, connection, ticket, Action::Renew { claimant }).await
+        {
             return error;
         }
     }
 }
 
-async fn ask(
+async fn ask<T: DeserializeOwned>(
     link: &Link,
     connection: &dyn Connection,
     ticket: &Ticket,
     action: Action,
-) -> Result<Option<Grant>, TransferError> {
+) -> Result<Option<T>, TransferError> {
     let request =
         wire::encode(&Request { incarnation: ticket.incarnation, lease: ticket.lease, action });
     for _ in 0..CALL_ATTEMPTS {
         if let Ok(reply) = timeout(link.call_timeout(), connection.call(request.clone())).await {
-            return Ok(wire::decode::<Answer>(&reply?).ok_or(TransportError::Malformed)??);
+            return Ok(wire::decode::<Answer<T>>(&reply?).ok_or(TransportError::Malformed)??);
         }
     }
     Err(TransportError::TimedOut.into())

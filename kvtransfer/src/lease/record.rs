@@ -1,6 +1,6 @@
 //! What one transfer did.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use metrics::{counter, histogram};
 
@@ -34,7 +34,35 @@ pub struct Record {
     pub outcome: &'static str,
 }
 
+/// As `key=value` words, without the peer's address, since an engine's clients may see it.
+impl fmt::Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { outcome, transport, lane, blocks, bytes, .. } = self;
+        let [claim, wait, read, commit] =
+            [self.claim, self.wait, self.read, self.commit].map(|time| time.as_secs_f64() * 1e3);
+        write!(
+            f,
+            "outcome={outcome} transport={transport} lane={lane} blocks={blocks} bytes={bytes} \
+             claim_ms={claim:.2} wait_ms={wait:.2} read_ms={read:.2} commit_ms={commit:.2}"
+        )
+    }
+}
+
 impl Record {
+    /// Every [`Self::outcome`] there is.
+    pub const OUTCOMES: [&'static str; 10] = [
+        Self::OK,
+        "cancelled",
+        "version",
+        "mismatch",
+        "expired",
+        "refused",
+        "timeout",
+        "transport",
+        "no_room",
+        "checksum",
+    ];
+
     pub(crate) const OK: &'static str = "ok";
 
     pub(crate) fn publish(&self) {

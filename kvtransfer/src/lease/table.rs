@@ -90,7 +90,11 @@ impl<T> Table<T> {
         Self { ttl, claim_max, open, deadlines, ended, ended_order }
     }
 
+    /// A lease that has been offered before, or was released ahead of its offer, holds nothing.
     pub(crate) fn offer(&mut self, lease: Token, held: T, now: Instant) {
+        if self.open.contains_key(&lease) || self.ended.contains_key(&lease) {
+            return;
+        }
         let deadline = now + self.ttl;
         self.open.insert(lease, Open { held, deadline, claim: None });
         self.deadlines.insert((deadline, lease));
@@ -148,7 +152,9 @@ impl<T> Table<T> {
     /// A reader names itself, and then cannot end another's claim. Others end it regardless.
     pub(crate) fn release(&mut self, lease: Token, reader: Option<Token>, now: Instant) {
         self.expire(now);
-        if reader.is_none_or(|reader| self.open_to(lease, reader, now).is_ok()) {
+        if !self.open.contains_key(&lease) && !self.ended.contains_key(&lease) {
+            self.remember(lease, Ended::Void(Refusal::Released));
+        } else if reader.is_none_or(|reader| self.open_to(lease, reader, now).is_ok()) {
             self.end(lease, Ended::Void(Refusal::Released));
         }
     }
@@ -205,6 +211,10 @@ impl<T> Table<T> {
             Ended::Void(_) => "released",
         };
         metrics::counter!("kvtransfer_leases_ended_total", "how" => how_label).increment(1);
+        self.remember(lease, how);
+    }
+
+    fn remember(&mut self, lease: Token, how: Ended) {
         if self.ended_order.len() == ENDED_MAX
             && let Some(oldest) = self.ended_order.pop_front()
         {

@@ -53,6 +53,36 @@ pub struct Ticket {
     pub(crate) tokens: u64,
     pub(crate) blocks: u32,
     pub(crate) digest: Digest,
+    /// It was made before its lease, so a claim may come too early.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) promised: bool,
+}
+
+/// Makes a node's tickets. It can be sent to another process, such as an engine's scheduler.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Issuer {
+    pub(crate) address: Address,
+    pub(crate) incarnation: Token,
+    pub(crate) ttl_ms: u64,
+}
+
+impl Issuer {
+    /// A ticket for the node to [honour](crate::Node::honour). A claim that comes first waits.
+    pub fn promise(&self, blocks: u32, tokens: u64, digest: Digest) -> Ticket {
+        let Self { address, incarnation, ttl_ms } = self.clone();
+        let (version, lease) = (super::wire::VERSION, Token::random());
+        Ticket {
+            version,
+            address,
+            incarnation,
+            lease,
+            ttl_ms,
+            tokens,
+            blocks,
+            digest,
+            promised: true,
+        }
+    }
 }
 
 impl Ticket {
@@ -64,6 +94,11 @@ impl Ticket {
     /// How long the lease waits for a claim, from when it was made.
     pub fn time_to_live(&self) -> Duration {
         Duration::from_millis(self.ttl_ms)
+    }
+
+    /// How many blocks are lent.
+    pub fn blocks(&self) -> u32 {
+        self.blocks
     }
 
     /// How many tokens the blocks hold.

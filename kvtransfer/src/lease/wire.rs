@@ -20,14 +20,29 @@ pub(crate) struct Request {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Action {
-    Claim { claimant: Token, digest: Digest, blocks: Range<u32> },
-    Renew { claimant: Token },
-    Commit { claimant: Token },
-    Release { claimant: Option<Token> },
+    Claim {
+        claimant: Token,
+        digest: Digest,
+        blocks: Range<u32>,
+    },
+    Renew {
+        claimant: Token,
+    },
+    Commit {
+        claimant: Token,
+    },
+    Release {
+        claimant: Option<Token>,
+    },
+    Report {
+        record: String,
+    },
+    /// Answered with the record that was reported, if any, in place of a grant.
+    Inquire,
 }
 
 /// A claim is answered with a grant, and every other request with none.
-pub(crate) type Answer = Result<Option<Grant>, Refusal>;
+pub(crate) type Answer<T = Grant> = Result<Option<T>, Refusal>;
 
 /// Where the claimed blocks lie.
 #[derive(Serialize, Deserialize)]

@@ -17,7 +17,7 @@ pub use self::snapshot::{
 };
 use super::sync::{AtomicU64, Mutex};
 use crate::{
-    KernelView, RegisterError, kernel,
+    KernelView, MemoryKind, RegisterError,
     memory::Memory,
     transport::{Registrar, TransportKind},
 };
@@ -52,6 +52,7 @@ struct Books {
 struct RegionLine {
     owner: String,
     address: usize,
+    memory: MemoryKind,
     len: u64,
     /// What it takes of the budget.
     charge: u64,
@@ -106,7 +107,24 @@ impl Ledger {
     ) -> Result<Region, RegisterError> {
         let charge = len as u64;
         self.commit_budget(charge)?;
-        self.enter(transport, len, charge, owner)
+        map(len)
+            .and_then(|memory| self.enter(transport, memory, charge, owner))
+            .inspect_err(|_| self.0.books.lock().committed_bytes -= charge)
+    }
+
+    /// The same for an engine's own memory.
+    pub(crate) fn adopt(
+        &self,
+        transport: &dyn Registrar,
+        memory: Memory,
+        owner: &str,
+    ) -> Result<Region, RegisterError> {
+        if memory.kind() != MemoryKind::Host && transport.kind() != TransportKind::Ucx {
+            return Err(RegisterError::DeviceMemory(transport.kind()));
+        }
+        let charge = memory.len() as u64;
+        self.commit_budget(charge)?;
+        self.enter(transport, memory, charge, owner)
             .inspect_err(|_| self.0.books.lock().committed_bytes -= charge)
     }
 
@@ -117,23 +135,25 @@ impl Ledger {
         len: usize,
         owner: &str,
     ) -> Result<Region, RegisterError> {
-        self.enter(transport, len, 0, owner)
+        self.enter(transport, map(len)?, 0, owner)
     }
 
     fn enter(
         &self,
         transport: &dyn Registrar,
-        len: usize,
+        memory: Memory,
         charge: u64,
         owner: &str,
     ) -> Result<Region, RegisterError> {
-        let memory = Arc::new(Memory::new(len).map_err(|error| RegisterError::Map(len, error))?);
+        // A device's own memory is not charged to the process.
+        let pages = if memory.kind() == MemoryKind::Host { memory.whole_pages() } else { 0 };
+        let memory = Arc::new(memory);
         // Pinning can take seconds, so the books stay open meanwhile.
         let registration = transport.register(Arc::clone(&memory)).map_err(|error| {
             let kernel = KernelView::of_process(std::process::id());
-            kernel.memlock_refusal(len, transport.devices_max()).unwrap_or(error.into())
+            kernel.memlock_refusal(pages, transport.devices_max()).unwrap_or(error.into())
         })?;
-        let (asked, pinned) = (len as u64, kernel::whole_pages(len) * registration.devices());
+        let (asked, pinned) = (memory.len() as u64, pages * registration.devices());
 
         let mut books = self.0.books.lock();
         let id = books.new_id();
@@ -141,6 +161,7 @@ impl Ledger {
         let line = RegionLine {
             owner: owner.to_owned(),
             address: registered.memory.address(),
+            memory: registered.memory.kind(),
             len: asked,
             charge,
             pinned,
@@ -201,6 +222,10 @@ impl Ledger {
     pub(crate) fn count_bytes_read(&self, bytes: u64) {
         self.0.bytes_read.fetch_add(bytes, Relaxed);
     }
+}
+
+fn map(len: usize) -> Result<Memory, RegisterError> {
+    Memory::new(len).map_err(|error| RegisterError::Map(len, error))
 }
 
 /// Keeps an endpoint or an imported key on the ledger.

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{AtomicU64, Ledger};
-use crate::{memory::Memory, transport::Registration};
+use crate::{MemoryKind, memory::Memory, transport::Registration};
 
 /// Why a region is held.
 #[derive(Clone, Copy)]
@@ -32,6 +32,7 @@ pub(crate) struct RegionKey {
     pub(crate) secret: u128,
     pub(crate) address: u64,
     pub(crate) len: usize,
+    pub(crate) kind: MemoryKind,
     /// The transport's own key, for reads that bypass the owner.
     pub(crate) packed: Bytes,
 }
@@ -63,6 +64,7 @@ impl Registered {
             secret: rand::random(),
             address: memory.address() as u64,
             len: memory.len(),
+            kind: memory.kind(),
             packed: registration.packed_key(),
         };
         Self { ledger, id, memory, registration, key, counts: Arc::default() }

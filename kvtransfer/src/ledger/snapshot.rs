@@ -6,7 +6,7 @@ use metrics::gauge;
 use serde::{Deserialize, Serialize};
 
 use super::{Holder, Ledger, RegionLine};
-use crate::transport::TransportKind;
+use crate::{MemoryKind, TransportKind};
 
 const VERSION: u32 = 1;
 
@@ -63,8 +63,8 @@ pub struct RegionEntry {
     /// What the kernel should charge for it: whole pages, once for each RDMA device.
     #[serde(default)]
     pub pinned_bytes: u64,
-    /// The kind of memory: `host`.
-    pub memory: String,
+    /// The kind of memory.
+    pub memory: MemoryKind,
     /// What it is registered with.
     pub transport: TransportKind,
     /// The time since it was registered.
@@ -190,7 +190,7 @@ impl Snapshot {
             address: line.address as u64,
             length: line.len,
             pinned_bytes: line.pinned,
-            memory: "host".into(),
+            memory: line.memory,
             transport: line.transport,
             age_seconds: line.since.elapsed().as_secs_f64(),
             holders,

@@ -237,12 +237,15 @@ async fn calls_are_answered_in_any_order(kind: TransportKind) {
 async fn garbage_is_refused(kind: TransportKind) {
     let (lender, reader) = (Side::new(kind), Side::new(kind));
     let ticket = lender.lend(2, 1).await;
-    // Before any call has returned, UCX too asks the owner to serve a read.
     let connection = async || reader.node.link().connection(ticket.address()).await.unwrap();
     let key = lender.pool.region().key().clone();
     let guessed =
         crate::ledger::RegionKey { secret: 1, packed: vec![0x7f; 4].into(), ..key.clone() };
-    for (key, block) in [(guessed, 0), (key, POOL_BLOCKS as u32)] {
+    // UCX's own gets check no range: there the reader does, before it starts one.
+    let checks_ranges = kind != TransportKind::Ucx || connection().await.lane() == "tcp";
+    for (key, block) in
+        [(guessed, 0)].into_iter().chain(checks_ranges.then_some((key, POOL_BLOCKS)))
+    {
         let source = Extents::of_blocks(&[block], BLOCK);
         let read =
             crate::transport::read(&connection().await, key, source, reader.filled(1, 9), 1).await;

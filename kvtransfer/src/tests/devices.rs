@@ -70,7 +70,10 @@ async fn rdma_vm_ucx_unpins_what_it_deregisters() {
     let reader = Side::new(TransportKind::Ucx);
     let (ticket, room) = (side.lend(2, 1).await, async { reader.pool.try_allocate(2) });
     assert_eq!(reader.node.fetch(whole(&ticket, 1), room).await.1.lane, "rc_verbs");
-    assert!(reader.ledger.snapshot().peers.iter().any(|it| it.resource == PeerResource::RemoteKey));
+    // A key is imported only for gets, for which older versions offer no lane on Soft-RoCE.
+    let has_key =
+        reader.ledger.snapshot().peers.iter().any(|it| it.resource == PeerResource::RemoteKey);
+    assert_eq!(has_key, kvgate_ucx::Library::load().unwrap().version().minor >= 16);
 }
 
 #[tokio::test(flavor = "multi_thread")]

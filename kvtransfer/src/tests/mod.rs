@@ -1,5 +1,6 @@
 //! One conformance suite for every transport, and the tests that need a transport that misbehaves.
 
+mod adopted;
 mod conformance;
 mod devices;
 mod faults;

@@ -1,6 +1,7 @@
 //! Cancel safety: a read owns its destination, and only its own completion gives that back.
 
 use std::{
+    ops::Range,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -9,7 +10,7 @@ use tokio::{runtime::Handle, sync::oneshot, time::timeout};
 
 use super::{Cancel, Connection, TransportError};
 use crate::{
-    Blocks,
+    Blocks, MemoryKind,
     extents::Extents,
     ledger::{Holder, Region, RegionKey},
 };
@@ -46,25 +47,23 @@ impl Landing {
         position: usize,
         mut bytes: &[u8],
     ) -> Result<(), TransportError> {
-        if position.checked_add(bytes.len()).is_none_or(|end| end > self.extents.len()) {
-            return Err(TransportError::Malformed);
-        }
-        let block_size = self.blocks.block_size();
-        let (mut index, mut offset) = (position / block_size, position % block_size);
-        while !bytes.is_empty() {
-            let (part, rest) = bytes.split_at(bytes.len().min(block_size - offset));
-            self.blocks.block_mut(index)[offset..][..part.len()].copy_from_slice(part);
-            (index, offset, bytes) = (index + 1, 0, rest);
-        }
+        let end = position.checked_add(bytes.len()).filter(|&end| end <= self.extents.len());
+        self.edit(position..end.ok_or(TransportError::Malformed)?, |part| {
+            let (head, rest) = bytes.split_at(part.len());
+            part.copy_from_slice(head);
+            bytes = rest;
+        });
         Ok(())
     }
 
-    /// The destination's bytes from `position` in the stream on, block by block.
-    pub(crate) fn parts_from(&mut self, position: usize) -> impl Iterator<Item = &mut [u8]> {
-        let size = self.blocks.block_size();
-        let blocks = self.blocks.each_mut().take(self.extents.len() / size).skip(position / size);
-        let mut offset = position % size;
-        blocks.map(move |block| &mut block[std::mem::take(&mut offset)..])
+    /// Hands over this part of the stream, piece by piece; or nothing, if it is on a device.
+    #[allow(unsafe_code, reason = "a landing is its blocks' only owner")]
+    pub(crate) fn edit(&mut self, part: Range<usize>, mut each: impl FnMut(&mut [u8])) {
+        let memory = self.region.memory();
+        for (_, range) in self.extents.slice(part).filter(|_| memory.kind() == MemoryKind::Host) {
+            // SAFETY: the range is of its blocks, it is borrowed mutably, and one slice lives at a time.
+            each(unsafe { memory.slice_mut(range) });
+        }
     }
 
     /// For faults: `touch` runs when the transport has finished, before anyone else hears of it.

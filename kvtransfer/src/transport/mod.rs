@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 pub use self::address::{Address, TransportKind};
 pub(crate) use self::landing::{Landing, read};
 use crate::{
-    Ledger,
+    Ledger, MemoryKind,
     extents::Extents,
     ledger::{Region, RegionKey},
     memory::Memory,
@@ -185,7 +185,7 @@ pub(crate) trait Connection: Send + Sync {
     /// Starts to copy `source`, which fits the key's region and is as long as the landing.
     fn read(&self, key: RegionKey, source: Extents, landing: Landing) -> Cancel;
 
-    /// What carries reads. It is settled once a call has returned.
+    /// What carries reads.
     fn lane(&self) -> String;
 
     /// Fails all that is under way, which provokes each read's completion.
@@ -211,7 +211,8 @@ impl ServedRead {
     fn admit(request: &[u8], ledger: &Ledger) -> Option<(Region, Extents)> {
         let Self { secret, source } = postcard::from_bytes(request).ok()?;
         let region = ledger.find(secret)?;
-        source.fits(region.memory().len()).then_some((region, source))
+        let memory = region.memory();
+        (source.fits(memory.len()) && memory.kind() == MemoryKind::Host).then_some((region, source))
     }
 }
 

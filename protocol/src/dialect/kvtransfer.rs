@@ -1,4 +1,5 @@
-//! Engines that embed `kvtransfer`. The hand-off is `{"do_remote_prefill": true, "ticket": {...}}`.
+//! Engines that embed `kvtransfer`. The hand-off is `{"do_remote_prefill": true, "tickets": [...]}`,
+//! with a ticket for each tensor-parallel rank.
 
 use bytes::Bytes;
 use http::HeaderName;
@@ -13,10 +14,10 @@ pub const RECORD_HEADER: HeaderName = HeaderName::from_static("x-kv-transfer");
 pub struct KvTransfer;
 
 impl KvTransfer {
-    /// The JSON of the ticket in a hand-off.
-    pub fn ticket(handoff: &Object) -> Option<&[u8]> {
+    /// The JSON of the list of tickets in a hand-off.
+    pub fn tickets(handoff: &Object) -> Option<&[u8]> {
         let bytes = handoff.bytes();
-        crate::json::find(bytes, &[vllm::PARAMS, "ticket"]).map(|at| &bytes[at])
+        crate::json::find(bytes, &[vllm::PARAMS, "tickets"]).map(|at| &bytes[at])
     }
 }
 

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use super::{NO_EXPIRY, engine, greedy, on_each_transport, with};
+use super::{Cluster, NO_EXPIRY, engine, greedy, on_each_transport, with};
 use crate::support::{Process, until, until_within};
 
 on_each_transport!(a_dead_or_frozen_peer_is_let_go, failed_connections_leave_no_descriptor);
@@ -40,6 +40,22 @@ pub(super) async fn a_dead_or_frozen_peer_is_let_go(transport: &str) {
 
     frozen.signal(Signal::CONT);
     decode.complete(handed_off(&frozen).await).await.text();
+}
+
+#[tokio::test]
+async fn the_gateway_logs_and_counts_the_transfer_of_each_attempt() {
+    let plan = NamedTempFile::new().unwrap();
+    std::fs::write(&plan, "version = 1\nfault = [{kind = 'flip_bit', limit = 1}]").unwrap();
+    let decode = format!("--sim --on-transfer-failure fail --faults {}", plan.path().display());
+    let Cluster { gateway, .. } = &Cluster::start("quic", 1, ["--sim", &decode, "", ""]).await;
+    gateway.complete(greedy("a prompt", 3)).await.text();
+    until(true, async || gateway.log().contains("attempts=2")).await;
+    let log = gateway.log();
+    assert!(log.contains("transfer=\"outcome=checksum ") && log.contains("; outcome=ok "), "{log}");
+    for outcome in ["checksum", "ok"] {
+        assert_eq!(gateway.metric("kvgate_transfers_total", outcome).await, 1);
+    }
+    assert_eq!(gateway.metric("kvgate_transfer_bytes_total", "").await, 16 << 10);
 }
 
 async fn failed_connections_leave_no_descriptor(transport: &str) {

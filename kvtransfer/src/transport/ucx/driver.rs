@@ -14,14 +14,15 @@ use kvgate_ucx::{Context, EndpointId, Event, Message, Payload, RemoteKey, Worker
 use super::{
     Dialled, Status,
     frame::Frame,
+    is_host_memory,
     mailbox::{Command, Mailbox},
     reads::{Order, Reads},
     serving::Serving,
     unpack,
 };
 use crate::{
-    Ledger, PeerId, PeerResource, Reply, Service, TransportError, TransportKind,
-    ledger::{PeerGuard, RegionKey},
+    Ledger, PeerId, PeerResource, Reply, Service, TransportError, TransportKind, kernel,
+    ledger::PeerGuard,
     transport::{
         MESSAGE_BYTES_MAX, Setup,
         calls::{Calls, Done},
@@ -37,6 +38,8 @@ struct Peer {
     name: String,
     listed: PeerGuard,
     status: Arc<Status>,
+    /// Until its first message comes.
+    dialler: Option<Done<Dialled>>,
     calls: Calls,
     pulse: Pulse,
     keys: HashMap<u128, (Rc<RemoteKey>, PeerGuard)>,
@@ -119,7 +122,7 @@ impl Driver {
     /// Returns whether to go on.
     fn obey(&mut self, command: Command) -> bool {
         match command {
-            Command::Connect { to, done } => drop(done.send(self.connect(to))),
+            Command::Connect { to, done } => self.connect(to, done),
             Command::Call { to, request, done } => self.call(to, request, done),
             Command::Read(order) => self.read(order),
             Command::Reply { to, call, reply } => self.send(to, Frame::Reply(call), reply),
@@ -156,7 +159,7 @@ impl Driver {
 
     fn on_event(&mut self, event: Event) {
         match event {
-            Event::Accepted(endpoint) => drop(self.add_peer(endpoint, "incoming".into())),
+            Event::Accepted(endpoint) => self.add_peer(endpoint, "incoming".into(), None),
             Event::Failed(endpoint, error) => {
                 self.close(endpoint, &TransportError::connection(error))
             }
@@ -173,24 +176,24 @@ impl Driver {
     fn on_message(&mut self, from: EndpointId, frame: Option<Frame>, payload: Bytes) {
         let Some(peer) = self.peers.get_mut(&from) else { return };
         peer.pulse.heard();
+        if let Some(dialler) = peer.dialler.take() {
+            let lane = self.worker.lane(from).ok();
+            if lane.as_ref().is_some_and(|lane| lane.name == "tcp") && kernel::rdma_devices() > 0 {
+                tracing::warn!(peer = peer.name, "UCX uses TCP, though this host has RDMA");
+            }
+            let _ = lane.map(|lane| peer.status.lane.set(lane));
+            let (status, mailbox) = (Arc::clone(&peer.status), Arc::clone(&self.mailbox));
+            let _ = dialler.send(Ok(Dialled { id: from, status, mailbox }));
+        }
         match (frame, &self.service) {
             (Some(Frame::Ping), _) => {}
+            (Some(Frame::Hello), _) => self.send(from, Frame::Ping, Bytes::new()),
             (Some(Frame::Call(call)), Some(service)) => {
                 let mailbox = Arc::clone(&self.mailbox);
                 let reply = move |reply| mailbox.post(Command::Reply { to: from, call, reply });
                 service.call(PeerId(peer.listed.id()), payload, Reply(Box::new(reply)));
             }
-            (Some(Frame::Reply(call)), _) => {
-                if peer.status.lane.get().is_none()
-                    && let Ok(lane) = self.worker.lane(from)
-                {
-                    if lane.name == "tcp" && crate::kernel::rdma_devices() > 0 {
-                        tracing::warn!(peer = peer.name, "UCX uses TCP, though this host has RDMA");
-                    }
-                    let _ = peer.status.lane.set(lane);
-                }
-                peer.calls.answer(call, Ok(payload));
-            }
+            (Some(Frame::Reply(call)), _) => peer.calls.answer(call, Ok(payload)),
             (Some(Frame::Read(read)), _) => {
                 self.serving.start(&mut self.worker, &self.ledger, (from, read), &payload);
             }
@@ -200,21 +203,23 @@ impl Driver {
         }
     }
 
-    fn connect(&mut self, to: SocketAddr) -> Result<Dialled, TransportError> {
-        let endpoint = self.worker.connect(to).map_err(TransportError::connection)?;
-        let status = self.add_peer(endpoint, to.to_string());
-        Ok(Dialled { id: endpoint, status, mailbox: Arc::clone(&self.mailbox) })
+    /// Nothing else is sent until the peer has answered. Before that UCX does not know the lane, and
+    /// 1.13 then takes any message for a short one, which `rc_verbs` drops if it is not.
+    fn connect(&mut self, to: SocketAddr, done: Done<Dialled>) {
+        match self.worker.connect(to) {
+            Ok(endpoint) => {
+                self.add_peer(endpoint, to.to_string(), Some(done));
+                self.send(endpoint, Frame::Hello, Bytes::new());
+            }
+            Err(error) => drop(done.send(Err(TransportError::connection(error)))),
+        }
     }
 
-    fn add_peer(&mut self, endpoint: EndpointId, name: String) -> Arc<Status> {
+    fn add_peer(&mut self, endpoint: EndpointId, name: String, dialler: Option<Done<Dialled>>) {
         let listed =
             self.ledger.list_peer(PeerResource::Endpoint, TransportKind::Ucx, name.clone());
         let (status, calls, pulse, keys) = Default::default();
-        self.peers.insert(
-            endpoint,
-            Peer { name, listed, status: Arc::clone(&status), calls, pulse, keys },
-        );
-        status
+        self.peers.insert(endpoint, Peer { name, listed, status, dialler, calls, pulse, keys });
     }
 
     fn call(&mut self, to: EndpointId, request: Bytes, done: Done<Bytes>) {
@@ -232,20 +237,18 @@ impl Driver {
     }
 
     fn read(&mut self, order: Box<Order>) {
-        match self.import(order.from, &order.key) {
+        match self.import(&order) {
             Ok(imported) => self.reads.start(&mut self.worker, order, imported),
             Err(error) => order.landing.finish(Err(error)),
         }
     }
 
     /// The unpacked key, if the lane can use one.
-    fn import(
-        &mut self,
-        from: EndpointId,
-        key: &RegionKey,
-    ) -> Result<Option<Rc<RemoteKey>>, TransportError> {
+    fn import(&mut self, order: &Order) -> Result<Option<Rc<RemoteKey>>, TransportError> {
+        let Order { from, ref key, ref landing, .. } = *order;
         let peer = self.peers.get_mut(&from).ok_or_else(TransportError::closed)?;
-        if !peer.status.lane.get().is_some_and(|lane| lane.has_rma) {
+        if !peer.status.lane.get().is_some_and(|lane| lane.has_rma) && is_host_memory(key, landing)
+        {
             return Ok(None);
         }
         if let Some((imported, _)) = peer.keys.get(&key.secret) {
@@ -263,7 +266,8 @@ impl Driver {
     }
 
     fn close(&mut self, endpoint: EndpointId, why: &TransportError) {
-        let Some(Peer { listed, status, calls, keys, .. }) = self.peers.remove(&endpoint) else {
+        let Some(Peer { listed, status, dialler, calls, keys, .. }) = self.peers.remove(&endpoint)
+        else {
             return;
         };
         status.closed.store(true, Relaxed);
@@ -271,6 +275,7 @@ impl Driver {
         self.worker.close(endpoint);
         self.reads.on_closed(endpoint, why);
         calls.fail(why);
+        let _ = dialler.map(|dialler| dialler.send(Err(why.clone())));
         if let Some(service) = &self.service {
             service.peer_gone(PeerId(listed.id()));
         }

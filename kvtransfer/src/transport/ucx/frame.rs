@@ -16,6 +16,8 @@ pub(crate) enum Frame {
     Cancel(u64),
     Refused(u64),
     Ping,
+    /// The dialer's first, which is answered with a ping.
+    Hello,
 }
 
 impl Frame {

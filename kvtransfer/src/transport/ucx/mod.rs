@@ -37,7 +37,7 @@ use super::{
     TransportError, TransportKind,
 };
 use crate::{
-    KernelView,
+    KernelView, MemoryKind,
     extents::Extents,
     kernel,
     ledger::{Region, RegionKey},
@@ -94,7 +94,8 @@ impl Registrar for Ucx {
     }
 
     fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
-        let (context, len, pid) = (Arc::clone(&self.context), memory.len(), std::process::id());
+        let (context, pid) = (Arc::clone(&self.context), std::process::id());
+        let lengths = memory.len() as u64..=memory.whole_pages();
         let mapping = kernel::on_lasting_thread(move || context.map(memory));
         let mapping =
             mapping.map_err(TransportError::registration)?.map_err(TransportError::registration)?;
@@ -102,9 +103,7 @@ impl Registrar for Ucx {
         key.extend(pid.to_be_bytes());
         // UCX does not tell which devices it chose.
         let regions = KernelView::of_process(pid).regions.unwrap_or_default();
-        let alike = regions
-            .iter()
-            .filter(|it| (len as u64..=kernel::whole_pages(len)).contains(&it.length));
+        let alike = regions.iter().filter(|it| lengths.contains(&it.length));
         let devices = alike.map(|region| &region.device).collect::<HashSet<_>>().len() as u64;
         Ok(Box::new(Mapped { mapping: Some(Arc::new(mapping)), key: key.into(), devices }))
     }
@@ -146,6 +145,11 @@ struct Mapped {
     /// UCX's key, and then this process's id.
     key: Bytes,
     devices: u64,
+}
+
+/// Device memory at either end leaves only UCX's own gets, whatever the lane.
+fn is_host_memory(key: &RegionKey, landing: &Landing) -> bool {
+    (key.kind, landing.region().memory().kind()) == (MemoryKind::Host, MemoryKind::Host)
 }
 
 /// The two parts of [`Mapped::key`].
@@ -220,6 +224,7 @@ impl Connection for Client {
 
     fn read(&self, key: RegionKey, source: Extents, landing: Landing) -> Cancel {
         if self.endpoint.status.lane.get().is_some_and(|lane| lane.name == "cma")
+            && is_host_memory(&key, &landing)
             && let Some((_, pid)) = unpack(&key)
         {
             return self.same_host.read(pid, key, source, landing);

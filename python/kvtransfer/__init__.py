@@ -1,0 +1,196 @@
+"""Moves KV-cache blocks between processes, so that a reader gets the right bytes or an error.
+
+Waits release the GIL. The vLLM connector is `kvtransfer.vllm`; nothing here needs torch or vLLM.
+"""
+
+import json
+import math
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from . import _native
+from ._memory import span_of
+from ._native import Error, PlanError, RegisterError, TransferError, TransportError
+
+__all__ = [
+    "Error",
+    "Lease",
+    "Node",
+    "PlanError",
+    "Pool",
+    "Read",
+    "Record",
+    "RegisterError",
+    "TransferError",
+    "TransportError",
+    "ledger",
+]
+
+
+def ledger() -> dict[str, Any]:
+    """All that this process has registered and connected."""
+    snapshot: dict[str, Any] = json.loads(_native.ledger())
+    return snapshot
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a read did. `lane` is what carried the bytes: rc_verbs, cma, tcp, udp..."""
+
+    request_id: str
+    outcome: str
+    lane: str
+    blocks: int
+    bytes: int
+    claim_seconds: float
+    wait_seconds: float
+    read_seconds: float
+    commit_seconds: float
+
+
+class _Pending:
+    def __init__(self, pending: _native.Pending) -> None:
+        self._pending = pending
+
+    def done(self) -> bool:
+        """Whether its blocks are yours again. Until then, leave them alone."""
+        return self._pending.wait(0) is not None
+
+    def _outcome(self, timeout: float | None) -> Any:
+        outcome = self._pending.wait(math.inf if timeout is None else timeout)
+        if outcome is None:
+            raise TimeoutError("it is still under way")
+        return json.loads(outcome)
+
+
+class Lease(_Pending):
+    """Lent blocks. Send `ticket` to their reader: whoever has it can claim or release them."""
+
+    def __init__(self, ticket: str, pending: _native.Pending) -> None:
+        super().__init__(pending)
+        self.ticket = ticket
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Returns when it has been read, released or has run out. Raises TimeoutError."""
+        self._outcome(timeout)
+
+
+class Read(_Pending):
+    """A read under way."""
+
+    def wait(self, timeout: float | None = None) -> Record:
+        """Returns once the blocks are confirmed.
+
+        After TransferError they may hold anything. After TimeoutError the read goes on.
+        """
+        fields = self._outcome(timeout)
+        if (message := fields.pop("error")) is not None:
+            error = TransferError(message)
+            error.outcome = fields["outcome"]
+            raise error
+        return Record(**fields)
+
+    def cancel(self) -> None:
+        """Asks it to stop. It may write to its blocks until it is done."""
+        self._pending.cancel()
+
+
+class Pool:
+    """Registered memory, from `Node.register`. You decide who has which block."""
+
+    def __init__(self, native: _native.Pool, node: "Node") -> None:
+        self._native = native
+        # A node closes when it is collected.
+        self._node = node
+
+    def lend(self, blocks: Sequence[int], *, holds: bytes, tokens: int = 0) -> Lease:
+        """`holds` names all that decides their bytes: layout, model and token ids, for example."""
+        return Lease(*self._native.lend(blocks, holds, tokens))
+
+    def read(self, ticket: str, into: Sequence[int], *, holds: bytes, request_id: str = "") -> Read:
+        """Starts to read a lease, if it `holds` the same. Fewer blocks get its last ones."""
+        return Read(self._native.read(ticket, into, holds, request_id))
+
+
+class Node:
+    """One process's end of its transfers. See docs/python.md for the settings."""
+
+    def __init__(
+        self,
+        transport: Literal["auto", "ucx", "verbs", "quic"] = "auto",
+        *,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        lease_seconds: float = 30,
+        read_timeout_seconds: float = 60,
+        checksums: bool = True,
+        insecure: bool = False,
+        rdma_device: str | None = None,
+        faults: str | os.PathLike[str] | None = None,
+        role: Literal["prefill", "decode", "both"] = "both",
+    ) -> None:
+        settings = {
+            "transport": transport,
+            "host": host,
+            "port": port,
+            "lease_seconds": lease_seconds,
+            "read_timeout_seconds": read_timeout_seconds,
+            "checksums": checksums,
+            "insecure": insecure,
+            "rdma_device": rdma_device,
+            "faults": None if faults is None else os.fspath(faults),
+            "role": role,
+        }
+        self._native = _native.Node(json.dumps(settings))
+        # Also at exit, so that no transport is at work while the interpreter goes.
+        self._close = weakref.finalize(self, self._native.close)
+
+    @property
+    def transport(self) -> str:
+        """The one in use."""
+        return self._native.transport
+
+    def register(
+        self,
+        memory: Any,
+        page_size: int,
+        *,
+        planes: Sequence[int] = (0,),
+        stride: int | None = None,
+        blocks: int | None = None,
+        owner: str = "python",
+    ) -> Pool:
+        """Registers a writable buffer or a torch tensor, which is kept alive. Do it once, at start.
+
+        Block `b` is `page_size` bytes at `plane + b * stride`, for each of `planes`. By default
+        pages follow each other, and the planes share the memory equally.
+        """
+        span, keep = span_of(memory)
+        stride = page_size if stride is None else stride
+        if min(page_size, stride, len(planes)) < 1:
+            raise ValueError("page_size and stride must be positive, and planes not empty")
+        if blocks is None:
+            blocks = span[1] // max(stride, page_size * len(planes))
+        layout = (planes, page_size, stride, blocks)
+        return Pool(self._native.register(owner, span, keep, layout), self)
+
+    def release(self, ticket: str) -> None:
+        """Ends a lease that will not be read. One that has ended already is no error."""
+        self._native.release(ticket)
+
+    def set_faults(self, plan: str) -> None:
+        """Puts a fault plan in force, given as TOML. `version = 1` alone heals."""
+        self._native.set_faults(plan)
+
+    def close(self) -> None:
+        """Ends its reads, leases and connections."""
+        self._close()
+
+    def __enter__(self) -> "Node":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,125 @@
+//! A node, and the tasks that run on it.
+
+use std::{sync::Arc, time::Duration};
+
+use kvtransfer::{FaultPlan, Faults, Layout, Memory, MemoryKind, Ticket};
+use parking_lot::Mutex;
+use pyo3::{exceptions::PyValueError, prelude::*};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    errors::{Error, PlanError, RegisterError, TransportError, raise},
+    pool::Pool,
+    process::Process,
+    settings::Settings,
+};
+
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(crate) struct Shared {
+    process: &'static Process,
+    node: Mutex<Option<Arc<kvtransfer::Node>>>,
+    faults: Faults,
+    tasks: TaskTracker,
+    pub(crate) closing: CancellationToken,
+}
+
+impl Shared {
+    pub(crate) fn node(&self) -> PyResult<Arc<kvtransfer::Node>> {
+        self.node.lock().clone().ok_or_else(|| raise::<Error>("the node is closed"))
+    }
+
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn_on(task, self.process.runtime.handle());
+    }
+}
+
+#[pyclass(frozen, module = "kvtransfer._native")]
+pub(crate) struct Node(Arc<Shared>);
+
+#[pymethods]
+impl Node {
+    /// `settings` is JSON.
+    #[new]
+    fn new(py: Python<'_>, settings: &str) -> PyResult<Self> {
+        let settings: Settings = serde_json::from_str(settings).map_err(raise::<PyValueError>)?;
+        let (process, mut config) = (Process::current()?, settings.config()?);
+        let (faults, closing) = (Faults::new(settings.sites()), CancellationToken::new());
+        config.link.faults = Some(faults.clone());
+        let follow = settings.faults.map(|path| {
+            let plan = FaultPlan::read_file(&path).and_then(|text| text.parse());
+            plan.map(|plan| faults.follow(path, &plan)).map_err(raise::<PlanError>)
+        });
+        let follow = follow.transpose()?;
+        let node = py.detach(|| {
+            let _inside = process.runtime.enter();
+            kvtransfer::Node::start(config, &process.ledger).map_err(raise::<TransportError>)
+        })?;
+        let (node, tasks) = (Mutex::new(Some(Arc::new(node))), TaskTracker::new());
+        if let Some(follow) = follow {
+            process.runtime.spawn(closing.clone().run_until_cancelled_owned(follow));
+        }
+        Ok(Self(Arc::new(Shared { process, node, faults, tasks, closing })))
+    }
+
+    #[getter]
+    fn transport(&self) -> PyResult<&'static str> {
+        Ok(self.0.node()?.transport().name())
+    }
+
+    /// `span` is an address, a length, and whether it is CUDA memory. `keep` keeps it alive.
+    /// `layout` is the planes, the page size, the stride and the blocks.
+    #[allow(unsafe_code, reason = "Python's buffers are raw memory")]
+    fn register(
+        &self,
+        py: Python<'_>,
+        owner: &str,
+        span: (usize, usize, bool),
+        keep: Py<PyAny>,
+        layout: (Vec<usize>, usize, usize, usize),
+    ) -> PyResult<Pool> {
+        let ((address, len, is_cuda), node) = (span, self.0.node()?);
+        let span =
+            std::ptr::slice_from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(address), len);
+        let kind = if is_cuda { MemoryKind::Cuda } else { MemoryKind::Host };
+        // SAFETY: `_memory.py` takes the span from the very buffer or storage that `keep` holds.
+        let memory = unsafe { Memory::foreign(span, kind, keep) };
+        let layout = Layout::new(layout.0, layout.1, layout.2, layout.3);
+        let cache =
+            py.detach(|| node.adopt(owner, memory, layout)).map_err(raise::<RegisterError>)?;
+        Ok(Pool { shared: Arc::clone(&self.0), cache })
+    }
+
+    fn release(&self, py: Python<'_>, ticket: &str) -> PyResult<()> {
+        let (ticket, node) = (parse_ticket(ticket)?, self.0.node()?);
+        py.detach(|| self.0.process.runtime.block_on(node.link().release(&ticket)))
+            .map_err(raise::<TransportError>)
+    }
+
+    fn set_faults(&self, plan: &str) -> PyResult<()> {
+        self.0.faults.set(&plan.parse().map_err(raise::<PlanError>)?);
+        Ok(())
+    }
+
+    /// Ends its reads, leases and connections.
+    fn close(&self, py: Python<'_>) {
+        let Shared { process, node, tasks, closing, .. } = &*self.0;
+        // A child of `fork` has a copy of its parent's nodes, and none of their threads.
+        if !process.is_current() {
+            return;
+        }
+        closing.cancel();
+        tasks.close();
+        py.detach(|| {
+            let last = node.lock().take();
+            let _ = process.runtime.block_on(async {
+                drop(last);
+                tokio::time::timeout(CLOSE_TIMEOUT, tasks.wait()).await
+            });
+        });
+    }
+}
+
+pub(crate) fn parse_ticket(json: &str) -> PyResult<Ticket> {
+    serde_json::from_str(json).map_err(|it| raise::<PyValueError>(format!("not a ticket: {it}")))
+}

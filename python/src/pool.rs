@@ -1,0 +1,147 @@
+//! Registered memory, whose blocks are lent and read into.
+
+use std::sync::Arc;
+
+use kvtransfer::{Adopted, Blocks, Digest, Fetch, Node, Record};
+use pyo3::{exceptions::PyIndexError, prelude::*};
+use serde::Serialize;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    errors::{Error, raise},
+    node::{Shared, parse_ticket},
+    pending::{Outcome, Pending},
+};
+
+#[pyclass(frozen, module = "kvtransfer._native")]
+pub(crate) struct Pool {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) cache: Adopted,
+}
+
+/// Dropped when some blocks are their engine's again.
+pub(crate) type InUse = oneshot::Sender<()>;
+
+#[pymethods]
+impl Pool {
+    /// The ticket, and the end of its lease.
+    fn lend(&self, ids: Vec<u32>, holds: &[u8], tokens: u64) -> PyResult<(String, Pending)> {
+        let (node, (in_use, returned)) = (self.shared.node()?, oneshot::channel());
+        let blocks = self.blocks(&ids, in_use)?;
+        let ticket = node.issuer().promise(ids.len() as u32, tokens, Digest::of([holds]));
+        let json = serde_json::to_string(&ticket).map_err(raise::<Error>)?;
+        let pending = self.start(|_| async move {
+            node.honour(&ticket, blocks).await;
+            drop(node);
+            let _ = returned.await;
+            "null".into()
+        });
+        Ok((json, pending))
+    }
+
+    /// Reads the last blocks of a lease, as many as there are `ids`.
+    fn read(
+        &self,
+        ticket: &str,
+        ids: Vec<u32>,
+        holds: &[u8],
+        request_id: String,
+    ) -> PyResult<Pending> {
+        let (ticket, digest, node) =
+            (parse_ticket(ticket)?, Digest::of([holds]), self.shared.node()?);
+        if ids.len() > ticket.blocks() as usize {
+            return Err(raise::<PyIndexError>(format!(
+                "the ticket lends {} blocks",
+                ticket.blocks()
+            )));
+        }
+        let (in_use, returned) = oneshot::channel();
+        let room = std::future::ready(Some(self.blocks(&ids, in_use)?));
+        Ok(self.start(|cancelled| async move {
+            let blocks = ticket.blocks() - ids.len() as u32..ticket.blocks();
+            let fetch = Fetch { request_id: &request_id, ticket: &ticket, digest, blocks };
+            let summary = Summary::of_fetch(&node, fetch, room, &cancelled).await;
+            let _ = returned.await;
+            serde_json::to_string(&summary).unwrap_or_default()
+        }))
+    }
+}
+
+impl Pool {
+    fn blocks(&self, ids: &[u32], in_use: InUse) -> PyResult<Blocks> {
+        let past_the_end = || raise::<PyIndexError>("a block is past the end of the pool");
+        self.cache.blocks(ids, in_use).ok_or_else(past_the_end)
+    }
+
+    fn start<F: Future<Output = String> + Send + 'static>(
+        &self,
+        work: impl FnOnce(CancellationToken) -> F,
+    ) -> Pending {
+        let (outcome, cancelled) = (Arc::<Outcome>::default(), self.shared.closing.child_token());
+        let (work, for_task) = (work(cancelled.clone()), Arc::clone(&outcome));
+        self.shared.spawn(async move { for_task.set(work.await) });
+        Pending { outcome, cancelled }
+    }
+}
+
+/// How a read ended, in the fields of Python's `Record`.
+#[derive(Default, Serialize)]
+pub(crate) struct Summary {
+    request_id: String,
+    outcome: &'static str,
+    error: Option<String>,
+    lane: String,
+    blocks: u64,
+    bytes: u64,
+    claim_seconds: f64,
+    wait_seconds: f64,
+    read_seconds: f64,
+    commit_seconds: f64,
+}
+
+impl Summary {
+    /// Fetches. A cancelled read may still hold its blocks when this returns.
+    pub(crate) async fn of_fetch(
+        node: &Node,
+        fetch: Fetch<'_>,
+        room: impl Future<Output = Option<Blocks>>,
+        cancelled: &CancellationToken,
+    ) -> Self {
+        let request_id = fetch.request_id;
+        tokio::select! {
+            // First, so that even a fetch that is cancelled at once releases its lease.
+            biased;
+            (blocks, record) = node.fetch_last(fetch, room) => Self::new(record, blocks.err().map(|it| it.to_string())),
+            () = cancelled.cancelled() => Self::failure(request_id, "cancelled", "the read was cancelled".into()),
+        }
+    }
+
+    fn new(record: Record, error: Option<String>) -> Self {
+        let Record { request_id, outcome, lane, blocks, bytes, claim, wait, read, commit, .. } =
+            record;
+        let [claim_seconds, wait_seconds, read_seconds, commit_seconds] =
+            [claim, wait, read, commit].map(|time| time.as_secs_f64());
+        Self {
+            request_id,
+            outcome,
+            error,
+            lane,
+            blocks,
+            bytes,
+            claim_seconds,
+            wait_seconds,
+            read_seconds,
+            commit_seconds,
+        }
+    }
+
+    pub(crate) fn failure(request_id: &str, outcome: &'static str, error: String) -> Self {
+        let (request_id, lane) = (request_id.into(), "none".into());
+        Self { request_id, outcome, error: Some(error), lane, ..Self::default() }
+    }
+
+    pub(crate) fn is_ok(&self) -> bool {
+        self.error.is_none()
+    }
+}

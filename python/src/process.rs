@@ -1,0 +1,51 @@
+//! What all the nodes of a process share: a runtime, and one ledger, which the shim finds by pid.
+
+use kvtransfer::Ledger;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use tokio::runtime::{Builder, Runtime};
+
+use crate::errors::{Error, TransportError, raise};
+
+/// Enough for a checksum to run beside a transfer.
+const THREADS: usize = 2;
+
+pub(crate) struct Process {
+    pid: u32,
+    pub(crate) runtime: Runtime,
+    pub(crate) ledger: Ledger,
+}
+
+impl Process {
+    pub(crate) fn is_current(&self) -> bool {
+        self.pid == std::process::id()
+    }
+
+    /// A child of `fork` has none of its parent's threads, so it gets its own.
+    pub(crate) fn current() -> PyResult<&'static Self> {
+        static CURRENT: Mutex<Option<&Process>> = Mutex::new(None);
+        let (mut current, pid) = (CURRENT.lock(), std::process::id());
+        if let Some(process) = current.filter(|process| process.is_current()) {
+            return Ok(process);
+        }
+        let mut builder = Builder::new_multi_thread();
+        let runtime =
+            builder.worker_threads(THREADS).thread_name("kvtransfer").enable_all().build()?;
+        // The memory is the engine's own, so it is for the engine to set a budget.
+        let ledger = Ledger::new(u64::MAX);
+        let serving = {
+            let _inside = runtime.enter();
+            ledger
+                .serve()
+                .map_err(|it| raise::<TransportError>(format!("no ledger socket: {it}")))?
+        };
+        runtime.spawn(serving);
+        Ok(*current.insert(Box::leak(Box::new(Self { pid, runtime, ledger }))))
+    }
+}
+
+/// This process's ledger, as JSON.
+#[pyfunction]
+pub(crate) fn ledger() -> PyResult<String> {
+    serde_json::to_string(&Process::current()?.ledger.snapshot()).map_err(raise::<Error>)
+}

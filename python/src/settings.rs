@@ -1,0 +1,77 @@
+//! A node's settings: the keyword arguments of `Node`, and the connector's extra configuration.
+
+use std::{net::ToSocketAddrs, path::PathBuf, time::Duration};
+
+use kvtransfer::{FaultSite, NodeConfig, TransportKind, Verify};
+use pyo3::{exceptions::PyValueError, prelude::*};
+use serde::Deserialize;
+
+use crate::errors::raise;
+
+const SECONDS_MAX: f64 = 86_400.0;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Settings {
+    transport: Transport,
+    host: String,
+    port: u16,
+    lease_seconds: f64,
+    read_timeout_seconds: f64,
+    checksums: bool,
+    insecure: bool,
+    rdma_device: Option<String>,
+    pub(crate) faults: Option<PathBuf>,
+    role: Role,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Transport {
+    Auto,
+    Ucx,
+    Verbs,
+    Quic,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Role {
+    Prefill,
+    Decode,
+    Both,
+}
+
+impl Settings {
+    pub(crate) fn sites(&self) -> &'static [FaultSite] {
+        match self.role {
+            Role::Prefill => &[FaultSite::Prefill],
+            Role::Decode => &[FaultSite::Decode],
+            Role::Both => &[FaultSite::Prefill, FaultSite::Decode],
+        }
+    }
+
+    pub(crate) fn config(&self) -> PyResult<NodeConfig> {
+        let time = |name: &str, seconds: f64| match (0.01..=SECONDS_MAX).contains(&seconds) {
+            true => Ok(Duration::from_secs_f64(seconds)),
+            false => Err(raise::<PyValueError>(format!("{name} is from 0.01 to {SECONDS_MAX}"))),
+        };
+        let addresses = (self.host.as_str(), self.port).to_socket_addrs().into_iter().flatten();
+        let no_address = || raise::<PyValueError>(format!("host: {:?} has no address", self.host));
+        let mut config = NodeConfig::default();
+        config.listen = addresses.min_by_key(|address| address.is_ipv6()).ok_or_else(no_address)?;
+        config.lease_ttl = time("lease_seconds", self.lease_seconds)?;
+        config.read_timeout = time("read_timeout_seconds", self.read_timeout_seconds)?;
+        config.verify = if self.checksums { Verify::Checksum } else { Verify::Lease };
+        config.report_to_lender = true;
+        config.link.insecure = self.insecure;
+        config.link.rdma_device.clone_from(&self.rdma_device);
+        config.link.transport = match self.transport {
+            Transport::Auto => None,
+            Transport::Ucx => Some(TransportKind::Ucx),
+            Transport::Verbs => Some(TransportKind::Verbs),
+            Transport::Quic => Some(TransportKind::Quic),
+        };
+        Ok(config)
+    }
+}
