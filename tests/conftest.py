@@ -5,6 +5,7 @@ import subprocess
 from dataclasses import dataclass
 
 import pytest
+from servers import right, stalling  # noqa: F401 (fixtures)
 
 
 @dataclass

@@ -1,95 +1,36 @@
-"""The gateway before real vLLM on CPU, pull and push. Run it with `scripts/test --vllm`."""
+"""The gateway before stock vLLM on CPU, pull and push. Run it with `scripts/test --vllm`."""
 
-import http.client
 import json
 import os
-import subprocess
-import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
-from urllib.parse import urlsplit
 
-import openai
 import pytest
+from servers import (
+    DECODE,
+    FILLER,
+    GREEDY,
+    PREFILL,
+    PROMPTS,
+    QUESTION,
+    begin,
+    blocks_held,
+    chat,
+    client_of,
+    complete,
+    metric,
+    real_vllm,
+    report_speed,
+    seconds_until,
+    transferred,
+)
 
-REAL_VLLM = Path(__file__).parents[1] / "scripts" / "real-vllm"
-PREFILL, DECODE, SINGLE = (f"http://127.0.0.1:{port}" for port in (8100, 8200, 8300))
 LEASE_SECONDS = 12
-GREEDY = {"model": "smol", "temperature": 0, "max_tokens": 8}
-FILLER = "The river runs past the old mill and under the stone bridge to the sea. "
-QUESTION = [{"role": "user", "content": "Explain why the sky is blue."}]
-PROMPTS = {
-    "short": "The capital of France is",
-    "long": FILLER * 12 + "In summary, the history of Rome",
-    "name": "My name is Alice and I live in Lisbon. My name is",
-    "code": "def add(a, b):\n    return",
-    "shim": "Three colours of the rainbow are",
-}
 MODES = {
     "nixl": {"CONNECTOR": "NixlConnector"},
     "nixl-push": {"CONNECTOR": "NixlPushConnector", "UCX_TLS": "sm,tcp,self"},
 }
-
-
-def real_vllm(*arguments, **environment):
-    subprocess.run([REAL_VLLM, *arguments], check=True, env={**os.environ, **environment})
-
-
-def client_of(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=180)
-
-
-def complete(url, prompt, **more):
-    reply = client_of(url).completions.create(prompt=prompt, **{**GREEDY, **more})
-    return [choice.text for choice in sorted(reply.choices, key=lambda choice: choice.index)]
-
-
-def chat(url):
-    reply = client_of(url).chat.completions.create(messages=QUESTION, **GREEDY)
-    return reply.choices[0].message.content
-
-
-def metric(url, name, label=""):
-    page = urllib.request.urlopen(url if url.endswith("/metrics") else f"{url}/metrics").read()
-    lines = [line for line in page.decode().splitlines() if label in line]
-    return sum(float(it.split()[-1]) for it in lines if it.startswith((f"{name} ", f"{name}{{")))
-
-
-def transferred():
-    return metric(DECODE, "vllm:prompt_tokens_by_source_total", "external_kv_transfer")
-
-
-def blocks_held():
-    return metric(PREFILL, "vllm:kv_cache_usage_perc") + metric(DECODE, "vllm:kv_cache_usage_perc")
-
-
-def seconds_until(condition, limit=60):
-    start = time.monotonic()
-    while not condition():
-        assert time.monotonic() - start < limit, "the condition never came true"
-        time.sleep(0.05)
-    return time.monotonic() - start
-
-
-def begin(url, prompt, **more):
-    """Sends a request. Closing the connection abandons it."""
-    connection = http.client.HTTPConnection(urlsplit(url).netloc)
-    connection.request("POST", "/v1/completions", json.dumps({**GREEDY, "prompt": prompt, **more}))
-    return connection
-
-
-@pytest.fixture(scope="module")
-def right():
-    """A single instance's answers. It is stopped again, to leave its core and memory free."""
-    real_vllm("up", "single")
-    try:
-        answers = {name: complete(SINGLE, prompt)[0] for name, prompt in PROMPTS.items()}
-        return {**answers, "chat": chat(SINGLE)}
-    finally:
-        real_vllm("down", "single")
 
 
 @pytest.fixture(scope="module", params=MODES)
@@ -115,40 +56,6 @@ def serve(request, right, kvgate):
     real_vllm("down", "prefill", "decode")
 
 
-class StallOnce(BaseHTTPRequestHandler):
-    """Stands before decode, and keeps the first POST to itself until its sender leaves."""
-
-    def do_GET(self, body=None):
-        upstream = http.client.HTTPConnection(urlsplit(DECODE).netloc)
-        upstream.request(self.command, self.path, body, dict(self.headers))
-        reply = upstream.getresponse()
-        content = reply.read()
-        self.send_response(reply.status)
-        self.send_header("content-type", reply.getheader("content-type", "text/plain"))
-        self.send_header("content-length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["content-length"]))
-        if self.server.held:
-            return self.do_GET(body)
-        self.server.held = body
-        self.rfile.read()
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def stalling():
-    with ThreadingHTTPServer(("127.0.0.1", 0), StallOnce) as server:
-        server.url, server.held = f"http://127.0.0.1:{server.server_port}", None
-        threading.Thread(target=server.serve_forever).start()
-        yield server
-        server.shutdown()
-
-
 @pytest.fixture
 def gateway(serve):
     """Whatever a test does, no lease may run out, and no read may be late."""
@@ -172,6 +79,12 @@ def test_text_equals_a_single_instances(gateway, right):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == right["chat"]
     seconds_until(lambda: transferred() - before > 250)
     print(f"[{transferred() - before:.0f} prompt tokens transferred]", end=" ")
+
+
+def test_report_speed(gateway):
+    """Whichever side makes the transfer counts it."""
+    name = "vllm:nixl_xfer_time_seconds_sum"
+    report_speed(gateway.url, lambda: metric(DECODE, name) + metric(PREFILL, name))
 
 
 def test_responses_and_messages_are_split(gateway, right):

@@ -4,8 +4,9 @@ import json
 import time
 from collections import Counter
 
-import kvtransfer
 import pytest
+
+import kvtransfer
 from kvtransfer import _native
 
 BLOCK_TOKENS, BLOCKS, LAYERS, PAGE = 4, 8, 2, 16
@@ -55,7 +56,9 @@ class Engine:
         self.scheduler.allocated("r", [0, 1, 6], self.scheduler.loadable("r", cached))
 
     def block(self, number):
-        return [cache[(layer * BLOCKS + number) * PAGE] for cache in self.caches for layer in (0, 1)]
+        return [
+            cache[(layer * BLOCKS + number) * PAGE] for cache in self.caches for layer in (0, 1)
+        ]
 
     def outcomes(self):
         return sorted(record["outcome"] for record in self.records)

@@ -7,8 +7,9 @@ import threading
 import time
 from pathlib import Path
 
-import kvtransfer
 import pytest
+
+import kvtransfer
 
 PAGE = 64
 

@@ -83,7 +83,9 @@ class KvTransferConnector(KVConnectorBase_V1):
             handoff = json.dumps(request.kv_transfer_params, default=str)
             self._scheduler.claim(request.request_id, *prompt, handoff)
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int, bool]:
         tokens = self._scheduler.loadable(request.request_id, num_computed_tokens)
         return tokens, tokens > 0
 

@@ -58,7 +58,10 @@ def register(
     config: Any, cache_config: Any, layers: dict[str, Any], rank: int
 ) -> tuple[Node, Pool, str]:
     """Starts a rank's node, and registers its cache. Also returns the layout, in words."""
-    order, group = config.cache_config.get_resolved_kv_cache_layout(), cache_config.kv_cache_groups[0]
+    order, group = (
+        config.cache_config.get_resolved_kv_cache_layout(),
+        cache_config.kv_cache_groups[0],
+    )
     views = [layers[name] for name in group.layer_names]
     storage, first = views[0].untyped_storage(), views[0]
     # A kernel may see one of the scheduler's blocks as several of its own.
