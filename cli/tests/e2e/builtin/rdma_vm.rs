@@ -64,18 +64,25 @@ async fn a_dead_or_frozen_peer_is_let_go_on_verbs() {
 #[tokio::test]
 #[ignore = "needs the RDMA VM"]
 async fn a_memlock_refusal_names_the_limit_the_amounts_and_the_cure() {
-    let mut command = Command::new("prlimit");
-    command.args([
-        "--memlock=8388608",
-        "setpriv",
-        "--bounding-set=-ipc_lock",
-        env!("CARGO_BIN_EXE_kvgate"),
-    ]);
-    command.args("engine --sim --port 0 --transport verbs --pool 12MiB".split(' '));
-    let output =
-        tokio::time::timeout(crate::support::PATIENCE, command.kill_on_drop(true).output());
-    let refusal = String::from_utf8(output.await.unwrap().unwrap().stderr).unwrap();
-    let words =
-        "cannot pin 12582912 more bytes under the memlock limit of 8388608, of which 0 are in use";
-    assert!(refusal.contains(words) && refusal.contains("ulimit -l"), "{refusal}");
+    let refusal = async |flags: &str| {
+        let mut command = Command::new("prlimit");
+        command.args([
+            "--memlock=67108864",
+            "setpriv",
+            "--bounding-set=-ipc_lock",
+            env!("CARGO_BIN_EXE_kvgate"),
+        ]);
+        command.args(format!("engine --sim --port 0 {flags}").split(' ')).kill_on_drop(true);
+        let output = tokio::time::timeout(crate::support::PATIENCE, command.output()).await;
+        String::from_utf8(output.unwrap().unwrap().stderr).unwrap()
+    };
+    let words = "cannot pin 83886080 more bytes under the memlock limit of 67108864, of which";
+    let on_verbs = refusal("--transport verbs --pool 80MiB").await;
+    assert!(
+        on_verbs.contains(&format!("{words} 0 are in use")) && on_verbs.contains("ulimit -l"),
+        "{on_verbs}"
+    );
+    // It would fit on one device, but UCX pins it for both.
+    let on_ucx = refusal("--transport ucx --pool 40MiB").await;
+    assert!(on_ucx.contains(words), "{on_ucx}");
 }
