@@ -5,6 +5,7 @@
 pub mod chaos;
 pub mod load;
 mod percentiles;
+pub mod soak;
 pub mod transfer;
 
 pub use percentiles::Percentiles;

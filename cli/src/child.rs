@@ -4,12 +4,21 @@ use std::{
     ffi::{OsStr, OsString},
     io,
     os::unix::process::CommandExt,
+    process::Stdio,
     time::Duration,
 };
 
 use anyhow::{Context, bail};
-use rustix::process::{Pid, Signal, getppid, kill_process_group, set_parent_process_death_signal};
-use tokio::process::{Child, Command};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, getppid, kill_process_group,
+    set_parent_process_death_signal, waitid,
+};
+use tokio::{
+    process::{Child, Command},
+    time::{sleep, timeout},
+};
+
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A command that runs `program` in a process group of its own, so that only we signal it.
 ///
@@ -19,6 +28,12 @@ pub(crate) fn tethered(program: impl AsRef<OsStr>) -> io::Result<Command> {
     command.args(["tethered", &std::process::id().to_string(), "--"]).arg(program);
     command.process_group(0).kill_on_drop(true);
     Ok(command)
+}
+
+/// Starts a user's command line, [`tethered`], unless it is empty.
+pub(crate) fn start(command: &[OsString]) -> io::Result<Option<Child>> {
+    let Some((program, arguments)) = command.split_first() else { return Ok(None) };
+    tethered(program)?.args(arguments).stdin(Stdio::null()).spawn().map(Some)
 }
 
 /// The other half of [`tethered`]. It returns only on failure.
@@ -32,13 +47,20 @@ pub(crate) fn become_tethered(parent: i32, command: &[OsString]) -> anyhow::Resu
     Err(error).with_context(|| format!("cannot run {}", program.display()))
 }
 
-/// Asks the child's process group to end, kills it after `grace`, and reaps the child.
+/// Asks the child's process group to end, kills what is left of it once the child has ended or
+/// `grace` is over, and reaps the child.
 pub(crate) async fn stop(child: &mut Child, grace: Duration) {
     // Without an id it has been reaped, and its number may be a stranger's by now.
     let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) else { return };
     let _ = kill_process_group(group, Signal::TERM);
-    if tokio::time::timeout(grace, child.wait()).await.is_err() {
-        let _ = kill_process_group(group, Signal::KILL);
-        let _ = child.wait().await;
-    }
+    // It is not reaped yet, so that the group's number stays ours.
+    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    let ended = async {
+        while matches!(waitid(WaitId::Pid(group), peek), Ok(None)) {
+            sleep(EXIT_POLL_INTERVAL).await;
+        }
+    };
+    let _ = timeout(grace, ended).await;
+    let _ = kill_process_group(group, Signal::KILL);
+    let _ = child.wait().await;
 }

@@ -14,7 +14,7 @@ use std::{ffi::OsString, process::ExitCode};
 use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
-use crate::commands::{bench, chaos, demo, engine, serve, shim, vllm_router};
+use crate::commands::{audit, bench, chaos, demo, engine, serve, shim, vllm_router};
 
 /// The front door of LLM clusters that run prefill and decode on separate engines.
 #[derive(Parser)]
@@ -38,6 +38,8 @@ enum Command {
     Shim(shim::Args),
     /// Run the built-in worker: a small model on CPU, or a simulated one
     Engine(engine::Args),
+    /// Find out whether a process tree's memory grows, and which code is to blame
+    Audit(audit::Args),
     /// Measure transfers, or put load on an endpoint
     #[command(subcommand)]
     Bench(bench::Command),
@@ -58,7 +60,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("kvgate: {error:#}"));
-            ExitCode::FAILURE
+            if error.is::<audit::Growing>() { ExitCode::from(3) } else { ExitCode::FAILURE }
         }
     }
 }
@@ -76,6 +78,7 @@ fn run(Cli { command, log_level }: Cli) -> anyhow::Result<()> {
             Command::Serve(args) => serve::run(*args).await,
             Command::Shim(args) => shim::run(args).await,
             Command::Engine(args) => engine::run(args).await,
+            Command::Audit(args) => audit::run(args).await,
             Command::Bench(command) => bench::run(command).await,
             Command::Chaos(args) => chaos::run(args).await,
             Command::Tethered { .. } => Ok(()),

@@ -1,13 +1,99 @@
 //! The gRPC control plane.
 
-use kvgate_protocol::shim::{DescribeRequest, Description, Shim};
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, stream::BoxStream};
+use kvgate_protocol::shim::{
+    self, Accounts, DescribeRequest, Description, DrainReply, DrainRequest, Phase, WatchRequest,
+};
+use kvtransfer::Digest;
+use tokio::{sync::Semaphore, time::timeout};
+use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
-pub(crate) struct Control(pub(crate) Description);
+use crate::Shim;
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// Of gateways, and of others.
+const WATCHERS_MAX: usize = 1024;
+
+/// The open streams of accounts.
+pub(crate) struct Watchers {
+    gateways: Arc<Semaphore>,
+    others: Arc<Semaphore>,
+    dismissed: CancellationToken,
+}
+
+impl Watchers {
+    pub(crate) fn new() -> Self {
+        let [gateways, others] = [(); 2].map(|()| Arc::new(Semaphore::new(WATCHERS_MAX)));
+        Self { gateways, others, dismissed: CancellationToken::new() }
+    }
+
+    pub(crate) fn has_gateway(&self) -> bool {
+        self.gateways.available_permits() < WATCHERS_MAX
+    }
+
+    /// Ends the streams, which would otherwise hold up a shutdown.
+    pub(crate) fn dismiss(&self) {
+        self.dismissed.cancel();
+    }
+}
+
+pub(crate) struct Control(pub(crate) Arc<Shim>);
 
 #[tonic::async_trait]
-impl Shim for Control {
+impl shim::Shim for Control {
+    type WatchStream = BoxStream<'static, Result<Accounts, Status>>;
+
     async fn describe(&self, _: Request<DescribeRequest>) -> Result<Response<Description>, Status> {
-        Ok(Response::new(self.0.clone()))
+        Ok(Response::new(self.0.description.clone()))
+    }
+
+    async fn watch(
+        &self,
+        request: Request<WatchRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
+        let (shim, Watchers { gateways, others, dismissed }) =
+            (Arc::clone(&self.0), &self.0.watchers);
+        let places = if request.get_ref().grants_drains { gateways } else { others };
+        let place = Arc::clone(places).try_acquire_owned();
+        let place = place.map_err(|_| Status::resource_exhausted("too many are watching"))?;
+        let mut phases = shim.desk.phase.subscribe();
+        phases.mark_changed();
+        let stream = futures_util::stream::unfold((shim, phases, place), async |mut state| {
+            let (shim, phases, _) = &mut state;
+            let _ = timeout(WATCH_INTERVAL, phases.changed()).await;
+            let phase = *phases.borrow_and_update();
+            Some((Ok(message(phase, &shim.accounts())), state))
+        });
+        Ok(Response::new(stream.take_until(dismissed.clone().cancelled_owned()).boxed()))
+    }
+
+    async fn drain(&self, request: Request<DrainRequest>) -> Result<Response<DrainReply>, Status> {
+        let off = || Status::permission_denied("drains on request are off: set KVGATE_ADMIN_KEY");
+        let key = self.0.config.admin_key.as_ref().ok_or_else(off)?;
+        let given = request.metadata().get("authorization");
+        let given = given.and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
+        // Digests, so that the time of the comparison tells nothing of the key.
+        if given.map(|given| Digest::of([given])) != Some(Digest::of([key.as_bytes()])) {
+            return Err(Status::unauthenticated("the admin key is missing or wrong"));
+        }
+        self.0.desk.advance(Phase::Serving, Phase::WantsDrain);
+        Ok(Response::new(DrainReply { phase: (*self.0.desk.phase.borrow()).into() }))
+    }
+}
+
+fn message(phase: Phase, accounts: &kvgate_audit::Accounts) -> Accounts {
+    Accounts {
+        phase: phase.into(),
+        verdict: accounts.trend.verdict.name().into(),
+        growth_bytes_per_min: accounts.trend.growth_bytes_per_min,
+        held_bytes: accounts.held_bytes,
+        pss_bytes: accounts.kinds.named().map(|(kind, bytes)| (kind.into(), bytes)).into(),
+        registered_bytes: accounts.registered.bytes,
+        unaccounted_bytes: accounts.unaccounted_bytes,
+        limit_bytes: accounts.ceiling.map(|ceiling| ceiling.limit_bytes),
+        seconds_left: accounts.ceiling.and_then(|ceiling| ceiling.seconds_left),
     }
 }

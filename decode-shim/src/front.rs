@@ -1,10 +1,11 @@
-//! The shim's HTTP port: gRPC, its own metrics, and everything else passed to the engine.
+//! The shim's HTTP port: gRPC, its own metrics and reports, and everything else passed to the engine.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{io, sync::Arc};
 
-use http::{HeaderValue, Request, Response, StatusCode, Uri};
+use http::{HeaderValue, Request, Response, StatusCode, Uri, header};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use kvgate_audit::render::Page;
 use kvgate_protocol::{
     ApiError, ClientRequest, Leg, Route,
     http::{
@@ -12,13 +13,12 @@ use kvgate_protocol::{
         strip_hop_by_hop,
     },
     json::Object,
-    shim::{INCARNATION_HEADER, SLOT_HEADER},
+    shim::{INCARNATION_HEADER, Phase, SLOT_HEADER, ShimServer},
 };
-use metrics::gauge;
 use tokio::sync::OwnedSemaphorePermit;
 use tonic::codegen::Service;
 
-use crate::{Shim, memory};
+use crate::{Shim, control::Control, gauges};
 
 pub(crate) async fn handle(
     shim: Arc<Shim>,
@@ -26,33 +26,43 @@ pub(crate) async fn handle(
     mut request: Request<Incoming>,
 ) -> Response<Body> {
     match request.uri().path() {
-        path if path.starts_with("/kvgate.shim.") => return grpc(&shim, request).await,
+        path if path.starts_with("/kvgate.shim.") => return grpc(shim, request).await,
         "/metrics" => {
-            memory::publish(shim.config.pid).await;
-            let in_use = shim.config.slots as usize - shim.desk.free.available_permits();
-            gauge!("kvgate_shim_slots").set(shim.config.slots);
-            gauge!("kvgate_shim_slots_in_use").set(in_use as f64);
+            gauges::publish(&shim).await;
             return metrics_response(render_metrics());
+        }
+        path @ ("/audit" | "/audit.html") => {
+            return report(&shim, path.ends_with(".html")).await.unwrap_or_else(|it| it.response());
         }
         "/engine/metrics" => *request.uri_mut() = Uri::from_static("/metrics"),
         _ => {}
     }
-    let incarnation = (request.uri().path() == "/health").then_some(&shim.incarnation);
+    let incarnation = (request.uri().path() == "/health").then_some(&shim.description.incarnation);
     let mut response =
         forward(&shim, request).await.unwrap_or_else(|it| it.on(Leg::Decode).response());
     set_header(response.headers_mut(), INCARNATION_HEADER, incarnation);
     response
 }
 
-async fn grpc(shim: &Shim, request: Request<Incoming>) -> Response<Body> {
-    let Ok(response) = shim.control.clone().call(request).await;
-    let (head, body) = response.into_parts();
-    // Every reply is one small message, and then the trailers with its status.
-    let body = match body.collect().await {
-        Ok(collected) => collected.map_err(|never: Infallible| match never {}).boxed_unsync(),
-        Err(_) => full(""),
+async fn grpc(shim: Arc<Shim>, request: Request<Incoming>) -> Response<Body> {
+    let Ok(response) = ShimServer::new(Control(shim)).call(request).await;
+    response.map(|body| body.map_err(io::Error::other).boxed_unsync())
+}
+
+async fn report(shim: &Shim, as_page: bool) -> Result<Response<Body>, ApiError> {
+    let unavailable = |error: &dyn std::error::Error| {
+        ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_report", error.to_string())
     };
-    Response::from_parts(head, body)
+    let report = shim.audit().report().await.map_err(|it| unavailable(&it))?;
+    let (text, kind) = match as_page {
+        true => (Page::of(&report).html(), "text/html; charset=utf-8"),
+        false => {
+            (serde_json::to_string(&report).map_err(|it| unavailable(&it))?, "application/json")
+        }
+    };
+    let mut response = Response::new(full(text));
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
+    Ok(response)
 }
 
 async fn forward(shim: &Shim, request: Request<Incoming>) -> Result<Response<Body>, ApiError> {
@@ -107,5 +117,11 @@ fn admit(
             "every slot of the engine is in use",
         )
     })?;
+    // While it drains it is still healthy. Once drained, a failing check gets it restarted.
+    let is_drained = *shim.desk.phase.borrow() == Phase::Drained;
+    if is_drained || (route != Route::Single && shim.desk.is_closed()) {
+        let message = "the engine is drained for a restart";
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "draining", message));
+    }
     Ok((permit, None))
 }

@@ -1,25 +1,31 @@
 //! Stands before a decode engine: one limit on its requests for all gateways, hand-offs from
-//! gateways alone, and figures on its memory. It never touches KV bytes.
+//! gateways alone, the accounts of its memory, and a drain before that runs out. It never touches
+//! KV bytes.
 //!
 //! This crate serves the `kvgate` binary. It is not a stable interface.
 
 mod control;
+mod course;
 mod front;
+mod gauges;
+mod guard;
 mod link;
-mod memory;
+mod reports;
 mod slots;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
+use kvgate_audit::{Accounts, Audit, AuditError, Mode};
 use kvgate_protocol::{
     http::{Client, Listener, Origin, RenderMetrics},
-    shim::{Description, ShimServer},
+    shim::Description,
 };
 use kvtransfer::{Ledger, Link, LinkConfig, TransportError, TransportKind};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use crate::{control::Control, link::Desk};
+use crate::{control::Watchers, link::Desk};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
@@ -27,12 +33,10 @@ const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
 const OTHER_REQUESTS_MAX: usize = 1024;
 
 /// A shim's settings.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Config {
     /// The engine's HTTP server.
     pub engine: Origin,
-    /// The engine's process, whose descendants count as part of it.
-    pub pid: u32,
     /// How many generation requests the engine is given at once.
     pub slots: u32,
     /// The largest request body.
@@ -41,37 +45,74 @@ pub struct Config {
     pub link: LinkConfig,
     /// Where the link listens.
     pub link_address: SocketAddr,
+    /// When and how it drains.
+    pub drain: DrainConfig,
+    /// What an operator's request for a drain must carry. Without one, all are refused.
+    pub admin_key: Option<String>,
+}
+
+/// When and how a shim drains.
+#[derive(Clone, Debug)]
+pub struct DrainConfig {
+    /// The limit on the engine's memory, in place of its cgroup's.
+    pub memory_limit: Option<u64>,
+    /// It asks to drain when the limit is forecast this near.
+    pub before: Duration,
+    /// How long open requests may take to finish.
+    pub timeout: Duration,
+    /// Where reports are saved.
+    pub report_dir: PathBuf,
+}
+
+/// Why a shim cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    /// The link cannot listen.
+    #[error(transparent)]
+    Link(#[from] TransportError),
+    /// The engine's process cannot be audited.
+    #[error("cannot audit the engine")]
+    Audit(#[from] AuditError),
 }
 
 /// A shim whose link is listening.
 pub struct Shim {
     config: Config,
     engine: Client,
+    /// Of the engine's present process.
+    audit: Mutex<Audit>,
     desk: Arc<Desk>,
     others: Arc<Semaphore>,
-    control: ShimServer<Control>,
-    incarnation: String,
+    watchers: Watchers,
+    description: Description,
     link: Link,
 }
 
 impl Shim {
-    /// Starts the link. It must be called inside a runtime.
-    pub fn start(config: Config) -> Result<Self, TransportError> {
+    /// Starts the link, and the audit of the engine's process and its descendants.
+    pub async fn start(config: Config, pid: u32) -> Result<Arc<Self>, StartError> {
+        let audit = Audit::start(pid, Mode::Standing, config.drain.memory_limit).await?;
         let secret: [u8; 32] = rand::random();
         let desk = Desk::new(&secret, config.slots as usize);
         let service = Arc::new(link::Service(Arc::clone(&desk)));
         let (link, address) =
             Link::listen(&config.link, config.link_address, service, &Ledger::new(0))?;
-        let incarnation = format!("{:016x}", rand::random::<u64>());
-        let control = ShimServer::new(Control(Description {
+        let description = Description {
             link_address: address.to_string(),
             link_key: secret.to_vec().into(),
-            incarnation: incarnation.clone(),
+            incarnation: format!("{:016x}", rand::random::<u64>()),
             slots: config.slots,
-        }));
-        let engine = Client::new(config.engine.clone(), CONNECT_TIMEOUT);
-        let others = Arc::new(Semaphore::new(OTHER_REQUESTS_MAX));
-        Ok(Self { config, engine, desk, others, control, incarnation, link })
+        };
+        Ok(Arc::new(Self {
+            engine: Client::new(config.engine.clone(), CONNECT_TIMEOUT),
+            audit: Mutex::new(audit),
+            desk,
+            others: Arc::new(Semaphore::new(OTHER_REQUESTS_MAX)),
+            watchers: Watchers::new(),
+            description,
+            link,
+            config,
+        }))
     }
 
     /// The link's transport.
@@ -80,21 +121,39 @@ impl Shim {
     }
 
     /// Serves HTTP and gRPC until `stop`, and then until the open requests have ended.
-    pub async fn serve(self, listener: Listener, metrics: RenderMetrics, stop: CancellationToken) {
-        let shim = Arc::new(self);
+    pub async fn serve(
+        self: &Arc<Self>,
+        listener: Listener,
+        metrics: RenderMetrics,
+        stop: CancellationToken,
+    ) {
         let upkeep = async {
             loop {
                 tokio::time::sleep(UPKEEP_INTERVAL).await;
-                shim.desk.expire();
-                shim.engine.close_idle();
+                self.desk.expire();
+                self.engine.close_idle();
+                if stop.is_cancelled() {
+                    self.watchers.dismiss();
+                }
             }
         };
-        let served = Arc::clone(&shim);
+        let served = Arc::clone(self);
         let handler =
             move |request| front::handle(Arc::clone(&served), Arc::clone(&metrics), request);
         tokio::select! {
-            () = listener.serve(stop, handler) => {}
+            () = listener.serve(stop.clone(), handler) => {}
             () = upkeep => {}
         }
     }
+
+    fn audit(&self) -> Audit {
+        self.audit.lock().clone()
+    }
+
+    fn accounts(&self) -> Arc<Accounts> {
+        self.audit.lock().accounts().borrow().clone()
+    }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,4 +1,4 @@
-//! Answers gateways on the link: reserve, offer and cancel.
+//! Answers gateways on the link: reserve, offer, cancel, and the grant of a drain.
 
 use std::{
     sync::Arc,
@@ -8,14 +8,14 @@ use std::{
 use bytes::Bytes;
 use kvgate_protocol::{
     json::Object,
-    shim::{Action, LinkKey, LinkRequest, LinkStatus, Offer},
+    shim::{Action, LinkKey, LinkRequest, LinkStatus, Offer, Phase},
 };
 use kvtransfer::{PeerId, Reply};
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
+    sync::{OwnedSemaphorePermit, Semaphore, watch},
+    time::{sleep, timeout},
 };
 
 use crate::slots::Slots;
@@ -28,6 +28,8 @@ const RELEASE_SLOTS: usize = 256;
 
 pub(crate) struct Desk {
     key: LinkKey,
+    pub(crate) phase: watch::Sender<Phase>,
+    slots: usize,
     pub(crate) free: Arc<Semaphore>,
     free_for_releases: Arc<Semaphore>,
     waiting_room: Arc<Semaphore>,
@@ -43,12 +45,36 @@ impl Desk {
         let (key, reserved) = (LinkKey::new(secret), Mutex::new(Slots::new()));
         Arc::new(Self {
             key,
+            phase: watch::Sender::new(Phase::Serving),
+            slots,
             free,
             free_for_releases,
             waiting_room,
             reserved,
             runtime: Handle::current(),
         })
+    }
+
+    /// Moves on only from the phase `from`, since grants and requests come at any time.
+    pub(crate) fn advance(&self, from: Phase, to: Phase) {
+        self.phase.send_if_modified(|phase| {
+            let moves = *phase == from && from != to;
+            *phase = if moves { to } else { *phase };
+            moves
+        });
+    }
+
+    /// Ask after taking a permit: a drain then either sees the permit, or is seen here.
+    pub(crate) fn is_closed(&self) -> bool {
+        matches!(*self.phase.borrow(), Phase::Draining | Phase::Drained)
+    }
+
+    pub(crate) fn slots_in_use(&self) -> usize {
+        self.slots - self.free.available_permits()
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.slots_in_use() == 0 && self.free_for_releases.available_permits() == RELEASE_SLOTS
     }
 
     /// The slot's permit and offer, for the HTTP request that names it.
@@ -71,6 +97,12 @@ impl Desk {
         let Ok(Ok(permit)) = timeout(wait, Arc::clone(&self.free).acquire_owned()).await else {
             return LinkStatus::Full;
         };
+        if self.is_closed() {
+            drop(permit);
+            // A gateway that has not heard of the drain would otherwise ask again without a pause.
+            sleep(wait).await;
+            return LinkStatus::Full;
+        }
         self.reserved.lock().reserve(slot, permit, peer, Instant::now() + ttl);
         LinkStatus::Ok
     }
@@ -107,6 +139,10 @@ impl kvtransfer::Service for Service {
             Action::Offer(offer) => desk.offer(&slot, peer, ttl, offer),
             Action::Cancel(_) => {
                 desk.take(&slot).map_or(LinkStatus::UnknownSlot, |_| LinkStatus::Ok)
+            }
+            Action::GrantDrain(_) => {
+                desk.advance(Phase::WantsDrain, Phase::Draining);
+                LinkStatus::Ok
             }
             Action::Reserve(reserve) => match Arc::clone(&desk.waiting_room).try_acquire_owned() {
                 Err(_) => LinkStatus::Full,

@@ -9,6 +9,7 @@ use ring::hmac;
     missing_docs,
     unreachable_pub,
     clippy::all,
+    clippy::too_many_lines,
     clippy::allow_attributes_without_reason,
     reason = "generated"
 )]
@@ -17,7 +18,8 @@ mod generated {
 }
 
 pub use generated::{
-    Cancel, DescribeRequest, Description, LinkReply, LinkRequest, LinkStatus, Offer, Reserve,
+    Accounts, Cancel, DescribeRequest, Description, DrainReply, DrainRequest, GrantDrain,
+    LinkReply, LinkRequest, LinkStatus, Offer, Phase, Reserve, WatchRequest,
     link_request::Action,
     shim_client::ShimClient,
     shim_server::{Shim, ShimServer},

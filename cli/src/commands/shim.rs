@@ -1,10 +1,11 @@
 //! `kvgate shim`.
 
-use std::{ffi::OsString, net::IpAddr, path::Path, process::Stdio, time::Duration};
+use std::{convert::Infallible, ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use kvgate_protocol::http::Origin;
-use kvgate_shim::{Config, Shim};
+use kvgate_shim::{Config, DrainConfig, Shim};
+use tokio::process::Child;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -43,12 +44,51 @@ pub(crate) struct Args {
     #[arg(long, default_value = "64MiB", value_name = "SIZE", value_parser = flags::size)]
     max_payload_size: usize,
 
-    /// The command that starts the engine, which then ends with the shim
+    /// The command that starts the engine, which is restarted after a drain and ends with the shim
     #[arg(last = true)]
     command: Vec<OsString>,
 
     #[command(flatten)]
+    drain: DrainFlags,
+
+    #[command(flatten)]
     link: LinkFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Draining before the OOM kill")]
+struct DrainFlags {
+    /// The limit on the engine's memory [default: that of its cgroup]
+    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
+    memory_limit: Option<usize>,
+
+    /// Drain when the limit is forecast this near; 0 never does
+    #[arg(long, default_value = "5m", value_name = "TIME", value_parser = flags::time_or_zero)]
+    drain_before: Duration,
+
+    /// How long open requests may take to finish in a drain
+    #[arg(long, default_value = "180s", value_name = "TIME", value_parser = flags::time)]
+    drain_timeout: Duration,
+
+    /// Where each drain's report is saved [default: ~/.local/state/kvgate/reports]
+    #[arg(long, value_name = "FOLDER")]
+    report_dir: Option<PathBuf>,
+}
+
+impl DrainFlags {
+    fn config(self) -> DrainConfig {
+        let default_dir = || {
+            let state = std::env::var_os("XDG_STATE_HOME").filter(|it| !it.is_empty());
+            let home = || std::env::home_dir().unwrap_or_default().join(".local/state");
+            state.map_or_else(home, PathBuf::from).join("kvgate/reports")
+        };
+        DrainConfig {
+            memory_limit: self.memory_limit.map(|bytes| bytes as u64),
+            before: self.drain_before,
+            timeout: self.drain_timeout,
+            report_dir: self.report_dir.unwrap_or_else(default_dir),
+        }
+    }
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
@@ -60,34 +100,49 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let metrics = telemetry::start_metrics()?;
     let listener = service::bind((args.host, args.port).into(), "--port")?;
     let (signals, stop) = (Signals::catch()?, CancellationToken::new());
-    let mut engine = match args.command.split_first() {
-        Some((program, rest)) => {
-            Some(child::tethered(program)?.args(rest).stdin(Stdio::null()).spawn()?)
-        }
-        None => None,
-    };
+    let mut engine = child::start(&args.command)?;
     let pid = args.pid.or_else(|| engine.as_ref()?.id()).context("the engine has ended")?;
-    ensure!(Path::new(&format!("/proc/{pid}")).exists(), "there is no process {pid} (see --pid)");
 
     let (link, link_address) = args.link.config();
-    let (slots, max_payload_bytes) = (args.slots as u32, args.max_payload_size);
-    let shim = Shim::start(Config {
+    let config = Config {
         engine: args.engine,
-        pid,
-        slots,
-        max_payload_bytes,
+        slots: args.slots as u32,
+        max_payload_bytes: args.max_payload_size,
         link,
         link_address,
-    })?;
-    service::announce(format_args!("the shim, on {},", shim.transport()), listener.address());
-    let serving = signals.drain(shim.serve(listener, metrics, stop.clone()), stop, GRACE);
-    let Some(engine) = &mut engine else {
-        serving.await;
-        return Ok(());
+        drain: args.drain.config(),
+        admin_key: std::env::var("KVGATE_ADMIN_KEY").ok().filter(|key| !key.is_empty()),
     };
+    let shim = Shim::start(config, pid).await?;
+    service::announce(format_args!("the shim, on {},", shim.transport()), listener.address());
     tokio::select! {
-        () = serving => child::stop(engine, ENGINE_GRACE).await,
-        status = engine.wait() => bail!("the engine has ended ({})", status?),
+        () = signals.drain(shim.serve(listener, metrics, stop.clone()), stop, GRACE) => {}
+        failure = supervise(&shim, &mut engine, &args.command) => match failure? {},
+    }
+    if let Some(engine) = &mut engine {
+        child::stop(engine, ENGINE_GRACE).await;
     }
     Ok(())
+}
+
+/// Restarts our own engine after each drain. Another's is left to whoever started it.
+async fn supervise(
+    shim: &Shim,
+    engine: &mut Option<Child>,
+    command: &[OsString],
+) -> anyhow::Result<Infallible> {
+    loop {
+        let Some(running) = engine else {
+            shim.guard().await;
+            shim.until_engine_has_ended().await;
+            continue;
+        };
+        tokio::select! {
+            () = shim.guard() => child::stop(running, ENGINE_GRACE).await,
+            status = running.wait() => bail!("the engine has ended ({})", status?),
+        }
+        *engine = child::start(command)?;
+        let pid = engine.as_ref().and_then(Child::id).context("the engine has ended")?;
+        shim.on_restarted(pid).await?;
+    }
 }

@@ -1,8 +1,10 @@
 //! The workers, and the choice among them.
 
 mod breaker;
+mod drains;
 mod monitor;
 mod shim;
+mod watcher;
 mod worker;
 
 use std::{
@@ -16,6 +18,7 @@ use std::{
 
 use http::StatusCode;
 use kvgate_protocol::{ApiError, Leg};
+use parking_lot::Mutex;
 
 pub(crate) use self::{
     monitor::Monitor,
@@ -32,6 +35,8 @@ pub(crate) struct Fleet {
     decode: Group,
     /// With one model, names are the engines' business: SGLang takes any, and adapters come and go.
     has_several_models: AtomicBool,
+    /// By decode worker. One lock, so that two drains are never granted on the same view.
+    turns: Mutex<Vec<drains::Turn>>,
 }
 
 /// The workers of one role.
@@ -67,6 +72,7 @@ impl Fleet {
             prefill: group(Leg::Prefill, prefill, config.prefill_policy),
             decode: group(Leg::Decode, decode, config.decode_policy),
             has_several_models: AtomicBool::new(false),
+            turns: Mutex::new(vec![drains::Turn::Serving; config.decode.len()]),
         }
     }
 

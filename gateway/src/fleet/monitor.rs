@@ -15,7 +15,7 @@ use kvgate_protocol::{
 use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 
-use super::{ShimError, Worker, shim::ShimLink, worker::Facts};
+use super::{ShimError, Worker, shim::ShimLink, watcher::Watcher, worker::Facts};
 use crate::Shared;
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -44,12 +44,13 @@ pub(crate) struct Monitor {
     /// `None` before the first check.
     misses: Option<u32>,
     late_reads: LateReads,
+    watcher: Option<Watcher>,
 }
 
 impl Monitor {
     pub(crate) fn new(shared: &Arc<Shared>, worker: &Arc<Worker>) -> Self {
         let (shared, worker) = (Arc::clone(shared), Arc::clone(worker));
-        Self { shared, worker, misses: None, late_reads: LateReads::default() }
+        Self { shared, worker, misses: None, late_reads: LateReads::default(), watcher: None }
     }
 
     pub(crate) async fn run(mut self) {
@@ -69,6 +70,14 @@ impl Monitor {
         match outcome {
             Ok(facts) => {
                 let models_changed = self.worker.facts.read().models != facts.models;
+                if self.worker.role == Leg::Decode {
+                    Watcher::renew(
+                        &mut self.watcher,
+                        &self.shared,
+                        &self.worker,
+                        facts.shim.as_ref(),
+                    );
+                }
                 *self.worker.facts.write() = facts;
                 if models_changed {
                     self.shared.fleet.on_models_changed();

@@ -1,4 +1,4 @@
-//! The gateway's side of a decode shim: describe it once, then reserve and offer on its link.
+//! The gateway's side of a decode shim: describe it once, watch it, and ask things on its link.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,12 +6,13 @@ use bytes::Bytes;
 use kvgate_protocol::{
     http::Origin,
     shim::{
-        Action, Cancel, DescribeRequest, LinkKey, LinkRequest, LinkStatus, Offer, Reserve,
-        ShimClient,
+        Accounts, Action, Cancel, DescribeRequest, GrantDrain, LinkKey, LinkRequest, LinkStatus,
+        Offer, Reserve, ShimClient, WatchRequest,
     },
 };
 use kvtransfer::{Address, Link, TransportError};
 use tokio::runtime::Handle;
+use tonic::{Status, Streaming, transport::Channel};
 
 use crate::links::Links;
 
@@ -28,6 +29,7 @@ pub(crate) enum ShimError {
 
 pub(crate) struct ShimLink {
     pub(crate) incarnation: String,
+    control: ShimClient<Channel>,
     link: Link,
     address: Address,
     key: LinkKey,
@@ -36,19 +38,28 @@ pub(crate) struct ShimLink {
 impl ShimLink {
     /// Asks the shim where its link is, and tries the link.
     pub(super) async fn describe(origin: &Origin, links: &Links) -> Result<Self, ShimError> {
-        let control = |error: &dyn std::error::Error| ShimError::Control(error.to_string());
+        let failed = |error: &dyn std::error::Error| ShimError::Control(error.to_string());
         let endpoint =
-            tonic::transport::Endpoint::try_from(origin.to_string()).map_err(|it| control(&it))?;
-        let channel = endpoint.connect().await.map_err(|it| control(&it))?;
-        let reply = ShimClient::new(channel).describe(DescribeRequest {}).await;
-        let description = reply.map_err(|it| control(&it))?.into_inner();
+            tonic::transport::Endpoint::try_from(origin.to_string()).map_err(|it| failed(&it))?;
+        let channel = endpoint.connect().await.map_err(|it| failed(&it))?;
+        let mut control = ShimClient::new(channel);
+        let reply = control.describe(DescribeRequest {}).await;
+        let description = reply.map_err(|it| failed(&it))?.into_inner();
         let address: Address = description.link_address.parse()?;
         let (link, key) = (links.to(&address)?, LinkKey::new(&description.link_key));
-        let shim = Self { incarnation: description.incarnation, link, address, key };
+        let shim = Self { incarnation: description.incarnation, control, link, address, key };
         match shim.ask("", Duration::ZERO, Action::Cancel(Cancel {})).await {
             Ok(()) | Err(ShimError::Refused(LinkStatus::UnknownSlot)) => Ok(shim),
             Err(error) => Err(error),
         }
+    }
+
+    pub(super) async fn watch(&self) -> Result<Streaming<Accounts>, Status> {
+        Ok(self.control.clone().watch(WatchRequest { grants_drains: true }).await?.into_inner())
+    }
+
+    pub(super) async fn grant_drain(&self) -> Result<(), ShimError> {
+        self.ask("", Duration::ZERO, Action::GrantDrain(GrantDrain {})).await
     }
 
     async fn ask(&self, slot: &str, ttl: Duration, action: Action) -> Result<(), ShimError> {

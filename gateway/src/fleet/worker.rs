@@ -41,7 +41,10 @@ pub(crate) struct Worker {
     pub(crate) bootstrap_port: u16,
     pub(crate) facts: RwLock<Facts>,
     pub(crate) healthy: AtomicBool,
+    /// An operator has taken it out.
     pub(crate) draining: AtomicBool,
+    /// Its shim has taken it out, for a restart.
+    pub(super) restarting: AtomicBool,
     /// Asks its monitor to check now.
     pub(crate) suspected: Notify,
     /// This gateway's share of a decode worker.
@@ -81,6 +84,7 @@ impl Worker {
             facts: RwLock::default(),
             healthy: AtomicBool::new(false),
             draining: AtomicBool::new(false),
+            restarting: AtomicBool::new(false),
             suspected: Notify::new(),
             slots: Arc::new(Semaphore::new(config.limits.decode_slots)),
             doubtful_releases: AtomicU64::new(0),
@@ -93,7 +97,11 @@ impl Worker {
     }
 
     pub(crate) fn is_available(&self) -> bool {
-        self.healthy.load(Relaxed) && !self.draining.load(Relaxed)
+        self.healthy.load(Relaxed) && !self.is_draining()
+    }
+
+    fn is_draining(&self) -> bool {
+        self.draining.load(Relaxed) || self.restarting.load(Relaxed)
     }
 
     pub(crate) fn count(&self, count: Count) -> usize {
@@ -155,7 +163,7 @@ impl Worker {
     /// Its entry in `/workers`.
     pub(crate) fn describe(&self) -> Value {
         let (load, leases) = (self.count(Count::Load), self.count(Count::Leases));
-        let state = match (self.draining.load(Relaxed), load + leases) {
+        let state = match (self.is_draining(), load + leases) {
             (false, _) => "serving",
             (true, 0) => "drained",
             (true, _) => "draining",
@@ -178,7 +186,7 @@ impl Worker {
     pub(crate) fn publish_gauges(&self) {
         let labels = [("worker", self.url.clone()), ("role", self.role.name().to_owned())];
         gauge!("kvgate_worker_healthy", &labels).set(u8::from(self.healthy.load(Relaxed)));
-        gauge!("kvgate_worker_draining", &labels).set(u8::from(self.draining.load(Relaxed)));
+        gauge!("kvgate_worker_draining", &labels).set(u8::from(self.is_draining()));
         gauge!("kvgate_worker_breaker_open", &labels).set(u8::from(self.breaker.lock().is_open()));
         gauge!("kvgate_worker_pairs_open", &labels).set(self.open_pairs() as f64);
         gauge!("kvgate_worker_load", &labels).set(self.count(Count::Load) as f64);

@@ -10,6 +10,25 @@ use crate::{flags, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// How many requests are open at once
+    #[arg(long, default_value = "16", value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    users: u16,
+
+    /// How many requests are sent in all
+    #[arg(long, default_value = "200", value_name = "N", value_parser = flags::count)]
+    requests: usize,
+
+    #[command(flatten)]
+    shape: Shape,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+/// Where requests go, and what each one asks.
+#[derive(clap::Args)]
+pub(super) struct Shape {
     /// The endpoint, without /v1
     #[arg(long, default_value = "http://127.0.0.1:30000")]
     url: Origin,
@@ -21,14 +40,6 @@ pub(crate) struct Args {
     /// A bearer token for the endpoint
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
-
-    /// How many requests are open at once
-    #[arg(long, default_value = "16", value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-    users: u16,
-
-    /// How many requests are sent in all
-    #[arg(long, default_value = "200", value_name = "N", value_parser = flags::count)]
-    requests: usize,
 
     /// The random words in each prompt
     #[arg(long, default_value = "128", value_name = "N", value_parser = flags::count)]
@@ -45,25 +56,27 @@ pub(crate) struct Args {
     /// How long one request may take
     #[arg(long, default_value = "300s", value_name = "TIME", value_parser = flags::time)]
     timeout: Duration,
+}
 
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
+impl Shape {
+    pub(super) fn config(self, users: u16, requests: usize) -> load::Config {
+        load::Config {
+            url: self.url,
+            model: self.model,
+            api_key: self.api_key,
+            users: users.into(),
+            requests: requests as u64,
+            prompt_words: self.prompt_words,
+            max_tokens: self.max_tokens as u64,
+            stream: !self.no_stream,
+            timeout: self.timeout,
+        }
+    }
 }
 
 pub(super) async fn run(args: Args) -> anyhow::Result<()> {
     crate::service::raise_descriptor_limit();
-    let config = load::Config {
-        url: args.url,
-        model: args.model,
-        api_key: args.api_key,
-        users: args.users.into(),
-        requests: args.requests as u64,
-        prompt_words: args.prompt_words,
-        max_tokens: args.max_tokens as u64,
-        stream: !args.no_stream,
-        timeout: args.timeout,
-    };
+    let config = args.shape.config(args.users, args.requests);
     let bar = output::progress(config.requests, "{pos} of {len} requests");
     let report = load::run(&config, move || bar.inc(1)).await?;
     if args.json {

@@ -1,6 +1,7 @@
 //! `kvgate bench`.
 
 mod load;
+mod soak;
 mod transfer;
 
 #[derive(clap::Subcommand)]
@@ -9,11 +10,14 @@ pub(crate) enum Command {
     Transfer(transfer::Args),
     /// Put a bounded load on any OpenAI endpoint, and report percentiles
     Load(load::Args),
+    /// Alternate load and idle, and tell whether a server's memory levels off
+    Soak(soak::Args),
 }
 
 pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Transfer(args) => transfer::run(args).await,
         Command::Load(args) => load::run(args).await,
+        Command::Soak(args) => soak::run(args).await,
     }
 }

@@ -1,0 +1,40 @@
+//! Spaces out a recurring job, so that it takes a bounded share of a core whatever it costs.
+
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// Seconds on the clock that also stamps perf's records.
+pub(crate) fn now() -> f64 {
+    read(ClockId::Monotonic)
+}
+
+fn read(clock: ClockId) -> f64 {
+    Duration::try_from(clock_gettime(clock)).unwrap_or_default().as_secs_f64()
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
+    interval_min: f64,
+    share: f64,
+    pub(crate) due: f64,
+}
+
+/// The CPU time of this thread when a job began.
+pub(crate) struct Turn(f64);
+
+impl Pace {
+    /// At most once in `interval_min` seconds, and at most `share` of a core. It is due at once.
+    pub(crate) fn new(interval_min: f64, share: f64) -> Self {
+        Self { interval_min, share, due: 0.0 }
+    }
+
+    pub(crate) fn begin(&self) -> Option<Turn> {
+        (now() >= self.due).then(|| Turn(read(ClockId::ThreadCPUTime)))
+    }
+
+    pub(crate) fn end(&mut self, turn: Turn) {
+        let cost = read(ClockId::ThreadCPUTime) - turn.0;
+        self.due = now() + self.interval_min.max(cost / self.share);
+    }
+}

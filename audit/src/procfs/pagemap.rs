@@ -1,0 +1,55 @@
+//! Which pages of a process are resident.
+
+use std::{fs::File, io, os::unix::fs::FileExt};
+
+pub(crate) const PAGE_BYTES: u64 = 4096;
+const BLOCK_PAGES: u64 = 64;
+
+/// One page's entry, as in the kernel's `admin-guide/mm/pagemap.rst`.
+#[derive(Clone, Copy)]
+pub(crate) struct Page(u64);
+
+impl Page {
+    pub(crate) fn is_present(self) -> bool {
+        self.0 >> 63 == 1
+    }
+
+    pub(crate) fn is_swapped(self) -> bool {
+        self.0 >> 62 & 1 == 1
+    }
+
+    pub(crate) fn is_file_or_shared(self) -> bool {
+        self.0 >> 61 & 1 == 1
+    }
+
+    /// Not so the zero page, which a read of fresh memory maps, nor a page that a fork shares.
+    pub(crate) fn is_exclusive(self) -> bool {
+        self.0 >> 56 & 1 == 1
+    }
+}
+
+/// Reads in blocks, so it is quickest when asked in order.
+pub(crate) struct Pagemap {
+    file: File,
+    block: Option<u64>,
+    entries: [[u8; 8]; BLOCK_PAGES as usize],
+}
+
+impl Pagemap {
+    pub(crate) fn open(pid: u32) -> io::Result<Self> {
+        let file = File::open(format!("/proc/{pid}/pagemap"))?;
+        Ok(Self { file, block: None, entries: [[0; 8]; BLOCK_PAGES as usize] })
+    }
+
+    /// A page that cannot be asked about is absent.
+    pub(crate) fn page(&mut self, address: u64) -> Page {
+        let page = address / PAGE_BYTES;
+        let (block, entries) = (page / BLOCK_PAGES, self.entries.as_flattened_mut());
+        if self.block.replace(block) != Some(block)
+            && self.file.read_exact_at(entries, block * BLOCK_PAGES * 8).is_err()
+        {
+            entries.fill(0);
+        }
+        Page(u64::from_ne_bytes(self.entries[(page % BLOCK_PAGES) as usize]))
+    }
+}

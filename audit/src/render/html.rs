@@ -1,0 +1,58 @@
+//! A page as HTML. It has no script, and loads nothing.
+
+use super::{Content, Page, chart, is_numeric};
+
+const HEAD: &str = r#"<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+"#;
+
+impl Page {
+    /// One self-contained file.
+    pub fn html(&self) -> String {
+        let (verdict, style) = (self.trend.verdict.name(), include_str!("page.css"));
+        let mut html = format!(
+            "{HEAD}<title>kvgate: {verdict}</title>\n<style>\n{style}</style>\n\
+             <h1 class=\"{verdict}\">{}</h1>\n{}",
+            escape(&self.headline),
+            chart::figure(self)
+        );
+        for section in self.filled_sections() {
+            html += &element("h2", section.title);
+            match &section.content {
+                Content::Table(names, rows) => html += &table(names, rows),
+                Content::Notes(notes) => html.extend(notes.iter().map(|note| element("p", note))),
+                Content::Stacks(stacks) => html.extend(stacks.iter().enumerate().map(stack)),
+            }
+        }
+        html + "</html>\n"
+    }
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
+fn element(tag: &str, text: &str) -> String {
+    format!("<{tag}>{}</{tag}>\n", escape(text))
+}
+
+fn table(names: &[&str], rows: &[Vec<String>]) -> String {
+    let class = |column| if is_numeric(rows, column) { " class=\"figure\"" } else { "" };
+    let classes: Vec<_> = (0..names.len()).map(class).collect();
+    let row = |tag: &str, cells: Vec<&str>| {
+        let cell = |(text, class)| format!("<{tag}{class}>{}</{tag}>", escape(text));
+        format!("<tr>{}</tr>\n", cells.into_iter().zip(&classes).map(cell).collect::<String>())
+    };
+    let body: String =
+        rows.iter().map(|it| row("td", it.iter().map(String::as_str).collect())).collect();
+    format!("<table>\n{}{body}</table>\n", row("th", names.to_vec()))
+}
+
+fn stack((index, (caption, frames)): (usize, &(String, Vec<String>))) -> String {
+    let (open, frames) =
+        (if index == 0 { " open" } else { "" }, element("pre", &frames.join("\n")));
+    format!("<details{open}>{}{frames}</details>\n", element("summary", caption))
+}

@@ -1,0 +1,91 @@
+//! Reports for people: as text, and as one self-contained HTML page.
+
+mod chart;
+mod html;
+mod sections;
+mod terminal;
+
+use std::ops::Range;
+
+use bytesize::ByteSize;
+
+pub use self::sections::headline;
+use crate::{Moment, Report, Trend};
+
+/// What is shown, in either form. Every string is plain text.
+pub struct Page {
+    /// The verdict that it is about.
+    pub trend: Trend,
+    /// The finding in one sentence.
+    pub headline: String,
+    /// The plot's data.
+    pub timeline: Vec<Moment>,
+    /// Times under load, which the plot shades.
+    pub loaded: Vec<Range<f64>>,
+    /// All else. Empty ones are left out.
+    pub sections: Vec<Section>,
+}
+
+/// A heading, and what stands under it.
+pub struct Section {
+    /// The heading.
+    pub title: &'static str,
+    /// The content.
+    pub content: Content,
+}
+
+/// The content of a [`Section`].
+pub enum Content {
+    /// The columns' names, and the rows.
+    Table(Vec<&'static str>, Vec<Vec<String>>),
+    /// Paragraphs.
+    Notes(Vec<String>),
+    /// Captions, each with its frames.
+    Stacks(Vec<(String, Vec<String>)>),
+}
+
+impl Page {
+    /// The page of a report.
+    pub fn of(report: &Report) -> Self {
+        Self {
+            trend: report.accounts.trend,
+            headline: headline(&report.accounts),
+            timeline: report.timeline.clone(),
+            loaded: Vec::new(),
+            sections: sections::of(report),
+        }
+    }
+
+    fn filled_sections(&self) -> impl Iterator<Item = &Section> {
+        self.sections.iter().filter(|section| match &section.content {
+            Content::Table(_, rows) => !rows.is_empty(),
+            Content::Notes(notes) => !notes.is_empty(),
+            Content::Stacks(stacks) => !stacks.is_empty(),
+        })
+    }
+}
+
+/// Such as `1.5 MiB`.
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().iec().to_string()
+}
+
+/// Such as `-1.5 MiB/min`.
+pub fn rate(bytes_per_min: f64) -> String {
+    let sign = if bytes_per_min <= -1.0 { "-" } else { "" };
+    format!("{sign}{}/min", size(bytes_per_min.abs() as u64))
+}
+
+fn time(seconds: f64) -> String {
+    match seconds {
+        ..120.0 => format!("{seconds:.0} s"),
+        ..7200.0 => format!("{:.0} min", seconds / 60.0),
+        _ => format!("{:.1} h", seconds / 3600.0),
+    }
+}
+
+/// Whether a column holds figures, which line up on the right.
+fn is_numeric(rows: &[Vec<String>], column: usize) -> bool {
+    let mut cells = rows.iter().filter_map(|row| row.get(column));
+    cells.all(|cell| cell.starts_with(|c: char| c.is_ascii_digit() || c == '-'))
+}

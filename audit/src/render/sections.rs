@@ -1,0 +1,109 @@
+//! What is said about a report.
+
+use super::{Content, Section, rate, size, time};
+use crate::{Accounts, Owner, Report, Verdict};
+
+/// The verdict, in one sentence.
+pub fn headline(accounts: &Accounts) -> String {
+    let (held, trend) = (size(accounts.held_bytes), accounts.trend);
+    let (rate, window) = (rate(trend.growth_bytes_per_min), time(trend.window_seconds));
+    let finding = match trend.verdict {
+        Verdict::Flat => format!("it holds {held}, and has not grown in {window}"),
+        Verdict::Warming => format!("it holds {held}, and growth has slowed to {rate}"),
+        Verdict::Plateau => format!("it grew to {held}, and has stopped"),
+        Verdict::Growing => format!("it holds {held}, and has added {rate} over {window}"),
+        Verdict::Inconclusive => format!("it holds {held}, and a verdict needs more time"),
+    };
+    let forecast = accounts.ceiling.and_then(|ceiling| {
+        let (limit, left) = (size(ceiling.limit_bytes), time(ceiling.seconds_left?));
+        Some(format!(". It will reach its limit of {limit} in {left}"))
+    });
+    format!("{}: {finding}{}", trend.verdict.name(), forecast.unwrap_or_default())
+}
+
+pub(super) fn of(report: &Report) -> Vec<Section> {
+    let accounts = &report.accounts;
+    [
+        ("Owners of growth", owners(report)),
+        ("Advice", Content::Notes(report.advice.clone())),
+        ("Stacks", Content::Stacks(report.owners.iter().map(stack).collect())),
+        ("Memory", kinds(report)),
+        ("Registered regions", regions(accounts)),
+        ("Limits", limits(accounts)),
+        ("Processes", processes(accounts)),
+        ("Blind spots", Content::Notes(report.blind_spots.clone())),
+    ]
+    .map(|(title, content)| Section { title, content })
+    .into()
+}
+
+fn owners(report: &Report) -> Content {
+    let row = |it: &Owner| {
+        let (samples, pid) = (it.samples.to_string(), it.pid.to_string());
+        vec![rate(it.bytes_per_min), samples, pid, it.library.clone(), it.function.clone()]
+    };
+    let mut rows: Vec<_> = report.owners.iter().map(row).collect();
+    if report.unowned_bytes_per_min > 0.0 {
+        let rate = rate(report.unowned_bytes_per_min);
+        rows.push([&rate, "-", "-", "no owner found", ""].map(String::from).into());
+    }
+    Content::Table(vec!["rate", "samples", "pid", "library", "function"], rows)
+}
+
+fn stack(owner: &Owner) -> (String, Vec<String>) {
+    let caption = format!("{} from {}", rate(owner.bytes_per_min), owner.library);
+    (caption, owner.stack.iter().map(ToString::to_string).collect())
+}
+
+fn kinds(report: &Report) -> Content {
+    let Accounts { kinds, device_mapped_bytes, .. } = report.accounts;
+    let first = report.timeline.first().map_or(kinds, |moment| moment.kinds);
+    let pairs = first.named().into_iter().zip(kinds.named());
+    let mut rows: Vec<_> = pairs
+        .map(|((name, first), (_, last))| (name, first, last))
+        .chain([("all", first.total(), kinds.total())])
+        .filter(|&(_, first, last)| first + last > 0)
+        .map(|(name, first, last)| vec![name.into(), size(first), size(last)])
+        .collect();
+    if device_mapped_bytes > 0 {
+        rows.push(vec!["mapped from devices".into(), "-".into(), size(device_mapped_bytes)]);
+    }
+    Content::Table(vec!["kind", "PSS at first", "PSS at last"], rows)
+}
+
+fn regions(accounts: &Accounts) -> Content {
+    let rows = accounts.registered.regions.iter().map(|it| {
+        vec![
+            it.count.to_string(),
+            size(it.length),
+            it.age_seconds.map_or_else(|| "-".into(), time),
+            it.pid.to_string(),
+            it.source.into(),
+            it.owner.clone(),
+            if it.stranded { "nothing holds it" } else { "" }.into(),
+        ]
+    });
+    Content::Table(vec!["count", "each", "oldest", "pid", "source", "owner", ""], rows.collect())
+}
+
+fn limits(accounts: &Accounts) -> Content {
+    let row = |name: &str, used, limit: Option<u64>, pid: String| {
+        let (name, show): (_, fn(u64) -> String) = match name.strip_suffix("_bytes") {
+            Some(name) => (name, size),
+            None => (name, |count| count.to_string()),
+        };
+        vec![name.into(), show(used), limit.map_or_else(|| "-".into(), show), pid]
+    };
+    let ceiling = accounts.ceiling.iter();
+    let memory =
+        ceiling.map(|it| row("memory_bytes", it.used_bytes, Some(it.limit_bytes), "-".into()));
+    let others =
+        accounts.limits.iter().map(|it| row(it.resource, it.used, it.limit, it.pid.to_string()));
+    Content::Table(vec!["resource", "used", "limit", "pid"], memory.chain(others).collect())
+}
+
+fn processes(accounts: &Accounts) -> Content {
+    let rows = accounts.processes.iter();
+    let rows = rows.map(|it| vec![it.pid.to_string(), size(it.pss_bytes), it.name.clone()]);
+    Content::Table(vec!["pid", "PSS", "name"], rows.collect())
+}

@@ -1,0 +1,57 @@
+//! A page as plain text.
+
+use super::{Content, Page, is_numeric};
+
+const COLUMNS: usize = 96;
+const STACKS_MAX: usize = 3;
+const FRAMES_MAX: usize = 12;
+
+impl Page {
+    /// For a terminal: no plot, and only the heads of the first stacks.
+    pub fn text(&self) -> String {
+        let mut text = format!("{}\n", self.headline);
+        for section in self.filled_sections() {
+            let lines = match &section.content {
+                Content::Table(names, rows) => table(names, rows),
+                Content::Notes(notes) => notes.iter().flat_map(|note| wrapped(note)).collect(),
+                Content::Stacks(stacks) => stacks.iter().take(STACKS_MAX).flat_map(stack).collect(),
+            };
+            text += &format!("\n{}\n", section.title);
+            text.extend(lines.iter().map(|line| format!("  {}\n", line.trim_end())));
+        }
+        text
+    }
+}
+
+fn table(names: &[&str], rows: &[Vec<String>]) -> Vec<String> {
+    let mut lines = vec![String::new(); 1 + rows.len()];
+    for (column, &name) in names.iter().enumerate() {
+        let cells = rows.iter().map(|row| row.get(column).map_or("", String::as_str));
+        let cells: Vec<_> = [name].into_iter().chain(cells).collect();
+        let width = cells.iter().map(|cell| cell.chars().count()).max().unwrap_or(0);
+        let is_numeric = is_numeric(rows, column);
+        for (line, cell) in lines.iter_mut().zip(cells) {
+            *line +=
+                &if is_numeric { format!("{cell:>width$}  ") } else { format!("{cell:width$}  ") };
+        }
+    }
+    lines
+}
+
+fn wrapped(note: &str) -> Vec<String> {
+    let (mut lines, mut line) = (Vec::new(), String::from("-"));
+    for word in note.split_whitespace() {
+        if line.len() + word.len() >= COLUMNS {
+            lines.push(std::mem::replace(&mut line, " ".into()));
+        }
+        line.extend([" ", word]);
+    }
+    lines.push(line);
+    lines
+}
+
+fn stack((caption, frames): &(String, Vec<String>)) -> Vec<String> {
+    let shown = frames.iter().take(FRAMES_MAX).map(|frame| format!("  {frame}"));
+    let rest = frames.get(FRAMES_MAX).map(|_| format!("  and {} more", frames.len() - FRAMES_MAX));
+    [caption.clone()].into_iter().chain(shown).chain(rest).collect()
+}

@@ -1,0 +1,127 @@
+//! All that an audit has found.
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+use crate::{Accounts, Kinds, Trend, Verdict, advice::advise, trace::Findings};
+
+const VERSION: u32 = 1;
+
+/// The accounts, with the owners of growth and what to do about them.
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    /// The version of this format.
+    pub version: u32,
+    /// The latest accounts.
+    #[serde(flatten)]
+    pub accounts: Accounts,
+    /// The code that touched memory which stayed, largest first.
+    pub owners: Vec<Owner>,
+    /// The growth that the owners do not explain.
+    pub unowned_bytes_per_min: f64,
+    /// Cures for known causes, each given only on evidence.
+    pub advice: Vec<String>,
+    /// What the audit could not see, and how to let it.
+    pub blind_spots: Vec<String>,
+    /// Memory over time.
+    pub timeline: Vec<Moment>,
+}
+
+impl Report {
+    pub(crate) fn new(accounts: Accounts, findings: Findings, timeline: Vec<Moment>) -> Self {
+        let (trend, Findings { owners, blind_spots }) = (accounts.trend, findings);
+        let (unowned_bytes_per_min, advice) = (0.0, Vec::new());
+        Self {
+            version: VERSION,
+            accounts,
+            owners,
+            unowned_bytes_per_min,
+            advice,
+            blind_spots,
+            timeline,
+        }
+        .judged_as(trend)
+    }
+
+    /// The report under the verdict of a caller that knows more, such as when there was load.
+    #[must_use]
+    pub fn judged_as(mut self, trend: Trend) -> Self {
+        if trend.verdict == Verdict::Flat {
+            self.owners.clear();
+        }
+        if let Some(ceiling) = self.accounts.ceiling.as_mut().filter(|_| !trend.is_growing()) {
+            ceiling.seconds_left = None;
+        }
+        let remainder = Remainder::of(trend, &self.owners);
+        (self.accounts.trend, self.accounts.unaccounted_bytes) = (trend, remainder.bytes);
+        self.unowned_bytes_per_min = remainder.bytes_per_min;
+        self.advice = advise(&self.accounts, &self.owners);
+        self
+    }
+}
+
+/// The growth that has no owner.
+pub(crate) struct Remainder {
+    bytes_per_min: f64,
+    /// Over the trend's window.
+    pub(crate) bytes: u64,
+}
+
+impl Remainder {
+    pub(crate) fn of(trend: Trend, owners: &[Owner]) -> Self {
+        let is_rising = matches!(trend.verdict, Verdict::Growing | Verdict::Warming);
+        let growth = if is_rising { trend.growth_bytes_per_min } else { 0.0 };
+        let bytes_per_min =
+            (growth - owners.iter().map(|it| it.bytes_per_min).sum::<f64>()).max(0.0);
+        Self { bytes_per_min, bytes: (bytes_per_min * trend.window_seconds / 60.0) as u64 }
+    }
+}
+
+/// Code that makes the tree grow.
+#[derive(Clone, Debug, Serialize)]
+pub struct Owner {
+    /// The file of the innermost frame that is not an allocator's or the C library's.
+    pub library: String,
+    /// That frame's function.
+    pub function: String,
+    /// The process in which it grows most.
+    pub pid: u32,
+    /// How fast it adds memory that stays resident.
+    pub bytes_per_min: f64,
+    /// How many samples that estimate rests on.
+    pub samples: u64,
+    /// Its heaviest stack, the innermost frame first.
+    pub stack: Vec<Frame>,
+}
+
+/// One frame of a stack. It is written as `function (library)`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    /// Its name, or where it starts in the library if that is stripped.
+    pub function: String,
+    /// The library's file name.
+    pub library: String,
+}
+
+impl fmt::Display for Frame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.function, self.library)
+    }
+}
+
+impl Serialize for Frame {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// PSS at one time.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Moment {
+    /// The time since the audit began.
+    pub seconds: f64,
+    /// PSS by kind.
+    #[serde(flatten)]
+    pub kinds: Kinds,
+}

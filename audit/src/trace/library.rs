@@ -1,0 +1,150 @@
+//! One ELF file of the target: its unwind tables, and its functions' names.
+//!
+//! Files are read and never mapped, since one that shrank would end this process.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    ops::Range,
+    os::unix::{ffi::OsStrExt, fs::OpenOptionsExt},
+    path::Path,
+    rc::Rc,
+};
+
+use framehop::ExplicitModuleSectionInfo;
+use gimli::{BaseAddresses, EhFrame, EhFrameHdr, NativeEndian, UnwindSection};
+use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache, SymbolKind};
+
+use crate::{
+    procfs::maps::{Code, Mapping},
+    text::printable,
+};
+
+pub(super) type Bytes = Rc<[u8]>;
+
+struct Section {
+    addresses: Range<u64>,
+    data: Bytes,
+}
+
+#[derive(Default)]
+pub(super) struct Library {
+    pub(super) name: String,
+    /// Kept open, so that names can be read after the target has gone.
+    file: Option<File>,
+    /// Each segment's place in the file, and its address.
+    segments: Vec<(Range<u64>, u64)>,
+    eh_frame: Option<Section>,
+    eh_frame_hdr: Option<Section>,
+}
+
+impl Library {
+    /// One that cannot be read still has its name. Its tables are taken out of `budget_bytes`.
+    pub(super) fn load(pid: u32, mapping: &Mapping, code: &Code, budget_bytes: &mut u64) -> Self {
+        let name = String::from_utf8_lossy(code.path.file_name().unwrap_or_default().as_bytes());
+        let mut library = Self { name: printable(&name), ..Self::default() };
+        let Some(file) = open(pid, &mapping.range, &code.path) else { return library };
+        let cache = ReadCache::new(&file);
+        let Ok(elf) = object::File::parse(&cache) else { return library };
+        let place = |(offset, len): (u64, u64)| offset..offset.saturating_add(len);
+        library.segments =
+            elf.segments().map(|it| (place(it.file_range()), it.address())).collect();
+        let mut section = |name| {
+            let section = elf.section_by_name(name)?;
+            *budget_bytes = budget_bytes.checked_sub(section.size())?;
+            let addresses = place((section.address(), section.size()));
+            Some(Section { addresses, data: section.data().ok()?.into() })
+        };
+        (library.eh_frame, library.eh_frame_hdr) = (section(".eh_frame"), section(".eh_frame_hdr"));
+        library.file = Some(file);
+        library
+    }
+
+    pub(super) fn can_unwind(&self) -> bool {
+        self.eh_frame.is_some()
+    }
+
+    /// The address that the file's own tables use for this place in it.
+    pub(super) fn address_of(&self, offset: u64) -> u64 {
+        let segment = self.segments.iter().find(|(place, _)| place.contains(&offset));
+        segment.map_or(offset, |(place, address)| address.wrapping_add(offset - place.start))
+    }
+
+    pub(super) fn unwind_tables(&self) -> ExplicitModuleSectionInfo<Bytes> {
+        let parts = |section: &Option<Section>| {
+            section.as_ref().map(|it| (it.addresses.clone(), Rc::clone(&it.data))).unzip()
+        };
+        let (eh_frame_svma, eh_frame) = parts(&self.eh_frame);
+        let (eh_frame_hdr_svma, eh_frame_hdr) = parts(&self.eh_frame_hdr);
+        ExplicitModuleSectionInfo {
+            eh_frame_svma,
+            eh_frame,
+            eh_frame_hdr_svma,
+            eh_frame_hdr,
+            ..Default::default()
+        }
+    }
+
+    /// Names the function at each address, in one pass over the symbols, which are not kept.
+    pub(super) fn functions(&self, addresses: impl Iterator<Item = u64>) -> BTreeMap<u64, String> {
+        let mut names: BTreeMap<u64, Option<String>> = addresses.map(|it| (it, None)).collect();
+        let cache = self.file.as_ref().map(ReadCache::new);
+        if let Some(elf) = cache.as_ref().and_then(|cache| object::File::parse(cache).ok()) {
+            // Exported names first: they are the ones that people know.
+            let symbols = elf.dynamic_symbols().chain(elf.symbols());
+            for symbol in symbols.filter(|symbol| symbol.kind() == SymbolKind::Text) {
+                let extent = symbol.address()..symbol.address().saturating_add(symbol.size());
+                for (_, name) in names.range_mut(extent).filter(|(_, name)| name.is_none()) {
+                    *name = symbol.name().ok().map(demangle);
+                }
+            }
+        }
+        let unnamed = |address| format!("{:#x}", self.function_start(address).unwrap_or(address));
+        names.into_iter().map(|(at, name)| (at, name.unwrap_or_else(|| unnamed(at)))).collect()
+    }
+
+    /// Stripping leaves the unwind tables, which still tell one function from the next.
+    fn function_start(&self, address: u64) -> Option<u64> {
+        let (frames, index) = (self.eh_frame.as_ref()?, self.eh_frame_hdr.as_ref()?);
+        let bases = BaseAddresses::default()
+            .set_eh_frame(frames.addresses.start)
+            .set_eh_frame_hdr(index.addresses.start);
+        let index = EhFrameHdr::new(&index.data, NativeEndian).parse(&bases, 8).ok()?;
+        let frames = EhFrame::new(&frames.data, NativeEndian);
+        let entry =
+            index.table()?.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset);
+        Some(entry.ok()?.initial_address())
+    }
+}
+
+/// `map_files` has even deleted files, but needs privilege. `root` is the target's own view.
+fn open(pid: u32, range: &Range<u64>, path: &Path) -> Option<File> {
+    let places = [
+        format!("/proc/{pid}/map_files/{:x}-{:x}", range.start, range.end).into(),
+        Path::new(&format!("/proc/{pid}/root")).join(path.strip_prefix("/").ok()?),
+    ];
+    // Opening a device can have effects, and opening a pipe can block.
+    let mut files = places.into_iter().filter(|place| place.is_file());
+    files.find_map(|it| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(it).ok())
+}
+
+fn demangle(symbol: &str) -> String {
+    let rust = rustc_demangle::try_demangle(symbol).ok().map(|name| format!("{name:#}"));
+    let cpp = || {
+        let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+        let parsed = cpp_demangle::Symbol::new(symbol).ok().filter(|_| symbol.starts_with("_Z"))?;
+        parsed.demangle_with_options(&options).ok()
+    };
+    printable(rust.or_else(cpp).as_deref().unwrap_or(symbol))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_demangled() {
+        let names = ["_ZN3c109alloc_cpuEm", "_ZN4core3ptr5write17h0123456789abcdefE", "f", "_Z"];
+        assert_eq!(names.map(demangle), ["c10::alloc_cpu", "core::ptr::write", "f", "_Z"]);
+    }
+}

@@ -1,0 +1,172 @@
+//! The records in a ring, laid out as in `perf_event_open(2)`.
+
+use perf_event_open_sys::bindings::{
+    PERF_RECORD_LOST, PERF_RECORD_SAMPLE, PERF_SAMPLE_ADDR, PERF_SAMPLE_IDENTIFIER, PERF_SAMPLE_IP,
+    PERF_SAMPLE_REGS_ABI_64, PERF_SAMPLE_REGS_USER, PERF_SAMPLE_STACK_USER, PERF_SAMPLE_TID,
+    PERF_SAMPLE_TIME,
+};
+
+use crate::procfs::pagemap::PAGE_BYTES;
+
+/// x86-64's AX, SI, BP, SP and IP.
+pub(super) const REGISTERS: u64 = 1 << 0 | 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8;
+
+/// What an event reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Probe {
+    /// Every page fault, without its stack.
+    Fault,
+    /// One page fault in so many, with its stack.
+    SampledFault { period: u64 },
+    /// A call of `mmap` that fills its pages at once, and so causes no faults.
+    PopulatingMmap,
+    /// The return from any `mmap`.
+    MmapReturn,
+}
+
+impl Probe {
+    pub(super) fn fields(self) -> u64 {
+        let common = PERF_SAMPLE_IDENTIFIER
+            | PERF_SAMPLE_IP
+            | PERF_SAMPLE_TID
+            | PERF_SAMPLE_TIME
+            | PERF_SAMPLE_ADDR;
+        let registers = if self == Self::Fault { 0 } else { PERF_SAMPLE_REGS_USER };
+        u64::from(common | registers | if self.has_stack() { PERF_SAMPLE_STACK_USER } else { 0 })
+    }
+
+    pub(super) fn has_stack(self) -> bool {
+        matches!(self, Self::SampledFault { .. } | Self::PopulatingMmap)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Registers {
+    /// A system call's result.
+    pub(super) ax: u64,
+    /// A system call's second argument.
+    pub(super) si: u64,
+    pub(super) bp: u64,
+    pub(super) sp: u64,
+    pub(super) ip: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Sample<'a> {
+    pub(super) probe: Probe,
+    pub(super) pid: u32,
+    pub(super) thread: u32,
+    pub(super) seconds: f64,
+    pub(super) ip: u64,
+    pub(super) address: u64,
+    pub(super) page_bytes: u64,
+    pub(super) registers: Registers,
+    /// From the stack pointer up.
+    pub(super) stack: &'a [u8],
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Record<'a> {
+    Sample(Sample<'a>),
+    /// So many did not fit in the ring.
+    Lost(u64),
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (head, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*head)
+    }
+
+    fn half(&mut self) -> Option<u32> {
+        self.array().map(u32::from_ne_bytes)
+    }
+
+    fn word(&mut self) -> Option<u64> {
+        self.array().map(u64::from_ne_bytes)
+    }
+
+    fn bytes(&mut self, len: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..len)
+    }
+}
+
+/// `probe_of` tells what the event with an id reports.
+pub(super) fn parse(
+    records: &[u8],
+    probe_of: impl Fn(u64) -> Option<Probe>,
+) -> impl Iterator<Item = Record<'_>> {
+    let mut rest = Reader(records);
+    let framed = std::iter::from_fn(move || {
+        let (kind, _flags) = (rest.half()?, rest.array::<2>()?);
+        let size = usize::from(u16::from_ne_bytes(rest.array()?));
+        Some((kind, Reader(rest.bytes(size.checked_sub(8)?)?)))
+    });
+    framed.filter_map(move |(kind, mut body)| match (kind, body.word()?) {
+        (PERF_RECORD_SAMPLE, id) => sample(probe_of(id)?, body).map(Record::Sample),
+        (PERF_RECORD_LOST, _) => body.word().map(Record::Lost),
+        _ => None,
+    })
+}
+
+fn sample(probe: Probe, mut body: Reader<'_>) -> Option<Sample<'_>> {
+    let (ip, pid, thread) = (body.word()?, body.half()?, body.half()?);
+    let (seconds, address) = (body.word()? as f64 / 1e9, body.word()?);
+    let (mut registers, mut stack) = (Registers::default(), &[][..]);
+    if probe != Probe::Fault {
+        body.word().filter(|&abi| abi == u64::from(PERF_SAMPLE_REGS_ABI_64))?;
+        let (ax, si) = (body.word()?, body.word()?);
+        registers = Registers { ax, si, bp: body.word()?, sp: body.word()?, ip: body.word()? };
+    }
+    if probe.has_stack()
+        && let room @ 1.. = body.word()?
+    {
+        stack = body.bytes(room as usize)?.get(..body.word()? as usize)?;
+    }
+    // Old kernels do not tell, and a page that is gone already has size 0.
+    let page_bytes = body.word().filter(|size| size.is_power_of_two()).unwrap_or(PAGE_BYTES);
+    Some(Sample { probe, pid, thread, seconds, ip, address, page_bytes, registers, stack })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(kind: u32, words: &[u64]) -> Vec<u8> {
+        let header = u64::from(kind) | (8 + 8 * words.len() as u64) << 48;
+        [header].iter().chain(words).flat_map(|word| word.to_ne_bytes()).collect()
+    }
+
+    #[test]
+    fn records_parse_and_cut_ones_are_dropped() {
+        let probe = Probe::SampledFault { period: 7 };
+        let head = [1, 0x40, 5 | 6 << 32, 2_000_000_000, 0x7000];
+        let (registers, stack) = ([2, 10, 11, 12, 13, 14], [16, u64::MAX, 0, 8]);
+        let sample = [&head[..], &registers, &stack, &[2 << 20]].concat();
+        let bytes = [
+            record(PERF_RECORD_SAMPLE, &sample),
+            record(99, &[0]),
+            record(PERF_RECORD_LOST, &[1, 3]),
+        ]
+        .concat();
+        let expected = Sample {
+            probe,
+            pid: 5,
+            thread: 6,
+            seconds: 2.0,
+            ip: 0x40,
+            address: 0x7000,
+            page_bytes: 2 << 20,
+            registers: Registers { ax: 10, si: 11, bp: 12, sp: 13, ip: 14 },
+            stack: &[0xff; 8],
+        };
+        let records: Vec<_> = parse(&bytes, |_| Some(probe)).collect();
+        assert_eq!(records, [Record::Sample(expected), Record::Lost(3)]);
+        for cut in 0..bytes.len() {
+            assert!(parse(&bytes[..cut], |_| Some(probe)).count() < 2);
+        }
+    }
+}

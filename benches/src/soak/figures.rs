@@ -1,0 +1,87 @@
+//! What a server says of its own allocator and tasks, in Prometheus's text format.
+
+use std::{str::FromStr, time::Duration};
+
+use http::{Request, Uri};
+use kvgate_protocol::http::{Client, Origin, Pieces, collect};
+use tokio::time::timeout;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+const PAGE_BYTES_MAX: usize = 16 << 20;
+
+const ALLOCATED: [&str; 3] = [
+    "kvgate_allocator_allocated_bytes",
+    "go_memstats_heap_alloc_bytes",
+    "jemalloc_allocated_bytes",
+];
+const RESIDENT: [&str; 3] =
+    ["kvgate_allocator_resident_bytes", "go_memstats_heap_inuse_bytes", "jemalloc_resident_bytes"];
+const TASKS: [&str; 2] = ["kvgate_tasks", "go_goroutines"];
+
+/// A server's `/metrics`.
+#[derive(Clone, Debug)]
+pub struct MetricsPage(pub Origin);
+
+impl FromStr for MetricsPage {
+    type Err = <Origin as FromStr>::Err;
+
+    fn from_str(url: &str) -> Result<Self, Self::Err> {
+        url.trim_end_matches("/metrics").parse().map(Self)
+    }
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Figures {
+    pub(super) allocated_bytes: Option<u64>,
+    pub(super) resident_bytes: Option<u64>,
+    pub(super) tasks: Option<u64>,
+}
+
+impl MetricsPage {
+    /// A server that has no such page has no figures.
+    pub(super) async fn read(&self) -> Figures {
+        let page = async {
+            let mut request = Request::new(Pieces::default());
+            *request.uri_mut() = Uri::from_static("/metrics");
+            let response = Client::new(self.0.clone(), TIMEOUT).send(request).await.ok()?;
+            collect(response.into_body(), PAGE_BYTES_MAX).await.ok()
+        };
+        let page = timeout(TIMEOUT, page).await.ok().flatten().unwrap_or_default();
+        Figures::of(&String::from_utf8_lossy(&page))
+    }
+}
+
+impl Figures {
+    fn of(page: &str) -> Self {
+        let first_of = |names: &[&str]| {
+            page.lines().find_map(|line| {
+                let (name, rest) = line.split_once([' ', '{'])?;
+                let value = rest.rsplit('}').next()?.split_whitespace().next()?;
+                names
+                    .contains(&name)
+                    .then(|| value.parse::<f64>().ok())
+                    .flatten()
+                    .map(|it| it as u64)
+            })
+        };
+        Self {
+            allocated_bytes: first_of(&ALLOCATED),
+            resident_bytes: first_of(&RESIDENT),
+            tasks: first_of(&TASKS),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_go_servers_figures_are_read() {
+        let page = "# HELP go_goroutines 1\ngo_goroutines{pod=\"a b\"} 42\n\
+                    go_memstats_heap_alloc_bytes_total 9\ngo_memstats_heap_alloc_bytes 1.5e+06 17\n";
+        let figures =
+            Figures { allocated_bytes: Some(1_500_000), resident_bytes: None, tasks: Some(42) };
+        assert_eq!(Figures::of(page), figures);
+    }
+}

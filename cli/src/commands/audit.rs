@@ -1,0 +1,143 @@
+//! `kvgate audit`.
+
+use std::{
+    ffi::OsString,
+    fmt,
+    fs::File,
+    io::Write,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use kvgate_audit::{
+    Audit, Mode,
+    render::{Page, headline},
+};
+use tokio::time::sleep;
+
+use crate::{
+    child, flags, output,
+    service::{self, Signals},
+};
+
+const COMMAND_GRACE: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The process to audit, with its descendants
+    #[arg(long, value_name = "N", required_unless_present = "command", conflicts_with = "command")]
+    pid: Option<u32>,
+
+    /// How long to watch. Ctrl-C ends it early, with a report
+    #[arg(long, default_value = "30s", value_name = "TIME", value_parser = flags::time)]
+    duration: Duration,
+
+    /// The limit to forecast against [default: that of the target's cgroup]
+    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
+    memory_limit: Option<usize>,
+
+    #[command(flatten)]
+    outputs: Outputs,
+
+    /// A command to start and audit instead. It is ended with the audit
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+/// Where a verdict on memory goes.
+#[derive(clap::Args)]
+pub(crate) struct Outputs {
+    /// Also write a self-contained page, with a plot
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+/// The verdict was `growing`, which has an exit code of its own.
+#[derive(Debug)]
+pub(crate) struct Growing;
+
+impl fmt::Display for Growing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("memory is growing")
+    }
+}
+
+impl std::error::Error for Growing {}
+
+impl Outputs {
+    /// So that a wrong path shows before the wait, and not after it.
+    pub(crate) fn check(&self) -> anyhow::Result<()> {
+        self.html.as_deref().map_or(Ok(()), |path| open(path, false).map(drop))
+    }
+
+    /// Fails with [`Growing`] if that is the verdict.
+    pub(crate) fn deliver(&self, page: &Page, json: &str) -> anyhow::Result<()> {
+        if self.json {
+            output::line(json);
+        } else {
+            output::text(page.text());
+        }
+        if let Some(path) = &self.html {
+            let written = open(path, true)?.write_all(page.html().as_bytes());
+            written.with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        if page.trend.is_growing() { Err(Growing.into()) } else { Ok(()) }
+    }
+}
+
+fn open(path: &Path, truncate: bool) -> anyhow::Result<File> {
+    let file = File::options().write(true).create(true).truncate(truncate).open(path);
+    file.with_context(|| format!("cannot write {} (see --html)", path.display()))
+}
+
+pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    args.outputs.check()?;
+    let mut signals = Signals::catch()?;
+    let mut command = child::start(&args.command)?;
+    // After the spawn, so that the command has the limit that it would have had without us.
+    service::raise_descriptor_limit();
+    let pid = args.pid.or_else(|| command.as_ref()?.id()).context("the command has ended")?;
+    let report = async {
+        let limit = args.memory_limit.map(|bytes| bytes as u64);
+        let audit = Audit::start(pid, Mode::Thorough, limit).await?;
+        tokio::select! {
+            () = follow(&audit, args.duration) => {}
+            () = sleep(args.duration) => {}
+            () = signals.next() => {}
+        }
+        audit.report().await
+    }
+    .await;
+
+    if let Some(command) = &mut command {
+        let has_nothing = !report.as_ref().is_ok_and(|it| it.accounts.trend.window_seconds > 0.0);
+        match command.try_wait()? {
+            Some(status) if has_nothing && !status.success() => {
+                bail!("the command failed ({status})")
+            }
+            Some(status) => output::note(format_args!("The command ended by itself ({status}).")),
+            None => child::stop(command, COMMAND_GRACE).await,
+        }
+    }
+    let report = report?;
+    args.outputs.deliver(&Page::of(&report), &serde_json::to_string(&report)?)
+}
+
+/// Shows the accounts as they come, until the target has ended.
+async fn follow(audit: &Audit, duration: Duration) {
+    let (bar, mut accounts) =
+        (output::progress(duration.as_millis() as u64, "{percent}%"), audit.accounts());
+    loop {
+        let latest = accounts.borrow_and_update().clone();
+        bar.set_message(format!("{}\n", headline(&latest)));
+        bar.set_position((latest.seconds * 1000.0) as u64);
+        if latest.has_ended || accounts.changed().await.is_err() {
+            return;
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Each way to leak gets its owner.
+
+use serde_json::{Value, json};
+
+use super::{LEAK_RATE, Lab, assert_near, mentions, report_of};
+use crate::support::kvgate;
+
+const AUDIT: &str = "./kvgate audit --json --duration 10s";
+
+async fn audit(lab: &Lab, way: &str) -> Value {
+    report_of(&mut lab.as_user(&format!("{AUDIT} -- ./leaks {way}"))).await
+}
+
+/// Owners are estimates, and a busy machine costs samples. So their rates have more room.
+#[track_caller]
+fn assert_owner(report: &Value, library: &str, frame: &str) {
+    assert_eq!(report["verdict"], "growing", "{report:#}");
+    assert_near(&report["growth_bytes_per_min"], LEAK_RATE, 0.15, report);
+    let owner = &report["owners"][0];
+    assert!(owner["library"] == library && mentions(&owner["stack"], frame), "{report:#}");
+    assert_near(&owner["bytes_per_min"], LEAK_RATE, 0.6, report);
+    assert_eq!(report["advice"], json!([]));
+}
+
+#[tokio::test]
+async fn leaks_in_a_late_library_thread_child_and_mremap_get_their_owners() {
+    let lab = Lab::new().await;
+    let (library, thread, child, mremap) = tokio::join!(
+        audit(&lab, "library ./libhoard.so"),
+        audit(&lab, "thread"),
+        audit(&lab, "child"),
+        audit(&lab, "mremap"),
+    );
+    assert_owner(&library, "libhoard.so", "hoard (libhoard.so)");
+    assert!(mentions(&library["owners"][0]["stack"], "repeat (leaks)"), "{library:#}");
+    assert_owner(&thread, "leaks", "leak_mappings");
+    assert_owner(&child, "leaks", "leak_mappings");
+    assert_eq!(child["owners"][0]["pid"], child["processes"][1]["pid"]);
+    assert_owner(&mremap, "leaks", "leak_by_remapping");
+}
+
+#[tokio::test]
+async fn churn_owns_nothing_and_hides_no_leak() {
+    let lab = Lab::new().await;
+    let beside = audit(&lab, "beside-churn").await;
+    assert_owner(&beside, "leaks", "leak_mappings");
+    let alone = audit(&lab, "churn").await;
+    assert_eq!((&alone["verdict"], &alone["owners"]), (&json!("flat"), &json!([])), "{alone:#}");
+}
+
+#[tokio::test]
+async fn a_cache_that_fills_is_a_plateau_and_the_targets_name_stays_text() {
+    let lab = Lab::new().await;
+    let mut audit = lab.as_user("./kvgate audit --duration 10s --html page.html -- ./leaks cache");
+    let output = audit.output().await.unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success() && text.starts_with("plateau: "), "{text}");
+    assert!(text.contains("fill_cache") && text.contains("<b>\u{fffd}[2J"), "{text}");
+    let page = std::fs::read_to_string(lab.path("page.html")).unwrap();
+    assert!(page.contains("<polygon class=\"anonymous\"") && page.contains("fill_cache (leaks)"));
+    assert!(page.contains("&lt;b&gt;") && !page.contains("<b>") && !page.contains('\x1b'));
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn as_root_it_sees_populated_mappings_and_into_another_mount_namespace() {
+    let lab = Lab::new().await;
+    lab.shell(
+        r#"mkdir hidden
+        echo 'mount -t tracefs none /sys/kernel/tracing && exec "$@"' >with-tracefs
+        echo 'mount -t tmpfs none hidden && cp libhoard.so hidden &&
+            exec setpriv --reuid 65534 --regid 65534 --clear-groups "$@"' >in-hiding"#,
+    )
+    .await;
+    let mut populating =
+        lab.command(&format!("unshare -m sh with-tracefs {AUDIT} -- ./leaks populate"));
+    let hiding =
+        lab.command("unshare -m sh in-hiding ./leaks library hidden/libhoard.so").spawn().unwrap();
+    let pid = hiding.id().unwrap();
+    let name =
+        async || std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap().starts_with("<b>");
+    crate::support::until(true, name).await;
+    let mut seeking = lab.as_user(&format!("{AUDIT} --pid {pid}"));
+    let (populated, hidden) = tokio::join!(report_of(&mut populating), report_of(&mut seeking));
+    assert_owner(&populated, "leaks", "leak_populated");
+    assert!(!mentions(&populated["blind_spots"], "MAP_POPULATE"));
+    assert_owner(&hidden, "libhoard.so", "hoard (libhoard.so)");
+    assert!(mentions(&hidden["blind_spots"], "MAP_POPULATE"));
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn as_root_a_target_gives_another_user_sizes_a_verdict_and_the_rights_it_lacks() {
+    let lab = Lab::new().await;
+    let target = lab.command("./leaks mappings").spawn().unwrap();
+    let report =
+        report_of(&mut lab.as_user(&format!("{AUDIT} --pid {}", target.id().unwrap()))).await;
+    assert_eq!(
+        (&report["verdict"], &report["owners"]),
+        (&json!("growing"), &json!([])),
+        "{report:#}"
+    );
+    assert_near(&report["growth_bytes_per_min"], LEAK_RATE, 0.15, &report);
+    assert_eq!(report["unowned_bytes_per_min"], report["growth_bytes_per_min"]);
+    assert_near(
+        &report["kinds"]["anonymous"],
+        report["held_bytes"].as_f64().unwrap(),
+        0.2,
+        &report,
+    );
+    for words in ["No owners", "cannot be read", "CAP_SYS_PTRACE"] {
+        assert!(mentions(&report["blind_spots"], words), "{report:#}");
+    }
+}
+
+#[tokio::test]
+async fn what_cannot_be_audited_is_refused_with_its_cause() {
+    for (arguments, cause) in [
+        ("audit --pid 4194305", "there is no process 4194305"),
+        ("audit -- /no/such/program", "cannot run /no/such/program"),
+        ("audit -- false", "the command failed"),
+        ("audit --pid 4194305 --html /no/such/page.html", "cannot write /no/such/page.html"),
+        ("bench soak --pid 4194305", "there is no process 4194305"),
+        ("shim --port 0 --engine 127.0.0.1:1 --pid 4194305", "there is no process 4194305"),
+    ] {
+        let output = kvgate(arguments).output().await.unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && stderr.contains(cause), "{arguments}: {stderr}");
+    }
+}

@@ -1,0 +1,94 @@
+//! `kvgate audit`, the shim's drains and `bench soak`, on programs that really leak.
+
+mod drain;
+mod leaks;
+mod queue;
+mod soak;
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    process::{Output, Stdio},
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::process::Command;
+
+use crate::support::json;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_kvgate");
+const NOBODY: u32 = 65_534;
+/// What each leak of `leaks.c` adds in a minute.
+const LEAK_RATE: f64 = (64 << 10) as f64 * 50.0 * 60.0;
+
+/// A folder that any user can use, with `kvgate` and the programs that leak.
+struct Lab(TempDir);
+
+impl Lab {
+    async fn new() -> Self {
+        let lab = Self(tempfile::tempdir().unwrap());
+        fs::set_permissions(&lab.0, Permissions::from_mode(0o777)).unwrap();
+        lab.shell(
+            r#"{ ln "$BINARY" . || cp "$BINARY" .; } 2>/dev/null
+            cc -O2 -Wall -Wextra -Werror -o leaks "$SOURCES/leaks.c" -ldl -lpthread
+            cc -O2 -s -fomit-frame-pointer -shared -fPIC -o libhoard.so "$SOURCES/hoard.c"
+            chmod a+rx leaks libhoard.so"#,
+        )
+        .await;
+        lab
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.0.path().join(name).display().to_string()
+    }
+
+    async fn shell(&self, script: &str) {
+        let mut shell = Command::new("sh");
+        shell.args(["-ec", script]).current_dir(&self.0).env("BINARY", BINARY);
+        shell.env("SOURCES", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/audit/programs"));
+        assert!(shell.status().await.unwrap().success(), "{script}");
+    }
+
+    /// These words as a command in the folder. It is killed when the test's thread ends.
+    fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(self.path("kvgate"));
+        command.args(["tethered", &std::process::id().to_string(), "--"]);
+        command.args(words.split_whitespace()).current_dir(&self.0).env("UCX_NET_DEVICES", "lo");
+        command.stdin(Stdio::null()).kill_on_drop(true);
+        command
+    }
+
+    /// The same, with no privilege.
+    fn as_user(&self, words: &str) -> Command {
+        let mut command = self.command(words);
+        if rustix::process::geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+}
+
+/// The JSON of a command whose exit code must agree with its verdict.
+async fn report_of(command: &mut Command) -> Value {
+    let Output { status, stdout, stderr } = command.output().await.unwrap();
+    let stderr = String::from_utf8_lossy(&stderr);
+    assert!(!stdout.is_empty(), "{status}: {stderr}");
+    let mut report = json(str::from_utf8(&stdout).unwrap());
+    assert_eq!(status.code(), Some(if report["verdict"] == "growing" { 3 } else { 0 }), "{stderr}");
+    // It would drown the message of an assertion.
+    report.as_object_mut().unwrap().remove("timeline");
+    report
+}
+
+#[track_caller]
+fn assert_near(figure: &Value, expected: f64, tolerance: f64, report: &Value) {
+    assert!(
+        (figure.as_f64().unwrap() / expected - 1.0).abs() < tolerance,
+        "{expected}: {report:#}"
+    );
+}
+
+fn mentions(list: &Value, words: &str) -> bool {
+    list.as_array().unwrap().iter().any(|entry| entry.as_str().unwrap().contains(words))
+}

@@ -1,0 +1,102 @@
+/* Uses memory in one of several ways, for five minutes or until its parent has gone.
+ *
+ *   leaks WAY [LIBRARY]
+ *
+ * Every leak adds STEP bytes in each of 50 ticks a second, and begins after the first second.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#define VISIBLE __attribute__((noipa))
+
+enum { TICKS = 50, SECONDS = 300, STEP = 64 << 10, CHURN = 4 << 20, PAGE = 4096 };
+
+static void (*hoard)(size_t);
+
+static inline __attribute__((always_inline)) char *touch(char *start, size_t bytes) {
+    if (start == MAP_FAILED) abort();
+    for (size_t at = 0; at < bytes; at += PAGE) ((volatile char *)start)[at] = 1;
+    return start;
+}
+
+/* Past libc's mmap, where LD_PRELOAD would see it. */
+static char *map(size_t bytes, int flags) {
+    flags |= MAP_PRIVATE | MAP_ANONYMOUS;
+    return (char *)syscall(SYS_mmap, NULL, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+}
+
+VISIBLE void leak_in_library(long tick) { (void)tick, hoard(STEP); }
+VISIBLE void leak_mappings(long tick) { (void)tick, touch(map(STEP, 0), STEP); }
+
+VISIBLE void leak_populated(long tick) {
+    (void)tick;
+    if (map(STEP, MAP_POPULATE) == MAP_FAILED) abort();
+}
+
+VISIBLE void leak_by_remapping(long tick) {
+    static char *buffer;
+    size_t bytes = tick * STEP;
+    buffer = tick ? mremap(buffer, bytes, bytes + STEP, MREMAP_MAYMOVE) : map(STEP, 0);
+    touch(buffer == MAP_FAILED ? buffer : buffer + bytes, STEP);
+}
+
+/* 64 times the leak, on addresses that the leak then takes over. */
+VISIBLE void churn(long tick) { (void)tick, munmap(touch(map(CHURN, 0), CHURN), CHURN); }
+
+VISIBLE void leak_beside_churn(long tick) {
+    churn(tick);
+    leak_mappings(tick);
+}
+
+VISIBLE void fill_cache(long tick) {
+    if (tick < 3 * TICKS) touch(map(4 * STEP, 0), 4 * STEP);
+}
+
+static void *repeat(void *step) {
+    struct timespec due;
+    clock_gettime(CLOCK_MONOTONIC, &due);
+    for (long tick = 0; tick < SECONDS * TICKS; tick++) {
+        ((void (*)(long))step)(tick);
+        due.tv_nsec += 1000000000 / TICKS;
+        if (due.tv_nsec >= 1000000000) due.tv_sec++, due.tv_nsec -= 1000000000;
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &due, NULL);
+    }
+    return NULL;
+}
+
+int main(int argc, char **argv) {
+    const char *way = argc > 1 ? argv[1] : "";
+    prctl(PR_SET_NAME, "<b>\033[2J");
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    sleep(1);
+    if (!strcmp(way, "library") && argc > 2) {
+        void *library = dlopen(argv[2], RTLD_NOW);
+        if (!library || !(hoard = dlsym(library, "hoard"))) return fputs(dlerror(), stderr), 1;
+        repeat(leak_in_library);
+    } else if (!strcmp(way, "thread")) {
+        pthread_t thread;
+        return pthread_create(&thread, NULL, repeat, leak_mappings) || pthread_join(thread, NULL);
+    } else if (!strcmp(way, "child")) {
+        if (fork()) return wait(NULL) < 0;
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        repeat(leak_mappings);
+    } else if (!strcmp(way, "mappings")) repeat(leak_mappings);
+    else if (!strcmp(way, "populate")) repeat(leak_populated);
+    else if (!strcmp(way, "mremap")) repeat(leak_by_remapping);
+    else if (!strcmp(way, "churn")) repeat(churn);
+    else if (!strcmp(way, "beside-churn")) repeat(leak_beside_churn);
+    else if (!strcmp(way, "cache")) repeat(fill_cache);
+    else return fprintf(stderr, "no way '%s'\n", way), 2;
+    return 0;
+}

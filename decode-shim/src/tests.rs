@@ -1,0 +1,68 @@
+//! The control plane, over real gRPC, before a stand-in engine.
+
+use kvgate_protocol::{
+    http::full,
+    shim::{DrainRequest, Phase, ShimClient, WatchRequest},
+};
+use tonic::{Code, Request, transport::Endpoint};
+
+use super::*;
+
+#[tokio::test]
+async fn an_operators_drain_takes_the_key_and_shows_in_the_stream() {
+    let (stop, reports) = (CancellationToken::new(), tempfile::tempdir().unwrap());
+    let loopback = SocketAddr::from(([127, 0, 0, 1], 0));
+    let [engine, front] = [(); 2].map(|()| Listener::bind(loopback).unwrap());
+    let mut link = LinkConfig::default();
+    link.transport = Some(TransportKind::Quic);
+    let (never, report_dir) = (Duration::ZERO, reports.path().into());
+    let config = Config {
+        engine: engine.address().to_string().parse().unwrap(),
+        slots: 1,
+        max_payload_bytes: 1024,
+        link,
+        link_address: loopback,
+        drain: DrainConfig {
+            memory_limit: Some(1 << 40),
+            before: never,
+            timeout: never,
+            report_dir,
+        },
+        admin_key: Some("sesame".into()),
+    };
+    tokio::spawn(engine.serve(stop.clone(), async |_| http::Response::new(full(""))));
+    let (shim, url) = (
+        Shim::start(config, std::process::id()).await.unwrap(),
+        format!("http://{}", front.address()),
+    );
+
+    let operate = async {
+        let mut control =
+            ShimClient::new(Endpoint::try_from(url.clone()).unwrap().connect().await.unwrap());
+        let mut stream =
+            control.watch(WatchRequest { grants_drains: true }).await.unwrap().into_inner();
+        let first = stream.message().await.unwrap().unwrap();
+        assert_eq!((first.phase(), first.limit_bytes), (Phase::Serving, Some(1 << 40)));
+        assert!(first.held_bytes > 0 && first.pss_bytes["files"] > 0);
+
+        let mut drain = async |key: &str| {
+            let mut request = Request::new(DrainRequest {});
+            request
+                .metadata_mut()
+                .insert("authorization", format!("Bearer {key}").parse().unwrap());
+            control.drain(request).await.map(|it| it.get_ref().phase()).map_err(|it| it.code())
+        };
+        assert_eq!(drain("guess").await, Err(Code::Unauthenticated));
+        assert_eq!(drain("sesame").await, Ok(Phase::WantsDrain));
+        shim.desk.advance(Phase::WantsDrain, Phase::Draining);
+        shim.guard().await;
+        while stream.message().await.unwrap().unwrap().phase() != Phase::Drained {}
+        let health = Client::new(url.parse().unwrap(), CONNECT_TIMEOUT).get("/health").await;
+        assert_eq!(health.unwrap().status(), 503);
+        assert_eq!(reports.path().read_dir().unwrap().count(), 2);
+
+        stop.cancel();
+        while stream.message().await.unwrap().is_some() {}
+    };
+    tokio::join!(shim.serve(front, Arc::new(String::new), stop.clone()), operate);
+}
