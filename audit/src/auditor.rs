@@ -206,7 +206,7 @@ impl Auditor {
             .filter_map(|(&pid, &shared)| Some(Status::of(pid)?.held().saturating_sub(shared)));
         if let Some(held_bytes) = held.reduce(|a, b| a + b) {
             self.held_bytes = held_bytes;
-            self.outlook.push(now(), held_bytes, self.census.registered.bytes);
+            self.outlook.push(now(), held_bytes, self.census.registered.level());
         }
     }
 
@@ -270,12 +270,19 @@ impl Auditor {
     }
 
     fn blind_spots(&self) -> impl Iterator<Item = String> {
-        let Census { closed, processes, device_mapped_bytes, .. } = &self.census;
+        let Census { closed, out_of_reach, processes, device_mapped_bytes, .. } = &self.census;
         let spots = [
             (*closed > 0).then(|| {
                 format!(
                     "The mappings of {closed} of {} processes cannot be read, so their sizes are \
                      RSS, in three kinds. Run as their user, or with CAP_SYS_PTRACE.",
+                    processes.len()
+                )
+            }),
+            (*out_of_reach > 0).then(|| {
+                format!(
+                    "{out_of_reach} of {} processes are in another network namespace, where a \
+                     ledger cannot be asked. If they have one, audit them through nsenter --net.",
                     processes.len()
                 )
             }),

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, io, ops::Range};
 
-use kvtransfer::Snapshot;
+use kvtransfer::{KernelView, Snapshot};
 
 use crate::{
     Kinds, Limit, Process, Registered,
@@ -24,6 +24,8 @@ pub(crate) struct Census {
     pub(crate) shared_with_others: HashMap<u32, u64>,
     /// How many processes hide their mappings from this user.
     pub(crate) closed: usize,
+    /// How many are in another network namespace, and with them their ledgers' sockets.
+    pub(crate) out_of_reach: usize,
 }
 
 impl Census {
@@ -46,8 +48,10 @@ impl Census {
             }
         };
         self.shared_with_others.insert(pid, shared_with_others);
-        self.registered.add(pid, status.pinned, ledger);
-        self.add_limits(pid, &status, mappings.as_ref().ok().map(Vec::len));
+        self.out_of_reach += usize::from(procfs::has_other_network(pid));
+        let kernel = KernelView::of_process(pid);
+        self.registered.add(pid, &kernel, ledger);
+        self.add_limits(pid, &status, &kernel, mappings.as_ref().ok().map(Vec::len));
         let (pss_bytes, rss_bytes) = (self.kinds.total() - before, status.rss());
         self.processes.push(Process { pid, name: status.name, pss_bytes, rss_bytes });
         mappings.ok()
@@ -84,12 +88,18 @@ impl Census {
         shared_with_others
     }
 
-    fn add_limits(&mut self, pid: u32, status: &Status, mappings: Option<usize>) {
+    fn add_limits(
+        &mut self,
+        pid: u32,
+        status: &Status,
+        kernel: &KernelView,
+        mappings: Option<usize>,
+    ) {
         let rlimits = Rlimits::of(pid);
         let mappings_max = procfs::sysctl("vm/max_map_count").map(i64::unsigned_abs);
         for (resource, used, limit) in [
             ("mappings", mappings.map(|count| count as u64), mappings_max),
-            ("pinned_bytes", Some(status.pinned), rlimits.locked_bytes),
+            ("pinned_bytes", kernel.pinned_bytes, kernel.memlock_limit_bytes),
             ("descriptors", procfs::descriptors(pid), rlimits.descriptors),
             ("threads", Some(status.threads), rlimits.threads),
         ] {

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, ops::Range};
 
-use kvtransfer::Snapshot;
+use kvtransfer::{KernelRegion, KernelView, RegionEntry, Snapshot};
 use serde::Serialize;
 
 use crate::text::printable;
@@ -20,6 +20,8 @@ pub struct Registered {
     pub stranded_bytes: u64,
     /// `VmPin`: whole pages, once for each device, and nothing over TCP.
     pub pinned_bytes: u64,
+    /// What processes with a ledger have pinned beyond it. It does not apply without an RDMA device.
+    pub pinned_beyond_ledgers_bytes: Option<i64>,
     /// How many processes have a ledger.
     pub ledgers: usize,
     /// How many regions there are.
@@ -53,9 +55,8 @@ pub(crate) fn ranges(ledger: &Snapshot) -> Vec<Range<u64>> {
 }
 
 impl Registered {
-    /// Adds one process, while [`Self::finish`] has not been called.
-    pub(crate) fn add(&mut self, pid: u32, pinned_bytes: u64, ledger: Option<&Snapshot>) {
-        self.pinned_bytes += pinned_bytes;
+    /// Adds one process, before [`Self::finish`].
+    pub(crate) fn add(&mut self, pid: u32, kernel: &KernelView, ledger: Option<&Snapshot>) {
         let single = |source, owner: &str, length| Region {
             pid,
             source,
@@ -65,25 +66,35 @@ impl Registered {
             age_seconds: None,
             stranded: false,
         };
-        let regions: Vec<_> = match ledger {
-            Some(ledger) => {
-                self.ledgers += 1;
-                let regions = ledger.regions.iter().map(|it| {
-                    let holders = [it.holders.pool, it.holders.lease, it.holders.operation];
-                    Region {
-                        age_seconds: Some(it.age_seconds),
-                        stranded: holders == [0; 3] && it.age_seconds > STRANDED_AFTER_SECONDS,
-                        ..single("ledger", &it.owner, it.length)
-                    }
-                });
-                regions.collect()
+        let of_ledger = |it: &RegionEntry| {
+            let holders = [it.holders.pool, it.holders.lease, it.holders.operation];
+            let stranded = holders == [0; 3] && it.age_seconds > STRANDED_AFTER_SECONDS;
+            Region {
+                age_seconds: Some(it.age_seconds),
+                stranded,
+                ..single("ledger", &it.owner, it.length)
             }
-            None => Vec::new(),
         };
-        let listed = regions.iter().fold(0, |sum: u64, it| sum.saturating_add(it.length));
-        self.bytes =
-            self.bytes.saturating_add(if regions.is_empty() { pinned_bytes } else { listed });
+        let of_kernel = |it: &KernelRegion| single("kernel", &it.device, it.length);
+        let regions: Vec<_> = match ledger {
+            Some(ledger) => ledger.regions.iter().map(of_ledger).collect(),
+            None => kernel.regions.iter().flatten().map(of_kernel).collect(),
+        };
+        let pinned = kernel.pinned_bytes.unwrap_or(0);
+        let listed = regions.iter().map(|it| it.length).reduce(u64::saturating_add);
+        self.bytes = self.bytes.saturating_add(listed.unwrap_or(pinned));
+        self.pinned_bytes += pinned;
+        self.ledgers += usize::from(ledger.is_some());
+        if let Some(bytes) = ledger.and_then(|ledger| kernel.unexplained_bytes(ledger)) {
+            self.pinned_beyond_ledgers_bytes =
+                Some(self.pinned_beyond_ledgers_bytes.unwrap_or(0).saturating_add(bytes));
+        }
         self.regions.extend(regions);
+    }
+
+    /// Rises with a leak whether a ledger knows of it or not.
+    pub(crate) fn level(&self) -> u64 {
+        self.bytes.max(self.pinned_bytes)
     }
 
     pub(crate) fn finish(&mut self) {

@@ -33,7 +33,6 @@ pub(crate) struct Status {
     pub(crate) shared: u64,
     /// Swapped, or in hugetlbfs: held, but outside RSS.
     pub(crate) elsewhere: u64,
-    pub(crate) pinned: u64,
     pub(crate) threads: u64,
 }
 
@@ -48,7 +47,6 @@ impl Status {
             match key {
                 "Name" => status.name = printable(value.trim()),
                 "Tgid" => status.process = count() as u32,
-                "VmPin" => status.pinned = count() << 10,
                 "RssAnon" => (status.anonymous, has_memory) = (count() << 10, true),
                 "RssFile" => status.files = count() << 10,
                 "RssShmem" => status.shared = count() << 10,
@@ -75,7 +73,6 @@ impl Status {
 /// A process's soft limits. `None` is no limit.
 pub(crate) struct Rlimits {
     pub(crate) descriptors: Option<u64>,
-    pub(crate) locked_bytes: Option<u64>,
     pub(crate) threads: Option<u64>,
 }
 
@@ -84,7 +81,6 @@ impl Rlimits {
         let text = read(format!("/proc/{pid}/limits")).unwrap_or_default();
         Self {
             descriptors: number(&text, "Max open files"),
-            locked_bytes: number(&text, "Max locked memory"),
             threads: number(&text, "Max processes"),
         }
     }
@@ -97,6 +93,11 @@ pub(crate) fn descriptors(pid: u32) -> Option<u64> {
         0 => Some(fs::read_dir(path).ok()?.count() as u64),
         count => Some(count),
     }
+}
+
+pub(crate) fn has_other_network(pid: u32) -> bool {
+    let ours = fs::read_link("/proc/self/ns/net").ok();
+    fs::read_link(format!("/proc/{pid}/ns/net")).is_ok_and(|its| Some(its) != ours)
 }
 
 /// A setting such as `vm/max_map_count`.

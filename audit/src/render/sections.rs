@@ -68,6 +68,9 @@ fn kinds(report: &Report) -> Content {
     if device_mapped_bytes > 0 {
         rows.push(vec!["mapped from devices".into(), "-".into(), size(device_mapped_bytes)]);
     }
+    if let Some(bytes @ 1..) = report.accounts.registered.pinned_beyond_ledgers_bytes {
+        rows.push(vec!["pinned beyond the ledger".into(), "-".into(), size(bytes.unsigned_abs())]);
+    }
     Content::Table(vec!["kind", "PSS at first", "PSS at last"], rows)
 }
 

@@ -3,6 +3,7 @@
 mod drain;
 mod leaks;
 mod queue;
+mod regions;
 mod soak;
 
 use std::{

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{LEAK_RATE, Lab, assert_near, report_of};
+use super::{LEAK_RATE, Lab, assert_near, regions, report_of};
 use crate::support::{Process, kvgate};
 
 const ENGINE: &str = "engine --sim --port 0 --transport quic --pool 16MiB --sim-step-time 0";
@@ -37,6 +37,15 @@ async fn the_gateway_the_shim_and_the_engine_level_off_with_nobody_scraping() {
         let rounds = report["rounds"].as_array().unwrap();
         assert!(rounds.len() == 10 && rounds.iter().all(|round| round["succeeded"] == 64));
     }
+}
+
+#[tokio::test]
+async fn growth_with_each_round_is_told_as_such() {
+    let cluster = regions::LeakingCluster::start("quic").await;
+    let report = soak(&cluster.gateway, cluster.decode.pid(), "--rounds 6 --idle 1s").await;
+    assert_eq!(json!([report["verdict"], report["grows"]]), json!(["growing", "each_round"]));
+    let registered = |round: usize| report["rounds"][round]["registered_bytes"].as_u64().unwrap();
+    assert_eq!(registered(5) - registered(4), 64 * regions::LEAK_BYTES);
 }
 
 #[tokio::test]
