@@ -218,9 +218,14 @@ impl Auditor {
             None => self.cgroup.as_ref().and_then(Cgroup::ceiling),
         };
         let (trend, ceiling) = self.outlook.judge(now(), ceiling);
+        let has_ended = self.tree.pids().next().is_none();
+        if has_ended {
+            // The last count may have caught it cleaning up.
+            self.held_bytes = self.held_bytes.max(self.accounts().held_bytes);
+        }
         let accounts = Accounts {
             seconds: now() - self.began,
-            has_ended: self.tree.pids().next().is_none(),
+            has_ended,
             trend,
             held_bytes: self.held_bytes,
             kinds: self.census.kinds,

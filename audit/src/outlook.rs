@@ -1,12 +1,13 @@
 //! From readings to a verdict and a forecast. There is no I/O here.
 
-use crate::{Ceiling, Mode, Trend, series::Series, trend::NEGLIGIBLE_BYTES_MIN};
+use crate::{Ceiling, Mode, Trend, series::Series};
 
 const STANDING_WINDOW_SECONDS: f64 = 600.0;
 /// A leak that begins after hours of calm shows in these long before it does in the whole window.
 const RECENT_WINDOWS_SECONDS: [f64; 2] = [120.0, 20.0];
 /// Until it has seen this much, a standing audit would take the first requests for a leak.
 const STANDING_SECONDS_MIN: f64 = 10.0;
+const THOROUGH_NEGLIGIBLE_BYTES: f64 = (1 << 20) as f64;
 /// A server's allocators wander by less than this, which is not worth an alarm.
 const STANDING_NEGLIGIBLE_BYTES: f64 = (16 << 20) as f64;
 /// A process that was only just started is given this share of the time, up to so many seconds.
@@ -42,7 +43,7 @@ impl Outlook {
         }
         let since = self.settled_at(now);
         let negligible = match self.mode {
-            Mode::Thorough => NEGLIGIBLE_BYTES_MIN,
+            Mode::Thorough => THOROUGH_NEGLIGIBLE_BYTES,
             Mode::Standing => STANDING_NEGLIGIBLE_BYTES,
         };
         let seconds_left = |trend: &Trend| {

@@ -78,7 +78,7 @@ impl Series {
         });
         let (lows, highs): (Vec<_>, Vec<_>) = groups.map(|it| (it.low, it.high)).unzip();
         let levels = if 3.0 * noise(&highs) < noise(&lows) { highs } else { lows };
-        Trend { window_seconds, ..Trend::beyond(negligible_bytes, &levels) }
+        Trend { window_seconds, ..Trend::of(&levels, negligible_bytes) }
     }
 }
 

@@ -2,9 +2,8 @@
 
 use serde::{Serialize, Serializer};
 
-/// A rise counts once it passes this share of the memory, kept between these sizes.
+/// A rise counts once it passes this share of the memory, or this size.
 const NEGLIGIBLE_SHARE: f64 = 0.002;
-pub(crate) const NEGLIGIBLE_BYTES_MIN: f64 = (1 << 20) as f64;
 const NEGLIGIBLE_BYTES_MAX: f64 = (8 << 20) as f64;
 /// Fewer steps up than this may be one-off allocations.
 const STEPS_MIN: usize = 3;
@@ -75,11 +74,8 @@ pub struct Trend {
 
 impl Trend {
     /// Judges levels that are about evenly spaced in time. It takes four, and does best with a dozen.
-    pub fn of(points: &[Point]) -> Self {
-        Self::beyond(NEGLIGIBLE_BYTES_MIN, points)
-    }
-
-    pub(crate) fn beyond(negligible_bytes: f64, points: &[Point]) -> Self {
+    /// A rise of less than `negligible_bytes` is none.
+    pub fn of(points: &[Point], negligible_bytes: f64) -> Self {
         let [first, _, _, .., last] = points else { return Self::default() };
         let verdict = verdict(points, negligible_bytes);
         let thirds = verdict.thirds_before_slope();
@@ -162,7 +158,7 @@ mod tests {
             let share = f64::from(at) / 12.0;
             Point { seconds: 60.0 * share, bytes: 1e6 * (300.0 + megabytes(share)) }
         };
-        Trend::of(&(0..12).map(point).collect::<Vec<_>>())
+        Trend::of(&(0..12).map(point).collect::<Vec<_>>(), 1e6)
     }
 
     #[test]
@@ -186,7 +182,7 @@ mod tests {
         for (name, shape, verdict) in shapes {
             assert_eq!(judge(shape).verdict, verdict, "{name}");
         }
-        assert_eq!(Trend::of(&[Point { seconds: 0.0, bytes: 1.0 }; 3]).verdict, Inconclusive);
+        assert_eq!(Trend::of(&[Point { seconds: 0.0, bytes: 1.0 }; 3], 1e6).verdict, Inconclusive);
     }
 
     #[test]

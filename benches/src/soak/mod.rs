@@ -16,6 +16,8 @@ use tokio::time::sleep;
 pub use self::figures::MetricsPage;
 use crate::load::{self, LoadError};
 
+/// From one burst to the next, what an allocator keeps wanders by a megabyte or two.
+const NEGLIGIBLE_BYTES: f64 = (4 << 20) as f64;
 /// Growth is the idle time's if it goes on there at this share of its overall rate.
 const IDLE_SHARE_MIN: f64 = 0.5;
 
@@ -177,7 +179,7 @@ fn judge(before: &Accounts, rounds: &[Round]) -> (Trend, Option<Grows>) {
     let levels = [(before.seconds, before.held_bytes)].into_iter().chain(rested);
     let points: Vec<_> =
         levels.map(|(seconds, bytes)| Point { seconds, bytes: bytes as f64 }).collect();
-    let trend = Trend::of(&points);
+    let trend = Trend::of(&points, NEGLIGIBLE_BYTES);
     let least = IDLE_SHARE_MIN * trend.growth_bytes_per_min;
     let restless = rounds.iter().filter(|round| round.idle_growth_bytes_per_min > least).count();
     let grows = if 2 * restless > rounds.len() { Grows::WhileIdle } else { Grows::EachRound };

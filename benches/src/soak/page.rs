@@ -38,7 +38,7 @@ impl Report {
         let finding = match (self.trend.verdict, self.grows) {
             (_, Some(Grows::WhileIdle)) => format!("It adds {rate}, even while idle"),
             (_, Some(Grows::EachRound)) => format!("Each round leaves more behind: {rate}"),
-            (Verdict::Flat, _) => "The load leaves nothing behind".into(),
+            (Verdict::Flat, _) => "The load leaves next to nothing behind".into(),
             (Verdict::Plateau, _) => "It has levelled off".into(),
             (Verdict::Warming, _) => "Each round adds less than the one before".into(),
             _ => "A verdict needs more rounds".into(),

@@ -25,11 +25,12 @@ fn assert_owner(report: &Value, library: &str, frame: &str) {
 #[tokio::test]
 async fn leaks_in_a_late_library_thread_child_and_mremap_get_their_owners() {
     let lab = Lab::new().await;
-    let (library, thread, child, mremap) = tokio::join!(
+    let (library, thread, child, mremap, unjoined) = tokio::join!(
         audit(&lab, "library ./libhoard.so"),
         audit(&lab, "thread"),
         audit(&lab, "child"),
         audit(&lab, "mremap"),
+        audit(&lab, "threads"),
     );
     assert_owner(&library, "libhoard.so", "hoard (libhoard.so)");
     assert!(mentions(&library["owners"][0]["stack"], "repeat (leaks)"), "{library:#}");
@@ -37,6 +38,7 @@ async fn leaks_in_a_late_library_thread_child_and_mremap_get_their_owners() {
     assert_owner(&child, "leaks", "leak_mappings");
     assert_eq!(child["owners"][0]["pid"], child["processes"][1]["pid"]);
     assert_owner(&mremap, "leaks", "leak_by_remapping");
+    assert!(mentions(&unjoined["advice"], "Join or detach"), "{unjoined:#}");
 }
 
 #[tokio::test]

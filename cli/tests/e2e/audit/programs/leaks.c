@@ -59,6 +59,15 @@ VISIBLE void leak_beside_churn(long tick) {
     leak_mappings(tick);
 }
 
+static void *do_nothing(void *unused) { return unused; }
+
+/* Unlike the others, it adds only what the C library puts on each new stack. */
+VISIBLE void leak_threads(long tick) {
+    pthread_t never_joined;
+    for (int count = 0; count < 4; count++)
+        if (pthread_create(&never_joined, NULL, do_nothing, &tick)) abort();
+}
+
 VISIBLE void fill_cache(long tick) {
     if (tick < 3 * TICKS) touch(map(4 * STEP, 0), 4 * STEP);
 }
@@ -94,6 +103,7 @@ int main(int argc, char **argv) {
     } else if (!strcmp(way, "mappings")) repeat(leak_mappings);
     else if (!strcmp(way, "populate")) repeat(leak_populated);
     else if (!strcmp(way, "mremap")) repeat(leak_by_remapping);
+    else if (!strcmp(way, "threads")) repeat(leak_threads);
     else if (!strcmp(way, "churn")) repeat(churn);
     else if (!strcmp(way, "beside-churn")) repeat(leak_beside_churn);
     else if (!strcmp(way, "cache")) repeat(fill_cache);
