@@ -101,7 +101,7 @@ fn header(line: &[u8]) -> Option<Mapping> {
     let code = (rights.get(2) == Some(&b'x') && path.starts_with(b"/"))
         .then(|| Box::new(Code { path: OsStr::from_bytes(path).into(), inode, offset }));
     let (kind, is_inaccessible) = (kind(path, rights), rights.starts_with(b"---"));
-    (!range.is_empty()).then(|| Mapping { range, kind, is_inaccessible, code, rss: 0, pss: 0 })
+    (!range.is_empty()).then_some(Mapping { range, kind, is_inaccessible, code, rss: 0, pss: 0 })
 }
 
 fn kind(path: &[u8], rights: &[u8]) -> Kind {

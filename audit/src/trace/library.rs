@@ -133,9 +133,22 @@ fn demangle(symbol: &str) -> String {
     let cpp = || {
         let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
         let parsed = cpp_demangle::Symbol::new(symbol).ok().filter(|_| symbol.starts_with("_Z"))?;
-        parsed.demangle_with_options(&options).ok()
+        parsed.demangle_with_options(&options).ok().map(without_template_arguments)
     };
     printable(rust.or_else(cpp).as_deref().unwrap_or(symbol))
+}
+
+/// They can run to pages. A name whose brackets do not pair up, as in `operator<`, is kept whole.
+fn without_template_arguments(name: String) -> String {
+    let mut depth = 0_i32;
+    let is_outside = |character: &char| {
+        depth -= i32::from(*character == '>');
+        let is_outside = depth <= 0;
+        depth += i32::from(*character == '<');
+        is_outside
+    };
+    let short = name.chars().filter(is_outside).collect();
+    if depth == 0 { short } else { name }
 }
 
 #[cfg(test)]
@@ -146,5 +159,7 @@ mod tests {
     fn names_are_demangled() {
         let names = ["_ZN3c109alloc_cpuEm", "_ZN4core3ptr5write17h0123456789abcdefE", "f", "_Z"];
         assert_eq!(names.map(demangle), ["c10::alloc_cpu", "core::ptr::write", "f", "_Z"]);
+        let templates = ["_ZN1aIN1bIiEEE1fIlEEvv", "_ZN1aIiEltEi"];
+        assert_eq!(templates.map(demangle), ["a<>::f<>", "a<int>::operator<"]);
     }
 }
