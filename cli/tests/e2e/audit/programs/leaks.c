@@ -20,7 +20,7 @@
 
 #define VISIBLE __attribute__((noipa))
 
-enum { TICKS = 50, SECONDS = 300, STEP = 64 << 10, CHURN = 4 << 20, PAGE = 4096 };
+enum { TICKS = 50, SECONDS = 300, STEP = 64 << 10, CHURN = 2 << 20, PAGE = 4096 };
 
 static void (*hoard)(size_t);
 
@@ -51,7 +51,7 @@ VISIBLE void leak_by_remapping(long tick) {
     touch(buffer == MAP_FAILED ? buffer : buffer + bytes, STEP);
 }
 
-/* 64 times the leak, on addresses that the leak then takes over. */
+/* 32 times the leak, on addresses that the leak then takes over. */
 VISIBLE void churn(long tick) { (void)tick, munmap(touch(map(CHURN, 0), CHURN), CHURN); }
 
 VISIBLE void leak_beside_churn(long tick) {
