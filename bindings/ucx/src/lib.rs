@@ -11,6 +11,7 @@ mod context;
 mod lane;
 mod library;
 mod operation;
+mod pause;
 mod socket_address;
 mod worker;
 

@@ -16,6 +16,7 @@ use kvgate_ucx_sys as sys;
 
 use crate::{
     Context, Error, Lane, Library,
+    pause::Pause,
     socket_address::{CAddress, port_of},
 };
 
@@ -63,6 +64,8 @@ pub(crate) struct Endpoint {
 pub(crate) struct Shared {
     context: Arc<Context>,
     handle: Cell<sys::ucp_worker_h>,
+    /// It goes with the worker, and never before: see [`Pause`].
+    listener: Cell<sys::ucp_listener_h>,
     pub(crate) events: RefCell<VecDeque<Event>>,
     ids: RefCell<HashMap<sys::ucp_ep_h, EndpointId>>,
     connection_requests: RefCell<Vec<sys::ucp_conn_request_h>>,
@@ -84,6 +87,12 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        let _pause = (!self.listener.get().is_null()).then(|| {
+            let pause = Pause::begin();
+            // SAFETY: the listener is live, and `progress` has answered all its requests.
+            unsafe { self.library().api.ucp_listener_destroy(self.listener.get()) };
+            pause
+        });
         if !self.handle.get().is_null() {
             // SAFETY: keys and operations hold `Shared`, so none is left.
             unsafe { self.library().api.ucp_worker_destroy(self.handle.get()) };
@@ -97,7 +106,7 @@ impl Drop for Shared {
 pub struct Worker {
     pub(crate) shared: Rc<Shared>,
     endpoints: HashMap<EndpointId, Endpoint>,
-    listener: sys::ucp_listener_h,
+    is_closing: bool,
     event_fd: i32,
     next_id: u64,
 }
@@ -109,6 +118,7 @@ impl Worker {
         let shared = Rc::new(Shared {
             context: Arc::clone(context),
             handle: Cell::new(ptr::null_mut()),
+            listener: Cell::new(ptr::null_mut()),
             events: RefCell::default(),
             ids: RefCell::default(),
             connection_requests: RefCell::default(),
@@ -140,14 +150,15 @@ impl Worker {
             library.check("receive", api.ucp_worker_set_am_recv_handler(handle, &handler))?;
             library.check("wait for events", api.ucp_worker_get_efd(handle, &mut event_fd))?;
         }
-        let (endpoints, listener) = (HashMap::new(), ptr::null_mut());
-        Ok(Self { shared, endpoints, listener, event_fd, next_id: 0 })
+        Ok(Self { shared, endpoints: HashMap::new(), is_closing: false, event_fd, next_id: 0 })
     }
 
-    /// Accepts peers at `address`, in place of any earlier one. Returns it with the port in use.
+    /// Accepts peers at `address`, its only one. Returns it with the port in use.
     pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
-        self.stop_listening();
         let (library, storage) = (self.shared.library(), CAddress::new(address));
+        if !self.shared.listener.get().is_null() {
+            return Err(library.error("listen", sys::UCS_ERR_BUSY));
+        }
         let params = sys::ucp_listener_params_t {
             field_mask: (sys::UCP_LISTENER_PARAM_FIELD_SOCK_ADDR
                 | sys::UCP_LISTENER_PARAM_FIELD_CONN_HANDLER)
@@ -166,7 +177,7 @@ impl Worker {
         unsafe {
             let status = api.ucp_listener_create(self.shared.handle.get(), &params, &mut listener);
             library.check("listen", status)?;
-            self.listener = listener;
+            self.shared.listener.set(listener);
             library.check("listen", api.ucp_listener_query(listener, &mut bound))?;
         }
         Ok(SocketAddr::new(address.ip(), port_of(&bound.sockaddr)))
@@ -266,9 +277,10 @@ impl Worker {
     }
 
     fn accept(&mut self, conn_request: sys::ucp_conn_request_h) {
-        if self.endpoints.len() >= ENDPOINTS_MAX {
+        if self.is_closing || self.endpoints.len() >= ENDPOINTS_MAX {
+            let listener = self.shared.listener.get();
             // SAFETY: the request came from this listener, and is answered once.
-            unsafe { self.shared.library().api.ucp_listener_reject(self.listener, conn_request) };
+            unsafe { self.shared.library().api.ucp_listener_reject(listener, conn_request) };
             return;
         }
         let field_mask = sys::UCP_EP_PARAM_FIELD_CONN_REQUEST.into();
@@ -302,20 +314,12 @@ impl Worker {
     pub(crate) fn endpoint(&self, id: EndpointId) -> Result<&Endpoint, Error> {
         self.endpoints.get(&id).ok_or(Error::Closed)
     }
-
-    fn stop_listening(&mut self) {
-        let listener = std::mem::replace(&mut self.listener, ptr::null_mut());
-        if !listener.is_null() {
-            // SAFETY: the listener is live, and `progress` has answered all its requests.
-            unsafe { self.shared.library().api.ucp_listener_destroy(listener) };
-        }
-    }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
         const CLOSING_ROUNDS_MAX: usize = 1000;
-        self.stop_listening();
+        self.is_closing = true;
         for id in self.endpoints.keys().copied().collect::<Vec<_>>() {
             self.close(id);
         }

@@ -6,6 +6,7 @@ mod devices;
 mod faults;
 mod interleavings;
 mod misbehaving;
+mod shutdown;
 mod simulation;
 
 use std::{

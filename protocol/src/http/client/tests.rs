@@ -10,6 +10,10 @@ async fn pair() -> (Client, TcpListener) {
     (Client::new(listener.local_addr().unwrap().into(), Duration::from_secs(60)), listener)
 }
 
+fn has_idle(client: &Client) -> bool {
+    client.0.idle.lock().iter().any(|(_, idle)| !idle.is_empty())
+}
+
 /// The body of `reply`, sent in pieces of `size` before a close, and whether the client kept the
 /// connection.
 async fn read(reply: &str, size: usize) -> Option<(Bytes, bool)> {
@@ -24,7 +28,7 @@ async fn read(reply: &str, size: usize) -> Option<(Bytes, bool)> {
         }
     };
     let (response, ()) = tokio::join!(client.get("/"), server);
-    Some((response.ok()?.into_body(), !client.0.idle.lock().is_empty()))
+    Some((response.ok()?.into_body(), has_idle(&client)))
 }
 
 #[tokio::test]
@@ -99,5 +103,5 @@ async fn a_reply_that_was_on_its_way_outlives_a_hang_up() {
     assert_eq!(socket.read(&mut [0]).await.unwrap(), 0);
     socket.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").await.unwrap();
     assert_eq!(call.await.unwrap().status(), 200);
-    assert!(client.0.idle.lock().is_empty());
+    assert!(!has_idle(&client));
 }
