@@ -6,9 +6,14 @@ use std::{
     time::Duration,
 };
 
-use clap::ValueEnum;
+use anyhow::Context;
+use clap::{ValueEnum, builder::{PossibleValuesParser, TypedValueParser}};
+use kvgate_gateway::policy::PolicyKind;
+use kvgate_protocol::{Key, dialect::{self, Dialect}};
 use kvtransfer::{FaultPlan, FaultSite, Faults, LinkConfig, TransportKind, Verify};
 use tracing::level_filters::LevelFilter;
+
+use crate::tls::{ClusterFlags, ClusterTls};
 
 /// Far beyond any use, and far below where adding it to a clock could overflow.
 const TIME_MAX: Duration = Duration::from_secs(365 * 86_400);
@@ -63,6 +68,28 @@ pub(crate) fn host(text: &str) -> Result<IpAddr, String> {
 pub(crate) fn socket(text: &str) -> Result<SocketAddr, String> {
     let (name, port) = text.trim().rsplit_once(':').ok_or("expected HOST:PORT")?;
     Ok((host(name)?, port.parse().map_err(|_| "expected a port after the colon")?).into())
+}
+
+/// Not a `value_parser`, because clap would print a key that it refuses.
+pub(crate) fn key(flag: &str, text: Option<&str>) -> anyhow::Result<Option<Key>> {
+    text.filter(|text| !text.is_empty()).map(str::parse).transpose().context(flag.to_owned())
+}
+
+/// One of `all`, by its name.
+pub(crate) fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    all: [T; N],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    let find = move |text: String| all.into_iter().find(|&it| name(it) == text).ok_or("unknown");
+    PossibleValuesParser::new(all.map(name)).try_map(find)
+}
+
+pub(crate) fn policies() -> impl TypedValueParser<Value = PolicyKind> {
+    one_of(PolicyKind::ALL, PolicyKind::name)
+}
+
+pub(crate) fn dialects() -> impl TypedValueParser<Value = &'static dyn Dialect> {
+    one_of(dialect::ALL, |dialect| dialect.traits().name)
 }
 
 /// Also takes the names that vllm-router has from Python.
@@ -127,10 +154,6 @@ pub(crate) struct LinkFlags {
     #[arg(long, default_value_t = 0, value_name = "PORT")]
     transport_port: u16,
 
-    /// Allow QUIC and gRPC off loopback, where anyone who can reach them can use them
-    #[arg(long)]
-    pub(crate) insecure: bool,
-
     #[command(flatten)]
     dial: DialFlags,
 }
@@ -150,6 +173,9 @@ pub(crate) struct DialFlags {
     /// Inject the faults of this TOML file, and follow its changes
     #[arg(long, value_name = "PLAN", value_parser = fault_plan)]
     faults: Option<(PathBuf, FaultPlan)>,
+
+    #[command(flatten)]
+    pub(crate) cluster: ClusterFlags,
 }
 
 fn fault_plan(path: &str) -> Result<(PathBuf, FaultPlan), kvtransfer::PlanError> {
@@ -158,28 +184,28 @@ fn fault_plan(path: &str) -> Result<(PathBuf, FaultPlan), kvtransfer::PlanError>
 
 impl DialFlags {
     /// `sites` says which faults of a plan are meant for this process.
-    pub(crate) fn config(&self, sites: &[FaultSite], insecure: bool) -> LinkConfig {
-        let mut config = LinkConfig::default();
-        (config.insecure, config.call_timeout) = (insecure, self.transport_timeout);
+    pub(crate) fn config(&self, sites: &[FaultSite]) -> anyhow::Result<(LinkConfig, ClusterTls)> {
+        let (mut config, tls) = (LinkConfig::default(), self.cluster.load()?);
+        (config.insecure, config.call_timeout) = (self.cluster.insecure, self.transport_timeout);
+        config.credentials.clone_from(&tls.link);
         config.rdma_device.clone_from(&self.rdma_device);
         if let Some((path, plan)) = &self.faults {
             tracing::warn!(plan = %path.display(), "faults are being injected");
             let faults = config.faults.insert(Faults::new(sites));
             tokio::spawn(faults.follow(path.clone(), plan));
         }
-        config
+        Ok((config, tls))
     }
 }
 
 impl LinkFlags {
-    /// For the shim.
-    pub(crate) fn config(&self) -> (LinkConfig, SocketAddr) {
-        self.config_at(&[FaultSite::Shim])
+    pub(crate) fn config(&self, sites: &[FaultSite]) -> anyhow::Result<(LinkConfig, ClusterTls)> {
+        let (mut config, tls) = self.dial.config(sites)?;
+        config.transport = Some(self.transport.resolve());
+        Ok((config, tls))
     }
 
-    pub(crate) fn config_at(&self, sites: &[FaultSite]) -> (LinkConfig, SocketAddr) {
-        let mut config = self.dial.config(sites, self.insecure);
-        config.transport = Some(self.transport.resolve());
-        (config, (self.transport_host, self.transport_port).into())
+    pub(crate) fn address(&self) -> SocketAddr {
+        (self.transport_host, self.transport_port).into()
     }
 }

@@ -3,48 +3,79 @@
 mod allocator;
 mod child;
 mod commands;
+mod engine_process;
 mod flags;
+mod help;
+mod leak;
+mod metric_help;
 mod output;
 mod service;
 mod telemetry;
 mod threads;
+mod tls;
 
 use std::{ffi::OsString, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
-use crate::commands::{audit, bench, chaos, demo, engine, serve, shim, vllm_router};
+use crate::{
+    commands::{
+        audit, bench, chaos, demo, doctor, engine,
+        serve::{self, Layers, vllm_router},
+        shim, top,
+    },
+    telemetry::LogFormat,
+};
 
 /// The front door of LLM clusters that run prefill and decode on separate engines.
 #[derive(Parser)]
-#[command(name = "kvgate", version)]
+#[command(name = "kvgate", version, after_help = help::KVGATE)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
 
     /// What to log to stderr: off, error, warn, info or debug
-    #[arg(long, global = true, default_value = "info", value_name = "LEVEL", value_parser = flags::log_level)]
+    #[arg(long, global = true, default_value = "info", value_name = "LEVEL", value_parser = flags::log_level, help_heading = "Log")]
     log_level: LevelFilter,
+
+    /// How to write each line of the log
+    #[arg(long, global = true, default_value = "text", value_name = "FORMAT", help_heading = "Log")]
+    log_format: LogFormat,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Start a whole small cluster on this machine, and ask it a question
+    #[command(after_help = help::DEMO)]
     Demo(demo::Args),
     /// Run the gateway before prefill and decode workers
+    #[command(after_help = help::SERVE)]
     Serve(Box<serve::Args>),
     /// Stand before a decode engine: slots, hand-offs and memory figures
+    #[command(after_help = help::SHIM)]
     Shim(shim::Args),
     /// Run the built-in worker: a small model on CPU, or a simulated one
+    #[command(after_help = help::ENGINE)]
     Engine(engine::Args),
+    /// Watch a gateway live: workers, requests, transfers and decode's memory
+    #[command(after_help = help::TOP)]
+    Top(top::Args),
+    /// Check this host, and each pair of workers with a real hand-off
+    #[command(after_help = help::DOCTOR)]
+    Doctor(doctor::Args),
     /// Find out whether a process tree's memory grows, and which code is to blame
+    #[command(after_help = help::AUDIT)]
     Audit(audit::Args),
-    /// Measure transfers, or put load on an endpoint
-    #[command(subcommand)]
+    /// Measure transfers, put load on an endpoint, or replay a trace
+    #[command(subcommand, after_help = help::BENCH)]
     Bench(bench::Command),
     /// Drive a simulated cluster through faults, and check every answer and ledger
+    #[command(after_help = help::CHAOS)]
     Chaos(chaos::Args),
+    /// Print the script that completes commands and flags in a shell
+    #[command(after_help = help::COMPLETIONS)]
+    Completions { shell: clap_complete::Shell },
     /// Become COMMAND, which is killed when process PARENT ends
     #[command(hide = true)]
     Tethered {
@@ -55,8 +86,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::try_parse().unwrap_or_else(|error| vllm_router::explain(error).exit());
-    match run(cli) {
+    match parse().and_then(|(cli, layers)| run(cli, layers)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("kvgate: {error:#}"));
@@ -65,22 +95,44 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(Cli { command, log_level }: Cli) -> anyhow::Result<()> {
+/// For `serve`, also its flags as given, and with the environment and its file under them.
+fn parse() -> anyhow::Result<(Cli, [Layers; 2])> {
+    // A flag of `serve` may go with one that is in its file, so those are checked together later.
+    let lenient = Cli::command().mut_subcommand("serve", |serve| {
+        serve.mut_args(|arg| arg.requires(clap::builder::Resettable::Reset))
+    });
+    let matches = lenient.try_get_matches().unwrap_or_else(|it| vllm_router::explain(it).exit());
+    let Some(given) = matches.subcommand_matches("serve").map(Layers::given) else {
+        return Ok((Cli::from_arg_matches(&matches)?, Default::default()));
+    };
+    let running = given.completed()?;
+    Ok((running.parse()?, [given, running]))
+}
+
+fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyhow::Result<()> {
     if let Command::Tethered { parent, command } = command {
         return child::become_tethered(parent, &command);
     }
     output::reserve_stdout()?;
-    telemetry::start_log(log_level);
+    telemetry::start_log(log_level, log_format);
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {
             Command::Demo(args) => demo::run(args).await,
-            Command::Serve(args) => serve::run(*args).await,
+            Command::Serve(args) => serve::run(*args, layers).await,
             Command::Shim(args) => shim::run(args).await,
             Command::Engine(args) => engine::run(args).await,
+            Command::Top(args) => top::run(args).await,
+            Command::Doctor(args) => doctor::run(args).await,
             Command::Audit(args) => audit::run(args).await,
             Command::Bench(command) => bench::run(command).await,
             Command::Chaos(args) => chaos::run(args).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "kvgate", &mut script);
+                output::text(String::from_utf8_lossy(&script));
+                Ok(())
+            }
             Command::Tethered { .. } => Ok(()),
         }
     });
@@ -88,3 +140,6 @@ fn run(Cli { command, log_level }: Cli) -> anyhow::Result<()> {
     runtime.shutdown_background();
     outcome
 }
+
+#[cfg(test)]
+mod tests;

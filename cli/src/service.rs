@@ -3,7 +3,7 @@
 use std::{fmt::Display, io, net::SocketAddr, pin::pin, time::Duration};
 
 use anyhow::Context;
-use kvgate_protocol::http::Listener;
+use kvgate_protocol::http::{Listener, Origin};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -25,8 +25,8 @@ pub(crate) fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<Listener> 
     Listener::bind(address).with_context(|| format!("cannot listen on {address} (see {flag})"))
 }
 
-pub(crate) fn announce(what: impl Display, address: SocketAddr) {
-    output::line(format_args!("{what}{READY}http://{address}"));
+pub(crate) fn announce(what: impl Display, origin: &Origin) {
+    output::line(format_args!("{what}{READY}{origin}"));
 }
 
 /// SIGINT and SIGTERM, which no longer end the process once this exists.

@@ -19,18 +19,30 @@ const BUCKETS: [f64; 18] = [
 /// Histograms queue their samples until upkeep, so it has to run whether anybody scrapes or not.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(crate) fn start_log(level: LevelFilter) {
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
+}
+
+pub(crate) fn start_log(level: LevelFilter, format: LogFormat) {
     let ours = Targets::new().with_target("kvgate", level).with_target("kvtransfer", level);
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_target(false)
-        .with_ansi(false);
-    tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(ours).init();
+        .with_ansi(false)
+        .log_internal_errors(false);
+    let log = tracing_subscriber::registry().with(ours);
+    match format {
+        LogFormat::Text => log.with(lines).init(),
+        LogFormat::Json => log.with(lines.json().flatten_event(true)).init(),
+    }
 }
 
 /// Installs the recorder. It must come before anything that records.
 pub(crate) fn start_metrics() -> anyhow::Result<RenderMetrics> {
     let recorder = PrometheusBuilder::new().set_buckets(&BUCKETS)?.install_recorder()?;
+    crate::metric_help::describe_all();
     let (kept, runtime) = (recorder.clone(), Handle::current());
     tokio::spawn(async move {
         loop {

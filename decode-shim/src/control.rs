@@ -6,7 +6,6 @@ use futures_util::{StreamExt, stream::BoxStream};
 use kvgate_protocol::shim::{
     self, Accounts, DescribeRequest, Description, DrainReply, DrainRequest, Phase, WatchRequest,
 };
-use kvtransfer::Digest;
 use tokio::{sync::Semaphore, time::timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
@@ -73,12 +72,8 @@ impl shim::Shim for Control {
     async fn drain(&self, request: Request<DrainRequest>) -> Result<Response<DrainReply>, Status> {
         let off = || Status::permission_denied("drains on request are off: set KVGATE_ADMIN_KEY");
         let key = self.0.config.admin_key.as_ref().ok_or_else(off)?;
-        let given = request.metadata().get("authorization");
-        let given = given.and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-        // Digests, so that the time of the comparison tells nothing of the key.
-        if given.map(|given| Digest::of([given])) != Some(Digest::of([key.as_bytes()])) {
-            return Err(Status::unauthenticated("the admin key is missing or wrong"));
-        }
+        key.check("admin", request.metadata().as_ref())
+            .map_err(|refusal| Status::unauthenticated(refusal.message))?;
         self.0.desk.advance(Phase::Serving, Phase::WantsDrain);
         Ok(Response::new(DrainReply { phase: (*self.0.desk.phase.borrow()).into() }))
     }

@@ -17,7 +17,8 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use kvgate_audit::{Accounts, Audit, AuditError, Mode};
 use kvgate_protocol::{
-    http::{Client, Listener, Origin, RenderMetrics},
+    Key,
+    http::{Client, ClientTls, Listener, Origin, RenderMetrics},
     shim::Description,
 };
 use kvtransfer::{Ledger, Link, LinkConfig, TransportError, TransportKind};
@@ -37,6 +38,8 @@ const OTHER_REQUESTS_MAX: usize = 1024;
 pub struct Config {
     /// The engine's HTTP server.
     pub engine: Origin,
+    /// For an `https://` engine, in place of the system's certificates.
+    pub engine_tls: Option<ClientTls>,
     /// How many generation requests the engine is given at once.
     pub slots: u32,
     /// The largest request body.
@@ -48,7 +51,7 @@ pub struct Config {
     /// When and how it drains.
     pub drain: DrainConfig,
     /// What an operator's request for a drain must carry. Without one, all are refused.
-    pub admin_key: Option<String>,
+    pub admin_key: Option<Key>,
 }
 
 /// When and how a shim drains.
@@ -104,7 +107,7 @@ impl Shim {
             slots: config.slots,
         };
         Ok(Arc::new(Self {
-            engine: Client::new(config.engine.clone(), CONNECT_TIMEOUT),
+            engine: Client::with_tls(config.engine.clone(), CONNECT_TIMEOUT, config.engine_tls.clone()),
             audit: Mutex::new(audit),
             desk,
             others: Arc::new(Semaphore::new(OTHER_REQUESTS_MAX)),

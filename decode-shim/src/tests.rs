@@ -28,7 +28,8 @@ async fn an_operators_drain_takes_the_key_and_shows_in_the_stream() {
             timeout: never,
             report_dir,
         },
-        admin_key: Some("sesame".into()),
+        engine_tls: None,
+        admin_key: "sesame".parse().ok(),
     };
     tokio::spawn(engine.serve(stop.clone(), async |_| http::Response::new(full(""))));
     let (shim, url) = (

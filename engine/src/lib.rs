@@ -70,6 +70,8 @@ pub struct Config {
     pub queue_timeout: Duration,
     /// Whether a failed transfer is made up for by computing the prompt. If not, it is a 500.
     pub recompute: bool,
+    /// What every route but `/health` and `/metrics` then needs.
+    pub api_key: Option<kvgate_protocol::Key>,
     /// The transport and the leases.
     pub node: NodeConfig,
 }

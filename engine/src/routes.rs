@@ -38,6 +38,12 @@ pub(crate) async fn handle(
     render_metrics: RenderMetrics,
     request: Request<Incoming>,
 ) -> Response<Body> {
+    if let Some(key) = &engine.config.api_key
+        && !matches!(request.uri().path(), "/health" | "/metrics")
+        && let Err(refusal) = key.check("API", request.headers())
+    {
+        return refusal.response();
+    }
     let ok = |json| json_response(StatusCode::OK, &json);
     let chat = match (request.method().as_str(), request.uri().path()) {
         ("POST", "/v1/completions") => false,

@@ -1,4 +1,4 @@
-//! What happened to one request. It becomes the request's one log line, and its metrics, on drop.
+//! What happened to one request. On drop it becomes one log line, metrics, and perhaps a trace.
 
 use std::{
     fmt,
@@ -13,6 +13,7 @@ use tracing::field::display;
 
 use crate::{
     fleet::Worker,
+    traces::{Kind, Span, Trace},
     transfers::{self, Inquiry},
 };
 
@@ -38,6 +39,9 @@ pub(crate) struct Account {
     pub(crate) transfers: Vec<String>,
     /// With this, the line waits for more of them.
     pub(crate) inquiry: Option<Box<Inquiry>>,
+    /// When the last attempt's decode leg began, unless it failed.
+    pub(crate) decode_began: Option<Instant>,
+    pub(crate) trace: Option<Box<Trace>>,
     total: Option<Duration>,
 }
 
@@ -58,8 +62,40 @@ impl Account {
             first_token: None,
             transfers: Vec::new(),
             inquiry: None,
-            total: None,
+            decode_began: None,
+ trace: None,
+ total: None,
         }
+    }
+
+    /// Notes a phase that ends now, if the request is traced.
+    pub(crate) fn span(&mut self, name: &'static str, start: Instant, error: Option<&'static str>) {
+        let Some(trace) = &mut self.trace else { return };
+        let worker = match name {
+            "prefill" => self.prefill_worker.as_ref(),
+            "decode" => self.decode_worker.as_ref(),
+            _ => None,
+        };
+        let kind = if worker.is_some() { Kind::Client } else { Kind::Internal };
+        let attributes = Vec::from_iter(worker.map(|it| ("kvgate.worker", it.url.clone())));
+        trace.add(Span { attributes, error, ..Span::since(name, kind, start) });
+    }
+
+    fn error(&self) -> Option<&'static str> {
+        (!matches!(self.outcome, "ok" | "rejected" | "client_left")).then_some(self.outcome)
+    }
+
+    fn end_trace(&mut self, total: Duration) {
+        let Some(mut trace) = self.trace.take() else { return };
+        let start = trace.handed_off.unwrap_or(self.arrived);
+        self.transfers.iter().for_each(|record| trace.add(transfers::span(record, start)));
+        let attributes = vec![
+            ("kvgate.request_id", self.id.clone()),
+            ("kvgate.route", self.route.name().into()),
+            ("kvgate.outcome", self.outcome.into()),
+        ];
+        let request = Span::since("request", Kind::Server, self.arrived);
+        trace.end(Span { length: total, attributes, error: self.error(), ..request });
     }
 
     /// The phases so far, as a `Server-Timing` header.
@@ -73,6 +109,9 @@ impl Account {
 impl Drop for Account {
     fn drop(&mut self) {
         let total = *self.total.get_or_insert_with(|| self.arrived.elapsed());
+        if let Some(start) = self.decode_began.take() {
+ self.span("decode", start, self.error());
+ }
         if let Some(inquiry) = self.inquiry.take().filter(|it| !it.handoffs.is_empty()) {
             let mut later = self.clone();
             return Arc::clone(&inquiry.shared).releases.spawn(async move {
@@ -80,6 +119,7 @@ impl Drop for Account {
                 drop(later);
             });
         }
+        self.end_trace(total);
         self.transfers.iter().for_each(|record| transfers::count(record));
         counter!("kvgate_requests_total", "route" => self.route.name(), "outcome" => self.outcome)
             .increment(1);

@@ -2,23 +2,27 @@
 
 use std::time::Duration;
 
-use kvgate_protocol::{dialect::Dialect, http::Origin};
+use http::{HeaderMap, HeaderName};
+use kvgate_protocol::{Key, Leg, dialect::Dialect, http::ClientTls};
 
-use crate::policy::PolicyKind;
+use crate::{
+    clients::ClientKey,
+    discovery::{Discovery, Member},
+    policy::PolicyKind,
+    traces::TraceConfig,
+};
 
 /// A gateway's settings.
 #[derive(Clone)]
 pub struct Config {
-    /// The prefill workers.
-    pub prefill: Vec<PrefillWorker>,
-    /// The decode workers, or their shims.
-    pub decode: Vec<Origin>,
+    /// The workers that are named outright.
+    pub workers: Vec<Member>,
+    /// Where more are found.
+    pub discovery: Discovery,
     /// The engines' P/D protocol.
     pub dialect: &'static dyn Dialect,
-    /// How prefill workers are chosen.
-    pub prefill_policy: PolicyKind,
-    /// How decode workers are chosen.
-    pub decode_policy: PolicyKind,
+    /// How workers are chosen.
+    pub routing: Routing,
     /// The data-parallel ranks of each worker, which get requests in turn. With 1, none is named.
     pub ranks: u32,
     /// How long prefill keeps blocks that no decode has asked for.
@@ -27,8 +31,12 @@ pub struct Config {
     pub retries: u32,
     /// How often a healthy worker is checked. A breaker stays open as long.
     pub health_interval: Duration,
-    /// The bearer token of the admin routes. Without one they are off.
-    pub admin_key: Option<String>,
+    /// Who may call, and what workers are shown.
+    pub keys: Keys,
+    /// For `https://` workers, in place of the system's certificates.
+    pub worker_tls: Option<ClientTls>,
+    /// Where spans go, if anywhere.
+    pub traces: Option<TraceConfig>,
     /// For the links to shims and lenders, each of which takes its peer's transport.
     pub link: kvtransfer::LinkConfig,
     /// The bounds on work.
@@ -37,17 +45,55 @@ pub struct Config {
     pub timeouts: Timeouts,
 }
 
-/// A prefill worker.
+/// How workers are chosen.
 #[derive(Clone, Debug)]
-pub struct PrefillWorker {
-    /// Its HTTP server.
-    pub origin: Origin,
-    /// Where SGLang and Mooncake listen for their peers.
-    pub bootstrap_port: u16,
+pub struct Routing {
+    /// For prefill.
+    pub prefill: PolicyKind,
+    /// For decode.
+    pub decode: PolicyKind,
+    /// What a policy may spend on remembering prompts.
+    pub index_bytes: usize,
+    /// The header that names a session. Without it, the body's `user` does.
+    pub session_header: HeaderName,
+    /// Decode alone serves a prompt of which it lacks fewer tokens than this.
+    pub prefill_min_tokens: u64,
+    /// Whether decode alone serves while no prefill worker is available.
+    pub decode_without_prefill: bool,
+    /// Where a worker publishes KV events, and replays them, unless it says otherwise.
+    pub kv_ports: [u16; 2],
+}
+
+impl Routing {
+    pub(crate) fn policy(&self, role: Leg) -> PolicyKind {
+        if role == Leg::Prefill { self.prefill } else { self.decode }
+    }
+}
+
+/// Who may call, and what workers are shown.
+#[derive(Clone, Debug)]
+pub struct Keys {
+    /// With any, a client needs one.
+    pub clients: Vec<ClientKey>,
+    /// For the admin routes. Without one they are off.
+    pub admin: Option<Key>,
+    /// Sent to the workers, in place of the client's.
+    pub engine: Option<Key>,
+}
+
+impl Keys {
+    /// A key that was meant for this gateway goes no further. Any other is the engines' to check.
+    pub(crate) fn swap_for_workers(&self, headers: &mut HeaderMap) {
+        match &self.engine {
+            Some(key) => key.put_in(headers),
+            None if !self.clients.is_empty() => Key::strip(headers),
+            None => {}
+        }
+    }
 }
 
 /// The bounds on work.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// Requests that are admitted and have not ended.
     pub requests: usize,

@@ -3,95 +3,145 @@
 //! This crate serves the `kvgate` binary. It is not a stable interface.
 
 mod account;
+mod admin;
 mod admission;
+mod clients;
 mod config;
+pub mod discovery;
 mod exchange;
 mod fleet;
+mod kv_events;
 mod links;
 pub mod policy;
 mod routes;
+mod traces;
 mod transfers;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use futures_util::future::join_all;
+use arc_swap::ArcSwap;
 use kvgate_protocol::http::Listener;
 use metrics::gauge;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-pub use crate::config::{Config, Limits, PrefillWorker, Timeouts};
 use crate::{
     admission::Admission,
+    clients::Clients,
+    discovery::DiscoveryError,
     exchange::Releases,
-    fleet::{Fleet, Monitor},
+    fleet::{Fleet, Roll},
     links::Links,
+    traces::Exporter,
 };
-
-const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+pub use crate::{
+    clients::{ClientKey, Rate},
+    config::{Config, Keys, Limits, Routing, Timeouts},
+    traces::TraceConfig,
+};
 
 /// A gateway. Clones are the same one.
 #[derive(Clone)]
-pub struct Gateway(Arc<Shared>);
+pub struct Gateway(Arc<Root>);
 
-struct Shared {
-    config: Config,
-    admission: Admission,
-    fleet: Fleet,
-    links: Links,
-    releases: Releases,
+struct Root {
+    current: ArcSwap<Shared>,
+    roll: Roll,
     connections: Arc<AtomicUsize>,
 }
 
+/// One reading of the settings, and the state that lasts. A request keeps the one that it began with.
+struct Shared {
+    config: Config,
+    admission: Arc<Admission>,
+    clients: Clients,
+    fleet: Arc<Fleet>,
+    links: Arc<Links>,
+    releases: Arc<Releases>,
+    exporter: Option<Arc<Exporter>>,
+}
+
 impl Gateway {
-    /// Looks at each worker once. The future then serves until `stop`, and after that until the open
-    /// requests have ended and their orphans are released.
+    /// Finds the workers, and looks at each once. The future then serves until `stop`, and after that
+    /// until the open requests have ended and their orphans are released.
     pub async fn start(
         config: Config,
         listener: Listener,
         stop: CancellationToken,
-    ) -> (Self, impl Future<Output = ()>) {
+    ) -> Result<(Self, impl Future<Output = ()>), DiscoveryError> {
         let shared = Arc::new(Shared {
-            admission: Admission::new(&config.limits),
-            fleet: Fleet::new(&config),
-            links: Links::new(config.link.clone()),
-            releases: Releases::new(),
-            connections: listener.open_connections(),
+            admission: Arc::new(Admission::new(&config.limits)),
+            clients: Clients::new(&config.keys.clients, None),
+            fleet: Arc::new(Fleet::new(&config.routing)),
+            links: Arc::new(Links::new(config.link.clone())),
+            releases: Arc::new(Releases::new()),
+            exporter: config.traces.clone().map(Exporter::start),
             config,
         });
-        let workers = shared.fleet.workers();
-        let mut monitors: Vec<_> = workers.map(|worker| Monitor::new(&shared, worker)).collect();
-        join_all(monitors.iter_mut().map(Monitor::check)).await;
+        let gateway = Self(Arc::new(Root {
+            current: ArcSwap::new(Arc::clone(&shared)),
+            roll: Roll::new(),
+            connections: listener.open_connections(),
+        }));
+        let mut background = JoinSet::new();
+        gateway.set_members(discovery::NAMED, shared.config.workers.clone());
+        discovery::start(&gateway, &shared.config.discovery, &mut background).await?;
+        background.spawn(gateway.clone().keep_roll());
+        shared.fleet.until_checked().await;
 
-        let gateway = Self(Arc::clone(&shared));
+        let served = gateway.clone();
         let serving = async move {
-            let mut background: JoinSet<()> = monitors.into_iter().map(Monitor::run).collect();
-            background.spawn(close_idle_connections(Arc::clone(&shared)));
-            let (listener, served) =
-                (listener.with_client_timeout(shared.config.timeouts.client), Arc::clone(&shared));
-            listener.serve(stop, move |request| routes::handle(Arc::clone(&served), request)).await;
+            let listener = listener.with_client_timeout(shared.config.timeouts.client);
+            listener.serve(stop, move |request| routes::handle(served.clone(), request)).await;
             shared.releases.finish().await;
+            if let Some(exporter) = &shared.exporter {
+                exporter.flush().await;
+            }
+            drop(background);
         };
-        (gateway, serving)
+        Ok((gateway, serving))
     }
 
-    /// Sets the gauges that describe this moment. Call it before rendering metrics.
-    pub fn publish_gauges(&self) {
+    /// Gives later requests these settings. The dialect, discovery, links and traces must be as before.
+    pub fn reload(&self, config: Config) {
+        let old = self.current();
+        let admission = match config.limits == old.config.limits {
+            true => Arc::clone(&old.admission),
+            false => Arc::new(Admission::new(&config.limits)),
+        };
+        old.fleet.set_policies(&config.routing);
+        let workers = config.workers.clone();
+        self.0.current.store(Arc::new(Shared {
+            admission,
+            clients: Clients::new(&config.keys.clients, Some(&old.clients)),
+            fleet: Arc::clone(&old.fleet),
+            links: Arc::clone(&old.links),
+            releases: Arc::clone(&old.releases),
+            exporter: old.exporter.clone(),
+            config,
+        }));
+        self.set_members(discovery::NAMED, workers);
+    }
+
+    /// The answer to `GET /workers`.
+    pub fn workers(&self) -> serde_json::Value {
+        self.current().fleet.describe()
+    }
+
+    /// Sets the gauges that describe this moment, and returns the workers' series as text.
+    ///
+    /// Those stay out of the recorder, which would keep a departed worker's for ever.
+    pub fn publish_gauges(&self) -> String {
         gauge!("kvgate_connections").set(self.0.connections.load(Relaxed) as f64);
-        self.0.admission.publish_gauges();
-        self.0.fleet.workers().for_each(|worker| worker.publish_gauges());
+        let shared = self.current();
+        shared.admission.publish_gauges();
+        shared.fleet.render_series()
     }
-}
 
-async fn close_idle_connections(shared: Arc<Shared>) {
-    loop {
-        tokio::time::sleep(UPKEEP_INTERVAL).await;
-        shared.fleet.workers().for_each(|worker| worker.client.close_idle());
+    fn current(&self) -> Arc<Shared> {
+        self.0.current.load_full()
     }
 }

@@ -3,7 +3,7 @@
 //! The built-in engine puts its record on its reply. vLLM's replies have no place for one, so there
 //! each rank leaves it with its lender, and we ask for it once the request is over.
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, time::{Duration, Instant}};
 
 use futures_util::future::join_all;
 use kvgate_protocol::{dialect::KvTransfer, json::Object};
@@ -11,10 +11,12 @@ use kvtransfer::{Record, Ticket};
 use metrics::{counter, histogram};
 use tokio::time::{sleep, timeout};
 
-use crate::Shared;
+use crate::{Shared, traces::{Kind, Span}};
 
 const RANKS_MAX: usize = 256;
 const RECORD_BYTES_MAX: usize = 256;
+/// How the names of lanes begin: `rc` is also `rc_verbs` and `rc_mlx5`.
+const LANES: [&str; 9] = ["rc", "dc", "ud_", "cma", "posix", "sysv", "cuda", "tcp", "udp"];
 const INQUIRY_TIMEOUT: Duration = Duration::from_secs(1);
 /// A record may still be on its way when a request fails or is abandoned.
 const SECOND_LOOK_AFTER: Duration = Duration::from_millis(100);
@@ -49,18 +51,41 @@ impl Inquiry {
     }
 }
 
-/// `record` is a peer's text, so only a known outcome becomes a label.
+fn value<'a>(record: &'a str, key: &str) -> Option<&'a str> {
+    record.split(' ').find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
+}
+
+/// A record is a peer's text, so only known words become labels.
+fn outcome(record: &str) -> &'static str {
+    let known = Record::OUTCOMES.into_iter().find(|&it| Some(it) == value(record, "outcome"));
+    known.unwrap_or("other")
+}
+
+fn lane(record: &str) -> &'static str {
+    let lane = value(record, "lane").unwrap_or_default();
+    LANES.into_iter().find(|known| lane.starts_with(known)).unwrap_or("other")
+}
+
+fn time(record: &str, phases: &[&str]) -> Duration {
+    let millis = phases.iter().filter_map(|key| value(record, key)?.parse::<f64>().ok());
+    Duration::try_from_secs_f64(millis.sum::<f64>() / 1e3).unwrap_or_default()
+}
+
 pub(crate) fn count(record: &str) {
-    let value = |key| record.split(' ').find_map(|word| word.strip_prefix(key)?.strip_prefix('='));
-    let known = Record::OUTCOMES.into_iter().find(|&it| Some(it) == value("outcome"));
-    counter!("kvgate_transfers_total", "outcome" => known.unwrap_or("other")).increment(1);
-    if known == Some("ok") {
-        let bytes = value("bytes").and_then(|bytes| bytes.parse().ok());
-        counter!("kvgate_transfer_bytes_total").increment(bytes.unwrap_or(0));
-        let millis =
-            ["claim_ms", "read_ms", "commit_ms"].map(|key| value(key)?.parse::<f64>().ok());
-        if let Ok(time) = Duration::try_from_secs_f64(millis.iter().flatten().sum::<f64>() / 1e3) {
-            histogram!("kvgate_transfer_seconds").record(time);
-        }
+    counter!("kvgate_transfers_total", "outcome" => outcome(record)).increment(1);
+    if outcome(record) == "ok" {
+        let bytes = value(record, "bytes").and_then(|bytes| bytes.parse().ok());
+        counter!("kvgate_transfer_bytes_total", "lane" => lane(record)).increment(bytes.unwrap_or(0));
+        histogram!("kvgate_transfer_seconds").record(time(record, &["claim_ms", "read_ms", "commit_ms"]));
+    }
+}
+
+/// A record has no clock time, so its span begins at `start`, when decode was sent the hand-off.
+pub(crate) fn span(record: &str, start: Instant) -> Span {
+    Span {
+        length: time(record, &["claim_ms", "wait_ms", "read_ms", "commit_ms"]),
+        attributes: vec![("kvgate.transfer", record.to_owned())],
+        error: Some(outcome(record)).filter(|&outcome| outcome != "ok"),
+        ..Span::since("transfer", Kind::Internal, start)
     }
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tokio::{runtime::Handle, time::timeout};
 
 use crate::{
-    Address, Faults, Ledger, Memory, RegisterError, Service, Ticket, TransferError, TransportError,
+    Address, Credentials, Faults, Ledger, Memory, RegisterError, Service, Ticket, TransferError, TransportError,
     TransportKind,
     connections::Connections,
     faults, lease,
@@ -23,6 +23,8 @@ pub struct LinkConfig {
     /// Allows QUIC off loopback, where it encrypts but lets anyone connect. Also lets a link that
     /// does not listen off loopback dial there.
     pub insecure: bool,
+    /// Makes QUIC mutual TLS, and then allows what `insecure` does. UCX and verbs ignore them.
+    pub credentials: Option<Credentials>,
     /// How long a connection, or an answer that needs no waiting, may take: 5 s by default.
     pub call_timeout: Duration,
     /// For verbs, `DEVICE[:PORT[:GID_INDEX]]`. What is left open is chosen: the RoCE port that has
@@ -35,7 +37,7 @@ pub struct LinkConfig {
 impl Default for LinkConfig {
     fn default() -> Self {
         let call_timeout = Duration::from_secs(5);
-        Self { transport: None, insecure: false, call_timeout, rdma_device: None, faults: None }
+        Self { transport: None, insecure: false, credentials: None, call_timeout, rdma_device: None, faults: None }
     }
 }
 
@@ -84,18 +86,19 @@ impl Link {
         ledger: &Ledger,
     ) -> Result<Self, TransportError> {
         let kind = config.transport.unwrap_or_else(TransportKind::best_available);
+        let may_leave = config.insecure || config.credentials.is_some();
         let exposed = listen.as_ref().map(|(at, _)| *at).filter(|at| !at.ip().is_loopback());
         match exposed {
             Some(at) if at.ip().is_unspecified() => return Err(TransportError::Unspecified),
-            Some(at) if kind == TransportKind::Quic && !config.insecure => {
+            Some(at) if kind == TransportKind::Quic && !may_leave => {
                 return Err(TransportError::OffLoopback(at));
             }
             _ => {}
         }
-        let loopback_only = exposed.is_none() && !config.insecure;
+        let loopback_only = exposed.is_none() && !may_leave;
         let (rdma_device, call_timeout) = (config.rdma_device.clone(), config.call_timeout);
         let setup =
-            Setup { listen, moves_blocks, loopback_only, rdma_device, ledger: ledger.clone() };
+            Setup { listen, moves_blocks, loopback_only, rdma_device, credentials: config.credentials.clone(), ledger: ledger.clone() };
         let transport = match &config.faults {
             Some(faults) => faults::start(kind, setup, faults, call_timeout)?,
             None => transport::start(kind, setup)?,

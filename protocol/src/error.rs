@@ -9,9 +9,11 @@ use serde_json::json;
 use crate::http::{Body, json_response};
 
 /// Where a request failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Leg {
     /// In the service that the client called, before any worker.
+    #[serde(skip)]
     Front,
     /// At a prefill worker.
     Prefill,
@@ -97,6 +99,10 @@ impl ApiError {
         let mut response = json_response(self.status, &self.json());
         if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        if self.status == StatusCode::UNAUTHORIZED {
+            let scheme = HeaderValue::from_static("Bearer");
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, scheme);
         }
         response
     }

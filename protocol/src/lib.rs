@@ -6,10 +6,13 @@ pub mod dialect;
 mod error;
 pub mod http;
 pub mod json;
+mod key;
 pub mod reply;
 mod request;
 pub mod shim;
 pub mod sse;
+pub mod stored;
 
 pub use error::{ApiError, Leg};
+pub use key::{Key, KeyDigest, KeyError};
 pub use request::{ClientRequest, Route};

@@ -128,6 +128,9 @@ class Node:
         read_timeout_seconds: float = 60,
         checksums: bool = True,
         insecure: bool = False,
+        cluster_cert: str | os.PathLike[str] | None = None,
+        cluster_key: str | os.PathLike[str] | None = None,
+        cluster_ca: str | os.PathLike[str] | None = None,
         rdma_device: str | None = None,
         faults: str | os.PathLike[str] | None = None,
         role: Literal["prefill", "decode", "both"] = "both",
@@ -140,11 +143,14 @@ class Node:
             "read_timeout_seconds": read_timeout_seconds,
             "checksums": checksums,
             "insecure": insecure,
+            "cluster_cert": cluster_cert,
+            "cluster_key": cluster_key,
+            "cluster_ca": cluster_ca,
             "rdma_device": rdma_device,
-            "faults": None if faults is None else os.fspath(faults),
+            "faults": faults,
             "role": role,
         }
-        self._native = _native.Node(json.dumps(settings))
+        self._native = _native.Node(json.dumps(settings, default=os.fspath))
         # Also at exit, so that no transport is at work while the interpreter goes.
         self._close = weakref.finalize(self, self._native.close)
 

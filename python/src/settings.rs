@@ -2,7 +2,7 @@
 
 use std::{net::ToSocketAddrs, path::PathBuf, time::Duration};
 
-use kvtransfer::{FaultSite, NodeConfig, TransportKind, Verify};
+use kvtransfer::{Credentials, FaultSite, NodeConfig, TransportKind, Verify};
 use pyo3::{exceptions::PyValueError, prelude::*};
 use serde::Deserialize;
 
@@ -20,6 +20,9 @@ pub(crate) struct Settings {
     read_timeout_seconds: f64,
     checksums: bool,
     insecure: bool,
+    cluster_cert: Option<PathBuf>,
+    cluster_key: Option<PathBuf>,
+    cluster_ca: Option<PathBuf>,
     rdma_device: Option<String>,
     pub(crate) faults: Option<PathBuf>,
     role: Role,
@@ -51,6 +54,20 @@ impl Settings {
         }
     }
 
+    fn credentials(&self) -> Result<Option<Credentials>, String> {
+        let read = |path: &PathBuf| {
+            std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
+        };
+        match (&self.cluster_cert, &self.cluster_key, &self.cluster_ca) {
+            (None, None, None) => Ok(None),
+            (Some(chain), Some(key), Some(authority)) => {
+                let made = Credentials::from_pem(&read(chain)?, &read(key)?, &read(authority)?);
+                made.map(Some).map_err(|error| error.to_string())
+            }
+            _ => Err("cluster_cert, cluster_key and cluster_ca go together".into()),
+        }
+    }
+
     pub(crate) fn config(&self) -> PyResult<NodeConfig> {
         let time = |name: &str, seconds: f64| match (0.01..=SECONDS_MAX).contains(&seconds) {
             true => Ok(Duration::from_secs_f64(seconds)),
@@ -65,6 +82,7 @@ impl Settings {
         config.verify = if self.checksums { Verify::Checksum } else { Verify::Lease };
         config.report_to_lender = true;
         config.link.insecure = self.insecure;
+        config.link.credentials = self.credentials().map_err(raise::<PyValueError>)?;
         config.link.rdma_device.clone_from(&self.rdma_device);
         config.link.transport = match self.transport {
             Transport::Auto => None,

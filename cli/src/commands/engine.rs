@@ -5,7 +5,7 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 use anyhow::Context;
 use clap::ValueEnum;
 use kvgate_engine::{Config, Engine, Role, SimConfig, Source, hub};
-use kvtransfer::{FaultSite, NodeConfig};
+use kvtransfer::{FaultSite, LinkConfig, NodeConfig};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
@@ -24,6 +24,16 @@ enum RoleFlag {
     Prefill,
     Decode,
     Both,
+}
+
+impl RoleFlag {
+    fn sites(self) -> &'static [FaultSite] {
+        match self {
+            Self::Prefill => &[FaultSite::Prefill],
+            Self::Decode => &[FaultSite::Decode],
+            Self::Both => &[FaultSite::Prefill, FaultSite::Decode],
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -88,6 +98,14 @@ pub(crate) struct Args {
     #[arg(long, default_value = "recompute", value_name = "ACTION")]
     on_transfer_failure: OnFailure,
 
+    /// The bearer token that every route but /health and /metrics then needs
+    #[arg(long, env = "KVGATE_API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<String>,
+
+    /// Leak this much each second, up to 1 GiB, to rehearse a hunt or a drain
+    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
+    leak: Option<usize>,
+
     #[command(flatten)]
     sim: SimFlags,
 
@@ -117,19 +135,23 @@ struct SimFlags {
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let metrics = telemetry::start_metrics()?;
-    let listener = service::bind((args.host, args.port).into(), "--port")?;
-    let config = args.config().await?;
+    let (link, tls) = args.link.config(args.role.sites())?;
+    let listener = service::bind((args.host, args.port).into(), "--port")?.with_tls(tls.server);
+    if let Some(rate) = args.leak {
+        tokio::spawn(crate::leak::on_purpose(rate));
+    }
+    let config = args.config(link).await?;
     let engine = spawn_blocking(|| Engine::start(config)).await??;
     tokio::spawn(engine.ledger().serve().context("cannot serve the ledger on its local socket")?);
 
     let (signals, stop) = (Signals::catch()?, CancellationToken::new());
-    service::announce(format_args!("the engine, on {},", engine.transport()), listener.address());
+    service::announce(format_args!("the engine, on {},", engine.transport()), &listener.origin());
     signals.drain(engine.serve(listener, metrics, stop.clone()), stop, GRACE).await;
     Ok(())
 }
 
 impl Args {
-    async fn config(self) -> anyhow::Result<Config> {
+    async fn config(self, link: LinkConfig) -> anyhow::Result<Config> {
         let (source, name, pool_bytes) = if self.sim.sim {
             let sim = SimConfig {
                 bytes_per_token: self.sim.sim_token_size,
@@ -140,13 +162,13 @@ impl Args {
         } else {
             (Source::Folder(fetch_model(self.model.clone()).await?), self.model, 512 << 20)
         };
-        let (role, sites): (_, &[_]) = match self.role {
-            RoleFlag::Prefill => (Role::Prefill, &[FaultSite::Prefill]),
-            RoleFlag::Decode => (Role::Decode, &[FaultSite::Decode]),
-            RoleFlag::Both => (Role::Both, &[FaultSite::Prefill, FaultSite::Decode]),
+        let role = match self.role {
+            RoleFlag::Prefill => Role::Prefill,
+            RoleFlag::Decode => Role::Decode,
+            RoleFlag::Both => Role::Both,
         };
         let mut node = NodeConfig::default();
-        (node.link, node.listen) = self.link.config_at(sites);
+        (node.link, node.listen) = (link, self.link.address());
         node.read_timeout = self.kv_read_timeout;
         // An error reply has no record of its transfer, so the gateway asks the lender.
         node.report_to_lender = self.on_transfer_failure == OnFailure::Fail;
@@ -160,6 +182,7 @@ impl Args {
             max_sequences: self.max_sequences,
             queue_timeout: self.queue_timeout,
             recompute: self.on_transfer_failure == OnFailure::Recompute,
+            api_key: flags::key("--api-key", self.api_key.as_deref())?,
             node,
         })
     }

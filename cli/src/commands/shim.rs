@@ -5,11 +5,12 @@ use std::{convert::Infallible, ffi::OsString, net::IpAddr, path::PathBuf, time::
 use anyhow::{Context, bail, ensure};
 use kvgate_protocol::http::Origin;
 use kvgate_shim::{Config, DrainConfig, Shim};
+use kvtransfer::FaultSite;
 use tokio::process::Child;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    child,
+    child, engine_process,
     flags::{self, LinkFlags},
     service::{self, Signals},
     telemetry,
@@ -19,6 +20,7 @@ const GRACE: Duration = Duration::from_secs(180);
 const ENGINE_GRACE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("process").args(["pid", "find_engine", "command"]).required(true))]
 pub(crate) struct Args {
     /// Where to listen for HTTP and gRPC
     #[arg(long, default_value = "127.0.0.1", value_parser = flags::host)]
@@ -33,8 +35,16 @@ pub(crate) struct Args {
     engine: Origin,
 
     /// The engine's process, if it is running already
-    #[arg(long, value_name = "N", required_unless_present = "command", conflicts_with = "command")]
+    #[arg(long, value_name = "N")]
     pid: Option<u32>,
+
+    /// Find the engine's process by its port, as a sidecar must, and again after each restart
+    #[arg(long)]
+    find_engine: bool,
+
+    /// The bearer token for a drain on request. Without it, those are off
+    #[arg(long, env = "KVGATE_ADMIN_KEY", hide_env_values = true, value_name = "KEY")]
+    admin_key: Option<String>,
 
     /// How many generation requests the engine is given at once, by all gateways together
     #[arg(long, default_value = "256", value_name = "N", value_parser = flags::count)]
@@ -92,32 +102,40 @@ impl DrainFlags {
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    let (link, tls) = args.link.config(&[FaultSite::Shim])?;
     ensure!(
-        args.host.is_loopback() || args.link.insecure,
-        "{} is not on loopback, and gRPC there would give anyone the link's key: allow it with --insecure",
+        args.host.is_loopback() || link.insecure || tls.server.is_some(),
+        "{} is not on loopback, and gRPC there would give anyone the link's key: \
+         give --cluster-cert, or allow it with --insecure",
         args.host
     );
+    let admin_key = flags::key("--admin-key", args.admin_key.as_deref())?;
     let metrics = telemetry::start_metrics()?;
-    let listener = service::bind((args.host, args.port).into(), "--port")?;
+    let listener = service::bind((args.host, args.port).into(), "--port")?.with_tls(tls.server);
+    let port = args.find_engine.then(|| args.engine.port());
+    let found = match port {
+ Some(port) => Some(engine_process::wait_for(port).await),
+ None => args.pid,
+ };
     let (signals, stop) = (Signals::catch()?, CancellationToken::new());
     let mut engine = child::start(&args.command)?;
-    let pid = args.pid.or_else(|| engine.as_ref()?.id()).context("the engine has ended")?;
+    let pid = found.or_else(|| engine.as_ref()?.id()).context("the engine has ended")?;
 
-    let (link, link_address) = args.link.config();
     let config = Config {
         engine: args.engine,
         slots: args.slots as u32,
         max_payload_bytes: args.max_payload_size,
         link,
-        link_address,
+        link_address: args.link.address(),
+ engine_tls: tls.client,
         drain: args.drain.config(),
-        admin_key: std::env::var("KVGATE_ADMIN_KEY").ok().filter(|key| !key.is_empty()),
+        admin_key,
     };
     let shim = Shim::start(config, pid).await?;
-    service::announce(format_args!("the shim, on {},", shim.transport()), listener.address());
+    service::announce(format_args!("the shim, on {},", shim.transport()), &listener.origin());
     tokio::select! {
         () = signals.drain(shim.serve(listener, metrics, stop.clone()), stop, GRACE) => {}
-        failure = supervise(&shim, &mut engine, &args.command) => match failure? {},
+        failure = supervise(&shim, &mut engine, &args.command, port) => match failure? {},
     }
     if let Some(engine) = &mut engine {
         child::stop(engine, ENGINE_GRACE).await;
@@ -130,11 +148,20 @@ async fn supervise(
     shim: &Shim,
     engine: &mut Option<Child>,
     command: &[OsString],
+    port: Option<u16>,
 ) -> anyhow::Result<Infallible> {
     loop {
         let Some(running) = engine else {
-            shim.guard().await;
-            shim.until_engine_has_ended().await;
+            let Some(port) = port else {
+                shim.guard().await;
+                shim.until_engine_has_ended().await;
+                continue;
+            };
+            tokio::select! {
+                () = shim.guard() => shim.until_engine_has_ended().await,
+                () = shim.engine_has_ended() => {}
+            }
+            shim.on_restarted(engine_process::wait_for(port).await).await?;
             continue;
         };
         tokio::select! {

@@ -33,6 +33,13 @@ impl From<ApiError> for Failure {
 }
 
 impl Failure {
+    pub(super) fn cause(&self) -> &'static str {
+        match self {
+            Self::Rejected(_) => "rejected",
+            Self::Error(error, _) => error.cause,
+        }
+    }
+
     /// `what` must hold no address: the client may see it.
     fn of(
         leg: Leg,

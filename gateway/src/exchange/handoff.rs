@@ -3,7 +3,7 @@
 
 use std::{
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use bytes::Bytes;
@@ -43,7 +43,7 @@ pub(super) struct Handoff {
     prefill: Arc<Worker>,
     correction: Option<Correction>,
     made: Instant,
-    sent_after: Option<Duration>,
+    sent: Option<Instant>,
 }
 
 impl Handoff {
@@ -109,7 +109,7 @@ impl Handoff {
             prefill,
             correction,
             made: Instant::now(),
-            sent_after: None,
+            sent: None,
         }
     }
 
@@ -132,7 +132,7 @@ impl Handoff {
 
     /// From here on, `decode` may use the blocks and free them.
     pub(super) fn on_sent(&mut self, decode: &Arc<Worker>) {
-        self.sent_after = Some(self.made.elapsed());
+        self.sent = Some(Instant::now());
         if let Some(lease) = &mut self.lease {
             lease.sent_to = Some(Arc::clone(decode));
             // An engine sends a stream's head before it begins. Other replies tell nothing.
@@ -147,9 +147,12 @@ impl Handoff {
         }
     }
 
-    /// How long after it was made it was sent, if it has been.
-    pub(super) fn sent_after(&self) -> Option<Duration> {
-        self.sent_after
+    pub(super) fn made(&self) -> Instant {
+        self.made
+    }
+
+    pub(super) fn sent(&self) -> Option<Instant> {
+        self.sent
     }
 
     /// Decode has answered, so it has had the blocks.

@@ -31,7 +31,7 @@ pub(super) struct Inbound {
     pub(super) request: ClientRequest,
     pub(super) id: String,
     pub(super) path: Uri,
-    headers: HeaderMap,
+    pub(super) headers: HeaderMap,
     _permit: BodyPermit,
 }
 

@@ -10,6 +10,7 @@ mod prefill;
 mod relay;
 mod release;
 mod seat;
+mod wish;
 
 use std::{
     sync::Arc,
@@ -36,7 +37,7 @@ use self::{
     inbound::Inbound,
     relay::Relay,
 };
-use crate::{Shared, account::Account};
+use crate::{Shared, account::Account, traces::Trace};
 
 /// A retry that goes back to the same worker should not find it in the same instant.
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -46,9 +47,10 @@ const FREE_RETRIES: u32 = 2;
 pub(crate) async fn serve(
     shared: Arc<Shared>,
     route: Route,
-    request: Request<Incoming>,
+    mut request: Request<Incoming>,
 ) -> Response<Body> {
     let mut account = Account::new(request_id(request.headers()), route);
+    account.trace = shared.exporter.as_ref().and_then(|it| Trace::begin(it, request.headers_mut()));
     let deadline = account.arrived + shared.config.timeouts.request;
     let outcome = timeout_at(deadline.into(), admit_and_run(&shared, &mut account, request)).await;
     let outcome = outcome.unwrap_or_else(|_| {
@@ -109,13 +111,14 @@ async fn admit_and_run(
     account: &mut Account,
     request: Request<Incoming>,
 ) -> Result<(Answer, OwnedSemaphorePermit), Failure> {
-    let (config, (head, body)) = (&shared.config, request.into_parts());
+    let (config, (mut head, body)) = (&shared.config, request.into_parts());
     let (limit, declared) = (config.limits.payload_bytes, body.size_hint().lower());
     if declared > limit as u64 {
         return Err(ApiError::from(BodyError::TooLarge(limit)).into());
     }
     let admitted = shared.admission.admit(declared as usize, config.timeouts.queue).await;
     account.queue = account.arrived.elapsed();
+    account.span("queue", account.arrived, admitted.as_ref().err().map(|error| error.cause));
     let (permit, mut body_permit) = admitted?;
     let bytes =
         receive(body, limit, config.timeouts.client, |len| body_permit.grow_to(len)).await?;
@@ -126,8 +129,9 @@ async fn admit_and_run(
     } else {
         config.dialect.plan(&request)?
     };
-    let wish = shared.fleet.wish(|| request.model().map(Into::into))?;
+    config.keys.swap_for_workers(&mut head.headers);
     let inbound = Arc::new(Inbound::new(head, request, &account.id, body_permit));
+    let wish = wish::of(shared, &inbound, account).await?;
     let exchange = Exchange { shared, inbound, plan, wish, account, handoff: None };
     Ok((with_retries(exchange).await?, permit))
 }

@@ -19,8 +19,8 @@ pub(super) const WAIT_SLICE: Duration = Duration::from_millis(250);
 
 pub(super) struct Seat {
     pub(super) worker: Hold,
-    /// The index of the prefill worker whose hand-off it was given.
-    pub(super) partner: Option<usize>,
+    /// The key of the prefill worker whose hand-off it was given.
+    pub(super) partner: Option<u64>,
     pub(super) shim_slot: Option<ShimSlot>,
     _slot: OwnedSemaphorePermit,
 }

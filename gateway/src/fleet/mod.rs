@@ -3,7 +3,10 @@
 mod breaker;
 mod drains;
 mod monitor;
+mod pairs;
+mod roll;
 mod shim;
+mod status;
 mod watcher;
 mod worker;
 
@@ -16,18 +19,19 @@ use std::{
     time::Instant,
 };
 
+use arc_swap::ArcSwap;
 use http::StatusCode;
-use kvgate_protocol::{ApiError, Leg};
+use kvgate_protocol::{ApiError, Leg, http::Origin};
 use parking_lot::Mutex;
 
 pub(crate) use self::{
-    monitor::Monitor,
+    roll::{Roll, WORKERS_MAX},
     shim::{ShimError, ShimSlot},
     worker::{Count, Hold, Worker},
 };
 use crate::{
-    Config,
-    policy::{Candidates, Policy},
+    Routing,
+    policy::{Candidates, Policy, PolicyKind, Query},
 };
 
 pub(crate) struct Fleet {
@@ -35,15 +39,34 @@ pub(crate) struct Fleet {
     decode: Group,
     /// With one model, names are the engines' business: SGLang takes any, and adapters come and go.
     has_several_models: AtomicBool,
-    /// By decode worker. One lock, so that two drains are never granted on the same view.
-    turns: Mutex<Vec<drains::Turn>>,
+    /// Held while a drain is weighed, so that two are never granted on the same view.
+    granting: Mutex<()>,
 }
 
 /// The workers of one role.
 struct Group {
     role: Leg,
+    roster: ArcSwap<Roster>,
+    chooser: ArcSwap<Chooser>,
+}
+
+#[derive(Default)]
+struct Roster {
     workers: Vec<Arc<Worker>>,
+    /// Theirs, side by side, for the policies that go through all of them.
+    keys: Vec<u64>,
+}
+
+struct Chooser {
+    settings: (PolicyKind, usize),
     policy: Box<dyn Policy>,
+}
+
+impl Chooser {
+    fn new(routing: &Routing, role: Leg) -> Self {
+        let (kind, index_bytes) = (routing.policy(role), routing.index_bytes);
+        Self { settings: (kind, index_bytes), policy: kind.build(index_bytes) }
+    }
 }
 
 /// What a request asks of its workers.
@@ -53,36 +76,58 @@ pub(crate) struct Wish {
     pub(crate) model: Option<String>,
     /// Workers that have failed it already.
     pub(crate) tried: Vec<Arc<Worker>>,
+    pub(crate) query: Query,
 }
 
 impl Fleet {
-    pub(crate) fn new(config: &Config) -> Self {
-        let group = |role, members: Vec<_>, policy: crate::policy::PolicyKind| {
-            let new =
-                |(index, (origin, port))| Arc::new(Worker::new(origin, role, index, port, config));
-            Group {
-                role,
-                workers: members.into_iter().enumerate().map(new).collect(),
-                policy: policy.build(),
+    pub(crate) fn new(routing: &Routing) -> Self {
+        let [prefill, decode] = [Leg::Prefill, Leg::Decode].map(|role| Group {
+            role,
+            roster: ArcSwap::default(),
+            chooser: ArcSwap::from_pointee(Chooser::new(routing, role)),
+        });
+        Self { prefill, decode, has_several_models: AtomicBool::new(false), granting: Mutex::new(()) }
+    }
+
+    /// A policy that stays the same keeps what it has learnt.
+    pub(crate) fn set_policies(&self, routing: &Routing) {
+        for group in [&self.prefill, &self.decode] {
+            let chooser = Chooser::new(routing, group.role);
+            if chooser.settings != group.chooser.load().settings {
+                group.chooser.store(Arc::new(chooser));
             }
-        };
-        let prefill = config.prefill.iter().map(|it| (&it.origin, it.bootstrap_port)).collect();
-        let decode = config.decode.iter().map(|origin| (origin, 0)).collect();
-        Self {
-            prefill: group(Leg::Prefill, prefill, config.prefill_policy),
-            decode: group(Leg::Decode, decode, config.decode_policy),
-            has_several_models: AtomicBool::new(false),
-            turns: Mutex::new(vec![drains::Turn::Serving; config.decode.len()]),
         }
     }
 
-    pub(crate) fn workers(&self) -> impl Iterator<Item = &Arc<Worker>> {
-        self.prefill.workers.iter().chain(&self.decode.workers)
+    fn set_workers(&self, all: &[Arc<Worker>]) {
+        for group in [&self.prefill, &self.decode] {
+            let workers: Vec<_> = all.iter().filter(|it| it.role == group.role).cloned().collect();
+            let keys = workers.iter().map(|worker| worker.key).collect();
+            group.roster.store(Arc::new(Roster { workers, keys }));
+        }
+        self.on_models_changed();
     }
 
-    pub(crate) fn available(&self, role: Leg) -> impl Iterator<Item = &Arc<Worker>> {
-        let group = if role == Leg::Prefill { &self.prefill } else { &self.decode };
-        group.workers.iter().filter(|worker| worker.is_available())
+    fn roster(&self, role: Leg) -> Arc<Roster> {
+        (if role == Leg::Prefill { &self.prefill } else { &self.decode }).roster.load_full()
+    }
+
+    pub(crate) fn workers(&self) -> Vec<Arc<Worker>> {
+        [&self.roster(Leg::Prefill).workers[..], &self.roster(Leg::Decode).workers].concat()
+    }
+
+    pub(crate) fn at(&self, origin: &Origin) -> Vec<Arc<Worker>> {
+        self.workers().into_iter().filter(|worker| worker.client.origin() == origin).collect()
+    }
+
+    pub(crate) fn available(&self, role: Leg) -> Vec<Arc<Worker>> {
+        self.roster(role).workers.iter().filter(|worker| worker.is_available()).cloned().collect()
+    }
+
+    pub(crate) async fn until_checked(&self) {
+        for worker in self.workers() {
+            worker.checked.cancelled().await;
+        }
     }
 
     /// The wish of a request that names `model`, or none.
@@ -92,49 +137,43 @@ impl Fleet {
         }
         let model =
             model().ok_or_else(|| ApiError::invalid("model: several are served, so name one"))?;
-        if !self.decode.workers.iter().any(|worker| worker.facts.read().models.contains(&model)) {
-            return Err(ApiError::no_model());
-        }
-        Ok(Wish { model: Some(model), tried: Vec::new() })
+        let wish = Wish { model: Some(model), ..Wish::default() };
+        let is_served = self.roster(Leg::Decode).workers.iter().any(|it| it.has_model(&wish));
+        is_served.then_some(wish).ok_or_else(ApiError::no_model)
     }
 
     fn on_models_changed(&self) {
-        let several = |group: &Group| {
-            let lists = group.workers.iter().map(|worker| worker.facts.read().models.clone());
+        let several = |role| {
+            let roster = self.roster(role);
+            let lists = roster.workers.iter().map(|worker| Arc::clone(&worker.facts.read().models));
             lists.filter(|list| !list.is_empty()).collect::<HashSet<_>>().len() > 1
         };
-        self.has_several_models.store(several(&self.prefill) || several(&self.decode), Relaxed);
+        self.has_several_models.store(several(Leg::Prefill) || several(Leg::Decode), Relaxed);
     }
 
     /// A decode worker for a hand-off from `prefill`, or else from any prefill worker.
-    pub(crate) fn pick_decode(
-        &self,
-        wish: &Wish,
-        prefill: Option<&Worker>,
-    ) -> Result<Hold, ApiError> {
+    pub(crate) fn pick_decode(&self, wish: &Wish, prefill: Option<&Worker>) -> Result<Hold, ApiError> {
         let now = Instant::now();
         let has_partner = |decode: &Worker| {
             let pairs = decode.pairs.lock();
-            let allowed =
-                |prefill: &Worker| pairs.get(&prefill.index).is_none_or(|it| it.allows(now));
-            pairs.is_empty()
-                || prefill
-                    .map_or_else(|| self.available(Leg::Prefill).any(|it| allowed(it)), allowed)
+            let suits = |it: &Arc<Worker>| it.is_available() && pairs.allows(it.key, now);
+            match prefill {
+                Some(prefill) => pairs.allows(prefill.key, now),
+                None => pairs.all_are_sound() || self.roster(Leg::Prefill).workers.iter().any(suits),
+            }
         };
         let decode = self.decode.pick(wish, now, &has_partner)?;
         if let Some(prefill) = prefill {
-            decode.on_request(Some(prefill.index));
+            decode.on_request(Some(prefill.key));
         }
         Ok(decode)
     }
 
     pub(crate) fn pick_prefill(&self, wish: &Wish, decode: &Worker) -> Result<Hold, ApiError> {
         let now = Instant::now();
-        let suits = |prefill: &Worker| {
-            decode.pairs.lock().get(&prefill.index).is_none_or(|it| it.allows(now))
-        };
+        let suits = |prefill: &Worker| decode.pairs.lock().allows(prefill.key, now);
         let prefill = self.prefill.pick(wish, now, &suits)?;
-        decode.on_request(Some(prefill.index));
+        decode.on_request(Some(prefill.key));
         Ok(prefill)
     }
 }
@@ -142,32 +181,36 @@ impl Fleet {
 impl Group {
     /// Lowers its demands until a worker meets them. So breakers steer traffic away, but never turn
     /// a cluster that might answer into one that cannot.
-    fn pick(
-        &self,
-        wish: &Wish,
-        now: Instant,
-        pair_allows: &dyn Fn(&Worker) -> bool,
-    ) -> Result<Hold, ApiError> {
-        let serves = |it: &Worker| {
-            it.is_available()
-                && wish.model.as_ref().is_none_or(|model| it.facts.read().models.contains(model))
-        };
+    fn pick(&self, wish: &Wish, now: Instant, pair_allows: &dyn Fn(&Worker) -> bool) -> Result<Hold, ApiError> {
+        let (roster, chooser) = (self.roster.load(), self.chooser.load());
+        let Roster { workers, keys } = &**roster;
+        let serves = |it: &Worker| it.is_available() && it.has_model(wish);
         let closed = |it: &Worker| serves(it) && it.breaker.lock().allows(now) && pair_allows(it);
         let untried =
             |it: &Worker| closed(it) && !wish.tried.iter().any(|tried| std::ptr::eq(&**tried, it));
         let has_room = |it: &Worker| untried(it) && it.slots.available_permits() > 0;
+        let stands_in = |it: &Worker| it.can_stand_in() && it.has_model(wish);
 
-        let demands: [&dyn Fn(&Worker) -> bool; 4] = [&has_room, &untried, &closed, &serves];
-        let picked = demands.into_iter().find_map(|demand| {
-            self.policy.pick(&Candidates {
-                count: self.workers.len(),
-                is_eligible: &|index| demand(&self.workers[index]),
-                load: &|index| self.workers[index].count(Count::Load),
-            })
+        // `serves` comes again, since a newcomer may have ended the standing in just now.
+        let demands: [&dyn Fn(&Worker) -> bool; 6] =
+            [&has_room, &untried, &closed, &serves, &stands_in, &serves];
+        let pick = demands.into_iter().find_map(|demand| {
+            let candidates = Candidates {
+                keys,
+                is_eligible: &|index| demand(&workers[index]),
+                load: &|index| workers[index].work.load(Relaxed),
+                luck: rand::random(),
+            };
+            chooser.policy.pick(&candidates, &wish.query)
         });
-        let worker = &self.workers[picked.ok_or_else(|| self.none_available())?];
+        let pick = pick.ok_or_else(|| self.none_available())?;
+        let work = match self.role {
+            Leg::Prefill => pick.prefill_work(&wish.query),
+            _ => pick.decode_work(&wish.query),
+        };
+        let worker = &workers[pick.index];
         worker.on_request(None);
-        Ok(worker.hold(Count::Load))
+        Ok(worker.hold(Count::Load).with_work(work, pick.cached))
     }
 
     fn none_available(&self) -> ApiError {

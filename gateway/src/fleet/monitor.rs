@@ -7,7 +7,7 @@ use std::{
 
 use http::StatusCode;
 use kvgate_protocol::{
-    Leg,
+    Key, Leg,
     dialect::{LATE_READS_METRIC, engine_ids},
     http::{Client, ClientError},
     shim::INCARNATION_HEADER,
@@ -16,13 +16,17 @@ use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 
 use super::{ShimError, Worker, shim::ShimLink, watcher::Watcher, worker::Facts};
-use crate::Shared;
+use crate::{Gateway, Shared, kv_events::Subscription, policy::PolicyKind};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 /// A busy engine may miss a check or two. One that refuses connections is out at once.
 const MISSES_TO_FAIL: u32 = 3;
 /// The time between checks of a worker that is down or under suspicion.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// One that has been down for this many checks is asked ever more seldom, up to the usual interval.
+const EAGER_RECHECKS: u32 = 40;
+/// A worker that stays up is asked for its models at one check in this many.
+const CHECKS_PER_MODELS: u32 = 6;
 
 #[derive(Debug, thiserror::Error)]
 enum Ailment {
@@ -34,39 +38,61 @@ enum Ailment {
     Shim(#[from] ShimError),
     #[error("its bootstrap server, on port {0}, names no engine")]
     Bootstrap(u16),
+    #[error("it refuses this gateway: see --api-key and --cluster-cert")]
+    Refuses,
     #[error("it did not answer in time")]
     Silent,
 }
 
-pub(crate) struct Monitor {
+pub(super) struct Monitor {
+    gateway: Gateway,
+    /// As of this check.
     shared: Arc<Shared>,
     worker: Arc<Worker>,
     /// `None` before the first check.
     misses: Option<u32>,
     late_reads: LateReads,
+    checks: u32,
     watcher: Option<Watcher>,
+    events: Option<Subscription>,
 }
 
 impl Monitor {
-    pub(crate) fn new(shared: &Arc<Shared>, worker: &Arc<Worker>) -> Self {
-        let (shared, worker) = (Arc::clone(shared), Arc::clone(worker));
-        Self { shared, worker, misses: None, late_reads: LateReads::default(), watcher: None }
-    }
-
-    pub(crate) async fn run(mut self) {
-        let interval = self.shared.config.health_interval;
-        loop {
-            if self.misses == Some(0) {
-                let _ = timeout(interval, self.worker.suspected.notified()).await;
-            }
-            self.check().await;
-            sleep(RECHECK_INTERVAL.min(interval)).await;
+    pub(super) fn new(gateway: &Gateway, worker: &Arc<Worker>) -> Self {
+        Self {
+            gateway: gateway.clone(),
+            shared: gateway.current(),
+            worker: Arc::clone(worker),
+            misses: None,
+            late_reads: LateReads::default(),
+            checks: 0,
+            watcher: None,
+            events: None,
         }
     }
 
-    pub(crate) async fn check(&mut self) {
+    pub(super) async fn run(mut self) {
+        // The first wait is cut by chance, so that a large fleet is not checked all at once.
+        let mut share = rand::random_range(0.5..1.0);
+        loop {
+            self.check().await;
+            self.worker.checked.cancel();
+            let (interval, misses) = (self.shared.config.health_interval, self.misses.unwrap_or(0));
+            let pause = RECHECK_INTERVAL * misses.saturating_sub(EAGER_RECHECKS).max(1);
+            sleep(pause.min(interval)).await;
+            if misses == 0 {
+                let rest = interval.mul_f64(std::mem::replace(&mut share, 1.0));
+                if timeout(rest, self.worker.suspected.notified()).await.is_ok() {
+                    self.checks = 0;
+                }
+            }
+        }
+    }
+
+    async fn check(&mut self) {
+        self.shared = self.gateway.current();
         let outcome = timeout(CHECK_TIMEOUT, self.examine()).await.unwrap_or(Err(Ailment::Silent));
-        let (url, before) = (&self.worker.url, self.misses);
+        let before = self.misses;
         match outcome {
             Ok(facts) => {
                 let models_changed = self.worker.facts.read().models != facts.models;
@@ -82,21 +108,31 @@ impl Monitor {
                 if models_changed {
                     self.shared.fleet.on_models_changed();
                 }
-                self.misses = Some(0);
+                (self.misses, self.checks) = (Some(0), (self.checks + 1) % CHECKS_PER_MODELS);
+ self.follow_events();
                 if !self.worker.healthy.swap(true, Relaxed) {
-                    tracing::info!(worker = %url, "a {} worker is up", self.worker.role.name());
+                    tracing::info!(worker = %self.worker.url, "a {} worker is up", self.worker.role.name());
                 }
                 self.watch_late_reads().await;
             }
             Err(ailment) => {
                 let misses = before.unwrap_or(0).saturating_add(1);
-                self.misses = Some(misses);
+                (self.misses, self.checks) = (Some(misses), 0);
                 let is_down = misses >= MISSES_TO_FAIL
                     || matches!(ailment, Ailment::Unreachable(ClientError::Connect(_)));
                 if before.is_none() || (is_down && self.worker.healthy.swap(false, Relaxed)) {
-                    tracing::warn!(worker = %url, "a {} worker is down: {ailment}", self.worker.role.name());
+                    tracing::warn!(worker = %self.worker.url, "a {} worker is down: {ailment}", self.worker.role.name());
                 }
             }
+        }
+    }
+
+    fn follow_events(&mut self) {
+        let (routing, worker) = (&self.shared.config.routing, &self.worker);
+        if routing.policy(worker.role) != PolicyKind::KvAware {
+            self.events = None;
+        } else if self.events.is_none() {
+            self.events = Some(Subscription::start(worker, routing.kv_ports));
         }
     }
 
@@ -110,10 +146,13 @@ impl Monitor {
             (None, _) => None,
             (Some(incarnation), Some(known)) if known.incarnation == *incarnation => Some(known),
             (Some(_), _) => {
-                Some(Arc::new(ShimLink::describe(client.origin(), &self.shared.links).await?))
+                Some(Arc::new(ShimLink::describe(client, &self.shared.links).await?))
             }
         };
-        facts.models = models(client).await.unwrap_or(facts.models);
+        if self.checks == 0 || self.shared.fleet.has_several_models.load(Relaxed) {
+            let key = self.shared.config.keys.engine.as_ref();
+            facts.models = models(client, key).await?.unwrap_or(facts.models);
+        }
 
         // At each check, because an engine that restarts comes back with a new id.
         if self.worker.role == Leg::Prefill && self.shared.config.dialect.traits().needs_engine_id {
@@ -138,8 +177,7 @@ impl Monitor {
             return;
         };
         let late = self.late_reads.observe(total, worker.doubtful_releases.swap(0, Relaxed));
-        metrics::counter!("kvgate_late_reads_total", "worker" => worker.url.clone())
-            .increment(late);
+        worker.late_reads.fetch_add(late, Relaxed);
         if late > 0 {
             tracing::error!(
                 worker = %worker.url,
@@ -151,7 +189,8 @@ impl Monitor {
     }
 }
 
-async fn models(client: &Client) -> Option<Vec<String>> {
+/// `None` if it will not tell, as when it wants a key that only clients have.
+async fn models(client: &Client, key: Option<&Key>) -> Result<Option<Arc<[String]>>, Ailment> {
     #[derive(Deserialize)]
     struct List {
         data: Vec<Model>,
@@ -160,8 +199,13 @@ async fn models(client: &Client) -> Option<Vec<String>> {
     struct Model {
         id: String,
     }
-    let list: List = serde_json::from_slice(client.get("/v1/models").await.ok()?.body()).ok()?;
-    Some(list.data.into_iter().map(|model| model.id).collect())
+    let Ok(reply) = client.get_with("/v1/models", key).await else { return Ok(None) };
+    let wants_certificate = || reply.body().windows(14).any(|word| word == b"no_certificate");
+    if reply.status() == StatusCode::UNAUTHORIZED && (key.is_some() || wants_certificate()) {
+        return Err(Ailment::Refuses);
+    }
+    let list = serde_json::from_slice::<List>(reply.body()).ok();
+    Ok(list.map(|list| list.data.into_iter().map(|model| model.id).collect()))
 }
 
 /// The sum over all series of a metric, in Prometheus's text format.

@@ -1,10 +1,13 @@
 //! The gateway's side of a decode shim: describe it once, watch it, and ask things on its link.
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, task::{Context, Poll}, time::Duration};
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::Uri;
+use hyper_util::rt::TokioIo;
 use kvgate_protocol::{
-    http::Origin,
+    http::{Client, Socket},
     shim::{
         Accounts, Action, Cancel, DescribeRequest, GrantDrain, LinkKey, LinkRequest, LinkStatus,
         Offer, Reserve, ShimClient, WatchRequest,
@@ -12,7 +15,7 @@ use kvgate_protocol::{
 };
 use kvtransfer::{Address, Link, TransportError};
 use tokio::runtime::Handle;
-use tonic::{Status, Streaming, transport::Channel};
+use tonic::{Status, Streaming, codegen::Service, transport::{Channel, Endpoint}};
 
 use crate::links::Links;
 
@@ -27,6 +30,24 @@ pub(crate) enum ShimError {
     Refused(LinkStatus),
 }
 
+/// Gives gRPC the worker's own kind of connection, with its TLS.
+struct Dialer(Client);
+
+impl Service<Uri> for Dialer {
+    type Response = TokioIo<Socket>;
+    type Error = io::Error;
+    type Future = BoxFuture<'static, io::Result<TokioIo<Socket>>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Uri) -> Self::Future {
+        let client = self.0.clone();
+        Box::pin(async move { client.connect_http2().await.map(TokioIo::new) })
+    }
+}
+
 pub(crate) struct ShimLink {
     pub(crate) incarnation: String,
     control: ShimClient<Channel>,
@@ -37,11 +58,12 @@ pub(crate) struct ShimLink {
 
 impl ShimLink {
     /// Asks the shim where its link is, and tries the link.
-    pub(super) async fn describe(origin: &Origin, links: &Links) -> Result<Self, ShimError> {
+    pub(super) async fn describe(client: &Client, links: &Links) -> Result<Self, ShimError> {
         let failed = |error: &dyn std::error::Error| ShimError::Control(error.to_string());
-        let endpoint =
-            tonic::transport::Endpoint::try_from(origin.to_string()).map_err(|it| failed(&it))?;
-        let channel = endpoint.connect().await.map_err(|it| failed(&it))?;
+        let endpoint = Endpoint::try_from(format!("http://{}", client.origin().authority()));
+        let endpoint = endpoint.map_err(|it| failed(&it))?;
+        let channel = endpoint.connect_with_connector(Dialer(client.clone())).await;
+        let channel = channel.map_err(|it| failed(&it))?;
         let mut control = ShimClient::new(channel);
         let reply = control.describe(DescribeRequest {}).await;
         let description = reply.map_err(|it| failed(&it))?.into_inner();

@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use kvgate_protocol::shim::Phase;
+use kvgate_protocol::{Leg, shim::Phase};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
@@ -33,7 +33,7 @@ impl Watcher {
         if current.as_ref().zip(shim).is_some_and(is_right) {
             return;
         }
-        *current = None;
+        (*current, *worker.accounts.lock()) = (None, None);
         let phase = if shim.is_some() { Phase::Unspecified } else { Phase::Serving };
         shared.fleet.on_phase(worker, phase);
         *current = shim.map(|shim| {
@@ -47,27 +47,30 @@ impl Watcher {
 async fn follow(shared: Arc<Shared>, worker: Arc<Worker>, shim: Arc<ShimLink>) {
     if let Ok(mut stream) = shim.watch().await {
         while let Ok(Some(accounts)) = stream.message().await {
+            let phase = accounts.phase();
+            *worker.accounts.lock() = Some(accounts);
             // The shim repeats its wish each second, so a grant that is lost is sent again.
-            if shared.fleet.on_phase(&worker, accounts.phase()) == Turn::Granted
+            if shared.fleet.on_phase(&worker, phase) == Turn::Granted
                 && let Err(error) = shim.grant_drain().await
             {
                 tracing::warn!(worker = %worker.url, "cannot grant a shim its drain: {error}");
             }
         }
     }
+    *worker.accounts.lock() = None;
     shared.fleet.on_phase(&worker, Phase::Unspecified);
     worker.suspected.notify_one();
 }
 
 impl Fleet {
     fn on_phase(&self, worker: &Worker, phase: Phase) -> Turn {
-        let (mut turns, now) = (self.turns.lock(), Instant::now());
-        let mut turn = turns[worker.index].after(phase, now);
-        if matches!(turn, Turn::Wanting { .. }) && may_drain(turn, &self.peers(worker, &turns), now)
+        let (_granting, now) = (self.granting.lock(), Instant::now());
+        let mut turn = worker.drain_turn.lock().after(phase, now);
+        if matches!(turn, Turn::Wanting { .. }) && may_drain(turn, &self.peers(worker), now)
         {
             turn = Turn::Granted;
         }
-        turns[worker.index] = turn;
+        *worker.drain_turn.lock() = turn;
         match (worker.restarting.swap(turn.is_out(), Relaxed), turn) {
             (false, Turn::Granted | Turn::Out) => {
                 tracing::warn!(worker = %worker.url, "a decode worker drains for a restart");
@@ -81,18 +84,19 @@ impl Fleet {
         turn
     }
 
-    fn peers(&self, worker: &Worker, turns: &[Turn]) -> Vec<Peer> {
+    fn peers(&self, worker: &Worker) -> Vec<Peer> {
         // Replicas may know a shim by different addresses, but by one incarnation.
         let identity = |worker: &Worker| {
             let facts = worker.facts.read();
             (facts.models.clone(), facts.shim.as_ref().map(|shim| shim.incarnation.clone()))
         };
         let (models, rank) = identity(worker);
-        let others = self.decode.workers.iter().filter(|other| other.index != worker.index);
+        let roster = self.roster(Leg::Decode);
+ let others = roster.workers.iter().filter(|other| other.key != worker.key);
         let peers = others.filter_map(|other| {
             let (its_models, its_rank) = identity(other);
             (its_models == models || !self.has_several_models.load(Relaxed)).then(|| Peer {
-                turn: turns[other.index],
+                turn: *other.drain_turn.lock(),
                 is_available: other.is_available(),
                 goes_first: its_rank < rank,
             })

@@ -1,7 +1,7 @@
 //! One worker: what is known of it, and what it has been given.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     ops::Deref,
     sync::{
         Arc,
@@ -12,21 +12,22 @@ use std::{
 
 use kvgate_protocol::{
     Leg,
-    http::{Client, Origin},
+    dialect::DEFAULT_BOOTSTRAP_PORT,
+    http::Client,
+    shim::Accounts,
 };
-use metrics::gauge;
 use parking_lot::{Mutex, RwLock};
-use serde_json::{Value, json};
 use tokio::sync::{Notify, Semaphore};
+use tokio_util::sync::CancellationToken;
 
-use super::{breaker::Breaker, shim::ShimLink};
-use crate::Config;
+use super::{Wish, breaker::Breaker, drains::Turn, pairs::Pairs, shim::ShimLink};
+use crate::{Config, discovery::Member, kv_events::Cache, policy::worker_key};
 
 /// What a worker has said about itself.
 #[derive(Clone, Default)]
 pub(crate) struct Facts {
     /// The base model first. Empty if it would not tell.
-    pub(crate) models: Vec<String>,
+    pub(crate) models: Arc<[String]>,
     pub(crate) shim: Option<Arc<ShimLink>>,
     /// By data-parallel rank, for dialects that need them.
     pub(crate) engine_ids: BTreeMap<u32, String>,
@@ -35,16 +36,30 @@ pub(crate) struct Facts {
 pub(crate) struct Worker {
     pub(crate) url: String,
     pub(crate) role: Leg,
-    /// Its place among the workers of its role.
-    pub(crate) index: usize,
+    pub(crate) key: u64,
+    pub(crate) member: Member,
     pub(crate) client: Client,
     pub(crate) bootstrap_port: u16,
     pub(crate) facts: RwLock<Facts>,
     pub(crate) healthy: AtomicBool,
+    /// Cancelled once its first check is over.
+    pub(crate) checked: CancellationToken,
     /// An operator has taken it out.
     pub(crate) draining: AtomicBool,
     /// Its shim has taken it out, for a restart.
     pub(super) restarting: AtomicBool,
+    /// No source names it any more.
+    pub(super) leaving: AtomicBool,
+    /// Though it is leaving it serves if no other can, since its successor is not checked yet.
+    pub(super) stands_in: AtomicBool,
+    /// Its shim's last word.
+    pub(super) drain_turn: Mutex<Turn>,
+    pub(super) accounts: Mutex<Option<Accounts>>,
+    /// What it has cached, while its KV events are followed.
+    pub(crate) cache: Mutex<Option<Cache>>,
+    /// The tokens that its open requests weigh.
+    pub(super) work: AtomicU64,
+    pub(super) late_reads: AtomicU64,
     /// Asks its monitor to check now.
     pub(crate) suspected: Notify,
     /// This gateway's share of a decode worker.
@@ -52,8 +67,7 @@ pub(crate) struct Worker {
     /// Releases that may have followed decode's own, and then look like late reads.
     pub(crate) doubtful_releases: AtomicU64,
     pub(super) breaker: Mutex<Breaker>,
-    /// Of a decode worker, by prefill worker. Only pairs that have been failing are here.
-    pub(super) pairs: Mutex<HashMap<usize, Breaker>>,
+    pub(super) pairs: Mutex<Pairs>,
     cool_down: Duration,
     counts: [AtomicUsize; 2],
     turn: AtomicUsize,
@@ -68,19 +82,23 @@ pub(crate) enum Count {
 }
 
 impl Worker {
-    pub(super) fn new(
-        origin: &Origin,
-        role: Leg,
-        index: usize,
-        bootstrap_port: u16,
-        config: &Config,
-    ) -> Self {
+    pub(super) fn new(member: Member, config: &Config) -> Self {
+        let (origin, tls) = (member.url.clone(), config.worker_tls.clone());
         Self {
             url: origin.to_string(),
-            role,
-            index,
-            client: Client::new(origin.clone(), config.timeouts.connect),
-            bootstrap_port,
+            role: member.role,
+            key: worker_key(&format!("{} {origin}", member.role.name())),
+            client: Client::with_tls(origin, config.timeouts.connect, tls),
+            bootstrap_port: member.bootstrap_port.unwrap_or(DEFAULT_BOOTSTRAP_PORT),
+            member,
+            checked: CancellationToken::new(),
+            leaving: AtomicBool::new(false),
+            stands_in: AtomicBool::new(false),
+            drain_turn: Mutex::new(Turn::Serving),
+            accounts: Mutex::default(),
+            cache: Mutex::default(),
+            work: AtomicU64::new(0),
+            late_reads: AtomicU64::new(0),
             facts: RwLock::default(),
             healthy: AtomicBool::new(false),
             draining: AtomicBool::new(false),
@@ -100,8 +118,20 @@ impl Worker {
         self.healthy.load(Relaxed) && !self.is_draining()
     }
 
-    fn is_draining(&self) -> bool {
+    pub(super) fn is_draining(&self) -> bool {
+        self.is_taken_out() || self.leaving.load(Relaxed)
+    }
+
+    fn is_taken_out(&self) -> bool {
         self.draining.load(Relaxed) || self.restarting.load(Relaxed)
+    }
+
+    pub(super) fn can_stand_in(&self) -> bool {
+        self.stands_in.load(Relaxed) && self.healthy.load(Relaxed) && !self.is_taken_out()
+    }
+
+    pub(crate) fn has_model(&self, wish: &Wish) -> bool {
+        wish.model.as_ref().is_none_or(|model| self.facts.read().models.contains(model))
     }
 
     pub(crate) fn count(&self, count: Count) -> usize {
@@ -110,7 +140,7 @@ impl Worker {
 
     pub(crate) fn hold(self: &Arc<Self>, count: Count) -> Hold {
         self.counts[count as usize].fetch_add(1, Relaxed);
-        Hold { worker: Arc::clone(self), count }
+        Hold { worker: Arc::clone(self), count, work: 0, cached: 0 }
     }
 
     /// The data-parallel rank whose turn it is, if there are several, and its engine id if known.
@@ -124,73 +154,33 @@ impl Worker {
     }
 
     /// Notes that a request goes to it, with a hand-off from `prefill` if that is given.
-    pub(super) fn on_request(&self, prefill: Option<usize>) {
+    pub(super) fn on_request(&self, prefill: Option<u64>) {
         let now = Instant::now();
         match prefill {
             None => self.breaker.lock().on_request(now, self.cool_down),
-            Some(prefill) => {
-                self.pairs
-                    .lock()
-                    .entry(prefill)
-                    .and_modify(|it| it.on_request(now, self.cool_down));
-            }
+            Some(prefill) => self.pairs.lock().on_request(prefill, now, self.cool_down),
         }
     }
 
-    pub(crate) fn on_success(&self, prefill: Option<usize>) {
+    pub(crate) fn on_first_event(&self, prefill: u64, time: Duration, tokens: u64) {
+        self.pairs.lock().on_first_event(prefill, (time, tokens), Instant::now(), self.cool_down);
+    }
+
+    pub(crate) fn on_success(&self, prefill: Option<u64>) {
         self.breaker.lock().on_success();
         if let Some(prefill) = prefill {
-            self.pairs.lock().remove(&prefill);
+            self.pairs.lock().on_success(prefill);
         }
     }
 
     /// With `prefill`, the fault may be either worker's or their link's, so the pair is blamed.
-    pub(crate) fn on_failure(&self, prefill: Option<usize>) {
+    pub(crate) fn on_failure(&self, prefill: Option<u64>) {
         let now = Instant::now();
         match prefill {
             None => self.breaker.lock().on_failure(now, self.cool_down),
-            Some(prefill) => {
-                self.pairs.lock().entry(prefill).or_default().on_failure(now, self.cool_down)
-            }
+            Some(prefill) => self.pairs.lock().on_failure(prefill, now, self.cool_down),
         }
         self.suspected.notify_one();
-    }
-
-    fn open_pairs(&self) -> usize {
-        self.pairs.lock().values().filter(|breaker| breaker.is_open()).count()
-    }
-
-    /// Its entry in `/workers`.
-    pub(crate) fn describe(&self) -> Value {
-        let (load, leases) = (self.count(Count::Load), self.count(Count::Leases));
-        let state = match (self.is_draining(), load + leases) {
-            (false, _) => "serving",
-            (true, 0) => "drained",
-            (true, _) => "draining",
-        };
-        let facts = self.facts.read().clone();
-        json!({
-            "url": self.url,
-            "worker_type": self.role.name(),
-            "is_healthy": self.healthy.load(Relaxed),
-            "load": load,
-            "leases": leases,
-            "state": state,
-            "breaker_open": self.breaker.lock().is_open(),
-            "pairs_open": self.open_pairs(),
-            "models": facts.models,
-            "is_shim": facts.shim.is_some(),
-        })
-    }
-
-    pub(crate) fn publish_gauges(&self) {
-        let labels = [("worker", self.url.clone()), ("role", self.role.name().to_owned())];
-        gauge!("kvgate_worker_healthy", &labels).set(u8::from(self.healthy.load(Relaxed)));
-        gauge!("kvgate_worker_draining", &labels).set(u8::from(self.is_draining()));
-        gauge!("kvgate_worker_breaker_open", &labels).set(u8::from(self.breaker.lock().is_open()));
-        gauge!("kvgate_worker_pairs_open", &labels).set(self.open_pairs() as f64);
-        gauge!("kvgate_worker_load", &labels).set(self.count(Count::Load) as f64);
-        gauge!("kvgate_worker_leases", &labels).set(self.count(Count::Leases) as f64);
     }
 }
 
@@ -198,6 +188,17 @@ impl Worker {
 pub(crate) struct Hold {
     worker: Arc<Worker>,
     count: Count,
+    work: u64,
+    /// The prompt's tokens that the worker is thought to have.
+    pub(crate) cached: u64,
+}
+
+impl Hold {
+    pub(super) fn with_work(mut self, work: u64, cached: u64) -> Self {
+        self.worker.work.fetch_add(work, Relaxed);
+        (self.work, self.cached) = (work, cached);
+        self
+    }
 }
 
 impl Deref for Hold {
@@ -211,5 +212,6 @@ impl Deref for Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         self.worker.counts[self.count as usize].fetch_sub(1, Relaxed);
+ self.worker.work.fetch_sub(self.work, Relaxed);
     }
 }

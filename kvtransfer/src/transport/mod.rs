@@ -14,6 +14,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
+pub use self::quic::{Credentials, CredentialsError};
 pub use self::address::{Address, TransportKind};
 pub(crate) use self::landing::{Landing, read};
 use crate::{
@@ -37,7 +38,7 @@ pub enum TransportError {
     #[error("the transport must listen on one particular address, which its peers can reach")]
     Unspecified,
     /// Traffic beyond this host was not allowed.
-    #[error("{0} is not on loopback, and peers are not authenticated: allow it with --insecure")]
+    #[error("{0} is not on loopback, and peers are not authenticated: give --cluster-cert, or allow it with --insecure")]
     OffLoopback(SocketAddr),
     /// The two sides use different transports.
     #[error("the peer uses {theirs} and this side {ours}: give both the same --transport")]
@@ -125,6 +126,7 @@ pub(crate) struct Setup {
     pub(crate) moves_blocks: bool,
     pub(crate) loopback_only: bool,
     pub(crate) rdma_device: Option<String>,
+    pub(crate) credentials: Option<Credentials>,
     pub(crate) ledger: Ledger,
 }
 

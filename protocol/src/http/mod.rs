@@ -5,12 +5,14 @@ mod client;
 mod headers;
 mod origin;
 mod server;
+mod tls;
 
 pub use body::{Body, BodyError, Pieces, collect, full, json_response, metrics_response, receive};
-pub use client::{Call, Client, ClientError, Download};
+pub use client::{Call, Client, ClientError, Download, Socket};
 pub use headers::{REQUEST_ID, is_event_stream, request_id, set_header, strip_hop_by_hop};
 pub use origin::{Origin, OriginError};
 pub use server::{CLIENT_TIMEOUT, Listener};
+pub use tls::{ClientTls, Identity, ServerTls, TlsError};
 
 /// Renders the process's metrics in Prometheus's text format.
 pub type RenderMetrics = std::sync::Arc<dyn Fn() -> String + Send + Sync>;

@@ -1,4 +1,4 @@
-//! Accepts HTTP/1.1 and cleartext HTTP/2, with bounds on what a client can hold.
+//! Accepts HTTP/1.1 and HTTP/2, plain or over TLS, with bounds on what a client can hold.
 
 use std::{
     convert::Infallible,
@@ -13,7 +13,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use hyper::{
     body::Incoming,
     server::conn::{http1, http2},
@@ -21,13 +21,15 @@ use hyper::{
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::{
+    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
     runtime::Handle,
     time::{sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::Body;
+use super::{Body, Origin, ServerTls, tls::HTTP2};
+use crate::ApiError;
 
 /// How long, by default, a client may take over its headers, pause in its body, or sit idle.
 pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -49,6 +51,7 @@ pub struct Listener {
     client_timeout: Duration,
     open: Arc<AtomicUsize>,
     runtimes: Vec<Handle>,
+    tls: Option<ServerTls>,
 }
 
 impl Listener {
@@ -67,6 +70,7 @@ impl Listener {
             client_timeout: CLIENT_TIMEOUT,
             open: Arc::default(),
             runtimes: Vec::new(),
+            tls: None,
         })
     }
 
@@ -80,6 +84,17 @@ impl Listener {
     #[must_use]
     pub fn spread_over(self, runtimes: Vec<Handle>) -> Self {
         Self { runtimes, ..self }
+    }
+
+    /// With `tls`, it speaks nothing else.
+    #[must_use]
+    pub fn with_tls(self, tls: Option<ServerTls>) -> Self {
+        Self { tls, ..self }
+    }
+
+    /// Its URL.
+    pub fn origin(&self) -> Origin {
+        Origin::from(self.address).with_tls(self.tls.is_some())
     }
 
     /// The address, with the port in use.
@@ -109,6 +124,7 @@ impl Listener {
                     let visit = Visit {
                         patience: self.client_timeout,
                         stop: stop.child_token(),
+ tls: self.tls.clone(),
                         _open: Counted::new(&self.open),
                     };
                     let handler = handler.clone();
@@ -168,6 +184,7 @@ impl Service<Request<Incoming>> for Handler {
 struct Visit {
     patience: Duration,
     stop: CancellationToken,
+    tls: Option<ServerTls>,
     _open: Counted,
 }
 
@@ -179,7 +196,10 @@ async fn moved(stream: io::Result<std::net::TcpStream>, visit: Visit, handler: H
 }
 
 async fn connection(stream: TcpStream, visit: Visit, handler: Handler) {
-    let Visit { patience, stop, _open } = visit;
+    let Visit { patience, stop, tls, _open } = visit;
+    if let Some(tls) = tls {
+        return Box::pin(tls_connection(stream, tls, patience, stop, handler)).await;
+    }
     let mut start = [0; 3];
     let Some(Ok(Ok(_))) =
         stop.run_until_cancelled(timeout(patience, stream.peek(&mut start))).await
@@ -189,6 +209,43 @@ async fn connection(stream: TcpStream, visit: Visit, handler: Handler) {
     if start == *b"PRI" {
         return Box::pin(http2_connection(stream, patience, stop, handler)).await;
     }
+    http1_connection(stream, patience, stop, handler).await;
+}
+
+async fn tls_connection(
+    stream: TcpStream,
+    tls: ServerTls,
+    patience: Duration,
+    stop: CancellationToken,
+    handler: Handler,
+) {
+    let accepted = stop.run_until_cancelled(timeout(patience, tls.accept(stream))).await;
+    let Some(Ok(Ok((stream, is_admitted)))) = accepted else { return };
+    let handler = if is_admitted { handler } else { health_only(handler) };
+    if stream.get_ref().1.alpn_protocol() == Some(HTTP2) {
+        http2_connection(stream, patience, stop, handler).await;
+    } else {
+        http1_connection(stream, patience, stop, handler).await;
+    }
+}
+
+fn health_only(handler: Handler) -> Handler {
+    Handler(Arc::new(move |request| {
+        if request.method().is_safe() && request.uri().path() == "/health" {
+            return handler.call(request);
+        }
+        let message = "this port needs a client certificate";
+        let refusal = ApiError::new(StatusCode::UNAUTHORIZED, "no_certificate", message);
+        Box::pin(std::future::ready(Ok(refusal.response())))
+    }))
+}
+
+async fn http1_connection(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    patience: Duration,
+    stop: CancellationToken,
+    handler: Handler,
+) {
     let mut served = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(patience)
@@ -202,7 +259,7 @@ async fn connection(stream: TcpStream, visit: Visit, handler: Handler) {
 }
 
 async fn http2_connection(
-    stream: TcpStream,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
     patience: Duration,
     stop: CancellationToken,
     handler: Handler,

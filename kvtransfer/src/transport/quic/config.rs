@@ -1,4 +1,5 @@
-//! QUIC's tuning, and its TLS: a fresh certificate at each start, pinned by the address.
+//! QUIC's tuning, and its TLS: mutual with credentials, and else a fresh certificate at each start,
+//! pinned by the address.
 
 use std::{error::Error, io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -8,12 +9,14 @@ use quinn::{
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
 use rustls::{
-    CertificateError, DigitallySignedStruct, SignatureScheme,
+    CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
+    server::{ParsedCertificate, WebPkiClientVerifier},
 };
 
+use super::Credentials;
 use crate::transport::{
     address::Fingerprint,
     pulse::{BEAT, SILENT_BEATS_MAX},
@@ -62,7 +65,7 @@ fn transport(incoming_streams: u32) -> Arc<TransportConfig> {
 }
 
 #[allow(deprecated, reason = "the post-quantum provider would add a long C build")]
-fn provider() -> Arc<CryptoProvider> {
+pub(super) fn provider() -> Arc<CryptoProvider> {
     let mut provider = crypto::ring::default_provider();
     // The fastest where the CPU has AES instructions, as servers do.
     provider.cipher_suites = vec![crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
@@ -75,51 +78,82 @@ fn fingerprint(certificate: &[u8]) -> Fingerprint {
     fingerprint
 }
 
-pub(super) fn server() -> Result<(ServerConfig, Fingerprint), Failure> {
-    let identity = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])?;
-    let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
-    let mut tls = rustls::ServerConfig::builder_with_provider(provider())
-        .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_no_client_auth()
-        .with_single_cert(vec![identity.cert.der().clone()], key.into())?;
+pub(super) fn server(credentials: Option<&Credentials>) -> Result<(ServerConfig, Fingerprint), Failure> {
+    let builder = rustls::ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?;
+    let (mut tls, fingerprint) = match credentials {
+        Some(Credentials { identity, roots }) => {
+            let clients = WebPkiClientVerifier::builder_with_provider(Arc::clone(roots), provider());
+            let tls = builder.with_client_cert_verifier(clients.build()?);
+            // Nothing is pinned, but the address must still be new after a restart.
+            (tls.with_cert_resolver(Arc::clone(identity) as _), rand::random())
+        }
+        None => {
+            let identity = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])?;
+            let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+            let chain = vec![identity.cert.der().clone()];
+            let tls = builder.with_no_client_auth().with_single_cert(chain, key.into())?;
+            (tls, fingerprint(identity.cert.der()))
+        }
+    };
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
     let mut config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     config.transport_config(transport(STREAMS_MAX));
-    Ok((config, fingerprint(identity.cert.der())))
+    Ok((config, fingerprint))
 }
 
-pub(super) fn client(expected: Fingerprint) -> Result<ClientConfig, Failure> {
+pub(super) fn client(expected: Fingerprint, credentials: Option<&Credentials>) -> Result<ClientConfig, Failure> {
     let provider = provider();
-    let verifier = Pinned { expected, algorithms: provider.signature_verification_algorithms };
-    let mut tls = rustls::ClientConfig::builder_with_provider(provider)
+    let trust = credentials.map_or(Trust::Pin(expected), |it| Trust::Roots(Arc::clone(&it.roots)));
+    let verifier = Verifier { trust, algorithms: provider.signature_verification_algorithms };
+    let builder = rustls::ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier))
-        .with_no_client_auth();
+        .with_custom_certificate_verifier(Arc::new(verifier));
+    let mut tls = match credentials {
+        Some(credentials) => builder.with_client_cert_resolver(Arc::clone(&credentials.identity) as _),
+        None => builder.with_no_client_auth(),
+    };
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
     let mut config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
     config.transport_config(transport(0));
     Ok(config)
 }
 
-/// Accepts one certificate, from a server that proves it has the key.
 #[derive(Debug)]
-struct Pinned {
-    expected: Fingerprint,
+enum Trust {
+    /// This one certificate.
+    Pin(Fingerprint),
+    /// Any that one of these has signed.
+    Roots(Arc<RootCertStore>),
+}
+
+/// Accepts a trusted certificate, from a server that proves it has the key.
+#[derive(Debug)]
+struct Verifier {
+    trust: Trust,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for Pinned {
+impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
+        intermediates: &[CertificateDer<'_>],
         _: &ServerName<'_>,
         _: &[u8],
-        _: UnixTime,
+        now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        if fingerprint(certificate) != self.expected {
-            return Err(CertificateError::ApplicationVerificationFailure.into());
+        match &self.trust {
+            Trust::Pin(expected) if fingerprint(certificate) == *expected => {}
+            Trust::Pin(_) => return Err(CertificateError::ApplicationVerificationFailure.into()),
+            Trust::Roots(roots) => rustls::client::verify_server_cert_signed_by_trust_anchor(
+                &ParsedCertificate::try_from(certificate)?,
+                roots,
+                intermediates,
+                now,
+                self.algorithms.all,
+            )?,
         }
         Ok(ServerCertVerified::assertion())
     }

@@ -2,6 +2,7 @@
 
 mod client;
 mod config;
+mod credentials;
 mod server;
 
 use std::{
@@ -15,6 +16,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use quinn::{Endpoint, VarInt};
 
+pub use self::credentials::{Credentials, CredentialsError};
 use super::{
     Address, Connection, Registrar, Registration, Setup, Transport, TransportError, TransportKind,
 };
@@ -32,15 +34,16 @@ pub(super) struct Quic {
     listener: Option<(Endpoint, Address)>,
     /// By local address, so that calls to loopback open no socket beyond it.
     dialers: Mutex<HashMap<IpAddr, Endpoint>>,
+    credentials: Option<Credentials>,
     ledger: Ledger,
 }
 
 impl Quic {
     pub(super) fn start(setup: Setup) -> Result<Self, String> {
-        let Setup { listen, ledger, .. } = setup;
+        let Setup { listen, credentials, ledger, .. } = setup;
         let mut listener = None;
         if let Some((at, service)) = listen {
-            let (server, fingerprint) = config::server().map_err(|error| error.to_string())?;
+            let (server, fingerprint) = config::server(credentials.as_ref()).map_err(|error| error.to_string())?;
             let cannot_listen = |error| format!("cannot listen on {at}: {error}");
             let endpoint = config::endpoint(at, Some(server)).map_err(cannot_listen)?;
             let socket = endpoint.local_addr().map_err(cannot_listen)?;
@@ -49,7 +52,7 @@ impl Quic {
                 Address { transport: TransportKind::Quic, socket, fingerprint: Some(fingerprint) };
             listener = Some((endpoint, address));
         }
-        Ok(Self { listener, dialers: Mutex::default(), ledger })
+        Ok(Self { listener, dialers: Mutex::default(), credentials, ledger })
     }
 
     fn dialer(&self, peer: SocketAddr) -> std::io::Result<Endpoint> {
@@ -89,7 +92,7 @@ impl Transport for Quic {
     ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>> {
         Box::pin(async move {
             let fingerprint = peer.fingerprint.ok_or(TransportError::BadAddress)?;
-            let config = config::client(fingerprint).map_err(TransportError::connection)?;
+            let config = config::client(fingerprint, self.credentials.as_ref()).map_err(TransportError::connection)?;
             let dialer = self.dialer(peer.socket).map_err(TransportError::connection)?;
             let connecting = dialer.connect_with(config, peer.socket, config::SERVER_NAME);
             let connection = connecting.map_err(TransportError::connection)?.await;

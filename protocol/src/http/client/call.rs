@@ -8,9 +8,9 @@ use std::{
 
 use bytes::{Buf, Bytes};
 use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, header};
-use tokio::{io::AsyncWrite, net::TcpStream};
+use tokio::io::AsyncWrite;
 
-use super::{Client, ClientError, Download, Pieces, download::Framing, malformed, poll_more};
+use super::{Client, ClientError, Download, Pieces, Socket, download::Framing, malformed, poll_more};
 
 const HEAD_BYTES_MAX: usize = 64 << 10;
 const HEADERS_MAX: usize = 100;
@@ -50,7 +50,7 @@ impl Message {
 pub struct Call {
     client: Client,
     /// `None` once it has passed to the response's body.
-    socket: Option<TcpStream>,
+    socket: Option<Socket>,
     message: Message,
     unread: Bytes,
     /// Whether it had been idle, and has not yet shown that it is alive.
@@ -59,7 +59,7 @@ pub struct Call {
 }
 
 impl Call {
-    pub(super) fn new(client: Client, socket: TcpStream, reused: bool, message: Message) -> Self {
+    pub(super) fn new(client: Client, socket: Socket, reused: bool, message: Message) -> Self {
         Self {
             client,
             socket: Some(socket),
@@ -74,10 +74,7 @@ impl Call {
     /// on its way still arrives.
     pub fn hang_up(&mut self) {
         (self.can_write, self.may_be_stale) = (false, false);
-        if let Some(socket) = &self.socket {
-            // It fails only if the connection has ended anyway.
-            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
-        }
+        self.socket.iter().for_each(Socket::hang_up);
     }
 
     fn poll_head(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Response<Download>>> {
@@ -92,6 +89,10 @@ impl Call {
                 Poll::Ready(_) => self.can_write = false,
                 Poll::Pending => break,
             }
+        }
+        // TLS keeps what the socket did not take.
+        if self.can_write && matches!(Pin::new(&mut *socket).poll_flush(cx), Poll::Ready(Err(_))) {
+            self.can_write = false;
         }
         let (head, keeps_alive) = loop {
             match take_head(&mut self.unread)? {

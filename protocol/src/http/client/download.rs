@@ -9,9 +9,8 @@ use std::{
 use bytes::{Buf, Bytes};
 use http::{Response, header};
 use hyper::body::{Body, Frame, SizeHint};
-use tokio::net::TcpStream;
 
-use super::{Client, malformed, poll_more};
+use super::{Socket, Client, malformed, poll_more};
 
 const LINE_BYTES_MAX: usize = 8 << 10;
 
@@ -105,7 +104,7 @@ impl Framing {
 
 /// A response's body. Read to its end, it frees the connection for another request.
 pub struct Download {
-    socket: Option<TcpStream>,
+    socket: Option<Socket>,
     unread: Bytes,
     framing: Framing,
     /// Where the connection goes at the end, if it can be used again.
@@ -114,7 +113,7 @@ pub struct Download {
 
 impl Download {
     pub(super) fn new(
-        socket: Option<TcpStream>,
+        socket: Option<Socket>,
         unread: Bytes,
         framing: Framing,
         home: Option<Client>,

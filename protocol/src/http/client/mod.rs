@@ -7,6 +7,7 @@
 
 mod call;
 mod download;
+mod socket;
 
 use std::{
     collections::VecDeque,
@@ -23,13 +24,13 @@ use http::{Request, Response, Uri};
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, ReadBuf},
-    net::TcpStream,
     runtime::{self, Handle},
     time::timeout,
 };
 
-pub use self::{call::Call, download::Download};
-use super::{BodyError, Origin, Pieces, collect};
+pub use self::{call::Call, download::Download, socket::Socket};
+use super::{BodyError, ClientTls, Origin, Pieces, collect, tls::HTTP2};
+use crate::Key;
 
 /// Below the five seconds after which vLLM and SGLang close an idle connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -63,20 +64,27 @@ struct Pool {
     origin: Origin,
     authority: String,
     connect_timeout: Duration,
+    tls: Option<ClientTls>,
     /// By runtime, since a socket's events go to the one that opened it.
     idle: Mutex<Vec<(runtime::Id, Idle)>>,
 }
 
 /// Oldest first.
-type Idle = VecDeque<(Instant, TcpStream)>;
+type Idle = VecDeque<(Instant, Socket)>;
 
 impl Client {
     /// Connects only when it is used.
     pub fn new(origin: Origin, connect_timeout: Duration) -> Self {
+        Self::with_tls(origin, connect_timeout, None)
+    }
+
+    /// Without `tls`, an `https://` server is held against the system's certificates.
+    pub fn with_tls(origin: Origin, connect_timeout: Duration, tls: Option<ClientTls>) -> Self {
         Self(Arc::new(Pool {
             authority: origin.authority(),
             origin,
             connect_timeout,
+            tls,
             idle: Mutex::default(),
         }))
     }
@@ -98,7 +106,7 @@ impl Client {
     async fn start_message(&self, message: call::Message) -> Result<Call, ClientError> {
         let (socket, reused) = match self.take_idle() {
             Some(socket) => (socket, true),
-            None => (Box::pin(self.connect()).await.map_err(ClientError::Connect)?, false),
+            None => (Box::pin(self.connect(b"http/1.1")).await.map_err(ClientError::Connect)?, false),
         };
         Ok(Call::new(self.clone(), socket, reused, message))
     }
@@ -114,7 +122,13 @@ impl Client {
 
     /// Fetches a small resource whole.
     pub async fn get(&self, path: &'static str) -> Result<Response<Bytes>, ClientError> {
+        self.get_with(path, None).await
+    }
+
+    /// The same, from a server that may want a key.
+    pub async fn get_with(&self, path: &'static str, key: Option<&Key>) -> Result<Response<Bytes>, ClientError> {
         let mut request = Request::new(Pieces::default());
+        key.inspect(|key| key.put_in(request.headers_mut()));
         *request.uri_mut() = Uri::from_static(path);
         let (head, body) = self.send(request).await?.into_parts();
         Ok(Response::from_parts(head, collect(body, GET_BYTES_MAX).await?))
@@ -139,18 +153,16 @@ impl Client {
         Some(work(&mut all[index].1))
     }
 
-    fn take_idle(&self) -> Option<TcpStream> {
+    fn take_idle(&self) -> Option<Socket> {
         loop {
-            let (since, socket) = self.with_idle(Idle::pop_back)??;
-            let is_quiet =
-                socket.try_read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
-            if is_quiet && since.elapsed() < IDLE_TIMEOUT {
+            let (since, mut socket) = self.with_idle(Idle::pop_back)??;
+            if socket.is_quiet() && since.elapsed() < IDLE_TIMEOUT {
                 return Some(socket);
             }
         }
     }
 
-    fn put_idle(&self, socket: TcpStream) {
+    fn put_idle(&self, socket: Socket) {
         self.with_idle(|idle| {
             if idle.len() < IDLE_MAX {
                 idle.push_back((Instant::now(), socket));
@@ -158,17 +170,20 @@ impl Client {
         });
     }
 
-    async fn connect(&self) -> io::Result<TcpStream> {
-        let socket =
-            timeout(self.0.connect_timeout, TcpStream::connect(&self.0.authority)).await??;
-        socket.set_nodelay(true)?;
-        Ok(socket)
+    /// A new connection, on which the caller speaks HTTP/2.
+    pub async fn connect_http2(&self) -> io::Result<Socket> {
+        self.connect(HTTP2).await
+    }
+
+    async fn connect(&self, protocol: &[u8]) -> io::Result<Socket> {
+        let Pool { origin, tls, connect_timeout, .. } = &*self.0;
+        timeout(*connect_timeout, Socket::connect(origin, tls.as_ref(), protocol)).await?
     }
 }
 
 /// Adds what has arrived to `unread`. Returns false at the end of the stream.
 fn poll_more(
-    socket: &mut TcpStream,
+    socket: &mut Socket,
     unread: &mut Bytes,
     cx: &mut Context<'_>,
 ) -> Poll<io::Result<bool>> {

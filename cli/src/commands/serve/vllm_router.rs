@@ -3,21 +3,12 @@
 use clap::error::{ContextKind, Error, ErrorKind};
 
 /// The flags of vllm-router 0.1.17 that `serve` does not take, or their beginnings.
-const LACKING: [(&[&str], &str); 9] = [
+const LACKING: [(&[&str], &str); 10] = [
     (
         &["--worker-urls", "--mini-lb", "--enable-igw"],
         "name the workers with --prefill and --decode",
     ),
-    (
-        &[
-            "--service-discovery",
-            "--selector",
-            "--prefill-selector",
-            "--decode-selector",
-            "--vllm-discovery-address",
-        ],
-        "workers are not discovered, so name them with --prefill and --decode",
-    ),
+    (&["--vllm-discovery-address"], "workers do not register themselves; see Discovery in --help"),
     (
         &["--worker-startup-"],
         "leave it out; workers are taken in whenever they come up, and /readiness tells when",
@@ -34,7 +25,7 @@ const LACKING: [(&[&str], &str); 9] = [
             "--kv-event-",
             "--pd-kv-events",
         ],
-        "there is no cache-aware policy; see --policy",
+        "the cache-aware policies need no tuning; see Routing in --help",
     ),
     (
         &["--retry-initial-", "--retry-max-backoff", "--retry-backoff-", "--retry-jitter-"],
@@ -51,7 +42,8 @@ const LACKING: [(&[&str], &str); 9] = [
         ],
         "checks and breakers have one setting, --health-check-interval-secs",
     ),
-    (&["--api-key"], "leave it out; the client's Authorization header is passed to the engines"),
+    (&["--api-key-validation-"], "clients' keys are checked here; see --client-key"),
+    (&["--rate-limit-"], "each client's key has its own rate; see --client-rate-limit"),
     (&["--log-dir"], "the log goes to stderr"),
     (
         &[
@@ -59,7 +51,6 @@ const LACKING: [(&[&str], &str); 9] = [
             "--program-scheduling-",
             "--wasm-",
             "--request-id-headers",
-            "--rate-limit-",
             "--cors-",
         ],
         "leave it out",

@@ -1,0 +1,283 @@
+//! The gateway's flags. Each is also a key of `--config`, and a `KVGATE_*` variable.
+
+use std::{net::IpAddr, path::PathBuf, time::Duration};
+
+use clap::ArgAction;
+use http::{HeaderName, Uri};
+use kvgate_gateway::{Rate, policy::PolicyKind};
+use kvgate_protocol::{dialect::Dialect, http::Origin};
+
+use crate::flags;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A TOML file whose keys are these flags. It is read again when it changes
+    #[arg(long, value_name = "FILE")]
+    pub(super) config: Option<PathBuf>,
+
+    /// Check the settings, and exit
+    #[arg(long)]
+    pub(super) check: bool,
+
+    /// Where to listen for clients
+    #[arg(long, default_value = "127.0.0.1", value_parser = flags::host)]
+    pub(super) host: IpAddr,
+
+    /// The port for clients; 0 takes a free one
+    #[arg(long, default_value_t = 30000)]
+    pub(super) port: u16,
+
+    /// A prefill worker, and for SGLang or Mooncake its bootstrap port (8998). Repeat for more
+    #[arg(long, num_args = 1..=2, value_names = ["URL", "BOOTSTRAP_PORT"], action = ArgAction::Append)]
+    pub(super) prefill: Vec<String>,
+
+    /// A decode worker, or its shim. Repeat for more
+    #[arg(long, value_name = "URL")]
+    pub(super) decode: Vec<Origin>,
+
+    /// The engines' P/D protocol [default: nixl, or sglang with --pd-disaggregation]
+    #[arg(long, value_name = "DIALECT", value_parser = flags::dialects())]
+    pub(super) kv_connector: Option<&'static dyn Dialect>,
+
+    /// How long prefill keeps blocks for decode: the engines' own setting
+    #[arg(long, default_value = "30s", value_name = "TIME", value_parser = flags::time)]
+    pub(super) kv_lease: Duration,
+
+    /// The data-parallel ranks of each worker, which then get requests in turn
+    #[arg(long, default_value = "1", value_name = "N", value_parser = flags::count)]
+    pub(super) intra_node_data_parallel_size: usize,
+
+    /// Where to serve metrics
+    #[arg(long, default_value = "127.0.0.1", value_name = "HOST", value_parser = flags::host)]
+    pub(super) prometheus_host: IpAddr,
+
+    /// The port for metrics; 0 takes a free one
+    #[arg(long, default_value_t = 29000, value_name = "PORT")]
+    pub(super) prometheus_port: u16,
+
+    /// Send traces to this OpenTelemetry collector, as OTLP over HTTP (usually port 4318)
+    #[arg(long, value_name = "URL")]
+    pub(super) otlp_traces_endpoint: Option<Uri>,
+
+    /// The share of requests that are traced, unless their traceparent header decides
+    #[arg(long, default_value = "1", value_name = "SHARE", value_parser = ratio)]
+    pub(super) trace_sample_ratio: f64,
+
+    /// Accepted from vllm-router's command lines: requests are always split
+    #[arg(long)]
+    pub(super) vllm_pd_disaggregation: bool,
+
+    /// Accepted from SGLang's router's command lines; it makes sglang the default dialect
+    #[arg(long)]
+    pub(super) pd_disaggregation: bool,
+
+    #[command(flatten)]
+    pub(super) routing: RoutingFlags,
+
+    #[command(flatten)]
+    pub(super) discovery: DiscoveryFlags,
+
+    #[command(flatten)]
+    pub(super) security: SecurityFlags,
+
+    #[command(flatten)]
+    pub(super) limits: LimitFlags,
+
+    #[command(flatten)]
+    pub(super) failure: FailureFlags,
+
+    #[command(flatten)]
+    pub(super) dial: flags::DialFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Routing")]
+pub(super) struct RoutingFlags {
+    /// How workers of both roles are chosen [default: cache_aware for prefill, least_load for decode]
+    #[arg(long, value_parser = flags::policies())]
+    pub(super) policy: Option<PolicyKind>,
+
+    /// How prefill workers are chosen, if not by --policy
+    #[arg(long, value_name = "POLICY", value_parser = flags::policies(), hide_possible_values = true)]
+    pub(super) prefill_policy: Option<PolicyKind>,
+
+    /// How decode workers are chosen, if not by --policy
+    #[arg(long, value_name = "POLICY", value_parser = flags::policies(), hide_possible_values = true)]
+    pub(super) decode_policy: Option<PolicyKind>,
+
+    /// The most memory that cache_aware spends on remembering prompts, for each role
+    #[arg(long, default_value = "64MiB", value_name = "SIZE", value_parser = flags::size)]
+    pub(super) prefix_index_size: usize,
+
+    /// The header that names a session for consistent_hash. Without it, the body's "user" does
+    #[arg(long, default_value = "x-session-id", value_name = "NAME")]
+    pub(super) session_header: HeaderName,
+
+    /// Where workers publish KV events, for kv_aware
+    #[arg(long, default_value_t = 5557, value_name = "PORT")]
+    pub(super) kv_events_port: u16,
+
+    /// Where they replay missed ones
+    #[arg(long, default_value_t = 5558, value_name = "PORT")]
+    pub(super) kv_replay_port: u16,
+
+    /// Skip prefill if the decode worker lacks fewer of the prompt's tokens than this
+    #[arg(long, default_value = "0", value_name = "N", value_parser = flags::count_or_zero)]
+    pub(super) prefill_min_tokens: usize,
+
+    /// Let decode serve alone while no prefill worker is available
+    #[arg(long)]
+    pub(super) decode_without_prefill: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Discovery")]
+pub(super) struct DiscoveryFlags {
+    /// A TOML file of workers, which is followed as it changes
+    #[arg(long, value_name = "FILE")]
+    pub(super) workers_file: Option<PathBuf>,
+
+    /// A name, each of whose addresses is a prefill worker. Repeat for more
+    #[arg(long, value_name = "URL")]
+    pub(super) prefill_dns: Vec<Origin>,
+
+    /// The same for decode
+    #[arg(long, value_name = "URL")]
+    pub(super) decode_dns: Vec<Origin>,
+
+    /// Find workers among the pods of Kubernetes
+    #[arg(long)]
+    pub(super) service_discovery: bool,
+
+    /// The labels of prefill's pods
+    #[arg(long, num_args = 1.., value_name = "KEY=VALUE", action = ArgAction::Append)]
+    pub(super) prefill_selector: Vec<String>,
+
+    /// The labels of decode's pods
+    #[arg(long, num_args = 1.., value_name = "KEY=VALUE", action = ArgAction::Append)]
+    pub(super) decode_selector: Vec<String>,
+
+    /// Labels that both must have
+    #[arg(long, num_args = 1.., value_name = "KEY=VALUE", action = ArgAction::Append)]
+    pub(super) selector: Vec<String>,
+
+    /// The pods' namespace [default: all]
+    #[arg(long, value_name = "NAME")]
+    pub(super) service_discovery_namespace: Option<String>,
+
+    /// The port of a pod that has no kvgate/port annotation
+    #[arg(long, default_value_t = 80, value_name = "PORT")]
+    pub(super) service_discovery_port: u16,
+
+    /// Pods speak https, unless their kvgate/scheme annotation says http
+    #[arg(long)]
+    pub(super) service_discovery_tls: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Security")]
+pub(super) struct SecurityFlags {
+    /// Serve clients and metrics over TLS, with this certificate in PEM. It is followed as it changes
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub(super) tls_cert: Option<PathBuf>,
+
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub(super) tls_key: Option<PathBuf>,
+
+    /// A key that clients may use, and perhaps its own rate. With any, each request needs one
+    #[arg(long, num_args = 1..=2, value_names = ["KEY", "RATE"], action = ArgAction::Append)]
+    pub(super) client_key: Vec<String>,
+
+    /// The rate of each key that has none of its own, such as 600/min [default: no limit]
+    #[arg(long, value_name = "RATE")]
+    pub(super) client_rate_limit: Option<Rate>,
+
+    /// The workers' own API key, which is sent to them in place of the client's
+    #[arg(long, value_name = "KEY")]
+    pub(super) api_key: Option<String>,
+
+    /// The key for adding, removing and draining workers. Without it, those routes are off
+    #[arg(long, value_name = "KEY")]
+    pub(super) admin_key: Option<String>,
+
+    /// The key that the metrics port then needs
+    #[arg(long, value_name = "KEY")]
+    pub(super) metrics_key: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub(super) struct LimitFlags {
+    /// The threads that serve clients [default: one for each core, up to 32]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
+    pub(super) threads: Option<u8>,
+
+    /// The most requests that are served at once
+    #[arg(long, default_value = "32768", value_name = "N", value_parser = flags::count)]
+    pub(super) max_concurrent_requests: usize,
+
+    /// The largest request body
+    #[arg(long, default_value = "64MiB", value_name = "SIZE", value_parser = flags::size)]
+    pub(super) max_payload_size: usize,
+
+    /// The most bytes of request bodies that are held at once
+    #[arg(long, default_value = "1GiB", value_name = "SIZE", value_parser = flags::size)]
+    pub(super) max_buffered_size: usize,
+
+    /// The most requests that this gateway gives one decode worker at once
+    #[arg(long, default_value = "4096", value_name = "N", value_parser = flags::count)]
+    pub(super) decode_slots: usize,
+
+    /// The most requests that wait for admission; more get a 429
+    #[arg(long, default_value = "1024", value_name = "N", value_parser = flags::count_or_zero)]
+    pub(super) queue_size: usize,
+
+    /// How long a request may wait for admission, and again for a decode slot
+    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = flags::time)]
+    pub(super) queue_timeout_secs: Duration,
+
+    /// How long a client may take over its headers, pause in its body, or sit idle
+    #[arg(long, default_value = "10s", value_name = "TIME", value_parser = flags::time)]
+    pub(super) client_timeout: Duration,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Failure")]
+pub(super) struct FailureFlags {
+    /// How long a request may go without the first byte of its answer. It never cuts a stream
+    #[arg(long, default_value = "1800s", value_name = "TIME", value_parser = flags::time)]
+    pub(super) request_timeout_secs: Duration,
+
+    /// How long a connection to a worker may take
+    #[arg(long, default_value = "5s", value_name = "TIME", value_parser = flags::time)]
+    pub(super) connect_timeout: Duration,
+
+    /// How long prefill's reply may take, and then a stream's first event
+    #[arg(long, default_value = "300s", value_name = "TIME", value_parser = flags::time)]
+    pub(super) first_token_timeout: Duration,
+
+    /// How long a stream may be silent after that
+    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = flags::time)]
+    pub(super) token_gap_timeout: Duration,
+
+    /// How often a request is tried again before its first byte
+    #[arg(long, default_value_t = 2, value_name = "N", value_parser = clap::value_parser!(u32).range(..=16))]
+    pub(super) retry_max_retries: u32,
+
+    /// Never try again
+    #[arg(long)]
+    pub(super) disable_retries: bool,
+
+    /// How often a healthy worker is checked, and how long a breaker stays open
+    #[arg(long, default_value = "5s", value_name = "TIME", value_parser = flags::time)]
+    pub(super) health_check_interval_secs: Duration,
+
+    /// How long open requests may go on after SIGTERM
+    #[arg(long, default_value = "180s", value_name = "TIME", value_parser = flags::time_or_zero)]
+    pub(super) shutdown_grace_period_secs: Duration,
+}
+
+fn ratio(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|it| (0.0..=1.0).contains(it)).ok_or("expected a number from 0 to 1")
+}

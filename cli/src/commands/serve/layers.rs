@@ -1,0 +1,170 @@
+//! Lays the command line over `KVGATE_*` variables, and those over the `--config` file.
+//!
+//! All three become flags, so that one parser checks them, and a new flag needs no more code.
+
+use std::{collections::BTreeMap, ffi::OsString, path::PathBuf};
+
+use anyhow::{anyhow, bail};
+use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory, Parser, parser::ValueSource};
+use kvgate_protocol::stored::{Document, unknown_key};
+use toml::{Spanned, Value};
+
+use crate::Cli;
+
+/// These say what to do, and are no settings.
+const ACTIONS: [&str; 2] = ["help", "check"];
+/// These shape listeners, threads and links, which a running gateway keeps. They are prefixes.
+const FIXED: [&str; 27] = [
+    "host", "port", "prometheus_", "threads", "log_", "kv_connector", "pd_disaggregation",
+    "vllm_pd_disaggregation", "client_timeout", "connect_timeout", "decode_slots", "workers_file",
+    "prefill_dns", "decode_dns", "service_discovery", "selector", "prefill_selector",
+    "decode_selector", "kv_events_port", "kv_replay_port", "otlp_", "trace_", "cluster_", "insecure",
+    "rdma_device", "transport_timeout", "faults",
+];
+
+/// The words of each flag that is set, by its key.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Layers(BTreeMap<String, Vec<OsString>>);
+
+impl Layers {
+    /// The flags on the command line of `serve`.
+    pub(crate) fn given(matches: &ArgMatches) -> Self {
+        let command = serve();
+        let given = command.get_arguments().filter_map(|arg| {
+            let key = arg.get_id().as_str();
+            matches.try_contains_id(key).ok()?;
+            (matches.value_source(key) == Some(ValueSource::CommandLine)).then_some(())?;
+            let values = matches.get_raw(key)?.map(OsString::from);
+            Some((key.to_owned(), words(arg, values)))
+        });
+        Self(given.collect())
+    }
+
+    /// These flags, with what the environment and the file add.
+    pub(crate) fn completed(&self) -> anyhow::Result<Self> {
+        let (command, mut all) = (serve(), self.clone());
+        for arg in settings(&command).filter(|arg| !self.0.contains_key(arg.get_id().as_str())) {
+            let name = format!("KVGATE_{}", arg.get_id().as_str().to_uppercase());
+            // Kubernetes sets KVGATE_PORT=tcp://… in each pod beside a Service named kvgate.
+            let is_ours = |text: &String| !text.trim().is_empty() && !text.starts_with("tcp://");
+            if let Some(text) = std::env::var(&name).ok().filter(is_ours) {
+                let entries = if is_list(arg) { text.split([',', '\n']).collect() } else { vec![&*text] };
+                let words = checked(arg, &entries).map_err(|problem| anyhow!("{name}: {problem}"))?;
+                all.0.insert(arg.get_id().to_string(), words);
+            }
+        }
+        if let Some(path) = all.config_path() {
+            all.add_file(&command, &Document::read(&path)?)?;
+        }
+        Ok(all)
+    }
+
+    fn config_path(&self) -> Option<PathBuf> {
+        let word = self.0.get("config")?.first()?.to_str()?;
+        word.strip_prefix("--config=").map(PathBuf::from)
+    }
+
+    fn add_file(&mut self, command: &Command, document: &Document) -> anyhow::Result<()> {
+        let known = || settings(command).filter(|arg| arg.get_id() != "config");
+        let mut seen = Vec::new();
+        for (spelled, value) in document.parse::<BTreeMap<Spanned<String>, Value>>()? {
+            let key = spelled.get_ref().replace('-', "_");
+            let failed = |problem: String| document.error_at(spelled.span().start, problem);
+            if key == "version" {
+                continue;
+            }
+            let Some(arg) = known().find(|arg| arg.get_id() == &*key) else {
+                bail!(failed(unknown_key(&key, known().map(|arg| arg.get_id().as_str()))));
+            };
+            let words = entries(arg, value).and_then(|entries| checked(arg, &entries));
+            let words = words.map_err(|problem| failed(format!("{key}: {problem}")))?;
+            if seen.contains(&key) {
+                bail!(failed(format!("{key} is set twice")));
+            }
+            seen.push(key.clone());
+            self.0.entry(key).or_insert(words);
+        }
+        Ok(())
+    }
+
+    /// Puts back what only a restart can change, and returns its keys.
+    pub(crate) fn keep_fixed(&mut self, running: &Self) -> Vec<String> {
+        let mut keys: Vec<_> = self.0.keys().chain(running.0.keys()).cloned().collect();
+        keys.retain(|key| FIXED.iter().any(|it| key.starts_with(it)) && self.0.get(key) != running.0.get(key));
+        keys.sort();
+        keys.dedup();
+        for key in &keys {
+            self.0.remove(key);
+            self.0.extend(running.0.get(key).map(|words| (key.clone(), words.clone())));
+        }
+        keys
+    }
+
+    pub(crate) fn parse(&self) -> anyhow::Result<Cli> {
+        let words = ["kvgate", "serve"].map(OsString::from).into_iter().chain(self.0.values().flatten().cloned());
+        Cli::try_parse_from(words).map_err(|error| anyhow!(first_paragraph(&error)))
+    }
+}
+
+fn serve() -> Command {
+    let mut cli = Cli::command();
+    cli.build();
+    cli.find_subcommand("serve").cloned().unwrap_or_default()
+}
+
+fn settings(command: &Command) -> impl Iterator<Item = &Arg> {
+    command.get_arguments().filter(|arg| !ACTIONS.contains(&arg.get_id().as_str()))
+}
+
+fn is_list(arg: &Arg) -> bool {
+    matches!(arg.get_action(), ArgAction::Append)
+}
+
+fn entries(arg: &Arg, value: Value) -> Result<Vec<String>, String> {
+    let text = |value| match value {
+        Value::String(text) => Ok(text),
+        Value::Table(_) | Value::Array(_) => Err("expected text, a number, true or false".into()),
+        other => Ok(other.to_string()),
+    };
+    match value {
+        Value::Array(values) if is_list(arg) => values.into_iter().map(text).collect(),
+        value => Ok(vec![text(value)?]),
+    }
+}
+
+/// One word for each value. A list's second values, such as ports, are told apart later.
+fn words(arg: &Arg, values: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let flag = format!("--{}", arg.get_long().unwrap_or_default());
+    let word = |value: OsString| match arg.get_action() {
+        ArgAction::SetTrue => (value == "true").then(|| OsString::from(&flag)),
+        _ => Some([OsString::from(&flag), value].join("=".as_ref())),
+    };
+    values.filter_map(word).collect()
+}
+
+/// The words for these entries, if the flag would take them.
+fn checked(arg: &Arg, entries: &[impl AsRef<str>]) -> Result<Vec<OsString>, String> {
+    let mut values = Vec::new();
+    for entry in entries.iter().map(|entry| entry.as_ref().trim()) {
+        match (arg.get_action(), &*entry.to_lowercase()) {
+            (ArgAction::SetTrue, "true" | "1" | "yes" | "on") => values.push("true"),
+            (ArgAction::SetTrue, "false" | "0" | "no" | "off") => {}
+            (ArgAction::SetTrue, _) => return Err("expected true or false".into()),
+            (ArgAction::Append, _) => values.extend(entry.split_whitespace()),
+            _ => values.push(entry),
+        }
+    }
+    let words = words(arg, values.into_iter().map(OsString::from));
+    // Alone, so that it does not miss the flags that it goes with.
+    let alone = Arg::new("value").long(arg.get_long().unwrap_or_default().to_owned());
+    let alone = alone.action(arg.get_action().clone()).value_parser(arg.get_value_parser().clone());
+    let outcome = Command::new("kvgate").no_binary_name(true).arg(alone).try_get_matches_from(&words);
+    outcome.map(|_| words).map_err(|error| first_paragraph(&error))
+}
+
+/// clap's complaint on one line, without its usage.
+fn first_paragraph(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
+    lines.map(str::trim).collect::<Vec<_>>().join(" ").replace(" <value>", "")
+}

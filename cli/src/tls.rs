@@ -1,0 +1,66 @@
+//! The flags for certificates, and their files.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use kvgate_protocol::http::{ClientTls, Identity, ServerTls};
+use kvtransfer::Credentials;
+
+/// What the gateway, shims and engines of one cluster know each other by.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Security")]
+pub(crate) struct ClusterFlags {
+    /// This process's certificate, in PEM, for mutual TLS inside the cluster
+    #[arg(long, value_name = "FILE", requires_all = ["cluster_key", "cluster_ca"])]
+    cluster_cert: Option<PathBuf>,
+
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "cluster_cert")]
+    cluster_key: Option<PathBuf>,
+
+    /// The authority that signs the cluster's certificates [default for https:// workers: the system's]
+    #[arg(long, value_name = "FILE")]
+    cluster_ca: Option<PathBuf>,
+
+    /// The name in the certificates of https:// workers [default: the host in each URL]
+    #[arg(long, value_name = "NAME")]
+    cluster_name: Option<String>,
+
+    /// Allow QUIC and gRPC off loopback without certificates, where anyone who reaches them can use them
+    #[arg(long)]
+    pub(crate) insecure: bool,
+}
+
+/// Those certificates, for each use.
+#[derive(Default)]
+pub(crate) struct ClusterTls {
+    pub(crate) server: Option<ServerTls>,
+    pub(crate) client: Option<ClientTls>,
+    pub(crate) link: Option<Credentials>,
+}
+
+impl ClusterFlags {
+    pub(crate) fn load(&self) -> anyhow::Result<ClusterTls> {
+        let authority = self.cluster_ca.as_deref().map(read).transpose()?;
+        let identity = identity(self.cluster_cert.as_deref(), self.cluster_key.as_deref())?;
+        let (authority, name, mut tls) = (authority.as_deref(), self.cluster_name.as_deref(), ClusterTls::default());
+        let flags = "--cluster-cert, --cluster-key, --cluster-ca or --cluster-name";
+        if authority.is_some() || name.is_some() {
+            tls.client = Some(ClientTls::new(authority, identity.as_ref(), name).context(flags)?);
+        }
+        if let (Some(identity), Some(authority)) = (identity, authority) {
+            tls.server = Some(ServerTls::new(&identity, Some(authority)).context(flags)?);
+            tls.link = Some(Credentials::from_pem(&identity.chain, &identity.key, authority).context(flags)?);
+        }
+        Ok(tls)
+    }
+}
+
+pub(crate) fn identity(chain: Option<&Path>, key: Option<&Path>) -> anyhow::Result<Option<Identity>> {
+    chain.zip(key).map(|(chain, key)| Ok(Identity { chain: read(chain)?, key: read(key)? })).transpose()
+}
+
+fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(kvgate_protocol::stored::decode(&bytes).map_or(bytes, String::into_bytes))
+}

@@ -1,0 +1,137 @@
+//! Workers from the pods that have some labels.
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use futures_util::{StreamExt, future::BoxFuture, stream::BoxStream};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, ResourceExt,
+    runtime::watcher::{self, Event, watcher},
+};
+use kvgate_protocol::{Leg, http::Origin};
+use tokio::time::sleep;
+
+use super::{DiscoveryError, Member, Source};
+
+/// The first is ours. The others are what vllm-router and SGLang's router read.
+const BOOTSTRAP_PORT: [&str; 3] =
+    ["kvgate/bootstrap-port", "vllm.ai/bootstrap-port", "sglang.ai/bootstrap-port"];
+const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(2);
+/// A watch whose server has vanished without a word is given up after about this long.
+const WATCH_SECONDS: u32 = 60;
+
+/// Which pods are workers.
+#[derive(Clone, Debug)]
+pub struct Kubernetes {
+    /// By default, all namespaces.
+    pub namespace: Option<String>,
+    /// Prefill's label selector.
+    pub prefill: String,
+    /// Decode's.
+    pub decode: String,
+    /// The port of a pod that has no `kvgate/port` annotation.
+    pub port: u16,
+    /// Whether pods speak TLS, if they have no `kvgate/scheme` annotation.
+    pub is_tls: bool,
+}
+
+impl Kubernetes {
+    /// Finds the API server as `kubectl` does, or from inside a pod.
+    pub(super) async fn watch(&self) -> Result<[(Leg, Pods); 2], DiscoveryError> {
+        let client = kube::Client::try_default().await.map_err(|error| {
+            DiscoveryError::Kubernetes(format!("set KUBECONFIG, or run in a pod: {error}"))
+        })?;
+        let api: Api<Pod> = match &self.namespace {
+            Some(namespace) => Api::namespaced(client, namespace),
+            None => Api::all(client),
+        };
+        Ok([(Leg::Prefill, &self.prefill), (Leg::Decode, &self.decode)].map(|(role, labels)| {
+            let config = watcher::Config::default().labels(labels).timeout(WATCH_SECONDS);
+            let pods = Pods {
+                events: watcher(api.clone(), config).boxed(),
+                role,
+                settings: self.clone(),
+                members: BTreeMap::new(),
+                listed: BTreeMap::new(),
+                has_failed: false,
+            };
+            (role, pods)
+        }))
+    }
+}
+
+pub(super) struct Pods {
+    events: BoxStream<'static, watcher::Result<Event<Pod>>>,
+    role: Leg,
+    settings: Kubernetes,
+    /// By namespace and name.
+    members: BTreeMap<String, Member>,
+    /// A new list, which counts only once it is whole.
+    listed: BTreeMap<String, Member>,
+    has_failed: bool,
+}
+
+impl Pods {
+    /// A pod that is terminating is no member, so it drains, though it may still be ready.
+    fn member(&self, pod: &Pod) -> Option<Member> {
+        let status = pod.status.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
+        status.conditions.iter().flatten().find(|it| it.type_ == "Ready" && it.status == "True")?;
+        let port = |name: &str| {
+            let text = pod.annotations().get(name)?;
+            let complain = |_: &_| tracing::warn!(pod = pod.name_any(), "its {name} is no port");
+            text.trim().parse::<u16>().inspect_err(complain).ok()
+        };
+        let address = SocketAddr::new(
+            status.pod_ip.as_ref()?.parse().ok()?,
+            port("kvgate/port").unwrap_or(self.settings.port),
+        );
+        let is_tls = pod.annotations().get("kvgate/scheme").map(|scheme| scheme == "https");
+        Some(Member {
+            url: Origin::from(address).with_tls(is_tls.unwrap_or(self.settings.is_tls)),
+            role: self.role,
+            bootstrap_port: BOOTSTRAP_PORT.into_iter().find_map(port),
+            kv_events_port: port("kvgate/kv-events-port"),
+            kv_replay_port: port("kvgate/kv-replay-port"),
+        })
+    }
+
+    /// Returns whether the members are now a whole view.
+    fn apply(&mut self, event: Event<Pod>) -> bool {
+        let name = |pod: &Pod| format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
+        let is_whole = !matches!(event, Event::Init | Event::InitApply(_));
+        match event {
+            Event::Init => self.listed.clear(),
+            Event::InitApply(pod) => self.listed.extend(self.member(&pod).map(|it| (name(&pod), it))),
+            Event::InitDone => self.members = std::mem::take(&mut self.listed),
+            Event::Apply(pod) => {
+                self.members.remove(&name(&pod));
+                self.members.extend(self.member(&pod).map(|it| (name(&pod), it)));
+            }
+            Event::Delete(pod) => drop(self.members.remove(&name(&pod))),
+        }
+        is_whole
+    }
+}
+
+impl Source for Pods {
+    fn next(&mut self) -> BoxFuture<'_, Result<Vec<Member>, DiscoveryError>> {
+        Box::pin(async {
+            if std::mem::take(&mut self.has_failed) {
+                sleep(PAUSE_AFTER_ERROR).await;
+            }
+            let problem = loop {
+                match self.events.next().await {
+                    Some(Ok(event)) => {
+                        if self.apply(event) {
+                            return Ok(self.members.values().cloned().collect());
+                        }
+                    }
+                    Some(Err(error)) => break error.to_string(),
+                    None => break "the watch has ended".to_owned(),
+                }
+            };
+            self.has_failed = true;
+            Err(DiscoveryError::Kubernetes(problem))
+        })
+    }
+}

@@ -1,0 +1,117 @@
+//! A connection to a server, with or without TLS.
+
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll, Waker},
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+use tokio_rustls::client::TlsStream;
+
+use crate::http::{ClientTls, Origin};
+
+/// A connection to a server.
+pub enum Socket {
+    /// For `http://`.
+    Plain(TcpStream),
+    /// For `https://`.
+    Tls(Box<TlsStream<TcpStream>>),
+}
+
+/// Calls a method of whichever stream it is.
+macro_rules! either {
+    ($socket:expr, $method:ident($($argument:expr),*)) => {
+        match $socket.get_mut() {
+            Socket::Plain(stream) => Pin::new(stream).$method($($argument),*),
+            Socket::Tls(stream) => Pin::new(stream).$method($($argument),*),
+        }
+    };
+}
+
+impl Socket {
+    pub(super) async fn connect(
+        origin: &Origin,
+        tls: Option<&ClientTls>,
+        protocol: &[u8],
+    ) -> io::Result<Self> {
+        let stream = TcpStream::connect(origin.authority()).await?;
+        stream.set_nodelay(true)?;
+        if !origin.is_tls() {
+            return Ok(Self::Plain(stream));
+        }
+        let tls = tls.map_or_else(|| ClientTls::of_system(), Ok)?;
+        // Its own words would name the addresses in the certificate, and clients may see them.
+        let stream = Box::pin(tls.connect(origin.host(), stream, protocol)).await;
+        Ok(Self::Tls(Box::new(stream.map_err(without_names)?)))
+    }
+
+    /// Whether an idle connection is still open, and has nothing unasked for.
+    pub(super) fn is_quiet(&mut self) -> bool {
+        let cx = &mut Context::from_waker(Waker::noop());
+        match self {
+            Self::Plain(stream) => {
+                stream.try_read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock)
+            }
+            Self::Tls(_) => Pin::new(self).poll_read(cx, &mut ReadBuf::new(&mut [0])).is_pending(),
+        }
+    }
+
+    /// Closes our direction only. It fails only if the connection has ended anyway.
+    pub(super) fn hang_up(&self) {
+        let stream = match self {
+            Self::Plain(stream) => stream,
+            Self::Tls(stream) => stream.get_ref().0,
+        };
+        let _ = rustix::net::shutdown(stream, rustix::net::Shutdown::Write);
+    }
+}
+
+fn without_names(error: io::Error) -> io::Error {
+    use rustls::{CertificateError::NotValidForNameContext, Error::InvalidCertificate};
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(InvalidCertificate(NotValidForNameContext { .. })) => {
+            io::Error::other("its certificate is for another name")
+        }
+        _ => error,
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        either!(self, poll_read(cx, buffer))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        either!(self, poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        either!(self, poll_write_vectored(cx, slices))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self, poll_flush(cx))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self, poll_shutdown(cx))
+    }
+}

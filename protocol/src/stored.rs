@@ -1,0 +1,99 @@
+//! The TOML files that users keep: read as people save them, and refused by line.
+
+use std::{
+    fmt,
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, de::DeserializeOwned};
+use toml::Spanned;
+
+const VERSION: i64 = 1;
+const BYTES_MAX: u64 = 4 << 20;
+
+/// What is wrong with a file, and where. It never quotes the line, which may hold a key.
+#[derive(Debug, thiserror::Error)]
+#[error("{place}: {problem}")]
+pub struct FileError {
+    place: String,
+    problem: String,
+}
+
+/// A file's text.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Document {
+    path: PathBuf,
+    text: String,
+}
+
+impl Document {
+    /// Reads UTF-8, or UTF-16 with its byte order mark.
+    pub fn read(path: &Path) -> Result<Self, FileError> {
+        let failed = |problem| FileError { place: path.display().to_string(), problem };
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(BYTES_MAX + 1).read_to_end(&mut bytes))
+            .map_err(|error| failed(format!("cannot read it: {error}")))?;
+        if bytes.len() as u64 > BYTES_MAX {
+            return Err(failed("it is larger than 4 MiB".into()));
+        }
+        let text = decode(&bytes).ok_or_else(|| failed("it is not text: save it as UTF-8".into()))?;
+        Ok(Self { path: path.into(), text })
+    }
+
+    /// Checks its `version`, and parses the whole.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, FileError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: Option<Spanned<i64>>,
+        }
+        let failed = |error: toml::de::Error| {
+            self.error_at(error.span().map_or(0, |span| span.start), with_hint(error.message()))
+        };
+        match toml::from_str::<Versioned>(&self.text).map_err(failed)?.version {
+            None => Err(self.error_at(0, format!("it must begin with `version = {VERSION}`"))),
+            Some(version) if *version.get_ref() != VERSION => {
+                let problem = format!("this kvgate reads version {VERSION}, not {version}");
+                Err(self.error_at(version.span().start, problem))
+            }
+            Some(_) => toml::from_str(&self.text).map_err(failed),
+        }
+    }
+
+    /// An error on the line that holds the byte at `offset`.
+    pub fn error_at(&self, offset: usize, problem: impl fmt::Display) -> FileError {
+        let line = 1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        let place = format!("{}, line {line}", self.path.display());
+        FileError { place, problem: problem.to_string() }
+    }
+}
+
+/// The text in these bytes, without a byte order mark.
+pub fn decode(bytes: &[u8]) -> Option<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        char::decode_utf16(rest.as_chunks().0.iter().copied().map(unit)).map(Result::ok).collect()
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
+    }
+}
+
+/// The complaint about an unknown key, with the known one that is most like it.
+pub fn unknown_key<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let likeness = |other: &str| strsim::jaro_winkler(key, other);
+    match known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) => format!("unknown key `{}`; the nearest is `{nearest}`", key.escape_debug()),
+        None => format!("unknown key `{}`", key.escape_debug()),
+    }
+}
+
+/// serde lists every field, each between backticks, after the one that it does not know.
+fn with_hint(message: &str) -> String {
+    let Some(rest) = message.strip_prefix("unknown field ") else { return message.to_owned() };
+    let mut names = rest.split('`').skip(1).step_by(2);
+    unknown_key(names.next().unwrap_or_default(), names)
+}
