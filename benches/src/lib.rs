@@ -3,8 +3,11 @@
 //! This crate serves the `kvgate` binary. It is not a stable interface.
 
 pub mod chaos;
+mod endpoint;
 pub mod load;
 mod percentiles;
+mod plot;
+pub mod replay;
 pub mod soak;
 pub mod transfer;
 

@@ -8,21 +8,16 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use http::{HeaderValue, Method, Request, Uri, header};
-use http_body_util::BodyExt;
-use kvgate_protocol::{
-    http::{Client, Download, Origin, Pieces, collect, set_header},
-    reply::{self, Events},
-    sse::{self, Framer},
-};
+use kvgate_protocol::{Key, http::Origin};
 use rand::seq::IndexedRandom;
 use serde::Serialize;
-use serde_json::{Value, json};
-use tokio::time::timeout;
+use serde_json::json;
 
-use crate::Percentiles;
+use crate::{
+    Percentiles,
+    endpoint::{Answer, Endpoint, within},
+};
 
-const REPLY_BYTES_MAX: usize = 64 << 20;
 /// Each is one token in most vocabularies.
 const WORDS: [&str; 16] = [
     " the", " river", " runs", " past", " old", " mill", " and", " under", " stone", " bridge",
@@ -37,7 +32,7 @@ pub struct Config {
     /// The model. By default, the first that the endpoint lists.
     pub model: Option<String>,
     /// A bearer token.
-    pub api_key: Option<String>,
+    pub api_key: Option<Key>,
     /// How many requests are open at once.
     pub users: usize,
     /// How many are sent in all.
@@ -83,9 +78,6 @@ pub enum LoadError {
     /// The endpoint named no model.
     #[error("cannot list the models of {0} ({1}): is it up? If it is, give --model")]
     NoModel(Origin, String),
-    /// The key cannot go in a header.
-    #[error("the API key has characters that no header can hold")]
-    Key,
 }
 
 #[derive(Default)]
@@ -97,24 +89,10 @@ struct Samples {
     failed: BTreeMap<String, u64>,
 }
 
-/// One answer. The times count from the request's start.
-#[derive(Default)]
-struct Answer {
-    texts_at: Vec<Duration>,
-    tokens: u64,
-}
-
 /// Sends the requests, and calls `on_done` after each.
 pub async fn run(config: &Config, on_done: impl Fn()) -> Result<Report, LoadError> {
-    let key = config.api_key.as_ref().map(|key| HeaderValue::try_from(format!("Bearer {key}")));
-    let key = key.transpose().map_err(|_| LoadError::Key)?;
-    let endpoint = Endpoint { client: Client::new(config.url.clone(), config.timeout), key };
-    let model = match &config.model {
-        Some(model) => model.clone(),
-        None => within(config.timeout, endpoint.first_model())
-            .await
-            .map_err(|cause| LoadError::NoModel(config.url.clone(), cause))?,
-    };
+    let endpoint = Endpoint::new(&config.url, config.api_key.as_ref(), config.timeout);
+    let model = endpoint.model(config.model.as_deref(), config.timeout).await?;
 
     let (left, samples, start) =
         (Cell::new(config.requests), RefCell::new(Samples::default()), Instant::now());
@@ -147,7 +125,8 @@ pub async fn run(config: &Config, on_done: impl Fn()) -> Result<Report, LoadErro
 impl Samples {
     fn add(&mut self, answer: Result<Answer, String>, total: Duration) {
         match answer {
-            Ok(Answer { texts_at, tokens }) => {
+            Ok(answer) => {
+                let (tokens, texts_at) = (answer.tokens(), answer.texts_at);
                 self.first_tokens.extend(texts_at.first());
                 self.gaps.extend(texts_at.windows(2).map(|pair| pair[1] - pair[0]));
                 self.totals.push(total);
@@ -172,83 +151,4 @@ fn body(config: &Config, model: &str) -> Bytes {
         body["stream_options"] = json!({"include_usage": true});
     }
     body.to_string().into()
-}
-
-async fn within<T>(
-    limit: Duration,
-    work: impl Future<Output = Result<T, String>>,
-) -> Result<T, String> {
-    timeout(limit, work).await.unwrap_or_else(|_| Err("timed out".into()))
-}
-
-/// Its errors are causes in words, by which failures are counted.
-struct Endpoint {
-    client: Client,
-    key: Option<HeaderValue>,
-}
-
-impl Endpoint {
-    async fn send(
-        &self,
-        method: Method,
-        path: &'static str,
-        body: Pieces,
-    ) -> Result<Download, String> {
-        let mut request = Request::new(body);
-        (*request.method_mut(), *request.uri_mut()) = (method, Uri::from_static(path));
-        request
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        set_header(request.headers_mut(), header::AUTHORIZATION, self.key.as_ref());
-        let response = self.client.send(request).await.map_err(|error| error.to_string())?;
-        match response.status() {
-            status if status.is_success() => Ok(response.into_body()),
-            status => Err(format!("HTTP {}", status.as_u16())),
-        }
-    }
-
-    async fn first_model(&self) -> Result<String, String> {
-        let list =
-            read_json(self.send(Method::GET, "/v1/models", Pieces::default()).await?).await?;
-        list["data"][0]["id"].as_str().map(str::to_owned).ok_or_else(|| "it lists none".into())
-    }
-
-    async fn ask(&self, body: Bytes, stream: bool, sent: Instant) -> Result<Answer, String> {
-        let tokens_in = |reply: &Value| reply["usage"]["completion_tokens"].as_u64();
-        let mut download = self.send(Method::POST, "/v1/chat/completions", body.into()).await?;
-        let mut answer = Answer::default();
-        if !stream {
-            answer.tokens = tokens_in(&read_json(download).await?).unwrap_or(0);
-            return Ok(answer);
-        }
-        let (mut framer, mut is_complete) = (Framer::default(), false);
-        while let Some(Ok(frame)) = download.frame().await {
-            let events =
-                framer.push(frame.into_data().unwrap_or_default()).map_err(|it| it.to_string())?;
-            let found = Events::inspect(&events);
-            if found.failure.is_some() {
-                return Err("an error in the stream".into());
-            }
-            is_complete |= found.is_complete;
-            for chunk in
-                sse::data(&events).filter_map(|data| serde_json::from_slice::<Value>(data).ok())
-            {
-                let delta = &chunk["choices"][0]["delta"];
-                let has = |field: &str| delta[field].as_str().is_some_and(|text| !text.is_empty());
-                if ["content", "reasoning", "reasoning_content"].into_iter().any(has) {
-                    answer.texts_at.push(sent.elapsed());
-                }
-                answer.tokens = tokens_in(&chunk).unwrap_or(answer.tokens);
-            }
-        }
-        if is_complete { Ok(answer) } else { Err("the stream broke off".into()) }
-    }
-}
-
-async fn read_json(download: Download) -> Result<Value, String> {
-    let bytes = collect(download, REPLY_BYTES_MAX).await.map_err(|error| error.to_string())?;
-    if reply::failure(&bytes).is_some() {
-        return Err("an error under status 200".into());
-    }
-    serde_json::from_slice(&bytes).map_err(|_| "the reply is not JSON".into())
 }

@@ -7,9 +7,15 @@ use std::{
 };
 
 use anyhow::Context;
-use clap::{ValueEnum, builder::{PossibleValuesParser, TypedValueParser}};
+use clap::{
+    ValueEnum,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
 use kvgate_gateway::policy::PolicyKind;
-use kvgate_protocol::{Key, dialect::{self, Dialect}};
+use kvgate_protocol::{
+    Key,
+    dialect::{self, Dialect},
+};
 use kvtransfer::{FaultPlan, FaultSite, Faults, LinkConfig, TransportKind, Verify};
 use tracing::level_filters::LevelFilter;
 

@@ -9,10 +9,12 @@ mod help;
 mod leak;
 mod metric_help;
 mod output;
+mod series;
 mod service;
 mod telemetry;
 mod threads;
 mod tls;
+mod workers;
 
 use std::{ffi::OsString, process::ExitCode};
 
@@ -40,7 +42,13 @@ struct Cli {
     log_level: LevelFilter,
 
     /// How to write each line of the log
-    #[arg(long, global = true, default_value = "text", value_name = "FORMAT", help_heading = "Log")]
+    #[arg(
+        long,
+        global = true,
+        default_value = "text",
+        value_name = "FORMAT",
+        help_heading = "Log"
+    )]
     log_format: LogFormat,
 }
 
@@ -114,7 +122,9 @@ fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyh
         return child::become_tethered(parent, &command);
     }
     output::reserve_stdout()?;
-    telemetry::start_log(log_level, log_format);
+    // The doctor's own gateway would only say again what the findings say.
+    let is_hushed = matches!(command, Command::Doctor(_)) && log_level <= LevelFilter::INFO;
+    telemetry::start_log(if is_hushed { LevelFilter::OFF } else { log_level }, log_format);
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {

@@ -7,7 +7,9 @@ const MANUAL: &str = include_str!("../../docs/metrics.md");
 /// Reads rows such as ``| `name{label}`, `other` | What they mean |``.
 pub(crate) fn describe_all() {
     for row in MANUAL.lines().filter_map(|line| line.strip_prefix("| `")) {
-        let Some((names, meaning)) = row.trim_end_matches([' ', '|']).split_once(" | ") else { continue };
+        let Some((names, meaning)) = row.trim_end_matches([' ', '|']).split_once(" | ") else {
+            continue;
+        };
         for name in names.split('`').step_by(2).filter_map(|name| name.split('{').next()) {
             let (name, meaning) = (name.to_owned(), without_markup(meaning));
             describe_counter!(name.clone(), meaning.clone());

@@ -34,6 +34,11 @@ pub(crate) fn line(line: impl Display) {
     text(format_args!("{line}\n"));
 }
 
+/// Text from a model or a peer must not drive the terminal.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', " ")
+}
+
 pub(crate) fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }

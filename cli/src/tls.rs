@@ -43,21 +43,35 @@ impl ClusterFlags {
     pub(crate) fn load(&self) -> anyhow::Result<ClusterTls> {
         let authority = self.cluster_ca.as_deref().map(read).transpose()?;
         let identity = identity(self.cluster_cert.as_deref(), self.cluster_key.as_deref())?;
-        let (authority, name, mut tls) = (authority.as_deref(), self.cluster_name.as_deref(), ClusterTls::default());
+        let (authority, name, mut tls) =
+            (authority.as_deref(), self.cluster_name.as_deref(), ClusterTls::default());
         let flags = "--cluster-cert, --cluster-key, --cluster-ca or --cluster-name";
         if authority.is_some() || name.is_some() {
             tls.client = Some(ClientTls::new(authority, identity.as_ref(), name).context(flags)?);
         }
         if let (Some(identity), Some(authority)) = (identity, authority) {
             tls.server = Some(ServerTls::new(&identity, Some(authority)).context(flags)?);
-            tls.link = Some(Credentials::from_pem(&identity.chain, &identity.key, authority).context(flags)?);
+            tls.link = Some(
+                Credentials::from_pem(&identity.chain, &identity.key, authority).context(flags)?,
+            );
         }
         Ok(tls)
     }
 }
 
-pub(crate) fn identity(chain: Option<&Path>, key: Option<&Path>) -> anyhow::Result<Option<Identity>> {
-    chain.zip(key).map(|(chain, key)| Ok(Identity { chain: read(chain)?, key: read(key)? })).transpose()
+pub(crate) fn identity(
+    chain: Option<&Path>,
+    key: Option<&Path>,
+) -> anyhow::Result<Option<Identity>> {
+    chain
+        .zip(key)
+        .map(|(chain, key)| Ok(Identity { chain: read(chain)?, key: read(key)? }))
+        .transpose()
+}
+
+/// For a client that has no certificate of its own.
+pub(crate) fn trusting(authority: &Path) -> anyhow::Result<ClientTls> {
+    Ok(ClientTls::new(Some(&read(authority)?), None, None)?)
 }
 
 fn read(path: &Path) -> anyhow::Result<Vec<u8>> {

@@ -71,8 +71,12 @@ impl Shim {
         tracing::warn!(
             "the shim did not start the engine, so it fails /health until that has ended"
         );
+        self.engine_has_ended().await;
+    }
+
+    /// Returns once the audited process is gone.
+    pub async fn engine_has_ended(&self) {
         let _ = self.audit().accounts().wait_for(|accounts| accounts.has_ended).await;
-        tracing::warn!("the engine has ended: its successor is served, but not audited");
     }
 
     async fn until_engine_is_ready(&self) {

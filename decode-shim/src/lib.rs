@@ -107,7 +107,11 @@ impl Shim {
             slots: config.slots,
         };
         Ok(Arc::new(Self {
-            engine: Client::with_tls(config.engine.clone(), CONNECT_TIMEOUT, config.engine_tls.clone()),
+            engine: Client::with_tls(
+                config.engine.clone(),
+                CONNECT_TIMEOUT,
+                config.engine_tls.clone(),
+            ),
             audit: Mutex::new(audit),
             desk,
             others: Arc::new(Semaphore::new(OTHER_REQUESTS_MAX)),

@@ -63,8 +63,8 @@ impl Account {
             transfers: Vec::new(),
             inquiry: None,
             decode_began: None,
- trace: None,
- total: None,
+            trace: None,
+            total: None,
         }
     }
 
@@ -110,8 +110,8 @@ impl Drop for Account {
     fn drop(&mut self) {
         let total = *self.total.get_or_insert_with(|| self.arrived.elapsed());
         if let Some(start) = self.decode_began.take() {
- self.span("decode", start, self.error());
- }
+            self.span("decode", start, self.error());
+        }
         if let Some(inquiry) = self.inquiry.take().filter(|it| !it.handoffs.is_empty()) {
             let mut later = self.clone();
             return Arc::clone(&inquiry.shared).releases.spawn(async move {

@@ -24,7 +24,11 @@ struct Named {
     url: Origin,
 }
 
-pub(crate) async fn handle(gateway: &Gateway, shared: &Shared, request: Request<Incoming>) -> Result<Value, ApiError> {
+pub(crate) async fn handle(
+    gateway: &Gateway,
+    shared: &Shared,
+    request: Request<Incoming>,
+) -> Result<Value, ApiError> {
     let origin = match (request.method().as_str(), request.uri().path()) {
         ("GET", "/workers") => {
             // Where clients are strangers, the workers' addresses are none of their business.
@@ -49,7 +53,10 @@ fn check_key(shared: &Shared, headers: &HeaderMap) -> Result<(), ApiError> {
     shared.config.keys.admin.as_ref().ok_or_else(off)?.check("admin", headers)
 }
 
-async fn read<T: DeserializeOwned>(shared: &Shared, request: Request<Incoming>) -> Result<T, ApiError> {
+async fn read<T: DeserializeOwned>(
+    shared: &Shared,
+    request: Request<Incoming>,
+) -> Result<T, ApiError> {
     check_key(shared, request.headers())?;
     let patience = shared.config.timeouts.client;
     let body = receive(request.into_body(), BODY_BYTES_MAX, patience, |_| Ok(())).await?;
@@ -77,7 +84,8 @@ fn remove(gateway: &Gateway, Named { url }: Named) -> Result<Origin, ApiError> {
     let was_added = gateway.edit_members(ADDED, |members| {
         members.extract_if(.., |member| member.url == url).count() > 0
     });
-    let message = "no such worker was added through this route: remove it at its source, or drain it";
+    let message =
+        "no such worker was added through this route: remove it at its source, or drain it";
     was_added.then_some(url).ok_or_else(|| unknown(message))
 }
 

@@ -91,7 +91,8 @@ impl Clients {
         if !self.need_keys() {
             return None;
         }
-        let count = |cause| metrics::counter!("kvgate_refused_total", "cause" => cause).increment(1);
+        let count =
+            |cause| metrics::counter!("kvgate_refused_total", "cause" => cause).increment(1);
         let Some(bucket) = KeyDigest::presented(headers).and_then(|key| self.0.get(&key)) else {
             count("bad_key");
             return Some(Key::refusal("API").response());

@@ -31,7 +31,11 @@ pub(crate) async fn handle(gateway: Gateway, request: Request<Incoming>) -> Resp
     }
 }
 
-async fn own(gateway: &Gateway, shared: &Shared, request: Request<Incoming>) -> Result<Response<Body>, ApiError> {
+async fn own(
+    gateway: &Gateway,
+    shared: &Shared,
+    request: Request<Incoming>,
+) -> Result<Response<Body>, ApiError> {
     let reply = match (request.method().as_str(), request.uri().path()) {
         ("GET" | "HEAD", "/health" | "/liveness") => json!({"status": "ok"}),
         ("GET" | "HEAD", "/readiness") => readiness(shared)?,
@@ -67,7 +71,7 @@ async fn models(shared: &Shared, headers: &HeaderMap) -> Result<Response<Body>, 
     };
     let mut kinds = HashSet::new();
     let available = shared.fleet.available(Leg::Decode);
- let workers = available.iter().filter(|it| kinds.insert(it.facts.read().models.clone()));
+    let workers = available.iter().filter(|it| kinds.insert(it.facts.read().models.clone()));
     let asks: Vec<_> =
         workers.map(|worker| timeout(shared.config.timeouts.connect, ask(worker))).collect();
     let replies: Vec<_> = join_all(asks).await.into_iter().flatten().flatten().collect();
@@ -88,4 +92,3 @@ async fn models(shared: &Shared, headers: &HeaderMap) -> Result<Response<Body>, 
         .on(Leg::Decode)),
     }
 }
-

@@ -3,7 +3,10 @@
 //! The built-in engine puts its record on its reply. vLLM's replies have no place for one, so there
 //! each rank leaves it with its lender, and we ask for it once the request is over.
 
-use std::{sync::Arc, time::{Duration, Instant}};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join_all;
 use kvgate_protocol::{dialect::KvTransfer, json::Object};
@@ -11,7 +14,10 @@ use kvtransfer::{Record, Ticket};
 use metrics::{counter, histogram};
 use tokio::time::{sleep, timeout};
 
-use crate::{Shared, traces::{Kind, Span}};
+use crate::{
+    Shared,
+    traces::{Kind, Span},
+};
 
 const RANKS_MAX: usize = 256;
 const RECORD_BYTES_MAX: usize = 256;
@@ -75,8 +81,10 @@ pub(crate) fn count(record: &str) {
     counter!("kvgate_transfers_total", "outcome" => outcome(record)).increment(1);
     if outcome(record) == "ok" {
         let bytes = value(record, "bytes").and_then(|bytes| bytes.parse().ok());
-        counter!("kvgate_transfer_bytes_total", "lane" => lane(record)).increment(bytes.unwrap_or(0));
-        histogram!("kvgate_transfer_seconds").record(time(record, &["claim_ms", "read_ms", "commit_ms"]));
+        counter!("kvgate_transfer_bytes_total", "lane" => lane(record))
+            .increment(bytes.unwrap_or(0));
+        histogram!("kvgate_transfer_seconds")
+            .record(time(record, &["claim_ms", "read_ms", "commit_ms"]));
     }
 }
 

@@ -65,7 +65,9 @@ pub use link::{Link, LinkConfig};
 pub use memory::{Memory, MemoryKind};
 pub use node::{Node, NodeConfig, Verify};
 pub use pool::{Adopted, Blocks, Pool, PoolTooSmall, RegisterError};
-pub use transport::{Address, Credentials, CredentialsError, PeerId, Reply, Service, TransportError, TransportKind};
+pub use transport::{
+    Address, Credentials, CredentialsError, PeerId, Reply, Service, TransportError, TransportKind,
+};
 
 #[cfg(test)]
 mod tests;

@@ -6,8 +6,8 @@ use bytes::Bytes;
 use tokio::{runtime::Handle, time::timeout};
 
 use crate::{
-    Address, Credentials, Faults, Ledger, Memory, RegisterError, Service, Ticket, TransferError, TransportError,
-    TransportKind,
+    Address, Credentials, Faults, Ledger, Memory, RegisterError, Service, Ticket, TransferError,
+    TransportError, TransportKind,
     connections::Connections,
     faults, lease,
     ledger::Region,
@@ -37,7 +37,14 @@ pub struct LinkConfig {
 impl Default for LinkConfig {
     fn default() -> Self {
         let call_timeout = Duration::from_secs(5);
-        Self { transport: None, insecure: false, credentials: None, call_timeout, rdma_device: None, faults: None }
+        Self {
+            transport: None,
+            insecure: false,
+            credentials: None,
+            call_timeout,
+            rdma_device: None,
+            faults: None,
+        }
     }
 }
 
@@ -97,8 +104,14 @@ impl Link {
         }
         let loopback_only = exposed.is_none() && !may_leave;
         let (rdma_device, call_timeout) = (config.rdma_device.clone(), config.call_timeout);
-        let setup =
-            Setup { listen, moves_blocks, loopback_only, rdma_device, credentials: config.credentials.clone(), ledger: ledger.clone() };
+        let setup = Setup {
+            listen,
+            moves_blocks,
+            loopback_only,
+            rdma_device,
+            credentials: config.credentials.clone(),
+            ledger: ledger.clone(),
+        };
         let transport = match &config.faults {
             Some(faults) => faults::start(kind, setup, faults, call_timeout)?,
             None => transport::start(kind, setup)?,

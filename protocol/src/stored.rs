@@ -39,7 +39,8 @@ impl Document {
         if bytes.len() as u64 > BYTES_MAX {
             return Err(failed("it is larger than 4 MiB".into()));
         }
-        let text = decode(&bytes).ok_or_else(|| failed("it is not text: save it as UTF-8".into()))?;
+        let text =
+            decode(&bytes).ok_or_else(|| failed("it is not text: save it as UTF-8".into()))?;
         Ok(Self { path: path.into(), text })
     }
 
@@ -86,7 +87,9 @@ pub fn decode(bytes: &[u8]) -> Option<String> {
 pub fn unknown_key<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let likeness = |other: &str| strsim::jaro_winkler(key, other);
     match known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) => format!("unknown key `{}`; the nearest is `{nearest}`", key.escape_debug()),
+        Some(nearest) => {
+            format!("unknown key `{}`; the nearest is `{nearest}`", key.escape_debug())
+        }
         None => format!("unknown key `{}`", key.escape_debug()),
     }
 }

@@ -9,7 +9,10 @@ use std::ops::Range;
 
 use bytesize::ByteSize;
 
-pub use self::sections::headline;
+pub use self::{
+    sections::headline,
+    terminal::{table, wrapped},
+};
 use crate::{Moment, Report, Trend};
 
 /// What is shown, in either form. Every string is plain text.
@@ -76,7 +79,8 @@ pub fn rate(bytes_per_min: f64) -> String {
     format!("{sign}{}/min", size(bytes_per_min.abs() as u64))
 }
 
-fn time(seconds: f64) -> String {
+/// Such as `12 min`.
+pub fn time(seconds: f64) -> String {
     match seconds {
         ..120.0 => format!("{seconds:.0} s"),
         ..7200.0 => format!("{:.0} min", seconds / 60.0),

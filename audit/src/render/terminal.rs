@@ -13,7 +13,9 @@ impl Page {
         for section in self.filled_sections() {
             let lines = match &section.content {
                 Content::Table(names, rows) => table(names, rows),
-                Content::Notes(notes) => notes.iter().flat_map(|note| wrapped(note)).collect(),
+                Content::Notes(notes) => {
+                    notes.iter().flat_map(|note| wrapped(note, COLUMNS)).collect()
+                }
                 Content::Stacks(stacks) => stacks.iter().take(STACKS_MAX).flat_map(stack).collect(),
             };
             text += &format!("\n{}\n", section.title);
@@ -23,7 +25,8 @@ impl Page {
     }
 }
 
-fn table(names: &[&str], rows: &[Vec<String>]) -> Vec<String> {
+/// The lines of a table, its head first. Figures line up on the right.
+pub fn table(names: &[&str], rows: &[Vec<String>]) -> Vec<String> {
     let mut lines = vec![String::new(); 1 + rows.len()];
     for (column, &name) in names.iter().enumerate() {
         let cells = rows.iter().map(|row| row.get(column).map_or("", String::as_str));
@@ -35,13 +38,14 @@ fn table(names: &[&str], rows: &[Vec<String>]) -> Vec<String> {
                 &if is_numeric { format!("{cell:>width$}  ") } else { format!("{cell:width$}  ") };
         }
     }
-    lines
+    lines.iter().map(|line| line.trim_end().to_owned()).collect()
 }
 
-fn wrapped(note: &str) -> Vec<String> {
+/// The lines of one item of a list.
+pub fn wrapped(note: &str, columns: usize) -> Vec<String> {
     let (mut lines, mut line) = (Vec::new(), String::from("-"));
     for word in note.split_whitespace() {
-        if line.len() + word.len() >= COLUMNS {
+        if line.len() + word.len() >= columns {
             lines.push(std::mem::replace(&mut line, " ".into()));
         }
         line.extend([" ", word]);

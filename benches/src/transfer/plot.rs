@@ -6,17 +6,7 @@ use bytesize::ByteSize;
 use plotters::{coord::Shift, prelude::*};
 
 use super::Report;
-
-const FONT: &str = "sans-serif";
-/// Okabe and Ito's colours, which stay apart for colour-blind readers.
-const COLOURS: [RGBColor; 6] = [
-    RGBColor(0, 114, 178),
-    RGBColor(213, 94, 0),
-    RGBColor(0, 158, 115),
-    RGBColor(204, 121, 167),
-    RGBColor(230, 159, 0),
-    RGBColor(86, 180, 233),
-];
+use crate::plot::{COLOURS, FONT};
 
 /// The runs of one sweep, as SVG.
 pub fn plot(runs: &[Report]) -> std::io::Result<String> {

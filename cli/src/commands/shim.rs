@@ -114,9 +114,9 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let listener = service::bind((args.host, args.port).into(), "--port")?.with_tls(tls.server);
     let port = args.find_engine.then(|| args.engine.port());
     let found = match port {
- Some(port) => Some(engine_process::wait_for(port).await),
- None => args.pid,
- };
+        Some(port) => Some(engine_process::wait_for(port).await),
+        None => args.pid,
+    };
     let (signals, stop) = (Signals::catch()?, CancellationToken::new());
     let mut engine = child::start(&args.command)?;
     let pid = found.or_else(|| engine.as_ref()?.id()).context("the engine has ended")?;
@@ -127,7 +127,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         max_payload_bytes: args.max_payload_size,
         link,
         link_address: args.link.address(),
- engine_tls: tls.client,
+        engine_tls: tls.client,
         drain: args.drain.config(),
         admin_key,
     };
@@ -155,6 +155,9 @@ async fn supervise(
             let Some(port) = port else {
                 shim.guard().await;
                 shim.until_engine_has_ended().await;
+                tracing::warn!(
+                    "the engine has ended: its successor is served, but audited only with --find-engine"
+                );
                 continue;
             };
             tokio::select! {

@@ -9,19 +9,7 @@ use tokio::{
     process::Command,
 };
 
-use crate::support::{Process, Server, json, kvgate, until};
-
-async fn json_of(mut command: Command) -> Value {
-    let output = command.output().await.unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    json(&String::from_utf8_lossy(&output.stdout))
-}
-
-async fn failure_of(mut command: Command) -> String {
-    let output = command.output().await.unwrap();
-    assert!(matches!(output.status.code(), Some(1 | 2)) && output.stdout.is_empty(), "{output:?}");
-    String::from_utf8(output.stderr).unwrap()
-}
+use crate::support::{Process, Server, failure_of, json, json_of, kvgate, output_of, until};
 
 /// A process that finds an empty file where UCX should be.
 fn without_ucx(arguments: &str, folder: &Path) -> Command {
@@ -57,6 +45,29 @@ async fn the_demo_takes_ucx_when_it_loads() {
     let ucx = json_of(kvgate("demo --sim --json")).await;
     let quic = json_of(kvgate("demo --sim --json --transport quic")).await;
     assert_eq!((&ucx["transport"], &ucx["text"]), (&"ucx".into(), &quic["text"]));
+}
+
+#[tokio::test]
+async fn the_demo_names_its_leak_and_keeps_its_answers_right_under_faults() {
+    let report = json_of(kvgate("demo --sim --json --transport quic --leak --faults")).await;
+    assert!(
+        report["faults"]["spoiled"].as_u64() > Some(0) && report["faults"]["wrong_answers"] == 0,
+        "{report}"
+    );
+    assert_eq!(report["leak"]["verdict"], "growing");
+    assert!(
+        report["leak"]["owner"]["function"].as_str().unwrap().contains("forget_a_buffer"),
+        "{report}"
+    );
+}
+
+#[tokio::test]
+async fn there_are_completions_and_a_version() {
+    assert!(output_of(kvgate("completions bash")).await.contains("--kv-connector"));
+    assert_eq!(
+        output_of(kvgate("--version")).await,
+        format!("kvgate {}\n", env!("CARGO_PKG_VERSION"))
+    );
 }
 
 #[tokio::test]
@@ -193,9 +204,14 @@ async fn refusals_name_their_cause() {
     for (arguments, words) in [
         (in_use, "(see --port): Address already in use"),
         (serve("--cb-failure-threshold 3"), "--cb-failure-threshold is a flag of vllm-router"),
-        (serve("--api-key=secret"), "--api-key is a flag of vllm-router"),
+        (serve("--api-key=secret\u{e9}"), "--api-key: a key is one word"),
+        (serve("--admin-key secret --client-key secret"), "must not be a client's key"),
+        (serve("--service-discovery"), "go together"),
+        ("serve --prefill 127.0.0.1:1".into(), "there is no decode worker"),
+        ("top --url 127.0.0.1:1".into(), "--prometheus-port"),
+        ("bench replay --trace /dev/null".into(), "/dev/null: it has no requests"),
         (serve("--prefill 127.0.0.1:2 99999"), "is no port"),
-        (serve("--decode https://127.0.0.1"), "only http://"),
+        (serve("--decode ftp://127.0.0.1"), "https://"),
         (serve("--kv-lease 0"), "above zero"),
         (serve("--max-payload-size lots"), "such as 32KiB"),
         ("engine --sim --port 0 --transport quic --pool 1KiB".into(), "smaller than one block"),

@@ -5,5 +5,7 @@ mod audit;
 mod builtin;
 mod chaos;
 mod commands;
+mod operating;
+mod security;
 mod stock;
 mod support;

@@ -33,7 +33,8 @@ impl Source for Name {
             let url = &self.pattern.url;
             // The system's resolver bounds its own wait.
             let found = lookup_host(url.authority()).await;
-            let failed = |error: std::io::Error| DiscoveryError::Dns(url.host().into(), error.to_string());
+            let failed =
+                |error: std::io::Error| DiscoveryError::Dns(url.host().into(), error.to_string());
             let mut addresses: Vec<_> = found.map_err(failed)?.collect();
             // A host with both kinds of address is one worker.
             if addresses.iter().any(SocketAddr::is_ipv4) {

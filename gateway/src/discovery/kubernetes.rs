@@ -97,11 +97,14 @@ impl Pods {
 
     /// Returns whether the members are now a whole view.
     fn apply(&mut self, event: Event<Pod>) -> bool {
-        let name = |pod: &Pod| format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
+        let name =
+            |pod: &Pod| format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
         let is_whole = !matches!(event, Event::Init | Event::InitApply(_));
         match event {
             Event::Init => self.listed.clear(),
-            Event::InitApply(pod) => self.listed.extend(self.member(&pod).map(|it| (name(&pod), it))),
+            Event::InitApply(pod) => {
+                self.listed.extend(self.member(&pod).map(|it| (name(&pod), it)))
+            }
             Event::InitDone => self.members = std::mem::take(&mut self.listed),
             Event::Apply(pod) => {
                 self.members.remove(&name(&pod));

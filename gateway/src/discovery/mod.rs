@@ -81,7 +81,11 @@ trait Source: Send {
 
 /// Takes each source's first answer, and leaves a task that follows it. Only a mistake in the
 /// settings is an error: a name or an API server may well come up later.
-pub(crate) async fn start(gateway: &Gateway, discovery: &Discovery, tasks: &mut JoinSet<()>) -> Result<(), DiscoveryError> {
+pub(crate) async fn start(
+    gateway: &Gateway,
+    discovery: &Discovery,
+    tasks: &mut JoinSet<()>,
+) -> Result<(), DiscoveryError> {
     let mut sources: Vec<(String, Box<dyn Source>)> = Vec::new();
     if let Some(path) = &discovery.file {
         sources.push(("file".into(), Box::new(file::WatchedFile::open(path)?)));

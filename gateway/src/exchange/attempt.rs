@@ -18,7 +18,13 @@ use super::{
     prefill::PrefillLeg,
     seat::{Seat, WAIT_SLICE},
 };
-use crate::{Shared, account::Account, fleet::Wish, traces::{Kind, Span}, transfers::Inquiry};
+use crate::{
+    Shared,
+    account::Account,
+    fleet::Wish,
+    traces::{Kind, Span},
+    transfers::Inquiry,
+};
 
 /// What lasts from one attempt to the next.
 pub(super) struct Exchange<'a> {
@@ -95,7 +101,11 @@ impl Exchange<'_> {
     }
 
     /// The prefill leg, unless decode is to compute the prompt itself.
-    fn leg_in_turn(&mut self, seat: &Seat, rank: Option<u32>) -> Result<Option<PrefillLeg>, Failure> {
+    fn leg_in_turn(
+        &mut self,
+        seat: &Seat,
+        rank: Option<u32>,
+    ) -> Result<Option<PrefillLeg>, Failure> {
         let routing = &self.shared.config.routing;
         self.account.prefill_worker = None;
         let lacking = self.wish.query.tokens.saturating_sub(seat.worker.cached);
@@ -104,7 +114,9 @@ impl Exchange<'_> {
             Plan::DecodeAlone => "request",
             _ if lacking < routing.prefill_min_tokens => "short",
             _ => match self.prefill_leg(seat, rank) {
-                Err(it) if it.cause() == "no_worker" && routing.decode_without_prefill => "no_prefill",
+                Err(it) if it.cause() == "no_worker" && routing.decode_without_prefill => {
+                    "no_prefill"
+                }
                 leg => return leg.map(Some),
             },
         };
@@ -155,7 +167,11 @@ impl Exchange<'_> {
         }
         // The Responses API sends its first events before the engine has read any block.
         if is_stream && self.inbound.request.route != Route::Responses {
-            seat.worker.on_first_event(handoff.prefill().key, sent.elapsed(), self.wish.query.tokens);
+            seat.worker.on_first_event(
+                handoff.prefill().key,
+                sent.elapsed(),
+                self.wish.query.tokens,
+            );
         }
     }
 

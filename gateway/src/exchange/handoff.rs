@@ -1,10 +1,7 @@
 //! The blocks that a prefill worker holds for one request. Unless decode took them, they are
 //! released on drop.
 
-use std::{
-    sync::Arc,
-    time::Instant,
-};
+use std::{sync::Arc, time::Instant};
 
 use bytes::Bytes;
 use kvgate_protocol::{json::Object, reply::Correction};
@@ -104,13 +101,7 @@ impl Handoff {
 
     fn new(lease: Lease, correction: Option<Correction>) -> Self {
         let prefill = Arc::clone(&lease.prefill);
-        Self {
-            lease: Some(Box::new(lease)),
-            prefill,
-            correction,
-            made: Instant::now(),
-            sent: None,
-        }
+        Self { lease: Some(Box::new(lease)), prefill, correction, made: Instant::now(), sent: None }
     }
 
     pub(super) fn prefill(&self) -> &Arc<Worker> {

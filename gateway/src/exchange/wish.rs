@@ -14,11 +14,16 @@ use crate::{
     policy::{PolicyKind, Query},
 };
 
-pub(super) async fn of(shared: &Shared, inbound: &Inbound, account: &mut Account) -> Result<Wish, ApiError> {
+pub(super) async fn of(
+    shared: &Shared,
+    inbound: &Inbound,
+    account: &mut Account,
+) -> Result<Wish, ApiError> {
     let (routing, Inbound { request, headers, .. }) = (&shared.config.routing, inbound);
     let policies = [routing.prefill, routing.decode];
     let mut wish = shared.fleet.wish(|| request.model().map(Into::into))?;
-    let reads_prompt = request.route != Route::Single && policies.iter().any(|it| it.reads_prompt());
+    let reads_prompt =
+        request.route != Route::Single && policies.iter().any(|it| it.reads_prompt());
     wish.query = if reads_prompt { Query::of_prompt } else { Query::of_size }(&request.body);
 
     if policies.contains(&PolicyKind::ConsistentHash) {

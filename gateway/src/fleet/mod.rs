@@ -86,7 +86,12 @@ impl Fleet {
             roster: ArcSwap::default(),
             chooser: ArcSwap::from_pointee(Chooser::new(routing, role)),
         });
-        Self { prefill, decode, has_several_models: AtomicBool::new(false), granting: Mutex::new(()) }
+        Self {
+            prefill,
+            decode,
+            has_several_models: AtomicBool::new(false),
+            granting: Mutex::new(()),
+        }
     }
 
     /// A policy that stays the same keeps what it has learnt.
@@ -152,14 +157,20 @@ impl Fleet {
     }
 
     /// A decode worker for a hand-off from `prefill`, or else from any prefill worker.
-    pub(crate) fn pick_decode(&self, wish: &Wish, prefill: Option<&Worker>) -> Result<Hold, ApiError> {
+    pub(crate) fn pick_decode(
+        &self,
+        wish: &Wish,
+        prefill: Option<&Worker>,
+    ) -> Result<Hold, ApiError> {
         let now = Instant::now();
         let has_partner = |decode: &Worker| {
             let pairs = decode.pairs.lock();
             let suits = |it: &Arc<Worker>| it.is_available() && pairs.allows(it.key, now);
             match prefill {
                 Some(prefill) => pairs.allows(prefill.key, now),
-                None => pairs.all_are_sound() || self.roster(Leg::Prefill).workers.iter().any(suits),
+                None => {
+                    pairs.all_are_sound() || self.roster(Leg::Prefill).workers.iter().any(suits)
+                }
             }
         };
         let decode = self.decode.pick(wish, now, &has_partner)?;
@@ -181,7 +192,12 @@ impl Fleet {
 impl Group {
     /// Lowers its demands until a worker meets them. So breakers steer traffic away, but never turn
     /// a cluster that might answer into one that cannot.
-    fn pick(&self, wish: &Wish, now: Instant, pair_allows: &dyn Fn(&Worker) -> bool) -> Result<Hold, ApiError> {
+    fn pick(
+        &self,
+        wish: &Wish,
+        now: Instant,
+        pair_allows: &dyn Fn(&Worker) -> bool,
+    ) -> Result<Hold, ApiError> {
         let (roster, chooser) = (self.roster.load(), self.chooser.load());
         let Roster { workers, keys } = &**roster;
         let serves = |it: &Worker| it.is_available() && it.has_model(wish);

@@ -93,6 +93,7 @@ impl Monitor {
         self.shared = self.gateway.current();
         let outcome = timeout(CHECK_TIMEOUT, self.examine()).await.unwrap_or(Err(Ailment::Silent));
         let before = self.misses;
+        *self.worker.ailment.lock() = outcome.as_ref().err().map(Ailment::to_string);
         match outcome {
             Ok(facts) => {
                 let models_changed = self.worker.facts.read().models != facts.models;
@@ -109,7 +110,7 @@ impl Monitor {
                     self.shared.fleet.on_models_changed();
                 }
                 (self.misses, self.checks) = (Some(0), (self.checks + 1) % CHECKS_PER_MODELS);
- self.follow_events();
+                self.follow_events();
                 if !self.worker.healthy.swap(true, Relaxed) {
                     tracing::info!(worker = %self.worker.url, "a {} worker is up", self.worker.role.name());
                 }
@@ -145,9 +146,7 @@ impl Monitor {
         facts.shim = match (health.headers().get(INCARNATION_HEADER), facts.shim) {
             (None, _) => None,
             (Some(incarnation), Some(known)) if known.incarnation == *incarnation => Some(known),
-            (Some(_), _) => {
-                Some(Arc::new(ShimLink::describe(client, &self.shared.links).await?))
-            }
+            (Some(_), _) => Some(Arc::new(ShimLink::describe(client, &self.shared.links).await?)),
         };
         if self.checks == 0 || self.shared.fleet.has_several_models.load(Relaxed) {
             let key = self.shared.config.keys.engine.as_ref();

@@ -87,7 +87,11 @@ impl Pairs {
         let pace = time.as_secs_f64() / size;
         let usual = self.usual_pace.unwrap_or(pace);
         // It falls at once, and rises slowly: a slow pair must not become the measure.
-        self.usual_pace = Some(if pace < usual { usual.midpoint(pace) } else { usual + (pace - usual).min(usual) / 8.0 });
+        self.usual_pace = Some(if pace < usual {
+            usual.midpoint(pace)
+        } else {
+            usual + (pace - usual).min(usual) / 8.0
+        });
         if pace > usual * SLOW_FACTOR && (pace - usual) * size > SLOW_EXCESS.as_secs_f64() {
             let trouble = self.troubled.entry(prefill).or_default();
             trouble.slow_run = trouble.slow_run.saturating_add(1);

@@ -65,7 +65,11 @@ impl Gateway {
     }
 
     /// Changes what one source names.
-    pub(crate) fn edit_members<T>(&self, source: &str, edit: impl FnOnce(&mut Vec<Member>) -> T) -> T {
+    pub(crate) fn edit_members<T>(
+        &self,
+        source: &str,
+        edit: impl FnOnce(&mut Vec<Member>) -> T,
+    ) -> T {
         let mut state = self.0.roll.state.lock();
         let members = state.by_source.entry(source.to_owned()).or_default();
         let before = members.clone();
@@ -88,7 +92,8 @@ impl Gateway {
 
         let (named, awaited) = (HashSet::<_>::from_iter(&named), state.awaited());
         // Those who come back are marked first, so that there is no moment without any.
-        let (staying, leaving): (Vec<_>, _) = present.iter().partition(|it| named.contains(&it.member));
+        let (staying, leaving): (Vec<_>, _) =
+            present.iter().partition(|it| named.contains(&it.member));
         staying.iter().for_each(|worker| worker.leaving.store(false, Relaxed));
         for worker in leaving {
             if !worker.leaving.load(Relaxed) {

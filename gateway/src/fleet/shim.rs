@@ -1,6 +1,11 @@
 //! The gateway's side of a decode shim: describe it once, watch it, and ask things on its link.
 
-use std::{io, sync::Arc, task::{Context, Poll}, time::Duration};
+use std::{
+    io,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -15,7 +20,11 @@ use kvgate_protocol::{
 };
 use kvtransfer::{Address, Link, TransportError};
 use tokio::runtime::Handle;
-use tonic::{Status, Streaming, codegen::Service, transport::{Channel, Endpoint}};
+use tonic::{
+    Status, Streaming,
+    codegen::Service,
+    transport::{Channel, Endpoint},
+};
 
 use crate::links::Links;
 

@@ -1,10 +1,6 @@
 //! The fleet as `/workers` and `/metrics` show it.
 
-use std::{
-    fmt::Write,
-    sync::atomic::Ordering::Relaxed,
-    time::Instant,
-};
+use std::{fmt::Write, sync::atomic::Ordering::Relaxed, time::Instant};
 
 use kvgate_protocol::{Leg, shim::Accounts};
 use serde_json::{Value, json};
@@ -15,10 +11,16 @@ use super::{Count, Fleet, Worker};
 type Series = (&'static str, &'static str, fn(&Worker) -> Option<u64>);
 
 const SERIES: [Series; 8] = [
-    ("kvgate_worker_healthy", "1 if it passes its checks", |it| Some(it.healthy.load(Relaxed).into())),
+    ("kvgate_worker_healthy", "1 if it passes its checks", |it| {
+        Some(it.healthy.load(Relaxed).into())
+    }),
     ("kvgate_worker_draining", "1 if it gets no new requests", |it| Some(it.is_draining().into())),
-    ("kvgate_worker_breaker_open", "1 if it keeps failing", |it| Some(it.breaker.lock().is_open().into())),
-    ("kvgate_worker_pairs_open", "Prefill workers that it avoids", |it| Some(it.avoided().len() as u64)),
+    ("kvgate_worker_breaker_open", "1 if it keeps failing", |it| {
+        Some(it.breaker.lock().is_open().into())
+    }),
+    ("kvgate_worker_pairs_open", "Prefill workers that it avoids", |it| {
+        Some(it.avoided().len() as u64)
+    }),
     ("kvgate_worker_load", "Its open requests", |it| Some(it.count(Count::Load) as u64)),
     ("kvgate_worker_leases", "Its open hand-offs", |it| Some(it.count(Count::Leases) as u64)),
     ("kvgate_worker_kv_blocks", "The blocks that its KV events name", |it| it.cached_blocks()),
@@ -76,6 +78,7 @@ impl Worker {
             "url": self.url,
             "worker_type": self.role.name(),
             "is_healthy": self.healthy.load(Relaxed),
+            "problem": *self.ailment.lock(),
             "load": load,
             "leases": leases,
             "state": state,

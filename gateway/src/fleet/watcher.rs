@@ -66,8 +66,7 @@ impl Fleet {
     fn on_phase(&self, worker: &Worker, phase: Phase) -> Turn {
         let (_granting, now) = (self.granting.lock(), Instant::now());
         let mut turn = worker.drain_turn.lock().after(phase, now);
-        if matches!(turn, Turn::Wanting { .. }) && may_drain(turn, &self.peers(worker), now)
-        {
+        if matches!(turn, Turn::Wanting { .. }) && may_drain(turn, &self.peers(worker), now) {
             turn = Turn::Granted;
         }
         *worker.drain_turn.lock() = turn;
@@ -92,7 +91,7 @@ impl Fleet {
         };
         let (models, rank) = identity(worker);
         let roster = self.roster(Leg::Decode);
- let others = roster.workers.iter().filter(|other| other.key != worker.key);
+        let others = roster.workers.iter().filter(|other| other.key != worker.key);
         let peers = others.filter_map(|other| {
             let (its_models, its_rank) = identity(other);
             (its_models == models || !self.has_several_models.load(Relaxed)).then(|| Peer {

@@ -10,12 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvgate_protocol::{
-    Leg,
-    dialect::DEFAULT_BOOTSTRAP_PORT,
-    http::Client,
-    shim::Accounts,
-};
+use kvgate_protocol::{Leg, dialect::DEFAULT_BOOTSTRAP_PORT, http::Client, shim::Accounts};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
@@ -42,6 +37,8 @@ pub(crate) struct Worker {
     pub(crate) bootstrap_port: u16,
     pub(crate) facts: RwLock<Facts>,
     pub(crate) healthy: AtomicBool,
+    /// Why its last check failed.
+    pub(super) ailment: Mutex<Option<String>>,
     /// Cancelled once its first check is over.
     pub(crate) checked: CancellationToken,
     /// An operator has taken it out.
@@ -96,6 +93,7 @@ impl Worker {
             stands_in: AtomicBool::new(false),
             drain_turn: Mutex::new(Turn::Serving),
             accounts: Mutex::default(),
+            ailment: Mutex::default(),
             cache: Mutex::default(),
             work: AtomicU64::new(0),
             late_reads: AtomicU64::new(0),
@@ -212,6 +210,6 @@ impl Deref for Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         self.worker.counts[self.count as usize].fetch_sub(1, Relaxed);
- self.worker.work.fetch_sub(self.work, Relaxed);
+        self.worker.work.fetch_sub(self.work, Relaxed);
     }
 }

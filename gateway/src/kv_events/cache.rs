@@ -123,7 +123,9 @@ impl Cache {
             match &*event.r#type {
                 "BlockStored" => self.store(&event),
                 "BlockRemoved" => event.block_hashes.iter().for_each(|&hash| self.remove(hash)),
-                "AllBlocksCleared" => *self = Self { next_sequence: self.next_sequence, ..Self::default() },
+                "AllBlocksCleared" => {
+                    *self = Self { next_sequence: self.next_sequence, ..Self::default() }
+                }
                 _ => {}
             }
         }
@@ -142,7 +144,9 @@ impl Cache {
             return;
         };
         self.block_size = event.block_size;
-        for (&theirs, ours) in event.block_hashes.iter().zip(chain(parent, &event.token_ids, self.block_size)) {
+        for (&theirs, ours) in
+            event.block_hashes.iter().zip(chain(parent, &event.token_ids, self.block_size))
+        {
             let (_, copies) = self.stored.entry(theirs).or_insert_with(|| {
                 *self.chained.entry(ours).or_default() += 1;
                 (ours, 0)

@@ -9,8 +9,8 @@ use std::{io, sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-pub(crate) use self::{cache::Cache, tokens::add_reports};
 use self::zmtp::Socket;
+pub(crate) use self::{cache::Cache, tokens::add_reports};
 use crate::fleet::Worker;
 
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);

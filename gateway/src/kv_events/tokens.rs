@@ -20,20 +20,28 @@ const TOKENIZE_TIMEOUT: Duration = Duration::from_secs(1);
 const REPLY_BYTES_MAX: usize = 32 << 20;
 
 /// Adds to `wish` what each worker holds of the prompt. If that fails, the policy guesses.
-pub(crate) async fn add_reports(shared: &Shared, request: &ClientRequest, headers: &HeaderMap, wish: &mut Wish) {
+pub(crate) async fn add_reports(
+    shared: &Shared,
+    request: &ClientRequest,
+    headers: &HeaderMap,
+    wish: &mut Wish,
+) {
     let roles = [Leg::Prefill, Leg::Decode].into_iter();
     let roles = roles.filter(|&role| shared.config.routing.policy(role) == PolicyKind::KvAware);
     let mut workers: Vec<_> = roles.flat_map(|role| shared.fleet.available(role)).collect();
     workers.retain(|worker| worker.has_model(wish) && worker.cache.lock().is_some());
     let Some(tokenizer) = workers.choose(&mut rand::rng()) else { return };
-    let tokens = timeout(TOKENIZE_TIMEOUT, tokens(tokenizer, request, headers)).await.ok().flatten();
+    let tokens =
+        timeout(TOKENIZE_TIMEOUT, tokens(tokenizer, request, headers)).await.ok().flatten();
     let source = if tokens.is_some() { "events" } else { "guess" };
     metrics::counter!("kvgate_kv_lookups_total", "by" => source).increment(1);
     let Some(tokens) = tokens else { return };
 
     // Adapters follow the base model in the list, as do its other names.
-    let is_adapter = |model: &str| tokenizer.facts.read().models.iter().skip(1).any(|it| it == model);
-    let seeds = [Some(seed(None)), request.model().filter(|it| is_adapter(it)).map(|it| seed(Some(&it)))];
+    let is_adapter =
+        |model: &str| tokenizer.facts.read().models.iter().skip(1).any(|it| it == model);
+    let seeds =
+        [Some(seed(None)), request.model().filter(|it| is_adapter(it)).map(|it| seed(Some(&it)))];
     let mut chains = HashMap::new();
     let report = |worker: &Arc<Worker>| {
         let size = worker.cache.lock().as_ref()?.block_size();

@@ -36,7 +36,8 @@ impl Policy for CacheAware {
         let common = query.blocks[..found.common].last().map_or(0, |block| block.end);
 
         // A worker's own word, if it is whole, replaces our memory of what was sent there.
-        let has_spoken = |holder| query.reports.iter().any(|it| it.is_whole && tag(it.worker) == holder);
+        let has_spoken =
+            |holder| query.reports.iter().any(|it| it.is_whole && tag(it.worker) == holder);
         let guessed = found.holders.into_iter().filter(|&(holder, _)| !has_spoken(holder));
         let reported = query.reports.iter().filter(|report| report.cached > common);
         let holders = guessed.chain(reported.map(|report| (tag(report.worker), report.cached)));

@@ -55,13 +55,20 @@ impl PrefixIndex {
         // while the young one grows.
         let places = (bytes_max * 2 / 5 / (size_of::<(u64, Entry)>() + 1)).max(8);
         let entries_max = (1 << places.ilog2()) / 8 * 7;
-        Self { young: HashMap::new(), old: HashMap::new(), entries_max, epoch: 0, requests_in_epoch: 0 }
+        Self {
+            young: HashMap::new(),
+            old: HashMap::new(),
+            entries_max,
+            epoch: 0,
+            requests_in_epoch: 0,
+        }
     }
 
     pub(super) fn look_up(&self, blocks: &[Block]) -> Match {
         let mut found = Match::default();
         for (depth, block) in blocks.iter().enumerate() {
-            let Some(entry) = self.young.get(&block.hash).or_else(|| self.old.get(&block.hash)) else {
+            let Some(entry) = self.young.get(&block.hash).or_else(|| self.old.get(&block.hash))
+            else {
                 break;
             };
             if found.common == depth && entry.uses_at(self.epoch) >= USES_IF_COMMON {
@@ -91,7 +98,8 @@ impl PrefixIndex {
             let earlier = || self.old.get(&block.hash).copied().unwrap_or_default();
             let entry = self.young.entry(block.hash).or_insert_with(earlier);
             (entry.uses, entry.epoch) = (entry.uses_at(self.epoch).saturating_add(1), self.epoch);
-            let place = entry.holders.iter().position(|&it| it == holder).unwrap_or(HOLDERS_MAX - 1);
+            let place =
+                entry.holders.iter().position(|&it| it == holder).unwrap_or(HOLDERS_MAX - 1);
             entry.holders[..=place].rotate_right(1);
             entry.holders[0] = holder;
         }

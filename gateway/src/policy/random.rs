@@ -15,6 +15,7 @@ impl Policy for Random {
 
 pub(super) fn draw(candidates: &Candidates<'_>, rng: &mut SmallRng) -> Option<usize> {
     let (count, is_eligible) = (candidates.keys.len(), candidates.is_eligible);
-    let drawn = (0..DRAWS.min(count)).map(|_| rng.random_range(0..count)).find(|&it| is_eligible(it));
+    let drawn =
+        (0..DRAWS.min(count)).map(|_| rng.random_range(0..count)).find(|&it| is_eligible(it));
     drawn.or_else(|| (0..count).filter(|&index| is_eligible(index)).choose(rng))
 }

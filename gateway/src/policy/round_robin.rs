@@ -10,9 +10,8 @@ impl Policy for RoundRobin {
     fn pick(&self, candidates: &Candidates<'_>, _: &Query) -> Option<Pick> {
         let mut next = self.0.lock();
         let count = candidates.keys.len();
- let start = (*next).min(count);
-        let picked =
-            (start..count).chain(0..start).find(|&it| (candidates.is_eligible)(it))?;
+        let start = (*next).min(count);
+        let picked = (start..count).chain(0..start).find(|&it| (candidates.is_eligible)(it))?;
         *next = picked + 1;
         Some(Pick::blind(picked))
     }

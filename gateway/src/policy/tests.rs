@@ -22,7 +22,8 @@ impl Rig {
     fn pick(&mut self, query: &Query) -> Option<Pick> {
         self.luck += 1;
         let (is_eligible, load) = (&|it| !self.out.contains(&it), &|it: usize| self.loads[it]);
-        self.policy.pick(&Candidates { keys: &self.keys, is_eligible, load, luck: self.luck }, query)
+        self.policy
+            .pick(&Candidates { keys: &self.keys, is_eligible, load, luck: self.luck }, query)
     }
 
     fn worker(&mut self, query: &Query) -> usize {
@@ -36,7 +37,8 @@ fn query(body: &serde_json::Value) -> Query {
 
 /// A system prompt of 5,000 tokens that all share, and then turns of 500.
 fn chat(user: usize, turns: usize) -> Query {
-    let turn = |turn| json!({"role": "user", "content": format!("{user:05} {turn:03} ").repeat(200)});
+    let turn =
+        |turn| json!({"role": "user", "content": format!("{user:05} {turn:03} ").repeat(200)});
     let system = json!({"role": "system", "content": "Obey.".repeat(4000)});
     query(&json!({"messages": Vec::from_iter([system].into_iter().chain((0..turns).map(turn)))}))
 }

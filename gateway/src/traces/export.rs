@@ -59,7 +59,10 @@ impl Exporter {
             let was_failing = std::mem::replace(&mut *is_failing, outcome.is_err());
             if let Err(problem) = outcome {
                 if !was_failing {
-                    tracing::warn!("traces are lost: the collector at {} {problem}", self.config.origin);
+                    tracing::warn!(
+                        "traces are lost: the collector at {} {problem}",
+                        self.config.origin
+                    );
                 }
                 return count("failed", traces.len() - index * BATCH_MAX);
             }
@@ -79,7 +82,8 @@ impl Exporter {
         (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.config.path.clone());
         let json = HeaderValue::from_static("application/json");
         request.headers_mut().insert(header::CONTENT_TYPE, json);
-        let (head, body) = self.client.send(request).await.map_err(|it| it.to_string())?.into_parts();
+        let (head, body) =
+            self.client.send(request).await.map_err(|it| it.to_string())?.into_parts();
         // Read, so that the connection can be used again.
         let _ = collect(body, REPLY_BYTES_MAX).await;
         head.status.is_success().then_some(()).ok_or_else(|| format!("answered {}", head.status))

@@ -90,9 +90,9 @@ impl Trace {
         }
     }
 
-    pub(crate) fn end(mut self: Box<Self>, request: Span) {
+    pub(crate) fn end(mut self, request: Span) {
         self.spans.push(request);
-        Arc::clone(&self.exporter).send(*self);
+        Arc::clone(&self.exporter).send(self);
     }
 
     /// In OTLP's JSON encoding.
@@ -147,7 +147,8 @@ mod tests {
         let text = |id: &str, flags| format!("00-{id:0>32}-00000000000000ab-{flags}");
         assert_eq!(parse_parent(&text("1f", "03")), Some((0x1f, 0xab, true)));
         assert_eq!(parse_parent(&text("1f", "00")), Some((0x1f, 0xab, false)));
-        for text in [text("0", "01"), text("1F", "01"), text("1f", "+1"), text("1f", ""), "".into()] {
+        for text in [text("0", "01"), text("1F", "01"), text("1f", "+1"), text("1f", ""), "".into()]
+        {
             assert_eq!(parse_parent(&text), None, "{text}");
         }
     }

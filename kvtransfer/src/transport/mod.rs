@@ -14,9 +14,9 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-pub use self::quic::{Credentials, CredentialsError};
 pub use self::address::{Address, TransportKind};
 pub(crate) use self::landing::{Landing, read};
+pub use self::quic::{Credentials, CredentialsError};
 use crate::{
     Ledger, MemoryKind,
     extents::Extents,
@@ -38,7 +38,9 @@ pub enum TransportError {
     #[error("the transport must listen on one particular address, which its peers can reach")]
     Unspecified,
     /// Traffic beyond this host was not allowed.
-    #[error("{0} is not on loopback, and peers are not authenticated: give --cluster-cert, or allow it with --insecure")]
+    #[error(
+        "{0} is not on loopback, and peers are not authenticated: give --cluster-cert, or allow it with --insecure"
+    )]
     OffLoopback(SocketAddr),
     /// The two sides use different transports.
     #[error("the peer uses {theirs} and this side {ours}: give both the same --transport")]

@@ -124,7 +124,7 @@ impl Listener {
                     let visit = Visit {
                         patience: self.client_timeout,
                         stop: stop.child_token(),
- tls: self.tls.clone(),
+                        tls: self.tls.clone(),
                         _open: Counted::new(&self.open),
                     };
                     let handler = handler.clone();

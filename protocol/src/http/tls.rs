@@ -80,8 +80,8 @@ pub struct ServerTls {
 impl ServerTls {
     /// With an `authority`, every route but `/health` needs a certificate that it has signed.
     pub fn new(identity: &Identity, authority: Option<&[u8]>) -> Result<Self, TlsError> {
-        let builder =
-            ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?;
         let builder = match authority {
             None => builder.with_no_client_auth(),
             Some(pem) => {

@@ -59,24 +59,24 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub(super) fn config(self, users: u16, requests: usize) -> load::Config {
-        load::Config {
+    pub(super) fn config(self, users: u16, requests: usize) -> anyhow::Result<load::Config> {
+        Ok(load::Config {
             url: self.url,
             model: self.model,
-            api_key: self.api_key,
+            api_key: flags::key("--api-key", self.api_key.as_deref())?,
             users: users.into(),
             requests: requests as u64,
             prompt_words: self.prompt_words,
             max_tokens: self.max_tokens as u64,
             stream: !self.no_stream,
             timeout: self.timeout,
-        }
+        })
     }
 }
 
 pub(super) async fn run(args: Args) -> anyhow::Result<()> {
     crate::service::raise_descriptor_limit();
-    let config = args.shape.config(args.users, args.requests);
+    let config = args.shape.config(args.users, args.requests)?;
     let bar = output::progress(config.requests, "{pos} of {len} requests");
     let report = load::run(&config, move || bar.inc(1)).await?;
     if args.json {

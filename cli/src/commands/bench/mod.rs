@@ -1,6 +1,7 @@
 //! `kvgate bench`.
 
 mod load;
+mod replay;
 mod soak;
 mod transfer;
 
@@ -12,6 +13,8 @@ pub(crate) enum Command {
     Load(load::Args),
     /// Alternate load and idle, and tell whether a server's memory levels off
     Soak(soak::Args),
+    /// Play a trace of requests, to compare policies and size a cluster
+    Replay(replay::Args),
 }
 
 pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
@@ -19,5 +22,6 @@ pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
         Command::Transfer(args) => transfer::run(args).await,
         Command::Load(args) => load::run(args).await,
         Command::Soak(args) => soak::run(args).await,
+        Command::Replay(args) => replay::run(args).await,
     }
 }

@@ -50,7 +50,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<()> {
     args.outputs.check()?;
     crate::service::raise_descriptor_limit();
     let requests = args.requests.unwrap_or(REQUESTS_PER_USER * usize::from(args.users));
-    let load = args.shape.config(args.users, requests);
+    let load = args.shape.config(args.users, requests)?;
     let metrics = args.metrics_url.unwrap_or_else(|| MetricsPage(load.url.clone()));
     let bar = output::progress(load.requests * u64::from(args.rounds), "{pos} of {len} requests");
     let config = soak::Config {

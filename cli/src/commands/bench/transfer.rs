@@ -62,10 +62,6 @@ pub(crate) struct Args {
     #[arg(long, value_name = "HOST:PORT", value_parser = flags::socket)]
     connect: Option<SocketAddr>,
 
-    /// Allow --listen and --connect off loopback, where anyone who can reach the lender can use it
-    #[arg(long)]
-    insecure: bool,
-
     /// Draw the runs in this SVG file
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
@@ -84,7 +80,7 @@ pub(crate) struct Args {
 
 pub(super) async fn run(args: Args) -> anyhow::Result<()> {
     for address in args.listen.iter().chain(&args.connect) {
-        let is_allowed = address.ip().is_loopback() || args.insecure;
+        let is_allowed = address.ip().is_loopback() || args.dial.cluster.insecure;
         ensure!(is_allowed, "{address} is not on loopback: allow it with --insecure");
     }
     if args.hold || args.listen.is_some() {
@@ -105,7 +101,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<()> {
             (Pipe::new(pipes.0, pipes.1), None, Some(holder))
         }
     };
-    let (host, mut runs) = (args.host(FaultSite::Decode, own_address), Vec::new());
+    let (host, mut runs) = (args.host(FaultSite::Decode, own_address)?, Vec::new());
     let bar = output::progress((args.rounds * configs.len()) as u64, "{pos} of {len} rounds");
     for config in &configs {
         runs.push(transfer::measure(config, &host, &mut pipe, || bar.inc(1)).await?);
@@ -125,14 +121,10 @@ fn over(socket: TcpStream) -> std::io::Result<(Pipe, SocketAddr)> {
 }
 
 impl Args {
-    fn host(&self, site: FaultSite, address: Option<SocketAddr>) -> Host {
+    fn host(&self, site: FaultSite, address: Option<SocketAddr>) -> anyhow::Result<Host> {
         let listen =
             (address.map_or(Ipv4Addr::LOCALHOST.into(), |it| it.ip().to_canonical()), 0).into();
-        Host {
-            link: self.dial.config(&[site], self.insecure),
-            listen,
-            budget_bytes: self.pool as u64,
-        }
+        Ok(Host { link: self.dial.config(&[site])?.0, listen, budget_bytes: self.pool as u64 })
     }
 
     fn configs(&self) -> Result<Vec<Config>, transfer::BenchError> {
@@ -166,7 +158,7 @@ impl Args {
                 (Pipe::new(orders, pipe::Sender::from_file(output::results()?)?), None)
             }
         };
-        Ok(transfer::hold(&self.host(FaultSite::Prefill, own_address), pipe).await?)
+        Ok(transfer::hold(&self.host(FaultSite::Prefill, own_address)?, pipe).await?)
     }
 
     fn report(&self, runs: &[Report]) -> anyhow::Result<()> {

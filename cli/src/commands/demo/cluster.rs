@@ -4,94 +4,148 @@ use std::{net::TcpListener, process::Stdio, time::Duration};
 
 use anyhow::{Context, bail};
 use futures_util::future::select_all;
-use kvgate_protocol::http::Origin;
+use kvgate_protocol::http::{Client, Origin};
 use kvtransfer::TransportKind;
+use tempfile::NamedTempFile;
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::Child,
-    time::timeout,
+    time::{sleep, timeout},
 };
 
-use crate::{child, service::READY};
+use super::mishaps::LEAK_RATE;
+use crate::{child, series::Series, service::READY};
 
-const USUAL_PORT: u16 = 30000;
+const USUAL_PORTS: [u16; 2] = [30000, 29000];
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const PLAN_TIMEOUT: Duration = Duration::from_secs(30);
 const START_TIMEOUT: Duration = Duration::from_secs(600);
 const STOP_GRACE: Duration = Duration::from_millis(500);
 
-pub(super) struct Addresses {
-    pub(super) gateway: Origin,
-    pub(super) decode: Origin,
+pub(super) struct Setup<'a> {
+    /// Without one, the engines simulate it.
+    pub(super) model: Option<&'a str>,
+    pub(super) transport: TransportKind,
+    /// If so, the gateway tries its usual ports.
+    pub(super) stays_up: bool,
+    pub(super) leaks: bool,
+    pub(super) has_faults: bool,
 }
 
-/// In the order in which they were started.
+pub(super) struct Addresses {
+    pub(super) gateway: Origin,
+    pub(super) metrics: Origin,
+    pub(super) prefill: Origin,
+    pub(super) decode: Origin,
+    pub(super) decode_pid: u32,
+}
+
 #[derive(Default)]
-pub(super) struct Cluster(Vec<(&'static str, Child)>);
+pub(super) struct Cluster {
+    /// In the order in which they were started.
+    processes: Vec<(&'static str, Child)>,
+    /// The faults that decode follows.
+    plan: Option<NamedTempFile>,
+}
 
 impl Cluster {
-    /// Without a `model`, the engines simulate one. A gateway that `stays_up` tries the usual port.
-    pub(super) async fn start(
-        &mut self,
-        model: Option<&str>,
-        transport: TransportKind,
-        stays_up: bool,
-    ) -> anyhow::Result<Addresses> {
-        let link = ["--port", "0", "--transport", transport.name()];
-        let source = model.map_or(vec!["--sim"], |model| vec!["--model", model]);
-        let engine = |role| {
-            [&["engine", "--role", role, "--on-transfer-failure", "fail"][..], &link, &source]
-                .concat()
-        };
-        self.spawn("prefill engine", &engine("prefill"))?;
-        let pid = self.spawn("decode engine", &engine("decode"))?.to_string();
-        let (prefill, decode) = (self.ready(0).await?, self.ready(1).await?);
+    pub(super) async fn start(&mut self, setup: &Setup<'_>) -> anyhow::Result<Addresses> {
+        let link = ["--port", "0", "--transport", setup.transport.name()];
+        let source = setup.model.map_or(vec!["--sim"], |model| vec!["--model", model]);
+        let engine = |role| [&["engine", "--role", role][..], &link, &source].concat();
+        let plan = setup.has_faults.then(|| self.empty_plan()).transpose()?;
+        let mut decode = engine("decode");
+        decode.extend(
+            plan.as_ref().map_or(["--on-transfer-failure", "fail"], |plan| ["--faults", plan]),
+        );
+        decode.extend(["--leak", LEAK_RATE].iter().filter(|_| setup.leaks));
+        // What goes wrong on purpose is told by the demo, and not by each process.
+        let log = if setup.leaks || setup.has_faults { "error" } else { "warn" };
 
-        self.spawn("shim", &[&["shim", "--engine", &decode, "--pid", &pid][..], &link].concat())?;
-        let shim = self.ready(2).await?;
+        self.spawn("prefill engine", &engine("prefill"), log)?;
+        let decode_pid = self.spawn("decode engine", &decode, log)?;
+        let (prefill, decode) = (self.ready(0).await?.0, self.ready(1).await?.0);
+        let shim =
+            ["shim", "--engine", &decode, "--pid", &decode_pid.to_string(), "--drain-before", "0"];
+        self.spawn("shim", &[&shim[..], &link].concat(), log)?;
+        let (shim, _) = self.ready(2).await?;
 
-        let port = if stays_up && TcpListener::bind(("127.0.0.1", USUAL_PORT)).is_ok() {
-            USUAL_PORT
-        } else {
-            0
-        };
+        let is_free =
+            |port: &u16| setup.stays_up && TcpListener::bind(("127.0.0.1", *port)).is_ok();
+        let [port, metrics_port] =
+            USUAL_PORTS.map(|port| Some(port).filter(is_free).unwrap_or(0).to_string());
+        let serve = ["serve", "--port", &port, "--prometheus-port", &metrics_port];
         let workers = ["--kv-connector", "kvtransfer", "--prefill", &prefill, "--decode", &shim];
-        self.spawn(
-            "gateway",
-            &[&["serve", "--port", &port.to_string(), "--prometheus-port", "0"][..], &workers]
-                .concat(),
-        )?;
-        Ok(Addresses { gateway: self.ready(3).await?.parse()?, decode: decode.parse()? })
+        self.spawn("gateway", &[&serve[..], &workers].concat(), log)?;
+        let (gateway, before) = self.ready(3).await?;
+        let metrics = before.rsplit(' ').next().unwrap_or_default().trim_end_matches("/metrics,");
+        Ok(Addresses {
+            gateway: gateway.parse()?,
+            metrics: metrics.parse()?,
+            prefill: prefill.parse()?,
+            decode: decode.parse()?,
+            decode_pid,
+        })
+    }
+
+    fn empty_plan(&mut self) -> anyhow::Result<String> {
+        let path = self.plan.insert(NamedTempFile::new()?).path();
+        std::fs::write(path, "version = 1")?;
+        Ok(path.display().to_string())
+    }
+
+    /// Returns once `decode` follows `plan`.
+    pub(super) async fn inject(&self, plan: &str, decode: &Origin) -> anyhow::Result<()> {
+        std::fs::write(self.plan.as_ref().context("decode follows no plan")?, plan)?;
+        let client = Client::new(decode.clone(), START_TIMEOUT);
+        let taken = async {
+            let rules = |page: &[u8]| {
+                Series::parse(&String::from_utf8_lossy(page)).sum("kvtransfer_fault_rules")
+            };
+            while rules(client.get("/metrics").await?.body()) == 0.0 {
+                sleep(POLL_INTERVAL).await;
+            }
+            Ok(())
+        };
+        timeout(PLAN_TIMEOUT, taken).await.context("decode did not take the fault plan")?
     }
 
     /// Returns the process's id.
-    fn spawn(&mut self, name: &'static str, arguments: &[&str]) -> anyhow::Result<u32> {
+    fn spawn(&mut self, name: &'static str, arguments: &[&str], log: &str) -> anyhow::Result<u32> {
         let mut command = child::tethered(std::env::current_exe()?)?;
         command
             .args(arguments)
-            .args(["--log-level", "warn"])
+            .args(["--log-level", log])
             .stdin(Stdio::null())
             .stdout(Stdio::piped());
+        // A user's settings for their own gateway, such as its keys, are not meant for this one.
+        for (name, _) in
+            std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"KVGATE_"))
+        {
+            command.env_remove(name);
+        }
         let process = command.spawn().with_context(|| format!("cannot start the {name}"))?;
         let pid = process.id().unwrap_or_default();
-        self.0.push((name, process));
+        self.processes.push((name, process));
         Ok(pid)
     }
 
-    /// Waits for a process to say its URL. If it fails, it has said why on stderr.
-    async fn ready(&mut self, index: usize) -> anyhow::Result<String> {
-        let (name, process) = &mut self.0[index];
+    /// A process's URL, and what it says before that. If it fails, it has said why on stderr.
+    async fn ready(&mut self, index: usize) -> anyhow::Result<(String, String)> {
+        let (name, process) = &mut self.processes[index];
         let mut line = String::new();
         if let Some(stdout) = process.stdout.take() {
             let _ = timeout(START_TIMEOUT, BufReader::new(stdout).read_line(&mut line)).await;
         }
-        let (_, url) =
+        let (before, url) =
             line.split_once(READY).with_context(|| format!("the {name} did not start"))?;
-        Ok(url.trim().to_owned())
+        Ok((url.trim().to_owned(), before.to_owned()))
     }
 
     /// Fails as soon as any process ends.
     pub(super) async fn watch(&mut self) -> anyhow::Result<()> {
         let ends = self
-            .0
+            .processes
             .iter_mut()
             .map(|(name, process)| Box::pin(async move { (*name, process.wait().await) }));
         let ((name, status), ..) = select_all(ends).await;
@@ -100,7 +154,7 @@ impl Cluster {
 
     /// The gateway goes first, so that it never sees its workers fail.
     pub(super) async fn stop(&mut self) {
-        for (_, process) in self.0.iter_mut().rev() {
+        for (_, process) in self.processes.iter_mut().rev() {
             child::stop(process, STOP_GRACE).await;
         }
     }

@@ -1,13 +1,16 @@
 //! `kvgate demo`.
 
 mod cluster;
+mod mishaps;
 mod question;
 
 use bytesize::ByteSize;
-use kvgate_protocol::http::Origin;
 use serde_json::{Value, json};
 
-use self::{cluster::Cluster, question::Answer};
+use self::{
+    cluster::{Addresses, Cluster, Setup},
+    question::Answer,
+};
 use super::engine::{DEFAULT_MODEL, fetch_model};
 use crate::{flags::Transport, output, service::Signals};
 
@@ -26,6 +29,14 @@ pub(crate) struct Args {
     /// What carries the KV blocks
     #[arg(long, default_value = "auto")]
     transport: Transport,
+
+    /// Make decode leak, and let the audit name the code that does
+    #[arg(long)]
+    leak: bool,
+
+    /// Spoil decode's reads, and see the answers stay right
+    #[arg(long)]
+    faults: bool,
 
     /// Answer this once, and exit
     #[arg(long, value_name = "TEXT")]
@@ -46,32 +57,56 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     outcome
 }
 
-async fn show(args: &Args, cluster: &mut Cluster) -> anyhow::Result<()> {
-    let say = |text: &str| {
-        if !args.json {
-            output::text(text);
+/// The demo's words for people, which `--json` silences.
+#[derive(Clone, Copy)]
+struct Voice {
+    is_silent: bool,
+}
+
+impl Voice {
+    fn say(self, text: &str) {
+        if !self.is_silent {
+            output::text(output::printable(text));
         }
-    };
+    }
+}
+
+async fn show(args: &Args, cluster: &mut Cluster) -> anyhow::Result<()> {
+    let voice = Voice { is_silent: args.json };
     if !args.sim {
         fetch_model(args.model.clone()).await?;
     }
-    let model = (!args.sim).then_some(&*args.model);
-    let (transport, stays_up) = (args.transport.resolve(), args.prompt.is_none() && !args.json);
-    say(&format!("Starting prefill, decode with its shim, and the gateway, on {transport}\n"));
-    let addresses = cluster.start(model, transport, stays_up).await?;
+    let setup = Setup {
+        model: (!args.sim).then_some(&*args.model),
+        transport: args.transport.resolve(),
+        stays_up: args.prompt.is_none() && !args.json,
+        leaks: args.leak,
+        has_faults: args.faults,
+    };
+    voice.say(&format!(
+        "Starting prefill, decode with its shim, and the gateway, on {}\n",
+        setup.transport
+    ));
+    let addresses = cluster.start(&setup).await?;
 
     let question = args.prompt.as_deref().unwrap_or(QUESTION);
-    say(&format!("\n> {question}\n"));
-    // A model's text must not drive the terminal.
-    let printable = |text: &str| say(&text.replace(|c: char| c.is_control() && c != '\n', " "));
-    let answer = question::ask(&addresses.gateway, question, printable).await?;
+    voice.say(&format!("\n> {question}\n"));
+    let answer = question::ask(&addresses.gateway, question, |text| voice.say(text)).await?;
     let ledger = question::ledger(&addresses.decode).await?;
-    if args.json {
-        output::line(as_json(&answer, &ledger));
+    voice.say(&format!("\n\n{}", summary(&answer, &ledger)));
+    let mut report = as_json(&answer, &ledger);
+    if args.faults {
+        cluster.inject(mishaps::PLAN, &addresses.decode).await?;
+        report["faults"] = mishaps::faults(&addresses, question, voice).await?;
     }
-    say(&format!("\n\n{}", summary(&answer, &ledger)));
-    if stays_up {
-        say(&invitation(&addresses.gateway, &addresses.decode));
+    if args.leak {
+        report["leak"] = mishaps::leak(addresses.decode_pid, voice).await?;
+    }
+    if args.json {
+        output::line(report);
+    }
+    if setup.stays_up {
+        voice.say(&invitation(&addresses));
         cluster.watch().await?;
     }
     Ok(())
@@ -119,11 +154,12 @@ fn summary(answer: &Answer, ledger: &Value) -> String {
     )
 }
 
-fn invitation(gateway: &Origin, decode: &Origin) -> String {
+fn invitation(Addresses { gateway, metrics, decode, .. }: &Addresses) -> String {
     let body = r#"{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}"#;
     format!(
         "\nServing until Ctrl-C. Try:\n  \
          curl {gateway}/v1/chat/completions -d '{body}'\n  \
-         curl {decode}/ledger\n"
+         curl {decode}/ledger\n  \
+         kvgate top --url {metrics}\n"
     )
 }

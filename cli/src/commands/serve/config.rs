@@ -25,7 +25,11 @@ pub(super) struct Settings {
 }
 
 impl Args {
-    pub(super) fn settings(&self, link: LinkConfig, worker_tls: Option<ClientTls>) -> anyhow::Result<Settings> {
+    pub(super) fn settings(
+        &self,
+        link: LinkConfig,
+        worker_tls: Option<ClientTls>,
+    ) -> anyhow::Result<Settings> {
         let (limits, failure, security) = (&self.limits, &self.failure, &self.security);
         let gateway = Config {
             workers: self.workers()?,
@@ -65,7 +69,11 @@ impl Args {
 
     fn dialect(&self) -> &'static dyn Dialect {
         let is_sglang_router = self.pd_disaggregation && !self.vllm_pd_disaggregation;
-        self.kv_connector.unwrap_or(if is_sglang_router { &dialect::Sglang } else { &dialect::NixlPull })
+        self.kv_connector.unwrap_or(if is_sglang_router {
+            &dialect::Sglang
+        } else {
+            &dialect::NixlPull
+        })
     }
 
     /// The values of `--prefill` are URLs, each perhaps followed by a port or by `none`.
@@ -73,8 +81,11 @@ impl Args {
         let mut workers: Vec<Member> = Vec::new();
         for value in self.prefill.iter().filter(|value| !value.eq_ignore_ascii_case("none")) {
             if value.bytes().all(|byte| byte.is_ascii_digit()) {
-                let worker = workers.last_mut().context("--prefill takes a URL before its bootstrap port")?;
-                let port = value.parse().with_context(|| format!("--prefill: {value:?} is no port"))?;
+                let worker = workers
+                    .last_mut()
+                    .context("--prefill takes a URL before its bootstrap port")?;
+                let port =
+                    value.parse().with_context(|| format!("--prefill: {value:?} is no port"))?;
                 worker.bootstrap_port = Some(port);
             } else {
                 let url = value.parse().with_context(|| format!("--prefill {value}"))?;
@@ -88,7 +99,9 @@ impl Args {
     fn discovery(&self) -> anyhow::Result<Discovery> {
         let flags = &self.discovery;
         let names = [(Leg::Prefill, &flags.prefill_dns), (Leg::Decode, &flags.decode_dns)];
-        let dns = names.into_iter().flat_map(|(role, urls)| urls.iter().map(move |url| Member::new(role, url.clone())));
+        let dns = names
+            .into_iter()
+            .flat_map(|(role, urls)| urls.iter().map(move |url| Member::new(role, url.clone())));
         let selects = [&flags.prefill_selector, &flags.decode_selector].map(|it| !it.is_empty());
         ensure!(
             selects == [flags.service_discovery; 2],
@@ -138,7 +151,8 @@ impl Args {
             });
             match clients.last_mut().filter(|_| is_rate) {
                 Some(client) => {
-                    client.rate = Some(value.parse().map_err(anyhow::Error::msg).context("--client-key")?);
+                    client.rate =
+                        Some(value.parse().map_err(anyhow::Error::msg).context("--client-key")?);
                 }
                 None => {
                     ensure!(!is_rate, "--client-key takes a key before its rate");
@@ -147,9 +161,15 @@ impl Args {
                 }
             }
         }
-        ensure!(flags.client_rate_limit.is_none() || !clients.is_empty(), "--client-rate-limit needs --client-key");
+        ensure!(
+            flags.client_rate_limit.is_none() || !clients.is_empty(),
+            "--client-rate-limit needs --client-key"
+        );
         let admin = flags::key("--admin-key", flags.admin_key.as_deref())?;
-        ensure!(!clients.iter().any(|it| Some(&it.key) == admin.as_ref()), "--admin-key must not be a client's key");
+        ensure!(
+            !clients.iter().any(|it| Some(&it.key) == admin.as_ref()),
+            "--admin-key must not be a client's key"
+        );
         Ok(Keys { clients, admin, engine: flags::key("--api-key", flags.api_key.as_deref())? })
     }
 
@@ -171,7 +191,9 @@ fn check_workers_can_come(config: &Config) -> anyhow::Result<()> {
     for role in [Leg::Prefill, Leg::Decode] {
         let is_optional = role == Leg::Prefill && config.routing.decode_without_prefill;
         ensure!(
-            may_bring_any || is_optional || config.workers.iter().chain(dns).any(|it| it.role == role),
+            may_bring_any
+                || is_optional
+                || config.workers.iter().chain(dns).any(|it| it.role == role),
             "there is no {0} worker: give --{0} URL, or see Discovery in --help",
             role.name()
         );

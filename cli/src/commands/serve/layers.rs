@@ -15,11 +15,33 @@ use crate::Cli;
 const ACTIONS: [&str; 2] = ["help", "check"];
 /// These shape listeners, threads and links, which a running gateway keeps. They are prefixes.
 const FIXED: [&str; 27] = [
-    "host", "port", "prometheus_", "threads", "log_", "kv_connector", "pd_disaggregation",
-    "vllm_pd_disaggregation", "client_timeout", "connect_timeout", "decode_slots", "workers_file",
-    "prefill_dns", "decode_dns", "service_discovery", "selector", "prefill_selector",
-    "decode_selector", "kv_events_port", "kv_replay_port", "otlp_", "trace_", "cluster_", "insecure",
-    "rdma_device", "transport_timeout", "faults",
+    "host",
+    "port",
+    "prometheus_",
+    "threads",
+    "log_",
+    "kv_connector",
+    "pd_disaggregation",
+    "vllm_pd_disaggregation",
+    "client_timeout",
+    "connect_timeout",
+    "decode_slots",
+    "workers_file",
+    "prefill_dns",
+    "decode_dns",
+    "service_discovery",
+    "selector",
+    "prefill_selector",
+    "decode_selector",
+    "kv_events_port",
+    "kv_replay_port",
+    "otlp_",
+    "trace_",
+    "cluster_",
+    "insecure",
+    "rdma_device",
+    "transport_timeout",
+    "faults",
 ];
 
 /// The words of each flag that is set, by its key.
@@ -48,8 +70,10 @@ impl Layers {
             // Kubernetes sets KVGATE_PORT=tcp://… in each pod beside a Service named kvgate.
             let is_ours = |text: &String| !text.trim().is_empty() && !text.starts_with("tcp://");
             if let Some(text) = std::env::var(&name).ok().filter(is_ours) {
-                let entries = if is_list(arg) { text.split([',', '\n']).collect() } else { vec![&*text] };
-                let words = checked(arg, &entries).map_err(|problem| anyhow!("{name}: {problem}"))?;
+                let entries =
+                    if is_list(arg) { text.split([',', '\n']).collect() } else { vec![&*text] };
+                let words =
+                    checked(arg, &entries).map_err(|problem| anyhow!("{name}: {problem}"))?;
                 all.0.insert(arg.get_id().to_string(), words);
             }
         }
@@ -90,7 +114,9 @@ impl Layers {
     /// Puts back what only a restart can change, and returns its keys.
     pub(crate) fn keep_fixed(&mut self, running: &Self) -> Vec<String> {
         let mut keys: Vec<_> = self.0.keys().chain(running.0.keys()).cloned().collect();
-        keys.retain(|key| FIXED.iter().any(|it| key.starts_with(it)) && self.0.get(key) != running.0.get(key));
+        keys.retain(|key| {
+            FIXED.iter().any(|it| key.starts_with(it)) && self.0.get(key) != running.0.get(key)
+        });
         keys.sort();
         keys.dedup();
         for key in &keys {
@@ -101,7 +127,10 @@ impl Layers {
     }
 
     pub(crate) fn parse(&self) -> anyhow::Result<Cli> {
-        let words = ["kvgate", "serve"].map(OsString::from).into_iter().chain(self.0.values().flatten().cloned());
+        let words = ["kvgate", "serve"]
+            .map(OsString::from)
+            .into_iter()
+            .chain(self.0.values().flatten().cloned());
         Cli::try_parse_from(words).map_err(|error| anyhow!(first_paragraph(&error)))
     }
 }
@@ -158,12 +187,13 @@ fn checked(arg: &Arg, entries: &[impl AsRef<str>]) -> Result<Vec<OsString>, Stri
     // Alone, so that it does not miss the flags that it goes with.
     let alone = Arg::new("value").long(arg.get_long().unwrap_or_default().to_owned());
     let alone = alone.action(arg.get_action().clone()).value_parser(arg.get_value_parser().clone());
-    let outcome = Command::new("kvgate").no_binary_name(true).arg(alone).try_get_matches_from(&words);
+    let outcome =
+        Command::new("kvgate").no_binary_name(true).arg(alone).try_get_matches_from(&words);
     outcome.map(|_| words).map_err(|error| first_paragraph(&error))
 }
 
 /// clap's complaint on one line, without its usage.
-fn first_paragraph(error: &clap::Error) -> String {
+pub(super) fn first_paragraph(error: &clap::Error) -> String {
     let text = error.to_string();
     let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
     lines.map(str::trim).collect::<Vec<_>>().join(" ").replace(" <value>", "")

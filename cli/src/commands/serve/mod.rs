@@ -8,9 +8,11 @@ pub(crate) mod vllm_router;
 
 use std::sync::Arc;
 
+use anyhow::{anyhow, bail};
 use arc_swap::ArcSwap;
+use clap::Parser;
 use http::{Request, Response, StatusCode};
-use kvgate_gateway::Gateway;
+use kvgate_gateway::{Config, Gateway};
 use kvgate_protocol::{
     ApiError,
     http::{Body, RenderMetrics, json_response, metrics_response},
@@ -25,6 +27,8 @@ use self::{
     reload::{Files, Reloader},
 };
 use crate::{
+    Cli, Command,
+    flags::DialFlags,
     output,
     service::{self, Signals},
     telemetry, threads,
@@ -43,7 +47,9 @@ pub(crate) async fn run(args: Args, [given, running]: [Layers; 2]) -> anyhow::Re
     }
     let (config, tls) = (settings.gateway.clone(), settings.tls.clone());
     if config.keys.engine.is_some() && config.keys.clients.is_empty() {
-        tracing::warn!("clients need no key: --api-key is for the workers, and --client-key for them");
+        tracing::warn!(
+            "clients need no key: --api-key is for the workers, and --client-key for them"
+        );
     }
     let cores = std::thread::available_parallelism().map_or(1, |it| it.get().min(THREADS_MAX));
     let threads = threads::start(args.limits.threads.map_or(cores, usize::from))?;
@@ -56,16 +62,38 @@ pub(crate) async fn run(args: Args, [given, running]: [Layers; 2]) -> anyhow::Re
     let (signals, hangups) = (Signals::catch()?, signal(SignalKind::hangup())?);
     let (stop, settings) = (CancellationToken::new(), Arc::new(ArcSwap::from_pointee(settings)));
     let (gateway, serving) = Gateway::start(config, listener, stop.clone()).await?;
-    let reloader = Reloader { gateway: gateway.clone(), given, running, settings: Arc::clone(&settings), files };
+    let reloader = Reloader {
+        gateway: gateway.clone(),
+        given,
+        running,
+        settings: Arc::clone(&settings),
+        files,
+    };
     tokio::spawn(reloader.run(hangups));
     // It is never stopped, so that a drain can be watched.
     tokio::spawn(scraped.serve(CancellationToken::new(), move |request| {
         let response = observe(&gateway, &settings.load(), &metrics, &request);
         std::future::ready(response.unwrap_or_else(|error| error.response()))
     }));
-    service::announce(format_args!("the gateway, with metrics on {metrics_origin}/metrics,"), &origin);
+    service::announce(
+        format_args!("the gateway, with metrics on {metrics_origin}/metrics,"),
+        &origin,
+    );
     signals.drain(serving, stop, args.failure.shutdown_grace_period_secs).await;
     Ok(())
+}
+
+/// The settings that these flags give, with no file or variable under them.
+pub(crate) fn config_of(
+    flags: impl Iterator<Item = String>,
+    dial: &DialFlags,
+) -> anyhow::Result<Config> {
+    let words = ["kvgate".into(), "serve".into()].into_iter().chain(flags);
+    let cli =
+        Cli::try_parse_from(words).map_err(|error| anyhow!(layers::first_paragraph(&error)))?;
+    let Command::Serve(args) = cli.command else { bail!("these are no flags of serve") };
+    let (link, cluster) = dial.config(&[FaultSite::Gateway])?;
+    Ok(args.settings(link, cluster.client)?.gateway)
 }
 
 /// The routes of the metrics port.

@@ -27,7 +27,9 @@ pub(super) struct Files(Vec<(PathBuf, Option<Vec<u8>>)>);
 
 impl Files {
     pub(super) fn of(args: &Args) -> Self {
-        Self::read([&args.config, &args.security.tls_cert, &args.security.tls_key].into_iter().flatten())
+        Self::read(
+            [&args.config, &args.security.tls_cert, &args.security.tls_key].into_iter().flatten(),
+        )
     }
 
     /// A pipe cannot be read twice.
@@ -61,10 +63,15 @@ impl Reloader {
     fn reload(&mut self) -> anyhow::Result<()> {
         let mut layers = self.given.completed()?;
         let fixed = layers.keep_fixed(&self.running);
-        let Command::Serve(args) = layers.parse()?.command else { bail!("these are no flags of serve") };
+        let Command::Serve(args) = layers.parse()?.command else {
+            bail!("these are no flags of serve")
+        };
         let (old, files) = (self.settings.load(), Files::of(&args));
         let mut new = args.settings(old.gateway.link.clone(), old.gateway.worker_tls.clone())?;
-        ensure!(new.tls.is_some() == old.tls.is_some(), "TLS is turned on or off only by a restart");
+        ensure!(
+            new.tls.is_some() == old.tls.is_some(),
+            "TLS is turned on or off only by a restart"
+        );
         if let (Some(listening), Some(newer)) = (&old.tls, &new.tls) {
             listening.replace(newer);
         }

@@ -4,6 +4,7 @@ mod engine;
 mod faults;
 mod model;
 mod rdma_vm;
+mod traces;
 mod transfers;
 
 use std::time::Duration;
@@ -64,7 +65,7 @@ impl Cluster {
             tokio::join!(engines("prefill", flags[0]), engines("decode", flags[1]));
         let shims = join_all(decode.iter().map(|engine| shim(engine, transport, flags[2]))).await;
         let urls = |processes: &[Process]| processes.iter().map(|it| it.url()).collect::<Vec<_>>();
-        let gateway_flags = format!("--kv-connector kvtransfer {}", flags[3]);
+        let gateway_flags = format!("--kv-connector kvtransfer --policy round_robin {}", flags[3]);
         let gateway = Process::gateway(&urls(&prefill), &urls(&shims), &gateway_flags).await;
         Self { gateway, shims, prefill, decode }
     }

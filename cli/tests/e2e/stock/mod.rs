@@ -1,11 +1,15 @@
 //! The gateway before mocks of stock vLLM and SGLang.
 
+mod configuration;
 mod dialects;
+mod discovery;
 mod engines;
 mod failure;
 mod fidelity;
+mod kv_events;
 mod limits;
 mod mock;
+mod policies;
 mod routing;
 
 use std::{sync::Arc, time::Duration};
@@ -65,7 +69,9 @@ impl Rig {
         // A mock is its own bootstrap server.
         let prefill_urls: Vec<_> =
             prefill.iter().map(|mock| format!("{} {}", mock.url(), mock.port())).collect();
-        let flags = format!("--kv-connector {} {flags}", fabric.dialect);
+        // Most tests count on whose turn it is.
+        let policy = if flags.contains("policy") { "" } else { "--policy round_robin" };
+        let flags = format!("--kv-connector {} {policy} {flags}", fabric.dialect);
         let gateway = Process::gateway(&prefill_urls, &decode_urls, &flags).await;
         Self { gateway, prefill, decode, fabric, _shims: shims }
     }

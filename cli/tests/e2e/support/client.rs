@@ -2,7 +2,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Request};
 use http_body_util::BodyExt;
 use kvgate_protocol::{
-    http::{Client, Download},
+    http::{Client, ClientTls, Download},
     sse,
 };
 use serde_json::Value;
@@ -21,6 +21,26 @@ pub(crate) struct Server(Client);
 impl Server {
     pub(crate) fn at(url: &str) -> Self {
         Self(Client::new(url.parse().unwrap(), PATIENCE))
+    }
+
+    pub(crate) fn over(&self, tls: ClientTls) -> Self {
+        Self(Client::with_tls(self.0.origin().clone(), PATIENCE, Some(tls)))
+    }
+
+    /// The status of a request with this key. `None` if there is no answer at all.
+    pub(crate) async fn status(
+        &self,
+        method_and_path: &str,
+        key: &str,
+        body: impl ToString,
+    ) -> Option<u16> {
+        let (method, path) = method_and_path.split_once(' ').unwrap();
+        let mut head = Request::builder().method(method).uri(path);
+        if !key.is_empty() {
+            head = head.header("authorization", format!("Bearer {key}"));
+        }
+        let request = head.body(Bytes::from(body.to_string()).into()).unwrap();
+        Some(timeout(PATIENCE, self.0.send(request)).await.unwrap().ok()?.status().as_u16())
     }
 
     pub(crate) fn url(&self) -> String {

@@ -24,24 +24,45 @@ pub(crate) fn kvgate(arguments: &str) -> Command {
     command
 }
 
+/// What a command that must succeed prints.
+pub(crate) async fn output_of(mut command: Command) -> String {
+    let output = command.output().await.unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub(crate) async fn json_of(command: Command) -> serde_json::Value {
+    super::json(&output_of(command).await)
+}
+
+/// What a command that must be refused says.
+pub(crate) async fn failure_of(mut command: Command) -> String {
+    let output = command.output().await.unwrap();
+    assert!(matches!(output.status.code(), Some(1 | 2)) && output.stdout.is_empty(), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
 /// A running service.
 pub(crate) struct Process {
     pub(crate) child: Child,
     server: Server,
-    metrics: Server,
+    pub(crate) metrics: Server,
     log: NamedTempFile,
 }
 
 impl Process {
     pub(crate) async fn start(arguments: &str) -> Self {
+        Self::of(kvgate(arguments)).await
+    }
+
+    pub(crate) async fn of(mut command: Command) -> Self {
         let log = NamedTempFile::new().unwrap();
         let mut child =
-            kvgate(arguments).stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
+            command.stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
         let mut ready = String::new();
         BufReader::new(child.stdout.take().unwrap()).read_line(&mut ready).await.unwrap();
-        let urls: Vec<_> =
-            ready.split_whitespace().filter(|word| word.starts_with("http://")).collect();
-        assert!(!urls.is_empty(), "{arguments}: {}", std::fs::read_to_string(&log).unwrap());
+        let urls: Vec<_> = ready.split_whitespace().filter(|word| word.contains("://")).collect();
+        assert!(!urls.is_empty(), "{command:?}: {}", std::fs::read_to_string(&log).unwrap());
         let metrics = Server::at(urls[0].trim_end_matches("/metrics,"));
         Self { child, server: Server::at(urls[urls.len() - 1]), metrics, log }
     }

@@ -78,12 +78,15 @@ fn fingerprint(certificate: &[u8]) -> Fingerprint {
     fingerprint
 }
 
-pub(super) fn server(credentials: Option<&Credentials>) -> Result<(ServerConfig, Fingerprint), Failure> {
+pub(super) fn server(
+    credentials: Option<&Credentials>,
+) -> Result<(ServerConfig, Fingerprint), Failure> {
     let builder = rustls::ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?;
     let (mut tls, fingerprint) = match credentials {
         Some(Credentials { identity, roots }) => {
-            let clients = WebPkiClientVerifier::builder_with_provider(Arc::clone(roots), provider());
+            let clients =
+                WebPkiClientVerifier::builder_with_provider(Arc::clone(roots), provider());
             let tls = builder.with_client_cert_verifier(clients.build()?);
             // Nothing is pinned, but the address must still be new after a restart.
             (tls.with_cert_resolver(Arc::clone(identity) as _), rand::random())
@@ -102,7 +105,10 @@ pub(super) fn server(credentials: Option<&Credentials>) -> Result<(ServerConfig,
     Ok((config, fingerprint))
 }
 
-pub(super) fn client(expected: Fingerprint, credentials: Option<&Credentials>) -> Result<ClientConfig, Failure> {
+pub(super) fn client(
+    expected: Fingerprint,
+    credentials: Option<&Credentials>,
+) -> Result<ClientConfig, Failure> {
     let provider = provider();
     let trust = credentials.map_or(Trust::Pin(expected), |it| Trust::Roots(Arc::clone(&it.roots)));
     let verifier = Verifier { trust, algorithms: provider.signature_verification_algorithms };
@@ -111,7 +117,9 @@ pub(super) fn client(expected: Fingerprint, credentials: Option<&Credentials>) -
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier));
     let mut tls = match credentials {
-        Some(credentials) => builder.with_client_cert_resolver(Arc::clone(&credentials.identity) as _),
+        Some(credentials) => {
+            builder.with_client_cert_resolver(Arc::clone(&credentials.identity) as _)
+        }
         None => builder.with_no_client_auth(),
     };
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];

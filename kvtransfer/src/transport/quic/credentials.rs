@@ -27,7 +27,8 @@ impl Credentials {
     /// From the text of three PEM files. The certificate must be good for servers and for clients.
     pub fn from_pem(chain: &[u8], key: &[u8], authority: &[u8]) -> Result<Self, CredentialsError> {
         let missing = |kind| CredentialsError(format!("no {kind} in PEM was found"));
-        let unusable = |error| CredentialsError(format!("the certificates cannot be used: {error}"));
+        let unusable =
+            |error| CredentialsError(format!("the certificates cannot be used: {error}"));
         let certificates = |pem, kind| {
             let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
             all.ok().filter(|all| !all.is_empty()).ok_or_else(|| missing(kind))

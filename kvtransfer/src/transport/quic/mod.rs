@@ -43,7 +43,8 @@ impl Quic {
         let Setup { listen, credentials, ledger, .. } = setup;
         let mut listener = None;
         if let Some((at, service)) = listen {
-            let (server, fingerprint) = config::server(credentials.as_ref()).map_err(|error| error.to_string())?;
+            let (server, fingerprint) =
+                config::server(credentials.as_ref()).map_err(|error| error.to_string())?;
             let cannot_listen = |error| format!("cannot listen on {at}: {error}");
             let endpoint = config::endpoint(at, Some(server)).map_err(cannot_listen)?;
             let socket = endpoint.local_addr().map_err(cannot_listen)?;
@@ -92,7 +93,8 @@ impl Transport for Quic {
     ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>> {
         Box::pin(async move {
             let fingerprint = peer.fingerprint.ok_or(TransportError::BadAddress)?;
-            let config = config::client(fingerprint, self.credentials.as_ref()).map_err(TransportError::connection)?;
+            let config = config::client(fingerprint, self.credentials.as_ref())
+                .map_err(TransportError::connection)?;
             let dialer = self.dialer(peer.socket).map_err(TransportError::connection)?;
             let connecting = dialer.connect_with(config, peer.socket, config::SERVER_NAME);
             let connection = connecting.map_err(TransportError::connection)?.await;

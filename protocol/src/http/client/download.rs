@@ -10,7 +10,7 @@ use bytes::{Buf, Bytes};
 use http::{Response, header};
 use hyper::body::{Body, Frame, SizeHint};
 
-use super::{Socket, Client, malformed, poll_more};
+use super::{Client, Socket, malformed, poll_more};
 
 const LINE_BYTES_MAX: usize = 8 << 10;
 

@@ -106,7 +106,9 @@ impl Client {
     async fn start_message(&self, message: call::Message) -> Result<Call, ClientError> {
         let (socket, reused) = match self.take_idle() {
             Some(socket) => (socket, true),
-            None => (Box::pin(self.connect(b"http/1.1")).await.map_err(ClientError::Connect)?, false),
+            None => {
+                (Box::pin(self.connect(b"http/1.1")).await.map_err(ClientError::Connect)?, false)
+            }
         };
         Ok(Call::new(self.clone(), socket, reused, message))
     }
@@ -126,7 +128,11 @@ impl Client {
     }
 
     /// The same, from a server that may want a key.
-    pub async fn get_with(&self, path: &'static str, key: Option<&Key>) -> Result<Response<Bytes>, ClientError> {
+    pub async fn get_with(
+        &self,
+        path: &'static str,
+        key: Option<&Key>,
+    ) -> Result<Response<Bytes>, ClientError> {
         let mut request = Request::new(Pieces::default());
         key.inspect(|key| key.put_in(request.headers_mut()));
         *request.uri_mut() = Uri::from_static(path);

@@ -43,7 +43,10 @@ impl Socket {
         if !origin.is_tls() {
             return Ok(Self::Plain(stream));
         }
-        let tls = tls.map_or_else(|| ClientTls::of_system(), Ok)?;
+        let tls = match tls {
+            Some(tls) => tls,
+            None => ClientTls::of_system()?,
+        };
         // Its own words would name the addresses in the certificate, and clients may see them.
         let stream = Box::pin(tls.connect(origin.host(), stream, protocol)).await;
         Ok(Self::Tls(Box::new(stream.map_err(without_names)?)))

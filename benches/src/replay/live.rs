@@ -1,0 +1,144 @@
+//! Plays a trace against any OpenAI endpoint, each request at its own time.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::{StreamExt, stream};
+use kvgate_protocol::{Key, http::Origin};
+use serde_json::json;
+use tokio::time::{sleep, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    Model, Report, Times, Trace,
+    workers::{MODEL, Workers},
+};
+use crate::{
+    endpoint::{Endpoint, within},
+    load::LoadError,
+};
+
+/// Past this, later requests wait, and the wait counts in their times.
+const OPEN_MAX: usize = 8192;
+const GATEWAY_PATIENCE: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Where and how to play.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The endpoint.
+    pub url: Origin,
+    /// By default, the first model that the endpoint lists.
+    pub model: Option<String>,
+    /// A bearer token.
+    pub api_key: Option<Key>,
+    /// How many times faster than in the trace requests arrive.
+    pub load: f64,
+    /// How long one request may take.
+    pub timeout: Duration,
+    /// Workers to run for the gateway, if it has none of its own.
+    pub workers: Option<Modelled>,
+}
+
+/// Modelled workers on loopback.
+#[derive(Clone, Debug)]
+pub struct Modelled {
+    /// Prefill's ports begin here, and decode's follow.
+    pub first_port: u16,
+    /// How many of each.
+    pub counts: [usize; 2],
+    /// Their sizes and speeds.
+    pub model: Model,
+    /// They and the trace run this many times faster than real time. Reported times do not.
+    pub speed: f64,
+}
+
+/// Why a replay could not begin.
+#[derive(Debug, thiserror::Error)]
+pub enum LiveError {
+    /// The endpoint named no model.
+    #[error(transparent)]
+    Load(#[from] LoadError),
+    /// A port is taken.
+    #[error("cannot start the modelled workers (see --workers-from-port): {0}")]
+    Workers(#[from] io::Error),
+    /// No request got through.
+    #[error("no gateway at {0} serves the modelled workers ({1})")]
+    NoGateway(Origin, String),
+}
+
+/// Returns the report, and the failures by cause. It calls `on_done` after each request.
+pub async fn run(
+    trace: &Trace,
+    config: &Config,
+    on_done: impl Fn(),
+) -> Result<(Report, BTreeMap<String, u64>), LiveError> {
+    let endpoint = Arc::new(Endpoint::new(&config.url, config.api_key.as_ref(), config.timeout));
+    let (model, workers) = prepare(config, &endpoint).await?;
+    let (start, speed) = (Instant::now(), config.workers.as_ref().map_or(1.0, |it| it.speed));
+    let due = stream::iter(&trace.0).map(|request| async {
+        let due = start + request.arrival(config.load * speed);
+        sleep_until(due.into()).await;
+        let (endpoint, body, limit) = (Arc::clone(&endpoint), request.body(&model), config.timeout);
+        let ask =
+            async move { Ok((within(limit, endpoint.ask(body, true, due)).await?, due.elapsed())) };
+        AbortOnDropHandle::new(tokio::spawn(ask))
+            .await
+            .unwrap_or_else(|error| Err(error.to_string()))
+    });
+
+    let (mut times, mut failed, mut usage) = (Times::default(), BTreeMap::new(), [0, 0]);
+    let mut outcomes = due.buffer_unordered(OPEN_MAX);
+    while let Some(outcome) = outcomes.next().await {
+        match outcome {
+            Ok((answer, end)) => {
+                let first_token = answer.texts_at.first().unwrap_or(&end);
+                times.add(first_token.mul_f64(speed), end.mul_f64(speed), answer.tokens());
+                if let Some(cached) =
+                    answer.usage["prompt_tokens_details"]["cached_tokens"].as_u64()
+                {
+                    let prompt = answer.usage["prompt_tokens"].as_u64().unwrap_or(0);
+                    usage = [cached.saturating_add(usage[0]), prompt.saturating_add(usage[1])];
+                }
+            }
+            Err(cause) => *failed.entry(cause).or_default() += 1,
+        }
+        on_done();
+    }
+    let mut report =
+        Report::of(trace, &workers.map(|it| it.take_tallies()).unwrap_or_default(), times);
+    let by_usage = (usage[1] > 0).then(|| usage[0] as f64 / usage[1] as f64);
+    report.prefix_hit_rate = report.prefix_hit_rate.or(by_usage);
+    [report.prefill_workers, report.decode_workers] =
+        [0, 1].map(|role| config.workers.as_ref().map(|it| it.counts[role]));
+    Ok((report, failed))
+}
+
+async fn prepare(
+    config: &Config,
+    endpoint: &Endpoint,
+) -> Result<(String, Option<Workers>), LiveError> {
+    let Some(Modelled { first_port, counts, model, speed }) = config.workers else {
+        let model = endpoint.model(config.model.as_deref(), config.timeout).await?;
+        return Ok((model, None));
+    };
+    let (workers, start) = (Workers::start(first_port, counts, model, speed)?, Instant::now());
+    let probe =
+        json!({"model": MODEL, "max_tokens": 1, "messages": [{"role": "user", "content": "?"}]});
+    while let Err(cause) =
+        within(config.timeout, endpoint.ask(probe.to_string().into(), false, start)).await
+    {
+        if start.elapsed() > GATEWAY_PATIENCE {
+            return Err(LiveError::NoGateway(config.url.clone(), cause));
+        }
+        sleep(POLL_INTERVAL).await;
+    }
+    // A gateway serves as soon as it has one worker of each role. The rest need their checks too.
+    sleep(8 * POLL_INTERVAL).await;
+    workers.take_tallies();
+    Ok((MODEL.into(), Some(workers)))
+}

@@ -1,0 +1,138 @@
+//! What this machine can do for transfers and for audits.
+
+use std::ops::RangeInclusive;
+
+use kvgate_audit::{Audit, Mode, render::size};
+use kvgate_rdma::{Device, Selection};
+use kvgate_ucx::{Library, Version};
+use kvtransfer::KernelView;
+use rustix::process::{Resource, getrlimit};
+
+use super::Finding;
+
+/// These queue every `munmap` of a process that seldom calls into UCX.
+const LEAKY: RangeInclusive<Version> =
+    Version { major: 1, minor: 17 }..=Version { major: 1, minor: 20 };
+const LEAK_CURE: &str = "UCX_RCACHE_MAX_UNRELEASED";
+/// Two for each of a few thousand streams.
+const DESCRIPTORS_MIN: u64 = 8192;
+
+pub(super) async fn findings() -> Vec<Finding> {
+    let is_cured =
+        std::env::var(LEAK_CURE).is_ok_and(|value| value.starts_with(|c: char| c.is_ascii_digit()));
+    let device = Device::open(&Selection::default(), None);
+    let memlock = KernelView::of_process(std::process::id()).memlock_limit_bytes;
+    let mut findings = vec![
+        ucx(Library::load().map(Library::version), is_cured),
+        match &device {
+            Ok(device) => Finding::ok("RDMA", format!("verbs would use {device}")),
+            Err(error) => Finding::warn(
+                "RDMA",
+                error.to_string(),
+                "KV would go over TCP or QUIC, which is slow between machines. On InfiniBand or RoCE, install \
+                 libibverbs1 and ibverbs-providers, bring the port up, and give a container /dev/infiniband.",
+            ),
+        },
+        locked_memory(memlock, device.is_ok()),
+        descriptors(getrlimit(Resource::Nofile).maximum),
+    ];
+    findings.extend(audit().await);
+    findings
+}
+
+fn ucx(loaded: Result<Version, kvgate_ucx::Error>, is_cured: bool) -> Finding {
+    match loaded {
+        Ok(version) if LEAKY.contains(&version) && !is_cured => Finding::warn(
+            "UCX",
+            format!("{version} can grow a decode process without end"),
+            format!(
+                "Start engines that use it with {LEAK_CURE}=1024, or install UCX 1.22. kvtransfer is not affected."
+            ),
+        ),
+        Ok(version) if LEAKY.contains(&version) => {
+            Finding::ok("UCX", format!("{version}, with {LEAK_CURE} set"))
+        }
+        Ok(version) => Finding::ok(
+            "UCX",
+            format!("{version} (NIXL's wheel brings its own: `kvgate audit` checks that)"),
+        ),
+        Err(error) => Finding::warn(
+            "UCX",
+            error.to_string(),
+            "kvtransfer will use QUIC. For shared memory, RDMA or GPU memory, install libucx0, or put UCX's \
+             lib folder in LD_LIBRARY_PATH.",
+        ),
+    }
+}
+
+fn locked_memory(limit: Option<u64>, has_device: bool) -> Finding {
+    match limit.map(size) {
+        None => Finding::ok("Locked memory", "no limit"),
+        Some(limit) if !has_device => {
+            Finding::ok("Locked memory", format!("{limit}, and only RDMA needs more"))
+        }
+        Some(limit) => Finding::warn(
+            "Locked memory",
+            format!("{limit}, and RDMA locks an engine's whole KV pool"),
+            "Start engines under `ulimit -l unlimited`, or give them CAP_IPC_LOCK.",
+        ),
+    }
+}
+
+fn descriptors(limit: Option<u64>) -> Finding {
+    match limit {
+        None => Finding::ok("Open files", "no limit"),
+        Some(limit @ DESCRIPTORS_MIN..) => Finding::ok("Open files", format!("up to {limit}")),
+        Some(limit) => Finding::warn(
+            "Open files",
+            format!("up to {limit}, and each stream takes two"),
+            "Raise the hard limit (`ulimit -Hn`, or LimitNOFILE) for the gateway and the shims.",
+        ),
+    }
+}
+
+/// Audits this very process, which shows what is missing for any of this user's.
+async fn audit() -> Vec<Finding> {
+    let report =
+        async { Audit::start(std::process::id(), Mode::Thorough, None).await?.report().await };
+    let blind_spots = match report.await {
+        Ok(report) => report.blind_spots,
+        Err(error) => {
+            return vec![Finding::warn(
+                "Audit",
+                error.to_string(),
+                "Mount /proc, without hidepid.",
+            )];
+        }
+    };
+    if blind_spots.is_empty() {
+        return vec![Finding::ok("Audit", "page faults and mmap calls can be traced")];
+    }
+    let finding = |spot: &String| {
+        let (found, advice) =
+            spot.split_once(". ").unwrap_or((spot, "See the manual's page on leaks."));
+        Finding::warn("Audit", found, advice)
+    };
+    blind_spots.iter().map(finding).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_leaky_version_without_the_cure_and_a_limit_beside_a_device_are_warned_of() {
+        let warns =
+            |minor, is_cured| ucx(Ok(Version { major: 1, minor }), is_cured).advice.is_some();
+        assert_eq!(
+            [13, 16, 17, 20, 22].map(|minor| warns(minor, false)),
+            [false, false, true, true, false]
+        );
+        assert!(!warns(20, true));
+        let limits = [(None, true), (Some(8 << 20), false), (Some(8 << 20), true)];
+        assert_eq!(
+            limits.map(|(limit, device)| locked_memory(limit, device).advice.is_some()),
+            [false, false, true]
+        );
+    }
+}

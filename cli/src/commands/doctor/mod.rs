@@ -1,0 +1,94 @@
+//! `kvgate doctor`.
+
+mod host;
+mod pairs;
+
+use anyhow::ensure;
+use kvgate_audit::render::wrapped;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::output::{self, printable};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    workers: pairs::WorkerFlags,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    /// Something cannot be used, or may do harm.
+    Warn,
+    /// Requests fail.
+    Fail,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    level: Level,
+    subject: String,
+    found: String,
+    /// What to do. Only a finding that is ok has none.
+    advice: Option<String>,
+}
+
+impl Finding {
+    fn ok(subject: impl Into<String>, found: impl Into<String>) -> Self {
+        Self { level: Level::Ok, subject: subject.into(), found: found.into(), advice: None }
+    }
+
+    fn warn(
+        subject: impl Into<String>,
+        found: impl Into<String>,
+        advice: impl Into<String>,
+    ) -> Self {
+        Self { level: Level::Warn, advice: Some(advice.into()), ..Self::ok(subject, found) }
+    }
+
+    fn fail(
+        subject: impl Into<String>,
+        found: impl Into<String>,
+        advice: impl Into<String>,
+    ) -> Self {
+        Self { level: Level::Fail, ..Self::warn(subject, found, advice) }
+    }
+
+    fn print(&self) {
+        let level = match self.level {
+            Level::Ok => "ok",
+            Level::Warn => "warn",
+            Level::Fail => "FAIL",
+        };
+        output::line(printable(&format!("{level:<5}{}: {}", self.subject, self.found)));
+        for line in self.advice.iter().flat_map(|advice| wrapped(advice, 74)) {
+            output::line(format_args!("     {line}"));
+        }
+    }
+}
+
+pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    let (config, mut findings) = (args.workers.config()?, Vec::new());
+    let mut tell = |finding: Finding| {
+        if !args.json {
+            finding.print();
+        }
+        findings.push(finding);
+    };
+    host::findings().await.into_iter().for_each(&mut tell);
+    if let Some(config) = config {
+        pairs::examine(config, &mut tell).await?;
+    }
+    if args.json {
+        output::line(json!({"version": 1, "findings": findings}));
+    }
+    let failed = findings.iter().filter(|finding| finding.level == Level::Fail).count();
+    ensure!(failed == 0, "{failed} of {} checks failed", findings.len());
+    Ok(())
+}

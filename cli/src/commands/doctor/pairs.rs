@@ -1,0 +1,269 @@
+//! Sends a request through each pair of workers, with a gateway of our own on loopback.
+
+use std::{net::Ipv4Addr, time::Duration};
+
+use anyhow::{anyhow, bail};
+use bytes::Bytes;
+use http::{Request, header};
+use kvgate_gateway::{Config, Gateway};
+use kvgate_protocol::{
+    Key,
+    dialect::{Dialect, Release},
+    http::{Client, Listener, RenderMetrics, collect},
+};
+use rand::RngExt;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Finding;
+use crate::{
+    commands::serve,
+    flags::{self, DialFlags},
+    series::Series,
+    telemetry,
+    workers::{Worker, Workers},
+};
+
+const REPLY_BYTES_MAX: usize = 1 << 20;
+/// Enough for a whole KV block of any usual size.
+const PROMPT_NUMBERS: usize = 100;
+/// A request is counted once the record of its transfer has been fetched.
+const COUNTED_WITHIN: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Workers")]
+pub(super) struct WorkerFlags {
+    /// A prefill worker, and for SGLang or Mooncake its bootstrap port. Repeat for more
+    #[arg(long, requires = "decode", num_args = 1..=2, value_names = ["URL", "BOOTSTRAP_PORT"], action = clap::ArgAction::Append)]
+    prefill: Vec<String>,
+
+    /// A decode worker, or its shim. Repeat for more
+    #[arg(long, requires = "prefill", value_name = "URL")]
+    decode: Vec<String>,
+
+    /// The engines' P/D protocol
+    #[arg(long, default_value = "nixl", value_name = "DIALECT", value_parser = flags::dialects())]
+    kv_connector: &'static dyn Dialect,
+
+    /// The workers' API key
+    #[arg(long, env = "KVGATE_API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<String>,
+
+    /// How long each request may take
+    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = flags::time)]
+    timeout: Duration,
+
+    #[command(flatten)]
+    dial: DialFlags,
+}
+
+impl WorkerFlags {
+    /// That of a gateway before these workers, if there are any.
+    pub(super) fn config(&self) -> anyhow::Result<Option<Config>> {
+        if self.prefill.is_empty() {
+            return Ok(None);
+        }
+        let prefill = self.prefill.iter().map(|value| format!("--prefill={value}"));
+        let flags = prefill.chain(self.decode.iter().map(|url| format!("--decode={url}")));
+        let mut config = serve::config_of(flags, &self.dial)?;
+        (config.dialect, config.retries, config.timeouts.request) =
+            (self.kv_connector, 0, self.timeout);
+        config.keys.engine = flags::key("--api-key", self.api_key.as_deref())?;
+        Ok(Some(config))
+    }
+}
+
+struct Examiner {
+    config: Config,
+    gateway: Client,
+    metrics: RenderMetrics,
+}
+
+pub(super) async fn examine(
+    mut config: Config,
+    tell: &mut impl FnMut(Finding),
+) -> anyhow::Result<()> {
+    config.keys.admin = Some(format!("{:032x}", rand::random::<u128>()).parse()?);
+    let (metrics, stop) = (telemetry::start_metrics()?, CancellationToken::new());
+    let listener = Listener::bind((Ipv4Addr::LOCALHOST, 0).into())?;
+    let client = Client::new(listener.origin(), config.timeouts.connect);
+    let (gateway, serving) = Gateway::start(config.clone(), listener, stop.clone()).await?;
+    let (serving, examiner) =
+        (tokio::spawn(serving), Examiner { config, gateway: client, metrics });
+
+    let Workers { mut workers } = serde_json::from_value(gateway.workers())?;
+    for worker in &workers {
+        tell(health(worker));
+        examiner.admin("/workers/drain", worker).await?;
+    }
+    workers.retain(|worker| worker.is_healthy);
+    let (prefills, decodes): (Vec<_>, Vec<_>) =
+        workers.iter().partition(|worker| worker.is_prefill());
+    for prefill in &prefills {
+        let partners: Vec<_> =
+            decodes.iter().filter(|it| common_model(prefill, it).is_some()).collect();
+        if partners.is_empty() && !decodes.is_empty() {
+            let advice =
+                "Give prefill and decode the same model, and the same --served-model-name.";
+            tell(Finding::fail(&prefill.url, "no decode worker serves its model", advice));
+        }
+        for decode in partners {
+            let pair = [*prefill, *decode];
+            for worker in pair {
+                examiner.admin("/workers/resume", worker).await?;
+            }
+            tell(examiner.hand_off(prefill, decode).await);
+            for worker in pair {
+                examiner.admin("/workers/drain", worker).await?;
+            }
+        }
+    }
+    // It releases the blocks of the hand-offs that failed before it ends.
+    stop.cancel();
+    Ok(serving.await?)
+}
+
+fn health(worker: &Worker) -> Finding {
+    let subject = format!("{} {}", worker.worker_type, worker.url);
+    match &worker.problem {
+        None if worker.models.is_empty() => Finding::warn(
+            subject,
+            "up, but it lists no model",
+            "If it wants a key, give --api-key.",
+        ),
+        None => Finding::ok(subject, format!("up, with {}", worker.models.join(", "))),
+        Some(problem) => Finding::fail(
+            subject,
+            problem,
+            "Check its URL, and read its log: it may still be loading its model.",
+        ),
+    }
+}
+
+/// Empty if neither will tell.
+fn common_model<'a>(prefill: &'a Worker, decode: &'a Worker) -> Option<&'a str> {
+    match (&prefill.models[..], &decode.models[..]) {
+        ([], models) | (models, []) => Some(models.first().map_or("", String::as_str)),
+        (ours, theirs) => ours.iter().find(|model| theirs.contains(model)).map(String::as_str),
+    }
+}
+
+impl Examiner {
+    async fn admin(&self, path: &str, worker: &Worker) -> anyhow::Result<()> {
+        self.post(&self.gateway, path, self.config.keys.admin.as_ref(), &json!({"url": worker.url}))
+            .await
+            .map(drop)
+    }
+
+    async fn post(
+        &self,
+        client: &Client,
+        path: &str,
+        key: Option<&Key>,
+        body: &Value,
+    ) -> anyhow::Result<Value> {
+        let request = Request::post(path).header(header::CONTENT_TYPE, "application/json");
+        let mut request = request.body(Bytes::from(body.to_string()).into())?;
+        key.inspect(|key| key.put_in(request.headers_mut()));
+        let reply = async {
+            let (head, body) =
+                client.send(request).await.map_err(|error| anyhow!("it {error}"))?.into_parts();
+            anyhow::Ok((head.status, collect(body, REPLY_BYTES_MAX).await?))
+        };
+        let (status, body) =
+            timeout(self.config.timeouts.request + COUNTED_WITHIN, reply).await??;
+        let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+        if !status.is_success() {
+            bail!(
+                "{}: {}",
+                status.as_u16(),
+                reply["error"]["message"].as_str().unwrap_or("no reason was given")
+            );
+        }
+        Ok(reply)
+    }
+
+    /// What the request added to the gateway's metrics.
+    async fn counted_since(&self, before: &Series) -> Series {
+        let deadline = Instant::now() + COUNTED_WITHIN;
+        loop {
+            let added = Series::parse(&(self.metrics)()).since(before);
+            if added.sum("kvgate_requests_total") > 0.0 || Instant::now() > deadline {
+                return added;
+            }
+            sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    async fn hand_off(&self, prefill: &Worker, decode: &Worker) -> Finding {
+        // New each time, so that no cache can stand in for the transfer.
+        let numbers = rand::rng().random_iter::<u8>().take(PROMPT_NUMBERS);
+        let prompt: String = numbers.map(|number| format!("{number}, ")).collect();
+        let mut body = json!({"prompt": prompt + "and then", "max_tokens": 4, "temperature": 0});
+        if let Some(model) = common_model(prefill, decode).filter(|model| !model.is_empty()) {
+            body["model"] = model.into();
+        }
+        let (before, start) = (Series::parse(&(self.metrics)()), Instant::now());
+        let answer = self.post(&self.gateway, "/v1/completions", None, &body).await;
+        let (millis, added) = (start.elapsed().as_millis(), self.counted_since(&before).await);
+
+        let (subject, traits) =
+            (format!("{} to {}", prefill.url, decode.url), self.config.dialect.traits());
+        let connector = format!(
+            "Start both engines with the connector for --kv-connector {}, or name theirs.",
+            traits.name
+        );
+        let network = "Read decode's log, and check that it reaches the address that prefill announces: \
+            VLLM_NIXL_SIDE_CHANNEL_HOST, the bootstrap port, or kvtransfer's host.";
+        let transfers = added.by("kvgate_transfers_total", "outcome");
+        let answer = match (answer, transfers.iter().find(|(outcome, _)| *outcome != "ok")) {
+            (_, Some(("mismatch", _))) => {
+                let advice =
+                    "Give both the same model, block size, data type and tensor-parallel size.";
+                return Finding::fail(subject, "their KV caches do not match", advice);
+            }
+            (_, Some((outcome, _))) => {
+                return Finding::fail(subject, format!("the transfer ended as {outcome}"), network);
+            }
+            (Err(error), _) => {
+                return Finding::fail(
+                    subject,
+                    format!("{error:#}"),
+                    format!("{connector} {network}"),
+                );
+            }
+            (Ok(answer), None) => answer,
+        };
+        if added.sum("kvgate_handoffs_absent_total") > 0.0
+            || (traits.release == Release::Ticket && transfers.is_empty())
+        {
+            return Finding::fail(
+                subject,
+                "no KV was handed off, so decode computed the prompt",
+                connector,
+            );
+        }
+        let lanes = added.by("kvgate_transfer_bytes_total", "lane");
+        let lane = lanes.first().map(|(lane, _)| format!(", on lane {lane}")).unwrap_or_default();
+        // SGLang's prefill cannot answer alone.
+        if traits.release != Release::Abort && self.differs_alone(prefill, &body, &answer).await {
+            let advice = "Check that both have the same weights and data type. GPUs can differ by rounding: run this again.";
+            return Finding::warn(
+                subject,
+                "the answer is not the one that prefill gives alone",
+                advice,
+            );
+        }
+        Finding::ok(subject, format!("handed off in {millis} ms{lane}"))
+    }
+
+    async fn differs_alone(&self, prefill: &Worker, body: &Value, answer: &Value) -> bool {
+        let Ok(origin) = prefill.url.parse() else { return false };
+        let client =
+            Client::with_tls(origin, self.config.timeouts.connect, self.config.worker_tls.clone());
+        let alone =
+            self.post(&client, "/v1/completions", self.config.keys.engine.as_ref(), body).await;
+        alone.is_ok_and(|alone| alone["choices"][0]["text"] != answer["choices"][0]["text"])
+    }
+}

@@ -1,0 +1,211 @@
+//! What `top` shows. It fits 80 columns, and what is wrong comes first in each table.
+
+use std::cmp::Reverse;
+
+use kvgate_audit::render::{rate, size, table, time};
+use kvgate_protocol::http::Origin;
+
+use super::sample::Sample;
+use crate::{output::printable, series::Series, workers::Worker};
+
+const NAME_CHARS_MAX: usize = 21;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Tone {
+    Plain,
+    Head,
+    Bad,
+}
+
+pub(super) struct Line {
+    pub(super) tone: Tone,
+    pub(super) text: String,
+}
+
+impl Line {
+    pub(super) fn new(tone: Tone, text: impl AsRef<str>) -> Self {
+        Self { tone, text: printable(text.as_ref()).replace('\n', " ") }
+    }
+}
+
+/// The columns' names, and each row with whether it is bad news.
+type Table = (&'static [&'static str], Vec<(bool, Vec<String>)>);
+
+/// `now`, with rates since `earlier`, in about `rows` lines at most.
+pub(super) fn of(url: &Origin, earlier: &Sample, now: &Sample, rows: usize) -> Vec<Line> {
+    let seconds = (now.taken - earlier.taken).as_secs_f64();
+    let mut lines =
+        vec![Line::new(Tone::Head, format!("kvgate at {url}, over the last {seconds:.0} s"))];
+    lines.extend(summary(now, &now.series.since(&earlier.series), seconds.max(1e-3)));
+
+    let tables = [pairs(&now.workers), memory(&now.workers), workers(&now.workers)];
+    let tables: Vec<_> = tables.into_iter().filter(|(_, rows)| !rows.is_empty()).collect();
+    for (index, (names, mut entries)) in tables.iter().cloned().enumerate() {
+        // Each table takes a blank line and a head, and leaves what it does not need to the next.
+        let room =
+            (rows.saturating_sub(lines.len()) / (tables.len() - index)).saturating_sub(2).max(1);
+        entries.sort_by_key(|&(is_bad, _)| !is_bad);
+        let shown = if entries.len() > room { room - 1 } else { entries.len() };
+        let hidden = entries.split_off(shown).len();
+        let (are_bad, cells): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
+        let tones = are_bad.into_iter().map(|is_bad| if is_bad { Tone::Bad } else { Tone::Plain });
+        lines.push(Line::new(Tone::Plain, ""));
+        lines.extend(
+            [Tone::Head]
+                .into_iter()
+                .chain(tones)
+                .zip(table(names, &cells))
+                .map(|(tone, text)| Line::new(tone, text)),
+        );
+        lines.extend((hidden > 0).then(|| Line::new(Tone::Plain, format!("and {hidden} more"))));
+    }
+    lines
+}
+
+fn summary(now: &Sample, window: &Series, seconds: f64) -> Vec<Line> {
+    let sum = |of: fn(&Worker) -> u64| now.workers.iter().map(of).sum::<u64>();
+    let (prefill, leases) =
+        (sum(|it| if it.is_prefill() { it.load } else { 0 }), sum(|it| it.leases));
+    // A request has its decode worker from before its prefill.
+    let decode = sum(|it| it.load).saturating_sub(2 * prefill + leases);
+    let queued = now.series.sum("kvgate_requests_queued");
+    let spread = |histogram| match [0.5, 0.99].map(|share| window.quantile(histogram, share)) {
+        [Some(p50), Some(p99)] => format!("p50 {:.1} ms, p99 {:.1} ms", p50 * 1e3, p99 * 1e3),
+        _ => "-".into(),
+    };
+    let list = |sums: &[(&str, f64)], show: &dyn Fn(&str, f64) -> String| {
+        let parts: Vec<_> =
+            sums.iter().take(3).map(|&(name, sum)| show(name, sum / seconds)).collect();
+        if parts.is_empty() { "-".into() } else { parts.join(", ") }
+    };
+    let rates = |sums: &[(&str, f64)]| list(sums, &|name, rate| format!("{rate:.1}/s {name}"));
+    let (ends, transfers) = (
+        window.by("kvgate_requests_total", "outcome"),
+        window.by("kvgate_transfers_total", "outcome"),
+    );
+    let lanes = list(&window.by("kvgate_transfer_bytes_total", "lane"), &|lane, bytes| {
+        format!("{}/s on {lane}", size(bytes as u64))
+    });
+    let tone = |sums: &[(&str, f64)]| {
+        let is_fine = sums
+            .iter()
+            .all(|(name, _)| ["ok", "rejected", "client_left", "cancelled"].contains(name));
+        if is_fine { Tone::Plain } else { Tone::Bad }
+    };
+    let mut lines = vec![
+        Line::new(
+            Tone::Plain,
+            format!(
+                "Requests     {queued} queued, {prefill} in prefill, {leases} with an open lease, {decode} in decode"
+            ),
+        ),
+        Line::new(tone(&ends), format!("Ended        {}", rates(&ends))),
+        Line::new(Tone::Plain, format!("First token  {}", spread("kvgate_ttft_seconds"))),
+        Line::new(tone(&transfers), format!("Transfers    {}", rates(&transfers))),
+        Line::new(Tone::Plain, format!("KV moved     {lanes}")),
+    ];
+    let late = now.series.sum("kvgate_late_reads_total");
+    lines.extend((late > 0.0).then(|| {
+        Line::new(Tone::Bad, format!("Late reads   {late}: answers may have been wrong"))
+    }));
+    lines
+}
+
+/// Without its scheme, and cut in the middle, since workers differ at either end.
+fn name(url: &str) -> String {
+    let chars: Vec<_> = url.rsplit("//").next().unwrap_or(url).chars().collect();
+    if chars.len() <= NAME_CHARS_MAX {
+        return chars.iter().collect();
+    }
+    let half = NAME_CHARS_MAX / 2;
+    chars[..half].iter().chain(&['~']).chain(&chars[chars.len() - half..]).collect()
+}
+
+fn workers(workers: &[Worker]) -> Table {
+    let mut workers: Vec<_> = workers.iter().collect();
+    workers.sort_by_key(|worker| (!worker.is_prefill(), Reverse(worker.load)));
+    let rows = workers.into_iter().map(|worker| {
+        let state = match worker {
+            Worker { is_healthy: false, .. } => "down",
+            Worker { breaker_open: true, .. } => "failing",
+            Worker { state, .. } => state,
+        };
+        let problem = worker.problem.iter().flat_map(|text| text.chars().take(24)).collect();
+        let cells = [
+            name(&worker.url),
+            worker.worker_type.clone(),
+            state.into(),
+            worker.load.to_string(),
+            worker.leases.to_string(),
+            problem,
+        ];
+        (matches!(state, "down" | "failing"), cells.into())
+    });
+    (&["WORKER", "ROLE", "STATE", "LOAD", "LEASES", ""], rows.collect())
+}
+
+fn pairs(workers: &[Worker]) -> Table {
+    let rows = workers.iter().flat_map(|decode| {
+        decode
+            .pairs
+            .iter()
+            .map(|pair| (true, vec![name(&pair.prefill), name(&decode.url), pair.why.clone()]))
+    });
+    (&["AVOIDED PAIR: PREFILL", "DECODE", "WHY"], rows.collect())
+}
+
+fn memory(workers: &[Worker]) -> Table {
+    let short = |text: String| text.replace("iB", "").replace("/min", "").replace(' ', "");
+    let rows = workers.iter().filter_map(|worker| {
+        let memory = worker.memory.as_ref()?;
+        let cells = [
+            name(&worker.url),
+            memory.verdict.replace("inconclusive", "too soon"),
+            short(size(memory.held_bytes)),
+            short(rate(memory.growth_bytes_per_min)),
+            short(size(memory.registered_bytes)),
+            short(size(memory.unaccounted_bytes)),
+            memory.seconds_left.map_or("-".into(), time),
+        ];
+        Some((memory.verdict == "growing", cells.into()))
+    });
+    (
+        &["DECODE'S MEMORY", "TREND", "HELD", "PER MIN", "REGISTERED", "UNOWNED", "OOM IN"],
+        rows.collect(),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_large_fleet_fits_a_small_terminal_and_its_bad_news_shows() {
+        let worker = |index: u64| {
+            let is_bad = index == 333;
+            let memory = json!({"verdict": if is_bad { "growing" } else { "inconclusive" }, "held_bytes": 999_u64 << 30,
+                "growth_bytes_per_min": 9e8, "registered_bytes": 9_u64 << 30, "unaccounted_bytes": 9 << 20, "seconds_left": 7000});
+            serde_json::from_value(json!({
+                "url": format!("http://decode-{index}.models.svc.cluster.local:8000"), "worker_type": "decode",
+                "is_healthy": !is_bad, "problem": is_bad.then(|| "\x1b[2J".repeat(30)), "state": "draining",
+                "breaker_open": false, "load": 4096, "leases": 0, "models": [], "memory": memory,
+                "pairs": [{"prefill": "http://10.200.200.200:8000", "why": "slow"}],
+            }))
+        };
+        let workers = (0..500).map(worker).collect::<Result<_, _>>().unwrap();
+        let sample = Sample { taken: Instant::now(), series: Series::parse(""), workers };
+        let lines = of(&"localhost:1".parse().unwrap(), &sample, &sample, 24);
+        assert_eq!(lines.len(), 24);
+        for Line { text, .. } in &lines {
+            assert!(text.chars().count() <= 80 && !text.contains('\x1b'), "{text}");
+        }
+        let bad = lines
+            .iter()
+            .filter(|line| line.tone == Tone::Bad && line.text.starts_with("decode-333"));
+        assert_eq!(bad.count(), 2);
+    }
+}

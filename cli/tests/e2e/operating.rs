@@ -1,0 +1,140 @@
+//! `top`, `doctor` and `bench replay`, on a running cluster.
+
+use serde_json::{Value, json};
+
+use crate::support::{Process, json, json_of, kvgate, output_of, until};
+
+const ENGINE: &str = "engine --sim --port 0 --transport quic";
+
+#[tokio::test]
+async fn top_shows_traffic_workers_and_decodes_memory() {
+    let engine = Process::start(ENGINE).await;
+    let shim = Process::start(&format!(
+        "shim --port 0 --transport quic --engine {} --find-engine",
+        engine.url()
+    ))
+    .await;
+    let gateway = Process::gateway(
+        &[engine.url(), "127.0.0.1:1".into()],
+        &[shim.url()],
+        "--kv-connector kvtransfer",
+    )
+    .await;
+    let load = async {
+        loop {
+            gateway
+                .complete(json!({"prompt": "p".repeat(99), "max_tokens": 2, "stream": true}))
+                .await
+                .text();
+        }
+    };
+    let missing = async || {
+        let view =
+            output_of(kvgate(&format!("top --interval 300ms --url {}", gateway.metrics.url())))
+                .await;
+        assert!(view.lines().all(|line| line.len() <= 80) && !view.contains('\x1b'), "{view}");
+        let wanted = ["/s ok", "First token  p50", "/s on udp", "down", "serving", "64.0M"];
+        wanted.into_iter().filter(|words| !view.contains(words)).collect()
+    };
+    tokio::select! {
+        () = until(Vec::new(), missing) => {}
+        () = load => {}
+    }
+}
+
+#[tokio::test]
+async fn doctor_tells_a_good_pair_from_a_mismatched_one_and_says_what_to_do() {
+    let (prefill, good) = (Process::start(ENGINE).await, Process::start(ENGINE).await);
+    let odd = Process::start(&format!("{ENGINE} --sim-token-size 2KiB")).await;
+    let [prefill_url, good_url, odd_url] = [&prefill, &good, &odd].map(|it| it.url());
+    let doctor =
+        format!("doctor --kv-connector kvtransfer --prefill {prefill_url} --decode {good_url}");
+    let text = output_of(kvgate(&doctor)).await;
+    assert!(
+        text.contains(&format!("ok   {prefill_url} to {good_url}: handed off in"))
+            && text.contains("on lane udp"),
+        "{text}"
+    );
+
+    let output = kvgate(&format!("{doctor} --decode {odd_url} --decode 127.0.0.1:1 --json"))
+        .output()
+        .await
+        .unwrap();
+    let findings = json(&String::from_utf8_lossy(&output.stdout))["findings"].take();
+    let findings = findings.as_array().unwrap();
+    assert!(
+        findings.iter().all(|it| (it["level"] == "ok") == it["advice"].is_null()),
+        "{findings:?}"
+    );
+    let failed: Vec<_> = findings.iter().filter(|it| it["level"] == "fail").collect();
+    assert_eq!((output.status.code(), failed.len()), (Some(1), 2), "{findings:?}");
+    assert_eq!(failed[0]["subject"], "decode http://127.0.0.1:1");
+    assert_eq!(failed[1]["found"], "their KV caches do not match");
+    for subject in ["UCX", "RDMA", "Locked memory", "Audit"] {
+        assert!(findings.iter().any(|it| it["subject"] == subject), "{subject}");
+    }
+    until(0, async || prefill.metric("kvtransfer_leases", "").await).await;
+}
+
+/// Ten conversations of three turns, half of whose blocks could hit.
+fn trace() -> tempfile::NamedTempFile {
+    let line = |index: u64| {
+        let (user, turn) = (index % 10, index / 10 + 1);
+        let ids = Vec::from_iter((0..turn).map(|block| user * 10 + block));
+        format!(
+            "{}\r\n",
+            json!({"timestamp": index * 200, "input_length": turn * 512, "output_length": 3, "hash_ids": ids})
+        )
+    };
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, String::from_iter((0..30).map(line))).unwrap();
+    file
+}
+
+#[tokio::test]
+async fn replay_compares_policies_and_ratios() {
+    let (trace, plot) = (trace(), tempfile::NamedTempFile::new().unwrap());
+    let replay = format!("bench replay --trace {}", trace.path().display());
+    let one = json_of(kvgate(&format!("{replay} --json"))).await;
+    assert!(
+        one["prefix_hit_rate"] == 0.5 && one["ttft_p50_ms"].as_f64() <= one["ttft_p99_ms"].as_f64(),
+        "{one}"
+    );
+
+    let sweep = "--policy round_robin,cache_aware --prefill-workers 1,3 --decode-workers 3,1";
+    let table =
+        output_of(kvgate(&format!("{replay} {sweep} --plot {}", plot.path().display()))).await;
+    let rows: Vec<_> = table
+        .lines()
+        .skip(3)
+        .map(|row| Vec::from_iter(row.split_whitespace().take(3)).join(" "))
+        .collect();
+    assert_eq!(
+        rows,
+        [
+            "round_robin 1:3 50.0",
+            "cache_aware 1:3 50.0",
+            "round_robin 3:1 0.0",
+            "cache_aware 3:1 50.0"
+        ]
+    );
+    let svg = std::fs::read_to_string(plot).unwrap();
+    assert!(svg.contains("3:1") && svg.contains("cache_aware"));
+}
+
+#[tokio::test]
+async fn a_live_replay_through_the_gateway_hits_as_the_virtual_one_does() {
+    // Below the ports that the kernel hands out by itself.
+    let is_free = |port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok();
+    let ports = std::iter::repeat_with(|| rand::random_range(20_000..28_000_u16));
+    let first = { ports }.find(|&first| (first..first + 4).all(is_free)).unwrap();
+    let urls = Vec::from_iter((first..first + 4).map(|port| format!("127.0.0.1:{port}")));
+    let (gateway, trace) = (Process::gateway(&urls[..3], &urls[3..], "").await, trace());
+    let report: Value = json_of(kvgate(&format!(
+        "bench replay --json --trace {} --url {} --workers-from-port {first} --prefill-workers 3 --decode-workers 1 --speed 4",
+        trace.path().display(),
+        gateway.url()
+    )))
+    .await;
+    assert_eq!((&report["requests"], &report["prefix_hit_rate"]), (&30.into(), &0.5.into()));
+}

@@ -1,0 +1,189 @@
+//! Keys and certificates, on every listener.
+
+use kvgate_protocol::http::{ClientTls, Identity};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::support::{Process, Server, kvgate, until};
+
+const ENGINE: &str = "engine --sim --port 0 --transport quic --on-transfer-failure fail";
+const ASK: &str = r#"{"prompt": "long enough to fill a block", "max_tokens": 2}"#;
+
+/// An authority, and one certificate of its own for loopback, as files.
+struct Pki {
+    folder: TempDir,
+    authority: String,
+    identity: Identity,
+}
+
+impl Pki {
+    fn new() -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(rcgen::DnType::CommonName, "an authority");
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
+        let chain =
+            CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &issuer).unwrap();
+        let identity = Identity { chain: chain.pem().into(), key: key.serialize_pem().into() };
+        let pki = Self { folder: TempDir::new().unwrap(), authority: issuer.pem(), identity };
+        pki.save_in(&pki);
+        pki
+    }
+
+    fn save_in(&self, place: &Self) {
+        for (name, pem) in [
+            ("ca", self.authority.as_bytes()),
+            ("cert", &self.identity.chain),
+            ("key", &self.identity.key),
+        ] {
+            std::fs::write(place.path(name), pem).unwrap();
+        }
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.folder.path().join(name).display().to_string()
+    }
+
+    /// A member that shows this certificate, and trusts `trusted`.
+    fn flags(&self, trusted: &Self) -> String {
+        format!(
+            "--cluster-cert {} --cluster-key {} --cluster-ca {}",
+            self.path("cert"),
+            self.path("key"),
+            trusted.path("ca")
+        )
+    }
+
+    fn client(&self, server: &Server, shown: Option<&Self>) -> Server {
+        server.over(
+            ClientTls::new(Some(self.authority.as_bytes()), shown.map(|it| &it.identity), None)
+                .unwrap(),
+        )
+    }
+}
+
+fn assert_no_secret(processes: &[&Process]) {
+    for log in processes.iter().map(|process| process.log()) {
+        assert!(!log.contains("secret") && !log.contains("PRIVATE KEY"), "{log}");
+    }
+}
+
+#[tokio::test]
+async fn each_key_opens_its_own_door_and_no_other() {
+    let engine =
+        Process::start(&format!("{ENGINE} --api-key secret-engine --log-level debug")).await;
+    let keys = "--kv-connector kvtransfer --log-level debug --api-key secret-engine --admin-key secret-admin \
+        --metrics-key secret-metrics --client-key secret-client --client-key secret-slow 2/h";
+    let gateway = Process::gateway(&[engine.url()], &[engine.url()], keys).await;
+    let worker = json!({"url": engine.url()}).to_string();
+    for (server, route, body, right) in [
+        (&*gateway, "POST /v1/completions", ASK, "secret-client"),
+        (&gateway, "GET /v1/models", "", "secret-client"),
+        (&gateway, "GET /workers", "", "secret-admin"),
+        (&gateway, "POST /workers/resume", &worker, "secret-admin"),
+        (&gateway.metrics, "GET /metrics", "", "secret-metrics"),
+        (&gateway.metrics, "GET /workers", "", "secret-metrics"),
+        (&engine, "POST /v1/completions", ASK, "secret-engine"),
+        (&engine, "GET /ledger", "", "secret-engine"),
+    ] {
+        for key in
+            ["", "secret", "secret-client", "secret-admin", "secret-metrics", "secret-engine"]
+        {
+            let wanted = if key == right { 200 } else { 401 };
+            assert_eq!(server.status(route, key, body).await, Some(wanted), "{route} with {key:?}");
+        }
+        assert_eq!(server.get("/health").await.status, 200);
+    }
+    for (key, status) in [("slow", 200), ("slow", 200), ("slow", 429), ("client", 200)] {
+        assert_eq!(
+            gateway.status("POST /v1/completions", &format!("secret-{key}"), ASK).await,
+            Some(status)
+        );
+    }
+
+    let stranger =
+        Process::gateway(&[engine.url()], &[engine.url()], "--api-key secret-guess").await;
+    assert!(
+        stranger.get("/readiness").await.status == 503 && stranger.log().contains("see --api-key")
+    );
+    assert_no_secret(&[&engine, &gateway, &stranger]);
+}
+
+#[tokio::test]
+async fn a_cluster_on_mutual_tls_serves_its_own_and_refuses_strangers() {
+    let (ours, theirs, public) = (Pki::new(), Pki::new(), Pki::new());
+    let member = format!("{} --log-level debug", ours.flags(&ours));
+    let prefill = Process::start(&format!("{ENGINE} --role prefill {member}")).await;
+    let decode = Process::start(&format!("{ENGINE} --role decode {member}")).await;
+    let shim = Process::start(&format!(
+        "shim --port 0 --transport quic --engine {} --find-engine {member}",
+        decode.url()
+    ))
+    .await;
+    let front = format!(
+        "--kv-connector kvtransfer --tls-cert {} --tls-key {}",
+        public.path("cert"),
+        public.path("key")
+    );
+    let gateway_as = async |flags: &str| {
+        Process::gateway(&[prefill.url()], &[shim.url()], &format!("{front} {flags}")).await
+    };
+    let gateway = gateway_as(&member).await;
+    let reply = public.client(&gateway, None).complete(ASK).await;
+    assert!(reply.header("x-kv-transfer").contains("outcome=ok"), "{reply:?}");
+
+    for server in [&*prefill, &decode, &shim] {
+        let status = async |shown, route| ours.client(server, shown).status(route, "", "").await;
+        assert_eq!(status(Some(&ours), "GET /metrics").await, Some(200));
+        assert_eq!(status(None, "GET /health").await, Some(200));
+        for route in ["GET /metrics", "POST /v1/completions", "POST /kvgate.shim.v1.Shim/Describe"]
+        {
+            assert_eq!(
+                [status(None, route).await, status(Some(&theirs), route).await],
+                [Some(401), None],
+                "{route}"
+            );
+        }
+    }
+    for server in [&*gateway, &gateway.metrics, &prefill, &decode, &shim] {
+        assert_eq!(theirs.client(server, None).status("GET /health", "", "").await, None);
+        assert_eq!(
+            Server::at(&server.url().replace("https", "http")).status("GET /health", "", "").await,
+            None
+        );
+    }
+    for flags in
+        [theirs.flags(&ours), ours.flags(&theirs), format!("--cluster-ca {}", ours.path("ca"))]
+    {
+        let stranger = gateway_as(&flags).await;
+        assert_eq!(public.client(&stranger, None).get("/readiness").await.status, 503, "{flags}");
+    }
+
+    // A renewed certificate needs no restart.
+    theirs.save_in(&public);
+    until(Some(200), async || theirs.client(&gateway, None).status("GET /health", "", "").await)
+        .await;
+    assert_no_secret(&[&prefill, &decode, &shim, &gateway]);
+}
+
+#[tokio::test]
+async fn a_ticket_is_no_use_on_quic_without_the_clusters_certificate() {
+    let (ours, theirs) = (Pki::new(), Pki::new());
+    let prefill = Process::start(&format!("{ENGINE} --role prefill {}", ours.flags(&ours))).await;
+    let mut request = crate::support::json(ASK);
+    request["kv_transfer_params"] = json!({"do_remote_decode": true});
+    request["kv_transfer_params"] =
+        ours.client(&prefill, Some(&ours)).complete(&request).await.json()["kv_transfer_params"]
+            .take();
+    for (flags, pki, status) in [
+        (String::new(), &ours, 500),
+        (theirs.flags(&ours), &theirs, 500),
+        (ours.flags(&ours), &ours, 200),
+    ] {
+        let decode = Process::of(kvgate(&format!("{ENGINE} --role decode {flags}"))).await;
+        let reply = pki.client(&decode, Some(&ours)).complete(&request).await;
+        assert_eq!(reply.status, status, "{flags}: {reply:?}");
+    }
+}

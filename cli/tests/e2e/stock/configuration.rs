@@ -1,0 +1,105 @@
+//! The file, the variables and the flags, and reloading them.
+
+use tempfile::NamedTempFile;
+
+use super::*;
+use crate::support::{failure_of, kvgate, output_of};
+
+fn file_of(text: impl AsRef<[u8]>) -> (NamedTempFile, String) {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    let serve = format!("serve --config {}", file.path().display());
+    (file, serve)
+}
+
+fn settings(prefill: &Mock, decode: &Mock) -> String {
+    let (prefill, decode) = (prefill.port(), decode.url());
+    format!(
+        "version = 1\nport = 0\nprometheus_port = 0\nprefill = ['127.0.0.1:{prefill}']\ndecode = ['{decode}/']\n"
+    )
+}
+
+#[tokio::test]
+async fn flags_lie_over_variables_and_those_over_the_file() {
+    let rig = Rig::new("").await;
+    let text =
+        settings(&rig.prefill[0], &rig.decode[0]) + "api-key = 'file'\nlog_format = 'json'\n";
+    let (_file, serve) = file_of(format!("\u{feff}{}", text.replace('\n', "\r\n")));
+    for (variable, flag, winner) in
+        [("", "", "file"), ("variable", "", "variable"), ("variable", "--api-key flag", "flag")]
+    {
+        let mut command = kvgate(&format!("{serve} {flag}"));
+        command.env("KVGATE_API_KEY", variable).env("KVGATE_PORT", "tcp://192.0.2.1:80");
+        let gateway = Process::of(command).await;
+        assert_eq!(gateway.complete(ask("p")).await.status, 200);
+        assert_eq!(rig.decode[0].last().header("authorization"), format!("Bearer {winner}"));
+        let is_request = |line: &str| crate::support::json(line)["outcome"] == "ok";
+        until(true, async || gateway.log().lines().any(is_request)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_reload_drops_no_stream_and_a_bad_one_keeps_the_old_settings() {
+    let rig = Rig::start("nixl", [1, 2], false, "").await;
+    let (file, serve) = file_of(settings(&rig.prefill[0], &rig.decode[0]));
+    let (gateway, (act, events)) = (Process::start(&serve).await, Act::live());
+    rig.decode[0].once(act);
+    events.send(event("before")).await.unwrap();
+    let stream = gateway.open("/v1/completions", ask_stream("p")).await;
+    let reloads = async |outcome| gateway.metric("kvgate_reloads_total", outcome).await;
+
+    let newer =
+        settings(&rig.prefill[0], &rig.decode[1]) + "max_payload_size = '1KiB'\nthreads = 7\n";
+    std::fs::write(&file, &newer).unwrap();
+    until(1, async || reloads("ok").await).await;
+    std::fs::write(&file, newer.replace("1KiB", "9MiB") + "polcy = 'random'").unwrap();
+    until(1, async || reloads("refused").await).await;
+    gateway.signal(rustix::process::Signal::HUP);
+    until(2, async || reloads("refused").await).await;
+
+    assert_eq!(gateway.complete(ask(&"p".repeat(2000))).await.status, 413);
+    until(true, async || {
+        gateway.complete(ask("p")).await.status == 200 && !rig.decode[1].seen().is_empty()
+    })
+    .await;
+    events.send(event(" and after") + DONE).await.unwrap();
+    drop(events);
+    assert_eq!(stream.rest().await.text(), "before and after");
+    let log = gateway.log();
+    assert!(
+        log.contains("only with a restart: threads")
+            && log.contains("line 8: unknown key `polcy`; the nearest is `policy`"),
+        "{log}"
+    );
+}
+
+#[tokio::test]
+async fn a_bad_file_is_refused_with_its_line_and_without_its_secrets() {
+    let start = "version = 1\nprefill = 'a'\ndecode = ['b', 'c']\n";
+    for (text, words) in [
+        (format!("{start}kv_lease = 'soon'"), "line 4: kv_lease: invalid value 'soon'"),
+        (format!("{start}admin_key = secret"), "line 4: "),
+        (format!("{start}[limits]\nqueue_size = 1"), "line 4: unknown key `limits`"),
+        (format!("{start}queue_size = 1\nqueue-size = 2"), "queue_size is set twice"),
+        (format!("{start}client_key = ['secret 0/s']"), "a rate above zero"),
+        (format!("{start}tls_cert = 'a.pem'"), "--tls-key"),
+        (start.replace('1', "2"), "line 1: this kvgate reads version 1, not 2"),
+        (String::new(), "must begin with `version = 1`"),
+    ] {
+        let (_file, serve) = file_of(&text);
+        let refusal = failure_of(kvgate(&format!("{serve} --check"))).await;
+        assert!(refusal.contains(words) && !refusal.contains("secret"), "{text}: {refusal}");
+    }
+    let (_file, serve) = file_of(Vec::from_iter(
+        format!("\u{feff}{start}").encode_utf16().flat_map(u16::to_le_bytes),
+    ));
+    assert_eq!(output_of(kvgate(&format!("{serve} --check"))).await, "The settings are good.\n");
+}
+
+#[tokio::test]
+async fn the_manuals_example_is_good() {
+    let example =
+        include_str!("../../../../docs/configuration.md").split("```toml\n").nth(1).unwrap();
+    let (_file, serve) = file_of(example.split("```").next().unwrap());
+    output_of(kvgate(&format!("{serve} --check"))).await;
+}

@@ -1,0 +1,81 @@
+# promtool test rules deploy/alerts.test.yaml
+rule_files: [alerts.yaml]
+tests:
+  - input_series:
+      - {series: 'kvgate_decode_unaccounted_bytes{pod="leaks"}', values: 2e8+0x20}
+      - {series: 'kvgate_decode_verdict{pod="leaks",verdict="growing"}', values: 1+0x20}
+      - {series: 'kvgate_decode_unaccounted_bytes{pod="warms"}', values: 2e8+0x20}
+      - {series: 'kvgate_decode_verdict{pod="warms",verdict="growing"}', values: 0+0x20}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: KvgateUnaccountedGrowth}
+      - eval_time: 15m
+        alertname: KvgateUnaccountedGrowth
+        exp_alerts:
+          - exp_labels: {severity: warning, pod: leaks}
+            exp_annotations:
+              summary: Decode grows, and no owner was found. Read the blind spots in its shim's /audit.html.
+
+  - input_series:
+      - {series: 'kvgate_decode_time_to_limit_seconds{pod="leaks"}', values: 2400-60x20}
+      - {series: 'kvgate_decode_time_to_limit_seconds{pod="flat"}', values: Inf+0x20}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: KvgateDecodeNearOom}
+      - eval_time: 15m
+        alertname: KvgateDecodeNearOom
+        exp_alerts:
+          - exp_labels: {severity: critical, pod: leaks}
+            exp_annotations:
+              summary: Decode will reach its memory limit within 30 minutes. Its shim's /audit.html names the owner.
+
+  - input_series:
+      - {series: 'kvgate_late_reads_total{worker="a"}', values: 0+0x5 1+0x30}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: KvgateLateReads}
+      - eval_time: 7m
+        alertname: KvgateLateReads
+        exp_alerts:
+          - exp_labels: {severity: critical, worker: a}
+            exp_annotations:
+              summary: KV was read after its lease, so answers may have been wrong. Raise kv_lease_duration.
+      - {eval_time: 30m, alertname: KvgateLateReads}
+
+  - input_series:
+      - {series: 'kvgate_releases_total{outcome="ok"}', values: 0+1x40}
+      - {series: 'kvgate_releases_total{outcome="failed"}', values: _x5 1+0x30}
+      - {series: 'kvtransfer_leases_ended_total{how="expired"}', values: _x5 1+0x30}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: KvgateLeasesExpire}
+      - eval_time: 7m
+        alertname: KvgateLeasesExpire
+        exp_alerts:
+          - exp_labels: {severity: warning, outcome: failed}
+            exp_annotations:
+              summary: Prefill's blocks wait out their lease. Run kvgate doctor on the workers.
+          - exp_labels: {severity: warning, how: expired}
+            exp_annotations:
+              summary: Prefill's blocks wait out their lease. Run kvgate doctor on the workers.
+      - {eval_time: 30m, alertname: KvgateLeasesExpire}
+
+  - input_series:
+      - {series: 'kvgate_transfer_bytes_total{pod="a",lane="rc"}', values: 0+9x30}
+      - {series: 'kvgate_transfer_bytes_total{pod="a",lane="tcp"}', values: 0+0x10 0+9x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: KvgateKvOverTcp}
+      - eval_time: 20m
+        alertname: KvgateKvOverTcp
+        exp_alerts:
+          - exp_labels: {severity: warning, pod: a}
+            exp_annotations:
+              summary: KV goes over TCP or QUIC instead of RDMA. Run kvgate doctor on the engines' hosts.
+
+  - input_series:
+      - {series: 'kvgate_worker_healthy{role="decode",worker="a"}', values: 0+0x20}
+      - {series: 'kvgate_worker_healthy{role="decode",worker="b"}', values: 1+0x5 0+0x10}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: KvgateRoleDown}
+      - eval_time: 10m
+        alertname: KvgateRoleDown
+        exp_alerts:
+          - exp_labels: {severity: critical, role: decode}
+            exp_annotations:
+              summary: No worker of this role is healthy. kvgate top says why.

@@ -1,0 +1,50 @@
+# Prometheus rules. A counter appears with its first event, which increase() alone would miss.
+groups:
+  - name: kvgate
+    rules:
+      - alert: KvgateUnaccountedGrowth
+        expr: |
+          kvgate_decode_unaccounted_bytes > 128 * 2^20
+          and ignoring (verdict) kvgate_decode_verdict{verdict="growing"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Decode grows, and no owner was found. Read the blind spots in its shim's /audit.html.
+
+      - alert: KvgateDecodeNearOom
+        expr: kvgate_decode_time_to_limit_seconds < 1800
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Decode will reach its memory limit within 30 minutes. Its shim's /audit.html names the owner.
+
+      - alert: KvgateLateReads
+        expr: increase(kvgate_late_reads_total[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: KV was read after its lease, so answers may have been wrong. Raise kv_lease_duration.
+
+      - alert: KvgateLeasesExpire
+        expr: |
+          increase(kvgate_releases_total{outcome!="ok"}[10m]) > 0
+          or (kvgate_releases_total{outcome!="ok"} unless kvgate_releases_total offset 10m)
+          or increase(kvtransfer_leases_ended_total{how="expired"}[10m]) > 0
+          or (kvtransfer_leases_ended_total{how="expired"} unless kvtransfer_leases_ended_total offset 10m)
+          or increase(vllm:nixl_num_kv_expired_reqs_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Prefill's blocks wait out their lease. Run kvgate doctor on the workers.
+
+      - alert: KvgateKvOverTcp
+        expr: sum without (lane) (rate(kvgate_transfer_bytes_total{lane=~"tcp|udp"}[5m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: KV goes over TCP or QUIC instead of RDMA. Run kvgate doctor on the engines' hosts.
+
+      - alert: KvgateRoleDown
+        expr: sum without (worker) (kvgate_worker_healthy) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker of this role is healthy. kvgate top says why.

@@ -1,0 +1,215 @@
+"""The chart and discovery, on a real kube-apiserver and etcd. No kubelet runs: we play its part."""
+
+import json
+import os
+import re
+import ssl
+import subprocess
+import urllib.error
+import urllib.request
+from urllib.parse import urlsplit
+
+import pytest
+from cluster import DEPLOY, ENGINE, answers, fetch, free_port, under_load
+from servers import metric, seconds_until
+
+NAMESPACE, RELEASE = "models", "chat"
+PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
+
+
+class ApiServer:
+    def __init__(self, spawn, folder):
+        self.spawn, self.folder, self.port = spawn, folder, free_port()
+        self.url, self.etcd = f"https://127.0.0.1:{self.port}", f"http://127.0.0.1:{free_port()}"
+        self.authority, peer = folder / "apiserver.crt", f"http://127.0.0.1:{free_port()}"
+        (folder / "tokens").write_text('root,root,0,"system:masters"\n')
+        subprocess.run(["openssl", "genrsa", "-out", folder / "accounts.key"], check=True)
+        self.run(
+            f"etcd --data-dir etcd --listen-client-urls {self.etcd} --listen-peer-urls {peer} "
+            f"--advertise-client-urls {self.etcd} --initial-advertise-peer-urls {peer} "
+            f"--initial-cluster default={peer}"
+        )
+        self.start()
+
+    def run(self, command):
+        with (self.folder / f"{command.split()[0]}.log").open("a") as log:
+            return self.spawn(command.split(), cwd=self.folder, stderr=log)
+
+    def start(self):
+        # The advertised address is never used: nothing reconciles it.
+        self.process = self.run(
+            f"kube-apiserver --etcd-servers {self.etcd} --bind-address 127.0.0.1 --cert-dir . "
+            f"--secure-port {self.port} --advertise-address 192.0.2.1 --token-auth-file tokens "
+            "--endpoint-reconciler-type none --authorization-mode RBAC "
+            "--service-account-issuer https://kubernetes.invalid "
+            "--service-account-key-file accounts.key "
+            "--service-account-signing-key-file accounts.key "
+            "--service-cluster-ip-range 198.51.100.0/24 --disable-admission-plugins ServiceAccount"
+        )
+        seconds_until(lambda: answers(lambda: self.call("GET", "/readyz")), limit=120)
+
+    def call(self, method, path, body=None, kind="json", token="root"):
+        headers = {"authorization": f"Bearer {token}", "content-type": f"application/{kind}"}
+        data = body and (body if isinstance(body, str) else json.dumps(body)).encode()
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        context = ssl.create_default_context(cafile=self.authority)
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        try:
+            reply = urllib.request.urlopen(request, context=context, timeout=30).read().decode()
+        except urllib.error.HTTPError as error:
+            raise OSError(f"{error.code} {error.read().decode()}") from None
+        return json.loads(reply) if reply.startswith("{") else reply
+
+    def install(self, values, options=""):
+        """Applies the rendered chart, and returns the objects as the server holds them."""
+        objects = {}
+        for document in render(values).stdout.split("\n---\n"):
+            if not (found := re.search(r"^apiVersion: (.*)\nkind: (.*)\n.*\n  name: (.*)", document, re.M)):
+                continue
+            version, kind, name = found.groups()
+            group = "/api/v1" if version == "v1" else f"/apis/{version}"
+            path = f"{group}/namespaces/{NAMESPACE}/{kind.lower()}s/{name}"
+            query = f"?fieldManager=test&fieldValidation=Strict{options}"
+            applied = self.call("PATCH", path + query, document, "apply-patch+yaml")
+            objects[kind, name.removeprefix(f"{RELEASE}-")] = applied
+        return objects
+
+
+def render(values):
+    command = f"helm template {RELEASE} {DEPLOY}/chart --namespace {NAMESPACE} --values -"
+    return subprocess.run(command.split(), input=json.dumps(values), text=True, capture_output=True)
+
+
+@pytest.fixture(scope="module")
+def api(spawn, tmp_path_factory):
+    server = ApiServer(spawn, tmp_path_factory.mktemp("kubernetes"))
+    server.call("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
+    return server
+
+
+@pytest.fixture(scope="module")
+def chart(api):
+    config = {"kv_connector": "kvtransfer", "disable_retries": True, "queue_size": 2_000_000}
+    values = {"cluster": {"insecure": True}, "engine": {"model": "m"}, "gateway": {"config": config}}
+    return api.install(values)
+
+
+@pytest.fixture(scope="module")
+def token(api, chart):
+    path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{RELEASE}-gateway/token"
+    return api.call("POST", path, {"spec": {}})["status"]["token"]
+
+
+def template(chart, name):
+    return chart["Deployment", name]["spec"]["template"]
+
+
+def test_the_server_accepts_the_chart_with_tls_and_without(api, chart):
+    values = {
+        "cluster": {"tlsSecret": "cluster"},
+        "engine": {"model": "m", "env": [{"name": "A", "value": "b"}]},
+        "decode": {"replicas": 3, "args": ["--max-num-seqs", 64]},
+        "gateway": {"tlsSecret": "public", "keysSecret": "keys"},
+    }
+    secured = api.install(values, "&dryRun=All")
+    assert secured.keys() == chart.keys() and len(chart) == 9
+    assert template(secured, "decode")["metadata"]["annotations"]["kvgate/scheme"] == "https"
+    assert template(secured, "decode")["spec"]["containers"][0]["args"][-1] == "64"
+    assert "set cluster.tlsSecret" in render({"engine": {"model": "m"}}).stderr
+
+
+def test_the_gateways_account_may_only_list_pods_in_its_namespace(api, token):
+    assert api.call("GET", PODS, token=token)["kind"] == "PodList"
+    for method, path in [("GET", "/api/v1/pods"), ("GET", PODS.replace("pods", "secrets")), ("DELETE", PODS)]:
+        with pytest.raises(OSError, match="^403"):
+            api.call(method, path, token=token)
+
+
+def on_loopback(container, **replacements):
+    arguments = " ".join(container["args"]).replace("0.0.0.0", "127.0.0.1")
+    for old, new in replacements.items():
+        arguments = arguments.replace(old, str(new))
+    return arguments
+
+
+def start_pod(api, chart, kvgate, role, name):
+    """Runs the chart's pod with a simulated engine, and returns its processes, the front last."""
+    pod, processes = template(chart, role), [kvgate(f"{ENGINE} --role {role}")]
+    for shim in pod["spec"]["containers"][1:]:
+        replacements = {
+            "http://127.0.0.1:8000": processes[0].url,
+            "--transport-port=8002": "--port=0",
+            "$(POD_IP)": "127.0.0.1",
+            "$(ENGINE_MEMORY)": 1 << 36,
+            "/reports": api.folder,
+        }
+        processes.append(kvgate(on_loopback(shim, **replacements)))
+    annotations = {"kvgate/port": str(urlsplit(processes[-1].url).port)}
+    metadata = {**pod["metadata"], "name": name, "annotations": annotations}
+    # A pod that is on a node stays terminating until its kubelet is done.
+    api.call("POST", PODS, {"metadata": metadata, "spec": {**pod["spec"], "nodeName": "node"}})
+    ready = {"phase": "Running", "podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
+    api.call("PATCH", f"{PODS}/{name}/status", {"status": ready}, "merge-patch+json")
+    return processes
+
+
+@pytest.fixture(scope="module")
+def gateway(api, chart, token, kvgate):
+    """With the chart's own arguments, settings and account."""
+    cluster = {"server": api.url, "certificate-authority": str(api.authority)}
+    kubeconfig = {
+        "clusters": [{"name": "it", "cluster": cluster}],
+        "users": [{"name": "it", "user": {"token": token}}],
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        "current-context": "it",
+    }
+    (api.folder / "kubeconfig").write_text(json.dumps(kubeconfig))
+    (api.folder / "kvgate.toml").write_text(chart["ConfigMap", "gateway"]["data"]["kvgate.toml"])
+    container = template(chart, "gateway")["spec"]["containers"][0]
+    arguments = on_loopback(container, **{"/etc/kvgate": api.folder})
+    return kvgate(f"{arguments} --port 0 --prometheus-port 0", KUBECONFIG=os.fspath(api.folder / "kubeconfig"))
+
+
+def test_every_worker_is_replaced_under_load_and_the_server_may_go_away(api, chart, kvgate, gateway):
+    def generation(number):
+        names = {f"{role}-{number}-{it}": role for role in ("prefill", "decode") for it in "ab"}
+        return {name: start_pod(api, chart, kvgate, role, name) for name, role in names.items()}
+
+    def until_workers_are(pods):
+        def healthy():
+            workers = json.loads(fetch(f"{gateway.url}/workers"))["workers"]
+            return {it["url"] for it in workers if it["is_healthy"]}
+
+        seconds_until(lambda: healthy() == {processes[-1].url for processes in pods.values()})
+
+    def until_more_are_answered():
+        before = len(answered)
+        seconds_until(lambda: len(answered) > before + 20)
+
+    def replace(old, number):
+        new = generation(number)
+        until_workers_are(old | new)
+        for name in old:
+            assert api.call("DELETE", f"{PODS}/{name}")["metadata"]["deletionTimestamp"]
+        until_workers_are(new)
+        for name, processes in old.items():
+            for service in processes:
+                service.process.kill()
+            api.call("DELETE", f"{PODS}/{name}?gracePeriodSeconds=0")
+        until_more_are_answered()
+        return new
+
+    assert not answers(lambda: fetch(f"{gateway.url}/readiness"))
+    pods = generation(1)
+    until_workers_are(pods)
+    with under_load(gateway.url) as answered:
+        pods = replace(pods, 2)
+        api.process.kill()
+        seconds_until(lambda: metric(gateway.metrics_url, "kvgate_discovery_errors_total") > 2)
+        until_more_are_answered()
+        until_workers_are(pods)
+        api.start()
+        replace(pods, 3)
+    print(f"[{len(answered)} answered]", end=" ")
+    ended = [metric(gateway.metrics_url, "kvgate_requests_total", it) for it in ("", '"ok"')]
+    assert ended[0] == ended[1]
