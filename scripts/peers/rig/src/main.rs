@@ -11,7 +11,7 @@ type Error = Box<dyn std::error::Error + Send + Sync>;
 type Result<T> = std::result::Result<T, Error>;
 
 const USAGE: &str = "\
-usage: rig engine --role prefill|decode --port P [--delay-ms MS]
+usage: rig engine --role prefill|decode --port P [--host IP] [--delay-ms MS]
        rig load --url http://IP:PORT --pid PID --scenario small|long|stream|hold|rounds
                 [--users N] [--requests N_PER_USER] [--delay-ms MS] [--label TEXT]
                 [--message-bytes N] [--settle-secs S]";

@@ -1,0 +1,69 @@
+# shellcheck shell=bash
+# Installs what scripts/test needs. Each function fails if it cannot.
+
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/kvgate-tools
+python_packages=(pytest==9.2.0 openai==3.76.1 ruff==0.17.8 mypy==2.5.0 numpy==2.4.6 maturin==1.16.0)
+
+step() { printf '\n== %s (at %d s)\n' "$*" $SECONDS; }
+has_library() { [[ $(/sbin/ldconfig -p) == *"$1"* ]]; }
+
+apt_get() {
+    local as_root=()
+    command -v apt-get >/dev/null || return 1
+    ((EUID == 0)) || as_root=(sudo)
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -y -qq --no-install-recommends "$@" >/dev/null
+}
+
+apt_install() {
+    step "Installing the system packages: $*"
+    apt_get update && apt_get install "$@"
+}
+
+install_system_packages() {
+    local missing=()
+    has_library libucp.so.0 || missing+=(libucx0)
+    command -v make >/dev/null || missing+=(make)
+    python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+    ((${#missing[@]} == 0)) || apt_install "${missing[@]}" || echo "Could not install: ${missing[*]}" >&2
+}
+
+install_vm_packages() {
+    local package missing=()
+    [[ $(dpkg --print-architecture 2>/dev/null) == amd64 ]] && grep -qx ID=debian /etc/os-release || return 1
+    for package in qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers; do
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    done
+    ((${#missing[@]} == 0)) || apt_install "${missing[@]}"
+}
+
+install_python_tools() {
+    [[ $(cat "$tools/python/installed" 2>/dev/null) != "${python_packages[*]}" ]] || return 0
+    step "Installing into $tools/python: ${python_packages[*]}"
+    python3 -m venv --clear "$tools/python" &&
+        "$tools/python/bin/pip" install -q --disable-pip-version-check "${python_packages[@]}" &&
+        echo "${python_packages[*]}" >"$tools/python/installed"
+}
+
+# from_conda_forge FOLDER PACKAGE...
+from_conda_forge() {
+    local folder=$tools/$1 packages=${*:2}
+    [[ $(cat "$folder/installed" 2>/dev/null) != "$packages" ]] || return 0
+    command -v micromamba >/dev/null || return 1
+    step "Installing from conda-forge into $folder: $packages"
+    rm -rf "$folder"
+    micromamba create -y -q -p "$folder" -c conda-forge "${@:2}" && echo "$packages" >"$folder/installed"
+}
+
+# Unpacked, since installing it would start a server. conda-forge's build has no promtool.
+install_prometheus() {
+    [[ ! -x $tools/prometheus/usr/bin/promtool ]] || return 0
+    step "Unpacking the system's prometheus package into $tools/prometheus"
+    apt_get update && mkdir -p "$tools/prometheus" || return 1
+    (
+        cd "$tools/prometheus" && apt-get -qq download prometheus || exit 1
+        # Later releases have it in a package of its own.
+        apt-get -qq download promtool 2>/dev/null || true
+        for package in *.deb; do dpkg -x "$package" . && rm "$package"; done
+        [[ -x usr/bin/promtool ]]
+    )
+}
