@@ -23,6 +23,24 @@ type Handler = unsafe extern "C" fn(c_int, u8, *mut c_void);
 type SetHandler = unsafe extern "C" fn(c_int, c_int, u8, Handler, *mut c_void, *mut c_void) -> i8;
 type RemoveHandler = unsafe extern "C" fn(c_int, c_int) -> i8;
 
+/// The descriptors for a later [`Pause`].
+///
+/// They are taken long before. Older UCX keeps a closed descriptor's last event for a moment, and
+/// aborts if it then finds another's handler under that number.
+pub(crate) struct Line {
+    ours: UnixStream,
+    theirs: UnixStream,
+}
+
+impl Line {
+    pub(crate) fn new() -> std::io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_read_timeout(Some(PAUSE_MAX))?;
+        theirs.set_read_timeout(Some(PAUSE_MAX))?;
+        Ok(Self { ours, theirs })
+    }
+}
+
 /// The thread goes on when this is dropped.
 pub(crate) struct Pause {
     ours: UnixStream,
@@ -33,11 +51,7 @@ pub(crate) struct Pause {
 
 impl Pause {
     /// Returns once the thread stands still. `None` if it cannot be asked to.
-    pub(crate) fn begin() -> Option<Self> {
-        let (ours, theirs) = UnixStream::pair().ok()?;
-        ours.set_read_timeout(Some(PAUSE_MAX))
-            .and(theirs.set_read_timeout(Some(PAUSE_MAX)))
-            .ok()?;
+    pub(crate) fn begin(Line { ours, theirs }: Line) -> Option<Self> {
         // SAFETY: `libucp` has loaded this library already, and the types are its header's. The
         // handler is removed before its descriptor is closed.
         let mut pause = unsafe {

@@ -16,7 +16,7 @@ use kvgate_ucx_sys as sys;
 
 use crate::{
     Context, Error, Lane, Library,
-    pause::Pause,
+    pause::{Line, Pause},
     socket_address::{CAddress, port_of},
 };
 
@@ -66,6 +66,7 @@ pub(crate) struct Shared {
     handle: Cell<sys::ucp_worker_h>,
     /// It goes with the worker, and never before: see [`Pause`].
     listener: Cell<sys::ucp_listener_h>,
+    pause_line: Cell<Option<Line>>,
     pub(crate) events: RefCell<VecDeque<Event>>,
     ids: RefCell<HashMap<sys::ucp_ep_h, EndpointId>>,
     connection_requests: RefCell<Vec<sys::ucp_conn_request_h>>,
@@ -88,7 +89,7 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         let _pause = (!self.listener.get().is_null()).then(|| {
-            let pause = Pause::begin();
+            let pause = self.pause_line.take().and_then(Pause::begin);
             // SAFETY: the listener is live, and `progress` has answered all its requests.
             unsafe { self.library().api.ucp_listener_destroy(self.listener.get()) };
             pause
@@ -119,7 +120,8 @@ impl Worker {
             context: Arc::clone(context),
             handle: Cell::new(ptr::null_mut()),
             listener: Cell::new(ptr::null_mut()),
-            events: RefCell::default(),
+            pause_line: Cell::new(None),
+events: RefCell::default(),
             ids: RefCell::default(),
             connection_requests: RefCell::default(),
             receiver: Cell::new(None),
@@ -159,7 +161,9 @@ impl Worker {
         if !self.shared.listener.get().is_null() {
             return Err(library.error("listen", sys::UCS_ERR_BUSY));
         }
-        let params = sys::ucp_listener_params_t {
+        let line = Line::new().map_err(|it| Error::Status { action: "listen", status: it.to_string() })?;
+self.shared.pause_line.set(Some(line));
+let params = sys::ucp_listener_params_t {
             field_mask: (sys::UCP_LISTENER_PARAM_FIELD_SOCK_ADDR
                 | sys::UCP_LISTENER_PARAM_FIELD_CONN_HANDLER)
                 .into(),
