@@ -1,7 +1,8 @@
 # promtool test rules deploy/alerts.test.yaml
 rule_files: [alerts.yaml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'kvgate_decode_unaccounted_bytes{pod="leaks"}', values: 2e8+0x20}
       - {series: 'kvgate_decode_verdict{pod="leaks",verdict="growing"}', values: 1+0x20}
       - {series: 'kvgate_decode_unaccounted_bytes{pod="warms"}', values: 2e8+0x20}
@@ -15,7 +16,8 @@ tests:
             exp_annotations:
               summary: Decode grows, and no owner was found. Read the blind spots in its shim's /audit.html.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'kvgate_decode_time_to_limit_seconds{pod="leaks"}', values: 2400-60x20}
       - {series: 'kvgate_decode_time_to_limit_seconds{pod="flat"}', values: Inf+0x20}
     alert_rule_test:
@@ -27,7 +29,8 @@ tests:
             exp_annotations:
               summary: Decode will reach its memory limit within 30 minutes. Its shim's /audit.html names the owner.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'kvgate_late_reads_total{worker="a"}', values: 0+0x5 1+0x30}
     alert_rule_test:
       - {eval_time: 5m, alertname: KvgateLateReads}
@@ -39,7 +42,8 @@ tests:
               summary: KV was read after its lease, so answers may have been wrong. Raise kv_lease_duration.
       - {eval_time: 30m, alertname: KvgateLateReads}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'kvgate_releases_total{outcome="ok"}', values: 0+1x40}
       - {series: 'kvgate_releases_total{outcome="failed"}', values: _x5 1+0x30}
       - {series: 'kvtransfer_leases_ended_total{how="expired"}', values: _x5 1+0x30}
@@ -56,7 +60,8 @@ tests:
               summary: Prefill's blocks wait out their lease. Run kvgate doctor on the workers.
       - {eval_time: 30m, alertname: KvgateLeasesExpire}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'kvgate_transfer_bytes_total{pod="a",lane="rc"}', values: 0+9x30}
       - {series: 'kvgate_transfer_bytes_total{pod="a",lane="tcp"}', values: 0+0x10 0+9x20}
     alert_rule_test:
@@ -68,7 +73,8 @@ tests:
             exp_annotations:
               summary: KV goes over TCP or QUIC instead of RDMA. Run kvgate doctor on the engines' hosts.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'kvgate_worker_healthy{role="decode",worker="a"}', values: 0+0x20}
       - {series: 'kvgate_worker_healthy{role="decode",worker="b"}', values: 1+0x5 0+0x10}
     alert_rule_test:

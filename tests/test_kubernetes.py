@@ -64,7 +64,11 @@ class ApiServer:
         """Applies the rendered chart, and returns the objects as the server holds them."""
         objects = {}
         for document in render(values).stdout.split("\n---\n"):
-            if not (found := re.search(r"^apiVersion: (.*)\nkind: (.*)\n.*\n  name: (.*)", document, re.M)):
+            if not (
+                found := re.search(
+                    r"^apiVersion: (.*)\nkind: (.*)\n.*\n  name: (.*)", document, re.M
+                )
+            ):
                 continue
             version, kind, name = found.groups()
             group = "/api/v1" if version == "v1" else f"/apis/{version}"
@@ -90,7 +94,11 @@ def api(spawn, tmp_path_factory):
 @pytest.fixture(scope="module")
 def chart(api):
     config = {"kv_connector": "kvtransfer", "disable_retries": True, "queue_size": 2_000_000}
-    values = {"cluster": {"insecure": True}, "engine": {"model": "m"}, "gateway": {"config": config}}
+    values = {
+        "cluster": {"insecure": True},
+        "engine": {"model": "m"},
+        "gateway": {"config": config},
+    }
     return api.install(values)
 
 
@@ -120,7 +128,11 @@ def test_the_server_accepts_the_chart_with_tls_and_without(api, chart):
 
 def test_the_gateways_account_may_only_list_pods_in_its_namespace(api, token):
     assert api.call("GET", PODS, token=token)["kind"] == "PodList"
-    for method, path in [("GET", "/api/v1/pods"), ("GET", PODS.replace("pods", "secrets")), ("DELETE", PODS)]:
+    for method, path in [
+        ("GET", "/api/v1/pods"),
+        ("GET", PODS.replace("pods", "secrets")),
+        ("DELETE", PODS),
+    ]:
         with pytest.raises(OSError, match="^403"):
             api.call(method, path, token=token)
 
@@ -148,7 +160,11 @@ def start_pod(api, chart, kvgate, role, name):
     metadata = {**pod["metadata"], "name": name, "annotations": annotations}
     # A pod that is on a node stays terminating until its kubelet is done.
     api.call("POST", PODS, {"metadata": metadata, "spec": {**pod["spec"], "nodeName": "node"}})
-    ready = {"phase": "Running", "podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
+    ready = {
+        "phase": "Running",
+        "podIP": "127.0.0.1",
+        "conditions": [{"type": "Ready", "status": "True"}],
+    }
     api.call("PATCH", f"{PODS}/{name}/status", {"status": ready}, "merge-patch+json")
     return processes
 
@@ -167,10 +183,14 @@ def gateway(api, chart, token, kvgate):
     (api.folder / "kvgate.toml").write_text(chart["ConfigMap", "gateway"]["data"]["kvgate.toml"])
     container = template(chart, "gateway")["spec"]["containers"][0]
     arguments = on_loopback(container, **{"/etc/kvgate": api.folder})
-    return kvgate(f"{arguments} --port 0 --prometheus-port 0", KUBECONFIG=os.fspath(api.folder / "kubeconfig"))
+    return kvgate(
+        f"{arguments} --port 0 --prometheus-port 0", KUBECONFIG=os.fspath(api.folder / "kubeconfig")
+    )
 
 
-def test_every_worker_is_replaced_under_load_and_the_server_may_go_away(api, chart, kvgate, gateway):
+def test_every_worker_is_replaced_under_load_and_the_server_may_go_away(
+    api, chart, kvgate, gateway
+):
     def generation(number):
         names = {f"{role}-{number}-{it}": role for role in ("prefill", "decode") for it in "ab"}
         return {name: start_pod(api, chart, kvgate, role, name) for name, role in names.items()}

@@ -38,7 +38,8 @@ def query(pages, spawn, tmp_path_factory):
         "scrape_configs": [{"job_name": "kvgate", "static_configs": targets}],
     }
     (folder / "prometheus.yml").write_text(json.dumps(config))
-    spawn(["prometheus", f"--web.listen-address={address}", "--log.level=warn"], cwd=folder)
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--log.level=warn"]
+    spawn(["prometheus", f"--web.listen-address={address}", *flags], cwd=folder)
     seconds_until(lambda: answers(lambda: fetch(f"http://{address}/-/ready")))
 
     def run(expression):

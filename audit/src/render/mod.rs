@@ -91,5 +91,7 @@ pub fn time(seconds: f64) -> String {
 /// Whether a column holds figures, which line up on the right.
 fn is_numeric(rows: &[Vec<String>], column: usize) -> bool {
     let mut cells = rows.iter().filter_map(|row| row.get(column));
-    cells.all(|cell| cell.starts_with(|c: char| c.is_ascii_digit() || c == '-'))
+    cells.all(|cell| {
+        cell.starts_with(|c: char| c.is_ascii_digit() || c == '-') && !cell.contains(':')
+    })
 }

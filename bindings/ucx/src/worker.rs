@@ -121,7 +121,7 @@ impl Worker {
             handle: Cell::new(ptr::null_mut()),
             listener: Cell::new(ptr::null_mut()),
             pause_line: Cell::new(None),
-events: RefCell::default(),
+            events: RefCell::default(),
             ids: RefCell::default(),
             connection_requests: RefCell::default(),
             receiver: Cell::new(None),
@@ -161,9 +161,10 @@ events: RefCell::default(),
         if !self.shared.listener.get().is_null() {
             return Err(library.error("listen", sys::UCS_ERR_BUSY));
         }
-        let line = Line::new().map_err(|it| Error::Status { action: "listen", status: it.to_string() })?;
-self.shared.pause_line.set(Some(line));
-let params = sys::ucp_listener_params_t {
+        let line =
+            Line::new().map_err(|it| Error::Status { action: "listen", status: it.to_string() })?;
+        self.shared.pause_line.set(Some(line));
+        let params = sys::ucp_listener_params_t {
             field_mask: (sys::UCP_LISTENER_PARAM_FIELD_SOCK_ADDR
                 | sys::UCP_LISTENER_PARAM_FIELD_CONN_HANDLER)
                 .into(),

@@ -1,7 +1,7 @@
 //! Keeps asking a worker how it is, what it serves, and whether its blocks were read late.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, LazyLock, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -13,9 +13,9 @@ use kvgate_protocol::{
     shim::INCARNATION_HEADER,
 };
 use serde::Deserialize;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use super::{ShimError, Worker, shim::ShimLink, watcher::Watcher, worker::Facts};
+use super::{Count, ShimError, Worker, shim::ShimLink, watcher::Watcher, worker::Facts};
 use crate::{Gateway, Shared, kv_events::Subscription, policy::PolicyKind};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,6 +27,8 @@ const RECHECK_INTERVAL: Duration = Duration::from_millis(250);
 const EAGER_RECHECKS: u32 = 40;
 /// A worker that stays up is asked for its models at one check in this many.
 const CHECKS_PER_MODELS: u32 = 6;
+/// Checks are made in this many batches an interval, since waking up costs more than a check.
+const BATCHES: u32 = 16;
 
 #[derive(Debug, thiserror::Error)]
 enum Ailment {
@@ -53,6 +55,8 @@ pub(super) struct Monitor {
     misses: Option<u32>,
     late_reads: LateReads,
     checks: u32,
+    /// The worker's count of requests, at the last check.
+    turns: usize,
     watcher: Option<Watcher>,
     events: Option<Subscription>,
 }
@@ -66,6 +70,7 @@ impl Monitor {
             misses: None,
             late_reads: LateReads::default(),
             checks: 0,
+            turns: 0,
             watcher: None,
             events: None,
         }
@@ -79,13 +84,15 @@ impl Monitor {
             self.worker.checked.cancel();
             let (interval, misses) = (self.shared.config.health_interval, self.misses.unwrap_or(0));
             let pause = RECHECK_INTERVAL * misses.saturating_sub(EAGER_RECHECKS).max(1);
-            sleep(pause.min(interval)).await;
+            let earliest = Instant::now() + pause.min(interval);
             if misses == 0 {
                 let rest = interval.mul_f64(std::mem::replace(&mut share, 1.0));
-                if timeout(rest, self.worker.suspected.notified()).await.is_ok() {
+                let due = on_grid(Instant::now() + rest, interval / BATCHES);
+                if timeout_at(due, self.worker.suspected.notified()).await.is_ok() {
                     self.checks = 0;
                 }
             }
+            sleep_until(earliest).await;
         }
     }
 
@@ -169,6 +176,13 @@ impl Monitor {
         if worker.role != Leg::Prefill || !self.shared.config.dialect.traits().counts_late_reads {
             return;
         }
+        // An engine's page is large, so one that has had no work from us is asked seldom.
+        let turns = worker.turn.load(Relaxed);
+        let is_in_use =
+            std::mem::replace(&mut self.turns, turns) != turns || worker.count(Count::Leases) > 0;
+        if !is_in_use && self.checks != 1 {
+            return;
+        }
         let Ok(Ok(page)) = timeout(CHECK_TIMEOUT, worker.client.get("/metrics")).await else {
             return;
         };
@@ -186,6 +200,13 @@ impl Monitor {
             );
         }
     }
+}
+
+/// The next time from `time` on that all monitors with this `step` share.
+fn on_grid(time: Instant, step: Duration) -> Instant {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let step = step.max(Duration::from_millis(1));
+    *ORIGIN + step.mul_f64((time - *ORIGIN).div_duration_f64(step).ceil())
 }
 
 /// `None` if it will not tell, as when it wants a key that only clients have.

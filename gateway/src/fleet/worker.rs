@@ -67,7 +67,7 @@ pub(crate) struct Worker {
     pub(super) pairs: Mutex<Pairs>,
     cool_down: Duration,
     counts: [AtomicUsize; 2],
-    turn: AtomicUsize,
+    pub(super) turn: AtomicUsize,
 }
 
 /// What a [`Hold`] counts as.

@@ -11,6 +11,7 @@ use super::{
     consistent_hash::home,
     least_load::lightest,
     prefix_index::{PrefixIndex, tag},
+    shares::Shares,
 };
 
 /// A token that is computed again counts as this many that are only waited for: it also delays
@@ -19,11 +20,11 @@ const RECOMPUTE_WEIGHT: u64 = 8;
 /// What a conversation's later turns are taken to gain, in tokens, if its first one is at home.
 const HOME_WORTH: u64 = 1024;
 
-pub(super) struct CacheAware(Mutex<PrefixIndex>);
+pub(super) struct CacheAware(Mutex<(PrefixIndex, Shares)>);
 
 impl CacheAware {
     pub(super) fn new(index_bytes: usize) -> Self {
-        Self(Mutex::new(PrefixIndex::new(index_bytes)))
+        Self(Mutex::new((PrefixIndex::new(index_bytes), Shares::default())))
     }
 }
 
@@ -31,8 +32,8 @@ impl Policy for CacheAware {
     fn pick(&self, candidates: &Candidates<'_>, query: &Query) -> Option<Pick> {
         let Candidates { keys, is_eligible, load, .. } = *candidates;
         let lightest = lightest(candidates)?;
-        let mut index = self.0.lock();
-        let found = index.look_up(&query.blocks);
+        let (index, shares) = &mut *self.0.lock();
+        let found = index.look_up(&query.blocks, |holder| shares.is_over(holder, keys.len()));
         let common = query.blocks[..found.common].last().map_or(0, |block| block.end);
 
         // A worker's own word, if it is whole, replaces our memory of what was sent there.
@@ -48,7 +49,10 @@ impl Policy for CacheAware {
         let mut options: Vec<(Pick, u64)> = holders.collect();
 
         let anchor = query.blocks.get(found.common).filter(|_| options.is_empty());
-        if let Some(index) = anchor.and_then(|block| home(candidates, block.hash)) {
+        let has_room =
+            |index: usize| !shares.is_over(tag(keys[index]), keys.len()) && is_eligible(index);
+        let with_room = Candidates { is_eligible: &has_room, ..*candidates };
+        if let Some(index) = anchor.and_then(|block| home(&with_room, block.hash)) {
             // Another replica may well have sent earlier turns there.
             let hope = HOME_WORTH + query.tokens.saturating_sub(common) / 2;
             options.push((Pick { index, cached: common }, hope));
@@ -59,6 +63,7 @@ impl Policy for CacheAware {
             i128::from(load(pick.index)) - i128::from(RECOMPUTE_WEIGHT * (pick.cached + hope))
         })?;
         index.record(&query.blocks, tag(keys[pick.index]), keys.len());
+        shares.add(tag(keys[pick.index]), pick.prefill_work(query), keys.len());
         Some(pick)
     }
 }

@@ -9,6 +9,7 @@ mod prefix_index;
 mod query;
 mod random;
 mod round_robin;
+mod shares;
 
 use rand::{SeedableRng, rngs::SmallRng};
 

@@ -10,6 +10,8 @@ const HOLDERS_MAX: usize = 4;
 const HALF_LIFE: usize = 32;
 /// Reached by a prefix that is in over half of one worker's fair share of all requests.
 const USES_IF_COMMON: u16 = 32;
+/// So many do if a worker that has it is over its share, as with a system prompt that is new.
+const USES_IF_CROWDED: u16 = 8;
 
 /// Enough of a worker's key to find it again. It is never 0, which marks a free place.
 pub(super) fn tag(key: u64) -> u32 {
@@ -64,14 +66,17 @@ impl PrefixIndex {
         }
     }
 
-    pub(super) fn look_up(&self, blocks: &[Block]) -> Match {
+    pub(super) fn look_up(&self, blocks: &[Block], is_over_share: impl Fn(u32) -> bool) -> Match {
         let mut found = Match::default();
         for (depth, block) in blocks.iter().enumerate() {
             let Some(entry) = self.young.get(&block.hash).or_else(|| self.old.get(&block.hash))
             else {
                 break;
             };
-            if found.common == depth && entry.uses_at(self.epoch) >= USES_IF_COMMON {
+            let uses = entry.uses_at(self.epoch);
+            let is_crowded =
+                || uses >= USES_IF_CROWDED && entry.holders.into_iter().any(&is_over_share);
+            if found.common == depth && (uses >= USES_IF_COMMON || is_crowded()) {
                 found.common += 1;
                 continue;
             }
@@ -121,8 +126,8 @@ mod tests {
             let places = (index.young.capacity() + index.old.capacity()) * 8 / 7;
             assert!(places * (size_of::<(u64, Entry)>() + 1) <= 64 << 10);
         }
-        assert_eq!(index.look_up(&block(0)).common, 1);
-        assert_eq!(index.look_up(&block(1)).holders, []);
-        assert_eq!(index.look_up(&block(19_999)).holders, [(3, 64)]);
+        assert_eq!(index.look_up(&block(0), |_| false).common, 1);
+        assert_eq!(index.look_up(&block(1), |_| false).holders, []);
+        assert_eq!(index.look_up(&block(19_999), |_| false).holders, [(3, 64)]);
     }
 }

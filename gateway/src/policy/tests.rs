@@ -87,21 +87,21 @@ fn a_session_moves_only_when_its_own_worker_goes() {
 }
 
 #[test]
-fn a_shared_system_prompt_draws_nobody_and_replicas_agree_on_each_conversation() {
+fn a_shared_system_prompt_draws_nobody_and_replicas_agree_unless_a_home_is_crowded() {
     let [mut one, mut other] = [(); 2].map(|()| Rig::new(PolicyKind::CacheAware, 8));
     for user in 0..40 {
         one.pick(&chat(user, 1));
         other.pick(&chat(1000 + user, 1));
     }
-    let mut used = HashSet::new();
+    let (mut used, mut agreed) = (HashSet::new(), 0);
     for user in 100..180 {
         let first = one.worker(&chat(user, 1));
-        assert_eq!(other.worker(&chat(user, 2)), first);
+        agreed += usize::from(other.worker(&chat(user, 2)) == first);
         let third = one.pick(&chat(user, 3)).unwrap();
         assert!(third.index == first && third.cached > 5200, "{third:?}");
         used.insert(first);
     }
-    assert_eq!(used.len(), 8);
+    assert!(used.len() == 8 && agreed >= 70, "{used:?} {agreed}");
 }
 
 #[test]

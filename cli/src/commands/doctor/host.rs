@@ -105,15 +105,15 @@ async fn audit() -> Vec<Finding> {
             )];
         }
     };
-    if blind_spots.is_empty() {
-        return vec![Finding::ok("Audit", "page faults and mmap calls can be traced")];
+    // The ones that have a cure say it in a second sentence.
+    let curable = blind_spots.iter().filter_map(|spot| spot.split_once(". "));
+    let findings: Vec<_> =
+        curable.map(|(found, cure)| Finding::warn("Audit", found, cure)).collect();
+    if findings.is_empty() {
+        vec![Finding::ok("Audit", "page faults and mmap calls can be traced")]
+    } else {
+        findings
     }
-    let finding = |spot: &String| {
-        let (found, advice) =
-            spot.split_once(". ").unwrap_or((spot, "See the manual's page on leaks."));
-        Finding::warn("Audit", found, advice)
-    };
-    blind_spots.iter().map(finding).collect()
 }
 
 #[cfg(test)]

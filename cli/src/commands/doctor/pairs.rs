@@ -224,7 +224,7 @@ impl Examiner {
                 return Finding::fail(subject, "their KV caches do not match", advice);
             }
             (_, Some((outcome, _))) => {
-                return Finding::fail(subject, format!("the transfer ended as {outcome}"), network);
+                return Finding::fail(subject, format!("the transfer failed ({outcome})"), network);
             }
             (Err(error), _) => {
                 return Finding::fail(
