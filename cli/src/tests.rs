@@ -99,7 +99,9 @@ fn reference(command: &Command, path: &str) -> String {
         .get_arguments()
         .filter(|arg| path == "kvgate" || !arg.is_global_set())
         .filter_map(|arg| {
-            let long = arg.get_long().filter(|long| !["help", "version"].contains(long))?;
+            let long = arg
+                .get_long()
+                .filter(|long| !arg.is_hide_set() && !["help", "version"].contains(long))?;
             let takes_value = arg.get_action().takes_values();
             let values = arg.get_value_names().filter(|_| takes_value).unwrap_or_default().iter();
             let values = values

@@ -7,7 +7,7 @@ use serde_json::json;
 use tempfile::NamedTempFile;
 
 use super::{Cluster, NO_EXPIRY, engine, greedy, on_each_transport, with};
-use crate::support::{Process, until, until_within};
+use crate::support::{Process, kvgate, until, until_within};
 
 on_each_transport!(a_dead_or_frozen_peer_is_let_go, failed_connections_leave_no_descriptor);
 
@@ -40,6 +40,36 @@ pub(super) async fn a_dead_or_frozen_peer_is_let_go(transport: &str) {
 
     frozen.signal(Signal::CONT);
     decode.complete(handed_off(&frozen).await).await.text();
+}
+
+#[tokio::test]
+#[ignore = "needs UCX"]
+async fn a_peer_that_dies_while_ucx_connects_to_it_crashes_nobody() {
+    let folder = tempfile::tempdir().unwrap();
+    let (library, plan) = (folder.path().join("reset.so"), folder.path().join("plan.toml"));
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/builtin/programs/reset.c");
+    let mut compiler = std::process::Command::new("cc");
+    assert!(
+        compiler.args(["-shared", "-fPIC", source, "-o"]).arg(&library).status().unwrap().success()
+    );
+    // Each connection is given up after its first read, so that there are many.
+    std::fs::write(&plan, "version = 1\nfault = [{kind = 'queue_pair_error', every = 2}]").unwrap();
+    let start = || {
+        let mut engine =
+            kvgate(&format!("engine --sim --port 0 --transport ucx --faults {}", plan.display()));
+        engine.env("LD_PRELOAD", &library);
+        Process::of(engine)
+    };
+    // Their ports decide which of two peers connects, so each gets to be the listener.
+    let (one, other) = tokio::join!(start(), start());
+    let broken = async || {
+        for [prefill, decode] in [[&one, &other], [&other, &one]] {
+            decode.complete(handed_off(prefill).await).await.text();
+        }
+        (one.log() + &other.log()).matches("a connection is broken").count() >= 10
+    };
+    until(true, broken).await;
+    assert!(one.metric("kvtransfer_transfers_total", "ok").await > 0);
 }
 
 #[tokio::test]

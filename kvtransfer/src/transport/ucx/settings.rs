@@ -31,6 +31,11 @@ pub(super) fn choose(version: Version, setup: &Setup) -> Vec<(&'static str, &'st
     if setup.listen.is_some() {
         of_transports.push(("TCP_CM_REUSEADDR", "y"));
     }
+    // A blocking connect to a peer that dies just then is failed from inside the call that makes
+    // the endpoint, which goes on to use what the failure has freed.
+    if may_use("tcp") {
+        of_transports.push(("TCP_CONN_NB", "y"));
+    }
     if version < ONE_CACHE && kernel::rdma_devices() > 0 {
         of_transports.push(("IB_REG_METHODS", "direct"));
     }
