@@ -51,7 +51,13 @@ use for_each_transport;
 fn link_config(transport: TransportKind) -> LinkConfig {
     static LINKS: AtomicUsize = AtomicUsize::new(0);
     let rdma_device = Some(format!("rxe{}", LINKS.fetch_add(1, Relaxed) % 2));
-    LinkConfig { transport: Some(transport), rdma_device, ..LinkConfig::default() }
+    let mut config =
+        LinkConfig { transport: Some(transport), rdma_device, ..LinkConfig::default() };
+    // In the emulated VM, UCX takes seconds to make one connection.
+    if transport == TransportKind::Ucx && crate::kernel::rdma_devices() > 0 {
+        config.call_timeout = PATIENCE;
+    }
+    config
 }
 
 /// A node with its own ledger and one pool.
