@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use crate::support::{Process, Server, until_within};
+use crate::support::{Process, Server, until, until_within};
 
 /// Longer than any test, so that a lease that ends was released and did not expire.
 const NO_EXPIRY: &str = "--kv-lease 1h";
@@ -67,6 +67,8 @@ impl Cluster {
         let urls = |processes: &[Process]| processes.iter().map(|it| it.url()).collect::<Vec<_>>();
         let gateway_flags = format!("--kv-connector kvtransfer --policy round_robin {}", flags[3]);
         let gateway = Process::gateway(&urls(&prefill), &urls(&shims), &gateway_flags).await;
+        // In the VM, a shim's link can take longer to connect than one health check may.
+        until(200, async || gateway.get("/readiness").await.status).await;
         Self { gateway, shims, prefill, decode }
     }
 

@@ -8,7 +8,6 @@ use kvgate_protocol::http::{Listener, full};
 use tokio_util::sync::CancellationToken;
 
 use super::*;
-use crate::support::until;
 
 const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
 const CALLER: &str = "00f067aa0ba902b7";

@@ -6,7 +6,6 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rustix::process::Signal;
 
 use super::*;
-use crate::support::until;
 
 on_each_transport!(
     split_text_equals_one_engines,
