@@ -120,3 +120,24 @@ fn a_trace_is_read_as_people_save_it_and_refused_by_line() {
     }
     assert_eq!(Trace::parse("\n").err().unwrap().to_string(), "it has no requests");
 }
+
+#[tokio::test]
+async fn modelled_workers_render_ids_that_agree_as_far_as_the_prompts_do() {
+    use kvgate_protocol::http::{Client, collect};
+
+    let model = cluster(PolicyKind::CacheAware, 1).model;
+    let start = |port| Some((port, workers::Workers::start(port, [1, 0], model, 1.0).ok()?));
+    let (port, _workers) = (20_000..28_000).find_map(start).unwrap();
+    let client = Client::new(format!("127.0.0.1:{port}").parse().unwrap(), Duration::from_secs(30));
+
+    let mut rendered = Vec::new();
+    for request in Trace::parse(&(line(0, 1, &[1, 2]) + &line(1, 1, &[1, 3]))).unwrap().0 {
+        let post = http::Request::post("/v1/chat/completions/render");
+        let reply = client.send(post.body(request.body("m").into()).unwrap()).await.unwrap();
+        let reply = collect(reply.into_body(), 1 << 20).await.unwrap();
+        let reply: serde_json::Value = serde_json::from_slice(&reply).unwrap();
+        rendered.push(reply["token_ids"].as_array().unwrap().clone());
+    }
+    let agreeing = std::iter::zip(&rendered[0], &rendered[1]).take_while(|(a, b)| a == b).count();
+    assert_eq!((agreeing, rendered[0].len()), (32, 64));
+}

@@ -34,6 +34,9 @@ use super::{
 
 pub(super) const MODEL: &str = "modelled";
 const BODY_BYTES_MAX: usize = 32 << 20;
+/// vllm-router has every worker render every prompt. With an id for each token, it could not keep
+/// up with a trace that is played faster than real time.
+const TOKENS_PER_RENDERED_ID: usize = 16;
 
 /// They serve until this is dropped.
 pub(super) struct Workers {
@@ -60,6 +63,22 @@ struct Chat {
 #[derive(Deserialize)]
 struct Message {
     content: String,
+}
+
+impl Chat {
+    fn parse(body: &[u8]) -> Result<Self, ApiError> {
+        serde_json::from_slice(body).map_err(|error| ApiError::invalid(error.to_string()))
+    }
+
+    fn prompt(&self) -> String {
+        self.messages.iter().map(|message| message.content.as_str()).collect()
+    }
+}
+
+/// Without these ids, vllm-router's `cache_aware` silently routes by load alone.
+fn rendered_ids(prompt: &str) -> Vec<u32> {
+    let pieces = prompt.as_bytes().chunks(TOKENS_PER_RENDERED_ID * TOKEN_BYTES);
+    pieces.map(|piece| (XxHash3_64::oneshot(piece) % (1 << 17)) as u32).collect()
 }
 
 impl Workers {
@@ -109,10 +128,9 @@ impl Worker {
             "/v1/models" => json!({"object": "list", "data": [
                 {"id": MODEL, "object": "model", "owned_by": "vllm", "root": MODEL, "max_model_len": 1 << 23}
             ]}),
-            "/v1/chat/completions" => {
-                let chat = serde_json::from_slice(&body)
-                    .map_err(|it| ApiError::invalid(it.to_string()))?;
-                return Ok(self.complete(chat).await);
+            "/v1/chat/completions" => return Ok(self.complete(Chat::parse(&body)?).await),
+            "/v1/chat/completions/render" => {
+                json!({"token_ids": rendered_ids(&Chat::parse(&body)?.prompt())})
             }
             _ => return Err(ApiError::no_route()),
         };
@@ -120,7 +138,7 @@ impl Worker {
     }
 
     async fn complete(self: Arc<Self>, chat: Chat) -> Response<Body> {
-        let prompt: String = chat.messages.into_iter().map(|message| message.content).collect();
+        let prompt = chat.prompt();
         let (tokens, outputs) =
             (prompt.len().div_ceil(TOKEN_BYTES) as u64, chat.max_tokens.unwrap_or(1).max(1));
         let mut reply = json!({
