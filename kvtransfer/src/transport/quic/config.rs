@@ -92,11 +92,14 @@ pub(super) fn server(
             (tls.with_cert_resolver(Arc::clone(identity) as _), rand::random())
         }
         None => {
-            let identity = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])?;
-            let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
-            let chain = vec![identity.cert.der().clone()];
+            // rcgen's default, P-384, is far slower in ring, and each handshake would pay for it.
+            let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+            let certificate =
+                rcgen::CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&key)?;
+            let key = PrivatePkcs8KeyDer::from(key.serialize_der());
+            let chain = vec![certificate.der().clone()];
             let tls = builder.with_no_client_auth().with_single_cert(chain, key.into())?;
-            (tls, fingerprint(identity.cert.der()))
+            (tls, fingerprint(certificate.der()))
         }
     };
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
