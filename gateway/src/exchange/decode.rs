@@ -99,9 +99,11 @@ pub(super) async fn run(
         }
         Ok(read_whole(Leg::Decode, head).await?.map(Content::Whole))
     };
-    // A reply that is not streamed shows nothing until its last token.
-    let timeouts = &shared.config.timeouts;
-    let limit = if inbound.request.is_streamed() { timeouts.first_token } else { timeouts.request };
+    // A reply that is not streamed shows nothing until its last token: the request's limit holds.
+    if !inbound.request.is_streamed() {
+        return reply.await;
+    }
+    let limit = shared.config.timeouts.first_token;
     timeout(limit, reply).await.map_err(|_| Failure::too_slow(Leg::Decode))?
 }
 

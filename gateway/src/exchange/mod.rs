@@ -26,7 +26,7 @@ use kvgate_protocol::{
 };
 use tokio::{
     sync::OwnedSemaphorePermit,
-    time::{sleep, timeout_at},
+    time::{sleep, sleep_until},
 };
 
 pub(crate) use self::release::Releases;
@@ -52,11 +52,15 @@ pub(crate) async fn serve(
     let mut account = Account::new(request_id(request.headers()), route);
     account.trace = shared.exporter.as_ref().and_then(|it| Trace::begin(it, request.headers_mut()));
     let deadline = account.arrived + shared.config.timeouts.request;
-    let outcome = timeout_at(deadline.into(), admit_and_run(&shared, &mut account, request)).await;
-    let outcome = outcome.unwrap_or_else(|_| {
-        let message = "the request had no answer within --request-timeout-secs";
-        Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, "request_timeout", message).into())
-    });
+    let outcome = tokio::select! {
+        // When a leg's limit has passed as well, the request's came first, and no worker is blamed.
+        biased;
+        () = sleep_until(deadline.into()) => {
+            let message = "the request had no answer within --request-timeout-secs";
+            Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, "request_timeout", message).into())
+        }
+        outcome = admit_and_run(&shared, &mut account, request) => outcome,
+    };
 
     let (id, timing) = (HeaderValue::try_from(&account.id), account.server_timing());
     let mut response = match outcome {

@@ -121,6 +121,26 @@ async fn silent_workers_time_out() {
 }
 
 #[tokio::test]
+async fn a_gateway_that_wakes_after_several_limits_names_the_first() {
+    let rig = Rig::new("--request-timeout-secs 2 --first-token-timeout 2s --disable-retries").await;
+    let clock = Rig::new("--request-timeout-secs 3").await;
+    for hung in [&rig.decode[0], &clock.decode[0]] {
+        hung.always(|_| Act::Hang);
+    }
+    let (whole, streamed, ()) = tokio::join!(
+        rig.gateway.complete(ask("p")),
+        rig.gateway.complete(ask_stream("q")),
+        async {
+            until(2, async || rig.decode[0].seen().len()).await;
+            rig.gateway.signal(Signal::STOP);
+            assert_eq!(clock.gateway.complete(ask("r")).await.status, 504);
+            rig.gateway.signal(Signal::CONT);
+        }
+    );
+    assert_eq!([whole.error(), streamed.error()], ["504 request_timeout front"; 2]);
+}
+
+#[tokio::test]
 async fn the_request_timeout_cuts_no_stream_and_a_slow_prefill_has_no_other() {
     let rig = Rig::new("--request-timeout-secs 1").await;
     let (live, chunks) = Act::live();
