@@ -17,6 +17,7 @@ fn read(clock: ClockId) -> f64 {
 pub(crate) struct Pace {
     interval_min: f64,
     share: f64,
+    last_cost: f64,
     pub(crate) due: f64,
 }
 
@@ -26,7 +27,7 @@ pub(crate) struct Turn(f64);
 impl Pace {
     /// At most once in `interval_min` seconds, and at most `share` of a core. It is due at once.
     pub(crate) fn new(interval_min: f64, share: f64) -> Self {
-        Self { interval_min, share, due: 0.0 }
+        Self { interval_min, share, last_cost: 0.0, due: 0.0 }
     }
 
     pub(crate) fn begin(&self) -> Option<Turn> {
@@ -35,6 +36,24 @@ impl Pace {
 
     pub(crate) fn end(&mut self, turn: Turn) {
         let cost = read(ClockId::ThreadCPUTime) - turn.0;
-        self.due = now() + self.interval_min.max(cost / self.share);
+        self.due = now() + self.pause_after(cost);
+    }
+
+    /// A cost counts once it repeats: one slow turn would otherwise leave a gap of seconds.
+    fn pause_after(&mut self, cost: f64) -> f64 {
+        let repeated = cost.min(std::mem::replace(&mut self.last_cost, cost));
+        self.interval_min.max(repeated / self.share)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_costly_job_is_spaced_out_and_one_slow_turn_is_not() {
+        let mut pace = Pace::new(0.5, 0.125);
+        let pauses = [1.0, 0.0, 1.0, 1.0, 1.0, 0.0].map(|cost| pace.pause_after(cost));
+        assert_eq!(pauses, [0.5, 0.5, 0.5, 8.0, 8.0, 0.5]);
     }
 }
