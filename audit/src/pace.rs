@@ -1,4 +1,4 @@
-//! Spaces out a recurring job, so that it takes a bounded share of a core whatever it costs.
+//! Spaces out a recurring job, so that it takes a bounded share of a core while it stays costly.
 
 use std::time::Duration;
 
@@ -25,7 +25,8 @@ pub(crate) struct Pace {
 pub(crate) struct Turn(f64);
 
 impl Pace {
-    /// At most once in `interval_min` seconds, and at most `share` of a core. It is due at once.
+    /// At most once in `interval_min` seconds, and at most `share` of a core at a steady cost.
+    /// It is due at once.
     pub(crate) fn new(interval_min: f64, share: f64) -> Self {
         Self { interval_min, share, last_cost: 0.0, due: 0.0 }
     }
