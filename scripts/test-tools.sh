@@ -40,7 +40,7 @@ install_python_tools() {
     [[ $(cat "$tools/python/installed" 2>/dev/null) != "${python_packages[*]}" ]] || return 0
     step "Installing into $tools/python: ${python_packages[*]}"
     python3 -m venv --clear "$tools/python" &&
-        "$tools/python/bin/pip" install -q --disable-pip-version-check "${python_packages[@]}" &&
+        "$tools/python/bin/pip" install -q --no-compile --disable-pip-version-check "${python_packages[@]}" &&
         echo "${python_packages[*]}" >"$tools/python/installed"
 }
 
