@@ -112,7 +112,7 @@ impl Drop for Process {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let log = self.log();
-            let tail: Vec<_> = log.lines().rev().take(12).collect();
+            let tail: Vec<_> = log.lines().rev().take(48).collect();
             eprintln!("--- the log of {}, last line first:\n{}", self.url(), tail.join("\n"));
         }
     }
