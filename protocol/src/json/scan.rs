@@ -1,8 +1,8 @@
 //! Finds an object's members, and checks its structure, in one pass.
 //!
 //! What stands inside a string or a number is left to the engine to judge: it cannot move a
-//! member's bounds. So a string costs one search for each quote in it, where a full parser stops at
-//! every escape. On long prompts that is most of the gateway's work.
+//! member's bounds. So a string costs one search for its end, where a full parser stops at every
+//! escape. On long prompts that would be most of the gateway's work.
 
 use std::ops::Range;
 
@@ -11,6 +11,8 @@ use super::JsonError;
 /// Python's parser, which engines use, gives up not far beyond this.
 pub(super) const DEPTH_MAX: usize = 128;
 pub(super) const MEMBERS_MAX: usize = 1024;
+/// How many bytes of a string are judged at once.
+const STRIDE: usize = 64;
 
 /// Calls `on_member` with where each key stands, with its quotes, and each value.
 pub(super) fn members(
@@ -83,11 +85,7 @@ impl Scanner<'_> {
     }
 
     fn rest_of_string(&mut self) -> Result<(), JsonError> {
-        let rest = &self.json[self.at..];
-        let is_escaped = |quote: usize| {
-            rest[..quote].iter().rev().take_while(|&&it| it == b'\\').count() % 2 == 1
-        };
-        let end = memchr::memchr_iter(b'"', rest).find(|&quote| !is_escaped(quote));
+        let end = closing_quote(&self.json[self.at..]);
         self.at += end.ok_or_else(|| self.expected("a string that ends"))? + 1;
         Ok(())
     }
@@ -126,6 +124,30 @@ impl Scanner<'_> {
     }
 }
 
+/// The first quote of `text` that is not escaped.
+fn closing_quote(text: &[u8]) -> Option<usize> {
+    let mut from = 0;
+    loop {
+        let quote = from + memchr::memchr(b'"', &text[from..])?;
+        if text[..quote].iter().rev().take_while(|&&it| it == b'\\').count() % 2 == 0 {
+            return Some(quote);
+        }
+        // Prompts that hold code or JSON are thick with quotes: a search for each would be slow.
+        from = quote + 1;
+        while text[from - 2..].first_chunk().is_some_and(|window| !may_close(window)) {
+            from += STRIDE;
+        }
+    }
+}
+
+/// Whether a quote after the first two bytes follows anything but a lone backslash.
+fn may_close(window: &[u8; 2 + STRIDE]) -> bool {
+    // With no branch, so that it compiles to vector instructions.
+    (0..STRIDE).fold(false, |found, at| {
+        found | ((window[at + 2] == b'"') & ((window[at + 1] != b'\\') | (window[at] == b'\\')))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeMap;
@@ -134,6 +156,24 @@ mod tests {
     use serde_json::value::RawValue;
 
     use super::*;
+
+    #[test]
+    fn a_string_ends_where_a_full_parser_ends_it_at_any_offset_in_a_stride() {
+        for seed in 0..3_000 {
+            let mut rng = StdRng::seed_from_u64(seed);
+            // Without backslashes whole strides are skipped; with them, few are.
+            let pieces = &["a", "é", "\n", "\"", "\\"][..rng.random_range(4..=5)];
+            let mut text: String = (0..rng.random_range(0..3 * STRIDE))
+                .map(|_| *pieces.choose(&mut rng).unwrap())
+                .collect();
+            text += &"\\".repeat(rng.random_range(0..3));
+            let string = serde_json::to_string(&text).unwrap();
+            let (rest, end) = (&string[1..], string.len() - 2);
+            let followed = format!("{rest}{}", " ".repeat(rng.random_range(0..2 * STRIDE)));
+            assert_eq!(closing_quote(followed.as_bytes()), Some(end), "seed {seed}");
+            assert_eq!(closing_quote(&rest.as_bytes()[..end]), None, "seed {seed}");
+        }
+    }
 
     /// If the two disagreed on a member, a client could hide one from us.
     #[test]
