@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 REAL_VLLM = Path(__file__).parents[1] / "scripts" / "real-vllm"
-PREFILL, DECODE = "http://127.0.0.1:8100", "http://127.0.0.1:8200"
+PREFILL = "http://127.0.0.1:8100"
+DECODE = "http://127.0.0.1:8200"
 WORDS = "the river runs past old mill and under stone bridge to sea".split()
 WARM_UP_REQUESTS = 10
 WATCH_SECONDS = 60
@@ -35,7 +36,7 @@ def series(url):
 
 def tree(pid):
     lists = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
-    return [pid, *(it for child in "".join(lists).split() for it in tree(int(child)))]
+    return [pid, *(member for child in "".join(lists).split() for member in tree(int(child)))]
 
 
 def pss(pid):
@@ -45,7 +46,7 @@ def pss(pid):
 
 def cpu_seconds(pid, thread_name):
     threads = Path(f"/proc/{pid}/task").iterdir()
-    (thread,) = (it for it in threads if (it / "comm").read_text().strip() == thread_name)
+    (thread,) = (task for task in threads if (task / "comm").read_text().strip() == thread_name)
     return int((thread / "schedstat").read_text().split()[0]) / 1e9
 
 
@@ -62,13 +63,15 @@ def test_the_accounts_add_up_and_a_warm_engine_raises_no_alarm(decode_pid, kvgat
     for _ in range(WARM_UP_REQUESTS):
         complete(direct.url)
 
-    # Near enough that any steady growth would be forecast to reach it.
+    # The limit is so near that any steady growth would make the shim ask for a drain.
     limit = int(1.1 * sum(map(pss, tree(decode_pid))))
     shim = kvgate(
         f"shim --port 0 --transport quic --engine {DECODE} --pid {decode_pid} "
         f"--memory-limit {limit} --report-dir {tmp_path}"
     )
-    gateway, start, requests = kvgate(f"{serve} {shim.url}"), time.monotonic(), 0
+    gateway = kvgate(f"{serve} {shim.url}")
+    start = time.monotonic()
+    requests = 0
     cpu_before = cpu_seconds(shim.process.pid, "kvgate-audit")
     while (elapsed := time.monotonic() - start) < WATCH_SECONDS:
         complete(gateway.url)
@@ -78,8 +81,11 @@ def test_the_accounts_add_up_and_a_warm_engine_raises_no_alarm(decode_pid, kvgat
         assert now['kvgate_shim_phase{phase="serving"}'] == 1
     share = (cpu_seconds(shim.process.pid, "kvgate-audit") - cpu_before) / elapsed
 
-    kinds = {it: size for it, size in now.items() if it.startswith("kvgate_decode_memory_bytes")}
-    accounted, expected = sum(kinds.values()), sum(map(pss, tree(decode_pid)))
+    kinds = {
+        name: size for name, size in now.items() if name.startswith("kvgate_decode_memory_bytes")
+    }
+    accounted = sum(kinds.values())
+    expected = sum(map(pss, tree(decode_pid)))
     report = json.load(urllib.request.urlopen(f"{shim.url}/audit"))
     print(
         f"[{accounted / 1e6:.1f} MB accounted of {expected / 1e6:.1f} MB PSS in "
@@ -88,6 +94,6 @@ def test_the_accounts_add_up_and_a_warm_engine_raises_no_alarm(decode_pid, kvgat
         end=" ",
     )
     assert accounted == pytest.approx(expected, rel=0.02)
-    assert sorted(it["pid"] for it in report["processes"]) == sorted(tree(decode_pid))
+    assert sorted(process["pid"] for process in report["processes"]) == sorted(tree(decode_pid))
     assert report["verdict"] in ("flat", "plateau") and report["advice"] == []
     assert os.listdir(tmp_path) == []

@@ -1,31 +1,31 @@
-//! Known causes, and their cures. Each needs its evidence.
+//! Advice for known causes of growth. It is given only when a stack or a figure shows the cause.
 
 use crate::{Accounts, Owner, Verdict, render::size};
 
-/// Advice on a limit is given from this share of it.
+/// Advice on a limit is given once this share of it is used.
 const NEAR_LIMIT: f64 = 0.8;
 
-struct Cause {
-    /// An owner's stack must have a function of each list.
+struct KnownCause {
+    /// The cause applies if an owner's stack has at least one function from each of these lists.
     stack_has: &'static [&'static [&'static str]],
     advice: &'static str,
 }
 
-/// Name functions that are exported, and so are left in a stripped library.
-const CAUSES: [Cause; 2] = [
-    Cause {
+/// Each list must include an exported function, because a stripped library keeps no other names.
+const KNOWN_CAUSES: [KnownCause; 2] = [
+    KnownCause {
         stack_has: &[&["ucs_mpool_grow"], &["ucs_rcache_unmapped_callback", "ucm_event_dispatch"]],
         advice: "UCX queues every munmap of the process for its registration cache, and nothing \
                  drains that queue. Start the engine with UCX_RCACHE_MAX_UNRELEASED=1024.",
     },
-    Cause {
+    KnownCause {
         stack_has: &[&["pthread_create"]],
         advice: "Threads are started, and their stacks stay. Join or detach each thread, or use a \
                  pool.",
     },
 ];
 
-const LIMIT_CURES: [(&str, &str); 4] = [
+const LIMIT_REMEDIES: [(&str, &str); 4] = [
     ("mappings", "raise vm.max_map_count"),
     ("pinned_bytes", "raise ulimit -l, or grant CAP_IPC_LOCK"),
     ("descriptors", "raise ulimit -n"),
@@ -34,8 +34,9 @@ const LIMIT_CURES: [(&str, &str); 4] = [
 
 pub(crate) fn advise(accounts: &Accounts, owners: &[Owner]) -> Vec<String> {
     let has_stopped = matches!(accounts.trend.verdict, Verdict::Flat | Verdict::Plateau);
-    let causes =
-        CAUSES.iter().filter(|cause| !has_stopped && owners.iter().any(|it| cause.fits(it)));
+    let causes = KNOWN_CAUSES
+        .iter()
+        .filter(|cause| !has_stopped && owners.iter().any(|owner| cause.matches(owner)));
     let mut advice: Vec<_> = causes.map(|cause| cause.advice.to_owned()).collect();
 
     if let Some(region) = accounts.registered.regions.iter().find(|region| region.stranded) {
@@ -47,20 +48,23 @@ pub(crate) fn advise(accounts: &Accounts, owners: &[Owner]) -> Vec<String> {
             region.pid
         ));
     }
-    for (resource, cure) in LIMIT_CURES {
-        // One that is past its limit is exempt from it.
+    for (resource, remedy) in LIMIT_REMEDIES {
+        // A process that is over a limit is evidently exempt from it, and needs no advice.
         let near =
-            accounts.limits.iter().filter(|it| (NEAR_LIMIT..=1.0).contains(&it.share_used()));
-        advice.extend(near.filter(|it| it.resource == resource).map(|it| {
-            let percent = 100.0 * it.share_used();
-            format!("Process {} is at {percent:.0}% of its limit on {resource}: {cure}.", it.pid)
+            accounts.limits.iter().filter(|usage| (NEAR_LIMIT..=1.0).contains(&usage.share_used()));
+        advice.extend(near.filter(|usage| usage.resource == resource).map(|usage| {
+            let percent = 100.0 * usage.share_used();
+            format!(
+                "Process {} is at {percent:.0}% of its limit on {resource}: {remedy}.",
+                usage.pid
+            )
         }));
     }
     advice
 }
 
-impl Cause {
-    fn fits(&self, owner: &Owner) -> bool {
+impl KnownCause {
+    fn matches(&self, owner: &Owner) -> bool {
         // A versioned symbol reads name@VERSION.
         let names = || owner.stack.iter().filter_map(|frame| frame.function.split('@').next());
         self.stack_has.iter().all(|any| names().any(|name| any.contains(&name)))
@@ -70,7 +74,7 @@ impl Cause {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Frame, Limit};
+    use crate::{Frame, ResourceUsage};
 
     #[test]
     fn advice_needs_the_stack_and_not_only_the_library() {
@@ -97,7 +101,7 @@ mod tests {
 
     #[test]
     fn a_limit_is_named_when_it_is_near() {
-        let limit = |resource, used, limit| Limit { resource, pid: 7, used, limit };
+        let limit = |resource, used, limit| ResourceUsage { resource, pid: 7, used, limit };
         let limits = vec![
             limit("mappings", 60_000, Some(65_530)),
             limit("descriptors", 100, Some(1024)),

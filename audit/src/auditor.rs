@@ -1,4 +1,4 @@
-//! The audit's thread: it takes each reading when that is due, and publishes the accounts.
+//! The auditor's thread. It runs each recurring job when it is due, and publishes the accounts.
 
 use std::{
     io,
@@ -13,68 +13,78 @@ use kvtransfer::Snapshot;
 use tokio::{runtime::Runtime, sync::watch};
 
 use crate::{
-    Accounts, Ceiling, Mode, Moment, Report,
-    census::Census,
+    Accounts, MemoryLimit, Mode, Report, TimelineEntry,
+    clock::now,
+    forecast::Forecaster,
     handle::Request,
-    outlook::Outlook,
-    pace::{Pace, now},
     procfs::{
         Status,
         cgroup::Cgroup,
         tree::{PROCESSES_MAX, Tree},
     },
-    report::Remainder,
+    report::UnownedGrowth,
+    scan::Scan,
     series::Timeline,
-    trace::{Findings, Tracer},
+    throttle::Throttle,
+    trace::{TraceResult, Tracer},
 };
 
-/// A standing audit samples page faults for this long, and then rests for that long.
+/// How long a continuous audit samples page faults once it has seen growth.
 const TRACE_SECONDS: f64 = 30.0;
-const REST_SECONDS: f64 = 600.0;
-const LISTEN_SECONDS_MAX: f64 = 0.05;
+/// The time from the start of one such trace to the start of the next.
+const TRACE_INTERVAL_SECONDS: f64 = 600.0;
+const POLL_SECONDS_MAX: f64 = 0.05;
 
-/// The recurring jobs. A standing audit's shares of a core add up to 0.7%.
-struct Paces {
-    /// The kernel's counters.
-    count: Pace,
-    /// The members of the tree.
-    discover: Pace,
-    /// Every mapping.
-    walk: Pace,
-    publish: Pace,
+/// The recurring jobs. In a continuous audit, their shares of a core add up to 0.7%.
+struct Schedule {
+    /// Reads each process's memory counters, which is cheap.
+    counters: Throttle,
+    /// Finds the processes of the tree.
+    discover: Throttle,
+    /// Reads every mapping of every process, which is expensive.
+    scan: Throttle,
+    publish: Throttle,
 }
 
-impl Paces {
+impl Schedule {
     fn of(mode: Mode) -> Self {
-        let [count, discover, walk, publish] = match mode {
-            Mode::Thorough => [(0.01, 0.03), (0.5, 0.01), (0.5, 0.1), (0.5, 0.01)],
-            Mode::Standing => [(0.25, 0.0015), (1.0, 0.001), (1.0, 0.003), (1.0, 0.0015)],
+        match mode {
+            Mode::OnDemand => Self {
+                counters: Throttle::new(0.01, 0.03),
+                discover: Throttle::new(0.5, 0.01),
+                scan: Throttle::new(0.5, 0.1),
+                publish: Throttle::new(0.5, 0.01),
+            },
+            Mode::Continuous => Self {
+                counters: Throttle::new(0.25, 0.0015),
+                discover: Throttle::new(1.0, 0.001),
+                scan: Throttle::new(1.0, 0.003),
+                publish: Throttle::new(1.0, 0.0015),
+            },
         }
-        .map(|(interval_min, share)| Pace::new(interval_min, share));
-        Self { count, discover, walk, publish }
     }
 
     fn next_due(&self) -> f64 {
-        self.count.due.min(self.discover.due).min(self.walk.due).min(self.publish.due)
+        self.counters.due.min(self.discover.due).min(self.scan.due).min(self.publish.due)
     }
 }
 
 pub(crate) struct Auditor {
     mode: Mode,
-    memory_limit: Option<u64>,
+    limit_override: Option<u64>,
     cgroup: Option<Cgroup>,
-    began: f64,
+    started_at: f64,
     tree: Tree,
-    paces: Paces,
-    census: Census,
+    schedule: Schedule,
+    scan: Scan,
     held_bytes: u64,
-    outlook: Outlook,
+    forecaster: Forecaster,
     timeline: Timeline,
     tracer: Option<Tracer>,
-    /// Of the last trace that has ended, or that could not begin.
-    findings: Findings,
+    /// The result of the last trace that ended, or the reason why it could not start.
+    last_trace: TraceResult,
     next_trace: f64,
-    /// For asking ledgers.
+    /// Runs the queries of the processes' ledger sockets.
     runtime: Runtime,
     published: watch::Sender<Arc<Accounts>>,
 }
@@ -83,61 +93,62 @@ impl Auditor {
     pub(crate) fn new(
         root: u32,
         mode: Mode,
-        memory_limit: Option<u64>,
+        limit_override: Option<u64>,
         published: watch::Sender<Arc<Accounts>>,
     ) -> io::Result<Self> {
-        let began = now();
+        let started_at = now();
         let mut auditor = Self {
             mode,
-            memory_limit,
+            limit_override,
             cgroup: Cgroup::of(root),
-            began,
+            started_at,
             tree: Tree::new(root),
-            paces: Paces::of(mode),
-            census: Census::default(),
+            schedule: Schedule::of(mode),
+            scan: Scan::default(),
             held_bytes: 0,
-            outlook: Outlook::new(mode, began),
+            forecaster: Forecaster::new(mode, started_at),
             timeline: Timeline::default(),
             tracer: None,
-            findings: Findings::default(),
-            next_trace: began,
+            last_trace: TraceResult::default(),
+            next_trace: started_at,
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
             published,
         };
-        auditor.work(true);
+        auditor.run_due_jobs(true);
         Ok(auditor)
     }
 
     pub(crate) fn run(mut self, requests: &Receiver<Request>) {
         loop {
-            let seconds = (self.paces.next_due() - now()).clamp(0.0, REST_SECONDS);
+            let seconds = (self.schedule.next_due() - now()).clamp(0.0, TRACE_INTERVAL_SECONDS);
             let mut wait = Duration::from_secs_f64(seconds);
             if let Some(tracer) = &mut self.tracer {
-                let time =
-                    std::mem::take(&mut wait).min(Duration::from_secs_f64(LISTEN_SECONDS_MAX));
-                tracer.listen(time, &mut self.tree);
+                let time = std::mem::take(&mut wait).min(Duration::from_secs_f64(POLL_SECONDS_MAX));
+                tracer.poll(time, &mut self.tree);
             }
             match requests.recv_timeout(wait) {
-                Ok(request) => self.answer(request),
-                Err(RecvTimeoutError::Timeout) => self.work(false),
+                Ok(request) => self.handle(request),
+                Err(RecvTimeoutError::Timeout) => self.run_due_jobs(false),
                 Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
-    /// An asker that has left needs no answer.
-    fn answer(&mut self, request: Request) {
-        if matches!(request, Request::ForgetTrend(_)) {
-            self.outlook = Outlook::new(self.mode, now());
-            if self.mode == Mode::Standing {
-                (self.tracer, self.findings, self.next_trace) = (None, Findings::default(), now());
+    /// A failed send is ignored: it only means that the caller no longer waits.
+    fn handle(&mut self, request: Request) {
+        if matches!(request, Request::ResetTrend(_)) {
+            self.forecaster = Forecaster::new(self.mode, now());
+            if self.mode == Mode::Continuous {
+                self.tracer = None;
+                self.last_trace = TraceResult::default();
+                self.next_trace = now();
             }
         }
-        self.work(true);
+        self.run_due_jobs(true);
         match request {
             Request::Accounts(reply) => drop(reply.send(self.accounts())),
             Request::Report(reply) => drop(reply.send(self.report())),
-            Request::ForgetTrend(reply) => _ = reply.send(()),
+            Request::ResetTrend(reply) => _ = reply.send(()),
         }
     }
 
@@ -145,149 +156,164 @@ impl Auditor {
         Arc::clone(&self.published.borrow())
     }
 
-    fn work(&mut self, all_now: bool) {
-        if all_now {
-            self.paces = Paces::of(self.pace_mode());
+    fn run_due_jobs(&mut self, force: bool) {
+        if force {
+            self.schedule = Schedule::of(self.schedule_mode());
         }
-        if let Some(turn) = self.paces.discover.begin() {
+        if let Some(run) = self.schedule.discover.begin() {
             self.tree.refresh();
-            self.paces.discover.end(turn);
+            self.schedule.discover.end(run);
         }
-        if let Some(turn) = self.paces.walk.begin() {
-            self.walk();
-            self.paces.walk.end(turn);
+        if let Some(run) = self.schedule.scan.begin() {
+            self.scan();
+            self.schedule.scan.end(run);
         }
-        if let Some(turn) = self.paces.count.begin() {
-            self.count();
-            self.paces.count.end(turn);
+        if let Some(run) = self.schedule.counters.begin() {
+            self.read_counters();
+            self.schedule.counters.end(run);
         }
-        if let Some(turn) = self.paces.publish.begin() {
+        if let Some(run) = self.schedule.publish.begin() {
             self.publish();
-            self.paces.publish.end(turn);
+            self.schedule.publish.end(run);
             self.start_or_end_trace();
         }
     }
 
-    /// A trace needs frequent walks, to see which pages have gone.
-    fn pace_mode(&self) -> Mode {
-        if self.tracer.is_some() { Mode::Thorough } else { self.mode }
+    /// During a trace, even a continuous audit scans often, to see which sampled pages were freed.
+    fn schedule_mode(&self) -> Mode {
+        if self.tracer.is_some() { Mode::OnDemand } else { self.mode }
     }
 
-    fn walk(&mut self) {
-        let mut census = Census::default();
+    fn scan(&mut self) {
+        let mut scan = Scan::default();
         for pid in self.tree.pids() {
             let ledger = self.runtime.block_on(Snapshot::of_process(pid)).ok();
             if let Some((mappings, tracer)) =
-                census.add(pid, ledger.as_ref()).zip(self.tracer.as_mut())
+                scan.add(pid, ledger.as_ref()).zip(self.tracer.as_mut())
             {
                 tracer.check(pid, mappings);
             }
         }
-        if census.processes.is_empty() {
+        if scan.processes.is_empty() {
             return;
         }
-        census.registered.finish();
-        self.timeline.push(Moment { seconds: now() - self.began, kinds: census.kinds });
-        self.census = census;
+        scan.registered.finish();
+        self.timeline.push(TimelineEntry { seconds: now() - self.started_at, kinds: scan.kinds });
+        self.scan = scan;
         let is_growing = self.accounts().trend.is_growing();
         if let Some(tracer) = &mut self.tracer {
-            // The same two thirds that the rate of growth is taken from.
-            let skipped = if is_growing { (now() - tracer.began) / 3.0 } else { 0.0 };
-            tracer.tally(&self.tree, (tracer.began + skipped).max(self.outlook.settled_at(now())));
+            // The growth rate comes from the last two thirds of the window, so the owners' rates do
+            // too.
+            let skipped = if is_growing { (now() - tracer.started_at) / 3.0 } else { 0.0 };
+            tracer.summarize(
+                &self.tree,
+                (tracer.started_at + skipped).max(self.forecaster.settled_at(now())),
+            );
         }
     }
 
-    /// A new process counts from its first walk: until then a fork looks like a doubling.
-    fn count(&mut self) {
+    /// A new process is counted only after its first scan. The scan finds which pages it shares
+    /// with its parent, without which a fork would look like a doubling of memory.
+    fn read_counters(&mut self) {
         let held = self
-            .census
+            .scan
             .shared_with_others
             .iter()
             .filter_map(|(&pid, &shared)| Some(Status::of(pid)?.held().saturating_sub(shared)));
-        if let Some(held_bytes) = held.reduce(|a, b| a + b) {
+        if let Some(held_bytes) = held.reduce(|sum, bytes| sum + bytes) {
             self.held_bytes = held_bytes;
-            self.outlook.push(now(), held_bytes, self.census.registered.level());
+            self.forecaster.push(now(), held_bytes, self.scan.registered.level());
         }
     }
 
     fn publish(&mut self) {
-        let ceiling = match self.memory_limit {
+        let memory_limit = match self.limit_override {
             Some(limit_bytes) => {
-                Some(Ceiling { limit_bytes, used_bytes: self.held_bytes, seconds_left: None })
+                Some(MemoryLimit { limit_bytes, used_bytes: self.held_bytes, seconds_left: None })
             }
-            None => self.cgroup.as_ref().and_then(Cgroup::ceiling),
+            None => self.cgroup.as_ref().and_then(Cgroup::memory_limit),
         };
-        let (trend, ceiling) = self.outlook.judge(now(), ceiling);
+        let (trend, memory_limit) = self.forecaster.evaluate(now(), memory_limit);
         let has_ended = self.tree.pids().next().is_none();
         if has_ended {
-            // The last count may have caught it cleaning up.
+            // The last reading may have been taken while the target was freeing memory to exit.
             self.held_bytes = self.held_bytes.max(self.accounts().held_bytes);
         }
         let accounts = Accounts {
-            seconds: now() - self.began,
+            seconds: now() - self.started_at,
             has_ended,
             trend,
             held_bytes: self.held_bytes,
-            kinds: self.census.kinds,
-            device_mapped_bytes: self.census.device_mapped_bytes,
-            unaccounted_bytes: Remainder::of(trend, &self.findings.owners).bytes,
+            kinds: self.scan.kinds,
+            device_mapped_bytes: self.scan.device_mapped_bytes,
+            unaccounted_bytes: UnownedGrowth::of(trend, &self.last_trace.owners).bytes,
             is_tracing: self.tracer.is_some(),
-            ceiling,
-            registered: self.census.registered.clone(),
-            limits: self.census.limits.clone(),
-            processes: self.census.processes.clone(),
+            memory_limit,
+            registered: self.scan.registered.clone(),
+            limits: self.scan.limits.clone(),
+            processes: self.scan.processes.clone(),
         };
         self.published.send_replace(Arc::new(accounts));
     }
 
     fn start_or_end_trace(&mut self) {
-        let (accounts, is_standing) = (self.accounts(), self.mode == Mode::Standing);
-        // A leak that is about to be fatal does not wait for the rest to be over.
-        let seconds_left = accounts.ceiling.and_then(|it| it.seconds_left).unwrap_or(f64::INFINITY);
-        let rest_cut =
-            if seconds_left < REST_SECONDS { REST_SECONDS - 3.0 * TRACE_SECONDS } else { 0.0 };
+        let accounts = self.accounts();
+        let is_continuous = self.mode == Mode::Continuous;
+        // When the limit is near, traces are repeated sooner.
+        let seconds_left =
+            accounts.memory_limit.and_then(|limit| limit.seconds_left).unwrap_or(f64::INFINITY);
+        let earlier_by = if seconds_left < TRACE_INTERVAL_SECONDS {
+            TRACE_INTERVAL_SECONDS - 3.0 * TRACE_SECONDS
+        } else {
+            0.0
+        };
         match &self.tracer {
-            None if now() >= self.next_trace - rest_cut
-                && (!is_standing || accounts.trend.is_growing()) =>
+            None if now() >= self.next_trace - earlier_by
+                && (!is_continuous || accounts.trend.is_growing()) =>
             {
-                self.next_trace = if is_standing { now() + REST_SECONDS } else { f64::INFINITY };
+                self.next_trace =
+                    if is_continuous { now() + TRACE_INTERVAL_SECONDS } else { f64::INFINITY };
                 match Tracer::start(&self.tree) {
                     Ok(tracer) => self.tracer = Some(tracer),
-                    Err(blind_spot) => self.findings.blind_spots = vec![blind_spot],
+                    Err(blind_spot) => self.last_trace.blind_spots = vec![blind_spot],
                 }
             }
-            Some(tracer) if is_standing && now() > tracer.began + TRACE_SECONDS => {
-                (self.findings, self.tracer) = (tracer.findings(accounts.has_ended), None);
+            Some(tracer) if is_continuous && now() > tracer.started_at + TRACE_SECONDS => {
+                self.last_trace = tracer.result(accounts.has_ended);
+                self.tracer = None;
             }
             _ => return,
         }
-        self.paces = Paces::of(self.pace_mode());
+        self.schedule = Schedule::of(self.schedule_mode());
     }
 
     fn report(&self) -> Report {
         let accounts = Accounts::clone(&self.accounts());
-        let current = self.tracer.as_ref().map(|tracer| tracer.findings(accounts.has_ended));
-        // A trace that has only just begun knows less than the one before it.
-        let current = current.filter(|it| !it.owners.is_empty() || self.findings.owners.is_empty());
-        let mut findings = current.unwrap_or_else(|| self.findings.clone());
-        findings.blind_spots.extend(self.blind_spots());
-        Report::new(accounts, findings, self.timeline.moments.clone())
+        let current = self.tracer.as_ref().map(|tracer| tracer.result(accounts.has_ended));
+        // A trace that has just started has no owners yet, so the previous trace's are reported.
+        let current =
+            current.filter(|result| !result.owners.is_empty() || self.last_trace.owners.is_empty());
+        let mut result = current.unwrap_or_else(|| self.last_trace.clone());
+        result.blind_spots.extend(self.blind_spots());
+        Report::new(accounts, result, self.timeline.entries.clone())
     }
 
     fn blind_spots(&self) -> impl Iterator<Item = String> {
-        let Census { closed, out_of_reach, processes, device_mapped_bytes, .. } = &self.census;
+        let Scan { unreadable_count, other_network_count, processes, device_mapped_bytes, .. } =
+            &self.scan;
         let spots = [
-            (*closed > 0).then(|| {
+            (*unreadable_count > 0).then(|| {
                 format!(
-                    "The mappings of {closed} of {} processes cannot be read, so their sizes are \
-                     RSS, in three kinds. Run as their user, or with CAP_SYS_PTRACE.",
+                    "The mappings of {unreadable_count} of {} processes cannot be read, so their \
+                     sizes are RSS, in three kinds. Run as their user, or with CAP_SYS_PTRACE.",
                     processes.len()
                 )
             }),
-            (*out_of_reach > 0).then(|| {
+            (*other_network_count > 0).then(|| {
                 format!(
-                    "{out_of_reach} of {} processes are in another network namespace, where a \
-                     ledger cannot be asked. If they have one, audit them through nsenter --net.",
+                    "{other_network_count} of {} processes are in another network namespace, \
+                     where a ledger cannot be asked. If they have one, audit them through \
+                     nsenter --net.",
                     processes.len()
                 )
             }),

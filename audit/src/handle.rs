@@ -1,4 +1,4 @@
-//! An audit, which runs on a thread of its own.
+//! The handle to an audit, which runs on a thread of its own.
 
 use std::{
     io,
@@ -15,14 +15,14 @@ const REQUESTS_MAX: usize = 16;
 /// How closely an audit looks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
-    /// For a hunt: it samples page faults throughout, and judges the whole run.
-    Thorough,
-    /// For always: it judges the last ten minutes, and samples page faults only after it has seen
+    /// For `kvgate audit`: samples page faults all the time, and evaluates the whole run.
+    OnDemand,
+    /// For the shim: evaluates the last ten minutes, and samples page faults only after it has seen
     /// growth.
-    Standing,
+    Continuous,
 }
 
-/// Why there are no accounts.
+/// Why an audit cannot start or cannot answer.
 #[derive(Debug, thiserror::Error)]
 pub enum AuditError {
     /// The target does not exist, has ended, or is a kernel thread.
@@ -33,16 +33,16 @@ pub enum AuditError {
     Start(#[from] io::Error),
     /// The auditor's thread has ended, or has too many requests waiting.
     #[error("the auditor does not answer")]
-    Silent,
+    Unresponsive,
 }
 
 pub(crate) enum Request {
     Accounts(oneshot::Sender<Arc<Accounts>>),
     Report(oneshot::Sender<Report>),
-    ForgetTrend(oneshot::Sender<()>),
+    ResetTrend(oneshot::Sender<()>),
 }
 
-/// A running audit of a process and its descendants. It ends with its last clone.
+/// A running audit of a process and its descendants. It stops when the last clone is dropped.
 #[derive(Clone)]
 pub struct Audit {
     requests: mpsc::SyncSender<Request>,
@@ -50,19 +50,20 @@ pub struct Audit {
 }
 
 impl Audit {
-    /// Returns once there are accounts. A `memory_limit` on the tree replaces its cgroup's.
+    /// Starts an audit, and waits for its first accounts. `limit_override` is a memory limit to use
+    /// in place of the cgroup's.
     pub async fn start(
         pid: u32,
         mode: Mode,
-        memory_limit: Option<u64>,
+        limit_override: Option<u64>,
     ) -> Result<Self, AuditError> {
-        // `/proc` also answers to the id of any of its threads.
+        // `pid` may be the id of a thread, which `/proc` accepts too. The audit covers its process.
         let root = Status::of(pid).ok_or(AuditError::NoProcess(pid))?.process;
         let (requests, incoming) = mpsc::sync_channel(REQUESTS_MAX);
         let (published, accounts) = watch::channel(Arc::default());
         let (started, outcome) = oneshot::channel();
         thread::Builder::new().name("kvgate-audit".into()).spawn(move || {
-            match Auditor::new(root, mode, memory_limit, published) {
+            match Auditor::new(root, mode, limit_override, published) {
                 Ok(auditor) => {
                     let _ = started.send(Ok(()));
                     auditor.run(&incoming);
@@ -70,33 +71,34 @@ impl Audit {
                 Err(error) => drop(started.send(Err(error))),
             }
         })?;
-        outcome.await.map_err(|_| AuditError::Silent)??;
+        outcome.await.map_err(|_| AuditError::Unresponsive)??;
         Ok(Self { requests, accounts })
     }
 
-    /// The latest accounts. They are renewed each second, and at least their trend is new then.
+    /// The latest accounts. The trend is updated each second, and the other figures after each
+    /// scan.
     pub fn accounts(&self) -> watch::Receiver<Arc<Accounts>> {
         self.accounts.clone()
     }
 
-    /// Accounts that are drawn up now.
+    /// Scans the tree now, and returns the new accounts.
     pub async fn fresh_accounts(&self) -> Result<Arc<Accounts>, AuditError> {
-        self.ask(Request::Accounts).await
+        self.call(Request::Accounts).await
     }
 
-    /// All that has been found so far.
+    /// The full report, as of now.
     pub async fn report(&self) -> Result<Report, AuditError> {
-        self.ask(Request::Report).await
+        self.call(Request::Report).await
     }
 
-    /// Judges from now on only, for example because a start-up is over.
-    pub async fn forget_trend(&self) -> Result<(), AuditError> {
-        self.ask(Request::ForgetTrend).await
+    /// Discards the readings so far, for example because the target has finished starting up.
+    pub async fn reset_trend(&self) -> Result<(), AuditError> {
+        self.call(Request::ResetTrend).await
     }
 
-    async fn ask<T>(&self, request: fn(oneshot::Sender<T>) -> Request) -> Result<T, AuditError> {
+    async fn call<T>(&self, request: fn(oneshot::Sender<T>) -> Request) -> Result<T, AuditError> {
         let (reply, answer) = oneshot::channel();
-        self.requests.try_send(request(reply)).map_err(|_| AuditError::Silent)?;
-        answer.await.map_err(|_| AuditError::Silent)
+        self.requests.try_send(request(reply)).map_err(|_| AuditError::Unresponsive)?;
+        answer.await.map_err(|_| AuditError::Unresponsive)
     }
 }

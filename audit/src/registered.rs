@@ -1,4 +1,4 @@
-//! Memory that is registered for transfers: by the ledger, or else by the kernel.
+//! Memory that is registered for transfers, as listed by a `kvtransfer` ledger or by the kernel.
 
 use std::{cmp::Reverse, ops::Range};
 
@@ -8,25 +8,28 @@ use serde::Serialize;
 use crate::text::printable;
 
 const REGIONS_MAX: usize = 64;
-/// A region is without a holder for an instant at most, while it is registered or released.
+/// A region older than this with no holder is stranded. A healthy region lacks a holder only for an
+/// instant, while it is registered or released.
 const STRANDED_AFTER_SECONDS: f64 = 2.0;
 
 /// What a process tree has registered.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Registered {
-    /// By each process's ledger, or else by the kernel's regions, or else by what it has pinned.
+    /// The total. For each process it comes from its ledger, or else from the kernel's list of RDMA
+    /// regions, or else from its pinned memory.
     pub bytes: u64,
-    /// The part in regions that are old, and that nothing holds.
+    /// The part of the total that is in stranded regions.
     pub stranded_bytes: u64,
     /// `VmPin`: whole pages, once for each device, and nothing over TCP.
     pub pinned_bytes: u64,
-    /// What processes with a ledger have pinned beyond it. It does not apply without an RDMA device.
+    /// What processes with a ledger have pinned beyond it. It does not apply without an RDMA
+    /// device.
     pub pinned_beyond_ledgers_bytes: Option<i64>,
     /// How many processes have a ledger.
     pub ledgers: usize,
     /// How many regions there are.
     pub region_count: usize,
-    /// The regions, like ones together: the stranded first, and then the largest.
+    /// The regions, grouped by owner and size. Stranded ones come first, and then the largest.
     pub regions: Vec<Region>,
 }
 
@@ -43,15 +46,19 @@ pub struct Region {
     pub length: u64,
     /// How many there are.
     pub count: usize,
-    /// The age of the oldest. The kernel does not tell.
+    /// The age of the oldest region. It is unknown for regions from the kernel's list.
     pub age_seconds: Option<f64>,
     /// Whether they are old, and no pool, lease or read holds them.
     pub stranded: bool,
 }
 
-/// Where a ledger's regions lie.
+/// The address ranges of a ledger's regions.
 pub(crate) fn ranges(ledger: &Snapshot) -> Vec<Range<u64>> {
-    ledger.regions.iter().map(|it| it.address..it.address.saturating_add(it.length)).collect()
+    ledger
+        .regions
+        .iter()
+        .map(|region| region.address..region.address.saturating_add(region.length))
+        .collect()
 }
 
 impl Registered {
@@ -66,22 +73,22 @@ impl Registered {
             age_seconds: None,
             stranded: false,
         };
-        let of_ledger = |it: &RegionEntry| {
-            let holders = [it.holders.pool, it.holders.lease, it.holders.operation];
-            let stranded = holders == [0; 3] && it.age_seconds > STRANDED_AFTER_SECONDS;
+        let of_ledger = |entry: &RegionEntry| {
+            let holders = [entry.holders.pool, entry.holders.lease, entry.holders.operation];
+            let stranded = holders == [0; 3] && entry.age_seconds > STRANDED_AFTER_SECONDS;
             Region {
-                age_seconds: Some(it.age_seconds),
+                age_seconds: Some(entry.age_seconds),
                 stranded,
-                ..single("ledger", &it.owner, it.length)
+                ..single("ledger", &entry.owner, entry.length)
             }
         };
-        let of_kernel = |it: &KernelRegion| single("kernel", &it.device, it.length);
+        let of_kernel = |region: &KernelRegion| single("kernel", &region.device, region.length);
         let regions: Vec<_> = match ledger {
             Some(ledger) => ledger.regions.iter().map(of_ledger).collect(),
             None => kernel.regions.iter().flatten().map(of_kernel).collect(),
         };
         let pinned = kernel.pinned_bytes.unwrap_or(0);
-        let listed = regions.iter().map(|it| it.length).reduce(u64::saturating_add);
+        let listed = regions.iter().map(|region| region.length).reduce(u64::saturating_add);
         self.bytes = self.bytes.saturating_add(listed.unwrap_or(pinned));
         self.pinned_bytes += pinned;
         self.ledgers += usize::from(ledger.is_some());
@@ -92,30 +99,32 @@ impl Registered {
         self.regions.extend(regions);
     }
 
-    /// Rises with a leak whether a ledger knows of it or not.
+    /// The figure whose trend is watched. It includes pinned memory, which shows a leak that
+    /// bypasses the ledger.
     pub(crate) fn level(&self) -> u64 {
         self.bytes.max(self.pinned_bytes)
     }
 
     pub(crate) fn finish(&mut self) {
         self.region_count = self.regions.len();
-        let stranded = self.regions.iter().filter(|it| it.stranded);
-        self.stranded_bytes = stranded.fold(0, |sum, it| sum.saturating_add(it.length));
-        // The sort is stable, and a ledger lists its oldest first.
-        self.regions.sort_by(|a, b| a.likeness().cmp(&b.likeness()));
+        let stranded = self.regions.iter().filter(|region| region.stranded);
+        self.stranded_bytes = stranded.fold(0, |sum, region| sum.saturating_add(region.length));
+        // A ledger lists its oldest region first and the sort is stable, so each group keeps its
+        // oldest.
+        self.regions.sort_by(|left, right| left.group_key().cmp(&right.group_key()));
         self.regions.dedup_by(|next, first| {
-            let is_alike = next.likeness() == first.likeness();
+            let is_alike = next.group_key() == first.group_key();
             first.count += usize::from(is_alike);
             is_alike
         });
-        self.regions.sort_by_key(|it| Reverse((it.stranded, it.bytes())));
+        self.regions.sort_by_key(|region| Reverse((region.stranded, region.bytes())));
         self.regions.truncate(REGIONS_MAX);
         self.regions.shrink_to_fit();
     }
 }
 
 impl Region {
-    fn likeness(&self) -> (u32, &str, u64, bool) {
+    fn group_key(&self) -> (u32, &str, u64, bool) {
         (self.pid, &self.owner, self.length, self.stranded)
     }
 

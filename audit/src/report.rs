@@ -1,10 +1,10 @@
-//! All that an audit has found.
+//! The report of an audit. Its JSON is a saved format.
 
 use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use crate::{Accounts, Kinds, Trend, Verdict, advice::advise, trace::Findings};
+use crate::{Accounts, PssByKind, Trend, Verdict, advice::advise, trace::TraceResult};
 
 const VERSION: u32 = 1;
 
@@ -20,60 +20,67 @@ pub struct Report {
     pub owners: Vec<Owner>,
     /// The growth that the owners do not explain.
     pub unowned_bytes_per_min: f64,
-    /// Cures for known causes, each given only on evidence.
+    /// Remedies for the known causes that the audit found.
     pub advice: Vec<String>,
-    /// What the audit could not see, and how to let it.
+    /// What the audit could not see, and what it would need to see it.
     pub blind_spots: Vec<String>,
     /// Memory over time.
-    pub timeline: Vec<Moment>,
+    pub timeline: Vec<TimelineEntry>,
 }
 
 impl Report {
-    pub(crate) fn new(accounts: Accounts, findings: Findings, timeline: Vec<Moment>) -> Self {
-        let (trend, Findings { owners, blind_spots }) = (accounts.trend, findings);
-        let (unowned_bytes_per_min, advice) = (0.0, Vec::new());
+    pub(crate) fn new(
+        accounts: Accounts,
+        result: TraceResult,
+        timeline: Vec<TimelineEntry>,
+    ) -> Self {
+        let trend = accounts.trend;
         Self {
             version: VERSION,
             accounts,
-            owners,
-            unowned_bytes_per_min,
-            advice,
-            blind_spots,
+            owners: result.owners,
+            unowned_bytes_per_min: 0.0,
+            advice: Vec::new(),
+            blind_spots: result.blind_spots,
             timeline,
         }
-        .judged_as(trend)
+        .with_trend(trend)
     }
 
-    /// The report under the verdict of a caller that knows more, such as when there was load.
+    /// Replaces the trend, and updates all that depends on it. A soak test uses this, because it
+    /// knows when the target was under load.
     #[must_use]
-    pub fn judged_as(mut self, trend: Trend) -> Self {
+    pub fn with_trend(mut self, trend: Trend) -> Self {
         if trend.verdict == Verdict::Flat {
             self.owners.clear();
         }
-        if let Some(ceiling) = self.accounts.ceiling.as_mut().filter(|_| !trend.is_growing()) {
-            ceiling.seconds_left = None;
+        if let Some(memory_limit) =
+            self.accounts.memory_limit.as_mut().filter(|_| !trend.is_growing())
+        {
+            memory_limit.seconds_left = None;
         }
-        let remainder = Remainder::of(trend, &self.owners);
-        (self.accounts.trend, self.accounts.unaccounted_bytes) = (trend, remainder.bytes);
-        self.unowned_bytes_per_min = remainder.bytes_per_min;
+        let unowned = UnownedGrowth::of(trend, &self.owners);
+        self.accounts.trend = trend;
+        self.accounts.unaccounted_bytes = unowned.bytes;
+        self.unowned_bytes_per_min = unowned.bytes_per_min;
         self.advice = advise(&self.accounts, &self.owners);
         self
     }
 }
 
 /// The growth that has no owner.
-pub(crate) struct Remainder {
+pub(crate) struct UnownedGrowth {
     bytes_per_min: f64,
-    /// Over the trend's window.
+    /// The total over the trend's window.
     pub(crate) bytes: u64,
 }
 
-impl Remainder {
+impl UnownedGrowth {
     pub(crate) fn of(trend: Trend, owners: &[Owner]) -> Self {
         let is_rising = matches!(trend.verdict, Verdict::Growing | Verdict::Warming);
         let growth = if is_rising { trend.growth_bytes_per_min } else { 0.0 };
         let bytes_per_min =
-            (growth - owners.iter().map(|it| it.bytes_per_min).sum::<f64>()).max(0.0);
+            (growth - owners.iter().map(|owner| owner.bytes_per_min).sum::<f64>()).max(0.0);
         Self { bytes_per_min, bytes: (bytes_per_min * trend.window_seconds / 60.0) as u64 }
     }
 }
@@ -91,7 +98,7 @@ pub struct Owner {
     pub bytes_per_min: f64,
     /// How many samples that estimate rests on.
     pub samples: u64,
-    /// Its heaviest stack, the innermost frame first.
+    /// The stack that added most memory, with the innermost frame first.
     pub stack: Vec<Frame>,
 }
 
@@ -118,10 +125,10 @@ impl Serialize for Frame {
 
 /// PSS at one time.
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Moment {
+pub struct TimelineEntry {
     /// The time since the audit began.
     pub seconds: f64,
     /// PSS by kind.
     #[serde(flatten)]
-    pub kinds: Kinds,
+    pub kinds: PssByKind,
 }

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 
 use crate::{
-    Moment,
+    TimelineEntry,
     trend::{Point, Trend, noise},
 };
 
 const BUCKETS_MAX: usize = 1200;
-const MOMENTS_MAX: usize = 600;
-/// How many levels a verdict is drawn from.
+const ENTRIES_MAX: usize = 600;
+/// The window is cut into this many parts, and a verdict uses one reading from each.
 const LEVELS: usize = 12;
 const WINDOW_SECONDS_MIN: f64 = 2.5;
 
@@ -30,15 +30,16 @@ impl Bucket {
     }
 }
 
-/// The lowest and highest reading of each stretch of time.
-pub(crate) struct Series {
+/// Keeps the lowest and the highest reading of each time bucket. Buckets are merged as time goes
+/// on.
+pub(crate) struct TimeSeries {
     buckets: VecDeque<Bucket>,
     bucket_seconds: f64,
     kept_seconds: f64,
 }
 
-impl Series {
-    /// It forgets what is older than `kept_seconds`, which may be infinite.
+impl TimeSeries {
+    /// The series drops readings that are older than `kept_seconds`, which may be infinite.
     pub(crate) fn new(kept_seconds: f64) -> Self {
         Self { buckets: VecDeque::new(), bucket_seconds: 0.05, kept_seconds }
     }
@@ -50,7 +51,11 @@ impl Series {
             Some(last) if seconds < last.start + self.bucket_seconds => *last = last.merge(new),
             _ => self.buckets.push_back(new),
         }
-        while self.buckets.pop_front_if(|it| it.start < seconds - self.kept_seconds).is_some() {}
+        while self
+            .buckets
+            .pop_front_if(|oldest| oldest.start < seconds - self.kept_seconds)
+            .is_some()
+        {}
         if self.buckets.len() > BUCKETS_MAX {
             let pairs = self.buckets.make_contiguous().chunks(2);
             self.buckets = pairs.map(|pair| pair[0].merge(pair[pair.len() - 1])).collect();
@@ -58,12 +63,13 @@ impl Series {
         }
     }
 
-    /// Judges the readings from that time on.
+    /// The trend of the readings from `seconds` on.
     ///
-    /// Memory that comes and goes is seen past by taking the floor of the readings. If the floor is
-    /// touched so rarely that it is mostly missed, their ceiling serves instead.
+    /// It uses the lowest reading of each part of the window, which ignores short-lived
+    /// allocations. If the lowest readings are much noisier than the highest, because the
+    /// short-lived memory is nearly always there, it uses the highest.
     pub(crate) fn trend_since(&self, seconds: f64, negligible_bytes: f64) -> Trend {
-        let first = self.buckets.partition_point(|it| it.start < seconds);
+        let first = self.buckets.partition_point(|bucket| bucket.start < seconds);
         let count = self.buckets.len() - first;
         let (Some(from), Some(to)) = (self.buckets.get(first), self.buckets.back()) else {
             return Trend::default();
@@ -76,32 +82,34 @@ impl Series {
             let range = first + level * count / LEVELS..first + (level + 1) * count / LEVELS;
             self.buckets.range(range).copied().reduce(Bucket::merge)
         });
-        let (lows, highs): (Vec<_>, Vec<_>) = groups.map(|it| (it.low, it.high)).unzip();
+        let (lows, highs): (Vec<_>, Vec<_>) =
+            groups.map(|bucket| (bucket.low, bucket.high)).unzip();
         let levels = if 3.0 * noise(&highs) < noise(&lows) { highs } else { lows };
         Trend { window_seconds, ..Trend::of(&levels, negligible_bytes) }
     }
 }
 
-/// Moments for a plot. The longer it runs, the further apart they are.
+/// The data for a plot. The longer the audit runs, the further apart its entries are.
 #[derive(Default)]
 pub(crate) struct Timeline {
-    pub(crate) moments: Vec<Moment>,
+    pub(crate) entries: Vec<TimelineEntry>,
     gap_seconds: f64,
 }
 
 impl Timeline {
-    pub(crate) fn push(&mut self, moment: Moment) {
-        // The last one stands for the present, until it is far enough from the one before.
-        if let [.., before, last] = self.moments[..]
+    pub(crate) fn push(&mut self, entry: TimelineEntry) {
+        // The last entry is replaced by each new one, until it is far enough from the entry before
+        // it.
+        if let [.., before, last] = self.entries[..]
             && last.seconds - before.seconds < self.gap_seconds
         {
-            self.moments.pop();
+            self.entries.pop();
         }
-        if self.moments.len() == MOMENTS_MAX {
-            self.moments = self.moments.iter().step_by(2).copied().collect();
-            self.gap_seconds = 2.0 * moment.seconds / MOMENTS_MAX as f64;
+        if self.entries.len() == ENTRIES_MAX {
+            self.entries = self.entries.iter().step_by(2).copied().collect();
+            self.gap_seconds = 2.0 * entry.seconds / ENTRIES_MAX as f64;
         }
-        self.moments.push(moment);
+        self.entries.push(entry);
     }
 }
 
@@ -110,7 +118,7 @@ mod tests {
     use rand::{RngExt, SeedableRng, rngs::StdRng};
 
     use super::*;
-    use crate::{Kinds, Verdict};
+    use crate::{PssByKind, Verdict};
 
     #[test]
     fn a_small_leak_shows_under_churn_of_either_shape() {
@@ -118,7 +126,7 @@ mod tests {
         // How far from empty the churn usually is: anywhere, or nearly always full.
         for overshoot in [1.0_f64, 30.0] {
             for (leak_per_second, verdict) in [(0.0, Verdict::Flat), (1e6, Verdict::Growing)] {
-                let mut series = Series::new(f64::INFINITY);
+                let mut series = TimeSeries::new(f64::INFINITY);
                 for seconds in (0..1000).map(|tick| f64::from(tick) / 50.0) {
                     let churn = 32e6 * rng.random_range(0.0..overshoot).min(1.0);
                     series.push(seconds, (1e8 + churn + leak_per_second * seconds) as u64);
@@ -132,18 +140,19 @@ mod tests {
 
     #[test]
     fn a_week_of_readings_takes_bounded_room() {
-        let (mut whole, mut recent) = (Series::new(f64::INFINITY), Series::new(600.0));
+        let mut whole = TimeSeries::new(f64::INFINITY);
+        let mut recent = TimeSeries::new(600.0);
         let mut timeline = Timeline::default();
         for second in (0..7 * 86_400).step_by(3) {
             let seconds = second as f64;
             whole.push(seconds, second * 1000);
             recent.push(seconds, second * 1000);
-            timeline.push(Moment { seconds, kinds: Kinds::default() });
-            assert!(whole.buckets.len() <= BUCKETS_MAX && timeline.moments.len() <= MOMENTS_MAX);
+            timeline.push(TimelineEntry { seconds, kinds: PssByKind::default() });
+            assert!(whole.buckets.len() <= BUCKETS_MAX && timeline.entries.len() <= ENTRIES_MAX);
         }
         assert_eq!(whole.trend_since(0.0, 1e6).growth_bytes_per_min.round(), 60_000.0);
         assert_eq!(recent.trend_since(0.0, 1e6).window_seconds, 600.0);
-        let times: Vec<_> = timeline.moments.iter().map(|it| it.seconds).collect();
+        let times: Vec<_> = timeline.entries.iter().map(|entry| entry.seconds).collect();
         assert_eq!((times[0], times[times.len() - 1]), (0.0, 7.0 * 86_400.0 - 3.0));
         assert!(times.windows(2).all(|pair| pair[1] - pair[0] < 7.0 * 86_400.0 / 100.0));
     }

@@ -1,12 +1,16 @@
-//! Names that come from the target.
+//! Sanitizes names that come from the target.
 
 const CHARACTERS_MAX: usize = 240;
 
-/// Makes a name safe to print: bounded, and with nothing that steers a terminal or reorders a line.
+/// Makes a name safe to print: limits its length, and replaces control and bidirectional
+/// characters.
 pub(crate) fn printable(name: &str) -> String {
-    let steers =
-        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let mut characters = name.chars().map(|c| if steers(c) { '\u{fffd}' } else { c });
+    let is_unsafe = |character: char| {
+        character.is_control()
+            || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    let mut characters =
+        name.chars().map(|character| if is_unsafe(character) { '\u{fffd}' } else { character });
     let mut text: String = characters.by_ref().take(CHARACTERS_MAX).collect();
     text.extend(characters.next().map(|_| '…'));
     text

@@ -1,8 +1,8 @@
-//! The verdict on a few levels of memory. There is no I/O here.
+//! Classifies a short series of memory readings as flat, growing and so on. There is no I/O here.
 
 use serde::{Serialize, Serializer};
 
-/// A rise counts once it passes this share of the memory, or this size.
+/// A rise counts once it exceeds this share of the memory, or `NEGLIGIBLE_BYTES_MAX`.
 const NEGLIGIBLE_SHARE: f64 = 0.002;
 const NEGLIGIBLE_BYTES_MAX: f64 = (8 << 20) as f64;
 /// Fewer steps up than this may be one-off allocations.
@@ -19,7 +19,7 @@ pub enum Verdict {
     Plateau,
     /// It keeps rising.
     Growing,
-    /// There is too little to go by, or too much noise.
+    /// There are too few readings, or they are too noisy.
     #[default]
     Inconclusive,
 }
@@ -52,12 +52,12 @@ impl Serialize for Verdict {
     }
 }
 
-/// A level of memory.
+/// One reading of memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Point {
-    /// When.
+    /// The time of the reading.
     pub seconds: f64,
-    /// How much.
+    /// The memory in use.
     pub bytes: f64,
 }
 
@@ -68,13 +68,13 @@ pub struct Trend {
     pub verdict: Verdict,
     /// The slope of the window's last two thirds, or of its last third once growth slows.
     pub growth_bytes_per_min: f64,
-    /// The time that was judged.
+    /// The length of the window that the verdict covers.
     pub window_seconds: f64,
 }
 
 impl Trend {
-    /// Judges levels that are about evenly spaced in time. It takes four, and does best with a dozen.
-    /// A rise of less than `negligible_bytes` is none.
+    /// Classifies readings that are about evenly spaced in time. It needs at least four, and works
+    /// best with a dozen. A rise of less than `negligible_bytes` is ignored.
     pub fn of(points: &[Point], negligible_bytes: f64) -> Self {
         let [first, _, _, .., last] = points else { return Self::default() };
         let verdict = verdict(points, negligible_bytes);
@@ -92,14 +92,19 @@ impl Trend {
     }
 }
 
-/// Compares the medians of the four quarters, which one stray level does not move.
+/// Compares the medians of the four quarters, which one outlier does not move.
 fn verdict(points: &[Point], negligible_bytes: f64) -> Verdict {
     let count = points.len();
     let quarters = [0, 1, 2, 3].map(|quarter| {
-        median(points[quarter * count / 4..(quarter + 1) * count / 4].iter().map(|it| it.bytes))
+        median(
+            points[quarter * count / 4..(quarter + 1) * count / 4].iter().map(|point| point.bytes),
+        )
     });
-    let [early, middle, late] = [0, 1, 2].map(|at| quarters[at + 1] - quarters[at]);
-    let (level, noise) = (quarters[3], noise(points));
+    let early = quarters[1] - quarters[0];
+    let middle = quarters[2] - quarters[1];
+    let late = quarters[3] - quarters[2];
+    let level = quarters[3];
+    let noise = noise(points);
     let negligible = (level * NEGLIGIBLE_SHARE).min(NEGLIGIBLE_BYTES_MAX).max(negligible_bytes);
     let least_step = noise.max(negligible / 4.0);
     let steps_up = steps(points).filter(|&step| step > negligible / 24.0).count();
@@ -124,7 +129,9 @@ fn steps(points: &[Point]) -> impl Iterator<Item = f64> {
     points.windows(2).map(|pair| pair[1].bytes - pair[0].bytes)
 }
 
-/// The second largest fall. A leak never falls, however unevenly it rises, and one fall is an event.
+/// Estimates noise as the second largest drop between readings. Rises are no measure of noise,
+/// since a leak may rise unevenly. The largest drop is skipped, since it may be a single real
+/// release.
 pub(crate) fn noise(points: &[Point]) -> f64 {
     let mut steps: Vec<f64> = steps(points).collect();
     steps.sort_by(f64::total_cmp);
@@ -153,7 +160,7 @@ mod tests {
     use super::{Verdict::*, *};
 
     /// A minute of a process of 300 MB, to which `megabytes` adds at each share of that minute.
-    fn judge(mut megabytes: impl FnMut(f64) -> f64) -> Trend {
+    fn evaluate(mut megabytes: impl FnMut(f64) -> f64) -> Trend {
         let point = |at| {
             let share = f64::from(at) / 12.0;
             Point { seconds: 60.0 * share, bytes: 1e6 * (300.0 + megabytes(share)) }
@@ -166,31 +173,40 @@ mod tests {
         type Shape = fn(f64) -> f64;
         let shapes: [(&str, Shape, Verdict); 13] = [
             ("constant", |_| 0.0, Flat),
-            ("a trickle", |t| 0.5 * t, Flat),
-            ("shrinking", |t| -20.0 * t, Flat),
-            ("a line", |t| 5.0 * t, Growing),
-            ("stairs", |t| 10.0 * (5.0 * t).floor(), Growing),
-            ("a start-up, then a line", |t| (900.0 * t).min(200.0) + 9.0 * t, Growing),
-            ("a line that starts late", |t| 50.0 * (t - 0.3).max(0.0), Growing),
-            ("a line, cut by the exit", |t| if t > 0.9 { -300.0 } else { 50.0 * t }, Growing),
-            ("a cache that fills", |t| 100.0 * t.min(0.55), Plateau),
-            ("a cache that fills at once", |t| 900.0 * t.min(0.05), Plateau),
-            ("an approach", |t| 100.0 - 100.0 * (-3.0 * t).exp(), Warming),
-            ("a trickle, then a step", |t| t + if t > 0.7 { 5.0 } else { 0.0 }, Inconclusive),
-            ("one late step", |t| if t > 0.7 { 50.0 } else { 0.0 }, Inconclusive),
+            ("a trickle", |time| 0.5 * time, Flat),
+            ("shrinking", |time| -20.0 * time, Flat),
+            ("a line", |time| 5.0 * time, Growing),
+            ("stairs", |time| 10.0 * (5.0 * time).floor(), Growing),
+            ("a start-up, then a line", |time| (900.0 * time).min(200.0) + 9.0 * time, Growing),
+            ("a line that starts late", |time| 50.0 * (time - 0.3).max(0.0), Growing),
+            (
+                "a line, cut by the exit",
+                |time| if time > 0.9 { -300.0 } else { 50.0 * time },
+                Growing,
+            ),
+            ("a cache that fills", |time| 100.0 * time.min(0.55), Plateau),
+            ("a cache that fills at once", |time| 900.0 * time.min(0.05), Plateau),
+            ("an approach", |time| 100.0 - 100.0 * (-3.0 * time).exp(), Warming),
+            (
+                "a trickle, then a step",
+                |time| time + if time > 0.7 { 5.0 } else { 0.0 },
+                Inconclusive,
+            ),
+            ("one late step", |time| if time > 0.7 { 50.0 } else { 0.0 }, Inconclusive),
         ];
         for (name, shape, verdict) in shapes {
-            assert_eq!(judge(shape).verdict, verdict, "{name}");
+            assert_eq!(evaluate(shape).verdict, verdict, "{name}");
         }
         assert_eq!(Trend::of(&[Point { seconds: 0.0, bytes: 1.0 }; 3], 1e6).verdict, Inconclusive);
     }
 
     #[test]
     fn noise_is_rarely_growth_and_does_not_hide_it() {
-        let (mut rng, mut false_alarms) = (StdRng::seed_from_u64(1), 0);
+        let mut rng = StdRng::seed_from_u64(1);
+        let mut false_alarms = 0;
         for _ in 0..1000 {
-            false_alarms += u32::from(judge(|_| rng.random_range(0.0..10.0)).is_growing());
-            let leak = judge(|t| 200.0 * t + rng.random_range(0.0..10.0));
+            false_alarms += u32::from(evaluate(|_| rng.random_range(0.0..10.0)).is_growing());
+            let leak = evaluate(|time| 200.0 * time + rng.random_range(0.0..10.0));
             assert!(leak.is_growing() && (leak.growth_bytes_per_min / 200e6 - 1.0).abs() < 0.15);
         }
         assert!(false_alarms <= 2, "{false_alarms}");

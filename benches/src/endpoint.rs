@@ -18,11 +18,11 @@ use crate::load::LoadError;
 
 const REPLY_BYTES_MAX: usize = 64 << 20;
 
-/// One answer.
+/// The timing and the usage of one chat completion.
 #[derive(Default)]
 pub(crate) struct Answer {
-    /// From the request's start.
-    pub(crate) texts_at: Vec<Duration>,
+    /// When each chunk with text arrived, counted from the start of the request.
+    pub(crate) token_times: Vec<Duration>,
     pub(crate) usage: Value,
 }
 
@@ -32,14 +32,14 @@ impl Answer {
     }
 }
 
-pub(crate) async fn within<T>(
+pub(crate) async fn with_timeout<T>(
     limit: Duration,
     work: impl Future<Output = Result<T, String>>,
 ) -> Result<T, String> {
     timeout(limit, work).await.unwrap_or_else(|_| Err("timed out".into()))
 }
 
-/// Its errors are causes in words, by which failures are counted.
+/// A client of one endpoint. Each error is a short description, and reports count failures by it.
 pub(crate) struct Endpoint {
     client: Client,
     key: Option<Key>,
@@ -57,7 +57,8 @@ impl Endpoint {
         body: Pieces,
     ) -> Result<Download, String> {
         let mut request = Request::new(body);
-        (*request.method_mut(), *request.uri_mut()) = (method, Uri::from_static(path));
+        *request.method_mut() = method;
+        *request.uri_mut() = Uri::from_static(path);
         request
             .headers_mut()
             .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -69,14 +70,14 @@ impl Endpoint {
         }
     }
 
-    /// `named`, or else the first that it lists.
+    /// Returns the model `named`, or else the first model that the endpoint lists.
     pub(crate) async fn model(
         &self,
         named: Option<&str>,
         limit: Duration,
     ) -> Result<String, LoadError> {
         let Some(named) = named else {
-            let listed = within(limit, self.first_model()).await;
+            let listed = with_timeout(limit, self.first_model()).await;
             return listed.map_err(|cause| LoadError::NoModel(self.client.origin().clone(), cause));
         };
         Ok(named.to_owned())
@@ -88,7 +89,7 @@ impl Endpoint {
         list["data"][0]["id"].as_str().map(str::to_owned).ok_or_else(|| "it lists none".into())
     }
 
-    pub(crate) async fn ask(
+    pub(crate) async fn chat(
         &self,
         body: Bytes,
         stream: bool,
@@ -100,10 +101,12 @@ impl Endpoint {
             answer.usage = read_json(download).await?["usage"].clone();
             return Ok(answer);
         }
-        let (mut framer, mut is_complete) = (Framer::default(), false);
+        let mut framer = Framer::default();
+        let mut is_complete = false;
         while let Some(Ok(frame)) = download.frame().await {
-            let events =
-                framer.push(frame.into_data().unwrap_or_default()).map_err(|it| it.to_string())?;
+            let events = framer
+                .push(frame.into_data().unwrap_or_default())
+                .map_err(|error| error.to_string())?;
             let found = Events::inspect(&events);
             if found.failure.is_some() {
                 return Err("an error in the stream".into());
@@ -115,7 +118,7 @@ impl Endpoint {
                 let delta = &chunk["choices"][0]["delta"];
                 let has = |field: &str| delta[field].as_str().is_some_and(|text| !text.is_empty());
                 if ["content", "reasoning", "reasoning_content"].into_iter().any(has) {
-                    answer.texts_at.push(sent.elapsed());
+                    answer.token_times.push(sent.elapsed());
                 }
                 if chunk["usage"].is_object() {
                     answer.usage = chunk["usage"].clone();

@@ -1,4 +1,4 @@
-//! A closed loop of users against any OpenAI endpoint.
+//! Closed-loop load on any OpenAI endpoint: each user sends a request when its last one has ended.
 
 use std::{
     cell::{Cell, RefCell},
@@ -15,16 +15,16 @@ use serde_json::json;
 
 use crate::{
     Percentiles,
-    endpoint::{Answer, Endpoint, within},
+    endpoint::{Answer, Endpoint, with_timeout},
 };
 
-/// Each is one token in most vocabularies.
+/// The words of prompts. Each is one token in most vocabularies.
 const WORDS: [&str; 16] = [
     " the", " river", " runs", " past", " old", " mill", " and", " under", " stone", " bridge",
     " to", " sea", " a", " boat", " came", " down",
 ];
 
-/// What to send.
+/// The settings of a run.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The endpoint.
@@ -35,9 +35,9 @@ pub struct Config {
     pub api_key: Option<Key>,
     /// How many requests are open at once.
     pub users: usize,
-    /// How many are sent in all.
+    /// How many requests are sent in all.
     pub requests: u64,
-    /// The length of each prompt. Each is drawn anew, so that no cache helps.
+    /// The length of each prompt. Prompts are random, so that a prefix cache does not help.
     pub prompt_words: usize,
     /// Each request's `max_tokens`.
     pub max_tokens: u64,
@@ -47,16 +47,16 @@ pub struct Config {
     pub timeout: Duration,
 }
 
-/// What was seen. Times and tokens count only requests that succeeded.
+/// The results of a run. Times and tokens count only requests that succeeded.
 #[derive(Debug, Serialize)]
 pub struct Report {
     /// The version of this format.
     pub version: u32,
     /// The model that was asked for.
     pub model: String,
-    /// Requests that were answered whole.
+    /// How many requests got a complete answer.
     pub succeeded: u64,
-    /// The others, by cause.
+    /// How many requests failed, by cause.
     pub failed: BTreeMap<String, u64>,
     /// The length of the run.
     pub seconds: f64,
@@ -64,9 +64,9 @@ pub struct Report {
     pub requests_per_s: f64,
     /// Completion tokens a second, by the answers' `usage`.
     pub tokens_per_s: f64,
-    /// The time to a stream's first text.
+    /// The time to a stream's first token.
     pub ttft_ms: Option<Percentiles>,
-    /// The time between a stream's texts.
+    /// The time between a stream's chunks of text.
     pub inter_token_ms: Option<Percentiles>,
     /// The time to an answer's end.
     pub total_ms: Option<Percentiles>,
@@ -94,20 +94,24 @@ pub async fn run(config: &Config, on_done: impl Fn()) -> Result<Report, LoadErro
     let endpoint = Endpoint::new(&config.url, config.api_key.as_ref(), config.timeout);
     let model = endpoint.model(config.model.as_deref(), config.timeout).await?;
 
-    let (left, samples, start) =
-        (Cell::new(config.requests), RefCell::new(Samples::default()), Instant::now());
+    let remaining = Cell::new(config.requests);
+    let samples = RefCell::new(Samples::default());
+    let start = Instant::now();
     let user = async || {
-        while let Some(rest) = left.get().checked_sub(1) {
-            left.set(rest);
-            let (body, sent) = (body(config, &model), Instant::now());
-            let answer = within(config.timeout, endpoint.ask(body, config.stream, sent)).await;
+        while let Some(rest) = remaining.get().checked_sub(1) {
+            remaining.set(rest);
+            let body = body(config, &model);
+            let sent = Instant::now();
+            let answer =
+                with_timeout(config.timeout, endpoint.chat(body, config.stream, sent)).await;
             samples.borrow_mut().add(answer, sent.elapsed());
             on_done();
         }
     };
     join_all((0..config.users).map(|_| user())).await;
 
-    let (seconds, samples) = (start.elapsed().as_secs_f64(), samples.into_inner());
+    let seconds = start.elapsed().as_secs_f64();
+    let samples = samples.into_inner();
     Ok(Report {
         version: 1,
         model,
@@ -126,9 +130,10 @@ impl Samples {
     fn add(&mut self, answer: Result<Answer, String>, total: Duration) {
         match answer {
             Ok(answer) => {
-                let (tokens, texts_at) = (answer.tokens(), answer.texts_at);
-                self.first_tokens.extend(texts_at.first());
-                self.gaps.extend(texts_at.windows(2).map(|pair| pair[1] - pair[0]));
+                let tokens = answer.tokens();
+                let token_times = answer.token_times;
+                self.first_tokens.extend(token_times.first());
+                self.gaps.extend(token_times.windows(2).map(|pair| pair[1] - pair[0]));
                 self.totals.push(total);
                 self.tokens = self.tokens.saturating_add(tokens);
             }

@@ -1,10 +1,10 @@
-//! Order statistics.
+//! Percentiles of latencies.
 
 use std::time::Duration;
 
 use serde::Serialize;
 
-/// The spread of some times, in milliseconds, by nearest rank.
+/// Percentiles in milliseconds, by the nearest-rank method.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Percentiles {
     /// The median.
@@ -21,10 +21,8 @@ impl Percentiles {
     pub(crate) fn of(mut times: Vec<Duration>) -> Option<Self> {
         times.sort_unstable();
         let at = |percent: usize| {
-            Some(
-                times.get((times.len() * percent).div_ceil(100).checked_sub(1)?)?.as_secs_f64()
-                    * 1e3,
-            )
+            let index = (times.len() * percent).div_ceil(100).checked_sub(1)?;
+            Some(times.get(index)?.as_secs_f64() * 1e3)
         };
         Some(Self { p50: at(50)?, p90: at(90)?, p99: at(99)?, max: at(100)? })
     }

@@ -1,4 +1,4 @@
-//! What all plots look like.
+//! The font and the colours that all plots share.
 
 use plotters::style::RGBColor;
 

@@ -1,4 +1,4 @@
-//! jemalloc, set to give memory back soon after a burst, and its figures.
+//! Sets up jemalloc to return memory soon after a burst, and exports its statistics.
 #![allow(unsafe_code, reason = "jemalloc reads its options from an exported symbol")]
 
 use metrics::gauge;
@@ -12,7 +12,7 @@ static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 static OPTIONS: &[u8; 43] = b"background_thread:true,dirty_decay_ms:1000\0";
 
 pub(crate) fn publish_gauges() {
-    // The figures are those of the last epoch.
+    // jemalloc caches its statistics, and refreshes them only when the epoch advances.
     if let (Ok(_), Ok(allocated), Ok(resident)) =
         (epoch::advance(), stats::allocated::read(), stats::resident::read())
     {

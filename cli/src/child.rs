@@ -20,7 +20,8 @@ use tokio::{
 
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// A command that runs `program` in a process group of its own, so that only we signal it.
+/// Builds a command that runs `program`, which the kernel kills when this process ends. It gets a
+/// process group of its own, so that Ctrl-C in the terminal does not reach it directly.
 ///
 /// It must be spawned on the main thread: the kernel ties the child to the thread that made it.
 pub(crate) fn tethered(program: impl AsRef<OsStr>) -> io::Result<Command> {
@@ -36,8 +37,9 @@ pub(crate) fn start(command: &[OsString]) -> io::Result<Option<Child>> {
     tethered(program)?.args(arguments).stdin(Stdio::null()).spawn().map(Some)
 }
 
-/// The other half of [`tethered`]. It returns only on failure.
-pub(crate) fn become_tethered(parent: i32, command: &[OsString]) -> anyhow::Result<()> {
+/// Runs in the child that [`tethered`] spawns: sets the parent-death signal, and then executes the
+/// program. It returns only on failure.
+pub(crate) fn exec_tethered(parent: i32, command: &[OsString]) -> anyhow::Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     if getppid() != Pid::from_raw(parent.max(0)) {
         bail!("the parent has ended already");
@@ -47,13 +49,13 @@ pub(crate) fn become_tethered(parent: i32, command: &[OsString]) -> anyhow::Resu
     Err(error).with_context(|| format!("cannot run {}", program.display()))
 }
 
-/// Asks the child's process group to end, kills what is left of it once the child has ended or
-/// `grace` is over, and reaps the child.
+/// Sends SIGTERM to the child's process group. Once the child has exited or `grace` is over, it
+/// kills the rest of the group and reaps the child.
 pub(crate) async fn stop(child: &mut Child, grace: Duration) {
-    // Without an id it has been reaped, and its number may be a stranger's by now.
+    // A child without an id has been reaped, and another process may have its pid by now.
     let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) else { return };
     let _ = kill_process_group(group, Signal::TERM);
-    // It is not reaped yet, so that the group's number stays ours.
+    // NOWAIT leaves the child unreaped, so that its group's id cannot be reused before the SIGKILL.
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     let ended = async {
         while matches!(waitid(WaitId::Pid(group), peek), Ok(None)) {

@@ -21,15 +21,18 @@ use tracing::level_filters::LevelFilter;
 
 use crate::tls::{ClusterFlags, ClusterTls};
 
-/// Far beyond any use, and far below where adding it to a clock could overflow.
+/// Longer than any real setting, and short enough that adding it to an `Instant` cannot overflow.
 const TIME_MAX: Duration = Duration::from_secs(365 * 86_400);
 const SIZE_MAX: u64 = 1 << 44;
 const COUNT_MAX: u32 = 1 << 24;
 
 /// `32KiB`, `1.5GB`, or a number of bytes.
 pub(crate) fn size(text: &str) -> Result<usize, String> {
-    let size =
-        text.trim().parse::<bytesize::ByteSize>().ok().filter(|it| (1..=SIZE_MAX).contains(&it.0));
+    let size = text
+        .trim()
+        .parse::<bytesize::ByteSize>()
+        .ok()
+        .filter(|size| (1..=SIZE_MAX).contains(&size.0));
     size.map(|size| size.0 as usize)
         .ok_or_else(|| "expected a size above zero, such as 32KiB".into())
 }
@@ -65,7 +68,7 @@ pub(crate) fn count(text: &str) -> Result<usize, String> {
 /// An IP address, or a name such as `localhost`.
 pub(crate) fn host(text: &str) -> Result<IpAddr, String> {
     let addresses =
-        (text.trim_matches(['[', ']']), 0).to_socket_addrs().map_err(|it| it.to_string())?;
+        (text.trim_matches(['[', ']']), 0).to_socket_addrs().map_err(|error| error.to_string())?;
     let preferred = addresses.min_by_key(SocketAddr::is_ipv6);
     preferred.map(|address| address.ip()).ok_or_else(|| "the name has no address".into())
 }
@@ -76,17 +79,18 @@ pub(crate) fn socket(text: &str) -> Result<SocketAddr, String> {
     Ok((host(name)?, port.parse().map_err(|_| "expected a port after the colon")?).into())
 }
 
-/// Not a `value_parser`, because clap would print a key that it refuses.
+/// Parses a secret. This is not a `value_parser`, because clap prints the values that it rejects.
 pub(crate) fn key(flag: &str, text: Option<&str>) -> anyhow::Result<Option<Key>> {
     text.filter(|text| !text.is_empty()).map(str::parse).transpose().context(flag.to_owned())
 }
 
-/// One of `all`, by its name.
+/// A parser that accepts the name of any value in `all`.
 pub(crate) fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     all: [T; N],
     name: fn(T) -> &'static str,
 ) -> impl TypedValueParser<Value = T> {
-    let find = move |text: String| all.into_iter().find(|&it| name(it) == text).ok_or("unknown");
+    let find =
+        move |text: String| all.into_iter().find(|&choice| name(choice) == text).ok_or("unknown");
     PossibleValuesParser::new(all.map(name)).try_map(find)
 }
 
@@ -98,7 +102,7 @@ pub(crate) fn dialects() -> impl TypedValueParser<Value = &'static dyn Dialect> 
     one_of(dialect::ALL, |dialect| dialect.traits().name)
 }
 
-/// Also takes the names that vllm-router has from Python.
+/// Also accepts Python's names for levels, as vllm-router does.
 pub(crate) fn log_level(text: &str) -> Result<LevelFilter, String> {
     match text {
         "warning" => Ok(LevelFilter::WARN),
@@ -164,7 +168,7 @@ pub(crate) struct LinkFlags {
     dial: DialFlags,
 }
 
-/// What every `kvtransfer` link has, whether it listens or not.
+/// The flags of every `kvtransfer` link, whether it listens or only connects.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Transport")]
 pub(crate) struct DialFlags {
@@ -191,8 +195,10 @@ fn fault_plan(path: &str) -> Result<(PathBuf, FaultPlan), kvtransfer::PlanError>
 impl DialFlags {
     /// `sites` says which faults of a plan are meant for this process.
     pub(crate) fn config(&self, sites: &[FaultSite]) -> anyhow::Result<(LinkConfig, ClusterTls)> {
-        let (mut config, tls) = (LinkConfig::default(), self.cluster.load()?);
-        (config.insecure, config.call_timeout) = (self.cluster.insecure, self.transport_timeout);
+        let mut config = LinkConfig::default();
+        let tls = self.cluster.load()?;
+        config.insecure = self.cluster.insecure;
+        config.call_timeout = self.transport_timeout;
         config.credentials.clone_from(&tls.link);
         config.rdma_device.clone_from(&self.rdma_device);
         if let Some((path, plan)) = &self.faults {

@@ -1,4 +1,4 @@
-//! What follows the flags in each `--help`.
+//! The examples at the end of each `--help`.
 
 pub(crate) const KVGATE: &str = "\
 Examples:

@@ -103,13 +103,16 @@ fn main() -> ExitCode {
     }
 }
 
-/// For `serve`, also its flags as given, and with the environment and its file under them.
+/// Parses the command line. For `serve` it also returns two sets of settings: the flags alone, and
+/// the flags merged over the environment and the config file.
 fn parse() -> anyhow::Result<(Cli, [Layers; 2])> {
-    // A flag of `serve` may go with one that is in its file, so those are checked together later.
+    // A flag of `serve` may require a setting that is in the config file, so requirements are
+    // checked only after the merge.
     let lenient = Cli::command().mut_subcommand("serve", |serve| {
         serve.mut_args(|arg| arg.requires(clap::builder::Resettable::Reset))
     });
-    let matches = lenient.try_get_matches().unwrap_or_else(|it| vllm_router::explain(it).exit());
+    let matches =
+        lenient.try_get_matches().unwrap_or_else(|error| vllm_router::explain(error).exit());
     let Some(given) = matches.subcommand_matches("serve").map(Layers::given) else {
         return Ok((Cli::from_arg_matches(&matches)?, Default::default()));
     };
@@ -119,12 +122,12 @@ fn parse() -> anyhow::Result<(Cli, [Layers; 2])> {
 
 fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyhow::Result<()> {
     if let Command::Tethered { parent, command } = command {
-        return child::become_tethered(parent, &command);
+        return child::exec_tethered(parent, &command);
     }
     output::reserve_stdout()?;
-    // The doctor's own gateway would only say again what the findings say.
-    let is_hushed = matches!(command, Command::Doctor(_)) && log_level <= LevelFilter::INFO;
-    telemetry::start_log(if is_hushed { LevelFilter::OFF } else { log_level }, log_format);
+    // `doctor` runs a gateway of its own, whose log would only repeat the findings.
+    let is_quiet = matches!(command, Command::Doctor(_)) && log_level <= LevelFilter::INFO;
+    telemetry::start_log(if is_quiet { LevelFilter::OFF } else { log_level }, log_format);
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {

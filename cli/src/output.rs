@@ -10,22 +10,22 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-static RESULTS: OnceLock<File> = OnceLock::new();
+static STDOUT: OnceLock<File> = OnceLock::new();
 
 /// Keeps stdout for results, and points descriptor 1 at stderr, because UCX logs to it.
 pub(crate) fn reserve_stdout() -> io::Result<()> {
-    let _ = RESULTS.set(io::stdout().as_fd().try_clone_to_owned()?.into());
+    let _ = STDOUT.set(io::stdout().as_fd().try_clone_to_owned()?.into());
     Ok(rustix::stdio::dup2_stdout(io::stderr())?)
 }
 
-/// The real stdout.
+/// The original stdout, as saved by [`reserve_stdout`].
 pub(crate) fn results() -> io::Result<File> {
-    RESULTS.get().ok_or(io::ErrorKind::NotConnected)?.try_clone()
+    STDOUT.get().ok_or(io::ErrorKind::NotConnected)?.try_clone()
 }
 
-/// Writes to stdout. A reader that has gone is no reason to stop serving.
+/// Writes to stdout. Errors are ignored, so that a closed pipe does not stop a service.
 pub(crate) fn text(text: impl Display) {
-    if let Some(mut results) = RESULTS.get() {
+    if let Some(mut results) = STDOUT.get() {
         let _ = results.write_all(text.to_string().as_bytes());
     }
 }
@@ -34,19 +34,20 @@ pub(crate) fn line(line: impl Display) {
     text(format_args!("{line}\n"));
 }
 
-/// Text from a model or a peer must not drive the terminal.
+/// Replaces control characters, so that text from a model or a peer cannot send escape sequences.
 pub(crate) fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n', " ")
+    text.replace(|character: char| character.is_control() && character != '\n', " ")
 }
 
 pub(crate) fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
-/// A bar on stderr, drawn only if that is a terminal, with `figures` in indicatif's syntax.
-pub(crate) fn progress(length: u64, figures: &str) -> ProgressBar {
+/// A progress bar, drawn on stderr only if that is a terminal. `template` is the text beside it, in
+/// indicatif's syntax.
+pub(crate) fn progress(length: u64, template: &str) -> ProgressBar {
     let style =
-        ProgressStyle::with_template(&format!("{{msg}} [{{wide_bar}}] {figures}, {{eta}} left"));
+        ProgressStyle::with_template(&format!("{{msg}} [{{wide_bar}}] {template}, {{eta}} left"));
     let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
     ProgressBar::new(length).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
 }

@@ -1,4 +1,4 @@
-//! What the three services do alike: bind, say that they are ready, and drain on a signal.
+//! Shared by the gateway, the shim and the engine: binding, the ready line, and graceful shutdown.
 
 use std::{fmt::Display, io, net::SocketAddr, pin::pin, time::Duration};
 
@@ -10,16 +10,17 @@ use tokio_util::sync::CancellationToken;
 
 use crate::output;
 
-/// Comes before the URL, in a service's one line on stdout.
+/// The text before the URL in the line that a service prints when it is ready.
 pub(crate) const READY: &str = " is ready on ";
 
-/// Each stream takes a descriptor or two, and the usual soft limit is 1024. Failing that, it stays.
+/// Raises the soft limit on open files to the hard limit, if it can. Each stream takes one or two
+/// descriptors, and the usual soft limit is only 1024.
 pub(crate) fn raise_descriptor_limit() {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
-/// `flag` is the one that picks the port.
+/// Binds a listener. An error names `flag`, the flag that sets the port.
 pub(crate) fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<Listener> {
     raise_descriptor_limit();
     Listener::bind(address).with_context(|| format!("cannot listen on {address} (see {flag})"))
@@ -29,7 +30,7 @@ pub(crate) fn announce(what: impl Display, origin: &Origin) {
     output::line(format_args!("{what}{READY}{origin}"));
 }
 
-/// SIGINT and SIGTERM, which no longer end the process once this exists.
+/// Handlers for SIGINT and SIGTERM. Once they are installed, neither signal ends the process.
 pub(crate) struct Signals([Signal; 2]);
 
 impl Signals {
@@ -45,7 +46,8 @@ impl Signals {
         }
     }
 
-    /// Runs `serving`. At a signal it is told to `stop`, and has `grace`, or until the next signal.
+    /// Runs `serving` until a signal comes. Then it cancels `stop`, and waits for `serving` to
+    /// finish, for `grace` to pass, or for a second signal.
     pub(crate) async fn drain(
         mut self,
         serving: impl Future<Output = ()>,

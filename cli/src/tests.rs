@@ -1,4 +1,4 @@
-//! Holds the manual and the design against the code.
+//! Checks that the docs and the rules for imports agree with the code.
 
 use std::{
     collections::BTreeSet,
@@ -20,10 +20,10 @@ fn read(path: impl AsRef<Path>) -> String {
 
 fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
     let paths = fs::read_dir(root().join(folder)).unwrap().map(|entry| entry.unwrap().path());
-    let within = |path: PathBuf| if path.is_dir() { files(&path, extension) } else { vec![path] };
+    let expand = |path: PathBuf| if path.is_dir() { files(&path, extension) } else { vec![path] };
     paths
-        .flat_map(within)
-        .filter(|path| path.extension().is_some_and(|it| it == extension))
+        .flat_map(expand)
+        .filter(|path| path.extension().is_some_and(|found| found == extension))
         .collect()
 }
 
@@ -32,10 +32,10 @@ fn pages() -> Vec<PathBuf> {
 }
 
 fn words(text: &str, is_part: fn(char) -> bool) -> impl Iterator<Item = &str> {
-    text.split(move |c: char| !c.is_ascii_alphanumeric() && !is_part(c))
+    text.split(move |character: char| !character.is_ascii_alphanumeric() && !is_part(character))
 }
 
-fn crates() -> Vec<(&'static str, &'static [&'static str])> {
+fn allowed_imports() -> Vec<(&'static str, &'static [&'static str])> {
     vec![
         ("bindings/ucx-sys", &[]),
         ("bindings/rdma-sys", &[]),
@@ -57,8 +57,8 @@ fn each_crate_imports_only_what_the_design_allows() {
     let manifest =
         |folder: &str| read(Path::new(folder).join("Cargo.toml")).parse::<toml::Table>().unwrap();
     let members = manifest("")["workspace"]["members"].as_array().unwrap().len();
-    assert_eq!(crates().len() + ["cli"].len(), members, "a new crate needs its rule");
-    for (folder, allowed) in crates() {
+    assert_eq!(allowed_imports().len() + ["cli"].len(), members, "a new crate needs its rule");
+    for (folder, allowed) in allowed_imports() {
         let manifest = manifest(folder);
         let tables = manifest.iter().filter(|(name, _)| name.ends_with("dependencies"));
         for name in tables.flat_map(|(_, table)| table.as_table().unwrap().keys()) {
@@ -74,26 +74,33 @@ fn each_crate_imports_only_what_the_design_allows() {
 fn the_manual_names_every_metric_and_no_other() {
     let is_metric =
         |word: &&str| ["kvgate_", "kvtransfer_"].iter().any(|start| word.starts_with(start));
-    let folders = crates().into_iter().map(|(folder, _)| folder).chain(["cli"]);
+    let folders = allowed_imports().into_iter().map(|(folder, _)| folder).chain(["cli"]);
     let sources = folders.flat_map(|folder| files(&Path::new(folder).join("src"), "rs"));
     let code: String = sources.filter(|path| !path.ends_with("tests.rs")).map(read).collect();
-    let quoted = code.split('"').filter(|text| words(text, |c| c == '_').count() == 1);
+    let quoted =
+        code.split('"').filter(|text| words(text, |character| character == '_').count() == 1);
     let in_code: BTreeSet<_> = quoted.filter(is_metric).collect();
 
     let manual = read("docs/metrics.md");
     let names = manual.lines().filter_map(|line| line.strip_prefix("| `")?.split(" | ").next());
-    let in_manual: BTreeSet<_> =
-        names.flat_map(|it| words(it, |c| c == '_')).filter(is_metric).collect();
+    let in_manual: BTreeSet<_> = names
+        .flat_map(|cell| words(cell, |character| character == '_'))
+        .filter(is_metric)
+        .collect();
     assert_eq!(Vec::from_iter(in_code.symmetric_difference(&in_manual)), [&""; 0]);
 
     for page in pages() {
-        for name in words(&read(&page), |c| c == '_').filter(is_metric) {
-            assert!(in_code.iter().any(|it| it.starts_with(name)), "{}: {name}", page.display());
+        for name in words(&read(&page), |character| character == '_').filter(is_metric) {
+            assert!(
+                in_code.iter().any(|metric| metric.starts_with(name)),
+                "{}: {name}",
+                page.display()
+            );
         }
     }
 }
 
-fn reference(command: &Command, path: &str) -> String {
+fn flag_reference(command: &Command, path: &str) -> String {
     let cell = |text: String| text.replace('|', "\\|");
     let rows = command
         .get_arguments()
@@ -104,15 +111,16 @@ fn reference(command: &Command, path: &str) -> String {
                 .filter(|long| !arg.is_hide_set() && !["help", "version"].contains(long))?;
             let takes_value = arg.get_action().takes_values();
             let values = arg.get_value_names().filter(|_| takes_value).unwrap_or_default().iter();
-            let values = values
-                .enumerate()
-                .map(|(at, it)| if at == 0 { format!(" {it}") } else { format!(" [{it}]") });
+            let values = values.enumerate().map(|(index, name)| {
+                if index == 0 { format!(" {name}") } else { format!(" [{name}]") }
+            });
             let default = arg.get_default_values().first().filter(|_| takes_value);
             let choices = arg
                 .get_possible_values()
                 .into_iter()
                 .filter(|_| !arg.is_hide_possible_values_set());
-            let choices: Vec<_> = choices.map(|it| format!("`{}`", it.get_name())).collect();
+            let choices: Vec<_> =
+                choices.map(|choice| format!("`{}`", choice.get_name())).collect();
             let choices = if choices.is_empty() {
                 String::new()
             } else {
@@ -121,7 +129,7 @@ fn reference(command: &Command, path: &str) -> String {
             Some(format!(
                 "| `--{long}{}` | {} | {}{choices} |\n",
                 String::from_iter(values),
-                default.map(|it| format!("`{}`", it.display())).unwrap_or_default(),
+                default.map(|value| format!("`{}`", value.display())).unwrap_or_default(),
                 cell(arg.get_help()?.to_string()),
             ))
         });
@@ -132,18 +140,23 @@ fn reference(command: &Command, path: &str) -> String {
             command.get_about().unwrap()
         )
     });
-    let below = command.get_subcommands().filter(|it| !it.is_hide_set() && it.get_name() != "help");
+    let below = command
+        .get_subcommands()
+        .filter(|subcommand| !subcommand.is_hide_set() && subcommand.get_name() != "help");
     own.into_iter()
-        .chain(below.map(|it| reference(it, &format!("{path} {}", it.get_name()))))
+        .chain(below.map(|subcommand| {
+            flag_reference(subcommand, &format!("{path} {}", subcommand.get_name()))
+        }))
         .collect()
 }
 
 #[test]
-fn the_reference_of_flags_is_the_codes() {
-    let (mut cli, page) = (Cli::command(), read("docs/flags.md"));
+fn the_flag_reference_matches_the_code() {
+    let mut cli = Cli::command();
+    let page = read("docs/flags.md");
     cli.build();
     let introduction = page.split("\n## ").next().unwrap();
-    let wanted = introduction.to_owned() + &reference(&cli, "kvgate");
+    let wanted = introduction.to_owned() + &flag_reference(&cli, "kvgate");
     if std::env::var_os("UPDATE_DOCS").is_some() {
         return fs::write(root().join("docs/flags.md"), wanted).unwrap();
     }
@@ -162,7 +175,7 @@ fn every_command_in_the_manual_and_the_help_parses() {
             if Cli::command().find_subcommand(words[1]).is_some() {
                 Cli::command()
                     .try_get_matches_from(words)
-                    .unwrap_or_else(|it| panic!("{line}\n{it}"));
+                    .unwrap_or_else(|error| panic!("{line}\n{error}"));
                 checked += 1;
             }
         }
@@ -183,8 +196,11 @@ fn every_link_in_the_manual_leads_somewhere() {
                     heading.trim_start_matches(['#', ' ']).replace(['\'', '`', ',', '/', ':'], "");
                 kept.to_lowercase().replace(' ', "-")
             };
-            let has_anchor =
-                || read(&file).lines().any(|it| it.starts_with('#') && anchor_of(it) == anchor);
+            let has_anchor = || {
+                read(&file)
+                    .lines()
+                    .any(|heading| heading.starts_with('#') && anchor_of(heading) == anchor)
+            };
             assert!(
                 file.exists() && (anchor.is_empty() || has_anchor()),
                 "{}: {target}",

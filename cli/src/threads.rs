@@ -1,13 +1,13 @@
 //! The gateway's threads, each with a runtime of its own.
 //!
-//! A request then stays on one thread from socket to socket. Relaying a token is so little work
-//! that waking a second thread for it, as a shared runtime does, costs two fifths more.
+//! A request stays on one thread from the client's socket to the worker's. A shared runtime would
+//! wake a second thread for each token, which costs about 40% more CPU.
 
 use std::{future::pending, io, sync::OnceLock, thread};
 
 use tokio::runtime::{Builder, Handle};
 
-static STARTED: OnceLock<Vec<Handle>> = OnceLock::new();
+static RUNTIMES: OnceLock<Vec<Handle>> = OnceLock::new();
 
 /// Starts `count` threads, which last as long as the process.
 pub(crate) fn start(count: usize) -> io::Result<Vec<Handle>> {
@@ -19,10 +19,10 @@ pub(crate) fn start(count: usize) -> io::Result<Vec<Handle>> {
         Ok(handle)
     };
     let handles = (0..count).map(start_one).collect::<io::Result<_>>()?;
-    Ok(STARTED.get_or_init(|| handles).clone())
+    Ok(RUNTIMES.get_or_init(|| handles).clone())
 }
 
-/// The tasks on those threads.
+/// The number of tasks that are alive on the gateway's threads.
 pub(crate) fn tasks() -> usize {
-    STARTED.get().into_iter().flatten().map(|runtime| runtime.metrics().num_alive_tasks()).sum()
+    RUNTIMES.get().into_iter().flatten().map(|runtime| runtime.metrics().num_alive_tasks()).sum()
 }

@@ -6,7 +6,7 @@ use anyhow::Context;
 use kvgate_protocol::http::{ClientTls, Identity, ServerTls};
 use kvtransfer::Credentials;
 
-/// What the gateway, shims and engines of one cluster know each other by.
+/// The certificates with which a cluster's gateways, shims and engines authenticate each other.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Security")]
 pub(crate) struct ClusterFlags {
@@ -18,7 +18,8 @@ pub(crate) struct ClusterFlags {
     #[arg(long, value_name = "FILE", requires = "cluster_cert")]
     cluster_key: Option<PathBuf>,
 
-    /// The authority that signs the cluster's certificates [default for https:// workers: the system's]
+    /// The authority that signs the cluster's certificates [default for https:// workers: the
+    /// system's]
     #[arg(long, value_name = "FILE")]
     cluster_ca: Option<PathBuf>,
 
@@ -26,12 +27,13 @@ pub(crate) struct ClusterFlags {
     #[arg(long, value_name = "NAME")]
     cluster_name: Option<String>,
 
-    /// Allow QUIC and gRPC off loopback without certificates, where anyone who reaches them can use them
+    /// Allow QUIC and gRPC off loopback without certificates, where anyone who reaches them can use
+    /// them
     #[arg(long)]
     pub(crate) insecure: bool,
 }
 
-/// Those certificates, for each use.
+/// The loaded certificates, as settings for an HTTP server, an HTTP client and a `kvtransfer` link.
 #[derive(Default)]
 pub(crate) struct ClusterTls {
     pub(crate) server: Option<ServerTls>,
@@ -43,8 +45,9 @@ impl ClusterFlags {
     pub(crate) fn load(&self) -> anyhow::Result<ClusterTls> {
         let authority = self.cluster_ca.as_deref().map(read).transpose()?;
         let identity = identity(self.cluster_cert.as_deref(), self.cluster_key.as_deref())?;
-        let (authority, name, mut tls) =
-            (authority.as_deref(), self.cluster_name.as_deref(), ClusterTls::default());
+        let authority = authority.as_deref();
+        let name = self.cluster_name.as_deref();
+        let mut tls = ClusterTls::default();
         let flags = "--cluster-cert, --cluster-key, --cluster-ca or --cluster-name";
         if authority.is_some() || name.is_some() {
             tls.client = Some(ClientTls::new(authority, identity.as_ref(), name).context(flags)?);
@@ -69,7 +72,7 @@ pub(crate) fn identity(
         .transpose()
 }
 
-/// For a client that has no certificate of its own.
+/// TLS settings for a client that trusts `authority` and has no certificate of its own.
 pub(crate) fn trusting(authority: &Path) -> anyhow::Result<ClientTls> {
     Ok(ClientTls::new(Some(&read(authority)?), None, None)?)
 }

@@ -1,4 +1,4 @@
-//! A gateway's answer to `GET /workers`, as far as `top` and `doctor` read it.
+//! The fields of a gateway's `GET /workers` that `top` and `doctor` read.
 
 use serde::Deserialize;
 

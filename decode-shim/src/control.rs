@@ -88,7 +88,7 @@ fn message(phase: Phase, accounts: &kvgate_audit::Accounts) -> Accounts {
         pss_bytes: accounts.kinds.named().map(|(kind, bytes)| (kind.into(), bytes)).into(),
         registered_bytes: accounts.registered.bytes,
         unaccounted_bytes: accounts.unaccounted_bytes,
-        limit_bytes: accounts.ceiling.map(|ceiling| ceiling.limit_bytes),
-        seconds_left: accounts.ceiling.and_then(|ceiling| ceiling.seconds_left),
+        limit_bytes: accounts.memory_limit.map(|memory_limit| memory_limit.limit_bytes),
+        seconds_left: accounts.memory_limit.and_then(|memory_limit| memory_limit.seconds_left),
     }
 }

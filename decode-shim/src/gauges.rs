@@ -24,8 +24,9 @@ pub(crate) async fn publish(shim: &Shim) {
     let accounts = shim.accounts();
     publish_accounts(&accounts);
 
-    // Leases and blocks change by the moment. A stock engine has no ledger.
-    let (mut total, mut ledgers) = (Snapshot::default(), 0);
+    // Leases and blocks change quickly, so each scrape reads the ledgers. A stock engine has none.
+    let mut total = Snapshot::default();
+    let mut ledgers = 0;
     for process in &accounts.processes {
         if let Ok(snapshot) = Snapshot::of_process(process.pid).await {
             total.merge(snapshot);
@@ -46,13 +47,13 @@ fn publish_accounts(accounts: &Accounts) {
         let is_current = verdict == accounts.trend.verdict;
         gauge!("kvgate_decode_verdict", "verdict" => verdict.name()).set(u8::from(is_current));
     }
-    let or_infinite = |limit: Option<u64>| limit.map_or(f64::INFINITY, |it| it as f64);
+    let or_infinite = |limit: Option<u64>| limit.map_or(f64::INFINITY, |value| value as f64);
     for limit in &accounts.limits {
         let labels = [("resource", limit.resource)];
         gauge!("kvgate_decode_resource_used", &labels).set(limit.used as f64);
         gauge!("kvgate_decode_resource_limit", &labels).set(or_infinite(limit.limit));
     }
-    let Accounts { ceiling, registered, .. } = accounts;
+    let Accounts { memory_limit, registered, .. } = accounts;
     gauge!("kvgate_decode_held_bytes").set(accounts.held_bytes as f64);
     gauge!("kvgate_decode_growth_bytes_per_second").set(accounts.trend.growth_bytes_per_min / 60.0);
     gauge!("kvgate_decode_unaccounted_bytes").set(accounts.unaccounted_bytes as f64);
@@ -60,7 +61,8 @@ fn publish_accounts(accounts: &Accounts) {
     gauge!("kvgate_decode_stranded_bytes").set(registered.stranded_bytes as f64);
     gauge!("kvgate_decode_device_mapped_bytes").set(accounts.device_mapped_bytes as f64);
     gauge!("kvgate_decode_tracing").set(u8::from(accounts.is_tracing));
-    gauge!("kvgate_decode_limit_bytes").set(or_infinite(ceiling.map(|it| it.limit_bytes)));
-    let seconds_left = ceiling.and_then(|it| it.seconds_left);
+    gauge!("kvgate_decode_limit_bytes")
+        .set(or_infinite(memory_limit.map(|limit| limit.limit_bytes)));
+    let seconds_left = memory_limit.and_then(|limit| limit.seconds_left);
     gauge!("kvgate_decode_time_to_limit_seconds").set(seconds_left.unwrap_or(f64::INFINITY));
 }

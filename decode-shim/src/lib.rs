@@ -5,11 +5,11 @@
 //! This crate serves the `kvgate` binary. It is not a stable interface.
 
 mod control;
-mod course;
+mod drain;
 mod front;
 mod gauges;
-mod guard;
 mod link;
+mod monitor;
 mod reports;
 mod slots;
 
@@ -94,7 +94,7 @@ pub struct Shim {
 impl Shim {
     /// Starts the link, and the audit of the engine's process and its descendants.
     pub async fn start(config: Config, pid: u32) -> Result<Arc<Self>, StartError> {
-        let audit = Audit::start(pid, Mode::Standing, config.drain.memory_limit).await?;
+        let audit = Audit::start(pid, Mode::Continuous, config.drain.memory_limit).await?;
         let secret: [u8; 32] = rand::random();
         let desk = Desk::new(&secret, config.slots as usize);
         let service = Arc::new(link::Service(Arc::clone(&desk)));

@@ -9,7 +9,7 @@ use std::{
 use kvgate_audit::{Report, render::Page};
 
 const PREFIX: &str = "kvgate-drain-";
-/// Two for each report.
+/// Each report has two files: its JSON and its page.
 const FILES_KEPT: usize = 40;
 
 /// Names sort by time, and differ between shims that share a folder.
@@ -18,7 +18,7 @@ pub(crate) fn new_name() -> String {
     format!("{PREFIX}{seconds}-{:08x}", rand::random::<u32>())
 }
 
-/// Writes it as JSON and as a page, and returns the page's path.
+/// Writes the report as JSON and as a page, and returns the page's path.
 pub(crate) fn save(folder: &Path, name: &str, report: &Report) -> io::Result<PathBuf> {
     fs::create_dir_all(folder)?;
     let page = folder.join(name).with_extension("html");
@@ -34,7 +34,7 @@ fn remove_old(folder: &Path) -> io::Result<()> {
     let mut names: Vec<_> = names.filter(|name| name.starts_with(PREFIX)).collect();
     names.sort_unstable();
     for name in names.iter().rev().skip(FILES_KEPT) {
-        // Another shim may have been quicker.
+        // Another shim that shares the folder may have removed the file already.
         let _ = fs::remove_file(folder.join(name));
     }
     Ok(())
@@ -49,7 +49,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let ours = (100..=100 + FILES_KEPT).map(|time| format!("{PREFIX}{time}.json"));
         let paths: Vec<_> =
-            ours.chain(["a.json".into()]).map(|it| folder.path().join(it)).collect();
+            ours.chain(["a.json".into()]).map(|name| folder.path().join(name)).collect();
         paths.iter().for_each(|path| fs::write(path, "").unwrap());
         remove_old(folder.path()).unwrap();
         assert_eq!(paths.iter().filter(|path| !path.exists()).collect::<Vec<_>>(), [&paths[0]]);

@@ -56,7 +56,7 @@ async fn an_operators_drain_takes_the_key_and_shows_in_the_stream() {
         assert_eq!(drain("guess").await, Err(Code::Unauthenticated));
         assert_eq!(drain("sesame").await, Ok(Phase::WantsDrain));
         shim.desk.advance(Phase::WantsDrain, Phase::Draining);
-        shim.guard().await;
+        shim.run_until_drained().await;
         while stream.message().await.unwrap().unwrap().phase() != Phase::Drained {}
         let health = Client::new(url.parse().unwrap(), CONNECT_TIMEOUT).get("/health").await;
         assert_eq!(health.unwrap().status(), 503);

@@ -3,24 +3,25 @@
 use std::path::{Path, PathBuf};
 
 use super::{number, read};
-use crate::Ceiling;
+use crate::MemoryLimit;
 
 /// Version 1 writes "no limit" as a number near 2^63.
 const NO_LIMIT: u64 = 1 << 62;
 
-struct Names {
+struct FileNames {
     limit: &'static str,
     usage: &'static str,
-    /// The page cache, which is given back before anything is killed. Shared memory is not in it.
+    /// The keys of the page cache in `memory.stat`. The kernel reclaims it before it kills a
+    /// process. These keys do not include shared memory.
     cache: [&'static str; 2],
 }
 
-const V1: Names = Names {
+const V1: FileNames = FileNames {
     limit: "memory.limit_in_bytes",
     usage: "memory.usage_in_bytes",
     cache: ["total_active_file ", "total_inactive_file "],
 };
-const V2: Names = Names {
+const V2: FileNames = FileNames {
     limit: "memory.max",
     usage: "memory.current",
     cache: ["active_file ", "inactive_file "],
@@ -29,7 +30,7 @@ const V2: Names = Names {
 /// A cgroup and its ancestors.
 pub(crate) struct Cgroup {
     folders: Vec<PathBuf>,
-    names: &'static Names,
+    names: &'static FileNames,
 }
 
 impl Cgroup {
@@ -41,31 +42,31 @@ impl Cgroup {
         let path_of = |controller: &str| {
             memberships.lines().find_map(|line| {
                 let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-                controllers.split(',').any(|it| it == controller).then_some(Path::new(path))
+                controllers.split(',').any(|name| name == controller).then_some(Path::new(path))
             })
         };
         let (root, path, names) = match path_of("memory") {
             Some(path) => (mount.join("memory"), path, &V1),
             None => (mount.to_owned(), path_of("")?, &V2),
         };
-        // A container may have its own cgroup mounted as the root, so that only that one exists.
-        // One outside our cgroup namespace cannot be reached, and ours is not its ancestor.
-        let folders = path.ancestors().map(|it| root.join(it)).collect();
+        // In a container the cgroup may be mounted as the root, so some of these folders may not
+        // exist. A path that starts with `..` is outside our cgroup namespace, and cannot be read.
+        let folders = path.ancestors().map(|ancestor| root.join(ancestor)).collect();
         (!path.starts_with("..")).then_some(Self { folders, names })
     }
 
     /// The limit with the least room left.
-    pub(crate) fn ceiling(&self) -> Option<Ceiling> {
+    pub(crate) fn memory_limit(&self) -> Option<MemoryLimit> {
         let of = |folder: &PathBuf| {
             let figure = |name| number(&read(folder.join(name))?, "");
             let limit_bytes = figure(self.names.limit).filter(|&limit| limit < NO_LIMIT)?;
             let stat = read(folder.join("memory.stat"))?;
             let cache = self.names.cache.iter().filter_map(|key| number(&stat, key)).sum();
             let used_bytes = figure(self.names.usage)?.saturating_sub(cache);
-            Some(Ceiling { limit_bytes, used_bytes, seconds_left: None })
+            Some(MemoryLimit { limit_bytes, used_bytes, seconds_left: None })
         };
         let ceilings = self.folders.iter().filter_map(of);
-        ceilings.min_by_key(|it| it.limit_bytes.saturating_sub(it.used_bytes))
+        ceilings.min_by_key(|limit| limit.limit_bytes.saturating_sub(limit.used_bytes))
     }
 }
 
@@ -78,7 +79,7 @@ mod tests {
     #[test]
     fn the_tightest_limit_counts_without_the_page_cache() {
         let mount = tempfile::tempdir().unwrap();
-        let write = |folder: &str, names: &Names, limit: &str, usage: &str| {
+        let write = |folder: &str, names: &FileNames, limit: &str, usage: &str| {
             let folder = mount.path().join(folder);
             fs::create_dir_all(&folder).unwrap();
             let stat = format!("anon 1\n{}20\n{}30\n", names.cache[1], names.cache[0]);
@@ -92,14 +93,14 @@ mod tests {
         write("free", &V2, "max\n", "350\n");
         write("memory", &V1, "700\n", "150\n");
         write("memory/a", &V1, "9223372036854771712\n", "150\n");
-        let ceiling = |memberships| {
-            let ceiling = Cgroup::under(mount.path(), memberships)?.ceiling()?;
-            Some((ceiling.limit_bytes, ceiling.used_bytes))
+        let memory_limit = |memberships| {
+            let memory_limit = Cgroup::under(mount.path(), memberships)?.memory_limit()?;
+            Some((memory_limit.limit_bytes, memory_limit.used_bytes))
         };
-        assert_eq!(ceiling("0::/pod/engine\n"), Some((1000, 900)));
-        assert_eq!(ceiling("0::/free\n"), None);
-        assert_eq!(ceiling("0::/../pod\n"), None);
-        assert_eq!(ceiling("4:memory:/a\n0::/pod\n"), Some((700, 100)));
-        assert_eq!(ceiling("4:cpu,memory:/docker/unmounted\n"), Some((700, 100)));
+        assert_eq!(memory_limit("0::/pod/engine\n"), Some((1000, 900)));
+        assert_eq!(memory_limit("0::/free\n"), None);
+        assert_eq!(memory_limit("0::/../pod\n"), None);
+        assert_eq!(memory_limit("4:memory:/a\n0::/pod\n"), Some((700, 100)));
+        assert_eq!(memory_limit("4:cpu,memory:/docker/unmounted\n"), Some((700, 100)));
     }
 }

@@ -48,7 +48,7 @@ impl Mapping {
     }
 }
 
-/// With sizes, for which the kernel walks every page table.
+/// Reads `smaps`. That is slow, because the kernel walks every page table for the sizes.
 pub(crate) fn with_sizes(pid: u32) -> io::Result<Vec<Mapping>> {
     parse(BufReader::with_capacity(64 << 10, File::open(format!("/proc/{pid}/smaps"))?))
 }
@@ -63,7 +63,8 @@ pub(crate) fn containing(mappings: &[Mapping], address: u64) -> Option<&Mapping>
 }
 
 fn parse(mut file: impl BufRead) -> io::Result<Vec<Mapping>> {
-    let (mut mappings, mut line) = (Vec::<Mapping>::new(), Vec::new());
+    let mut mappings = Vec::<Mapping>::new();
+    let mut line = Vec::new();
     while file.read_until(b'\n', &mut line)? > 0 {
         let size = |rest: &[u8]| {
             let digits = rest.trim_ascii().strip_suffix(b" kB").unwrap_or_default();
@@ -74,7 +75,8 @@ fn parse(mut file: impl BufRead) -> io::Result<Vec<Mapping>> {
             ([b'P', b's', b's', b':', rest @ ..], Some(mapping)) => mapping.pss = size(rest),
             ([b'0'..=b'9' | b'a'..=b'f', ..], _) => {
                 if let Some(mapping) = header(line.trim_ascii_end()) {
-                    // One that merged or grew between two reads comes again, and overlaps.
+                    // A mapping that grew or merged between two reads is listed again. The later
+                    // entry wins.
                     while mappings.pop_if(|last| last.range.end > mapping.range.start).is_some() {}
                     mappings.push(mapping);
                 }
@@ -95,21 +97,24 @@ fn header(line: &[u8]) -> Option<Mapping> {
     let mut columns = line.splitn(6, |&byte| byte == b' ');
     let mut ends = columns.next()?.split(|&byte| byte == b'-');
     let range = integer(ends.next()?, 16)?..integer(ends.next()?, 16)?;
-    let (rights, offset) = (columns.next()?, integer(columns.next()?, 16)?);
+    let permissions = columns.next()?;
+    let offset = integer(columns.next()?, 16)?;
     let inode = integer(columns.nth(1)?, 10)?;
     let path = columns.next().unwrap_or_default().trim_ascii_start();
-    let code = (rights.get(2) == Some(&b'x') && path.starts_with(b"/"))
+    let code = (permissions.get(2) == Some(&b'x') && path.starts_with(b"/"))
         .then(|| Box::new(Code { path: OsStr::from_bytes(path).into(), inode, offset }));
-    let (kind, is_inaccessible) = (kind(path, rights), rights.starts_with(b"---"));
+    let kind = kind(path, permissions);
+    let is_inaccessible = permissions.starts_with(b"---");
     (!range.is_empty()).then_some(Mapping { range, kind, is_inaccessible, code, rss: 0, pss: 0 })
 }
 
-fn kind(path: &[u8], rights: &[u8]) -> Kind {
-    let is_any = |prefixes: &[&str]| prefixes.iter().any(|it| path.starts_with(it.as_bytes()));
+fn kind(path: &[u8], permissions: &[u8]) -> Kind {
+    let is_any =
+        |prefixes: &[&str]| prefixes.iter().any(|prefix| path.starts_with(prefix.as_bytes()));
     match path {
         b"[heap]" => Kind::Heap,
         b"[stack]" => Kind::Stack,
-        b"/dev/zero" if rights.ends_with(b"p") => Kind::Anonymous,
+        b"/dev/zero" if permissions.ends_with(b"p") => Kind::Anonymous,
         _ if is_any(&["/dev/shm/", "/dev/zero", "/memfd:", "/SYSV", "[anon_shmem:"]) => {
             Kind::Shared
         }
@@ -119,9 +124,11 @@ fn kind(path: &[u8], rights: &[u8]) -> Kind {
     }
 }
 
-/// Neither has a name. A thread's stack lies above its guard, and an arena below its reserve.
+/// Thread stacks and glibc's arenas have no name in `maps`. A stack lies just above its guard page,
+/// and an arena just below the inaccessible rest of its 64 MiB reservation.
 fn recognize_stacks_and_arenas(mappings: &mut [Mapping]) {
-    let is_reserve = |it: &&Mapping| it.is_inaccessible && it.kind == Kind::Anonymous;
+    let is_reserve =
+        |mapping: &&Mapping| mapping.is_inaccessible && mapping.kind == Kind::Anonymous;
     for at in 0..mappings.len() {
         let Mapping { range, kind: Kind::Anonymous, is_inaccessible: false, .. } = &mappings[at]
         else {
@@ -129,11 +136,13 @@ fn recognize_stacks_and_arenas(mappings: &mut [Mapping]) {
         };
         let below = at.checked_sub(1).map(|at| &mappings[at]).filter(is_reserve);
         let above =
-            mappings.get(at + 1).filter(is_reserve).filter(|it| it.range.start == range.end);
-        if range.start % ARENA_BYTES == 0 && above.is_some_and(|it| it.range.end % ARENA_BYTES == 0)
+            mappings.get(at + 1).filter(is_reserve).filter(|next| next.range.start == range.end);
+        if range.start % ARENA_BYTES == 0
+            && above.is_some_and(|reserve| reserve.range.end % ARENA_BYTES == 0)
         {
             mappings[at].kind = Kind::Heap;
-        } else if below.is_some_and(|it| it.range.end == range.start && it.len() <= GUARD_BYTES_MAX)
+        } else if below
+            .is_some_and(|guard| guard.range.end == range.start && guard.len() <= GUARD_BYTES_MAX)
         {
             mappings[at].kind = Kind::Stack;
         }
@@ -162,12 +171,13 @@ c000-e000 rw-p 00000000 00:00 0
 4021000-8000000 ---p 00000000 00:00 0
 ";
         let mappings = parse(&text[..]).unwrap();
-        let kinds: Vec<_> = mappings.iter().map(|it| it.kind).collect();
+        let kinds: Vec<_> = mappings.iter().map(|mapping| mapping.kind).collect();
         assert_eq!(
             kinds,
             [File, Heap, Anonymous, Stack, Shared, Device, Anonymous, Heap, Anonymous]
         );
-        let (first, code) = (&mappings[0], mappings[0].code.as_ref().unwrap());
+        let first = &mappings[0];
+        let code = mappings[0].code.as_ref().unwrap();
         assert_eq!((first.rss, first.pss, code.offset, code.inode), (8192, 4096, 0x3000, 77));
         assert_eq!(code.path.as_os_str().as_bytes(), b"/opt/a b/lib\xff.so");
         assert_eq!(containing(&mappings, 0xdfff).map(Mapping::len), Some(0x2000));

@@ -9,7 +9,7 @@ use std::{fs, path::Path};
 
 use crate::text::printable;
 
-/// A process may name itself with any bytes.
+/// Reads a file as text. Invalid UTF-8 is replaced, because a process's name can hold any bytes.
 fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
 }
@@ -23,16 +23,17 @@ fn number(text: &str, key: &str) -> Option<u64> {
     field(text, key)?.split_whitespace().next()?.parse().ok()
 }
 
-/// A process's counters, in bytes. They cost next to nothing, and anyone may read them.
+/// The counters in `/proc/PID/status`, in bytes. Reading them is cheap, and needs no privilege.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Status {
     pub(crate) name: String,
+    /// The id of the process, which differs from the id asked for if that was a thread's.
     pub(crate) process: u32,
     pub(crate) anonymous: u64,
     pub(crate) files: u64,
     pub(crate) shared: u64,
-    /// Swapped, or in hugetlbfs: held, but outside RSS.
-    pub(crate) elsewhere: u64,
+    /// Memory that is swapped out or in hugetlbfs, neither of which is part of RSS.
+    pub(crate) outside_rss: u64,
     pub(crate) threads: u64,
 }
 
@@ -47,10 +48,13 @@ impl Status {
             match key {
                 "Name" => status.name = printable(value.trim()),
                 "Tgid" => status.process = count() as u32,
-                "RssAnon" => (status.anonymous, has_memory) = (count() << 10, true),
+                "RssAnon" => {
+                    status.anonymous = count() << 10;
+                    has_memory = true;
+                }
                 "RssFile" => status.files = count() << 10,
                 "RssShmem" => status.shared = count() << 10,
-                "VmSwap" | "HugetlbPages" => status.elsewhere += count() << 10,
+                "VmSwap" | "HugetlbPages" => status.outside_rss += count() << 10,
                 "Threads" => {
                     status.threads = count();
                     break;
@@ -62,7 +66,7 @@ impl Status {
     }
 
     pub(crate) fn held(&self) -> u64 {
-        self.anonymous + self.shared + self.elsewhere
+        self.anonymous + self.shared + self.outside_rss
     }
 
     pub(crate) fn rss(&self) -> u64 {
@@ -97,7 +101,7 @@ pub(crate) fn descriptors(pid: u32) -> Option<u64> {
 
 pub(crate) fn has_other_network(pid: u32) -> bool {
     let ours = fs::read_link("/proc/self/ns/net").ok();
-    fs::read_link(format!("/proc/{pid}/ns/net")).is_ok_and(|its| Some(its) != ours)
+    fs::read_link(format!("/proc/{pid}/ns/net")).is_ok_and(|theirs| Some(theirs) != ours)
 }
 
 /// A setting such as `vm/max_map_count`.

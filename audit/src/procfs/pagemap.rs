@@ -22,13 +22,14 @@ impl Page {
         self.0 >> 61 & 1 == 1
     }
 
-    /// Not so the zero page, which a read of fresh memory maps, nor a page that a fork shares.
+    /// Whether only this process maps the page. That is false for the shared zero page, and for a
+    /// page that is still shared after a fork.
     pub(crate) fn is_exclusive(self) -> bool {
         self.0 >> 56 & 1 == 1
     }
 }
 
-/// Reads in blocks, so it is quickest when asked in order.
+/// A reader of `/proc/PID/pagemap`. It caches one block, so look-ups are fastest in address order.
 pub(crate) struct Pagemap {
     file: File,
     block: Option<u64>,
@@ -41,10 +42,11 @@ impl Pagemap {
         Ok(Self { file, block: None, entries: [[0; 8]; BLOCK_PAGES as usize] })
     }
 
-    /// A page that cannot be asked about is absent.
+    /// A page whose entry cannot be read is reported as absent.
     pub(crate) fn page(&mut self, address: u64) -> Page {
         let page = address / PAGE_BYTES;
-        let (block, entries) = (page / BLOCK_PAGES, self.entries.as_flattened_mut());
+        let block = page / BLOCK_PAGES;
+        let entries = self.entries.as_flattened_mut();
         if self.block.replace(block) != Some(block)
             && self.file.read_exact_at(entries, block * BLOCK_PAGES * 8).is_err()
         {

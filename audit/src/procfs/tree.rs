@@ -57,7 +57,7 @@ impl Tree {
         }
     }
 
-    /// Every thread, those that have faulted most first.
+    /// The ids of all threads, sorted by their page faults so far, with the most first.
     pub(crate) fn threads(&self) -> Vec<u32> {
         let faults = |pid, thread| -> Option<u64> {
             column(&read(format!("/proc/{pid}/task/{thread}/stat"))?, MINOR_FAULTS)?.parse().ok()

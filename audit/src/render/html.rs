@@ -12,7 +12,8 @@ const HEAD: &str = r#"<!doctype html>
 impl Page {
     /// One self-contained file.
     pub fn html(&self) -> String {
-        let (verdict, style) = (self.trend.verdict.name(), include_str!("page.css"));
+        let verdict = self.trend.verdict.name();
+        let style = include_str!("page.css");
         let mut html = format!(
             "{HEAD}<title>kvgate: {verdict}</title>\n<style>\n{style}</style>\n\
              <h1 class=\"{verdict}\">{}</h1>\n{}",
@@ -47,12 +48,12 @@ fn table(names: &[&str], rows: &[Vec<String>]) -> String {
         format!("<tr>{}</tr>\n", cells.into_iter().zip(&classes).map(cell).collect::<String>())
     };
     let body: String =
-        rows.iter().map(|it| row("td", it.iter().map(String::as_str).collect())).collect();
+        rows.iter().map(|cells| row("td", cells.iter().map(String::as_str).collect())).collect();
     format!("<table>\n{}{body}</table>\n", row("th", names.to_vec()))
 }
 
 fn stack((index, (caption, frames)): (usize, &(String, Vec<String>))) -> String {
-    let (open, frames) =
-        (if index == 0 { " open" } else { "" }, element("pre", &frames.join("\n")));
+    let open = if index == 0 { " open" } else { "" };
+    let frames = element("pre", &frames.join("\n"));
     format!("<details{open}>{}{frames}</details>\n", element("summary", caption))
 }

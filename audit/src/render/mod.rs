@@ -13,19 +13,19 @@ pub use self::{
     sections::headline,
     terminal::{table, wrapped},
 };
-use crate::{Moment, Report, Trend};
+use crate::{Report, TimelineEntry, Trend};
 
-/// What is shown, in either form. Every string is plain text.
+/// A report's content, for the terminal or for HTML. Every string is plain text, not yet escaped.
 pub struct Page {
-    /// The verdict that it is about.
+    /// The verdict and the growth rate.
     pub trend: Trend,
     /// The finding in one sentence.
     pub headline: String,
     /// The plot's data.
-    pub timeline: Vec<Moment>,
+    pub timeline: Vec<TimelineEntry>,
     /// Times under load, which the plot shades.
     pub loaded: Vec<Range<f64>>,
-    /// All else. Empty ones are left out.
+    /// The sections below the plot. Empty sections are not shown.
     pub sections: Vec<Section>,
 }
 
@@ -68,18 +68,18 @@ impl Page {
     }
 }
 
-/// Such as `1.5 MiB`.
+/// Formats a size, such as `1.5 MiB`.
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }
 
-/// Such as `-1.5 MiB/min`.
+/// Formats a growth rate, such as `-1.5 MiB/min`.
 pub fn rate(bytes_per_min: f64) -> String {
     let sign = if bytes_per_min <= -1.0 { "-" } else { "" };
     format!("{sign}{}/min", size(bytes_per_min.abs() as u64))
 }
 
-/// Such as `12 min`.
+/// Formats a duration, such as `12 min`.
 pub fn time(seconds: f64) -> String {
     match seconds {
         ..120.0 => format!("{seconds:.0} s"),
@@ -92,6 +92,7 @@ pub fn time(seconds: f64) -> String {
 fn is_numeric(rows: &[Vec<String>], column: usize) -> bool {
     let mut cells = rows.iter().filter_map(|row| row.get(column));
     cells.all(|cell| {
-        cell.starts_with(|c: char| c.is_ascii_digit() || c == '-') && !cell.contains(':')
+        cell.starts_with(|first: char| first.is_ascii_digit() || first == '-')
+            && !cell.contains(':')
     })
 }

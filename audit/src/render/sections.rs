@@ -1,12 +1,14 @@
-//! What is said about a report.
+//! Turns a report into a headline, tables and notes.
 
 use super::{Content, Section, rate, size, time};
 use crate::{Accounts, Owner, Report, Verdict};
 
 /// The verdict, in one sentence.
 pub fn headline(accounts: &Accounts) -> String {
-    let (held, trend) = (size(accounts.held_bytes), accounts.trend);
-    let (rate, window) = (rate(trend.growth_bytes_per_min), time(trend.window_seconds));
+    let held = size(accounts.held_bytes);
+    let trend = accounts.trend;
+    let rate = rate(trend.growth_bytes_per_min);
+    let window = time(trend.window_seconds);
     let finding = match trend.verdict {
         Verdict::Flat => format!("it holds {held}, and has not grown in {window}"),
         Verdict::Warming => format!("it holds {held}, and growth has slowed to {rate}"),
@@ -14,8 +16,9 @@ pub fn headline(accounts: &Accounts) -> String {
         Verdict::Growing => format!("it holds {held}, and has added {rate} over {window}"),
         Verdict::Inconclusive => format!("it holds {held}, and a verdict needs more time"),
     };
-    let forecast = accounts.ceiling.and_then(|ceiling| {
-        let (limit, left) = (size(ceiling.limit_bytes), time(ceiling.seconds_left?));
+    let forecast = accounts.memory_limit.and_then(|memory_limit| {
+        let limit = size(memory_limit.limit_bytes);
+        let left = time(memory_limit.seconds_left?);
         Some(format!(". It will reach its limit of {limit} in {left}"))
     });
     format!("{}: {finding}{}", trend.verdict.name(), forecast.unwrap_or_default())
@@ -38,9 +41,10 @@ pub(super) fn of(report: &Report) -> Vec<Section> {
 }
 
 fn owners(report: &Report) -> Content {
-    let row = |it: &Owner| {
-        let (samples, pid) = (it.samples.to_string(), it.pid.to_string());
-        vec![rate(it.bytes_per_min), samples, pid, it.library.clone(), it.function.clone()]
+    let row = |owner: &Owner| {
+        let samples = owner.samples.to_string();
+        let pid = owner.pid.to_string();
+        vec![rate(owner.bytes_per_min), samples, pid, owner.library.clone(), owner.function.clone()]
     };
     let mut rows: Vec<_> = report.owners.iter().map(row).collect();
     if report.unowned_bytes_per_min > 0.0 {
@@ -57,7 +61,7 @@ fn stack(owner: &Owner) -> (String, Vec<String>) {
 
 fn kinds(report: &Report) -> Content {
     let Accounts { kinds, device_mapped_bytes, .. } = report.accounts;
-    let first = report.timeline.first().map_or(kinds, |moment| moment.kinds);
+    let first = report.timeline.first().map_or(kinds, |entry| entry.kinds);
     let pairs = first.named().into_iter().zip(kinds.named());
     let mut rows: Vec<_> = pairs
         .map(|((name, first), (_, last))| (name, first, last))
@@ -75,15 +79,15 @@ fn kinds(report: &Report) -> Content {
 }
 
 fn regions(accounts: &Accounts) -> Content {
-    let rows = accounts.registered.regions.iter().map(|it| {
+    let rows = accounts.registered.regions.iter().map(|region| {
         vec![
-            it.count.to_string(),
-            size(it.length),
-            it.age_seconds.map_or_else(|| "-".into(), time),
-            it.pid.to_string(),
-            it.source.into(),
-            it.owner.clone(),
-            if it.stranded { "nothing holds it" } else { "" }.into(),
+            region.count.to_string(),
+            size(region.length),
+            region.age_seconds.map_or_else(|| "-".into(), time),
+            region.pid.to_string(),
+            region.source.into(),
+            region.owner.clone(),
+            if region.stranded { "nothing holds it" } else { "" }.into(),
         ]
     });
     Content::Table(vec!["count", "each", "oldest", "pid", "source", "owner", ""], rows.collect())
@@ -97,16 +101,20 @@ fn limits(accounts: &Accounts) -> Content {
         };
         vec![name.into(), show(used), limit.map_or_else(|| "-".into(), show), pid]
     };
-    let ceiling = accounts.ceiling.iter();
-    let memory =
-        ceiling.map(|it| row("memory_bytes", it.used_bytes, Some(it.limit_bytes), "-".into()));
-    let others =
-        accounts.limits.iter().map(|it| row(it.resource, it.used, it.limit, it.pid.to_string()));
+    let memory_limit = accounts.memory_limit.iter();
+    let memory = memory_limit
+        .map(|limit| row("memory_bytes", limit.used_bytes, Some(limit.limit_bytes), "-".into()));
+    let others = accounts
+        .limits
+        .iter()
+        .map(|usage| row(usage.resource, usage.used, usage.limit, usage.pid.to_string()));
     Content::Table(vec!["resource", "used", "limit", "pid"], memory.chain(others).collect())
 }
 
 fn processes(accounts: &Accounts) -> Content {
     let rows = accounts.processes.iter();
-    let rows = rows.map(|it| vec![it.pid.to_string(), size(it.pss_bytes), it.name.clone()]);
+    let rows = rows.map(|process| {
+        vec![process.pid.to_string(), size(process.pss_bytes), process.name.clone()]
+    });
     Content::Table(vec!["pid", "PSS", "name"], rows.collect())
 }

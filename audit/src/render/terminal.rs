@@ -7,7 +7,8 @@ const STACKS_MAX: usize = 3;
 const FRAMES_MAX: usize = 12;
 
 impl Page {
-    /// For a terminal: no plot, and only the heads of the first stacks.
+    /// The page for a terminal. It has no plot, and shows only the innermost frames of the first
+    /// stacks.
     pub fn text(&self) -> String {
         let mut text = format!("{}\n", self.headline);
         for section in self.filled_sections() {
@@ -25,7 +26,7 @@ impl Page {
     }
 }
 
-/// The lines of a table, its head first. Figures line up on the right.
+/// The lines of a table, starting with its header. Figures line up on the right.
 pub fn table(names: &[&str], rows: &[Vec<String>]) -> Vec<String> {
     let mut lines = vec![String::new(); 1 + rows.len()];
     for (column, &name) in names.iter().enumerate() {
@@ -41,9 +42,10 @@ pub fn table(names: &[&str], rows: &[Vec<String>]) -> Vec<String> {
     lines.iter().map(|line| line.trim_end().to_owned()).collect()
 }
 
-/// The lines of one item of a list.
+/// Wraps a note to `columns`, as one item of a bulleted list.
 pub fn wrapped(note: &str, columns: usize) -> Vec<String> {
-    let (mut lines, mut line) = (Vec::new(), String::from("-"));
+    let mut lines = Vec::new();
+    let mut line = String::from("-");
     for word in note.split_whitespace() {
         if line.len() + word.len() >= columns {
             lines.push(std::mem::replace(&mut line, " ".into()));

@@ -1,6 +1,7 @@
 //! One ELF file of the target: its unwind tables, and its functions' names.
 //!
-//! Files are read and never mapped, since one that shrank would end this process.
+//! Files are read and never mapped, because a mapped file that is truncated would raise SIGBUS
+//! here.
 
 use std::{
     collections::BTreeMap,
@@ -32,30 +33,34 @@ pub(super) struct Library {
     pub(super) name: String,
     /// Kept open, so that names can be read after the target has gone.
     file: Option<File>,
-    /// Each segment's place in the file, and its address.
+    /// Each segment's range in the file, and its virtual address.
     segments: Vec<(Range<u64>, u64)>,
     eh_frame: Option<Section>,
     eh_frame_hdr: Option<Section>,
 }
 
 impl Library {
-    /// One that cannot be read still has its name. Its tables are taken out of `budget_bytes`.
+    /// Loads the unwind tables, and subtracts their size from `budget_bytes`. If the file cannot be
+    /// read, the library has only its name.
     pub(super) fn load(pid: u32, mapping: &Mapping, code: &Code, budget_bytes: &mut u64) -> Self {
         let name = String::from_utf8_lossy(code.path.file_name().unwrap_or_default().as_bytes());
         let mut library = Self { name: printable(&name), ..Self::default() };
         let Some(file) = open(pid, &mapping.range, &code.path) else { return library };
         let cache = ReadCache::new(&file);
         let Ok(elf) = object::File::parse(&cache) else { return library };
-        let place = |(offset, len): (u64, u64)| offset..offset.saturating_add(len);
-        library.segments =
-            elf.segments().map(|it| (place(it.file_range()), it.address())).collect();
+        let file_range = |(offset, len): (u64, u64)| offset..offset.saturating_add(len);
+        library.segments = elf
+            .segments()
+            .map(|segment| (file_range(segment.file_range()), segment.address()))
+            .collect();
         let mut section = |name| {
             let section = elf.section_by_name(name)?;
             *budget_bytes = budget_bytes.checked_sub(section.size())?;
-            let addresses = place((section.address(), section.size()));
+            let addresses = file_range((section.address(), section.size()));
             Some(Section { addresses, data: section.data().ok()?.into() })
         };
-        (library.eh_frame, library.eh_frame_hdr) = (section(".eh_frame"), section(".eh_frame_hdr"));
+        library.eh_frame = section(".eh_frame");
+        library.eh_frame_hdr = section(".eh_frame_hdr");
         library.file = Some(file);
         library
     }
@@ -64,15 +69,20 @@ impl Library {
         self.eh_frame.is_some()
     }
 
-    /// The address that the file's own tables use for this place in it.
+    /// Converts an offset in the file to the virtual address that its symbols and unwind tables
+    /// use.
     pub(super) fn address_of(&self, offset: u64) -> u64 {
-        let segment = self.segments.iter().find(|(place, _)| place.contains(&offset));
-        segment.map_or(offset, |(place, address)| address.wrapping_add(offset - place.start))
+        let segment = self.segments.iter().find(|(file_range, _)| file_range.contains(&offset));
+        segment
+            .map_or(offset, |(file_range, address)| address.wrapping_add(offset - file_range.start))
     }
 
     pub(super) fn unwind_tables(&self) -> ExplicitModuleSectionInfo<Bytes> {
         let parts = |section: &Option<Section>| {
-            section.as_ref().map(|it| (it.addresses.clone(), Rc::clone(&it.data))).unzip()
+            section
+                .as_ref()
+                .map(|loaded| (loaded.addresses.clone(), Rc::clone(&loaded.data)))
+                .unzip()
         };
         let (eh_frame_svma, eh_frame) = parts(&self.eh_frame);
         let (eh_frame_hdr_svma, eh_frame_hdr) = parts(&self.eh_frame_hdr);
@@ -87,7 +97,8 @@ impl Library {
 
     /// Names the function at each address, in one pass over the symbols, which are not kept.
     pub(super) fn functions(&self, addresses: impl Iterator<Item = u64>) -> BTreeMap<u64, String> {
-        let mut names: BTreeMap<u64, Option<String>> = addresses.map(|it| (it, None)).collect();
+        let mut names: BTreeMap<u64, Option<String>> =
+            addresses.map(|address| (address, None)).collect();
         let cache = self.file.as_ref().map(ReadCache::new);
         if let Some(elf) = cache.as_ref().and_then(|cache| object::File::parse(cache).ok()) {
             // Exported names first: they are the ones that people know.
@@ -103,9 +114,10 @@ impl Library {
         names.into_iter().map(|(at, name)| (at, name.unwrap_or_else(|| unnamed(at)))).collect()
     }
 
-    /// Stripping leaves the unwind tables, which still tell one function from the next.
+    /// Finds where the function at `address` starts, from the unwind tables, which stripping keeps.
     fn function_start(&self, address: u64) -> Option<u64> {
-        let (frames, index) = (self.eh_frame.as_ref()?, self.eh_frame_hdr.as_ref()?);
+        let frames = self.eh_frame.as_ref()?;
+        let index = self.eh_frame_hdr.as_ref()?;
         let bases = BaseAddresses::default()
             .set_eh_frame(frames.addresses.start)
             .set_eh_frame_hdr(index.addresses.start);
@@ -117,15 +129,16 @@ impl Library {
     }
 }
 
-/// `map_files` has even deleted files, but needs privilege. `root` is the target's own view.
+/// Opens a mapped file. `map_files` works even for a deleted file, but needs privilege. The
+/// fallback goes through `/proc/PID/root`, because the target may be in another mount namespace.
 fn open(pid: u32, range: &Range<u64>, path: &Path) -> Option<File> {
-    let places = [
+    let paths = [
         format!("/proc/{pid}/map_files/{:x}-{:x}", range.start, range.end).into(),
         Path::new(&format!("/proc/{pid}/root")).join(path.strip_prefix("/").ok()?),
     ];
     // Opening a device can have effects, and opening a pipe can block.
-    let mut files = places.into_iter().filter(|place| place.is_file());
-    files.find_map(|it| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(it).ok())
+    let mut files = paths.into_iter().filter(|path| path.is_file());
+    files.find_map(|path| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok())
 }
 
 fn demangle(symbol: &str) -> String {
@@ -138,7 +151,8 @@ fn demangle(symbol: &str) -> String {
     printable(rust.or_else(cpp).as_deref().unwrap_or(symbol))
 }
 
-/// They can run to pages. A name whose brackets do not pair up, as in `operator<`, is kept whole.
+/// Removes C++ template arguments, which can be pages long. A name with unbalanced brackets, such
+/// as `operator<`, is returned unchanged.
 fn without_template_arguments(name: String) -> String {
     let mut depth = 0_i32;
     let is_outside = |character: &char| {

@@ -12,45 +12,47 @@ mod unwind;
 use std::{collections::HashMap, io, ops::Range, time::Duration};
 
 use self::{
-    pages::{Pages, Presence, Share},
-    period::Period,
+    pages::{Residency, SampledPages, StackUsage},
+    period::SamplingPeriod,
     probes::Probes,
     record::{Probe, Record, Sample},
     unwind::{Stack, Unwinder},
 };
 use crate::{
     Owner,
-    pace::{Pace, now},
+    clock::now,
     procfs::{
         maps::{self, Kind, Mapping},
         pagemap::{PAGE_BYTES, Pagemap},
         sysctl,
         tree::Tree,
     },
+    throttle::Throttle,
 };
 
-/// Memory that was touched in this last share of a trace may yet be freed, and is left out.
+/// The last part of a trace, as a share of its length, whose samples are not counted. Memory that
+/// young may be about to be freed.
 const UNSETTLED_SHARE: f64 = 0.15;
-/// A mapping that is filled at once is sampled at this many places.
+/// How many samples stand for a mapping that `mmap` populates, which causes no page faults.
 const SAMPLES_PER_MMAP: u64 = 8;
 const OPEN_MMAPS_MAX: usize = 4096;
 
 /// What a trace has found.
 #[derive(Clone, Default)]
-pub(crate) struct Findings {
+pub(crate) struct TraceResult {
     pub(crate) owners: Vec<Owner>,
     pub(crate) blind_spots: Vec<String>,
 }
 
-/// What stayed of the memory that was touched in a window.
+/// The memory that was first touched in a window of time and is still resident, by stack.
 #[derive(Default)]
-struct Tally {
-    shares: Vec<Share>,
+struct Summary {
+    usages: Vec<StackUsage>,
     minutes: f64,
 }
 
 /// A record, with its stack unwound.
-struct Step {
+struct UnwoundSample {
     probe: Probe,
     pid: u32,
     thread: u32,
@@ -66,56 +68,59 @@ struct Counts {
 }
 
 pub(crate) struct Tracer {
-    pub(crate) began: f64,
+    pub(crate) started_at: f64,
     probes: Probes,
     traces_mmap: bool,
-    period: Period,
-    reviewing: Pace,
+    period: SamplingPeriod,
+    period_review: Throttle,
     unwinder: Unwinder,
-    pages: Pages,
-    /// By thread.
+    pages: SampledPages,
+    /// The stack of each thread that is inside a populating `mmap` call.
     open_mmaps: HashMap<u32, Stack>,
     last_mappings: HashMap<u32, Vec<Mapping>>,
-    /// The latest, and the one before it.
-    tallies: [Tally; 2],
+    /// The latest summary, and the one before it.
+    summaries: [Summary; 2],
     counts: Counts,
     reviewed_counts: Counts,
     buffer: Vec<u8>,
 }
 
 impl Tracer {
-    /// The error is a blind spot, in words.
+    /// Starts sampling. An error is a sentence for the report's blind spots.
     pub(crate) fn start(tree: &Tree) -> Result<Self, String> {
         if !cfg!(target_arch = "x86_64") {
             return Err("No owners: stacks are unwound on x86-64 only.".into());
         }
-        let (threads, began) = (tree.threads(), now());
-        let period = Period::new(began);
-        let mut probes = Probes::open(&threads, period.current).map_err(|it| refusal(&it))?;
+        let threads = tree.threads();
+        let started_at = now();
+        let period = SamplingPeriod::new(started_at);
+        let mut probes =
+            Probes::open(&threads, period.current).map_err(|error| explain_failure(&error))?;
         Ok(Self {
-            began,
+            started_at,
             traces_mmap: probes.trace_mmap(&threads).is_ok(),
             probes,
             period,
-            reviewing: Pace::new(0.5, 0.02),
+            period_review: Throttle::new(0.5, 0.02),
             unwinder: Unwinder::new(),
-            pages: Pages::new(),
+            pages: SampledPages::new(),
             open_mmaps: HashMap::new(),
             last_mappings: HashMap::new(),
-            tallies: Default::default(),
+            summaries: Default::default(),
             counts: Counts::default(),
             reviewed_counts: Counts::default(),
             buffer: Vec::new(),
         })
     }
 
-    /// Waits for records, for `time` at most, and takes them in.
-    pub(crate) fn listen(&mut self, time: Duration, tree: &mut Tree) {
+    /// Waits up to `time` for perf records, and processes them.
+    pub(crate) fn poll(&mut self, time: Duration, tree: &mut Tree) {
         self.probes.wait(time);
         self.drain();
-        let Some(turn) = self.reviewing.begin() else { return };
+        let Some(run) = self.period_review.begin() else { return };
         let before = std::mem::replace(&mut self.reviewed_counts, self.counts);
-        let (faults, lost) = (self.counts.faults - before.faults, self.counts.lost - before.lost);
+        let faults = self.counts.faults - before.faults;
+        let lost = self.counts.lost - before.lost;
         if self.period.review(now(), faults, lost) {
             tree.refresh();
             let threads = tree.threads();
@@ -124,31 +129,35 @@ impl Tracer {
                 self.probes.threads_left_out = threads.len();
             }
         }
-        self.reviewing.end(turn);
+        self.period_review.end(run);
     }
 
     fn drain(&mut self) {
-        let (mut steps, mut just_sampled) = (Vec::new(), None);
+        let mut samples = Vec::new();
+        let mut just_sampled = None;
         self.probes.drain(&mut self.buffer, |record| match record {
             Record::Lost(count) => self.counts.lost += count,
             Record::Sample(sample) => {
                 self.counts.faults += u64::from(sample.probe == Probe::Fault);
-                // A sampled fault is reported twice, and must not replace itself.
+                // Both events report a sampled fault. The second report must not evict the sample.
                 let fault = Some((sample.thread, sample.address, sample.ip));
-                let is_echo = just_sampled.take() == fault && sample.probe == Probe::Fault;
+                let is_duplicate = just_sampled.take() == fault && sample.probe == Probe::Fault;
                 if matches!(sample.probe, Probe::SampledFault { .. }) {
                     just_sampled = fault;
                 }
-                if !is_echo {
-                    steps.push(Step::of(&sample, &mut self.unwinder));
+                if !is_duplicate {
+                    samples.push(UnwoundSample::of(&sample, &mut self.unwinder));
                 }
             }
         });
-        steps.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-        steps.into_iter().for_each(|step| self.apply(step));
+        samples.sort_by(|left, right| left.seconds.total_cmp(&right.seconds));
+        samples.into_iter().for_each(|sample| self.apply(sample));
     }
 
-    fn apply(&mut self, Step { probe, pid, thread, seconds, range, stack }: Step) {
+    fn apply(
+        &mut self,
+        UnwoundSample { probe, pid, thread, seconds, range, stack }: UnwoundSample,
+    ) {
         self.pages.on_replaced(pid, &range, seconds);
         let bytes = range.end - range.start;
         match (probe, stack) {
@@ -170,7 +179,7 @@ impl Tracer {
         }
     }
 
-    /// Holds one process's samples against what is resident now.
+    /// Drops the samples of one process whose pages are no longer resident.
     pub(crate) fn check(&mut self, pid: u32, mappings: Vec<Mapping>) {
         self.drain();
         self.unwinder.on_mappings(pid, &mappings);
@@ -179,45 +188,49 @@ impl Tracer {
         }
         let mut pagemap = Pagemap::open(pid);
         self.pages.check(pid, |address| {
-            let Ok(page) = pagemap.as_mut().map(|it| it.page(address)) else {
-                return Presence::Absent;
+            let Ok(page) = pagemap.as_mut().map(|pagemap| pagemap.page(address)) else {
+                return Residency::Absent;
             };
-            let is_file =
-                || maps::containing(&mappings, address).is_some_and(|it| it.kind == Kind::File);
+            let is_file = || {
+                maps::containing(&mappings, address)
+                    .is_some_and(|mapping| mapping.kind == Kind::File)
+            };
             match (page.is_present(), page.is_file_or_shared()) {
-                (true, true) if is_file() => Presence::Absent,
-                (true, false) if !page.is_exclusive() => Presence::Borrowed,
-                (false, _) if !page.is_swapped() => Presence::Absent,
-                _ => Presence::Resident,
+                (true, true) if is_file() => Residency::Absent,
+                (true, false) if !page.is_exclusive() => Residency::NotCharged,
+                (false, _) if !page.is_swapped() => Residency::Absent,
+                _ => Residency::Resident,
             }
         });
         self.last_mappings.insert(pid, mappings);
     }
 
-    /// Ends a round of checks, with a tally of what was touched from `since` on.
-    pub(crate) fn tally(&mut self, tree: &Tree, since: f64) {
+    /// Sums up the memory that was touched from `since` on. Call it after checking every process.
+    pub(crate) fn summarize(&mut self, tree: &Tree, since: f64) {
         let mut pids: Vec<_> = tree.pids().collect();
         pids.sort_unstable();
         let is_alive = |pid| pids.binary_search(&pid).is_ok();
         self.pages.retain_processes(is_alive);
         self.unwinder.retain_processes(is_alive);
         self.last_mappings.retain(|&pid, _| is_alive(pid));
-        let window = since..now() - UNSETTLED_SHARE * (now() - self.began);
+        let window = since..now() - UNSETTLED_SHARE * (now() - self.started_at);
         let minutes = (window.end - window.start) / 60.0;
-        self.tallies.swap(0, 1);
-        self.tallies[0] = Tally { shares: self.pages.shares(&window), minutes };
+        self.summaries.swap(0, 1);
+        self.summaries[0] = Summary { usages: self.pages.usages(&window), minutes };
     }
 
-    /// The last tally of a target that has ended may have caught it cleaning up.
-    pub(crate) fn findings(&self, has_ended: bool) -> Findings {
-        let Tally { shares, minutes } = &self.tallies[usize::from(has_ended)];
-        let places = shares.iter().flat_map(|share| share.stack.iter().copied()).collect();
-        let owners = owners::rank(shares, &self.unwinder.frames(&places), *minutes);
-        Findings { owners, blind_spots: self.blind_spots() }
+    /// If the target has ended, this uses the summary before the last. The last may have been made
+    /// while the target was freeing memory to exit.
+    pub(crate) fn result(&self, has_ended: bool) -> TraceResult {
+        let Summary { usages, minutes } = &self.summaries[usize::from(has_ended)];
+        let addresses = usages.iter().flat_map(|usage| usage.stack.iter().copied()).collect();
+        let owners = owners::rank(usages, &self.unwinder.frames(&addresses), *minutes);
+        TraceResult { owners, blind_spots: self.blind_spots() }
     }
 
     fn blind_spots(&self) -> Vec<String> {
-        let (mut spots, Counts { faults, lost }) = (Vec::new(), self.counts);
+        let mut spots = Vec::new();
+        let Counts { faults, lost } = self.counts;
         if !self.probes.sees_kernel_faults {
             spots.push(
                 "Pages that the kernel touches first, as in read(), have no owner. \
@@ -244,16 +257,16 @@ impl Tracer {
                  small. Raise ulimit -l, or give the audit a free core."
             ));
         }
-        let opaque: Vec<_> = self.unwinder.opaque_libraries().take(5).collect();
-        if !opaque.is_empty() {
-            let names = opaque.join(", ");
+        let without_tables: Vec<_> = self.unwinder.libraries_without_tables().take(5).collect();
+        if !without_tables.is_empty() {
+            let names = without_tables.join(", ");
             spots.push(format!("Stacks may break off in {names}: no unwind tables could be read."));
         }
         spots
     }
 }
 
-impl Step {
+impl UnwoundSample {
     fn of(sample: &Sample<'_>, unwinder: &mut Unwinder) -> Self {
         let &Sample { probe, pid, thread, seconds, registers, .. } = sample;
         let (start, bytes) = match probe {
@@ -268,8 +281,8 @@ impl Step {
     }
 }
 
-fn refusal(error: &io::Error) -> String {
-    let cure = match (error.kind(), sysctl("kernel/perf_event_paranoid")) {
+fn explain_failure(error: &io::Error) -> String {
+    let remedy = match (error.kind(), sysctl("kernel/perf_event_paranoid")) {
         (io::ErrorKind::PermissionDenied, Some(level @ 3..)) => {
             format!("kernel.perf_event_paranoid is {level}: set it to 2, or run with CAP_SYS_ADMIN")
         }
@@ -282,5 +295,5 @@ fn refusal(error: &io::Error) -> String {
             "It takes a kernel with perf events, and descriptors and locked memory to spare".into()
         }
     };
-    format!("No owners: page faults cannot be sampled ({error}). {cure}.")
+    format!("No owners: page faults cannot be sampled ({error}). {remedy}.")
 }

@@ -1,7 +1,8 @@
 //! The sampled pages that are still resident, as a state machine with no I/O.
 //!
-//! A resident page has exactly one latest fault, and each fault is sampled with a known chance. So
-//! if a sample goes when its page faults again or is found absent, the rest weigh what stayed.
+//! Every resident page was brought in by one fault, and each fault is sampled with a known
+//! probability. A sample is dropped when its page faults again or is no longer resident. So the
+//! weights of the remaining samples add up to an estimate of the memory that was retained.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -18,50 +19,52 @@ const SAMPLES_MAX: usize = 1 << 15;
 const MOVES_MAX: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Presence {
+pub(super) enum Residency {
     Resident,
-    /// Mapped, but it costs this process nothing for now.
-    Borrowed,
+    /// Mapped, but not this process's own: the zero page, or a page that is shared after a fork.
+    NotCharged,
     Absent,
 }
 
 struct Sample {
     stack: Stack,
-    /// All that it stands for.
+    /// The sample's weight: its page's size times the sampling period.
     bytes: u64,
     seconds: f64,
-    presence: Presence,
+    residency: Residency,
 }
 
 /// What one stack has added in one process.
 #[derive(Clone, Debug)]
-pub(super) struct Share {
+pub(super) struct StackUsage {
     pub(super) pid: u32,
     pub(super) stack: Stack,
-    /// In the window's older half, and in its newer half.
+    /// The bytes from the window's older half, and from its newer half.
     pub(super) bytes: [u64; 2],
     pub(super) samples: u64,
 }
 
-pub(super) struct Pages {
+pub(super) struct SampledPages {
     samples: BTreeMap<(u32, u64), Sample>,
-    /// Lighter samples are kept by lot, and then weigh this much.
+    /// To bound their number, lighter samples are kept only at random, and then get this weight.
     bytes_min: u64,
-    lot: StdRng,
+    rng: StdRng,
 }
 
 fn span(pid: u32, range: &Range<u64>) -> Range<(u32, u64)> {
     (pid, range.start)..(pid, range.end.max(range.start))
 }
 
-impl Pages {
+impl SampledPages {
     pub(super) fn new() -> Self {
-        Self { samples: BTreeMap::new(), bytes_min: 1, lot: StdRng::seed_from_u64(0) }
+        Self { samples: BTreeMap::new(), bytes_min: 1, rng: StdRng::seed_from_u64(0) }
     }
 
-    /// These addresses got new pages at that time, so what was there before has gone.
+    /// Drops the earlier samples in `range`, which got new pages at the time `seconds`.
     pub(super) fn on_replaced(&mut self, pid: u32, range: &Range<u64>, seconds: f64) {
-        self.samples.extract_if(span(pid, range), |_, it| it.seconds < seconds).for_each(drop);
+        self.samples
+            .extract_if(span(pid, range), |_, sample| sample.seconds < seconds)
+            .for_each(drop);
     }
 
     pub(super) fn on_sample(
@@ -72,50 +75,54 @@ impl Pages {
         bytes: u64,
         seconds: f64,
     ) {
-        let mut sample = Sample { stack, bytes, seconds, presence: Presence::Resident };
-        if survives(&mut sample, self.bytes_min, &mut self.lot) {
+        let mut sample = Sample { stack, bytes, seconds, residency: Residency::Resident };
+        if survives(&mut sample, self.bytes_min, &mut self.rng) {
             self.samples.insert((pid, address), sample);
         }
         while self.samples.len() > SAMPLES_MAX {
             self.bytes_min *= 2;
-            self.samples.retain(|_, sample| survives(sample, self.bytes_min, &mut self.lot));
+            self.samples.retain(|_, sample| survives(sample, self.bytes_min, &mut self.rng));
         }
     }
 
-    /// `mremap` moves pages without a fault. It shows as a mapping that has gone, and a new one
-    /// that holds as much although little was touched there.
+    /// Moves samples along with a mapping that `mremap` has moved, which causes no faults. A move
+    /// is recognized by one mapping that has gone, and a new one that is as full but had few
+    /// faults.
     pub(super) fn follow_moves(&mut self, pid: u32, before: &[Mapping], after: &[Mapping]) {
-        let mut arrivals = unmatched(after, before);
+        let mut destinations = unmatched(after, before);
         for source in unmatched(before, after) {
-            let was_filled_by_move = |arrival: &&Mapping| {
-                let start = arrival.range.start;
+            let was_filled_by_move = |destination: &&Mapping| {
+                let start = destination.range.start;
                 let touched = self.samples.range(span(pid, &(start..start + source.len())));
-                arrival.len() >= source.len()
-                    && arrival.rss >= source.rss
-                    && touched.map(|(_, it)| it.bytes).sum::<u64>() < source.rss / 2
+                destination.len() >= source.len()
+                    && destination.rss >= source.rss
+                    && touched.map(|(_, sample)| sample.bytes).sum::<u64>() < source.rss / 2
             };
-            let Some(at) = arrivals.iter().rposition(was_filled_by_move) else { continue };
-            let (arrival, from) = (arrivals.remove(at), source.range.start);
-            // It may have grown in place before it moved.
+            let Some(at) = destinations.iter().rposition(was_filled_by_move) else { continue };
+            let destination = destinations.remove(at);
+            let from = source.range.start;
+            // The mapping may have grown in place before it moved, so samples past its old end move
+            // too.
             let has_left = |&(_, address): &(u32, u64), _: &mut Sample| {
                 address < source.range.end || maps::containing(after, address).is_none()
             };
-            let extent = span(pid, &(from..from.saturating_add(arrival.len())));
+            let extent = span(pid, &(from..from.saturating_add(destination.len())));
             for ((_, address), sample) in
                 self.samples.extract_if(extent, has_left).collect::<Vec<_>>()
             {
-                let sample = Sample { presence: Presence::Resident, ..sample };
-                self.samples.insert((pid, address - from + arrival.range.start), sample);
+                let sample = Sample { residency: Residency::Resident, ..sample };
+                self.samples.insert((pid, address - from + destination.range.start), sample);
             }
         }
     }
 
-    /// An absent page is kept until the next check, which may find that it had moved.
-    pub(super) fn check(&mut self, pid: u32, mut presence: impl FnMut(u64) -> Presence) {
+    /// Updates each sample's residency. An absent page's sample is dropped only at the next check,
+    /// because `follow_moves` may find before then that the page has moved.
+    pub(super) fn check(&mut self, pid: u32, mut residency: impl FnMut(u64) -> Residency) {
         let gone = self.samples.extract_if(span(pid, &(0..u64::MAX)), |&(_, address), sample| {
-            let was_absent = sample.presence == Presence::Absent;
+            let was_absent = sample.residency == Residency::Absent;
             if !was_absent {
-                sample.presence = presence(address);
+                sample.residency = residency(address);
             }
             was_absent
         });
@@ -127,38 +134,43 @@ impl Pages {
     }
 
     /// What was touched within `window` and is still resident.
-    pub(super) fn shares(&self, window: &Range<f64>) -> Vec<Share> {
-        let (mut shares, middle) = (HashMap::new(), window.start.midpoint(window.end));
+    pub(super) fn usages(&self, window: &Range<f64>) -> Vec<StackUsage> {
+        let mut usages = HashMap::new();
+        let middle = window.start.midpoint(window.end);
         for (&(pid, _), sample) in &self.samples {
-            if sample.presence == Presence::Resident && window.contains(&sample.seconds) {
-                let new = || Share { pid, stack: sample.stack.clone(), bytes: [0; 2], samples: 0 };
-                let share = shares.entry((pid, &sample.stack)).or_insert_with(new);
-                share.bytes[usize::from(sample.seconds >= middle)] += sample.bytes;
-                share.samples += 1;
+            if sample.residency == Residency::Resident && window.contains(&sample.seconds) {
+                let new =
+                    || StackUsage { pid, stack: sample.stack.clone(), bytes: [0; 2], samples: 0 };
+                let usage = usages.entry((pid, &sample.stack)).or_insert_with(new);
+                usage.bytes[usize::from(sample.seconds >= middle)] += sample.bytes;
+                usage.samples += 1;
             }
         }
-        shares.into_values().collect()
+        usages.into_values().collect()
     }
 }
 
-fn survives(sample: &mut Sample, bytes_min: u64, lot: &mut StdRng) -> bool {
-    let survives = sample.bytes >= bytes_min || lot.random_range(0..bytes_min) < sample.bytes;
+fn survives(sample: &mut Sample, bytes_min: u64, rng: &mut StdRng) -> bool {
+    let survives = sample.bytes >= bytes_min || rng.random_range(0..bytes_min) < sample.bytes;
     sample.bytes = sample.bytes.max(bytes_min);
     survives
 }
 
-/// The fullest anonymous mappings that are not just one of `others` grown, shrunk or merged.
+/// The anonymous mappings with most RSS that are not just a grown, shrunk or merged form of a
+/// mapping in `others`.
 fn unmatched<'a>(mappings: &'a [Mapping], others: &[Mapping]) -> Vec<&'a Mapping> {
     let has_match = |mapping: &Mapping| {
-        let [first, last] = [mapping.range.start, mapping.range.end - 1];
+        let first = mapping.range.start;
+        let last = mapping.range.end - 1;
         let ends = [first, last].map(|address| maps::containing(others, address));
         ends.into_iter().flatten().any(|other| {
             let Range { start, end } = other.range;
             start == first || end == last + 1 || (start < first && end > last)
         })
     };
-    let anonymous = mappings.iter().filter(|it| it.kind == Kind::Anonymous && it.rss > 0);
-    let mut found: Vec<_> = anonymous.filter(|it| !has_match(it)).collect();
+    let anonymous =
+        mappings.iter().filter(|mapping| mapping.kind == Kind::Anonymous && mapping.rss > 0);
+    let mut found: Vec<_> = anonymous.filter(|mapping| !has_match(mapping)).collect();
     found.sort_by_key(|mapping| std::cmp::Reverse(mapping.rss));
     found.truncate(MOVES_MAX);
     found
@@ -170,15 +182,20 @@ mod tests {
 
     const PAGE: u64 = 4096;
 
-    fn touch(pages: &mut Pages, numbers: Range<u64>, code: u64, seconds: f64) {
+    fn touch(pages: &mut SampledPages, numbers: Range<u64>, code: u64, seconds: f64) {
         for address in numbers.map(|number| number * PAGE) {
             pages.on_sample(1, address, [code].into(), PAGE, seconds);
         }
     }
 
-    fn pages_of(pages: &Pages, code: u64) -> u64 {
-        let shares = pages.shares(&(0.0..100.0));
-        shares.iter().filter(|it| it.stack[0] == code).flat_map(|it| it.bytes).sum::<u64>() / PAGE
+    fn pages_of(pages: &SampledPages, code: u64) -> u64 {
+        let usages = pages.usages(&(0.0..100.0));
+        usages
+            .iter()
+            .filter(|usage| usage.stack[0] == code)
+            .flat_map(|usage| usage.bytes)
+            .sum::<u64>()
+            / PAGE
     }
 
     fn full(numbers: Range<u64>) -> Mapping {
@@ -186,15 +203,15 @@ mod tests {
         Mapping { rss: range.end - range.start, range, ..Mapping::default() }
     }
 
-    fn resident_in(mapping: &Mapping) -> impl Fn(u64) -> Presence {
+    fn resident_in(mapping: &Mapping) -> impl Fn(u64) -> Residency {
         |address| {
-            if mapping.range.contains(&address) { Presence::Resident } else { Presence::Absent }
+            if mapping.range.contains(&address) { Residency::Resident } else { Residency::Absent }
         }
     }
 
     #[test]
     fn a_page_that_was_freed_counts_no_more_even_if_its_address_is_used_again() {
-        let mut pages = Pages::new();
+        let mut pages = SampledPages::new();
         touch(&mut pages, 0..30, 7, 2.0);
         pages.on_replaced(1, &(0..10 * PAGE), 3.0);
         pages.on_replaced(1, &(0..30 * PAGE), 1.0);
@@ -212,7 +229,7 @@ mod tests {
             (full(500..620), 500..620, 0),
             (full(980..1100), 980..1000, 100),
         ] {
-            let mut pages = Pages::new();
+            let mut pages = SampledPages::new();
             touch(&mut pages, 1000..1100, 7, 1.0);
             touch(&mut pages, touched.clone(), 8, 2.0);
             pages.follow_moves(1, &[full(1000..1100)], std::slice::from_ref(&after));
@@ -223,7 +240,7 @@ mod tests {
 
     #[test]
     fn thinning_bounds_the_samples_and_keeps_the_totals() {
-        let mut pages = Pages::new();
+        let mut pages = SampledPages::new();
         touch(&mut pages, 0..100_000, 7, 1.0);
         touch(&mut pages, 100_000..300_000, 8, 2.0);
         assert!(pages.samples.len() <= SAMPLES_MAX);

@@ -19,7 +19,7 @@ use perf_event_open_sys::{
 
 use crate::procfs::pagemap::PAGE_BYTES;
 
-/// An event that is off, and whose records are stamped by [`crate::pace::now`]'s clock.
+/// The attributes of a disabled event, whose records are stamped by [`crate::clock::now`]'s clock.
 pub(super) fn attributes(kind: u32, config: u64) -> perf_event_attr {
     let mut attributes = perf_event_attr {
         type_: kind,
@@ -46,16 +46,18 @@ fn checked(result: i32) -> io::Result<i32> {
 pub(super) struct Event(OwnedFd);
 
 impl Event {
-    /// On one thread while it runs on one CPU. Thread 0 is the caller.
+    /// Opens an event that counts for one thread while it runs on one CPU. Thread 0 means the
+    /// caller.
     pub(super) fn open(mut attributes: perf_event_attr, thread: u32, cpu: i32) -> io::Result<Self> {
-        let (thread, flags) = (thread.cast_signed(), PERF_FLAG_FD_CLOEXEC.into());
+        let thread = thread.cast_signed();
+        let flags = PERF_FLAG_FD_CLOEXEC.into();
         // SAFETY: the attributes are valid for their stated size, and hold no pointer.
         let fd = checked(unsafe { perf_event_open(&raw mut attributes, thread, cpu, -1, flags) })?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
     }
 
-    /// What its samples begin with. Ids only ever rise.
+    /// The id at the start of each of its samples. The kernel assigns ids in increasing order.
     pub(super) fn id(&self) -> io::Result<u64> {
         let mut id = 0;
         // SAFETY: this request writes one `u64`.
@@ -78,7 +80,8 @@ impl Event {
     }
 }
 
-/// One CPU's records. It belongs to an idle event of our own, so it outlives the target's threads.
+/// The ring buffer for one CPU's records. It belongs to a dummy event on the auditor's own thread,
+/// so that it outlives the target's threads.
 pub(super) struct Ring {
     pub(super) cpu: i32,
     owner: Event,
@@ -102,15 +105,14 @@ impl Ring {
         let control = self.memory.as_mut_ptr().cast::<perf_event_mmap_page>();
         // SAFETY: the first page is the control page, in which both words are aligned. The kernel
         // accesses them atomically too.
-        let (head, tail) = unsafe {
-            (
-                AtomicU64::from_ptr(&raw mut (*control).data_head),
-                AtomicU64::from_ptr(&raw mut (*control).data_tail),
-            )
-        };
-        let (from, to) = (tail.load(Ordering::Relaxed), head.load(Ordering::Acquire));
+        let head = unsafe { AtomicU64::from_ptr(&raw mut (*control).data_head) };
+        // SAFETY: as for `head`.
+        let tail = unsafe { AtomicU64::from_ptr(&raw mut (*control).data_tail) };
+        let from = tail.load(Ordering::Relaxed);
+        let to = head.load(Ordering::Acquire);
         let size = self.memory.len() - PAGE_BYTES as usize;
-        let (start, len) = (from as usize % size, (to.wrapping_sub(from) as usize).min(size));
+        let start = from as usize % size;
+        let len = (to.wrapping_sub(from) as usize).min(size);
         let before_wrap = len.min(size - start);
         records.clear();
         for (offset, len) in [(start, before_wrap), (0, len - before_wrap)] {

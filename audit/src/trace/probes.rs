@@ -35,15 +35,16 @@ pub(super) struct Probes {
     faults: Vec<Group>,
     mmaps: Vec<Group>,
     has_page_sizes: bool,
-    /// Whether faults count that the kernel takes for the target, as in `read`.
+    /// Whether the events include faults that the kernel takes on the target's behalf, as in
+    /// `read`.
     pub(super) sees_kernel_faults: bool,
-    /// Threads for which there were no descriptors, or no rights.
+    /// How many threads are not sampled, for lack of descriptors or of permission.
     pub(super) threads_left_out: usize,
 }
 
 impl Probes {
     pub(super) fn open(threads: &[u32], period: u64) -> io::Result<Self> {
-        let may = |change: fn(&mut perf_event_attr)| {
+        let is_allowed = |change: fn(&mut perf_event_attr)| {
             let mut attributes = perf::attributes(PERF_TYPE_SOFTWARE, 0);
             change(&mut attributes);
             Event::open(attributes, 0, -1).is_ok()
@@ -52,22 +53,24 @@ impl Probes {
             rings: open_rings()?,
             faults: Vec::new(),
             mmaps: Vec::new(),
-            has_page_sizes: may(|it| {
-                it.set_exclude_kernel(1);
-                it.sample_type = PERF_SAMPLE_DATA_PAGE_SIZE.into();
+            has_page_sizes: is_allowed(|attributes| {
+                attributes.set_exclude_kernel(1);
+                attributes.sample_type = PERF_SAMPLE_DATA_PAGE_SIZE.into();
             }),
-            sees_kernel_faults: may(|it| it.set_exclude_kernel(0)),
+            sees_kernel_faults: is_allowed(|attributes| attributes.set_exclude_kernel(0)),
             threads_left_out: 0,
         };
         probes.sample_faults(threads, period)?;
         Ok(probes)
     }
 
-    /// Starts anew, since a period that is changed would not reach the inherited events.
+    /// Reopens the fault events. Changing the period of an open event would not affect the copies
+    /// that new threads have inherited.
     pub(super) fn sample_faults(&mut self, threads: &[u32], period: u64) -> io::Result<()> {
         self.faults.clear();
         for probe in [Probe::Fault, Probe::SampledFault { period }] {
-            // This event comes after the fault has been served, when the page has a size.
+            // The event for minor faults fires after the fault is handled, when the page's size is
+            // known.
             let mut attributes =
                 perf::attributes(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_PAGE_FAULTS_MIN.into());
             attributes.set_exclude_kernel((!self.sees_kernel_faults).into());
@@ -101,13 +104,15 @@ impl Probes {
         attributes.sample_type |= probe.fields();
         attributes.__bindgen_anon_1.sample_period =
             if let Probe::SampledFault { period } = probe { period } else { 1 };
-        (attributes.sample_regs_user, attributes.sample_stack_user) = (REGISTERS, STACK_BYTES);
+        attributes.sample_regs_user = REGISTERS;
+        attributes.sample_stack_user = STACK_BYTES;
 
         // The four groups leave half of the descriptors to the rest of the process.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let room = ((descriptors / 2).min(EVENTS_MAX) as usize / 4 / self.rings.len()).max(1);
         self.threads_left_out = threads.len().saturating_sub(room);
-        let (mut events, mut failure) = (Vec::new(), io::Error::from_raw_os_error(libc::ESRCH));
+        let mut events = Vec::new();
+        let mut failure = io::Error::from_raw_os_error(libc::ESRCH);
         for &thread in threads.iter().take(room) {
             let opened = self.rings.iter().try_for_each(|ring| {
                 let event = Event::open(attributes, thread, ring.cpu)?;
@@ -118,8 +123,11 @@ impl Probes {
                 events.push(event);
                 io::Result::Ok(())
             });
-            if let Some(error) = opened.err().filter(|it| it.raw_os_error() != Some(libc::ESRCH)) {
-                (failure, self.threads_left_out) = (error, self.threads_left_out + 1);
+            if let Some(error) =
+                opened.err().filter(|error| error.raw_os_error() != Some(libc::ESRCH))
+            {
+                failure = error;
+                self.threads_left_out += 1;
             }
         }
         let (first, last) = events.first().zip(events.last()).ok_or(failure)?;
@@ -129,12 +137,12 @@ impl Probes {
     /// Returns early when a ring begins to fill.
     pub(super) fn wait(&self, time: Duration) {
         let mut rings: Vec<_> =
-            self.rings.iter().map(|it| PollFd::new(it, PollFlags::IN)).collect();
+            self.rings.iter().map(|ring| PollFd::new(ring, PollFlags::IN)).collect();
         // An interruption only ends the wait early.
         let _ = poll(&mut rings, time.try_into().ok().as_ref());
     }
 
-    /// Hands over the waiting records, one CPU's after another's.
+    /// Passes each waiting record to `on_record`. They come CPU by CPU, and so not in time order.
     pub(super) fn drain(&mut self, buffer: &mut Vec<u8>, mut on_record: impl FnMut(Record<'_>)) {
         let groups = || self.faults.iter().chain(&self.mmaps);
         let probe_of = |id| groups().find(|group| group.ids.contains(&id)).map(|group| group.probe);
@@ -145,7 +153,7 @@ impl Probes {
     }
 }
 
-/// Rings are locked memory, so they shrink until they fit the limit on that.
+/// Rings count as locked memory, so their size is halved until they fit `ulimit -l`.
 fn open_rings() -> io::Result<Vec<Ring>> {
     let cpus = perf::cpus();
     let share = ALL_RINGS_BYTES_MAX / (cpus as usize).next_power_of_two();

@@ -16,7 +16,7 @@ pub(super) const REGISTERS: u64 = 1 << 0 | 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8;
 pub(super) enum Probe {
     /// Every page fault, without its stack.
     Fault,
-    /// One page fault in so many, with its stack.
+    /// One page fault in every `period`, with its stack.
     SampledFault { period: u64 },
     /// A call of `mmap` that fills its pages at once, and so causes no faults.
     PopulatingMmap,
@@ -61,14 +61,14 @@ pub(super) struct Sample<'a> {
     pub(super) address: u64,
     pub(super) page_bytes: u64,
     pub(super) registers: Registers,
-    /// From the stack pointer up.
+    /// A copy of the user stack, from the stack pointer upwards.
     pub(super) stack: &'a [u8],
 }
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Record<'a> {
     Sample(Sample<'a>),
-    /// So many did not fit in the ring.
+    /// The number of records that did not fit in the ring.
     Lost(u64),
 }
 
@@ -81,11 +81,11 @@ impl<'a> Reader<'a> {
         Some(*head)
     }
 
-    fn half(&mut self) -> Option<u32> {
+    fn u32(&mut self) -> Option<u32> {
         self.array().map(u32::from_ne_bytes)
     }
 
-    fn word(&mut self) -> Option<u64> {
+    fn u64(&mut self) -> Option<u64> {
         self.array().map(u64::from_ne_bytes)
     }
 
@@ -101,33 +101,39 @@ pub(super) fn parse(
 ) -> impl Iterator<Item = Record<'_>> {
     let mut rest = Reader(records);
     let framed = std::iter::from_fn(move || {
-        let (kind, _flags) = (rest.half()?, rest.array::<2>()?);
+        let kind = rest.u32()?;
+        let _flags = rest.array::<2>()?;
         let size = usize::from(u16::from_ne_bytes(rest.array()?));
         Some((kind, Reader(rest.bytes(size.checked_sub(8)?)?)))
     });
-    framed.filter_map(move |(kind, mut body)| match (kind, body.word()?) {
+    framed.filter_map(move |(kind, mut body)| match (kind, body.u64()?) {
         (PERF_RECORD_SAMPLE, id) => sample(probe_of(id)?, body).map(Record::Sample),
-        (PERF_RECORD_LOST, _) => body.word().map(Record::Lost),
+        (PERF_RECORD_LOST, _) => body.u64().map(Record::Lost),
         _ => None,
     })
 }
 
 fn sample(probe: Probe, mut body: Reader<'_>) -> Option<Sample<'_>> {
-    let (ip, pid, thread) = (body.word()?, body.half()?, body.half()?);
-    let (seconds, address) = (body.word()? as f64 / 1e9, body.word()?);
-    let (mut registers, mut stack) = (Registers::default(), &[][..]);
+    let ip = body.u64()?;
+    let pid = body.u32()?;
+    let thread = body.u32()?;
+    let seconds = body.u64()? as f64 / 1e9;
+    let address = body.u64()?;
+    let mut registers = Registers::default();
+    let mut stack = &[][..];
     if probe != Probe::Fault {
-        body.word().filter(|&abi| abi == u64::from(PERF_SAMPLE_REGS_ABI_64))?;
-        let (ax, si) = (body.word()?, body.word()?);
-        registers = Registers { ax, si, bp: body.word()?, sp: body.word()?, ip: body.word()? };
+        body.u64().filter(|&abi| abi == u64::from(PERF_SAMPLE_REGS_ABI_64))?;
+        let ax = body.u64()?;
+        let si = body.u64()?;
+        registers = Registers { ax, si, bp: body.u64()?, sp: body.u64()?, ip: body.u64()? };
     }
     if probe.has_stack()
-        && let room @ 1.. = body.word()?
+        && let room @ 1.. = body.u64()?
     {
-        stack = body.bytes(room as usize)?.get(..body.word()? as usize)?;
+        stack = body.bytes(room as usize)?.get(..body.u64()? as usize)?;
     }
-    // Old kernels do not tell, and a page that is gone already has size 0.
-    let page_bytes = body.word().filter(|size| size.is_power_of_two()).unwrap_or(PAGE_BYTES);
+    // Kernels before 5.11 report no page size, and a page that is already unmapped has size 0.
+    let page_bytes = body.u64().filter(|size| size.is_power_of_two()).unwrap_or(PAGE_BYTES);
     Some(Sample { probe, pid, thread, seconds, ip, address, page_bytes, registers, stack })
 }
 
@@ -144,7 +150,8 @@ mod tests {
     fn records_parse_and_cut_ones_are_dropped() {
         let probe = Probe::SampledFault { period: 7 };
         let head = [1, 0x40, 5 | 6 << 32, 2_000_000_000, 0x7000];
-        let (registers, stack) = ([2, 10, 11, 12, 13, 14], [16, u64::MAX, 0, 8]);
+        let registers = [2, 10, 11, 12, 13, 14];
+        let stack = [16, u64::MAX, 0, 8];
         let sample = [&head[..], &registers, &stack, &[2 << 20]].concat();
         let bytes = [
             record(PERF_RECORD_SAMPLE, &sample),

@@ -18,7 +18,7 @@ use super::{
     workers::{MODEL, Workers},
 };
 use crate::{
-    endpoint::{Endpoint, within},
+    endpoint::{Endpoint, with_timeout},
     load::LoadError,
 };
 
@@ -84,8 +84,9 @@ pub async fn run(
         let due = start + request.arrival(config.load * speed);
         sleep_until(due.into()).await;
         let (endpoint, body, limit) = (Arc::clone(&endpoint), request.body(&model), config.timeout);
-        let ask =
-            async move { Ok((within(limit, endpoint.ask(body, true, due)).await?, due.elapsed())) };
+        let ask = async move {
+            Ok((with_timeout(limit, endpoint.chat(body, true, due)).await?, due.elapsed()))
+        };
         AbortOnDropHandle::new(tokio::spawn(ask))
             .await
             .unwrap_or_else(|error| Err(error.to_string()))
@@ -96,7 +97,7 @@ pub async fn run(
     while let Some(outcome) = outcomes.next().await {
         match outcome {
             Ok((answer, end)) => {
-                let first_token = answer.texts_at.first().unwrap_or(&end);
+                let first_token = answer.token_times.first().unwrap_or(&end);
                 times.add(first_token.mul_f64(speed), end.mul_f64(speed), answer.tokens());
                 if let Some(cached) =
                     answer.usage["prompt_tokens_details"]["cached_tokens"].as_u64()
@@ -130,7 +131,7 @@ async fn prepare(
     let probe =
         json!({"model": MODEL, "max_tokens": 1, "messages": [{"role": "user", "content": "?"}]});
     while let Err(cause) =
-        within(config.timeout, endpoint.ask(probe.to_string().into(), false, start)).await
+        with_timeout(config.timeout, endpoint.chat(probe.to_string().into(), false, start)).await
     {
         if start.elapsed() > GATEWAY_PATIENCE {
             return Err(LiveError::NoGateway(config.url.clone(), cause));

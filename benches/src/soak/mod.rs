@@ -1,7 +1,7 @@
 //! Rounds of load and idle, to tell a server that warms up from one that leaks.
 
-mod figures;
 mod page;
+mod runtime_stats;
 
 use std::{
     collections::BTreeMap,
@@ -9,19 +9,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvgate_audit::{Accounts, Audit, AuditError, Kinds, Mode, Point, Trend, Verdict};
+use kvgate_audit::{Accounts, Audit, AuditError, Mode, Point, PssByKind, Trend, Verdict};
 use serde::Serialize;
 use tokio::time::sleep;
 
-pub use self::figures::MetricsPage;
+pub use self::runtime_stats::MetricsEndpoint;
 use crate::load::{self, LoadError};
 
-/// From one burst to the next, what an allocator keeps wanders by a megabyte or two.
+/// A smaller rise is ignored, because what an allocator retains varies by a megabyte or two per
+/// round.
 const NEGLIGIBLE_BYTES: f64 = (4 << 20) as f64;
-/// Growth is the idle time's if it goes on there at this share of its overall rate.
+/// A round counts as growing while idle if its idle rate is at least this share of the overall
+/// rate.
 const IDLE_SHARE_MIN: f64 = 0.5;
 
-/// What to do.
+/// The settings of a soak test.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The load of each round.
@@ -32,11 +34,11 @@ pub struct Config {
     pub rounds: usize,
     /// The rest after each load.
     pub idle: Duration,
-    /// Where the target's own figures are read, after each rest.
-    pub metrics: Option<MetricsPage>,
+    /// Where the target's allocator and task statistics are scraped after each round.
+    pub metrics: Option<MetricsEndpoint>,
 }
 
-/// What was seen.
+/// The results of a soak test.
 #[derive(Debug, Serialize)]
 pub struct Report {
     /// The version of this format.
@@ -44,8 +46,8 @@ pub struct Report {
     /// The trend of what is held at the end of each rest.
     #[serde(flatten)]
     pub trend: Trend,
-    /// When it grows, if it does.
-    pub grows: Option<Grows>,
+    /// Whether the growth needs load. It is `None` unless the verdict is `growing`.
+    pub grows: Option<GrowthPattern>,
     /// What was held before the first round.
     pub held_bytes_before: u64,
     /// The rounds.
@@ -57,10 +59,10 @@ pub struct Report {
 /// When memory grows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Grows {
+pub enum GrowthPattern {
     /// Each load leaves more behind.
     EachRound,
-    /// It needs no load.
+    /// Memory grows even with no load.
     WhileIdle,
 }
 
@@ -71,20 +73,20 @@ pub struct Round {
     pub load_seconds: Range<f64>,
     /// When the rest ended.
     pub end_seconds: f64,
-    /// Requests that were answered whole.
+    /// How many requests got a complete answer.
     pub succeeded: u64,
-    /// The others, by cause.
+    /// How many requests failed, by cause.
     pub failed: BTreeMap<String, u64>,
     /// The most that was seen held under load.
     pub peak_held_bytes: u64,
-    /// What the kernel cannot take back: anonymous, shared and swapped memory.
+    /// Memory that the kernel cannot reclaim: anonymous, shared and swapped memory.
     pub held_bytes: u64,
-    /// The slope in the second half of the rest, when allocators have given back what they will.
+    /// The slope in the second half of the rest, after allocators have returned their free memory.
     pub idle_growth_bytes_per_min: f64,
     /// The sum of the processes' RSS.
     pub rss_bytes: u64,
     /// PSS by kind.
-    pub kinds: Kinds,
+    pub kinds: PssByKind,
     /// What is registered for transfers.
     pub registered_bytes: u64,
     /// What the target's allocator has handed out, if it exports that.
@@ -107,21 +109,21 @@ pub enum SoakError {
     /// A round put no load on the target.
     #[error("no request of round {0} succeeded: {1:?}")]
     NoAnswer(usize, BTreeMap<String, u64>),
-    /// The process has gone, perhaps for want of memory.
+    /// The process has exited, perhaps by an OOM kill.
     #[error("the process ended in round {0}, when it held {1} bytes")]
     Ended(usize, u64),
 }
 
 /// Runs the rounds, and calls `on_done` after each request.
 pub async fn run(config: &Config, on_done: impl Fn()) -> Result<Report, SoakError> {
-    let audit = Audit::start(config.pid, Mode::Thorough, None).await?;
+    let audit = Audit::start(config.pid, Mode::OnDemand, None).await?;
     let before = audit.fresh_accounts().await?;
     let mut rounds = Vec::new();
     for number in 1..=config.rounds {
         rounds.push(round(config, &audit, number, &on_done).await?);
     }
-    let (trend, grows) = judge(&before, &rounds);
-    let audit = audit.report().await?.judged_as(trend);
+    let (trend, grows) = evaluate(&before, &rounds);
+    let audit = audit.report().await?.with_trend(trend);
     Ok(Report { version: 1, trend, grows, held_bytes_before: before.held_bytes, rounds, audit })
 }
 
@@ -131,7 +133,9 @@ async fn round(
     number: usize,
     on_done: impl Fn(),
 ) -> Result<Round, SoakError> {
-    let (mut accounts, began, mut peak_held_bytes) = (audit.accounts(), Instant::now(), 0);
+    let mut accounts = audit.accounts();
+    let began = Instant::now();
+    let mut peak_held_bytes = 0;
     let watch_peak = async {
         while accounts.changed().await.is_ok() {
             peak_held_bytes = accounts.borrow().held_bytes.max(peak_held_bytes);
@@ -139,9 +143,10 @@ async fn round(
     };
     let load = tokio::select! {
         load = load::run(&config.load, on_done) => load?,
-        () = watch_peak => return Err(AuditError::Silent.into()),
+        () = watch_peak => return Err(AuditError::Unresponsive.into()),
     };
-    let (load_seconds, loaded) = (began.elapsed().as_secs_f64(), audit.fresh_accounts().await?);
+    let load_seconds = began.elapsed().as_secs_f64();
+    let loaded = audit.fresh_accounts().await?;
     sleep(config.idle / 2).await;
     let resting = audit.fresh_accounts().await?;
     sleep(config.idle / 2).await;
@@ -152,9 +157,9 @@ async fn round(
     if load.succeeded == 0 {
         return Err(SoakError::NoAnswer(number, load.failed));
     }
-    let figures = match &config.metrics {
-        Some(page) => page.read().await,
-        None => figures::Figures::default(),
+    let stats = match &config.metrics {
+        Some(endpoint) => endpoint.scrape().await,
+        None => runtime_stats::RuntimeStats::default(),
     };
     let idle_growth = rested.held_bytes as f64 - resting.held_bytes as f64;
     Ok(Round {
@@ -168,20 +173,25 @@ async fn round(
         rss_bytes: rested.processes.iter().map(|process| process.rss_bytes).sum(),
         kinds: rested.kinds,
         registered_bytes: rested.registered.bytes,
-        allocated_bytes: figures.allocated_bytes,
-        allocator_resident_bytes: figures.resident_bytes,
-        tasks: figures.tasks,
+        allocated_bytes: stats.allocated_bytes,
+        allocator_resident_bytes: stats.resident_bytes,
+        tasks: stats.tasks,
     })
 }
 
-fn judge(before: &Accounts, rounds: &[Round]) -> (Trend, Option<Grows>) {
+fn evaluate(before: &Accounts, rounds: &[Round]) -> (Trend, Option<GrowthPattern>) {
     let rested = rounds.iter().map(|round| (round.end_seconds, round.held_bytes));
     let levels = [(before.seconds, before.held_bytes)].into_iter().chain(rested);
     let points: Vec<_> =
         levels.map(|(seconds, bytes)| Point { seconds, bytes: bytes as f64 }).collect();
     let trend = Trend::of(&points, NEGLIGIBLE_BYTES);
     let least = IDLE_SHARE_MIN * trend.growth_bytes_per_min;
-    let restless = rounds.iter().filter(|round| round.idle_growth_bytes_per_min > least).count();
-    let grows = if 2 * restless > rounds.len() { Grows::WhileIdle } else { Grows::EachRound };
+    let growing_while_idle =
+        rounds.iter().filter(|round| round.idle_growth_bytes_per_min > least).count();
+    let grows = if 2 * growing_while_idle > rounds.len() {
+        GrowthPattern::WhileIdle
+    } else {
+        GrowthPattern::EachRound
+    };
     (trend, (trend.verdict == Verdict::Growing).then_some(grows))
 }

@@ -5,7 +5,7 @@ use kvgate_audit::{
     render::{Content, Page, Section, rate, size},
 };
 
-use super::{Grows, Report, Round};
+use super::{GrowthPattern, Report, Round};
 
 const COLUMNS: [&str; 9] = [
     "round",
@@ -32,12 +32,14 @@ impl Report {
     }
 
     fn headline(&self) -> String {
-        let (before, rounds) = (size(self.held_bytes_before), self.rounds.len());
-        let after = size(self.rounds.last().map_or(self.held_bytes_before, |it| it.held_bytes));
+        let before = size(self.held_bytes_before);
+        let rounds = self.rounds.len();
+        let after =
+            size(self.rounds.last().map_or(self.held_bytes_before, |round| round.held_bytes));
         let rate = rate(self.trend.growth_bytes_per_min);
         let finding = match (self.trend.verdict, self.grows) {
-            (_, Some(Grows::WhileIdle)) => format!("It adds {rate}, even while idle"),
-            (_, Some(Grows::EachRound)) => format!("Each round leaves more behind: {rate}"),
+            (_, Some(GrowthPattern::WhileIdle)) => format!("It adds {rate}, even while idle"),
+            (_, Some(GrowthPattern::EachRound)) => format!("Each round leaves more behind: {rate}"),
             (Verdict::Flat, _) => "The load leaves next to nothing behind".into(),
             (Verdict::Plateau, _) => "It has levelled off".into(),
             (Verdict::Warming, _) => "Each round adds less than the one before".into(),

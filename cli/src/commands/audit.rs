@@ -38,16 +38,16 @@ pub(crate) struct Args {
     memory_limit: Option<usize>,
 
     #[command(flatten)]
-    outputs: Outputs,
+    outputs: OutputFlags,
 
     /// A command to start and audit instead. It is ended with the audit
     #[arg(last = true)]
     command: Vec<OsString>,
 }
 
-/// Where a verdict on memory goes.
+/// Where the report is written.
 #[derive(clap::Args)]
-pub(crate) struct Outputs {
+pub(crate) struct OutputFlags {
     /// Also write a self-contained page, with a plot
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -69,14 +69,14 @@ impl fmt::Display for Growing {
 
 impl std::error::Error for Growing {}
 
-impl Outputs {
-    /// So that a wrong path shows before the wait, and not after it.
-    pub(crate) fn check(&self) -> anyhow::Result<()> {
+impl OutputFlags {
+    /// Opens the output file once, so that a wrong path fails before the audit and not after it.
+    pub(crate) fn check_writable(&self) -> anyhow::Result<()> {
         self.html.as_deref().map_or(Ok(()), |path| open(path, false).map(drop))
     }
 
-    /// Fails with [`Growing`] if that is the verdict.
-    pub(crate) fn deliver(&self, page: &Page, json: &str) -> anyhow::Result<()> {
+    /// Writes the report, and then fails with [`Growing`] if that is the verdict.
+    pub(crate) fn write(&self, page: &Page, json: &str) -> anyhow::Result<()> {
         if self.json {
             output::line(json);
         } else {
@@ -96,17 +96,17 @@ fn open(path: &Path, truncate: bool) -> anyhow::Result<File> {
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
-    args.outputs.check()?;
+    args.outputs.check_writable()?;
     let mut signals = Signals::catch()?;
     let mut command = child::start(&args.command)?;
-    // After the spawn, so that the command has the limit that it would have had without us.
+    // Raised after the spawn, so that the command does not inherit the higher limit.
     service::raise_descriptor_limit();
     let pid = args.pid.or_else(|| command.as_ref()?.id()).context("the command has ended")?;
     let report = async {
         let limit = args.memory_limit.map(|bytes| bytes as u64);
-        let audit = Audit::start(pid, Mode::Thorough, limit).await?;
+        let audit = Audit::start(pid, Mode::OnDemand, limit).await?;
         tokio::select! {
-            () = follow(&audit, args.duration) => {}
+            () = show_progress(&audit, args.duration) => {}
             () = sleep(args.duration) => {}
             () = signals.next() => {}
         }
@@ -115,9 +115,10 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     .await;
 
     if let Some(command) = &mut command {
-        let has_nothing = !report.as_ref().is_ok_and(|it| it.accounts.trend.window_seconds > 0.0);
+        let has_no_verdict =
+            !report.as_ref().is_ok_and(|report| report.accounts.trend.window_seconds > 0.0);
         match command.try_wait()? {
-            Some(status) if has_nothing && !status.success() => {
+            Some(status) if has_no_verdict && !status.success() => {
                 bail!("the command failed ({status})")
             }
             Some(status) => output::note(format_args!("The command ended by itself ({status}).")),
@@ -125,13 +126,13 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         }
     }
     let report = report?;
-    args.outputs.deliver(&Page::of(&report), &serde_json::to_string(&report)?)
+    args.outputs.write(&Page::of(&report), &serde_json::to_string(&report)?)
 }
 
-/// Shows the accounts as they come, until the target has ended.
-async fn follow(audit: &Audit, duration: Duration) {
-    let (bar, mut accounts) =
-        (output::progress(duration.as_millis() as u64, "{percent}%"), audit.accounts());
+/// Shows the current verdict in a progress bar. Returns when the target has ended.
+async fn show_progress(audit: &Audit, duration: Duration) {
+    let bar = output::progress(duration.as_millis() as u64, "{percent}%");
+    let mut accounts = audit.accounts();
     loop {
         let latest = accounts.borrow_and_update().clone();
         bar.set_message(format!("{}\n", headline(&latest)));

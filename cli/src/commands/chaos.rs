@@ -16,7 +16,7 @@ use crate::{
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// A TOML file, or one of: everything, transport, processes, fabric, leak
-    #[arg(long, default_value = "everything", value_name = "PLAN", value_parser = plan)]
+    #[arg(long, default_value = "everything", value_name = "PLAN", value_parser = parse_plan)]
     faults: Plan,
 
     /// Repeats a campaign [default: the plan's seed if it is not 0, and else a random one]
@@ -52,7 +52,7 @@ pub(crate) struct Args {
     json: bool,
 }
 
-fn plan(name: &str) -> Result<Plan, PlanError> {
+fn parse_plan(name: &str) -> Result<Plan, PlanError> {
     match PLANS.iter().find(|(known, _)| *known == name) {
         Some((_, text)) => text.parse(),
         None => FaultPlan::read_file(name.as_ref())?.parse(),
@@ -62,9 +62,9 @@ fn plan(name: &str) -> Result<Plan, PlanError> {
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let range = Duration::from_millis(10)..=Duration::from_secs(60);
     ensure!(range.contains(&args.patience), "--patience is from 10ms to 60s");
-    let own_seed = Some(args.faults.seed()).filter(|&seed| seed != 0);
+    let plan_seed = Some(args.faults.seed()).filter(|&seed| seed != 0);
     let config = Config {
-        seed: args.seed.or(own_seed).unwrap_or_else(rand::random),
+        seed: args.seed.or(plan_seed).unwrap_or_else(rand::random),
         plan: args.faults,
         requests: args.requests as u64,
         users: args.users.into(),
@@ -76,7 +76,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         command: |program| child::tethered(program),
     };
     if !args.json {
-        print_head(config.seed, config.transport);
+        print_header(config.seed, config.transport);
     }
     let bar = output::progress(config.plan.phases() as u64, "{pos} of {len} phases");
     let on_phase = |phase: &Phase| {
@@ -85,7 +85,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
             bar.suspend(|| print_phase(phase));
         }
     };
-    // Dropping the campaign ends its processes, and mends a link that it has broken.
+    // Dropping the campaign's future ends its processes, and restores any link that it took down.
     let mut signals = Signals::catch()?;
     let report = tokio::select! {
         report = chaos::run(&config, on_phase) => report?,
@@ -98,12 +98,13 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         print_row("total", report.total);
         output::line(format_args!("To repeat this plan, add --seed {}", report.seed));
     }
-    let (failures, logs) = (report.failures(), report.logs.unwrap_or_default());
+    let failures = report.failures();
+    let logs = report.logs.unwrap_or_default();
     ensure!(failures.is_empty(), "{}. The logs are in {logs}", failures.join("; "));
     Ok(())
 }
 
-fn print_head(seed: u32, transport: TransportKind) {
+fn print_header(seed: u32, transport: TransportKind) {
     output::line(format_args!(
         "2 prefill and 2 decode engines, their shims and a gateway, on {transport}, seed {seed}"
     ));

@@ -138,7 +138,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let (link, tls) = args.link.config(args.role.sites())?;
     let listener = service::bind((args.host, args.port).into(), "--port")?.with_tls(tls.server);
     if let Some(rate) = args.leak {
-        tokio::spawn(crate::leak::on_purpose(rate));
+        tokio::spawn(crate::leak::leak_steadily(rate));
     }
     let config = args.config(link).await?;
     let engine = spawn_blocking(|| Engine::start(config)).await??;

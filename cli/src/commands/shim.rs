@@ -88,7 +88,7 @@ struct DrainFlags {
 impl DrainFlags {
     fn config(self) -> DrainConfig {
         let default_dir = || {
-            let state = std::env::var_os("XDG_STATE_HOME").filter(|it| !it.is_empty());
+            let state = std::env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty());
             let home = || std::env::home_dir().unwrap_or_default().join(".local/state");
             state.map_or_else(home, PathBuf::from).join("kvgate/reports")
         };
@@ -114,10 +114,11 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let listener = service::bind((args.host, args.port).into(), "--port")?.with_tls(tls.server);
     let port = args.find_engine.then(|| args.engine.port());
     let found = match port {
-        Some(port) => Some(engine_process::wait_for(port).await),
+        Some(port) => Some(engine_process::wait_for_listener(port).await),
         None => args.pid,
     };
-    let (signals, stop) = (Signals::catch()?, CancellationToken::new());
+    let signals = Signals::catch()?;
+    let stop = CancellationToken::new();
     let mut engine = child::start(&args.command)?;
     let pid = found.or_else(|| engine.as_ref()?.id()).context("the engine has ended")?;
 
@@ -143,7 +144,8 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Restarts our own engine after each drain. Another's is left to whoever started it.
+/// Restarts the engine after each drain, if the shim started it. Otherwise it waits for whoever
+/// started the engine to restart it. `port` is the engine's port, with `--find-engine`.
 async fn supervise(
     shim: &Shim,
     engine: &mut Option<Child>,
@@ -153,22 +155,22 @@ async fn supervise(
     loop {
         let Some(running) = engine else {
             let Some(port) = port else {
-                shim.guard().await;
-                shim.until_engine_has_ended().await;
+                shim.run_until_drained().await;
+                shim.wait_for_external_restart().await;
                 tracing::warn!(
                     "the engine has ended: its successor is served, but audited only with --find-engine"
                 );
                 continue;
             };
             tokio::select! {
-                () = shim.guard() => shim.until_engine_has_ended().await,
-                () = shim.engine_has_ended() => {}
+                () = shim.run_until_drained() => shim.wait_for_external_restart().await,
+                () = shim.wait_for_engine_exit() => {}
             }
-            shim.on_restarted(engine_process::wait_for(port).await).await?;
+            shim.on_restarted(engine_process::wait_for_listener(port).await).await?;
             continue;
         };
         tokio::select! {
-            () = shim.guard() => child::stop(running, ENGINE_GRACE).await,
+            () = shim.run_until_drained() => child::stop(running, ENGINE_GRACE).await,
             status = running.wait() => bail!("the engine has ended ({})", status?),
         }
         *engine = child::start(command)?;

@@ -11,7 +11,7 @@ use tokio::{
 
 use crate::support::{Process, Server, failure_of, json, json_of, kvgate, output_of, until};
 
-/// A process that finds an empty file where UCX should be.
+/// A `kvgate` command that cannot load UCX, because it finds an empty `libucp.so.0` first.
 fn without_ucx(arguments: &str, folder: &Path) -> Command {
     std::fs::write(folder.join("libucp.so.0"), "").unwrap();
     let mut command = kvgate(arguments);
@@ -35,8 +35,8 @@ async fn the_demo_takes_quic_when_no_library_loads_but_never_in_place_of_a_named
     assert_eq!((&report["transport"], &report["kv_bytes"]), (&"quic".into(), &(16 * 1024).into()));
     assert_eq!(report["text"].as_str().unwrap().split_whitespace().count(), 64);
 
-    let refusal = failure_of(without_ucx("demo --sim --json --transport ucx", folder.path())).await;
-    assert!(refusal.contains("the ucx transport is not available: cannot load UCX"), "{refusal}");
+    let stderr = failure_of(without_ucx("demo --sim --json --transport ucx", folder.path())).await;
+    assert!(stderr.contains("the ucx transport is not available: cannot load UCX"), "{stderr}");
 }
 
 #[tokio::test]
@@ -97,24 +97,22 @@ async fn the_demo_serves_until_it_is_ended_and_leaves_no_process() {
 
 #[tokio::test]
 async fn without_the_model_the_demo_says_why_and_what_to_do() {
-    let (cache, hub) = (
-        tempfile::tempdir().unwrap(),
-        Process::start("engine --sim --port 0 --transport quic").await,
-    );
+    let cache = tempfile::tempdir().unwrap();
+    let hub = Process::start("engine --sim --port 0 --transport quic").await;
     let mut demo = kvgate("demo");
     demo.env("XDG_CACHE_HOME", cache.path())
         .env("HF_ENDPOINT", hub.url())
         .env("NO_PROXY", "127.0.0.1");
-    let refusal = failure_of(demo).await;
-    assert!(["config.json", "404", "--sim"].iter().all(|word| refusal.contains(word)), "{refusal}");
+    let stderr = failure_of(demo).await;
+    assert!(["config.json", "404", "--sim"].iter().all(|word| stderr.contains(word)), "{stderr}");
 
     std::fs::write(cache.path().join("config.json"), r#"{"model_type": "gpt2"}"#).unwrap();
-    let refusal = failure_of(kvgate(&format!(
+    let stderr = failure_of(kvgate(&format!(
         "engine --port 0 --transport quic --model {}",
         cache.path().display()
     )))
     .await;
-    assert!(refusal.contains(r#"its type is "gpt2""#), "{refusal}");
+    assert!(stderr.contains(r#"its type is "gpt2""#), "{stderr}");
 }
 
 #[tokio::test]
@@ -150,8 +148,8 @@ async fn bench_transfer_sweeps_between_two_hosts_under_churn() {
         kvgate("bench transfer --listen 127.0.0.1:0").stdout(Stdio::piped()).spawn().unwrap();
     let mut waiting = String::new();
     BufReader::new(lender.stdout.take().unwrap()).read_line(&mut waiting).await.unwrap();
-    let (address, plot) =
-        (waiting.split(' ').next_back().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let address = waiting.split(' ').next_back().unwrap();
+    let plot = tempfile::NamedTempFile::new().unwrap();
     let report = json_of(kvgate(&format!(
         "bench transfer --json --transport quic --connect {address} --pool 1MiB --blocks 8 --rounds 2 \
          --block-size 1KiB,8KiB --concurrency 1,3 --churn 2 --plot {}",
@@ -159,7 +157,8 @@ async fn bench_transfer_sweeps_between_two_hosts_under_churn() {
     )))
     .await;
     let figures = |run: &Value| {
-        ["block_size", "concurrency", "peers_churned", "leaked"].map(|it| run[it].as_u64().unwrap())
+        ["block_size", "concurrency", "peers_churned", "leaked"]
+            .map(|key| run[key].as_u64().unwrap())
     };
     let runs: Vec<_> = report["runs"].as_array().unwrap().iter().map(figures).collect();
     assert_eq!(runs, [[1024, 1, 6, 0], [1024, 3, 6, 0], [8192, 1, 6, 0], [8192, 3, 6, 0]]);
@@ -230,7 +229,7 @@ async fn refusals_name_their_cause() {
         ("engine --sim --faults /dev/null".into(), "missing field `version`"),
         ("chaos --faults no-such-plan".into(), "cannot read the fault plan"),
     ] {
-        let refusal = failure_of(kvgate(&arguments)).await;
-        assert!(refusal.contains(words) && !refusal.contains("secret"), "{arguments}: {refusal}");
+        let stderr = failure_of(kvgate(&arguments)).await;
+        assert!(stderr.contains(words) && !stderr.contains("secret"), "{arguments}: {stderr}");
     }
 }

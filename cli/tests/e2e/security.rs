@@ -8,9 +8,9 @@ use tempfile::TempDir;
 use crate::support::{Process, Server, kvgate, until};
 
 const ENGINE: &str = "engine --sim --port 0 --transport quic --on-transfer-failure fail";
-const ASK: &str = r#"{"prompt": "long enough to fill a block", "max_tokens": 2}"#;
+const REQUEST: &str = r#"{"prompt": "long enough to fill a block", "max_tokens": 2}"#;
 
-/// An authority, and one certificate of its own for loopback, as files.
+/// A certificate authority and a certificate that it signed for 127.0.0.1, saved as files.
 struct Pki {
     folder: TempDir,
     authority: String,
@@ -28,11 +28,11 @@ impl Pki {
             CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &issuer).unwrap();
         let identity = Identity { chain: chain.pem().into(), key: key.serialize_pem().into() };
         let pki = Self { folder: TempDir::new().unwrap(), authority: issuer.pem(), identity };
-        pki.save_in(&pki);
+        pki.copy_to(&pki);
         pki
     }
 
-    fn save_in(&self, place: &Self) {
+    fn copy_to(&self, place: &Self) {
         for (name, pem) in [
             ("ca", self.authority.as_bytes()),
             ("cert", &self.identity.chain),
@@ -46,7 +46,8 @@ impl Pki {
         self.folder.path().join(name).display().to_string()
     }
 
-    /// A member that shows this certificate, and trusts `trusted`.
+    /// The flags of a process that presents this certificate, and trusts the authority of
+    /// `trusted`.
     fn flags(&self, trusted: &Self) -> String {
         format!(
             "--cluster-cert {} --cluster-key {} --cluster-ca {}",
@@ -56,10 +57,14 @@ impl Pki {
         )
     }
 
-    fn client(&self, server: &Server, shown: Option<&Self>) -> Server {
+    fn client(&self, server: &Server, presented: Option<&Self>) -> Server {
         server.over(
-            ClientTls::new(Some(self.authority.as_bytes()), shown.map(|it| &it.identity), None)
-                .unwrap(),
+            ClientTls::new(
+                Some(self.authority.as_bytes()),
+                presented.map(|pki| &pki.identity),
+                None,
+            )
+            .unwrap(),
         )
     }
 }
@@ -71,7 +76,7 @@ fn assert_no_secret(processes: &[&Process]) {
 }
 
 #[tokio::test]
-async fn each_key_opens_its_own_door_and_no_other() {
+async fn each_key_is_accepted_only_on_its_own_routes() {
     let engine =
         Process::start(&format!("{ENGINE} --api-key secret-engine --log-level debug")).await;
     let keys = "--kv-connector kvtransfer --log-level debug --api-key secret-engine --admin-key secret-admin \
@@ -79,13 +84,13 @@ async fn each_key_opens_its_own_door_and_no_other() {
     let gateway = Process::gateway(&[engine.url()], &[engine.url()], keys).await;
     let worker = json!({"url": engine.url()}).to_string();
     for (server, route, body, right) in [
-        (&*gateway, "POST /v1/completions", ASK, "secret-client"),
+        (&*gateway, "POST /v1/completions", REQUEST, "secret-client"),
         (&gateway, "GET /v1/models", "", "secret-client"),
         (&gateway, "GET /workers", "", "secret-admin"),
         (&gateway, "POST /workers/resume", &worker, "secret-admin"),
         (&gateway.metrics, "GET /metrics", "", "secret-metrics"),
         (&gateway.metrics, "GET /workers", "", "secret-metrics"),
-        (&engine, "POST /v1/completions", ASK, "secret-engine"),
+        (&engine, "POST /v1/completions", REQUEST, "secret-engine"),
         (&engine, "GET /ledger", "", "secret-engine"),
     ] {
         for key in
@@ -98,7 +103,7 @@ async fn each_key_opens_its_own_door_and_no_other() {
     }
     for (key, status) in [("slow", 200), ("slow", 200), ("slow", 429), ("client", 200)] {
         assert_eq!(
-            gateway.status("POST /v1/completions", &format!("secret-{key}"), ASK).await,
+            gateway.status("POST /v1/completions", &format!("secret-{key}"), REQUEST).await,
             Some(status)
         );
     }
@@ -113,7 +118,9 @@ async fn each_key_opens_its_own_door_and_no_other() {
 
 #[tokio::test]
 async fn a_cluster_on_mutual_tls_serves_its_own_and_refuses_strangers() {
-    let (ours, theirs, public) = (Pki::new(), Pki::new(), Pki::new());
+    let ours = Pki::new();
+    let theirs = Pki::new();
+    let public = Pki::new();
     let member = format!("{} --log-level debug", ours.flags(&ours));
     let prefill = Process::start(&format!("{ENGINE} --role prefill {member}")).await;
     let decode = Process::start(&format!("{ENGINE} --role decode {member}")).await;
@@ -131,11 +138,12 @@ async fn a_cluster_on_mutual_tls_serves_its_own_and_refuses_strangers() {
         Process::gateway(&[prefill.url()], &[shim.url()], &format!("{front} {flags}")).await
     };
     let gateway = gateway_as(&member).await;
-    let reply = public.client(&gateway, None).complete(ASK).await;
+    let reply = public.client(&gateway, None).complete(REQUEST).await;
     assert!(reply.header("x-kv-transfer").contains("outcome=ok"), "{reply:?}");
 
     for server in [&*prefill, &decode, &shim] {
-        let status = async |shown, route| ours.client(server, shown).status(route, "", "").await;
+        let status =
+            async |presented, route| ours.client(server, presented).status(route, "", "").await;
         assert_eq!(status(Some(&ours), "GET /metrics").await, Some(200));
         assert_eq!(status(None, "GET /health").await, Some(200));
         for route in ["GET /metrics", "POST /v1/completions", "POST /kvgate.shim.v1.Shim/Describe"]
@@ -162,7 +170,7 @@ async fn a_cluster_on_mutual_tls_serves_its_own_and_refuses_strangers() {
     }
 
     // A renewed certificate needs no restart.
-    theirs.save_in(&public);
+    theirs.copy_to(&public);
     until(Some(200), async || theirs.client(&gateway, None).status("GET /health", "", "").await)
         .await;
     assert_no_secret(&[&prefill, &decode, &shim, &gateway]);
@@ -170,9 +178,10 @@ async fn a_cluster_on_mutual_tls_serves_its_own_and_refuses_strangers() {
 
 #[tokio::test]
 async fn a_ticket_is_no_use_on_quic_without_the_clusters_certificate() {
-    let (ours, theirs) = (Pki::new(), Pki::new());
+    let ours = Pki::new();
+    let theirs = Pki::new();
     let prefill = Process::start(&format!("{ENGINE} --role prefill {}", ours.flags(&ours))).await;
-    let mut request = crate::support::json(ASK);
+    let mut request = crate::support::json(REQUEST);
     request["kv_transfer_params"] = json!({"do_remote_decode": true});
     request["kv_transfer_params"] =
         ours.client(&prefill, Some(&ours)).complete(&request).await.json()["kv_transfer_params"]

@@ -19,16 +19,16 @@ pub(crate) struct Args {
     requests: usize,
 
     #[command(flatten)]
-    shape: Shape,
+    request: RequestFlags,
 
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
-/// Where requests go, and what each one asks.
+/// The endpoint, and the content of each request.
 #[derive(clap::Args)]
-pub(super) struct Shape {
+pub(super) struct RequestFlags {
     /// The endpoint, without /v1
     #[arg(long, default_value = "http://127.0.0.1:30000")]
     url: Origin,
@@ -58,7 +58,7 @@ pub(super) struct Shape {
     timeout: Duration,
 }
 
-impl Shape {
+impl RequestFlags {
     pub(super) fn config(self, users: u16, requests: usize) -> anyhow::Result<load::Config> {
         Ok(load::Config {
             url: self.url,
@@ -76,7 +76,7 @@ impl Shape {
 
 pub(super) async fn run(args: Args) -> anyhow::Result<()> {
     crate::service::raise_descriptor_limit();
-    let config = args.shape.config(args.users, args.requests)?;
+    let config = args.request.config(args.users, args.requests)?;
     let bar = output::progress(config.requests, "{pos} of {len} requests");
     let report = load::run(&config, move || bar.inc(1)).await?;
     if args.json {

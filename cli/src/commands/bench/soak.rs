@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use kvgate_benches::soak::{self, MetricsPage};
+use kvgate_benches::soak::{self, MetricsEndpoint};
 
-use super::load::Shape;
-use crate::{commands::audit::Outputs, flags, output};
+use super::load::RequestFlags;
+use crate::{commands::audit::OutputFlags, flags, output};
 
 const REQUESTS_PER_USER: usize = 5;
 
@@ -33,25 +33,25 @@ pub(crate) struct Args {
 
     /// Where the process serves /metrics, for its allocator's and tasks' figures [default: --url]
     #[arg(long, value_name = "URL")]
-    metrics_url: Option<MetricsPage>,
+    metrics_url: Option<MetricsEndpoint>,
 
     /// Read no metrics, to see whether the process grows when nobody does
     #[arg(long, conflicts_with = "metrics_url")]
     no_scrape: bool,
 
     #[command(flatten)]
-    shape: Shape,
+    request: RequestFlags,
 
     #[command(flatten)]
-    outputs: Outputs,
+    outputs: OutputFlags,
 }
 
 pub(super) async fn run(args: Args) -> anyhow::Result<()> {
-    args.outputs.check()?;
+    args.outputs.check_writable()?;
     crate::service::raise_descriptor_limit();
     let requests = args.requests.unwrap_or(REQUESTS_PER_USER * usize::from(args.users));
-    let load = args.shape.config(args.users, requests)?;
-    let metrics = args.metrics_url.unwrap_or_else(|| MetricsPage(load.url.clone()));
+    let load = args.request.config(args.users, requests)?;
+    let metrics = args.metrics_url.unwrap_or_else(|| MetricsEndpoint(load.url.clone()));
     let bar = output::progress(load.requests * u64::from(args.rounds), "{pos} of {len} requests");
     let config = soak::Config {
         load,
@@ -61,5 +61,5 @@ pub(super) async fn run(args: Args) -> anyhow::Result<()> {
         metrics: (!args.no_scrape).then_some(metrics),
     };
     let report = soak::run(&config, move || bar.inc(1)).await?;
-    args.outputs.deliver(&report.page(), &serde_json::to_string(&report)?)
+    args.outputs.write(&report.page(), &serde_json::to_string(&report)?)
 }

@@ -13,21 +13,23 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::mishaps::LEAK_RATE;
+use super::scenarios::LEAK_RATE;
 use crate::{child, series::Series, service::READY};
 
-const USUAL_PORTS: [u16; 2] = [30000, 29000];
+const DEFAULT_PORT: u16 = 30000;
+const DEFAULT_METRICS_PORT: u16 = 29000;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const PLAN_TIMEOUT: Duration = Duration::from_secs(30);
 const START_TIMEOUT: Duration = Duration::from_secs(600);
 const STOP_GRACE: Duration = Duration::from_millis(500);
 
-pub(super) struct Setup<'a> {
-    /// Without one, the engines simulate it.
+pub(super) struct ClusterOptions<'a> {
+    /// With `None`, the engines simulate a model.
     pub(super) model: Option<&'a str>,
     pub(super) transport: TransportKind,
-    /// If so, the gateway tries its usual ports.
-    pub(super) stays_up: bool,
+    /// Whether the cluster stays up after the first answer. The gateway then takes its default
+    /// ports, if they are free.
+    pub(super) keeps_serving: bool,
     pub(super) leaks: bool,
     pub(super) has_faults: bool,
 }
@@ -44,40 +46,45 @@ pub(super) struct Addresses {
 pub(super) struct Cluster {
     /// In the order in which they were started.
     processes: Vec<(&'static str, Child)>,
-    /// The faults that decode follows.
+    /// The fault plan, which the decode engine reloads when it changes.
     plan: Option<NamedTempFile>,
 }
 
 impl Cluster {
-    pub(super) async fn start(&mut self, setup: &Setup<'_>) -> anyhow::Result<Addresses> {
-        let link = ["--port", "0", "--transport", setup.transport.name()];
-        let source = setup.model.map_or(vec!["--sim"], |model| vec!["--model", model]);
+    pub(super) async fn start(
+        &mut self,
+        options: &ClusterOptions<'_>,
+    ) -> anyhow::Result<Addresses> {
+        let link = ["--port", "0", "--transport", options.transport.name()];
+        let source = options.model.map_or(vec!["--sim"], |model| vec!["--model", model]);
         let engine = |role| [&["engine", "--role", role][..], &link, &source].concat();
-        let plan = setup.has_faults.then(|| self.empty_plan()).transpose()?;
+        let plan = options.has_faults.then(|| self.empty_plan()).transpose()?;
         let mut decode = engine("decode");
         decode.extend(
             plan.as_ref().map_or(["--on-transfer-failure", "fail"], |plan| ["--faults", plan]),
         );
-        decode.extend(["--leak", LEAK_RATE].iter().filter(|_| setup.leaks));
-        // What goes wrong on purpose is told by the demo, and not by each process.
-        let log = if setup.leaks || setup.has_faults { "error" } else { "warn" };
+        decode.extend(["--leak", LEAK_RATE].iter().filter(|_| options.leaks));
+        // The demo reports deliberate failures itself, so the processes' warnings are turned off.
+        let log = if options.leaks || options.has_faults { "error" } else { "warn" };
 
         self.spawn("prefill engine", &engine("prefill"), log)?;
         let decode_pid = self.spawn("decode engine", &decode, log)?;
-        let (prefill, decode) = (self.ready(0).await?.0, self.ready(1).await?.0);
+        let prefill = self.wait_until_ready(0).await?.0;
+        let decode = self.wait_until_ready(1).await?.0;
         let shim =
             ["shim", "--engine", &decode, "--pid", &decode_pid.to_string(), "--drain-before", "0"];
         self.spawn("shim", &[&shim[..], &link].concat(), log)?;
-        let (shim, _) = self.ready(2).await?;
+        let (shim, _) = self.wait_until_ready(2).await?;
 
         let is_free =
-            |port: &u16| setup.stays_up && TcpListener::bind(("127.0.0.1", *port)).is_ok();
-        let [port, metrics_port] =
-            USUAL_PORTS.map(|port| Some(port).filter(is_free).unwrap_or(0).to_string());
+            |port: &u16| options.keeps_serving && TcpListener::bind(("127.0.0.1", *port)).is_ok();
+        let port_or_any = |port| Some(port).filter(is_free).unwrap_or(0).to_string();
+        let port = port_or_any(DEFAULT_PORT);
+        let metrics_port = port_or_any(DEFAULT_METRICS_PORT);
         let serve = ["serve", "--port", &port, "--prometheus-port", &metrics_port];
         let workers = ["--kv-connector", "kvtransfer", "--prefill", &prefill, "--decode", &shim];
         self.spawn("gateway", &[&serve[..], &workers].concat(), log)?;
-        let (gateway, before) = self.ready(3).await?;
+        let (gateway, before) = self.wait_until_ready(3).await?;
         let metrics = before.rsplit(' ').next().unwrap_or_default().trim_end_matches("/metrics,");
         Ok(Addresses {
             gateway: gateway.parse()?,
@@ -94,7 +101,7 @@ impl Cluster {
         Ok(path.display().to_string())
     }
 
-    /// Returns once `decode` follows `plan`.
+    /// Writes the fault plan, and waits until the decode engine has loaded it.
     pub(super) async fn inject(&self, plan: &str, decode: &Origin) -> anyhow::Result<()> {
         std::fs::write(self.plan.as_ref().context("decode follows no plan")?, plan)?;
         let client = Client::new(decode.clone(), START_TIMEOUT);
@@ -130,8 +137,9 @@ impl Cluster {
         Ok(pid)
     }
 
-    /// A process's URL, and what it says before that. If it fails, it has said why on stderr.
-    async fn ready(&mut self, index: usize) -> anyhow::Result<(String, String)> {
+    /// Reads a process's ready line, and returns its URL and the text before the URL. A process
+    /// that fails to start prints the reason on stderr itself.
+    async fn wait_until_ready(&mut self, index: usize) -> anyhow::Result<(String, String)> {
         let (name, process) = &mut self.processes[index];
         let mut line = String::new();
         if let Some(stdout) = process.stdout.take() {
@@ -143,7 +151,7 @@ impl Cluster {
     }
 
     /// Fails as soon as any process ends.
-    pub(super) async fn watch(&mut self) -> anyhow::Result<()> {
+    pub(super) async fn wait_for_exit(&mut self) -> anyhow::Result<()> {
         let ends = self
             .processes
             .iter_mut()
@@ -152,7 +160,7 @@ impl Cluster {
         bail!("the {name} has ended ({})", status?)
     }
 
-    /// The gateway goes first, so that it never sees its workers fail.
+    /// Stops the gateway first, so that it does not log its workers' exits as failures.
     pub(super) async fn stop(&mut self) {
         for (_, process) in self.processes.iter_mut().rev() {
             child::stop(process, STOP_GRACE).await;

@@ -1,15 +1,15 @@
 //! `kvgate demo`.
 
+mod client;
 mod cluster;
-mod mishaps;
-mod question;
+mod scenarios;
 
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
 use self::{
-    cluster::{Addresses, Cluster, Setup},
-    question::Answer,
+    client::Answer,
+    cluster::{Addresses, Cluster, ClusterOptions},
 };
 use super::engine::{DEFAULT_MODEL, fetch_model};
 use crate::{flags::Transport, output, service::Signals};
@@ -48,22 +48,23 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
-    let (mut signals, mut cluster) = (Signals::catch()?, Cluster::default());
+    let mut signals = Signals::catch()?;
+    let mut cluster = Cluster::default();
     let outcome = tokio::select! {
-        outcome = show(&args, &mut cluster) => outcome,
+        outcome = run_demo(&args, &mut cluster) => outcome,
         () = signals.next() => Ok(()),
     };
     cluster.stop().await;
     outcome
 }
 
-/// The demo's words for people, which `--json` silences.
+/// Prints the demo's commentary, unless `--json` was given.
 #[derive(Clone, Copy)]
-struct Voice {
+struct Narrator {
     is_silent: bool,
 }
 
-impl Voice {
+impl Narrator {
     fn say(self, text: &str) {
         if !self.is_silent {
             output::text(output::printable(text));
@@ -71,43 +72,43 @@ impl Voice {
     }
 }
 
-async fn show(args: &Args, cluster: &mut Cluster) -> anyhow::Result<()> {
-    let voice = Voice { is_silent: args.json };
+async fn run_demo(args: &Args, cluster: &mut Cluster) -> anyhow::Result<()> {
+    let narrator = Narrator { is_silent: args.json };
     if !args.sim {
         fetch_model(args.model.clone()).await?;
     }
-    let setup = Setup {
+    let options = ClusterOptions {
         model: (!args.sim).then_some(&*args.model),
         transport: args.transport.resolve(),
-        stays_up: args.prompt.is_none() && !args.json,
+        keeps_serving: args.prompt.is_none() && !args.json,
         leaks: args.leak,
         has_faults: args.faults,
     };
-    voice.say(&format!(
+    narrator.say(&format!(
         "Starting prefill, decode with its shim, and the gateway, on {}\n",
-        setup.transport
+        options.transport
     ));
-    let addresses = cluster.start(&setup).await?;
+    let addresses = cluster.start(&options).await?;
 
     let question = args.prompt.as_deref().unwrap_or(QUESTION);
-    voice.say(&format!("\n> {question}\n"));
-    let answer = question::ask(&addresses.gateway, question, |text| voice.say(text)).await?;
-    let ledger = question::ledger(&addresses.decode).await?;
-    voice.say(&format!("\n\n{}", summary(&answer, &ledger)));
+    narrator.say(&format!("\n> {question}\n"));
+    let answer = client::ask(&addresses.gateway, question, |text| narrator.say(text)).await?;
+    let ledger = client::ledger(&addresses.decode).await?;
+    narrator.say(&format!("\n\n{}", summary(&answer, &ledger)));
     let mut report = as_json(&answer, &ledger);
     if args.faults {
-        cluster.inject(mishaps::PLAN, &addresses.decode).await?;
-        report["faults"] = mishaps::faults(&addresses, question, voice).await?;
+        cluster.inject(scenarios::PLAN, &addresses.decode).await?;
+        report["faults"] = scenarios::faults(&addresses, question, narrator).await?;
     }
     if args.leak {
-        report["leak"] = mishaps::leak(addresses.decode_pid, voice).await?;
+        report["leak"] = scenarios::leak(addresses.decode_pid, narrator).await?;
     }
     if args.json {
         output::line(report);
     }
-    if setup.stays_up {
-        voice.say(&invitation(&addresses));
-        cluster.watch().await?;
+    if options.keeps_serving {
+        narrator.say(&usage_hints(&addresses));
+        cluster.wait_for_exit().await?;
     }
     Ok(())
 }
@@ -118,8 +119,8 @@ fn as_json(answer: &Answer, ledger: &Value) -> Value {
         phases.map(|name| (name.trim_end_matches("_ms").to_owned(), json!(answer.number(name))));
     json!({
         "text": answer.text,
-        "transport": answer.word("transport"),
-        "lane": answer.word("lane"),
+        "transport": answer.field("transport"),
+        "lane": answer.field("lane"),
         "kv_blocks": answer.number("blocks") as u64,
         "kv_bytes": answer.number("bytes") as u64,
         "prompt_tokens": answer.usage["prompt_tokens"],
@@ -131,20 +132,24 @@ fn as_json(answer: &Answer, ledger: &Value) -> Value {
 
 fn summary(answer: &Answer, ledger: &Value) -> String {
     let size = |bytes: &Value| ByteSize(bytes.as_u64().unwrap_or(0));
-    let [queue, prefill, offer, claim, read, commit] =
-        ["queue", "prefill", "handoff", "claim_ms", "read_ms", "commit_ms"]
-            .map(|name| answer.number(name));
-    let (prompt, completion) = (&answer.usage["prompt_tokens"], &answer.usage["completion_tokens"]);
+    let queue = answer.number("queue");
+    let prefill = answer.number("prefill");
+    let offer = answer.number("handoff");
+    let claim = answer.number("claim_ms");
+    let read = answer.number("read_ms");
+    let commit = answer.number("commit_ms");
+    let prompt = &answer.usage["prompt_tokens"];
+    let completion = &answer.usage["completion_tokens"];
     format!(
         "KV cache  {} blocks, {}, over {} (lane {}), confirmed and checksummed\n\
          Prefill   {prefill:.1} ms for {prompt} tokens, after {queue:.1} ms for a decode slot\n\
          Hand-off  offer {offer:.1} ms, claim {claim:.1} ms, read {read:.1} ms, commit {commit:.1} ms\n\
          Decode    {:.0} ms for {completion} tokens; it computed {} of the prompt's\n\
          Ledger    decode has {} registered, {} read, {} blocks in use, {} leases open\n",
-        answer.word("blocks"),
+        answer.field("blocks"),
         ByteSize(answer.number("bytes") as u64),
-        answer.word("transport"),
-        answer.word("lane"),
+        answer.field("transport"),
+        answer.field("lane"),
         answer.streamed_for.as_secs_f64() * 1e3,
         ledger["prompt_tokens_computed"],
         size(&ledger["registered_bytes"]),
@@ -154,7 +159,7 @@ fn summary(answer: &Answer, ledger: &Value) -> String {
     )
 }
 
-fn invitation(Addresses { gateway, metrics, decode, .. }: &Addresses) -> String {
+fn usage_hints(Addresses { gateway, metrics, decode, .. }: &Addresses) -> String {
     let body = r#"{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}"#;
     format!(
         "\nServing until Ctrl-C. Try:\n  \

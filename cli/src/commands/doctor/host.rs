@@ -94,7 +94,7 @@ fn descriptors(limit: Option<u64>) -> Finding {
 /// Audits this very process, which shows what is missing for any of this user's.
 async fn audit() -> Vec<Finding> {
     let report =
-        async { Audit::start(std::process::id(), Mode::Thorough, None).await?.report().await };
+        async { Audit::start(std::process::id(), Mode::OnDemand, None).await?.report().await };
     let blind_spots = match report.await {
         Ok(report) => report.blind_spots,
         Err(error) => {

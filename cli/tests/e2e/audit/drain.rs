@@ -5,42 +5,46 @@ use std::{cell::Cell, fs, time::Duration};
 use futures_util::future::join_all;
 use serde_json::json;
 
-use super::{Lab, mentions};
+use super::{Workspace, mentions};
 use crate::support::{Process, json, until, until_within};
 
 const LIMIT_BYTES: u64 = 160 << 20;
 const ENGINE: &str = "engine --sim --transport quic --pool 16MiB";
 
-/// A shim and its engine, which needs a port that stays its own across restarts. So it takes a
-/// loopback address that nothing else uses.
-async fn decode(lab: &Lab, leaks: bool) -> Process {
-    let [a, b, c]: [u8; 3] = [(); 3].map(|()| rand::random_range(1..255));
-    let (host, script) = (format!("127.{a}.{b}.{c}"), lab.path(&format!("decode-{a}-{b}-{c}")));
-    let leak = if leaks { format!("{} mappings &", lab.path("leaks")) } else { String::new() };
+/// Starts a shim with its engine. The engine's port must stay free across restarts, so it listens
+/// on a random loopback address.
+async fn decode(workspace: &Workspace, leaks: bool) -> Process {
+    let octet = || rand::random_range(1..255);
+    let host = format!("127.{}.{}.{}", octet(), octet(), octet());
+    let script = workspace.path(&format!("decode-{host}"));
+    let leak =
+        if leaks { format!("{} mappings &", workspace.path("leaks")) } else { String::new() };
     let engine = format!("{ENGINE} --role decode --sim-step-time 10ms --host {host} --port 18200");
-    fs::write(&script, format!("{leak} exec {} {engine}", lab.path("kvgate"))).unwrap();
+    fs::write(&script, format!("{leak} exec {} {engine}", workspace.path("kvgate"))).unwrap();
     let shim = Process::start(&format!(
         "shim --port 0 --transport quic --engine {host}:18200 --memory-limit {LIMIT_BYTES} \
          --report-dir {} -- sh {script}",
-        lab.path("reports")
+        workspace.path("reports")
     ))
     .await;
     until(200, async || shim.get("/health").await.status).await;
     shim
 }
 
-/// Streams without a pause and with no retries, until each that leaks is restarted and has served.
-async fn serve_through_restarts(lab: &Lab, leaks: [bool; 2]) -> Vec<Process> {
+/// Streams requests with retries off, until each leaking decode has been restarted and serves
+/// again.
+async fn serve_through_restarts(workspace: &Workspace, leaks: [bool; 2]) -> Vec<Process> {
     let prefill = Process::start(&format!("{ENGINE} --role prefill --port 0")).await;
-    let shims = join_all(leaks.map(|leaks| decode(lab, leaks))).await;
+    let shims = join_all(leaks.map(|leaks| decode(workspace, leaks))).await;
     let urls: Vec<_> = shims.iter().map(|shim| shim.url()).collect();
     let flags = "--kv-connector kvtransfer --disable-retries";
     let gateway = Process::gateway(&[prefill.url()], &urls, flags).await;
     let request = json!({"prompt": "a leak", "max_tokens": 40, "temperature": 0, "stream": true});
-    let (right, is_over) = (gateway.complete(&request).await.text(), Cell::new(false));
+    let expected = gateway.complete(&request).await.text();
+    let is_over = Cell::new(false);
     let user = async || {
         while !is_over.get() {
-            assert_eq!(gateway.complete(&request).await.text(), right);
+            assert_eq!(gateway.complete(&request).await.text(), expected);
         }
     };
     let restarts = async {
@@ -60,13 +64,15 @@ async fn serve_through_restarts(lab: &Lab, leaks: [bool; 2]) -> Vec<Process> {
 
 #[tokio::test]
 async fn a_decode_that_leaks_is_restarted_before_its_limit_and_no_request_fails() {
-    let lab = Lab::new().await;
-    let shims = serve_through_restarts(&lab, [true, false]).await;
+    let workspace = Workspace::new().await;
+    let shims = serve_through_restarts(&workspace, [true, false]).await;
     assert_eq!(shims[1].metric("kvgate_shim_drains_total", "").await, 0);
     assert_eq!(shims[1].get("/audit").await.json()["processes"].as_array().unwrap().len(), 1);
 
-    let mut saved: Vec<_> =
-        fs::read_dir(lab.path("reports")).unwrap().map(|it| it.unwrap().path()).collect();
+    let mut saved: Vec<_> = fs::read_dir(workspace.path("reports"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
     saved.sort();
     assert!(fs::read_to_string(&saved[0]).unwrap().contains("leak_mappings"));
     let report = json(&fs::read_to_string(&saved[1]).unwrap());
@@ -77,7 +83,7 @@ async fn a_decode_that_leaks_is_restarted_before_its_limit_and_no_request_fails(
 
 #[tokio::test]
 async fn two_decodes_that_leak_alike_take_turns() {
-    let lab = Lab::new().await;
-    let shims = serve_through_restarts(&lab, [true, true]).await;
+    let workspace = Workspace::new().await;
+    let shims = serve_through_restarts(&workspace, [true, true]).await;
     assert!(shims.iter().all(|shim| shim.log().contains("asking to drain")));
 }

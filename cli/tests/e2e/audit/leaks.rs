@@ -1,17 +1,17 @@
-//! Each way to leak gets its owner.
+//! The audit names the right owner for each way of leaking.
 
 use serde_json::{Value, json};
 
-use super::{LEAK_RATE, Lab, assert_near, mentions, report_of};
+use super::{LEAK_RATE, Workspace, assert_near, mentions, report_of};
 use crate::support::kvgate;
 
 const AUDIT: &str = "./kvgate audit --json --duration 10s";
 
-async fn audit(lab: &Lab, way: &str) -> Value {
-    report_of(&mut lab.as_user(&format!("{AUDIT} -- ./leaks {way}"))).await
+async fn audit(workspace: &Workspace, way: &str) -> Value {
+    report_of(&mut workspace.as_user(&format!("{AUDIT} -- ./leaks {way}"))).await
 }
 
-/// Owners are estimates, and a busy machine costs samples. So their rates have more room.
+/// Owners are estimates, and a busy machine costs samples. So their rates get a wider tolerance.
 #[track_caller]
 fn assert_owner(report: &Value, library: &str, frame: &str) {
     assert_eq!(report["verdict"], "growing", "{report:#}");
@@ -24,13 +24,13 @@ fn assert_owner(report: &Value, library: &str, frame: &str) {
 
 #[tokio::test]
 async fn leaks_in_a_late_library_thread_child_and_mremap_get_their_owners() {
-    let lab = Lab::new().await;
+    let workspace = Workspace::new().await;
     let (library, thread, child, mremap, unjoined) = tokio::join!(
-        audit(&lab, "library ./libhoard.so"),
-        audit(&lab, "thread"),
-        audit(&lab, "child"),
-        audit(&lab, "mremap"),
-        audit(&lab, "threads"),
+        audit(&workspace, "library ./libhoard.so"),
+        audit(&workspace, "thread"),
+        audit(&workspace, "child"),
+        audit(&workspace, "mremap"),
+        audit(&workspace, "threads"),
     );
     assert_owner(&library, "libhoard.so", "hoard (libhoard.so)");
     assert!(mentions(&library["owners"][0]["stack"], "repeat (leaks)"), "{library:#}");
@@ -43,24 +43,25 @@ async fn leaks_in_a_late_library_thread_child_and_mremap_get_their_owners() {
 
 #[tokio::test]
 async fn churn_owns_nothing_and_hides_no_leak() {
-    let lab = Lab::new().await;
-    let beside = audit(&lab, "beside-churn").await;
-    // Churn takes CPU time, so on a busy machine this leak falls behind its pace.
+    let workspace = Workspace::new().await;
+    let beside = audit(&workspace, "beside-churn").await;
+    // Churn takes CPU time, so on a busy machine this leak is slower, and its rate is not checked.
     let findings = json!([beside["verdict"], beside["owners"][0]["function"]]);
     assert_eq!(findings, json!(["growing", "leak_mappings"]), "{beside:#}");
-    let alone = audit(&lab, "churn").await;
+    let alone = audit(&workspace, "churn").await;
     assert_eq!((&alone["verdict"], &alone["owners"]), (&json!("flat"), &json!([])), "{alone:#}");
 }
 
 #[tokio::test]
 async fn a_cache_that_fills_is_a_plateau_and_the_targets_name_stays_text() {
-    let lab = Lab::new().await;
-    let mut audit = lab.as_user("./kvgate audit --duration 10s --html page.html -- ./leaks cache");
+    let workspace = Workspace::new().await;
+    let mut audit =
+        workspace.as_user("./kvgate audit --duration 10s --html page.html -- ./leaks cache");
     let output = audit.output().await.unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success() && text.starts_with("plateau: "), "{text}");
     assert!(text.contains("fill_cache") && text.contains("<b>\u{fffd}[2J"), "{text}");
-    let page = std::fs::read_to_string(lab.path("page.html")).unwrap();
+    let page = std::fs::read_to_string(workspace.path("page.html")).unwrap();
     assert!(page.contains("<polygon class=\"anonymous\"") && page.contains("fill_cache (leaks)"));
     assert!(page.contains("&lt;b&gt;") && !page.contains("<b>") && !page.contains('\x1b'));
 }
@@ -68,24 +69,28 @@ async fn a_cache_that_fills_is_a_plateau_and_the_targets_name_stays_text() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn as_root_it_sees_populated_mappings_and_into_another_mount_namespace() {
-    let lab = Lab::new().await;
-    lab.shell(
-        r#"mkdir hidden
+    let workspace = Workspace::new().await;
+    workspace
+        .shell(
+            r#"mkdir hidden
         echo 'mount -t tracefs none /sys/kernel/tracing && exec "$@"' >with-tracefs
         echo 'mount -t tmpfs none hidden && cp libhoard.so hidden &&
             exec setpriv --reuid 65534 --regid 65534 --clear-groups "$@"' >in-hiding"#,
-    )
-    .await;
+        )
+        .await;
     let mut populating =
-        lab.command(&format!("unshare -m sh with-tracefs {AUDIT} -- ./leaks populate"));
-    let hiding =
-        lab.command("unshare -m sh in-hiding ./leaks library hidden/libhoard.so").spawn().unwrap();
-    let pid = hiding.id().unwrap();
+        workspace.command(&format!("unshare -m sh with-tracefs {AUDIT} -- ./leaks populate"));
+    let hidden_target = workspace
+        .command("unshare -m sh in-hiding ./leaks library hidden/libhoard.so")
+        .spawn()
+        .unwrap();
+    let pid = hidden_target.id().unwrap();
     let name =
         async || std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap().starts_with("<b>");
     crate::support::until(true, name).await;
-    let mut seeking = lab.as_user(&format!("{AUDIT} --pid {pid}"));
-    let (populated, hidden) = tokio::join!(report_of(&mut populating), report_of(&mut seeking));
+    let mut audit_by_pid = workspace.as_user(&format!("{AUDIT} --pid {pid}"));
+    let (populated, hidden) =
+        tokio::join!(report_of(&mut populating), report_of(&mut audit_by_pid));
     assert_owner(&populated, "leaks", "leak_populated");
     assert!(!mentions(&populated["blind_spots"], "MAP_POPULATE"));
     assert_owner(&hidden, "libhoard.so", "hoard (libhoard.so)");
@@ -95,10 +100,10 @@ async fn as_root_it_sees_populated_mappings_and_into_another_mount_namespace() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn as_root_a_target_gives_another_user_sizes_a_verdict_and_the_rights_it_lacks() {
-    let lab = Lab::new().await;
-    let target = lab.command("./leaks mappings").spawn().unwrap();
+    let workspace = Workspace::new().await;
+    let target = workspace.command("./leaks mappings").spawn().unwrap();
     let report =
-        report_of(&mut lab.as_user(&format!("{AUDIT} --pid {}", target.id().unwrap()))).await;
+        report_of(&mut workspace.as_user(&format!("{AUDIT} --pid {}", target.id().unwrap()))).await;
     assert_eq!(
         (&report["verdict"], &report["owners"]),
         (&json!("growing"), &json!([])),

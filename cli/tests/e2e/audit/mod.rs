@@ -2,9 +2,9 @@
 
 mod drain;
 mod leaks;
-mod queue;
 mod regions;
 mod soak;
+mod ucx_leak;
 
 use std::{
     fs::{self, Permissions},
@@ -23,21 +23,22 @@ const NOBODY: u32 = 65_534;
 /// What each leak of `leaks.c` adds in a minute.
 const LEAK_RATE: f64 = (64 << 10) as f64 * 50.0 * 60.0;
 
-/// A folder that any user can use, with `kvgate` and the programs that leak.
-struct Lab(TempDir);
+/// A temporary folder that any user can use, with `kvgate` and the programs that leak.
+struct Workspace(TempDir);
 
-impl Lab {
+impl Workspace {
     async fn new() -> Self {
-        let lab = Self(tempfile::tempdir().unwrap());
-        fs::set_permissions(&lab.0, Permissions::from_mode(0o777)).unwrap();
-        lab.shell(
-            r#"{ ln "$BINARY" . || cp "$BINARY" .; } 2>/dev/null
+        let workspace = Self(tempfile::tempdir().unwrap());
+        fs::set_permissions(&workspace.0, Permissions::from_mode(0o777)).unwrap();
+        workspace
+            .shell(
+                r#"{ ln "$BINARY" . || cp "$BINARY" .; } 2>/dev/null
             cc -O2 -Wall -Wextra -Werror -o leaks "$SOURCES/leaks.c" -ldl -lpthread
             cc -O2 -s -fomit-frame-pointer -shared -fPIC -o libhoard.so "$SOURCES/hoard.c"
             chmod a+rx leaks libhoard.so"#,
-        )
-        .await;
-        lab
+            )
+            .await;
+        workspace
     }
 
     fn path(&self, name: &str) -> String {
@@ -51,7 +52,7 @@ impl Lab {
         assert!(shell.status().await.unwrap().success(), "{script}");
     }
 
-    /// These words as a command in the folder. It is killed when the test's thread ends.
+    /// A command line to run in the folder. The process is killed when the test's thread ends.
     fn command(&self, words: &str) -> Command {
         let mut command = Command::new(self.path("kvgate"));
         command.args(["tethered", &std::process::id().to_string(), "--"]);
@@ -60,7 +61,7 @@ impl Lab {
         command
     }
 
-    /// The same, with no privilege.
+    /// Like [`Self::command`], but run as an unprivileged user.
     fn as_user(&self, words: &str) -> Command {
         let mut command = self.command(words);
         if rustix::process::geteuid().is_root() {
@@ -70,14 +71,14 @@ impl Lab {
     }
 }
 
-/// The JSON of a command whose exit code must agree with its verdict.
+/// Runs a command, checks that its exit code agrees with its verdict, and returns its JSON report.
 async fn report_of(command: &mut Command) -> Value {
     let Output { status, stdout, stderr } = command.output().await.unwrap();
     let stderr = String::from_utf8_lossy(&stderr);
     assert!(!stdout.is_empty(), "{status}: {stderr}");
     let mut report = json(str::from_utf8(&stdout).unwrap());
     assert_eq!(status.code(), Some(if report["verdict"] == "growing" { 3 } else { 0 }), "{stderr}");
-    // It would drown the message of an assertion.
+    // The timeline is removed, because it would make the messages of failed assertions very long.
     report.as_object_mut().unwrap().remove("timeline");
     report
 }

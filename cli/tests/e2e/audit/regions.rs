@@ -50,7 +50,8 @@ impl LeakingCluster {
     async fn assert_found_by_its_ledger(&self, duration: &str) -> Value {
         let audit = format!("audit --json --duration {duration} --pid {}", self.decode.pid());
         let report = self.audit(kvgate(&audit)).await;
-        let (registered, first) = (&report["registered"], &report["registered"]["regions"][0]);
+        let registered = &report["registered"];
+        let first = &report["registered"]["regions"][0];
         assert_eq!(
             json!([report["verdict"], first["owner"], first["length"], first["stranded"]]),
             json!(["growing", "injected-leak", LEAK_BYTES, true]),
@@ -75,7 +76,8 @@ async fn rdma_vm_a_leaked_registration_is_found_by_the_ledger_and_by_the_kernel_
     let pinned = |report: &Value| report["registered"]["pinned_bytes"].as_u64().unwrap();
     assert!(pinned(&report) > (4 << 20) + report["registered"]["stranded_bytes"].as_u64().unwrap());
 
-    // From another network namespace the ledger is out of reach, so the engine looks like a stock one.
+    // From another network namespace the ledger is out of reach, so the engine looks like a stock
+    // one.
     let mut audit = Command::new("unshare");
     audit.args(["--net", BINARY, "audit", "--json", "--duration", "20s", "--pid"]);
     audit.arg(cluster.decode.pid().to_string()).kill_on_drop(true);

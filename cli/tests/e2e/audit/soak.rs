@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{LEAK_RATE, Lab, assert_near, regions, report_of};
+use super::{LEAK_RATE, Workspace, assert_near, regions, report_of};
 use crate::support::{Process, kvgate};
 
 const ENGINE: &str = "engine --sim --port 0 --transport quic --pool 16MiB --sim-step-time 0";
@@ -40,7 +40,7 @@ async fn the_gateway_the_shim_and_the_engine_level_off_with_nobody_scraping() {
 }
 
 #[tokio::test]
-async fn growth_with_each_round_is_told_as_such() {
+async fn growth_with_each_round_is_reported_as_each_round() {
     let cluster = regions::LeakingCluster::start("quic").await;
     let report = soak(&cluster.gateway, cluster.decode.pid(), "--rounds 6 --idle 1s").await;
     assert_eq!(json!([report["verdict"], report["grows"]]), json!(["growing", "each_round"]));
@@ -49,16 +49,17 @@ async fn growth_with_each_round_is_told_as_such() {
 }
 
 #[tokio::test]
-async fn growth_that_needs_no_load_is_told_as_such() {
-    let (lab, engine) = (Lab::new().await, Process::start(ENGINE).await);
-    let leak = lab.command("./leaks mappings").spawn().unwrap();
-    let flags = format!("--rounds 6 --idle 1s --html {}", lab.path("page.html"));
+async fn growth_without_load_is_reported_as_while_idle() {
+    let workspace = Workspace::new().await;
+    let engine = Process::start(ENGINE).await;
+    let leak = workspace.command("./leaks mappings").spawn().unwrap();
+    let flags = format!("--rounds 6 --idle 1s --html {}", workspace.path("page.html"));
     let report = soak(&engine, leak.id().unwrap(), &flags).await;
     assert_eq!(json!([report["verdict"], report["grows"]]), json!(["growing", "while_idle"]));
     assert_near(&report["growth_bytes_per_min"], LEAK_RATE, 0.15, &report);
     assert_eq!(report["audit"]["owners"][0]["function"], "leak_mappings");
     let round = &report["rounds"][5];
     assert!(round["allocated_bytes"].as_u64() > Some(0) && round["tasks"].as_u64() > Some(0));
-    let page = std::fs::read_to_string(lab.path("page.html")).unwrap();
+    let page = std::fs::read_to_string(workspace.path("page.html")).unwrap();
     assert_eq!(page.matches("<rect class=\"load\"").count(), 6);
 }

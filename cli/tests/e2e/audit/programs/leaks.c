@@ -30,7 +30,7 @@ static inline __attribute__((always_inline)) char *touch(char *start, size_t byt
     return start;
 }
 
-/* Past libc's mmap, where LD_PRELOAD would see it. */
+/* Calls the kernel directly, bypassing libc's mmap and so any LD_PRELOAD hook. */
 static char *map(size_t bytes, int flags) {
     flags |= MAP_PRIVATE | MAP_ANONYMOUS;
     return (char *)syscall(SYS_mmap, NULL, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
@@ -51,7 +51,7 @@ VISIBLE void leak_by_remapping(long tick) {
     touch(buffer == MAP_FAILED ? buffer : buffer + bytes, STEP);
 }
 
-/* 32 times the leak, on addresses that the leak then takes over. */
+/* Touches and frees 32 times as much as a leak adds, at addresses that the leak then reuses. */
 VISIBLE void churn(long tick) { (void)tick, munmap(touch(map(CHURN, 0), CHURN), CHURN); }
 
 VISIBLE void leak_beside_churn(long tick) {

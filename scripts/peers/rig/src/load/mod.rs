@@ -25,7 +25,7 @@ use crate::{Result, args::Args};
 
 /// Requests unfinished this long after the start, plus one stream's length, count as failed.
 const TIME_LIMIT: Duration = Duration::from_secs(45);
-/// Touches the gateway's lazy start-up work before anything is measured.
+/// Triggers the gateway's lazy start-up work before anything is measured.
 const WARM_UP: Scenario = Scenario { users: 4, requests: 25, ..scenario::SMALL };
 
 pub async fn run(mut args: Args) -> Result<()> {
@@ -101,7 +101,7 @@ async fn user(
     let mut outcomes = Vec::new();
     for index in 0..scenario.requests {
         let prompt = conversation.prompt(user_id * scenario.requests + index);
-        match time::timeout_at(deadline, client.ask(prompt, &scenario)).await {
+        match time::timeout_at(deadline, client.request(prompt, &scenario)).await {
             Ok(outcome) => outcomes.push(outcome),
             Err(_) => {
                 outcomes.extend((index..scenario.requests).map(|_| Err("time limit".into())));

@@ -16,7 +16,7 @@ pub struct Run {
     pub rss_before_kib: u64,
     pub rss_peak_kib: u64,
     pub rss_after_round_kib: Vec<u64>,
-    /// `--settle-secs` after the last request.
+    /// The RSS when `--settle-secs` have passed since the last request.
     pub rss_settled_kib: u64,
 }
 
@@ -40,8 +40,8 @@ impl Run {
             "scenario": scenario.name,
             "ok": ok,
             "failed": self.outcomes.len() - answers.len(),
-            "errors": tally(errors.map(ToString::to_string)),
-            "handoff": tally(answers.iter().map(|answer| answer.checked.handoff.clone())),
+            "errors": count_by_name(errors.map(ToString::to_string)),
+            "handoff": count_by_name(answers.iter().map(|answer| answer.checked.handoff.clone())),
             "req_per_s": round(ok as f64 / self.busy.as_secs_f64()),
             "ttft_p50_ms": ttft_ms(50),
             "ttft_p99_ms": ttft_ms(99),
@@ -69,7 +69,7 @@ fn most_open_at_once(answers: &[&Answer]) -> u64 {
     levels.max().unwrap_or(0).unsigned_abs()
 }
 
-fn tally(names: impl Iterator<Item = String>) -> BTreeMap<String, u64> {
+fn count_by_name(names: impl Iterator<Item = String>) -> BTreeMap<String, u64> {
     let mut counts = BTreeMap::new();
     for name in names {
         *counts.entry(name).or_default() += 1;

@@ -1,4 +1,4 @@
-//! What a server says of its own allocator and tasks, in Prometheus's text format.
+//! Scrapes a server's allocator and task statistics from its Prometheus metrics.
 
 use std::{str::FromStr, time::Duration};
 
@@ -20,9 +20,9 @@ const TASKS: [&str; 2] = ["kvgate_tasks", "go_goroutines"];
 
 /// A server's `/metrics`.
 #[derive(Clone, Debug)]
-pub struct MetricsPage(pub Origin);
+pub struct MetricsEndpoint(pub Origin);
 
-impl FromStr for MetricsPage {
+impl FromStr for MetricsEndpoint {
     type Err = <Origin as FromStr>::Err;
 
     fn from_str(url: &str) -> Result<Self, Self::Err> {
@@ -31,15 +31,15 @@ impl FromStr for MetricsPage {
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Figures {
+pub(super) struct RuntimeStats {
     pub(super) allocated_bytes: Option<u64>,
     pub(super) resident_bytes: Option<u64>,
     pub(super) tasks: Option<u64>,
 }
 
-impl MetricsPage {
-    /// A server that has no such page has no figures.
-    pub(super) async fn read(&self) -> Figures {
+impl MetricsEndpoint {
+    /// If the scrape fails, every statistic is `None`.
+    pub(super) async fn scrape(&self) -> RuntimeStats {
         let page = async {
             let mut request = Request::new(Pieces::default());
             *request.uri_mut() = Uri::from_static("/metrics");
@@ -47,11 +47,11 @@ impl MetricsPage {
             collect(response.into_body(), PAGE_BYTES_MAX).await.ok()
         };
         let page = timeout(TIMEOUT, page).await.ok().flatten().unwrap_or_default();
-        Figures::of(&String::from_utf8_lossy(&page))
+        RuntimeStats::of(&String::from_utf8_lossy(&page))
     }
 }
 
-impl Figures {
+impl RuntimeStats {
     fn of(page: &str) -> Self {
         let first_of = |names: &[&str]| {
             page.lines().find_map(|line| {
@@ -61,7 +61,7 @@ impl Figures {
                     .contains(&name)
                     .then(|| value.parse::<f64>().ok())
                     .flatten()
-                    .map(|it| it as u64)
+                    .map(|number| number as u64)
             })
         };
         Self {
@@ -77,11 +77,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_go_servers_figures_are_read() {
+    fn a_go_servers_statistics_are_read() {
         let page = "# HELP go_goroutines 1\ngo_goroutines{pod=\"a b\"} 42\n\
                     go_memstats_heap_alloc_bytes_total 9\ngo_memstats_heap_alloc_bytes 1.5e+06 17\n";
-        let figures =
-            Figures { allocated_bytes: Some(1_500_000), resident_bytes: None, tasks: Some(42) };
-        assert_eq!(Figures::of(page), figures);
+        let stats = RuntimeStats {
+            allocated_bytes: Some(1_500_000),
+            resident_bytes: None,
+            tasks: Some(42),
+        };
+        assert_eq!(RuntimeStats::of(page), stats);
     }
 }

@@ -1,11 +1,11 @@
-//! One walk over the mappings and limits of a tree's processes.
+//! One scan of the mappings and the resource limits of each process in a tree.
 
 use std::{collections::HashMap, io, ops::Range};
 
 use kvtransfer::{KernelView, Snapshot};
 
 use crate::{
-    Kinds, Limit, Process, Registered,
+    Process, PssByKind, Registered, ResourceUsage,
     procfs::{
         self, Rlimits, Status,
         maps::{self, Kind, Mapping},
@@ -14,25 +14,28 @@ use crate::{
 };
 
 #[derive(Default)]
-pub(crate) struct Census {
-    pub(crate) kinds: Kinds,
+pub(crate) struct Scan {
+    pub(crate) kinds: PssByKind,
     pub(crate) device_mapped_bytes: u64,
     pub(crate) registered: Registered,
-    pub(crate) limits: Vec<Limit>,
+    pub(crate) limits: Vec<ResourceUsage>,
     pub(crate) processes: Vec<Process>,
-    /// By process: how much of what its counters say it holds is really other processes' share.
+    /// For each process, RSS minus PSS of its anonymous and shared mappings. Subtracting this from
+    /// its counters makes a page that several processes share count once.
     pub(crate) shared_with_others: HashMap<u32, u64>,
-    /// How many processes hide their mappings from this user.
-    pub(crate) closed: usize,
-    /// How many are in another network namespace, and with them their ledgers' sockets.
-    pub(crate) out_of_reach: usize,
+    /// How many processes have mappings that this user may not read.
+    pub(crate) unreadable_count: usize,
+    /// How many processes are in another network namespace, where their ledger sockets are
+    /// unreachable.
+    pub(crate) other_network_count: usize,
 }
 
-impl Census {
-    /// Returns the process's mappings, if they can be read.
+impl Scan {
+    /// Adds one process to the scan. Returns its mappings, if they can be read.
     pub(crate) fn add(&mut self, pid: u32, ledger: Option<&Snapshot>) -> Option<Vec<Mapping>> {
         let mappings = maps::with_sizes(pid);
-        // Read after the mappings, which break off without an error if the process ends.
+        // If the process exits, `smaps` is cut short with no error. Reading its status afterwards
+        // detects that.
         let status = Status::of(pid)?;
         let before = self.kinds.total();
         let shared_with_others = match &mappings {
@@ -40,7 +43,8 @@ impl Census {
                 self.add_mappings(mappings, &ledger.map_or(Vec::new(), registered::ranges))
             }
             Err(error) => {
-                self.closed += usize::from(error.kind() == io::ErrorKind::PermissionDenied);
+                self.unreadable_count +=
+                    usize::from(error.kind() == io::ErrorKind::PermissionDenied);
                 self.kinds.anonymous += status.anonymous;
                 self.kinds.files += status.files;
                 self.kinds.shared += status.shared;
@@ -48,22 +52,25 @@ impl Census {
             }
         };
         self.shared_with_others.insert(pid, shared_with_others);
-        self.out_of_reach += usize::from(procfs::has_other_network(pid));
+        self.other_network_count += usize::from(procfs::has_other_network(pid));
         let kernel = KernelView::of_process(pid);
         self.registered.add(pid, &kernel, ledger);
         self.add_limits(pid, &status, &kernel, mappings.as_ref().ok().map(Vec::len));
-        let (pss_bytes, rss_bytes) = (self.kinds.total() - before, status.rss());
+        let pss_bytes = self.kinds.total() - before;
+        let rss_bytes = status.rss();
         self.processes.push(Process { pid, name: status.name, pss_bytes, rss_bytes });
         mappings.ok()
     }
 
-    /// Returns how much of the memory that is not a file's is other processes' share.
+    /// Adds the mappings' PSS by kind. Returns the process's value for `shared_with_others`.
     fn add_mappings(&mut self, mappings: &[Mapping], regions: &[Range<u64>]) -> u64 {
-        // The kernel merges neighbours, so a pool's mapping may hold a leak too.
+        // The kernel merges adjacent mappings, so one mapping may contain both a KV pool and a
+        // leak.
         let mut registered = vec![0; mappings.len()];
         for region in regions {
-            let first = mappings.partition_point(|it| it.range.end <= region.start);
-            let overlapped = mappings[first..].iter().take_while(|it| it.range.start < region.end);
+            let first = mappings.partition_point(|mapping| mapping.range.end <= region.start);
+            let overlapped =
+                mappings[first..].iter().take_while(|mapping| mapping.range.start < region.end);
             for (sum, Mapping { range, .. }) in registered[first..].iter_mut().zip(overlapped) {
                 *sum += range.end.min(region.end) - range.start.max(region.start);
             }
@@ -103,8 +110,10 @@ impl Census {
             ("descriptors", procfs::descriptors(pid), rlimits.descriptors),
             ("threads", Some(status.threads), rlimits.threads),
         ] {
-            let Some(new) = used.map(|used| Limit { resource, pid, used, limit }) else { continue };
-            match self.limits.iter_mut().find(|it| it.resource == resource) {
+            let Some(new) = used.map(|used| ResourceUsage { resource, pid, used, limit }) else {
+                continue;
+            };
+            match self.limits.iter_mut().find(|usage| usage.resource == resource) {
                 Some(worst) if worst.share_used() < new.share_used() => *worst = new,
                 Some(_) => {}
                 None => self.limits.push(new),
@@ -127,10 +136,15 @@ mod tests {
             mapping(1100..1200, Kind::Shared, 100, 50),
             mapping(2000..2500, Kind::Device, 0, 0),
         ];
-        let mut census = Census::default();
-        assert_eq!(census.add_mappings(&mappings, &[400..1000, 1000..1120, 1500..1600]), 50);
-        let kinds =
-            Kinds { files: 10, shared: 30, registered: 720, anonymous: 200, ..Kinds::default() };
-        assert_eq!((census.kinds, census.device_mapped_bytes), (kinds, 500));
+        let mut scan = Scan::default();
+        assert_eq!(scan.add_mappings(&mappings, &[400..1000, 1000..1120, 1500..1600]), 50);
+        let kinds = PssByKind {
+            files: 10,
+            shared: 30,
+            registered: 720,
+            anonymous: 200,
+            ..PssByKind::default()
+        };
+        assert_eq!((scan.kinds, scan.device_mapped_bytes), (kinds, 500));
     }
 }

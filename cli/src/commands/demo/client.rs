@@ -1,4 +1,4 @@
-//! The demo as a client.
+//! The demo's HTTP client: one streamed chat request, and a read of an engine's ledger.
 
 use std::{
     collections::HashMap,
@@ -25,17 +25,17 @@ pub(super) struct Answer {
     pub(super) text: String,
     pub(super) usage: Value,
     pub(super) streamed_for: Duration,
-    /// The gateway's phases, and decode's record of the transfer.
-    facts: HashMap<String, String>,
+    /// The phases in the `Server-Timing` header, and the fields of decode's transfer record.
+    fields: HashMap<String, String>,
 }
 
 impl Answer {
-    pub(super) fn word(&self, name: &str) -> &str {
-        self.facts.get(name).map_or("?", String::as_str)
+    pub(super) fn field(&self, name: &str) -> &str {
+        self.fields.get(name).map_or("?", String::as_str)
     }
 
     pub(super) fn number(&self, name: &str) -> f64 {
-        self.word(name).parse().unwrap_or_default()
+        self.field(name).parse().unwrap_or_default()
     }
 }
 
@@ -61,15 +61,17 @@ pub(super) async fn ask(
         bail!("the gateway answered {}: {}", head.status, error["error"]["message"]);
     }
 
-    let header =
-        |name: &str| head.headers.get(name).and_then(|it| it.to_str().ok()).unwrap_or_default();
+    let header = |name: &str| {
+        head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    };
     let phases = header("server-timing").split(", ").filter_map(|phase| phase.split_once(";dur="));
-    let record = header(RECORD_HEADER.as_str()).split(' ').filter_map(|word| word.split_once('='));
-    let facts =
+    let record = header(RECORD_HEADER.as_str()).split(' ').filter_map(|pair| pair.split_once('='));
+    let fields =
         phases.chain(record).map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
 
-    let (mut answer, mut framer, start) =
-        (Answer { facts, ..Answer::default() }, Framer::default(), Instant::now());
+    let mut answer = Answer { fields, ..Answer::default() };
+    let mut framer = Framer::default();
+    let start = Instant::now();
     while let Some(frame) = body.frame().await {
         let events = framer.push(frame?.into_data().unwrap_or_default())?;
         for mut chunk in

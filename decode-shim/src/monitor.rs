@@ -1,4 +1,4 @@
-//! Acts on the engine's accounts: warns of growth, and leads a drain.
+//! Monitors the engine's memory accounts: logs growth, and takes the shim through a drain.
 
 use std::time::{Duration, Instant};
 
@@ -12,47 +12,52 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     CONNECT_TIMEOUT, OTHER_REQUESTS_MAX, Shim,
-    course::{Course, Facts, is_threatened},
+    drain::{DrainInputs, DrainState, is_near_oom},
     reports,
 };
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
-/// While the engine is out of service, and every moment counts.
-const HURRIED_INTERVAL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// Used while the engine is out of service, to keep that time short.
+const FAST_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 impl Shim {
     /// Waits until the engine is ready, lets it serve, and returns when it has been drained.
-    pub async fn guard(&self) {
-        self.until_engine_is_ready().await;
-        // Loading a model looks just like a leak.
-        let _ = self.audit().forget_trend().await;
+    pub async fn run_until_drained(&self) {
+        self.wait_until_engine_is_ready().await;
+        // Loading a model looks like a leak, so the readings from before the engine was ready are
+        // dropped.
+        let _ = self.audit().reset_trend().await;
         self.desk.advance(Phase::Drained, Phase::Serving);
 
-        let mut course = Course::new(Instant::now(), self.config.drain.timeout);
-        let (mut phases, mut before) =
-            (self.desk.phase.subscribe(), (Phase::Serving, self.accounts()));
+        let mut drain_state = DrainState::new(Instant::now(), self.config.drain.timeout);
+        let mut phases = self.desk.phase.subscribe();
+        let mut last_phase = Phase::Serving;
+        let mut last_accounts = self.accounts();
         let mut saved_as = None;
-        while before.0 != Phase::Drained {
+        while last_phase != Phase::Drained {
             let interval =
-                if before.0 == Phase::Draining { HURRIED_INTERVAL } else { LOOK_INTERVAL };
+                if last_phase == Phase::Draining { FAST_POLL_INTERVAL } else { POLL_INTERVAL };
             let _ = timeout(interval, phases.changed()).await;
-            let (phase, accounts) = (*phases.borrow_and_update(), self.accounts());
-            self.tell_of_growth(&before.1, &accounts).await;
-            if phase != before.0 {
-                tell_of_phase(phase, &accounts);
-                // At the wish too, in case the engine is killed before it gets its turn.
+            let phase = *phases.borrow_and_update();
+            let accounts = self.accounts();
+            self.log_growth(&last_accounts, &accounts).await;
+            if phase != last_phase {
+                log_phase(phase, &accounts);
+                // The report is also saved at the request, in case the engine is killed before the
+                // grant.
                 if matches!(phase, Phase::WantsDrain | Phase::Drained) {
                     self.save_report(saved_as.get_or_insert_with(reports::new_name)).await;
                 }
             }
-            let facts = Facts {
-                is_threatened: is_threatened(&accounts, self.config.drain.before),
+            let inputs = DrainInputs {
+                is_near_oom: is_near_oom(&accounts, self.config.drain.before),
                 has_gateway: self.watchers.has_gateway(),
                 is_idle: self.desk.is_idle()
                     && self.others.available_permits() == OTHER_REQUESTS_MAX,
             };
-            self.desk.advance(phase, course.next(phase, Instant::now(), facts));
-            before = (phase, accounts);
+            self.desk.advance(phase, drain_state.next(phase, Instant::now(), inputs));
+            last_phase = phase;
+            last_accounts = accounts;
         }
         counter!("kvgate_shim_drains_total").increment(1);
     }
@@ -61,34 +66,34 @@ impl Shim {
     pub async fn on_restarted(&self, pid: u32) -> Result<(), AuditError> {
         tracing::info!(pid, "restarted the engine");
         counter!("kvgate_shim_restarts_total").increment(1);
-        let audit = Audit::start(pid, Mode::Standing, self.config.drain.memory_limit).await?;
+        let audit = Audit::start(pid, Mode::Continuous, self.config.drain.memory_limit).await?;
         *self.audit.lock() = audit;
         Ok(())
     }
 
-    /// For an engine that somebody else has to restart.
-    pub async fn until_engine_has_ended(&self) {
+    /// Waits for the exit of a drained engine that the shim did not start, and so cannot restart.
+    pub async fn wait_for_external_restart(&self) {
         tracing::warn!(
             "the shim did not start the engine, so it fails /health until that has ended"
         );
-        self.engine_has_ended().await;
+        self.wait_for_engine_exit().await;
     }
 
     /// Returns once the audited process is gone.
-    pub async fn engine_has_ended(&self) {
+    pub async fn wait_for_engine_exit(&self) {
         let _ = self.audit().accounts().wait_for(|accounts| accounts.has_ended).await;
     }
 
-    async fn until_engine_is_ready(&self) {
+    async fn wait_until_engine_is_ready(&self) {
         while !matches!(
             timeout(CONNECT_TIMEOUT, self.engine.get("/health")).await,
             Ok(Ok(reply)) if reply.status().is_success()
         ) {
-            sleep(if self.desk.is_closed() { HURRIED_INTERVAL } else { LOOK_INTERVAL }).await;
+            sleep(if self.desk.is_closed() { FAST_POLL_INTERVAL } else { POLL_INTERVAL }).await;
         }
     }
 
-    async fn tell_of_growth(&self, before: &Accounts, now: &Accounts) {
+    async fn log_growth(&self, before: &Accounts, now: &Accounts) {
         if now.is_tracing && !before.is_tracing {
             tracing::warn!("the engine's memory is {}", headline(now));
         } else if before.is_tracing
@@ -96,7 +101,8 @@ impl Shim {
             && let Ok(report) = self.audit().report().await
             && let Some(owner) = report.owners.first()
         {
-            let (rate, advice) = (rate(owner.bytes_per_min), report.advice.join(" "));
+            let rate = rate(owner.bytes_per_min);
+            let advice = report.advice.join(" ");
             tracing::warn!("{} in {} adds {rate}. {advice}", owner.function, owner.library);
         }
     }
@@ -104,7 +110,8 @@ impl Shim {
     async fn save_report(&self, name: &str) {
         let saved = async {
             let report = self.audit().report().await.map_err(std::io::Error::other)?;
-            let (folder, name) = (self.config.drain.report_dir.clone(), name.to_owned());
+            let folder = self.config.drain.report_dir.clone();
+            let name = name.to_owned();
             tokio::task::spawn_blocking(move || reports::save(&folder, &name, &report)).await?
         };
         match saved.await {
@@ -114,7 +121,7 @@ impl Shim {
     }
 }
 
-fn tell_of_phase(phase: Phase, accounts: &Accounts) {
+fn log_phase(phase: Phase, accounts: &Accounts) {
     match phase {
         Phase::WantsDrain => tracing::warn!("asking to drain. Memory is {}", headline(accounts)),
         Phase::Draining => tracing::warn!("draining: open requests may finish"),

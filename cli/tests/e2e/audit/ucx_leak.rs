@@ -5,17 +5,18 @@ use std::process::Stdio;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::{Lab, assert_near, mentions, report_of};
+use super::{Workspace, assert_near, mentions, report_of};
 
-/// The program runs on a little, so that its own figure covers the whole audit.
+/// The program runs a little longer than the audit, so that the rate it measures covers the whole
+/// audit.
 const PROGRAM_SECONDS: u32 = 23;
 /// Few enough that a busy machine keeps up, so that the rate is steady.
 const UNMAPS_PER_SECOND: u32 = 10_000;
 
-/// `scripts/test` installs both versions, and says where.
-async fn lab() -> Lab {
-    let lab = Lab::new().await;
-    lab.shell(
+/// `scripts/test` installs both versions of UCX, and names their folders in these variables.
+async fn workspace() -> Workspace {
+    let workspace = Workspace::new().await;
+    workspace.shell(
         r#"old=${KVGATE_TEST_UCX_1_20:?} new=${KVGATE_TEST_UCX_1_22:?}
         mkdir old stripped new
         cp -P "$old"/lib/libuc[mpst].so* old
@@ -26,13 +27,13 @@ async fn lab() -> Lab {
         chmod -R a+rX ucx_leak old stripped new"#,
     )
     .await;
-    lab
+    workspace
 }
 
-/// The audit's report, the version of UCX, and the growth a minute that the program saw itself.
-async fn audit(lab: &Lab, environment: &str) -> (Value, String, f64) {
-    let mut program =
-        lab.as_user(&format!("env {environment} ./ucx_leak {PROGRAM_SECONDS} {UNMAPS_PER_SECOND}"));
+/// Returns the audit's report, UCX's version, and the growth per minute that the program measured.
+async fn audit(workspace: &Workspace, environment: &str) -> (Value, String, f64) {
+    let mut program = workspace
+        .as_user(&format!("env {environment} ./ucx_leak {PROGRAM_SECONDS} {UNMAPS_PER_SECOND}"));
     let mut program = program.stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(program.stdout.take().unwrap()).lines();
     let mut until = async |key: &str| loop {
@@ -43,16 +44,18 @@ async fn audit(lab: &Lab, environment: &str) -> (Value, String, f64) {
     };
     let version = until("ucx=").await;
     let audit = format!("./kvgate audit --json --duration 20s --pid {}", program.id().unwrap());
-    let report = report_of(&mut lab.as_user(&audit)).await;
+    let report = report_of(&mut workspace.as_user(&audit)).await;
     (report, version, 1e6 * until("rss_mb_per_min=").await.parse::<f64>().unwrap())
 }
 
 #[tokio::test]
 #[ignore = "needs UCX 1.20.0 and 1.22"]
 async fn the_invalidation_queue_is_named_also_in_stripped_libraries() {
-    let lab = lab().await;
-    let both =
-        tokio::join!(audit(&lab, "LD_LIBRARY_PATH=old"), audit(&lab, "LD_LIBRARY_PATH=stripped"));
+    let workspace = workspace().await;
+    let both = tokio::join!(
+        audit(&workspace, "LD_LIBRARY_PATH=old"),
+        audit(&workspace, "LD_LIBRARY_PATH=stripped")
+    );
     for ((report, version, rate), has_names) in [(both.0, true), (both.1, false)] {
         assert_eq!((&*version, &report["verdict"]), ("1.20.0", &json!("growing")), "{report:#}");
         assert_near(&report["growth_bytes_per_min"], rate, 0.15, &report);
@@ -69,10 +72,10 @@ async fn the_invalidation_queue_is_named_also_in_stripped_libraries() {
 #[tokio::test]
 #[ignore = "needs UCX 1.20.0 and 1.22"]
 async fn the_invalidation_queue_is_flat_with_the_cure_and_in_a_newer_version() {
-    let lab = lab().await;
+    let workspace = workspace().await;
     let (cured, newer) = tokio::join!(
-        audit(&lab, "LD_LIBRARY_PATH=old UCX_RCACHE_MAX_UNRELEASED=1024"),
-        audit(&lab, "LD_LIBRARY_PATH=new"),
+        audit(&workspace, "LD_LIBRARY_PATH=old UCX_RCACHE_MAX_UNRELEASED=1024"),
+        audit(&workspace, "LD_LIBRARY_PATH=new"),
     );
     assert!(cured.1 == "1.20.0" && newer.1.starts_with("1.22."));
     for (report, ..) in [cured, newer] {

@@ -1,0 +1,85 @@
+//! The demo's failure scenarios: `--faults` and `--leak`.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use kvgate_audit::{
+    Audit, Mode,
+    render::{headline, rate},
+};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::{Narrator, client, cluster::Addresses};
+
+pub(super) const LEAK_RATE: &str = "4MiB";
+const AUDIT_TIMEOUT: Duration = Duration::from_secs(60);
+const REQUESTS: usize = 8;
+
+/// Each of these faults would cause a wrong answer if it were not detected.
+pub(super) const PLAN: &str = r#"
+version = 1
+fault = [
+    { kind = "flip_bit", rate = 0.3 },
+    { kind = "short_read", rate = 0.2 },
+    { kind = "stale_key", rate = 0.2 },
+]
+"#;
+
+/// Repeats the question under faults. Each answer is compared with the one that the prefill engine
+/// gives by itself, with no KV transfer.
+pub(super) async fn faults(
+    addresses: &Addresses,
+    question: &str,
+    narrator: Narrator,
+) -> anyhow::Result<Value> {
+    let expected = client::ask(&addresses.prefill, question, |_| {}).await?.text;
+    narrator.say("\nDecode's reads get flipped bits, are cut short, and meet stale keys:\n");
+    let mut spoiled = 0;
+    let mut wrong = 0;
+    for number in 1..=REQUESTS {
+        let answer = client::ask(&addresses.gateway, question, |_| {}).await?;
+        let explanation = match answer.field("outcome") {
+            "ok" => "the transfer was confirmed".into(),
+            "checksum" => "the checksum caught it, and decode recomputed".into(),
+            outcome => format!("the read failed ({outcome}), and decode recomputed"),
+        };
+        let is_right = answer.text == expected;
+        spoiled += usize::from(answer.field("outcome") != "ok");
+        wrong += usize::from(!is_right);
+        narrator.say(&format!(
+            "  {number}  {} answer: {explanation}\n",
+            if is_right { "right" } else { "WRONG" }
+        ));
+    }
+    narrator.say(&format!(
+        "{spoiled} of {REQUESTS} transfers were spoiled, and {wrong} answers were wrong.\n"
+    ));
+    ensure!(wrong == 0, "an answer was wrong");
+    Ok(json!({"asked": REQUESTS, "spoiled": spoiled, "wrong_answers": wrong}))
+}
+
+/// Audits decode from outside, as `kvgate audit --pid` does, until it has a verdict.
+pub(super) async fn leak(pid: u32, narrator: Narrator) -> anyhow::Result<Value> {
+    narrator.say(&format!(
+        "\nDecode leaks on purpose. Auditing it, as `kvgate audit --pid {pid}` would:\n"
+    ));
+    let audit = Audit::start(pid, Mode::OnDemand, None).await?;
+    let mut accounts = audit.accounts();
+    let _ = timeout(AUDIT_TIMEOUT, async {
+        accounts.wait_for(|latest| latest.trend.is_growing()).await.is_ok()
+    })
+    .await;
+    let report = audit.report().await?;
+    narrator.say(&format!("  {}\n", headline(&report.accounts)));
+    match report.owners.first() {
+        Some(owner) => narrator.say(&format!(
+            "  {} in {} adds {}\n",
+            owner.function,
+            owner.library,
+            rate(owner.bytes_per_min)
+        )),
+        None => report.blind_spots.iter().for_each(|spot| narrator.say(&format!("  {spot}\n"))),
+    }
+    Ok(json!({"verdict": report.accounts.trend.verdict, "owner": report.owners.first()}))
+}
