@@ -52,7 +52,7 @@ class Cluster:
             f"--kv-lease {LEASE_SECONDS} --prefill {PREFILL} --decode {shim.url}"
         )
 
-    def suffer(self, rule):
+    def inject(self, rule):
         self.plan.write_text(f"version = 1\nfault = [{rule}]")
         # Decode reads the file ten times a second, and has no way to say that it has.
         time.sleep(0.5)
@@ -61,7 +61,7 @@ class Cluster:
 @pytest.fixture(scope="module", params=POLICIES)
 def cluster(request, right, kvgate, tmp_path_factory):
     cluster = Cluster(kvgate, request.param, tmp_path_factory.mktemp("faults") / "plan.toml")
-    cluster.suffer("")
+    cluster.inject("")
 
     def config(role, **extra):
         extra |= {"transport": request.param, "lease_seconds": LEASE_SECONDS}
@@ -86,7 +86,7 @@ def gateway(cluster):
     shim, gateway = cluster.front()
     gateway.shim = shim
     yield gateway
-    cluster.suffer("")
+    cluster.inject("")
     seconds_until(lambda: metric(DECODE, "vllm:kv_cache_usage_perc") == 0)
     gateway.process.kill()
     shim.process.kill()
@@ -104,7 +104,7 @@ def text_or_error(url, prompt, **more):
 
 
 def test_blocks_are_free_soon_though_decode_has_never_met_prefill(cluster, stalling):
-    """It must come first."""
+    """This test must run first, before any transfer has connected the two engines."""
     shim, gateway = cluster.front(stalling.url)
     connection = begin(gateway.url, FILLER * 12, stream=True)
     seconds_until(lambda: stalling.held and blocks_held() > 0)
@@ -167,7 +167,7 @@ def test_blocks_are_free_soon_after_a_client_leaves_a_stream(gateway):
 
 def test_a_read_after_the_lease_never_answers_from_other_blocks(cluster, gateway, right):
     before = ended("expired")
-    cluster.suffer(f"{{kind = 'delay', time = '{LEASE_SECONDS}s 700ms', limit = 1}}")
+    cluster.inject(f"{{kind = 'delay', time = '{LEASE_SECONDS}s 700ms', limit = 1}}")
     with ThreadPoolExecutor() as pool:
         late = pool.submit(complete, gateway.url, PROMPTS["name"], **unseen())
         while not late.done():
@@ -195,7 +195,7 @@ def test_a_read_after_the_lease_never_answers_from_other_blocks(cluster, gateway
 )
 def test_a_fault_spoils_no_answer_then_or_later(cluster, gateway, right, rule, outcome):
     salt, before = unseen(), ended(outcome)
-    cluster.suffer(f"{{{rule}, limit = 1}}")
+    cluster.inject(f"{{{rule}, limit = 1}}")
     with ThreadPoolExecutor() as pool:
         hit = pool.submit(complete, gateway.url, PROMPTS["long"], **salt)
         while not hit.done():
@@ -216,10 +216,10 @@ def test_params_that_kill_stock_decode_do_not(gateway, right):
 
 
 def test_decode_outlives_a_prefill_that_is_killed_in_mid_transfer(cluster, gateway, right):
-    """It must come last."""
+    """This test must run last, since it kills prefill."""
     salt, failed = unseen(), lambda: ended("transport") + ended("timeout")
     before = failed()
-    cluster.suffer("{kind = 'delay', time = '1500ms'}")
+    cluster.inject("{kind = 'delay', time = '1500ms'}")
     with ThreadPoolExecutor() as pool:
         orphan = pool.submit(text_or_error, gateway.url, PROMPTS["long"], **salt)
         seconds_until(lambda: metric(DECODE, "vllm:kv_cache_usage_perc") > 0)

@@ -39,8 +39,8 @@ pub(crate) enum Leg {
 }
 
 /// A request that can be run.
-pub(crate) struct Task {
-    /// One for each choice.
+pub(crate) struct GenerationRequest {
+    /// One prompt for each choice.
     pub(crate) prompts: Vec<Prompt>,
     pub(crate) prompt_tokens: usize,
     pub(crate) max_tokens: usize,
@@ -106,7 +106,7 @@ impl Fields {
         };
         match UNSUPPORTED
             .iter()
-            .find(|&&name| self.0.get(name).is_some_and(|it| !is_neutral(name, it)))
+            .find(|&&name| self.0.get(name).is_some_and(|value| !is_neutral(name, value)))
         {
             Some(name) => {
                 Err(ApiError::invalid(format!("{name}: this engine does not support it")))
@@ -120,7 +120,7 @@ fn require(holds: bool, otherwise: &'static str) -> Result<(), ApiError> {
     if holds { Ok(()) } else { Err(ApiError::invalid(otherwise)) }
 }
 
-impl Task {
+impl GenerationRequest {
     pub(crate) fn parse(engine: &Engine, body: &[u8], chat: bool) -> Result<Self, ApiError> {
         let mut fields = Fields(serde_json::from_slice(body).map_err(|error| {
             ApiError::invalid(format!(
@@ -206,7 +206,8 @@ fn chat_prompt(engine: &Engine, fields: &mut Fields) -> Result<Vec<u32>, ApiErro
 }
 
 fn check_prompt(engine: &Engine, tokens: &[u32]) -> Result<(), ApiError> {
-    let (context, vocabulary) = (engine.card.context, engine.card.vocabulary);
+    let context = engine.model_info.context;
+    let vocabulary = engine.model_info.vocabulary;
     require(!tokens.is_empty(), "the prompt is empty")?;
     require(tokens.iter().all(|&id| (id as usize) < vocabulary), "a token id is out of range")?;
     if tokens.len() >= context {
@@ -234,8 +235,8 @@ fn stops(fields: &mut Fields) -> Result<Vec<String>, ApiError> {
         Some(Stops::One(stop)) => vec![stop],
         Some(Stops::Many(stops)) => stops,
     };
-    let fits =
-        stops.len() <= STOPS_MAX && stops.iter().all(|it| (1..=STOP_BYTES_MAX).contains(&it.len()));
+    let fits = stops.len() <= STOPS_MAX
+        && stops.iter().all(|stop| (1..=STOP_BYTES_MAX).contains(&stop.len()));
     require(fits, "stop: give up to 16 strings, of 1 to 256 bytes").map(|()| stops)
 }
 

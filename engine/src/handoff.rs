@@ -12,13 +12,14 @@ pub(crate) struct Prompt {
 }
 
 impl Engine {
-    /// Both sides compute this by themselves, so a ticket for anything else is never read.
+    /// Prefill and decode each compute the digest, so a ticket for another prompt or model is never
+    /// read.
     fn digest(&self, prompt: &Prompt) -> Digest {
         let tokens: Vec<u8> = prompt.tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
-        let layout = format!("{} x {}", self.config.block_tokens, self.card.bytes_per_token);
+        let layout = format!("{} x {}", self.config.block_tokens, self.model_info.bytes_per_token);
         Digest::of([
             layout.as_bytes(),
-            self.card.identity.as_bytes(),
+            self.model_info.identity.as_bytes(),
             prompt.salt.as_bytes(),
             &tokens,
         ])
@@ -30,17 +31,17 @@ impl Engine {
         self.node.lend(blocks, prompt.tokens.len() as u64, self.digest(prompt)).await
     }
 
-    /// Fetches the prompt's KV into the blocks that `room` waits for.
+    /// Fetches the prompt's KV into the blocks that `destination` yields.
     pub(crate) async fn fetch(
         &self,
         request_id: &str,
         prompt: &Prompt,
         ticket: &Ticket,
-        room: impl Future<Output = Option<Blocks>>,
+        destination: impl Future<Output = Option<Blocks>>,
     ) -> (Result<Blocks, TransferError>, Record) {
         let blocks = 0..self.blocks_for(prompt.tokens.len()) as u32;
         self.node
-            .fetch(Fetch { request_id, ticket, digest: self.digest(prompt), blocks }, room)
+            .fetch(Fetch { request_id, ticket, digest: self.digest(prompt), blocks }, destination)
             .await
     }
 }

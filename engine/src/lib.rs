@@ -4,8 +4,8 @@
 //! This crate serves the `kvgate` binary. It is not a stable interface.
 
 mod api;
+pub mod download;
 mod handoff;
-pub mod hub;
 mod model;
 mod render;
 mod routes;
@@ -27,7 +27,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use crate::model::{ModelError, SimConfig};
 use crate::{
-    model::{Card, Model, Text},
+    model::{Model, ModelInfo, Tokenize},
     scheduler::Scheduler,
 };
 
@@ -99,13 +99,13 @@ pub enum StartError {
 /// A loaded model with its registered pool.
 pub struct Engine {
     config: Config,
-    card: Card,
-    text: Box<dyn Text>,
+    model_info: ModelInfo,
+    text: Box<dyn Tokenize>,
     ledger: Ledger,
     node: Node,
     pool: Pool,
     scheduler: Scheduler,
-    seats: Arc<Semaphore>,
+    sequence_permits: Arc<Semaphore>,
     prompt_tokens_computed: Arc<AtomicU64>,
 }
 
@@ -114,30 +114,30 @@ impl Engine {
     pub fn start(config: Config) -> Result<Self, StartError> {
         let ledger = Ledger::new(config.pool_bytes);
         let node = Node::start(config.node.clone(), &ledger)?;
-        let Model { mut card, text, forward } = match &config.source {
+        let Model { mut model_info, text, forward } = match &config.source {
             Source::Folder(folder) => model::llama::load(folder)?,
             Source::Sim(sim) => model::sim::load(sim.clone()),
         };
-        let block_size = card.bytes_per_token.saturating_mul(config.block_tokens);
+        let block_size = model_info.bytes_per_token.saturating_mul(config.block_tokens);
         let blocks =
             (config.pool_bytes as usize).checked_div(block_size).filter(|&count| count > 0);
         let blocks = blocks.ok_or(StartError::PoolTooSmall(block_size))?;
         let pool = node.pool("kv-pool", block_size, blocks)?;
-        card.context = card.context.min(blocks * config.block_tokens);
+        model_info.context = model_info.context.min(blocks * config.block_tokens);
 
         let prompt_tokens_computed = Arc::default();
         let scheduler =
             Scheduler::start(forward, &pool, &config, Arc::clone(&prompt_tokens_computed))?;
-        let seats = Arc::new(Semaphore::new(config.max_sequences));
+        let sequence_permits = Arc::new(Semaphore::new(config.max_sequences));
         Ok(Self {
             config,
-            card,
+            model_info,
             text,
             ledger,
             node,
             pool,
             scheduler,
-            seats,
+            sequence_permits,
             prompt_tokens_computed,
         })
     }

@@ -5,8 +5,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-/// What all the replies to one request share.
-pub(crate) struct Envelope {
+/// Builds the replies and stream events of one request.
+pub(crate) struct ResponseBuilder {
     id: String,
     model: String,
     chat: bool,
@@ -14,7 +14,7 @@ pub(crate) struct Envelope {
     prompt_tokens: usize,
 }
 
-impl Envelope {
+impl ResponseBuilder {
     pub(crate) fn new(request_id: &str, model: &str, chat: bool, prompt_tokens: usize) -> Self {
         let id = format!("{}-{request_id}", if chat { "chatcmpl" } else { "cmpl" });
         let created = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
@@ -36,7 +36,7 @@ impl Envelope {
         reply
     }
 
-    /// One event of a stream. A choice's first names the role.
+    /// One event of a stream. The first event of each choice names the role.
     pub(crate) fn event(
         &self,
         index: usize,

@@ -24,8 +24,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Engine,
-    api::Task,
-    render::Envelope,
+    api::GenerationRequest,
+    render::ResponseBuilder,
     sequence::{Output, Sequence, model_failed},
 };
 
@@ -52,12 +52,12 @@ pub(crate) async fn handle(
         ("GET", "/v1/models") => {
             return ok(json!({"object": "list", "data": [{
                 "id": engine.config.served_name, "object": "model", "created": 0,
-                "owned_by": "kvgate", "max_model_len": engine.card.context,
+                "owned_by": "kvgate", "max_model_len": engine.model_info.context,
             }]}));
         }
         ("GET", "/ledger") => {
-            let (snapshot, kernel) =
-                (engine.ledger.snapshot(), KernelView::of_process(std::process::id()));
+            let snapshot = engine.ledger.snapshot();
+            let kernel = KernelView::of_process(std::process::id());
             let mut ledger = json!(snapshot);
             ledger["kernel"] = json!(kernel);
             ledger["kernel"]["expected_pinned_bytes"] = snapshot.expected_pinned_bytes().into();
@@ -67,8 +67,8 @@ pub(crate) async fn handle(
         }
         ("GET", "/metrics") => {
             engine.ledger.snapshot().publish();
-            let seated = engine.config.max_sequences - engine.seats.available_permits();
-            gauge!("kvgate_engine_sequences").set(seated as f64);
+            let open = engine.config.max_sequences - engine.sequence_permits.available_permits();
+            gauge!("kvgate_engine_sequences").set(open as f64);
             counter!("kvgate_engine_prompt_tokens_computed_total")
                 .absolute(engine.prompt_tokens_computed.load(Relaxed));
             return metrics_response(render_metrics());
@@ -80,8 +80,8 @@ pub(crate) async fn handle(
 
 /// A request whose sequences are running. Dropping it ends them.
 struct Running {
-    task: Arc<Task>,
-    envelope: Envelope,
+    task: Arc<GenerationRequest>,
+    response_builder: ResponseBuilder,
     outputs: mpsc::Receiver<Output>,
     _sequences: AbortOnDropHandle<()>,
 }
@@ -92,7 +92,8 @@ async fn complete(
     chat: bool,
 ) -> Result<Response<Body>, ApiError> {
     let mut running = Running::start(&engine, request, chat).await?;
-    // The head waits until there are blocks, so that a full pool is a 503 for streams too.
+    // Send the headers only once blocks are allocated, so that a full pool is a 503 for streams
+    // too.
     let record = match running.outputs.recv().await {
         Some(Output::Started(record)) => record,
         Some(Output::Failed(error)) => return Err(error),
@@ -110,37 +111,49 @@ impl Running {
         request: Request<Incoming>,
         chat: bool,
     ) -> Result<Self, ApiError> {
-        let take_seats = |count: usize| {
-            Arc::clone(&engine.seats).try_acquire_many_owned(count as u32).map_err(|_| {
-                ApiError::new(
-                    StatusCode::SERVICE_UNAVAILABLE,
-                    "overloaded",
-                    "too many sequences are open",
-                )
-            })
+        let acquire_permits = |count: usize| {
+            Arc::clone(&engine.sequence_permits).try_acquire_many_owned(count as u32).map_err(
+                |_| {
+                    ApiError::new(
+                        StatusCode::SERVICE_UNAVAILABLE,
+                        "overloaded",
+                        "too many sequences are open",
+                    )
+                },
+            )
         };
-        let (mut seats, id) = (take_seats(1)?, request_id(request.headers()));
+        let mut sequence_permits = acquire_permits(1)?;
+        let id = request_id(request.headers());
         let body = receive(request.into_body(), BODY_BYTES_MAX, CLIENT_TIMEOUT, |_| Ok(())).await?;
         let parser = Arc::clone(engine);
-        let task = tokio::task::spawn_blocking(move || Task::parse(&parser, &body, chat)).await;
+        let task =
+            tokio::task::spawn_blocking(move || GenerationRequest::parse(&parser, &body, chat))
+                .await;
         let task = Arc::new(task.map_err(|_| model_failed())??);
-        seats.merge(take_seats(task.prompts.len() - 1)?);
+        sequence_permits.merge(acquire_permits(task.prompts.len() - 1)?);
 
-        let envelope = Envelope::new(&id, &engine.config.served_name, chat, task.prompt_tokens);
+        let response_builder =
+            ResponseBuilder::new(&id, &engine.config.served_name, chat, task.prompt_tokens);
         let (sender, outputs) = mpsc::channel(OUTPUTS_BUFFERED);
-        let shared = (Arc::clone(engine), Arc::clone(&task));
+        let engine = Arc::clone(engine);
+        let shared_task = Arc::clone(&task);
         let sequences = tokio::spawn(async move {
-            let (engine, task, request_id, outputs) = (&*shared.0, &*shared.1, &*id, &sender);
+            let engine = &*engine;
+            let task = &*shared_task;
+            let request_id = &*id;
+            let outputs = &sender;
             let sequence = |choice| Sequence { engine, task, request_id, choice, outputs }.run();
             join_all((0..task.prompts.len()).map(sequence)).await;
-            drop(seats);
+            drop(sequence_permits);
         });
-        Ok(Self { task, envelope, outputs, _sequences: AbortOnDropHandle::new(sequences) })
+        Ok(Self { task, response_builder, outputs, _sequences: AbortOnDropHandle::new(sequences) })
     }
 
     async fn whole(mut self, engine: &Engine) -> Result<Response<Body>, ApiError> {
         let mut choices = vec![(String::new(), ""); self.task.prompts.len()];
-        let (mut unfinished, mut tokens, mut to_lend) = (choices.len(), 0, None);
+        let mut unfinished = choices.len();
+        let mut tokens = 0;
+        let mut to_lend = None;
         while unfinished > 0 {
             match self.outputs.recv().await.ok_or_else(model_failed)? {
                 Output::Started(_) => {}
@@ -148,14 +161,15 @@ impl Running {
                 Output::Finished(finish) => {
                     choices[finish.choice].0 += &finish.text;
                     choices[finish.choice].1 = finish.reason;
-                    (unfinished, tokens, to_lend) =
-                        (unfinished - 1, tokens + finish.tokens, finish.blocks);
+                    unfinished -= 1;
+                    tokens += finish.tokens;
+                    to_lend = finish.blocks;
                 }
                 Output::Failed(error) => return Err(error),
             }
         }
-        let mut reply = self.envelope.whole(&choices, tokens);
-        // Last of all: a caller that leaves before this has left no lease behind.
+        let mut reply = self.response_builder.whole(&choices, tokens);
+        // Lend last, so that a caller who disconnects earlier leaves no lease behind.
         if let Some(blocks) = to_lend {
             let ticket = engine.lend(&self.task.prompts[0], blocks).await;
             reply["kv_transfer_params"] =
@@ -188,26 +202,27 @@ struct Events {
 
 impl Events {
     async fn next(&mut self) -> Option<Bytes> {
-        let Running { task, envelope, outputs, .. } = &mut self.running;
+        let Running { task, response_builder, outputs, .. } = &mut self.running;
         let mut first = |choice: usize| !std::mem::replace(&mut self.begun[choice], true);
         while self.unfinished > 0 {
             match outputs.recv().await.unwrap_or_else(|| Output::Failed(model_failed())) {
                 Output::Started(_) => {}
                 Output::Text { choice, text } => {
-                    return Some(envelope.event(choice, &text, first(choice), None));
+                    return Some(response_builder.event(choice, &text, first(choice), None));
                 }
                 Output::Finished(end) => {
-                    let mut events = vec![envelope.event(
+                    let mut events = vec![response_builder.event(
                         end.choice,
                         &end.text,
                         first(end.choice),
                         Some(end.reason),
                     )];
-                    (self.unfinished, self.tokens) =
-                        (self.unfinished - 1, self.tokens + end.tokens);
+                    self.unfinished -= 1;
+                    self.tokens += end.tokens;
                     if self.unfinished == 0 {
-                        events
-                            .extend(task.include_usage.then(|| envelope.usage_event(self.tokens)));
+                        events.extend(
+                            task.include_usage.then(|| response_builder.usage_event(self.tokens)),
+                        );
                         events.push(Bytes::from_static(sse::DONE));
                     }
                     return Some(events.concat().into());

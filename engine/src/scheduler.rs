@@ -22,8 +22,8 @@ use crate::{
 /// The most prompt tokens in one step, so that a long prompt holds up no running answer for long.
 const PROMPT_TOKENS_PER_STEP: usize = 256;
 
-/// Where a sequence stands.
-pub(crate) struct Progress {
+/// The tokens and sampling state of a sequence.
+pub(crate) struct SequenceState {
     /// The prompt, and then what was generated.
     pub(crate) tokens: Vec<u32>,
     pub(crate) prompt_len: usize,
@@ -35,14 +35,14 @@ pub(crate) struct Progress {
 
 pub(crate) enum Step {
     Token(u32),
-    /// With whether the last token was an end token.
+    /// The sequence's blocks, and whether its last token was an end token.
     Finished(Blocks, bool),
-    /// The pool ran dry. The sequence has given up its blocks, and must queue for more.
-    Preempted(Box<Progress>),
+    /// The pool had no free block. The sequence has given up its blocks, and must queue for more.
+    Preempted(Box<SequenceState>),
 }
 
 struct Job {
-    progress: Box<Progress>,
+    state: Box<SequenceState>,
     blocks: Blocks,
     /// How many tokens have their KV in `blocks`.
     computed: usize,
@@ -59,9 +59,11 @@ impl Scheduler {
         config: &Config,
         prompt_tokens_computed: Arc<AtomicU64>,
     ) -> io::Result<Self> {
-        // Twice the seats: a sequence may be abandoned, and its seat taken again, within one step.
+        // Twice `max_sequences`: within one step, a sequence may be abandoned and another admitted
+        // in its place.
         let (jobs, arrivals) = sync_channel(config.max_sequences * 2);
-        let (pool, block_tokens) = (pool.clone(), config.block_tokens);
+        let pool = pool.clone();
+        let block_tokens = config.block_tokens;
         let runner = Runner { forward, pool, block_tokens, prompt_tokens_computed };
         thread::Builder::new().name("model".into()).spawn(move || runner.run(&arrivals))?;
         Ok(Self(jobs))
@@ -70,13 +72,13 @@ impl Scheduler {
     /// Runs a sequence until the receiver is dropped. If it closes with no last step, the run failed.
     pub(crate) fn submit(
         &self,
-        progress: Box<Progress>,
+        state: Box<SequenceState>,
         blocks: Blocks,
         computed: usize,
     ) -> mpsc::Receiver<Step> {
         // Room for every step, so that a slow client never holds up the batch.
-        let (steps, receiver) = mpsc::channel(progress.len_max - progress.tokens.len() + 1);
-        let _ = self.0.try_send(Job { progress, blocks, computed, steps });
+        let (steps, receiver) = mpsc::channel(state.len_max - state.tokens.len() + 1);
+        let _ = self.0.try_send(Job { state, blocks, computed, steps });
         receiver
     }
 }
@@ -106,20 +108,21 @@ impl Runner {
     fn step(&mut self, mut jobs: Vec<Job>) -> Vec<Job> {
         let mut budget = PROMPT_TOKENS_PER_STEP;
         let mut batch = Vec::new();
-        for Job { progress, blocks, computed, .. } in &mut jobs {
-            let (start, pending) = (*computed, progress.tokens.len() - *computed);
+        for Job { state, blocks, computed, .. } in &mut jobs {
+            let start = *computed;
+            let pending = state.tokens.len() - *computed;
             let count = if pending == 1 { 1 } else { pending.min(budget) };
             if count == 0 {
                 continue;
             }
             budget -= if pending == 1 { 0 } else { count };
             *computed += count;
-            let of_prompt = progress.prompt_len.min(*computed).saturating_sub(start);
+            let of_prompt = state.prompt_len.min(*computed).saturating_sub(start);
             self.prompt_tokens_computed.fetch_add(of_prompt as u64, Relaxed);
             batch.push(Chunk {
-                tokens: &progress.tokens[start..*computed],
+                tokens: &state.tokens[start..*computed],
                 start,
-                prompt_len: progress.prompt_len,
+                prompt_len: state.prompt_len,
                 wants_logits: count == pending,
                 kv: Kv::new(blocks, self.block_tokens),
             });
@@ -134,7 +137,7 @@ impl Runner {
                 return Vec::new();
             }
         };
-        let advance = |job: Job| match job.computed == job.progress.tokens.len() {
+        let advance = |job: Job| match job.computed == job.state.tokens.len() {
             true => self.emit(job, &all_logits.next()?),
             false => Some(job),
         };
@@ -143,19 +146,19 @@ impl Runner {
 
     /// Draws the job's next token. Returns the job if it goes on.
     fn emit(&self, mut job: Job, logits: &[f32]) -> Option<Job> {
-        let progress = &mut job.progress;
-        let token = progress.sampler.sample(logits);
-        progress.tokens.push(token);
+        let state = &mut job.state;
+        let token = state.sampler.sample(logits);
+        state.tokens.push(token);
         job.steps.try_send(Step::Token(token)).ok()?;
 
-        let at_end_token = progress.end_tokens.contains(&token);
-        if at_end_token || progress.tokens.len() == progress.len_max {
+        let at_end_token = state.end_tokens.contains(&token);
+        if at_end_token || state.tokens.len() == state.len_max {
             let _ = job.steps.try_send(Step::Finished(job.blocks, at_end_token));
             return None;
         }
-        if progress.tokens.len() > job.blocks.len() * self.block_tokens {
+        if state.tokens.len() > job.blocks.len() * self.block_tokens {
             let Some(block) = self.pool.try_allocate(1) else {
-                let _ = job.steps.try_send(Step::Preempted(job.progress));
+                let _ = job.steps.try_send(Step::Preempted(job.state));
                 return None;
             };
             job.blocks.append(block);

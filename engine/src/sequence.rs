@@ -7,10 +7,10 @@ use tokio::{sync::mpsc, time::timeout};
 
 use crate::{
     Engine,
-    api::{Leg, Task},
+    api::{GenerationRequest, Leg},
     model::Detokenizer,
     sampler::Sampler,
-    scheduler::{Progress, Step},
+    scheduler::{SequenceState, Step},
     stop::StopFilter,
 };
 
@@ -34,13 +34,13 @@ pub(crate) struct Finish {
     pub(crate) text: String,
     pub(crate) reason: &'static str,
     pub(crate) tokens: usize,
-    /// For a prefill leg to lend.
+    /// The blocks that a prefill leg lends.
     pub(crate) blocks: Option<Blocks>,
 }
 
 pub(crate) struct Sequence<'a> {
     pub(crate) engine: &'a Engine,
-    pub(crate) task: &'a Task,
+    pub(crate) task: &'a GenerationRequest,
     pub(crate) request_id: &'a str,
     pub(crate) choice: usize,
     pub(crate) outputs: &'a mpsc::Sender<Output>,
@@ -53,27 +53,32 @@ impl Sequence<'_> {
     }
 
     async fn send(&self, output: Output) {
-        // The receiver's owner aborts this task as it goes.
+        // If the receiver is gone, this task is about to be aborted.
         let _ = self.outputs.send(output).await;
     }
 
     async fn generate(&self) -> Result<Finish, ApiError> {
         let Self { engine, task, choice, .. } = *self;
         let tokens = task.prompts[choice].tokens.clone();
-        let progress = Box::new(Progress {
+        let state = Box::new(SequenceState {
             prompt_len: tokens.len(),
-            len_max: tokens.len().saturating_add(task.max_tokens).min(engine.card.context),
+            len_max: tokens.len().saturating_add(task.max_tokens).min(engine.model_info.context),
             tokens,
-            end_tokens: if task.ignore_eos { Vec::new() } else { engine.card.end_tokens.clone() },
+            end_tokens: if task.ignore_eos {
+                Vec::new()
+            } else {
+                engine.model_info.end_tokens.clone()
+            },
             sampler: Sampler::new(task.sampling, choice),
         });
-        let (blocks, computed) = self.prompt_blocks(&progress).await?;
-        let mut steps = engine.scheduler.submit(progress, blocks, computed);
+        let (blocks, computed) = self.prompt_blocks(&state).await?;
+        let mut steps = engine.scheduler.submit(state, blocks, computed);
 
         // A prefill leg must run to its end, to get its blocks back.
         let lends = matches!(task.leg, Leg::Prefill);
         let mut filter = StopFilter::new(if lends { &[] } else { &task.stops });
-        let (mut detokenizer, mut tokens) = (Detokenizer::default(), 0);
+        let mut detokenizer = Detokenizer::default();
+        let mut tokens = 0;
         loop {
             match steps.recv().await.ok_or_else(model_failed)? {
                 Step::Token(token) => {
@@ -89,30 +94,33 @@ impl Sequence<'_> {
                 }
                 Step::Finished(blocks, at_end_token) => {
                     let reason = if at_end_token { "stop" } else { "length" };
-                    let (text, blocks) = (filter.flush(), lends.then_some(blocks));
+                    let text = filter.flush();
+                    let blocks = lends.then_some(blocks);
                     return Ok(Finish { choice, text, reason, tokens, blocks });
                 }
-                Step::Preempted(progress) => {
+                Step::Preempted(state) => {
                     metrics::counter!("kvgate_engine_preemptions_total").increment(1);
-                    let blocks = self.room(&progress).await.ok_or_else(pool_full)?;
-                    steps = engine.scheduler.submit(progress, blocks, 0);
+                    let blocks = self.allocate_blocks(&state).await.ok_or_else(pool_full)?;
+                    steps = engine.scheduler.submit(state, blocks, 0);
                 }
             }
         }
     }
 
     /// The sequence's first blocks, and how many tokens have their KV there.
-    async fn prompt_blocks(&self, progress: &Progress) -> Result<(Blocks, usize), ApiError> {
+    async fn prompt_blocks(&self, state: &SequenceState) -> Result<(Blocks, usize), ApiError> {
         let mut failed_transfer = None;
         if let Leg::Decode(ticket) = &self.task.leg {
             let prompt = &self.task.prompts[self.choice];
-            let (fetched, record) =
-                self.engine.fetch(self.request_id, prompt, ticket, self.room(progress)).await;
+            let (fetched, record) = self
+                .engine
+                .fetch(self.request_id, prompt, ticket, self.allocate_blocks(state))
+                .await;
             match fetched {
                 Ok(blocks) => {
                     self.send(Output::Started(Some(record))).await;
-                    // Logits do not travel, so the last token is run again.
-                    return Ok((blocks, progress.prompt_len - 1));
+                    // Logits are not transferred, so the prompt's last token is computed again.
+                    return Ok((blocks, state.prompt_len - 1));
                 }
                 Err(TransferError::NoRoom) => return Err(pool_full()),
                 Err(error) => {
@@ -129,17 +137,18 @@ impl Sequence<'_> {
                 }
             }
         }
-        let blocks = self.room(progress).await.ok_or_else(pool_full)?;
+        let blocks = self.allocate_blocks(state).await.ok_or_else(pool_full)?;
         self.send(Output::Started(failed_transfer)).await;
         Ok((blocks, 0))
     }
 
-    /// Waits for blocks. The headroom grows with the answer, so preemptions cannot be many.
-    async fn room(&self, progress: &Progress) -> Option<Blocks> {
-        let generated = progress.tokens.len() - progress.prompt_len;
-        let wanted = progress.tokens.len() + HEADROOM_TOKENS.max(generated);
+    /// Waits for blocks. The headroom grows with the answer, which bounds the number of
+    /// preemptions.
+    async fn allocate_blocks(&self, state: &SequenceState) -> Option<Blocks> {
+        let generated = state.tokens.len() - state.prompt_len;
+        let wanted = state.tokens.len() + HEADROOM_TOKENS.max(generated);
         // The last token is never run, and needs no KV.
-        let count = self.engine.blocks_for(wanted.min(progress.len_max - 1));
+        let count = self.engine.blocks_for(wanted.min(state.len_max - 1));
         timeout(self.engine.config.queue_timeout, self.engine.pool.allocate(count)).await.ok()?.ok()
     }
 }

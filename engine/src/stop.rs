@@ -19,7 +19,7 @@ impl<'a> StopFilter<'a> {
             return (self.flush(), true);
         }
         let may_start_stop =
-            |&at: &usize| self.stops.iter().any(|it| it.starts_with(&self.held[at..]));
+            |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
         let keep_from = self.held.char_indices().map(|(at, _)| at).find(may_start_stop);
         (self.held.drain(..keep_from.unwrap_or(self.held.len())).collect(), false)
     }

@@ -1,4 +1,4 @@
-//! One connection for each peer, made again when it breaks, with back-off.
+//! A cache of one connection for each peer, which reconnects with back-off.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -8,27 +8,27 @@ use tokio::time::Instant;
 use crate::{Address, TransportError, transport::Connection};
 
 const PEERS_MAX: usize = 4096;
-const PAUSE_FIRST: Duration = Duration::from_millis(20);
-const PAUSE_MAX: Duration = Duration::from_secs(1);
+const BACKOFF_FIRST: Duration = Duration::from_millis(20);
+const BACKOFF_MAX: Duration = Duration::from_secs(1);
 
-type Outcome = Result<Arc<dyn Connection>, TransportError>;
+type ConnectResult = Result<Arc<dyn Connection>, TransportError>;
 
 #[derive(Default)]
 enum State {
     #[default]
     New,
     Connected(Arc<dyn Connection>),
-    /// Until `retry_at`, callers get the error at once.
+    /// The last attempt failed. Until `retry_at`, callers get its error without a new attempt.
     Failed {
         error: TransportError,
-        pause: Duration,
+        backoff: Duration,
         retry_at: Instant,
     },
 }
 
 impl State {
-    /// What a caller gets without a new attempt.
-    fn outcome(&self, now: Instant) -> Option<Outcome> {
+    /// The cached connection or error, or `None` if a new attempt is due.
+    fn cached_result(&self, now: Instant) -> Option<ConnectResult> {
         match self {
             Self::Connected(open) if !open.is_closed() => Some(Ok(Arc::clone(open))),
             Self::Failed { error, retry_at, .. } if now < *retry_at => Some(Err(error.clone())),
@@ -36,37 +36,38 @@ impl State {
         }
     }
 
-    fn on_attempt(&mut self, outcome: Outcome, now: Instant) {
-        let pause = match self {
-            Self::Failed { pause, .. } => PAUSE_MAX.min(*pause * 2),
-            _ => PAUSE_FIRST,
+    fn on_attempt(&mut self, result: ConnectResult, now: Instant) {
+        let backoff = match self {
+            Self::Failed { backoff, .. } => BACKOFF_MAX.min(*backoff * 2),
+            _ => BACKOFF_FIRST,
         };
-        let failed = |error| Self::Failed { error, pause, retry_at: now + pause };
-        *self = outcome.map_or_else(failed, Self::Connected);
+        let failed = |error| Self::Failed { error, backoff, retry_at: now + backoff };
+        *self = result.map_or_else(failed, Self::Connected);
     }
 }
 
-/// Its lock is held through an attempt, so that all who want the peer share one.
+/// One peer's state. The lock is held while connecting, so that concurrent callers share one
+/// attempt.
 type Slot = Arc<tokio::sync::Mutex<State>>;
 
 #[derive(Default)]
 pub(crate) struct Connections(Mutex<HashMap<Address, Slot>>);
 
 impl Connections {
-    /// The open connection, or what comes of `connect`.
+    /// Returns the open connection to `peer`, and awaits `connect` only if there is none.
     pub(crate) async fn to(
         &self,
         peer: &Address,
-        connect: impl Future<Output = Outcome>,
-    ) -> Outcome {
+        connect: impl Future<Output = ConnectResult>,
+    ) -> ConnectResult {
         let slot = self.slot(peer)?;
         let mut state = slot.lock().await;
-        if let Some(outcome) = state.outcome(Instant::now()) {
-            return outcome;
+        if let Some(result) = state.cached_result(Instant::now()) {
+            return result;
         }
-        let outcome = connect.await;
-        state.on_attempt(outcome.clone(), Instant::now());
-        outcome
+        let result = connect.await;
+        state.on_attempt(result.clone(), Instant::now());
+        result
     }
 
     fn slot(&self, peer: &Address) -> Result<Slot, TransportError> {
@@ -74,10 +75,11 @@ impl Connections {
         if let Some(slot) = slots.get(peer) {
             return Ok(Arc::clone(slot));
         }
-        // A closed connection has given up its resources already; only its slot is left.
+        // Forget the peers whose connection has closed or whose back-off is over.
         let now = Instant::now();
         slots.retain(|_, slot| {
-            Arc::strong_count(slot) > 1 || slot.try_lock().is_ok_and(|it| it.outcome(now).is_some())
+            Arc::strong_count(slot) > 1
+                || slot.try_lock().is_ok_and(|state| state.cached_result(now).is_some())
         });
         if slots.len() >= PEERS_MAX {
             return Err(TransportError::Busy);
@@ -96,9 +98,11 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn attempts_at_a_dead_peer_thin_out() {
-        let (connections, start) = (Connections::default(), Instant::now());
-        let (peer, mut attempts) = ("verbs://127.0.0.1:1".parse().unwrap(), Vec::new());
+    async fn attempts_to_reach_a_dead_peer_back_off() {
+        let connections = Connections::default();
+        let start = Instant::now();
+        let peer = "verbs://127.0.0.1:1".parse().unwrap();
+        let mut attempts = Vec::new();
         for _ in 0..400 {
             let connect = async {
                 attempts.push(start.elapsed().as_millis());

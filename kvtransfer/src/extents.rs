@@ -11,19 +11,21 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Wire", into = "Wire")]
 pub(crate) struct Extents {
-    /// Each range, with the place in a plane's part of the stream where it starts.
+    /// Each range within a plane, with the total length of the ranges before it.
     list: Vec<(usize, Range<usize>)>,
     /// Where each plane starts in the region.
     planes: Vec<usize>,
+    /// The bytes that one plane adds to the stream.
     plane_len: usize,
-    plane_reach: usize,
+    /// The highest end of any range, from the start of its plane.
+    plane_end: usize,
 }
 
-/// Each range as its start and its length, and the planes.
+/// The serialized form: each range as its start and length, and then the planes.
 type Wire = (Vec<(usize, usize)>, Vec<usize>);
 
 impl Extents {
-    /// These ranges in each of these planes, with neighbours merged.
+    /// Repeats `ranges` in each of `planes`. Adjacent ranges are merged.
     pub(crate) fn new(ranges: impl Iterator<Item = Range<usize>>, planes: Vec<usize>) -> Self {
         let mut extents = Self { planes, ..Self::default() };
         ranges.for_each(|range| extents.push(range));
@@ -38,7 +40,7 @@ impl Extents {
     fn push(&mut self, range: Range<usize>) {
         let position = self.plane_len;
         self.plane_len += range.len();
-        self.plane_reach = self.plane_reach.max(range.end);
+        self.plane_end = self.plane_end.max(range.end);
         match self.list.last_mut() {
             Some((_, last)) if last.end == range.start => last.end = range.end,
             _ => self.list.push((position, range)),
@@ -56,13 +58,12 @@ impl Extents {
 
     /// Whether every range lies in a region of this length.
     pub(crate) fn fits(&self, region_len: usize) -> bool {
-        let fits = |start: &usize| {
-            start.checked_add(self.plane_reach).is_some_and(|end| end <= region_len)
-        };
+        let fits =
+            |start: &usize| start.checked_add(self.plane_end).is_some_and(|end| end <= region_len);
         self.planes.iter().all(fits)
     }
 
-    /// The ranges that hold this part of the stream, each with its place in the stream.
+    /// The ranges of the region that hold `part` of the stream, each with its stream position.
     pub(crate) fn slice(
         &self,
         part: Range<usize>,
@@ -70,18 +71,23 @@ impl Extents {
         let plane_len = self.plane_len.max(1);
         let touched = part.start / plane_len..part.end.div_ceil(plane_len).min(self.planes.len());
         touched.flat_map(move |plane| {
-            let (before, base) = (plane * plane_len, self.planes[plane]);
+            let before = plane * plane_len;
+            let base = self.planes[plane];
             let part = part.start.saturating_sub(before)..part.end.saturating_sub(before);
-            let first = self.list.partition_point(|(at, range)| at + range.len() <= part.start);
-            self.list[first..].iter().map_while(move |(at, range)| {
-                let (from, to) = (part.start.max(*at), part.end.min(at + range.len()));
-                let place = |position| base + range.start + (position - at);
+            let first = self.list.partition_point(|(start_position, range)| {
+                start_position + range.len() <= part.start
+            });
+            self.list[first..].iter().map_while(move |(start_position, range)| {
+                let from = part.start.max(*start_position);
+                let to = part.end.min(start_position + range.len());
+                let place = |position| base + range.start + (position - start_position);
                 (from < to).then(|| (before + from, place(from)..place(to)))
             })
         })
     }
 
-    /// The copies that move this part of the stream: each from an offset here to a range of `other`.
+    /// The copies that move `part` of the stream, each from an offset in this region to a range in
+    /// the region of `other`.
     pub(crate) fn copies_to<'a>(
         &'a self,
         other: &'a Self,
@@ -90,7 +96,7 @@ impl Extents {
         self.slice(part).flat_map(move |(start, from)| {
             other
                 .slice(start..start + from.len())
-                .map(move |(at, to)| (from.start + (at - start), to))
+                .map(move |(start_position, to)| (from.start + (start_position - start), to))
         })
     }
 }
@@ -99,16 +105,16 @@ impl TryFrom<Wire> for Extents {
     type Error = &'static str;
 
     fn try_from((ranges, planes): Wire) -> Result<Self, Self::Error> {
-        let (mut extents, wrong) =
-            (Self { planes, ..Self::default() }, "an empty or overflowing range");
+        let mut extents = Self { planes, ..Self::default() };
+        let invalid = "an empty or overflowing range";
         for (start, len) in ranges {
             match (start.checked_add(len), extents.plane_len.checked_add(len)) {
                 (Some(end), Some(_)) if len > 0 => extents.push(start..end),
-                _ => return Err(wrong),
+                _ => return Err(invalid),
             }
         }
         let total = extents.plane_len.checked_mul(extents.planes.len());
-        if total.is_some() && extents.fits(usize::MAX) { Ok(extents) } else { Err(wrong) }
+        if total.is_some() && extents.fits(usize::MAX) { Ok(extents) } else { Err(invalid) }
     }
 }
 

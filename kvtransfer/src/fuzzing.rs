@@ -10,22 +10,22 @@ use crate::{
     transport,
 };
 
-/// A request to a lender, and its answer to a reader.
+/// Decodes `bytes` both as a request to a lender and as a lender's response.
 pub fn lease_messages(bytes: &[u8]) {
     let lender = Lender::new(Duration::from_secs(1));
     lender.call(PeerId(0), Bytes::copy_from_slice(bytes), Reply(Box::new(drop)));
-    if let Some(Ok(Some(grant))) = wire::decode::<wire::Answer>(bytes) {
+    if let Some(Ok(Some(grant))) = wire::decode::<wire::Response>(bytes) {
         let copies = grant.extents.copies_to(&grant.extents, 0..usize::MAX);
         assert_eq!(copies.map(|(_, to)| to.len()).sum::<usize>(), grant.extents.len());
     }
 }
 
-/// The frames of all three transports.
+/// Decodes `bytes` as a frame of each transport.
 pub fn frames(bytes: &[u8]) {
-    transport::decode_every_way(bytes, &Ledger::new(0));
+    transport::decode_all_frames(bytes, &Ledger::new(0));
 }
 
-/// What travels or is stored as text: tickets, addresses and fault plans.
+/// Parses `bytes` as each text format: a ticket, an address and a fault plan.
 pub fn texts(bytes: &[u8]) {
     drop(serde_json::from_slice::<Ticket>(bytes));
     let text = String::from_utf8_lossy(bytes);
@@ -33,7 +33,10 @@ pub fn texts(bytes: &[u8]) {
         assert_eq!(address.to_string().parse().ok(), Some(address));
     }
     if let Ok(plan) = text.parse::<FaultPlan>() {
-        assert_eq!(plan.to_string().parse::<FaultPlan>().ok().map(|it| it.rules), Some(plan.rules));
+        assert_eq!(
+            plan.to_string().parse::<FaultPlan>().ok().map(|reparsed| reparsed.rules),
+            Some(plan.rules)
+        );
     }
 }
 

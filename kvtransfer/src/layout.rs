@@ -6,8 +6,8 @@ use crate::extents::Extents;
 
 const PLANES_MAX: usize = 1 << 16;
 
-/// How an engine lays out its KV cache. A block has one page in each plane, which is usually a
-/// layer: that of block `b` starts at `plane + b * stride`.
+/// How an engine lays out its KV cache. A block has one page in each plane, and a plane is usually
+/// a layer. The page of block `b` starts at `plane + b * stride`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     planes: Vec<usize>,
@@ -21,7 +21,7 @@ impl Layout {
     pub fn new(planes: Vec<usize>, page_size: usize, stride: usize, blocks: usize) -> Self {
         let adjoin = planes.windows(2).all(|pair| pair[0].checked_add(page_size) == Some(pair[1]));
         match (planes.first(), page_size.checked_mul(planes.len())) {
-            // A block whose pages follow each other moves in one piece.
+            // If a block's pages are adjacent, treat them as one page, to move it in one copy.
             (Some(&first), Some(whole)) if adjoin && whole <= stride => {
                 Self { planes: vec![first], page_size: whole, stride, blocks }
             }
@@ -34,15 +34,16 @@ impl Layout {
         Self::new(vec![0], block_size, block_size, blocks)
     }
 
-    /// The memory that it takes, unless it has no bytes, too many, or pages over the stride.
-    pub(crate) fn reach(&self) -> Option<usize> {
-        let is_sane = (1..=self.stride).contains(&self.page_size)
+    /// The bytes of memory that the layout needs. `None` if the layout is empty or too large, or if
+    /// its pages are longer than the stride.
+    pub(crate) fn required_len(&self) -> Option<usize> {
+        let is_valid = (1..=self.stride).contains(&self.page_size)
             && self.blocks <= 1 << 29
             && self.planes.len() <= PLANES_MAX
             && self.page_size.checked_mul(self.planes.len()).is_some();
-        let plane_reach =
+        let plane_end =
             self.blocks.checked_sub(1)?.checked_mul(self.stride)?.checked_add(self.page_size)?;
-        self.planes.iter().max().filter(|_| is_sane)?.checked_add(plane_reach)
+        self.planes.iter().max().filter(|_| is_valid)?.checked_add(plane_end)
     }
 
     pub(crate) fn blocks(&self) -> usize {
@@ -80,11 +81,11 @@ mod tests {
         assert_eq!(Layout::new(vec![0, 10, 20], 10, 30, 4), Layout::packed(30, 4));
         let by_layer = Layout::new(vec![0, 40, 80], 10, 10, 4);
         assert_eq!(by_layer.pages(1).collect::<Vec<_>>(), [10..20, 50..60, 90..100]);
-        assert_eq!((by_layer.reach(), by_layer.block_size()), (Some(120), 30));
+        assert_eq!((by_layer.required_len(), by_layer.block_size()), (Some(120), 30));
     }
 
     #[test]
-    fn nonsense_has_no_reach() {
+    fn an_invalid_layout_has_no_required_length() {
         let layouts = [
             Layout::packed(0, 4),
             Layout::packed(8, 0),
@@ -92,6 +93,6 @@ mod tests {
             Layout::new(vec![], 8, 8, 4),
             Layout::new(vec![0], 8, 7, 4),
         ];
-        assert!(layouts.iter().all(|layout| layout.reach().is_none()));
+        assert!(layouts.iter().all(|layout| layout.required_len().is_none()));
     }
 }

@@ -1,7 +1,7 @@
 //! Moves KV-cache blocks between engines, over UCX, RDMA verbs or QUIC, so that a reader gets the
 //! right bytes or an error, and every registered byte has an owner.
 //!
-//! - A [`Ledger`] counts all that is registered, and a [`KernelView`] is the second opinion.
+//! - A [`Ledger`] lists all registered memory, and a [`KernelView`] cross-checks it.
 //! - A [`Node`] registers a [`Pool`] once, [lends](Node::lend) its [`Blocks`] under a lease, and
 //!   [fetches](Node::fetch) those of other nodes. It can also [adopt](Node::adopt) an engine's
 //!   own memory.
@@ -47,7 +47,7 @@ mod node;
 mod pool;
 mod transport;
 
-/// What the ledger locks and counts with. Its tests build it a second time, on `loom`.
+/// The ledger's synchronization types. The `loom` tests build the ledger with their own.
 mod sync {
     pub(crate) use std::sync::atomic::AtomicU64;
 

@@ -18,19 +18,20 @@ use crate::{
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LinkConfig {
-    /// `None` takes UCX if it loads, and else QUIC. A named one never falls back.
+    /// `None` picks UCX if its library loads, and else QUIC. A named transport never falls back.
     pub transport: Option<TransportKind>,
-    /// Allows QUIC off loopback, where it encrypts but lets anyone connect. Also lets a link that
-    /// does not listen off loopback dial there.
+    /// Allows QUIC off loopback without credentials: traffic is encrypted, but anyone can connect.
+    /// Also lets a link that listens on loopback, or not at all, dial other hosts.
     pub insecure: bool,
-    /// Makes QUIC mutual TLS, and then allows what `insecure` does. UCX and verbs ignore them.
+    /// Turns on mutual TLS for QUIC, and allows all that `insecure` does. UCX and verbs do not
+    /// encrypt or authenticate.
     pub credentials: Option<Credentials>,
-    /// How long a connection, or an answer that needs no waiting, may take: 5 s by default.
+    /// The timeout for connecting, and for a reply that needs no waiting: 5 s by default.
     pub call_timeout: Duration,
     /// For verbs, `DEVICE[:PORT[:GID_INDEX]]`. What is left open is chosen: the RoCE port that has
     /// the listening address, or else the first active one. UCX has `UCX_NET_DEVICES`.
     pub rdma_device: Option<String>,
-    /// What the link is made to suffer. By default, nothing.
+    /// The faults to inject. By default, none.
     pub faults: Option<Faults>,
 }
 
@@ -62,7 +63,8 @@ struct Shared {
 }
 
 impl Link {
-    /// A link that only calls. Like the others, it must be made inside a Tokio runtime.
+    /// Starts a link that makes calls and does not listen. Every link must be made inside a Tokio
+    /// runtime.
     pub fn dial_only(config: &LinkConfig, ledger: &Ledger) -> Result<Self, TransportError> {
         Self::start(config, None, false, ledger)
     }
@@ -93,17 +95,23 @@ impl Link {
         ledger: &Ledger,
     ) -> Result<Self, TransportError> {
         let kind = config.transport.unwrap_or_else(TransportKind::best_available);
-        let may_leave = config.insecure || config.credentials.is_some();
-        let exposed = listen.as_ref().map(|(at, _)| *at).filter(|at| !at.ip().is_loopback());
-        match exposed {
-            Some(at) if at.ip().is_unspecified() => return Err(TransportError::Unspecified),
-            Some(at) if kind == TransportKind::Quic && !may_leave => {
-                return Err(TransportError::OffLoopback(at));
+        let allows_off_loopback = config.insecure || config.credentials.is_some();
+        let public_address = listen
+            .as_ref()
+            .map(|(address, _)| *address)
+            .filter(|address| !address.ip().is_loopback());
+        match public_address {
+            Some(address) if address.ip().is_unspecified() => {
+                return Err(TransportError::Unspecified);
+            }
+            Some(address) if kind == TransportKind::Quic && !allows_off_loopback => {
+                return Err(TransportError::OffLoopback(address));
             }
             _ => {}
         }
-        let loopback_only = exposed.is_none() && !may_leave;
-        let (rdma_device, call_timeout) = (config.rdma_device.clone(), config.call_timeout);
+        let loopback_only = public_address.is_none() && !allows_off_loopback;
+        let rdma_device = config.rdma_device.clone();
+        let call_timeout = config.call_timeout;
         let setup = Setup {
             listen,
             moves_blocks,
@@ -152,7 +160,7 @@ impl Link {
         timeout(self.0.call_timeout.saturating_add(wait), connection.call(request)).await?
     }
 
-    /// Ends a lease, claimed or not. One that has ended already is no error.
+    /// Ends a lease, claimed or not. Releasing a lease that has already ended succeeds.
     pub async fn release(&self, ticket: &Ticket) -> Result<(), TransferError> {
         lease::release(self, ticket, None).await
     }
@@ -177,7 +185,7 @@ impl Link {
             return Err(TransportError::OffLoopback(peer.socket()));
         }
         let connect = async { timeout(self.0.call_timeout, self.0.transport.connect(peer)).await? };
-        // The caller may have to sit out the attempt of another, which is then abandoned.
+        // The timeout is doubled because this caller may first wait for another caller's attempt.
         timeout(self.0.call_timeout.saturating_mul(2), self.0.connections.to(peer, connect)).await?
     }
 
@@ -202,7 +210,7 @@ impl Link {
         &self.0.ledger
     }
 
-    /// For guards, which may be dropped on any thread.
+    /// Spawns on the link's runtime. Drop guards need this, since they may run on any thread.
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.0.runtime.spawn(task);
     }

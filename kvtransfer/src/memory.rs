@@ -42,7 +42,8 @@ impl Memory {
         Self { address: span.expose_provenance(), len: span.len(), kind, _owner: Box::new(owner) }
     }
 
-    /// Maps `len` bytes apart from the heap, and touches them so that use never looks like growth.
+    /// Maps `len` bytes outside the heap. The pages are touched now, so that their first use is not
+    /// mistaken for a leak.
     pub(crate) fn new(len: usize) -> io::Result<Self> {
         let mapping = MmapRaw::from(MmapOptions::new().len(len).populate().map_anon()?);
         let span = ptr::slice_from_raw_parts_mut(mapping.as_mut_ptr(), len);
@@ -62,7 +63,7 @@ impl Memory {
         self.kind
     }
 
-    /// The size of the pages that it touches.
+    /// The total size of the pages that the span overlaps, which is what pinning it costs.
     pub(crate) fn whole_pages(&self) -> u64 {
         let page = rustix::param::page_size();
         (self.address % page + self.len).next_multiple_of(page) as u64
@@ -91,12 +92,13 @@ impl Memory {
         unsafe { slice::from_raw_parts_mut(self.start_of(&range), range.len()) }
     }
 
-    /// Appends a copy of the range, as a network card would read it: whoever owns it now.
+    /// Appends a copy of the range to `out`, whoever owns the range now, as a network card would.
     ///
     /// If a lease has ended, the next owner may be writing and the copy may be torn. As with a
     /// sequence lock, the reader then throws it away, because its commit is refused.
     pub(crate) fn copy_to(&self, range: Range<usize>, out: &mut Vec<u8>) {
-        let (source, len) = (self.start_of(&range), range.len());
+        let source = self.start_of(&range);
+        let len = range.len();
         out.reserve(len);
         // SAFETY: both ranges are in bounds and apart, and no reference to the source is made.
         unsafe {

@@ -14,12 +14,12 @@ use crate::{
     lease::{Lender, Reader},
 };
 
-/// What a reader demands before it hands blocks to its engine.
+/// What a reader checks before it hands blocks to its engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verify {
     /// The lender's confirmation that it held the blocks throughout the read.
     Lease,
-    /// That, and a match with the checksum that was taken when the blocks were lent.
+    /// The lease's confirmation, and also a match with the lender's checksum of the blocks.
     Checksum,
 }
 
@@ -35,9 +35,9 @@ pub struct NodeConfig {
     pub lease_ttl: Duration,
     /// How long one read may take.
     pub read_timeout: Duration,
-    /// Whether checksums are taken and demanded.
+    /// Whether this node computes checksums as a lender, and requires them as a reader.
     pub verify: Verify,
-    /// Whether each transfer's record is left with its lender, for a gateway to ask for.
+    /// Whether a reader sends each transfer's record to the lender, where a gateway can fetch it.
     pub report_to_lender: bool,
 }
 
@@ -88,7 +88,8 @@ impl Node {
         blocks: usize,
     ) -> Result<Pool, RegisterError> {
         let layout = Layout::packed(block_size, blocks);
-        let region = self.link.register(layout.reach().ok_or(RegisterError::Shape)?, owner)?;
+        let region =
+            self.link.register(layout.required_len().ok_or(RegisterError::Shape)?, owner)?;
         Ok(Pool::new(region, layout, false))
     }
 
@@ -99,7 +100,10 @@ impl Node {
         memory: Memory,
         layout: Layout,
     ) -> Result<Adopted, RegisterError> {
-        layout.reach().filter(|&reach| reach <= memory.len()).ok_or(RegisterError::Shape)?;
+        layout
+            .required_len()
+            .filter(|&required_len| required_len <= memory.len())
+            .ok_or(RegisterError::Shape)?;
         if memory.kind() != MemoryKind::Host && self.config.verify == Verify::Checksum {
             return Err(RegisterError::DeviceChecksums);
         }
@@ -108,26 +112,32 @@ impl Node {
 
     /// Holds `blocks`, of a pool of this node, until a reader commits or the lease ends otherwise.
     ///
-    /// The lease starts as this returns: if the future is dropped, there is none.
+    /// The lease starts when this returns. If the future is dropped before that, no lease is made.
     pub async fn lend(&self, blocks: Blocks, tokens: u64, digest: Digest) -> Ticket {
-        let ticket = self.issuer().promise(blocks.len() as u32, tokens, digest);
-        self.honour(&ticket, blocks).await;
+        let ticket = self.issuer().issue(blocks.len() as u32, tokens, digest);
+        self.lend_with_ticket(&ticket, blocks).await;
         Ticket { promised: false, ..ticket }
     }
 
-    /// For an engine that makes its tickets in one process, and lends in another.
+    /// An issuer of this node's tickets, for an engine whose scheduler runs in another process.
     pub fn issuer(&self) -> Issuer {
         self.lender.issuer(self.address.clone())
     }
 
-    /// Lends `blocks` under a ticket of its [issuer](Self::issuer). If the ticket has been released
-    /// meanwhile, they are given back at once.
-    pub async fn honour(&self, ticket: &Ticket, blocks: Blocks) {
+    /// Lends `blocks` under a ticket from this node's [issuer](Self::issuer). If the ticket has
+    /// already been released, the blocks are freed at once.
+    pub async fn lend_with_ticket(&self, ticket: &Ticket, blocks: Blocks) {
         let checksums = match self.config.verify {
             Verify::Checksum => Some(blocks.checksums(blocks.len()).await),
             Verify::Lease => None,
         };
         self.lender.offer(ticket, blocks, checksums);
+    }
+
+    /// The former name of [`Self::lend_with_ticket`].
+    #[deprecated(note = "renamed to `lend_with_ticket`")]
+    pub async fn honour(&self, ticket: &Ticket, blocks: Blocks) {
+        self.lend_with_ticket(ticket, blocks).await;
     }
 
     /// Claims a lease, reads it into the first blocks of `destination`, and commits.
@@ -144,15 +154,16 @@ impl Node {
         Reader::new(&self.link, &self.config, fetch).run(destination).await
     }
 
-    /// As [`Self::fetch`], but a destination of fewer blocks gets the last ones of the range. So an
-    /// engine can claim on arrival, and learn later how much of the prompt it has itself.
+    /// Like [`Self::fetch`], but a destination with too few blocks receives the last blocks of the
+    /// range. An engine can thus claim on arrival, and only later learn how much of the prompt its
+    /// prefix cache has.
     pub async fn fetch_last(
         &self,
         fetch: Fetch<'_>,
         destination: impl Future<Output = Option<Blocks>>,
     ) -> (Result<Blocks, TransferError>, Record) {
         let mut reader = Reader::new(&self.link, &self.config, fetch);
-        reader.takes_last = true;
+        reader.accepts_suffix = true;
         reader.run(destination).await
     }
 

@@ -73,7 +73,7 @@ pub struct Pool(Arc<Shared>);
 struct Shared {
     region: Region,
     layout: Layout,
-    /// Then its engine hands out the blocks, and the rest is unused.
+    /// If set, the engine allocates the blocks, and `available` and `free` are unused.
     is_adopted: bool,
     /// One permit for each id in `free`. It queues waiters fairly.
     available: Semaphore,
@@ -83,8 +83,9 @@ struct Shared {
 impl Pool {
     pub(crate) fn new(region: Region, layout: Layout, is_adopted: bool) -> Self {
         region.counts().blocks.store(layout.blocks() as u64, Relaxed);
-        let own = if is_adopted { 0 } else { layout.blocks() };
-        let (available, free) = (Semaphore::new(own), Mutex::new((0..own as u32).rev().collect()));
+        let allocatable = if is_adopted { 0 } else { layout.blocks() };
+        let available = Semaphore::new(allocatable);
+        let free = Mutex::new((0..allocatable as u32).rev().collect());
         Self(Arc::new(Shared { region, layout, is_adopted, available, free }))
     }
 
@@ -98,7 +99,7 @@ impl Pool {
         self.0.layout.blocks()
     }
 
-    /// Waits its turn for `count` blocks. They hold what their last owner left.
+    /// Waits for `count` blocks, first come, first served. The blocks are not cleared.
     pub async fn allocate(&self, count: usize) -> Result<Blocks, PoolTooSmall> {
         let too_small = || PoolTooSmall { asked: count, capacity: self.capacity() };
         if count > self.capacity() {
@@ -137,10 +138,11 @@ impl Pool {
 pub struct Adopted(pub(crate) Pool);
 
 impl Adopted {
-    /// These blocks, to lend or to fetch into, unless one is past the end.
+    /// The blocks with these ids, to lend or to fetch into. `None` if an id is past the end.
     ///
-    /// `guard` is dropped, on any thread, when they are the engine's again: once the lease has
-    /// ended, or nothing can write to them any more. Until then the engine must leave them alone.
+    /// `guard` is dropped, on any thread, when the engine may use the blocks again: once their
+    /// lease has ended, or once no read can write to them. Until then the engine must not touch
+    /// them.
     pub fn blocks(&self, ids: &[u32], guard: impl Send + Sync + 'static) -> Option<Blocks> {
         let all_exist = ids.iter().all(|&id| (id as usize) < self.0.capacity());
         all_exist.then(|| self.0.hand_out(ids.to_vec(), vec![Arc::new(guard)]))
@@ -165,8 +167,8 @@ impl Blocks {
         self.ids.is_empty()
     }
 
-    /// The bytes of a block, page-aligned plus a multiple of the block size. Panics past the end,
-    /// and for [`Adopted`] memory, of which the engine has its own view.
+    /// The bytes of a block. They start at a page boundary plus a multiple of the block size.
+    /// Panics if `index` is past the end, or if the memory is [`Adopted`].
     pub fn block(&self, index: usize) -> &[u8] {
         // SAFETY: each id has one owner, and a write needs `&mut self` or the value itself.
         unsafe { self.region().memory().slice(self.range_of(index)) }
@@ -185,7 +187,7 @@ impl Blocks {
         self.guards.append(&mut other.guards);
     }
 
-    /// Takes away the blocks from `index` on. Panics past the end.
+    /// Splits off the blocks from `index` on. Panics if `index` is past the end.
     pub fn split_off(&mut self, index: usize) -> Self {
         Self {
             pool: self.pool.clone(),
@@ -195,7 +197,7 @@ impl Blocks {
     }
 
     fn range_of(&self, index: usize) -> Range<usize> {
-        assert!(!self.pool.0.is_adopted, "these blocks are in an engine's own memory");
+        assert!(!self.pool.0.is_adopted, "these blocks are in an engine's allocatable memory");
         let start = self.ids[index] as usize * self.block_size();
         start..start + self.block_size()
     }
@@ -228,14 +230,14 @@ impl Blocks {
         pages.fold(first, XxHash3_64::oneshot_with_seed)
     }
 
-    /// The checksum of each of the first `count` blocks. Other tasks get a turn now and then.
+    /// The checksum of each of the first `count` blocks. It yields to other tasks after each MiB.
     pub(crate) async fn checksums(&self, count: usize) -> Vec<u64> {
-        const BYTES_PER_TURN: usize = 1 << 20;
-        let blocks_per_turn = BYTES_PER_TURN.div_ceil(self.block_size());
+        const BYTES_PER_YIELD: usize = 1 << 20;
+        let blocks_per_yield = BYTES_PER_YIELD.div_ceil(self.block_size());
         let mut checksums = Vec::with_capacity(count);
         for index in 0..count {
             checksums.push(self.checksum(index));
-            if checksums.len() % blocks_per_turn == 0 {
+            if checksums.len() % blocks_per_yield == 0 {
                 tokio::task::yield_now().await;
             }
         }
@@ -251,7 +253,8 @@ impl fmt::Debug for Blocks {
 
 impl Drop for Blocks {
     fn drop(&mut self) {
-        let (pool, count) = (&self.pool.0, self.ids.len());
+        let pool = &self.pool.0;
+        let count = self.ids.len();
         pool.region.counts().blocks_in_use.fetch_sub(count as u64, Relaxed);
         if !pool.is_adopted {
             // In reverse, so that the next owner gets them in order and neighbours still merge.

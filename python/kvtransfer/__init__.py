@@ -74,7 +74,7 @@ class Lease(_Pending):
         self.ticket = ticket
 
     def wait(self, timeout: float | None = None) -> None:
-        """Returns when it has been read, released or has run out. Raises TimeoutError."""
+        """Waits until the lease is committed, released or expired. Raises TimeoutError."""
         self._outcome(timeout)
 
 
@@ -94,7 +94,7 @@ class Read(_Pending):
         return Record(**fields)
 
     def cancel(self) -> None:
-        """Asks it to stop. It may write to its blocks until it is done."""
+        """Asks the read to stop. It may still write to its blocks until `done()` is true."""
         self._pending.cancel()
 
 
@@ -103,15 +103,15 @@ class Pool:
 
     def __init__(self, native: _native.Pool, node: "Node") -> None:
         self._native = native
-        # A node closes when it is collected.
+        # Keep the node alive: it closes when it is garbage-collected.
         self._node = node
 
     def lend(self, blocks: Sequence[int], *, holds: bytes, tokens: int = 0) -> Lease:
-        """`holds` names all that decides their bytes: layout, model and token ids, for example."""
+        """Lends `blocks`. `holds` names all that decides their bytes: model and tokens, say."""
         return Lease(*self._native.lend(blocks, holds, tokens))
 
     def read(self, ticket: str, into: Sequence[int], *, holds: bytes, request_id: str = "") -> Read:
-        """Starts to read a lease, if it `holds` the same. Fewer blocks get its last ones."""
+        """Starts to read the last `len(into)` blocks of a lease that `holds` the same."""
         return Read(self._native.read(ticket, into, holds, request_id))
 
 
@@ -151,12 +151,12 @@ class Node:
             "role": role,
         }
         self._native = _native.Node(json.dumps(settings, default=os.fspath))
-        # Also at exit, so that no transport is at work while the interpreter goes.
+        # This also runs at exit, so that no transport is running while the interpreter shuts down.
         self._close = weakref.finalize(self, self._native.close)
 
     @property
     def transport(self) -> str:
-        """The one in use."""
+        """The name of the transport in use."""
         return self._native.transport
 
     def register(
@@ -188,7 +188,7 @@ class Node:
         self._native.release(ticket)
 
     def set_faults(self, plan: str) -> None:
-        """Puts a fault plan in force, given as TOML. `version = 1` alone heals."""
+        """Puts a fault plan in force, given as TOML. `version = 1` alone turns faults off."""
         self._native.set_faults(plan)
 
     def close(self) -> None:

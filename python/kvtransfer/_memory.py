@@ -24,5 +24,5 @@ def _of_tensor(tensor: Any) -> tuple[Span, object]:
     if not tensor.is_contiguous():
         raise ValueError("the tensor must be contiguous")
     span = (tensor.data_ptr(), tensor.nbytes, tensor.device.type == "cuda")
-    # Not the tensor, which can be given another storage.
+    # Keep the storage, not the tensor, since a tensor can be given another storage.
     return span, tensor.untyped_storage()

@@ -43,8 +43,10 @@ impl Node {
     #[new]
     fn new(py: Python<'_>, settings: &str) -> PyResult<Self> {
         let settings: Settings = serde_json::from_str(settings).map_err(raise::<PyValueError>)?;
-        let (process, mut config) = (Process::current()?, settings.config()?);
-        let (faults, closing) = (Faults::new(settings.sites()), CancellationToken::new());
+        let process = Process::current()?;
+        let mut config = settings.config()?;
+        let faults = Faults::new(settings.sites());
+        let closing = CancellationToken::new();
         config.link.faults = Some(faults.clone());
         let follow = settings.faults.map(|path| {
             let plan = FaultPlan::read_file(&path).and_then(|text| text.parse());
@@ -55,7 +57,8 @@ impl Node {
             let _inside = process.runtime.enter();
             kvtransfer::Node::start(config, &process.ledger).map_err(raise::<TransportError>)
         })?;
-        let (node, tasks) = (Mutex::new(Some(Arc::new(node))), TaskTracker::new());
+        let node = Mutex::new(Some(Arc::new(node)));
+        let tasks = TaskTracker::new();
         if let Some(follow) = follow {
             process.runtime.spawn(closing.clone().run_until_cancelled_owned(follow));
         }
@@ -78,7 +81,8 @@ impl Node {
         keep: Py<PyAny>,
         layout: (Vec<usize>, usize, usize, usize),
     ) -> PyResult<Pool> {
-        let ((address, len, is_cuda), node) = (span, self.0.node()?);
+        let (address, len, is_cuda) = span;
+        let node = self.0.node()?;
         let span =
             std::ptr::slice_from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(address), len);
         let kind = if is_cuda { MemoryKind::Cuda } else { MemoryKind::Host };
@@ -91,7 +95,8 @@ impl Node {
     }
 
     fn release(&self, py: Python<'_>, ticket: &str) -> PyResult<()> {
-        let (ticket, node) = (parse_ticket(ticket)?, self.0.node()?);
+        let ticket = parse_ticket(ticket)?;
+        let node = self.0.node()?;
         py.detach(|| self.0.process.runtime.block_on(node.link().release(&ticket)))
             .map_err(raise::<TransportError>)
     }
@@ -121,5 +126,6 @@ impl Node {
 }
 
 pub(crate) fn parse_ticket(json: &str) -> PyResult<Ticket> {
-    serde_json::from_str(json).map_err(|it| raise::<PyValueError>(format!("not a ticket: {it}")))
+    serde_json::from_str(json)
+        .map_err(|error| raise::<PyValueError>(format!("not a ticket: {error}")))
 }

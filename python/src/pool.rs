@@ -20,19 +20,20 @@ pub(crate) struct Pool {
     pub(crate) cache: Adopted,
 }
 
-/// Dropped when some blocks are their engine's again.
+/// A guard that is dropped when the engine may use some blocks again.
 pub(crate) type InUse = oneshot::Sender<()>;
 
 #[pymethods]
 impl Pool {
-    /// The ticket, and the end of its lease.
+    /// Returns the ticket, and a handle that completes when the lease ends.
     fn lend(&self, ids: Vec<u32>, holds: &[u8], tokens: u64) -> PyResult<(String, Pending)> {
-        let (node, (in_use, returned)) = (self.shared.node()?, oneshot::channel());
+        let node = self.shared.node()?;
+        let (in_use, returned) = oneshot::channel();
         let blocks = self.blocks(&ids, in_use)?;
-        let ticket = node.issuer().promise(ids.len() as u32, tokens, Digest::of([holds]));
+        let ticket = node.issuer().issue(ids.len() as u32, tokens, Digest::of([holds]));
         let json = serde_json::to_string(&ticket).map_err(raise::<Error>)?;
         let pending = self.start(|_| async move {
-            node.honour(&ticket, blocks).await;
+            node.lend_with_ticket(&ticket, blocks).await;
             drop(node);
             let _ = returned.await;
             "null".into()
@@ -48,8 +49,9 @@ impl Pool {
         holds: &[u8],
         request_id: String,
     ) -> PyResult<Pending> {
-        let (ticket, digest, node) =
-            (parse_ticket(ticket)?, Digest::of([holds]), self.shared.node()?);
+        let ticket = parse_ticket(ticket)?;
+        let digest = Digest::of([holds]);
+        let node = self.shared.node()?;
         if ids.len() > ticket.blocks() as usize {
             return Err(raise::<PyIndexError>(format!(
                 "the ticket lends {} blocks",
@@ -57,13 +59,13 @@ impl Pool {
             )));
         }
         let (in_use, returned) = oneshot::channel();
-        let room = std::future::ready(Some(self.blocks(&ids, in_use)?));
+        let destination = std::future::ready(Some(self.blocks(&ids, in_use)?));
         Ok(self.start(|cancelled| async move {
             let blocks = ticket.blocks() - ids.len() as u32..ticket.blocks();
             let fetch = Fetch { request_id: &request_id, ticket: &ticket, digest, blocks };
-            let summary = Summary::of_fetch(&node, fetch, room, &cancelled).await;
+            let read_result = ReadResult::of_fetch(&node, fetch, destination, &cancelled).await;
             let _ = returned.await;
-            serde_json::to_string(&summary).unwrap_or_default()
+            serde_json::to_string(&read_result).unwrap_or_default()
         }))
     }
 }
@@ -78,8 +80,10 @@ impl Pool {
         &self,
         work: impl FnOnce(CancellationToken) -> F,
     ) -> Pending {
-        let (outcome, cancelled) = (Arc::<Outcome>::default(), self.shared.closing.child_token());
-        let (work, for_task) = (work(cancelled.clone()), Arc::clone(&outcome));
+        let outcome = Arc::<Outcome>::default();
+        let cancelled = self.shared.closing.child_token();
+        let work = work(cancelled.clone());
+        let for_task = Arc::clone(&outcome);
         self.shared.spawn(async move { for_task.set(work.await) });
         Pending { outcome, cancelled }
     }
@@ -87,7 +91,7 @@ impl Pool {
 
 /// How a read ended, in the fields of Python's `Record`.
 #[derive(Default, Serialize)]
-pub(crate) struct Summary {
+pub(crate) struct ReadResult {
     request_id: String,
     outcome: &'static str,
     error: Option<String>,
@@ -100,19 +104,20 @@ pub(crate) struct Summary {
     commit_seconds: f64,
 }
 
-impl Summary {
+impl ReadResult {
     /// Fetches. A cancelled read may still hold its blocks when this returns.
     pub(crate) async fn of_fetch(
         node: &Node,
         fetch: Fetch<'_>,
-        room: impl Future<Output = Option<Blocks>>,
+        destination: impl Future<Output = Option<Blocks>>,
         cancelled: &CancellationToken,
     ) -> Self {
         let request_id = fetch.request_id;
         tokio::select! {
-            // First, so that even a fetch that is cancelled at once releases its lease.
+            // Poll the fetch first, so that even a fetch that is cancelled at once releases its
+            // lease.
             biased;
-            (blocks, record) = node.fetch_last(fetch, room) => Self::new(record, blocks.err().map(|it| it.to_string())),
+            (blocks, record) = node.fetch_last(fetch, destination) => Self::new(record, blocks.err().map(|error| error.to_string())),
             () = cancelled.cancelled() => Self::failure(request_id, "cancelled", "the read was cancelled".into()),
         }
     }
@@ -120,8 +125,7 @@ impl Summary {
     fn new(record: Record, error: Option<String>) -> Self {
         let Record { request_id, outcome, lane, blocks, bytes, claim, wait, read, commit, .. } =
             record;
-        let [claim_seconds, wait_seconds, read_seconds, commit_seconds] =
-            [claim, wait, read, commit].map(|time| time.as_secs_f64());
+
         Self {
             request_id,
             outcome,
@@ -129,15 +133,16 @@ impl Summary {
             lane,
             blocks,
             bytes,
-            claim_seconds,
-            wait_seconds,
-            read_seconds,
-            commit_seconds,
+            claim_seconds: claim.as_secs_f64(),
+            wait_seconds: wait.as_secs_f64(),
+            read_seconds: read.as_secs_f64(),
+            commit_seconds: commit.as_secs_f64(),
         }
     }
 
     pub(crate) fn failure(request_id: &str, outcome: &'static str, error: String) -> Self {
-        let (request_id, lane) = (request_id.into(), "none".into());
+        let request_id = request_id.into();
+        let lane = "none".into();
         Self { request_id, outcome, error: Some(error), lane, ..Self::default() }
     }
 

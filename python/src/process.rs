@@ -24,20 +24,21 @@ impl Process {
     /// A child of `fork` has none of its parent's threads, so it gets its own.
     pub(crate) fn current() -> PyResult<&'static Self> {
         static CURRENT: Mutex<Option<&Process>> = Mutex::new(None);
-        let (mut current, pid) = (CURRENT.lock(), std::process::id());
+        let mut current = CURRENT.lock();
+        let pid = std::process::id();
         if let Some(process) = current.filter(|process| process.is_current()) {
             return Ok(process);
         }
         let mut builder = Builder::new_multi_thread();
         let runtime =
             builder.worker_threads(THREADS).thread_name("kvtransfer").enable_all().build()?;
-        // The memory is the engine's own, so it is for the engine to set a budget.
+        // The engine allocates the memory and decides how much, so the ledger sets no budget.
         let ledger = Ledger::new(u64::MAX);
         let serving = {
             let _inside = runtime.enter();
             ledger
                 .serve()
-                .map_err(|it| raise::<TransportError>(format!("no ledger socket: {it}")))?
+                .map_err(|error| raise::<TransportError>(format!("no ledger socket: {error}")))?
         };
         runtime.spawn(serving);
         Ok(*current.insert(Box::leak(Box::new(Self { pid, runtime, ledger }))))

@@ -1,4 +1,4 @@
-"""The connector's logic, driven as vLLM's scheduler and workers drive it, with two ranks."""
+"""The connector's logic, driven as vLLM's scheduler and workers drive region, with two ranks."""
 
 import json
 import time
@@ -27,26 +27,26 @@ class Engine:
         ]
         handshakes = [(worker.issuer(), "layout") for worker in self.workers]
         self.scheduler = _native.Scheduler(model, BLOCK_TOKENS, handshakes)
-        self.news = {kind: Counter() for kind in ("lent", "loaded", "failed", "failed_blocks")}
+        self.results = {kind: Counter() for kind in ("lent", "loaded", "failed", "failed_blocks")}
         self.records = []
 
     def step(self):
-        orders = self.scheduler.take_orders()
+        commands = self.scheduler.take_commands()
         for worker in self.workers:
-            worker.obey(orders)
-            news = json.loads(worker.take_news())
-            self.records += news.pop("records")
-            for kind, items in news.items():
-                self.news[kind].update(items)
+            worker.execute(commands)
+            results = json.loads(worker.take_results())
+            self.records += results.pop("records")
+            for kind, items in results.items():
+                self.results[kind].update(items)
 
     def until(self, condition):
         deadline = time.monotonic() + 20
         while self.step() or not condition():
-            assert time.monotonic() < deadline, (self.news, self.records)
+            assert time.monotonic() < deadline, (self.results, self.records)
             time.sleep(0.002)
 
     def until_each_rank(self, kind, request="r"):
-        self.until(lambda: self.news[kind][request] == len(self.workers))
+        self.until(lambda: self.results[kind][request] == len(self.workers))
 
     def prefill(self, blocks=(5, 2, 3, 7)):
         return json.dumps({"tickets": json.loads(self.scheduler.lend("r", PROMPT, "", blocks))})
@@ -76,7 +76,7 @@ def start():
             node.close()
         engine.step()
         for kind in ("lent", "loaded"):
-            assert set(engine.news[kind].values()) <= {len(engine.workers)}
+            assert set(engine.results[kind].values()) <= {len(engine.workers)}
 
 
 def test_only_the_missing_blocks_are_read_from_the_same_rank(start):
@@ -87,7 +87,7 @@ def test_only_the_missing_blocks_are_read_from_the_same_rank(start):
     assert decode.block(0) == [100, 108, 116, 124]
     assert [decode.block(1), decode.block(6)] == [[2, 10, 18, 26], [3, 11, 19, 27]]
     assert [record["bytes"] for record in decode.records] == [2 * LAYERS * PAGE] * 2
-    assert not decode.news["failed"] and decode.scheduler.loadable("r", 0) == 0
+    assert not decode.results["failed"] and decode.scheduler.loadable("r", 0) == 0
     prefill.until_each_rank("lent")
 
 
@@ -95,7 +95,7 @@ def test_an_early_claim_waits_for_prefills_next_step(start):
     prefill, decode = start(0), start(100)
     decode.load(prefill.prefill())
     decode.until(lambda: len(kvtransfer.ledger()["peers"]) >= 4)
-    assert prefill.scheduler.has_orders() and not decode.records
+    assert prefill.scheduler.has_commands() and not decode.records
     prefill.step()
     decode.until_each_rank("loaded")
     assert decode.outcomes() == ["ok", "ok"]
@@ -121,7 +121,7 @@ def test_one_ranks_failure_spoils_the_blocks(start):
     prefill.step()
     decode.until_each_rank("loaded")
     assert decode.outcomes() == ["checksum", "ok"]
-    assert (decode.news["failed"], set(decode.news["failed_blocks"])) == ({"r": 1}, {1, 6})
+    assert (decode.results["failed"], set(decode.results["failed_blocks"])) == ({"r": 1}, {1, 6})
 
 
 def test_an_abort_in_mid_read_is_reported_after_the_late_write(start):
@@ -131,7 +131,7 @@ def test_an_abort_in_mid_read_is_reported_after_the_late_write(start):
     decode.load(prefill.prefill())
     prefill.step()
     regions = lambda: kvtransfer.ledger()["regions"]  # noqa: E731
-    decode.until(lambda: sum(it["holders"]["operation"] for it in regions()) == 2)
+    decode.until(lambda: sum(region["holders"]["operation"] for region in regions()) == 2)
     decode.scheduler.finished("r")
     decode.until_each_rank("loaded")
     assert decode.block(6) == [0xA5] * 4
@@ -156,7 +156,7 @@ def test_a_request_that_never_loads_releases_and_is_not_reported(start, end):
         decode.scheduler.allocated("r", [0, 1, 6], 0)
     decode.until(lambda: len(decode.records) == 2)
     prefill.until_each_rank("lent")
-    assert not decode.news["loaded"]
+    assert not decode.results["loaded"]
 
 
 @pytest.mark.parametrize(
@@ -184,12 +184,12 @@ def test_a_handoff_without_tickets_fails_once_its_request_waits(start, handoff):
     decode.scheduler.claim("r", PROMPT, "", handoff)
     decode.step()
     decode.step()
-    assert not decode.news["loaded"]
+    assert not decode.results["loaded"]
     decode.scheduler.allocated("r", [0, 1, 6], len(PROMPT))
     decode.until_each_rank("failed")
-    assert set(decode.news["failed_blocks"]) == {0, 1, 6}
+    assert set(decode.results["failed_blocks"]) == {0, 1, 6}
 
 
 def test_a_prompt_that_lacks_blocks_is_not_lent(start):
     scheduler = start(0).scheduler
-    assert scheduler.lend("r", PROMPT, "", [1, 2]) is None and not scheduler.has_orders()
+    assert scheduler.lend("r", PROMPT, "", [1, 2]) is None and not scheduler.has_commands()

@@ -25,7 +25,7 @@ def until(condition):
         time.sleep(0.005)
 
 
-class Side:
+class Peer:
     """Eight blocks, each filled with `first` plus its number."""
 
     def __init__(self, node, first):
@@ -46,7 +46,7 @@ def pair(request):
             raise
         pytest.skip(str(error))
     with lender, kvtransfer.Node(request.param) as reader:
-        yield Side(lender, 0), Side(reader, 100)
+        yield Peer(lender, 0), Peer(reader, 100)
 
 
 def test_the_manuals_example_prints_what_the_manual_says():
@@ -87,7 +87,7 @@ def test_a_cancelled_read_is_done_only_after_its_late_write(pair):
     lender, reader = pair
     reader.node.set_faults(plan("kind = 'late_write', time = '200ms'"))
     read = reader.pool.read(lender.pool.lend([1], holds=b"").ticket, [0], holds=b"")
-    until(lambda: any(it["holders"]["operation"] for it in kvtransfer.ledger()["regions"]))
+    until(lambda: any(region["holders"]["operation"] for region in kvtransfer.ledger()["regions"]))
     with pytest.raises(TimeoutError):
         read.wait(0.01)
     read.cancel()
@@ -113,7 +113,7 @@ def test_a_wait_lets_other_threads_run(pair):
 
 def test_a_region_keeps_its_buffer_until_its_last_lease_ends():
     def is_listed():
-        return any(it["owner"] == "kept" for it in kvtransfer.ledger()["regions"])
+        return any(region["owner"] == "kept" for region in kvtransfer.ledger()["regions"])
 
     with kvtransfer.Node("quic") as node:
         memory = bytearray(PAGE)

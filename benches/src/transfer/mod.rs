@@ -1,10 +1,10 @@
 //! How fast one process fetches scattered blocks from another's pool.
 //!
-//! Each round draws fresh random blocks, and lands them side by side. The timed window is the whole
-//! protocol: lend, claim, read, commit, and both checksums if they are on. Every byte is checked
-//! outside it. CPU time is that of both processes.
+//! Each round draws new random blocks, and reads them into adjacent blocks. The timed window is the
+//! whole protocol: lend, claim, read, commit, and both checksums if they are on. Every byte is
+//! checked outside that window. CPU time is that of both processes.
 
-mod holder;
+mod lender;
 mod plot;
 mod reader;
 
@@ -18,15 +18,15 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 pub use self::{
-    holder::hold,
+    lender::run_lender,
     plot::plot,
     reader::{Report, measure},
 };
 
 const WORD: usize = size_of::<u64>();
 const LINE_BYTES_MAX: u64 = 256 << 20;
-/// Of transfers at once, and of passing peers.
-const AT_ONCE_MAX: usize = 1024;
+/// The limit on concurrent transfers, and on short-lived peers.
+const CONCURRENCY_MAX: usize = 1024;
 
 /// What to measure.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,10 +49,10 @@ pub struct Config {
     pub rounds: usize,
 }
 
-/// What each of the two processes decides for itself.
+/// The settings that each of the two processes takes from its own flags.
 #[derive(Clone, Debug)]
-pub struct Host {
-    /// Its link, but for the transport.
+pub struct ProcessConfig {
+    /// The link's settings. The run overrides its transport.
     pub link: LinkConfig,
     /// Where its transport listens.
     pub listen: SocketAddr,
@@ -82,23 +82,23 @@ pub enum BenchError {
     Peer(#[from] io::Error),
 }
 
-/// From the reader to the holder.
+/// A command from the reader to the lender.
 #[derive(Serialize, Deserialize)]
-enum Order {
+enum Command {
     /// Begins a run, in place of the last. It has no answer.
     Start(Config),
     /// Answered, for each transfer of a round, with the numbers of the blocks that were drawn.
     Draw,
-    /// Answered with a [`Lent`].
+    /// Answered with a [`LendResponse`].
     Lend,
-    /// Answered with the holder's CPU time.
-    Clock,
-    /// Answered with the holder's leases and endpoints, together.
-    Holdings,
+    /// Answered with the lender's CPU time.
+    CpuTime,
+    /// Answered with the total of the lender's open leases and endpoints.
+    OpenResources,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Lent {
+struct LendResponse {
     cpu_before: Duration,
     tickets: Vec<Ticket>,
 }
@@ -108,26 +108,30 @@ impl Config {
     pub fn check(&self) -> Result<(), BenchError> {
         let blocks = self.blocks.saturating_mul(self.concurrency).saturating_add(self.churn);
         let fits = (1..=self.pool_bytes).contains(&self.block_size.saturating_mul(blocks))
-            && self.concurrency.max(self.churn) <= AT_ONCE_MAX
+            && self.concurrency.max(self.churn) <= CONCURRENCY_MAX
             && self.block_size.is_multiple_of(WORD);
         if fits { Ok(()) } else { Err(BenchError::Shape) }
     }
 
-    /// The blocks of each transfer of a round. Those of the passing peers come last.
+    /// The number of blocks in each transfer of a round. The transfers of short-lived peers come
+    /// last.
     fn transfers(&self) -> impl Iterator<Item = usize> + use<> {
         std::iter::repeat_n(self.blocks, self.concurrency).chain(std::iter::repeat_n(1, self.churn))
     }
 
-    /// A node, with a pool of `blocks` blocks on small pages, which is how the peers are measured.
-    fn start(&self, host: &Host, blocks: usize) -> Result<Side, BenchError> {
+    /// Starts a node with a pool of `blocks` blocks. Huge pages are off, as they are when NIXL and
+    /// Mooncake are measured.
+    fn start(&self, process: &ProcessConfig, blocks: usize) -> Result<BenchNode, BenchError> {
         self.check()?;
         rustix::thread::disable_transparent_huge_pages(true).map_err(io::Error::from)?;
-        let (mut config, ledger) = (NodeConfig::default(), Ledger::new(host.budget_bytes));
-        (config.link, config.listen) = (host.link.clone(), host.listen);
+        let mut config = NodeConfig::default();
+        let ledger = Ledger::new(process.budget_bytes);
+        config.link = process.link.clone();
+        config.listen = process.listen;
         config.link.transport = Some(self.transport);
         config.verify = if self.checksums { Verify::Checksum } else { Verify::Lease };
         let node = Node::start(config, &ledger)?;
-        Ok(Side { pool: node.pool("bench", self.block_size, blocks)?, node, ledger })
+        Ok(BenchNode { pool: node.pool("bench", self.block_size, blocks)?, node, ledger })
     }
 
     /// What a block of the pool holds: word `i` of the pool is `i`.
@@ -137,7 +141,7 @@ impl Config {
     }
 }
 
-struct Side {
+struct BenchNode {
     node: Node,
     pool: Pool,
     ledger: Ledger,
@@ -152,13 +156,13 @@ fn cpu_time() -> Duration {
 }
 
 /// Lines of JSON, to and from the other process.
-pub struct Pipe {
+pub struct ControlChannel {
     input: BufReader<Box<dyn AsyncRead + Unpin>>,
     output: Box<dyn AsyncWrite + Unpin>,
 }
 
-impl Pipe {
-    /// Over a child's pipes, or the halves of a socket.
+impl ControlChannel {
+    /// A channel over a child process's pipes, or over the two halves of a socket.
     pub fn new(
         input: impl AsyncRead + Unpin + 'static,
         output: impl AsyncWrite + Unpin + 'static,
@@ -180,8 +184,8 @@ impl Pipe {
         Ok(Some(serde_json::from_str(&line)?))
     }
 
-    async fn ask<T: DeserializeOwned>(&mut self, order: Order) -> io::Result<T> {
-        self.send(&order).await?;
+    async fn ask<T: DeserializeOwned>(&mut self, command: Command) -> io::Result<T> {
+        self.send(&command).await?;
         self.receive().await?.ok_or(io::ErrorKind::UnexpectedEof.into())
     }
 }

@@ -7,11 +7,14 @@ use kvtransfer::{Blocks, Fetch, Ticket, TransferError, TransportKind};
 use serde::Serialize;
 use tokio::time::sleep;
 
-use super::{BenchError, Config, Host, Lent, Order, Pipe, Side, WORD, cpu_time, digest};
+use super::{
+    BenchError, BenchNode, Command, Config, ControlChannel, LendResponse, ProcessConfig, WORD,
+    cpu_time, digest,
+};
 use crate::Percentiles;
 
 const IDLE_WINDOW: Duration = Duration::from_millis(500);
-/// More than a transport takes to give up a silent peer.
+/// Longer than a transport takes to drop a silent peer.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(14);
 
 /// The figures of one run.
@@ -41,7 +44,8 @@ pub struct Report {
     pub idle_cores: f64,
     /// The peers that came and went.
     pub peers_churned: usize,
-    /// The leases and endpoints that the holder still had at the end, but for the reader's own.
+    /// The leases and endpoints that the lender still had at the end, without the reader's own
+    /// endpoint.
     pub leaked: u64,
     /// Whether every byte of every round was right.
     pub verified: bool,
@@ -54,30 +58,34 @@ struct Round {
     lane: String,
 }
 
-/// Runs the rounds against a process that runs [`hold`](super::hold) at the other end.
+/// Runs the rounds against a process that runs [`run_lender`](super::run_lender).
 pub async fn measure(
     config: &Config,
-    host: &Host,
-    pipe: &mut Pipe,
+    process: &ProcessConfig,
+    channel: &mut ControlChannel,
     on_round: impl Fn(),
 ) -> Result<Report, BenchError> {
-    let side = config.start(host, config.blocks.saturating_mul(config.concurrency))?;
-    pipe.send(&Order::Start(config.clone())).await?;
-    let mut reader = Reader { config, host, side, pipe };
+    let bench_node = config.start(process, config.blocks.saturating_mul(config.concurrency))?;
+    channel.send(&Command::Start(config.clone())).await?;
+    let mut reader = Reader { config, process, bench_node, channel };
     let warm_up = reader.round().await?;
 
-    let (before, start) = (reader.cpu_of_both().await?, Instant::now());
+    let before = reader.cpu_of_both().await?;
+    let start = Instant::now();
     sleep(IDLE_WINDOW).await;
     let idle_cores =
         reader.cpu_of_both().await?.saturating_sub(before).div_duration_f64(start.elapsed());
 
-    let (mut walls, mut latencies) = (Vec::new(), Vec::new());
-    let (mut cpu, mut verified) = (Duration::ZERO, warm_up.is_right);
+    let mut walls = Vec::new();
+    let mut latencies = Vec::new();
+    let mut cpu = Duration::ZERO;
+    let mut verified = warm_up.is_right;
     for _ in 0..config.rounds {
         let round = reader.round().await?;
         walls.extend(round.latencies.iter().max());
         latencies.extend(round.latencies);
-        (cpu, verified) = (cpu.saturating_add(round.cpu), verified && round.is_right);
+        cpu = cpu.saturating_add(round.cpu);
+        verified = verified && round.is_right;
         on_round();
     }
     let gigabytes = (config.block_size * config.blocks * config.concurrency) as f64 / 1e9;
@@ -101,20 +109,20 @@ pub async fn measure(
 
 struct Reader<'a> {
     config: &'a Config,
-    host: &'a Host,
-    side: Side,
-    pipe: &'a mut Pipe,
+    process: &'a ProcessConfig,
+    bench_node: BenchNode,
+    channel: &'a mut ControlChannel,
 }
 
 impl Reader<'_> {
     async fn cpu_of_both(&mut self) -> Result<Duration, BenchError> {
-        Ok(self.pipe.ask::<Duration>(Order::Clock).await?.saturating_add(cpu_time()))
+        Ok(self.channel.ask::<Duration>(Command::CpuTime).await?.saturating_add(cpu_time()))
     }
 
     async fn leaked(&mut self) -> Result<u64, BenchError> {
         let start = Instant::now();
         loop {
-            let leaked = self.pipe.ask::<u64>(Order::Holdings).await?.saturating_sub(1);
+            let leaked = self.channel.ask::<u64>(Command::OpenResources).await?.saturating_sub(1);
             if leaked == 0 || start.elapsed() > DRAIN_TIMEOUT {
                 return Ok(leaked);
             }
@@ -123,34 +131,36 @@ impl Reader<'_> {
     }
 
     async fn round(&mut self) -> Result<Round, BenchError> {
-        let Self { config, host, .. } = *self;
-        let drawn: Vec<Vec<usize>> = self.pipe.ask(Order::Draw).await?;
-        let landings = (0..config.concurrency).map(|_| self.side.landing(config.blocks));
-        let landings = landings.collect::<Result<Vec<_>, _>>()?;
-        let passers =
-            (0..config.churn).map(|_| config.start(host, 1)).collect::<Result<Vec<_>, _>>()?;
+        let Self { config, process, .. } = *self;
+        let drawn: Vec<Vec<usize>> = self.channel.ask(Command::Draw).await?;
+        let destinations =
+            (0..config.concurrency).map(|_| self.bench_node.destination(config.blocks));
+        let destinations = destinations.collect::<Result<Vec<_>, _>>()?;
+        let churn_peers =
+            (0..config.churn).map(|_| config.start(process, 1)).collect::<Result<Vec<_>, _>>()?;
 
-        let (own_cpu_before, start) = (cpu_time(), Instant::now());
-        let Lent { cpu_before, tickets } = self.pipe.ask(Order::Lend).await?;
-        let (own, theirs) =
+        let own_cpu_before = cpu_time();
+        let start = Instant::now();
+        let LendResponse { cpu_before, tickets } = self.channel.ask(Command::Lend).await?;
+        let (timed_tickets, churn_tickets) =
             tickets.split_at_checked(config.concurrency).ok_or(BenchError::Shape)?;
-        let fetch = async |(ticket, landing)| {
-            Ok((self.side.fetch(ticket, landing).await?, start.elapsed()))
+        let fetch = async |(ticket, destination)| {
+            Ok((self.bench_node.fetch(ticket, destination).await?, start.elapsed()))
         };
-        let pass_by =
-            async |(ticket, passer): (_, Side)| passer.fetch(ticket, passer.landing(1)?).await;
-        let (timed, passed) = tokio::try_join!(
-            try_join_all(own.iter().zip(landings).map(fetch)),
-            try_join_all(theirs.iter().zip(passers).map(pass_by)),
+        let fetch_and_leave =
+            async |(ticket, peer): (_, BenchNode)| peer.fetch(ticket, peer.destination(1)?).await;
+        let (timed, churn_results) = tokio::try_join!(
+            try_join_all(timed_tickets.iter().zip(destinations).map(fetch)),
+            try_join_all(churn_tickets.iter().zip(churn_peers).map(fetch_and_leave)),
         )?;
         let cpu =
             self.cpu_of_both().await?.saturating_sub(own_cpu_before.saturating_add(cpu_before));
 
         let (mut fetched, latencies): (Vec<_>, _) = timed.into_iter().unzip();
-        fetched.extend(passed);
-        let holds = |((landed, _), numbers): (&(Blocks, _), &Vec<usize>)| {
+        fetched.extend(churn_results);
+        let holds = |((received, _), numbers): (&(Blocks, _), &Vec<usize>)| {
             numbers.iter().enumerate().all(|(index, &number)| {
-                let (words, _) = landed.block(index).as_chunks::<WORD>();
+                let (words, _) = received.block(index).as_chunks::<WORD>();
                 words.iter().zip(config.words_of(number)).all(|(word, right)| *word == right)
             })
         };
@@ -162,22 +172,22 @@ impl Reader<'_> {
     }
 }
 
-impl Side {
-    fn landing(&self, count: usize) -> Result<Blocks, TransferError> {
-        let mut landing = self.pool.try_allocate(count).ok_or(TransferError::NoRoom)?;
-        (0..count).for_each(|index| landing.block_mut(index).fill(0xff));
-        Ok(landing)
+impl BenchNode {
+    fn destination(&self, count: usize) -> Result<Blocks, TransferError> {
+        let mut destination = self.pool.try_allocate(count).ok_or(TransferError::NoRoom)?;
+        (0..count).for_each(|index| destination.block_mut(index).fill(0xff));
+        Ok(destination)
     }
 
     /// The blocks, and the lane that carried them.
     async fn fetch(
         &self,
         ticket: &Ticket,
-        landing: Blocks,
+        destination: Blocks,
     ) -> Result<(Blocks, String), TransferError> {
-        let blocks = 0..landing.len() as u32;
+        let blocks = 0..destination.len() as u32;
         let fetch = Fetch { request_id: "bench", ticket, digest: digest(), blocks };
-        let (landed, record) = self.node.fetch(fetch, async { Some(landing) }).await;
-        Ok((landed?, record.lane))
+        let (received, record) = self.node.fetch(fetch, async { Some(destination) }).await;
+        Ok((received?, record.lane))
     }
 }

@@ -10,7 +10,7 @@ use kvgate_rdma_sys as sys;
 
 use crate::{
     Device, Error,
-    library::{check, made},
+    library::{check, check_pointer},
 };
 
 pub(crate) const NO_OPERATION: Error = Error::Misuse("the provider lacks a basic operation");
@@ -34,15 +34,18 @@ pub(crate) struct Completions {
 
 impl Completions {
     pub(crate) fn new(device: &Arc<Device>, depth: usize) -> Result<Self, Error> {
-        let (verbs, context) = (device.verbs(), device.context.handle.as_ptr());
+        let verbs = device.verbs();
+        let context = device.context.handle.as_ptr();
         // SAFETY: the context is live, and the channel keeps it so.
-        let handle = made("make a channel", unsafe { verbs.ibv_create_comp_channel(context) })?;
+        let handle =
+            check_pointer("make a channel", unsafe { verbs.ibv_create_comp_channel(context) })?;
         let channel = Channel { handle, device: Arc::clone(device) };
         // SAFETY: the context and the channel are live, and outlive the queue.
         let handle = unsafe {
             verbs.ibv_create_cq(context, depth as i32, ptr::null_mut(), handle.as_ptr(), 0)
         };
-        let completions = Self { handle: made("make a completion queue", handle)?, channel };
+        let completions =
+            Self { handle: check_pointer("make a completion queue", handle)?, channel };
         rustix::io::ioctl_fionbio(completions.descriptor(), true)
             .map_err(|error| Error::Call("make a channel", error.into()))?;
         Ok(completions)
@@ -57,11 +60,12 @@ impl Completions {
         unsafe { BorrowedFd::borrow_raw(self.channel.handle.as_ref().fd) }
     }
 
-    /// Empties the descriptor, and asks for the next completion to make it readable.
+    /// Drains the channel's events, and asks the device to signal the next completion.
     pub(crate) fn arm(&mut self) -> Result<(), Error> {
         let verbs = self.device().verbs();
         let notify = self.device().operations().req_notify_cq.ok_or(NO_OPERATION)?;
-        let (mut queue, mut tag) = (ptr::null_mut(), ptr::null_mut());
+        let mut queue = ptr::null_mut();
+        let mut tag = ptr::null_mut();
         // SAFETY: the handles are live. Each event is acknowledged, or destroying would block.
         unsafe {
             while verbs.ibv_get_cq_event(self.channel.handle.as_ptr(), &mut queue, &mut tag) == 0 {

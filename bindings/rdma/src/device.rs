@@ -6,7 +6,7 @@ use kvgate_rdma_sys::{self as sys, Verbs};
 
 use crate::{
     Error, Selection,
-    library::{check, made, verbs},
+    library::{check, check_pointer, verbs},
     port::Port,
 };
 
@@ -22,7 +22,8 @@ pub(crate) struct Context {
 impl Context {
     /// Opens every device that this process may use.
     fn open_all() -> Result<Vec<Self>, Error> {
-        let (verbs, mut count) = (verbs()?, 0);
+        let verbs = verbs()?;
+        let mut count = 0;
         // SAFETY: `count` is a valid out-pointer.
         let list = NonNull::new(unsafe { verbs.ibv_get_device_list(&mut count) });
         let list = list.ok_or(Error::NoDevice)?.as_ptr();
@@ -31,7 +32,11 @@ impl Context {
             let (handle, name) = unsafe {
                 (verbs.ibv_open_device(device), CStr::from_ptr(verbs.ibv_get_device_name(device)))
             };
-            Ok(Self { verbs, handle: made("open", handle)?, name: name.to_string_lossy().into() })
+            Ok(Self {
+                verbs,
+                handle: check_pointer("open", handle)?,
+                name: name.to_string_lossy().into(),
+            })
         };
         // SAFETY: the list has `count` entries.
         let devices = unsafe { slice::from_raw_parts(list, count.try_into().unwrap_or(0)) };
@@ -47,7 +52,8 @@ impl Context {
 
     fn ports(&self) -> Result<Vec<Port>, Error> {
         let mut gids = vec![sys::ibv_gid_entry::default(); GIDS_MAX];
-        let (context, size) = (self.handle.as_ptr(), size_of::<sys::ibv_gid_entry>());
+        let context = self.handle.as_ptr();
+        let size = size_of::<sys::ibv_gid_entry>();
         // SAFETY: the table has room for that many entries of that size.
         let count = unsafe {
             self.verbs._ibv_query_gid_table(context, gids.as_mut_ptr(), GIDS_MAX, 0, size)
@@ -59,7 +65,8 @@ impl Context {
     }
 
     fn port(&self, entry: &sys::ibv_gid_entry) -> Result<Port, Error> {
-        let (number, mut port) = (entry.port_num as u8, sys::ibv_port_attr::default());
+        let number = entry.port_num as u8;
+        let mut port = sys::ibv_port_attr::default();
         // SAFETY: the exported call fills a prefix of the zeroed structure, as in the header.
         let status = unsafe {
             self.verbs.ibv_query_port(self.handle.as_ptr(), number, (&raw mut port).cast())
@@ -106,14 +113,16 @@ impl Device {
         let contexts = Context::open_all()?;
         let ports = contexts.iter().map(Context::ports).collect::<Result<Vec<_>, _>>()?.concat();
         let port = selection.choose(&ports, own_address)?.clone();
-        let context = contexts.into_iter().find(|it| it.name == port.device);
+        let context = contexts.into_iter().find(|context| context.name == port.device);
         let context = context.ok_or(Error::NoDevice)?;
-        let (verbs, handle) = (context.verbs, context.handle.as_ptr());
+        let verbs = context.verbs;
+        let handle = context.handle.as_ptr();
         let mut limits = sys::ibv_device_attr::default();
         // SAFETY: the context is live, and `limits` is a valid out-pointer.
         check("query the device", unsafe { verbs.ibv_query_device(handle, &mut limits) })?;
         // SAFETY: the context is live.
-        let domain = made("make a protection domain", unsafe { verbs.ibv_alloc_pd(handle) })?;
+        let domain =
+            check_pointer("make a protection domain", unsafe { verbs.ibv_alloc_pd(handle) })?;
         Ok(Arc::new(Self { domain, port, limits, context }))
     }
 

@@ -1,4 +1,4 @@
-//! From a new queue pair to a connected one.
+//! The state changes that take a new queue pair to a connected one.
 
 use std::sync::Arc;
 
@@ -6,17 +6,17 @@ use kvgate_rdma_sys as sys;
 
 use crate::{Access, Error, QueuePair, Region};
 
-const READS_AT_ONCE_MAX: i32 = 16;
+const OUTSTANDING_READS_MAX: i32 = 16;
 /// 4.096 µs × 2^17, or half a second, for each of eight tries.
 const ACK_TIMEOUT: u8 = 17;
 const RETRIES: u8 = 7;
-/// A receiver with no free buffer is tried every 0.64 ms, for as long as it takes.
-const NOT_READY_TIMER: u8 = 12;
-const NOT_READY_FOREVER: u8 = 7;
+/// If the receiver has no free buffer, the sender retries every 0.64 ms, without limit.
+const RNR_TIMER: u8 = 12;
+const RNR_RETRY_FOREVER: u8 = 7;
 const HOP_LIMIT: u8 = 64;
 const SEQUENCE_MASK: u32 = 0xff_ffff;
 
-/// What one side must know of the other, by some other way, before they can connect.
+/// The parameters that two queue pairs exchange out of band before they can connect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
     gid: [u8; 16],
@@ -24,43 +24,45 @@ pub struct Hello {
     first_sequence: u32,
     lid: u16,
     mtu: u8,
-    reads_at_once: u8,
+    outstanding_reads: u8,
 }
 
 impl Hello {
     /// The size on the wire.
     pub const BYTES: usize = 28;
 
-    /// For the wire.
+    /// Serializes the parameters, big-endian.
     pub fn to_bytes(self) -> Vec<u8> {
-        let [number, sequence] = [self.number, self.first_sequence].map(u32::to_be_bytes);
-        let limits = [self.mtu, self.reads_at_once];
+        let number = self.number.to_be_bytes();
+        let sequence = self.first_sequence.to_be_bytes();
+        let limits = [self.mtu, self.outstanding_reads];
         [&self.gid[..], &number, &sequence, &self.lid.to_be_bytes(), &limits].concat()
     }
 
-    /// From the wire, unless it is of another size or out of range.
+    /// Parses [`Self::to_bytes`]. `None` if the size is wrong or a field is out of range.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let (&gid, rest) = bytes.split_first_chunk()?;
         let (&number, rest) = rest.split_first_chunk()?;
         let (&sequence, rest) = rest.split_first_chunk()?;
-        let (&lid, &[mtu, reads_at_once]) = rest.split_first_chunk()? else { return None };
-        let [number, first_sequence] = [number, sequence].map(u32::from_be_bytes);
+        let (&lid, &[mtu, outstanding_reads]) = rest.split_first_chunk()? else { return None };
+        let number = u32::from_be_bytes(number);
+        let first_sequence = u32::from_be_bytes(sequence);
         let is_valid = (sys::IBV_MTU_256..=sys::IBV_MTU_4096).contains(&mtu.into())
             && number.max(first_sequence) <= SEQUENCE_MASK;
         let lid = u16::from_be_bytes(lid);
-        is_valid.then_some(Self { gid, number, first_sequence, lid, mtu, reads_at_once })
+        is_valid.then_some(Self { gid, number, first_sequence, lid, mtu, outstanding_reads })
     }
 }
 
-/// A queue pair that can receive, and has no peer yet.
-pub struct Prepared {
+/// A queue pair in the INIT state: its receives are posted, and it has no peer yet.
+pub struct PreparedQueuePair {
     pair: QueuePair,
     hello: Hello,
 }
 
-impl Prepared {
-    /// `messages` is [`MESSAGE_MEMORY_BYTES`](crate::MESSAGE_MEMORY_BYTES) long, and nobody else
-    /// uses it. `first_sequence` should be random, so that an earlier pair's packets do not fit.
+impl PreparedQueuePair {
+    /// `messages` must be [`MESSAGE_MEMORY_BYTES`](crate::MESSAGE_MEMORY_BYTES) long and unused.
+    /// `first_sequence` should be random, so that stray packets of an earlier pair are rejected.
     pub fn new(messages: Arc<Region>, access: Access, first_sequence: u32) -> Result<Self, Error> {
         let device = Arc::clone(&messages.device);
         let mut pair = QueuePair::create(messages)?;
@@ -82,12 +84,12 @@ impl Prepared {
             first_sequence: first_sequence & SEQUENCE_MASK,
             lid: device.port.lid,
             mtu: device.port.mtu as u8,
-            reads_at_once: reads.clamp(1, READS_AT_ONCE_MAX) as u8,
+            outstanding_reads: reads.clamp(1, OUTSTANDING_READS_MAX) as u8,
         };
         Ok(Self { pair, hello })
     }
 
-    /// What to tell the peer.
+    /// The parameters to send to the peer.
     pub fn hello(&self) -> Hello {
         self.hello
     }
@@ -115,8 +117,8 @@ impl Prepared {
             path_mtu: hello.mtu.min(peer.mtu).into(),
             dest_qp_num: peer.number,
             rq_psn: peer.first_sequence,
-            max_dest_rd_atomic: hello.reads_at_once,
-            min_rnr_timer: NOT_READY_TIMER,
+            max_dest_rd_atomic: hello.outstanding_reads,
+            min_rnr_timer: RNR_TIMER,
             ..Default::default()
         };
         let path =
@@ -126,9 +128,9 @@ impl Prepared {
             qp_state: sys::IBV_QPS_RTS,
             timeout: ACK_TIMEOUT,
             retry_cnt: RETRIES,
-            rnr_retry: NOT_READY_FOREVER,
+            rnr_retry: RNR_RETRY_FOREVER,
             sq_psn: hello.first_sequence,
-            max_rd_atomic: hello.reads_at_once.min(peer.reads_at_once),
+            max_rd_atomic: hello.outstanding_reads.min(peer.outstanding_reads),
             ..Default::default()
         };
         let retries = sys::IBV_QP_TIMEOUT | sys::IBV_QP_RETRY_CNT | sys::IBV_QP_RNR_RETRY;
@@ -149,7 +151,7 @@ mod tests {
             first_sequence: 5,
             lid: 3,
             mtu: 5,
-            reads_at_once: 16,
+            outstanding_reads: 16,
         };
         let bytes = hello.to_bytes();
         assert_eq!((bytes.len(), Hello::from_bytes(&bytes)), (Hello::BYTES, Some(hello)));

@@ -1,9 +1,9 @@
 //! A safe wrapper over the part of `libibverbs` that `kvtransfer` uses: reliable queue pairs that
 //! send messages and read a peer's memory.
 //!
-//! Ownership orders teardown. A [`QueuePair`] keeps each [`Region`] that the device may write to,
-//! a region keeps its memory, and both keep the [`Device`]. Whatever the device does not let go of
-//! is never freed.
+//! Ownership sets the order of teardown. A [`QueuePair`] keeps alive each [`Region`] that the
+//! device may write to, a region keeps its memory, and both keep the [`Device`]. Memory that the
+//! device fails to release is leaked, never freed.
 #![allow(unsafe_code, reason = "this crate is the boundary to C")]
 
 mod completions;
@@ -15,7 +15,7 @@ mod queue_pair;
 mod region;
 
 pub use device::Device;
-pub use handshake::{Hello, Prepared};
+pub use handshake::{Hello, PreparedQueuePair};
 pub use library::Error;
 pub use port::Selection;
 pub use queue_pair::{CHAIN_READS_MAX, CHAINS_MAX, Event, MESSAGE_MEMORY_BYTES, QueuePair, Read};

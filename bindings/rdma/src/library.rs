@@ -43,7 +43,7 @@ pub enum Error {
     Completion(String),
 }
 
-/// The process's `libibverbs`. It is never unloaded, since its providers stay.
+/// The process's `libibverbs`. It is never unloaded, because its provider plug-ins cannot be.
 pub(crate) fn verbs() -> Result<&'static Verbs, Error> {
     static LIBRARY: OnceLock<Result<Verbs, String>> = OnceLock::new();
     let library = LIBRARY.get_or_init(|| {
@@ -55,12 +55,12 @@ pub(crate) fn verbs() -> Result<&'static Verbs, Error> {
     library.as_ref().map_err(|cause| Error::Load(cause.clone()))
 }
 
-/// For calls that return null and set `errno`.
-pub(crate) fn made<T>(action: &'static str, pointer: *mut T) -> Result<NonNull<T>, Error> {
+/// Checks the result of a call that returns null and sets `errno` on failure.
+pub(crate) fn check_pointer<T>(action: &'static str, pointer: *mut T) -> Result<NonNull<T>, Error> {
     NonNull::new(pointer).ok_or_else(|| Error::Call(action, io::Error::last_os_error()))
 }
 
-/// For calls that return an error number, or -1 and set `errno`.
+/// Checks the result of a call that returns an error number, or -1 with `errno`, on failure.
 pub(crate) fn check(action: &'static str, status: c_int) -> Result<(), Error> {
     match status {
         0 => Ok(()),

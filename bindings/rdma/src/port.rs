@@ -32,8 +32,8 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    /// Higher is better: the GID of our own address, then InfiniBand, then one that routers pass.
-    fn merit(&self, own_address: Option<IpAddr>) -> impl Ord {
+    /// Ranks ports, higher first: the GID of our own address, then InfiniBand, then a routable GID.
+    fn preference(&self, own_address: Option<IpAddr>) -> impl Ord {
         let address = self.gid.to_canonical();
         let is_routable = self.is_roce_v2 && !self.gid.is_unicast_link_local();
         let is_ours = self.is_roce_v2 && Some(address) == own_address;
@@ -50,19 +50,20 @@ impl fmt::Display for Port {
 }
 
 impl Selection {
-    /// The first of the best ports that fit.
+    /// Picks the most preferred active port that matches. Of equal ports, it picks the first.
     pub(crate) fn choose<'a>(
         &self,
         ports: &'a [Port],
         own_address: Option<IpAddr>,
     ) -> Result<&'a Port, Error> {
-        let fits = |port: &&Port| {
+        let matches = |port: &&Port| {
             port.is_active
                 && self.device.as_ref().is_none_or(|device| *device == port.device)
                 && self.port.is_none_or(|number| number == port.number)
                 && self.gid_index.is_none_or(|index| index == port.gid_index)
         };
-        let best = ports.iter().filter(fits).min_by_key(|port| Reverse(port.merit(own_address)));
+        let best =
+            ports.iter().filter(matches).min_by_key(|port| Reverse(port.preference(own_address)));
         best.ok_or_else(|| match ports {
             [] => Error::NoDevice,
             _ => Error::NoMatch {
@@ -84,10 +85,10 @@ impl FromStr for Selection {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let wrong = || Error::Misuse("expected DEVICE[:PORT[:GID_INDEX]], such as mlx5_0:1:3");
+        let invalid = || Error::Misuse("expected DEVICE[:PORT[:GID_INDEX]], such as mlx5_0:1:3");
         let mut parts = text.trim().splitn(3, ':');
-        let device = parts.next().filter(|name| !name.is_empty()).ok_or_else(wrong)?;
-        let mut number = || parts.next().map(str::parse).transpose().map_err(|_| wrong());
+        let device = parts.next().filter(|name| !name.is_empty()).ok_or_else(invalid)?;
+        let mut number = || parts.next().map(str::parse).transpose().map_err(|_| invalid());
         Ok(Self { device: Some(device.into()), port: number()?, gid_index: number()? })
     }
 }
@@ -119,7 +120,7 @@ mod tests {
             roce("a", 3, "::ffff:192.0.2.1"),
             roce("b", 3, "::ffff:192.0.2.2"),
         ];
-        let selection: Selection = selection.map(|it| it.parse().unwrap()).unwrap_or_default();
+        let selection: Selection = selection.map(|text| text.parse().unwrap()).unwrap_or_default();
         let port = selection.choose(&ports, own_address.parse().ok());
         port.map_or_else(|error| error.to_string(), Port::to_string)
     }

@@ -15,11 +15,11 @@ use kvgate_rdma_sys as sys;
 use crate::{
     Device, Error, Region,
     completions::{Completions, NO_OPERATION},
-    library::{check, made},
+    library::{check, check_pointer},
 };
 
 const SLOT_BYTES: usize = 8 << 10;
-/// For each direction. Those for receiving come first in the memory.
+/// The message buffers for each direction. The receive buffers come first in the memory.
 const SLOTS: usize = 8;
 /// The registered memory that a queue pair needs for its messages.
 pub const MESSAGE_MEMORY_BYTES: usize = 2 * SLOTS * SLOT_BYTES;
@@ -29,16 +29,17 @@ pub const CHAIN_READS_MAX: usize = 64;
 pub const CHAINS_MAX: usize = 4;
 const SEND_DEPTH: usize = CHAINS_MAX * CHAIN_READS_MAX + SLOTS;
 
-// A failed completion has no valid opcode, so the id says what it was. A receive's is its slot.
+// A failed completion has no valid opcode, so the work request's id tells its kind. The id of a
+// receive is its slot number.
 const SEND_ID: u64 = SLOTS as u64;
 const READ_ID: u64 = SEND_ID + 1;
 const LAST_READ_ID: u64 = SEND_ID + 2;
 
 /// One copy from the peer's memory.
 pub struct Read {
-    /// Where it starts, in the peer's address space.
+    /// The source, in the peer's address space.
     pub remote_address: u64,
-    /// Where it lands, in the local region.
+    /// The destination, in the local region.
     pub local: Range<usize>,
 }
 
@@ -46,17 +47,17 @@ pub struct Read {
 pub enum Event<'a> {
     /// The next bytes from the peer.
     Received(&'a [u8]),
-    /// The oldest chain of reads has landed.
+    /// The oldest chain of reads has completed.
     ChainDone,
 }
 
-/// One end of a connection. After any error it is good only to be [closed](Self::close).
+/// One end of a connection. After any error, the only valid call is [`Self::close`].
 pub struct QueuePair {
     handle: Option<NonNull<sys::ibv_qp>>,
     messages: Arc<Region>,
     next_send_slot: usize,
     sends_in_flight: usize,
-    /// Where the chains under way land, oldest first.
+    /// The destination region of each chain in flight, oldest first.
     chains: VecDeque<Arc<Region>>,
     completions: Completions,
 }
@@ -87,7 +88,8 @@ impl QueuePair {
         // SAFETY: the domain and the completion queue are live, and the pair keeps both.
         let handle =
             unsafe { device.verbs().ibv_create_qp(device.domain.as_ptr(), &mut attributes) };
-        let (handle, chains) = (Some(made("make a queue pair", handle)?), VecDeque::new());
+        let handle = Some(check_pointer("make a queue pair", handle)?);
+        let chains = VecDeque::new();
         Ok(Self { handle, messages, next_send_slot: 0, sends_in_flight: 0, chains, completions })
     }
 
@@ -129,13 +131,15 @@ impl QueuePair {
     fn receive_into(&mut self, slot: usize) -> Result<(), Error> {
         let post = self.device().operations().post_recv.ok_or(NO_OPERATION)?;
         let (_, mut element) = self.slot(slot, SLOT_BYTES)?;
-        let (wr_id, next) = (slot as u64, ptr::null_mut());
+        let wr_id = slot as u64;
+        let next = ptr::null_mut();
         let mut request = sys::ibv_recv_wr { wr_id, next, sg_list: &mut element, num_sge: 1 };
         // SAFETY: the provider copies the request, and the slot is left alone until it completes.
         check("receive", unsafe { post(self.raw(), &mut request, &mut ptr::null_mut()) })
     }
 
-    /// Sends as much as there is room for of `parts`, joined. Returns how much that was.
+    /// Sends the start of `parts`, joined, in one message. Returns the bytes sent, or 0 if every
+    /// send buffer is in use.
     pub fn send<'a>(&mut self, parts: impl IntoIterator<Item = &'a [u8]>) -> Result<usize, Error> {
         if self.sends_in_flight == SLOTS {
             return Ok(0);
@@ -175,10 +179,11 @@ impl QueuePair {
             let wr_id = if count == reads.len() { LAST_READ_ID } else { READ_ID };
             let mut request =
                 sys::ibv_send_wr { wr_id, opcode: sys::IBV_WR_RDMA_READ, ..Default::default() };
-            (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (read.remote_address, key);
+            request.wr.rdma.remote_addr = read.remote_address;
+            request.wr.rdma.rkey = key;
             chain.push((request, into.element(&read.local)?.1));
         }
-        // First, because a chain that is refused may have started in part.
+        // Keep the region before posting, because a post that fails may have started some reads.
         self.chains.push_back(Arc::clone(into));
         self.post(&mut chain)
     }
@@ -188,15 +193,17 @@ impl QueuePair {
         let mut first: *mut sys::ibv_send_wr = ptr::null_mut();
         for (request, element) in chain.iter_mut().rev() {
             request.send_flags = if first.is_null() { sys::IBV_SEND_SIGNALED } else { 0 };
-            (request.next, request.sg_list, request.num_sge) = (first, element, 1);
+            request.next = first;
+            request.sg_list = element;
+            request.num_sge = 1;
             first = request;
         }
         // SAFETY: the provider copies the requests, and the pair keeps the regions that they name.
         check("post", unsafe { post(self.raw(), first, &mut ptr::null_mut()) })
     }
 
-    /// Hands over what is finished. Returns false if there is more; else the descriptor turns
-    /// readable when there is.
+    /// Passes completions to `on_event`. Returns true if the queue is now empty, and the descriptor
+    /// will then turn readable at the next completion.
     pub fn poll(&mut self, mut on_event: impl FnMut(Event<'_>)) -> Result<bool, Error> {
         // Armed first, so that no completion falls between the last poll and the wait.
         self.completions.arm()?;
@@ -237,7 +244,7 @@ impl QueuePair {
         }
     }
 
-    /// Flushes and destroys the pair. Only success means that no read will land any more.
+    /// Flushes and destroys the pair. Only after success is it certain that no read will write.
     pub fn close(mut self) -> Result<(), Error> {
         self.close_once()
     }

@@ -6,7 +6,7 @@ use kvgate_rdma_sys as sys;
 
 use crate::{
     Device, Error,
-    library::{check, made},
+    library::{check, check_pointer},
 };
 
 /// Memory that a device may be given.
@@ -64,7 +64,7 @@ impl Device {
         let handle = unsafe {
             self.verbs().ibv_reg_mr(self.domain.as_ptr(), span.cast(), span.len(), flags)
         };
-        let handle = made("register memory", handle)?;
+        let handle = check_pointer("register memory", handle)?;
         // SAFETY: the library has just made it.
         let sys::ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { handle.read() };
         Ok(Region { handle: Some(handle), local_key, remote_key, buffer, device: Arc::clone(self) })
@@ -93,7 +93,7 @@ impl Region {
             .inspect_err(|_| std::mem::forget((Arc::clone(&self.buffer), Arc::clone(&self.device))))
     }
 
-    /// Where a range starts, and how a work request names it.
+    /// The address of `range`, and the scatter-gather element that names it in a work request.
     pub(crate) fn element(&self, range: &Range<usize>) -> Result<(*mut u8, sys::ibv_sge), Error> {
         let span = self.buffer.span();
         let is_inside = range.start <= range.end && range.end <= span.len();

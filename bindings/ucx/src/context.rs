@@ -6,7 +6,7 @@ use kvgate_ucx_sys as sys;
 
 use crate::{Error, Library};
 
-/// What a context's peers may do.
+/// The UCP features of a context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Features {
     /// Active messages alone.
@@ -46,13 +46,15 @@ impl Context {
 
         let mut handle = ptr::null_mut();
         let applied = settings.iter().try_for_each(|&(name, value)| {
-            let [name, value] = [name, value].map(|text| CString::new(text).unwrap_or_default());
+            let name = CString::new(name).unwrap_or_default();
+            let value = CString::new(value).unwrap_or_default();
             // SAFETY: `config` is live, and UCX copies both strings.
             let status = unsafe { api.ucp_config_modify(config, name.as_ptr(), value.as_ptr()) };
             library.check("change a setting", status)
         });
         let started = applied.and_then(|()| {
-            let (major, minor) = (sys::UCP_API_MAJOR, sys::UCP_API_MINOR);
+            let major = sys::UCP_API_MAJOR;
+            let minor = sys::UCP_API_MINOR;
             // SAFETY: the mask names only fields that are set, and `config` is live.
             let status =
                 unsafe { api.ucp_init_version(major, minor, &params, config, &mut handle) };
@@ -127,7 +129,8 @@ impl Mapping {
     /// The key with which a peer reaches this memory.
     pub fn packed_key(&self) -> Result<Vec<u8>, Error> {
         let Context { library, handle: context } = *self.context;
-        let (mut packed, mut len) = (ptr::null_mut(), 0);
+        let mut packed = ptr::null_mut();
+        let mut len = 0;
         // SAFETY: both handles are live.
         let status =
             unsafe { library.api.ucp_rkey_pack(context, self.handle, &mut packed, &mut len) };

@@ -1,8 +1,9 @@
-//! Which lane an endpoint's gets would take. UCX 1.13 tells only through its printed report.
+//! Finds the lane that an endpoint's gets would take. UCX 1.13 has no query for that, so this
+//! parses the report of `ucp_ep_print_info`.
 
 use crate::Version;
 
-/// Before this, a get used only lanes marked `rma`. Since, it also uses those marked `rma_bw`.
+/// From this version on, gets also use lanes marked `rma_bw`, and not only those marked `rma`.
 const GETS_USE_BANDWIDTH_LANES: Version = Version { major: 1, minor: 16 };
 
 /// The lane that carries an endpoint's bulk data.

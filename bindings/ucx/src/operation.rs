@@ -1,4 +1,4 @@
-//! Sends and gets. Each owns all that UCX may touch, until UCX itself completes it.
+//! Sends and gets. Each operation owns all memory that UCX may touch, until UCX completes it.
 
 use std::{cell::Cell, ffi::c_void, ops::Range, ptr, rc::Rc, sync::Arc};
 
@@ -14,7 +14,7 @@ const UNFINISHED_MAX: usize = 16_384;
 
 /// What a message carries after its header.
 pub enum Payload {
-    /// Bytes of its own.
+    /// Bytes that the message owns.
     Owned(Vec<u8>),
     /// These ranges of a mapping, one after another, sent from where they lie.
     Gathered(Arc<Mapping>, Vec<Range<usize>>),
@@ -22,9 +22,9 @@ pub enum Payload {
 
 /// One copy from a peer's memory.
 pub struct Get {
-    /// Where it starts, in the peer's address space.
+    /// The source, in the peer's address space.
     pub remote_address: u64,
-    /// Where it lands, in the local mapping.
+    /// The destination, in the local mapping.
     pub local: Range<usize>,
 }
 
@@ -44,7 +44,7 @@ impl Drop for RemoteKey {
 
 /// What an operation keeps alive for UCX.
 #[derive(Default)]
-struct Held {
+struct Resources {
     header: Vec<u8>,
     bytes: Vec<u8>,
     iov: Vec<sys::ucp_dt_iov_t>,
@@ -52,9 +52,10 @@ struct Held {
     _key: Option<Rc<RemoteKey>>,
 }
 
-/// Each UCX request holds one count. The last to go reports the completion.
+/// A send or a batch of gets. Each of its UCX requests holds one reference, and dropping the last
+/// reference reports the completion.
 struct Operation {
-    held: Held,
+    resources: Resources,
     token: Option<u64>,
     status: Cell<sys::ucs_status_t>,
     unfinished: Rc<Cell<usize>>,
@@ -62,7 +63,7 @@ struct Operation {
 }
 
 impl Operation {
-    /// Calls `post` with parameters that lead UCX's completion back here.
+    /// Calls `post` with request parameters whose completion callback points at this operation.
     fn track(
         self: &Rc<Self>,
         mut params: sys::ucp_request_param_t,
@@ -96,7 +97,7 @@ impl Drop for Operation {
 }
 
 impl Worker {
-    /// Sends an active message. With a `token`, its end is an [`Event::Completed`].
+    /// Sends an active message. With a `token`, an [`Event::Completed`] reports its completion.
     pub fn send(
         &mut self,
         to: EndpointId,
@@ -104,19 +105,19 @@ impl Worker {
         payload: Payload,
         token: Option<u64>,
     ) -> Result<(), Error> {
-        let mut held = Held { header, ..Held::default() };
+        let mut resources = Resources { header, ..Resources::default() };
         match payload {
-            Payload::Owned(bytes) => held.bytes = bytes,
+            Payload::Owned(bytes) => resources.bytes = bytes,
             Payload::Gathered(mapping, ranges) => {
                 for range in ranges {
                     let buffer = mapping.address_of(&range)?.cast();
-                    held.iov.push(sys::ucp_dt_iov_t { buffer, length: range.len() });
+                    resources.iov.push(sys::ucp_dt_iov_t { buffer, length: range.len() });
                 }
-                held.mapping = Some(mapping);
+                resources.mapping = Some(mapping);
             }
         }
-        let (endpoint, operation) = self.begin(to, held, token)?;
-        let Held { header, bytes, iov, .. } = &operation.held;
+        let (endpoint, operation) = self.begin(to, resources, token)?;
+        let Resources { header, bytes, iov, .. } = &operation.resources;
         let mut params = sys::ucp_request_param_t {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
             flags: sys::UCP_AM_SEND_FLAG_REPLY | sys::UCP_AM_SEND_FLAG_EAGER,
@@ -130,7 +131,8 @@ impl Worker {
             (iov.as_ptr().cast(), iov.len())
         };
         let api = &self.shared.library().api;
-        let (header, header_len) = (header.as_ptr().cast(), header.len());
+        let header_len = header.len();
+        let header = header.as_ptr().cast();
         // SAFETY: the operation keeps every buffer until the request completes.
         operation.track(params, |params| unsafe {
             api.ucp_am_send_nbx(endpoint, MESSAGE_ID, header, header_len, data, count, params)
@@ -140,7 +142,8 @@ impl Worker {
 
     /// Unpacks what the peer's [`Mapping::packed_key`] returned.
     pub fn import_key(&mut self, from: EndpointId, packed: &[u8]) -> Result<Rc<RemoteKey>, Error> {
-        let (library, endpoint) = (self.shared.library(), self.endpoint(from)?.handle);
+        let library = self.shared.library();
+        let endpoint = self.endpoint(from)?.handle;
         // A key begins with a bitmap of memory domains and a memory type.
         if packed.len() <= size_of::<u64>() {
             return Err(library.error("unpack a key", sys::UCS_ERR_INVALID_PARAM));
@@ -154,7 +157,8 @@ impl Worker {
         Ok(Rc::new(RemoteKey { handle, endpoint: from, shared: Rc::clone(&self.shared) }))
     }
 
-    /// Posts a batch of gets, whose end is one [`Event::Completed`]. An error means none started.
+    /// Posts a batch of gets, which completes with one [`Event::Completed`]. After an error, no get
+    /// has started.
     pub fn get(
         &mut self,
         key: &Rc<RemoteKey>,
@@ -167,9 +171,12 @@ impl Worker {
         }
         let targets: Vec<_> =
             gets.iter().map(|get| into.address_of(&get.local)).collect::<Result<_, _>>()?;
-        let held =
-            Held { mapping: Some(Arc::clone(into)), _key: Some(Rc::clone(key)), ..Held::default() };
-        let (endpoint, operation) = self.begin(key.endpoint, held, Some(token))?;
+        let resources = Resources {
+            mapping: Some(Arc::clone(into)),
+            _key: Some(Rc::clone(key)),
+            ..Resources::default()
+        };
+        let (endpoint, operation) = self.begin(key.endpoint, resources, Some(token))?;
         let params = sys::ucp_request_param_t {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_MEMH | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
             memory_type: into.buffer.memory_type(),
@@ -178,7 +185,8 @@ impl Worker {
         };
         let api = &self.shared.library().api;
         for (get, target) in gets.iter().zip(targets) {
-            let (len, source) = (get.local.len(), get.remote_address);
+            let len = get.local.len();
+            let source = get.remote_address;
             // SAFETY: the target lies in the mapping, which the operation keeps with the key.
             operation.track(params, |params| unsafe {
                 api.ucp_get_nbx(endpoint, target.cast(), len, source, key.handle, params)
@@ -190,7 +198,7 @@ impl Worker {
     fn begin(
         &self,
         id: EndpointId,
-        held: Held,
+        resources: Resources,
         token: Option<u64>,
     ) -> Result<(sys::ucp_ep_h, Rc<Operation>), Error> {
         let endpoint = self.endpoint(id)?;
@@ -199,8 +207,9 @@ impl Worker {
             return Err(Error::Backlog);
         }
         unfinished.set(unfinished.get() + 1);
-        let (status, shared) = (Cell::new(sys::UCS_OK), Rc::clone(&self.shared));
-        Ok((endpoint.handle, Rc::new(Operation { held, token, status, unfinished, shared })))
+        let status = Cell::new(sys::UCS_OK);
+        let shared = Rc::clone(&self.shared);
+        Ok((endpoint.handle, Rc::new(Operation { resources, token, status, unfinished, shared })))
     }
 }
 

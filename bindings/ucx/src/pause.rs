@@ -1,9 +1,9 @@
-//! Holds UCX's event thread still.
+//! Pauses UCX's async event thread while a listener and its worker are destroyed.
 //!
-//! Destroying a listener leaves open the TCP connections that it had accepted but not yet heard
-//! from. If one speaks before the worker is destroyed too, that thread follows a pointer into the
-//! freed listener. UCX has no call that prevents it, but it has only one such thread, and lets us
-//! put a handler on it.
+//! Destroying a listener leaves open the TCP connections that it has accepted but not yet read
+//! from. If data arrives on one before the worker is destroyed too, the event thread follows a
+//! pointer into the freed listener. No UCX call prevents that. But UCX has only one such thread, so
+//! a handler of ours that blocks keeps the thread from doing anything else.
 
 use std::{
     ffi::{c_int, c_void},
@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-/// Other workers' connections wait while the thread stands still, so it never does for longer.
+/// The limit on a pause, because the connections of other workers wait during it.
 const PAUSE_MAX: Duration = Duration::from_secs(5);
 const UCS_ASYNC_MODE_THREAD_SPINLOCK: c_int = 1;
 const UCS_EVENT_SET_EVREAD: u8 = 1;
@@ -23,16 +23,16 @@ type Handler = unsafe extern "C" fn(c_int, u8, *mut c_void);
 type SetHandler = unsafe extern "C" fn(c_int, c_int, u8, Handler, *mut c_void, *mut c_void) -> i8;
 type RemoveHandler = unsafe extern "C" fn(c_int, c_int) -> i8;
 
-/// The descriptors for a later [`Pause`].
+/// The socket pair through which a later [`Pause`] talks to the event thread.
 ///
-/// They are taken long before. Older UCX keeps a closed descriptor's last event for a moment, and
-/// aborts if it then finds another's handler under that number.
-pub(crate) struct Line {
+/// The pair is made long before the pause. Older UCX keeps the last event of a closed descriptor
+/// for a moment, and aborts if it then finds a new handler under the same number.
+pub(crate) struct PauseSockets {
     ours: UnixStream,
     theirs: UnixStream,
 }
 
-impl Line {
+impl PauseSockets {
     pub(crate) fn new() -> std::io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(PAUSE_MAX))?;
@@ -41,7 +41,7 @@ impl Line {
     }
 }
 
-/// The thread goes on when this is dropped.
+/// Keeps the event thread blocked until it is dropped.
 pub(crate) struct Pause {
     ours: UnixStream,
     theirs: UnixStream,
@@ -50,17 +50,18 @@ pub(crate) struct Pause {
 }
 
 impl Pause {
-    /// Returns once the thread stands still. `None` if it cannot be asked to.
-    pub(crate) fn begin(Line { ours, theirs }: Line) -> Option<Self> {
+    /// Returns once the thread is blocked, or `None` if the handler cannot be installed.
+    pub(crate) fn begin(PauseSockets { ours, theirs }: PauseSockets) -> Option<Self> {
         // SAFETY: `libucp` has loaded this library already, and the types are its header's. The
         // handler is removed before its descriptor is closed.
         let mut pause = unsafe {
             let library = libloading::Library::new("libucs.so.0").ok()?;
             let set = *library.get::<SetHandler>("ucs_async_set_event_handler").ok()?;
             let remove = *library.get::<RemoveHandler>("ucs_async_remove_handler").ok()?;
-            let (mode, none) = (UCS_ASYNC_MODE_THREAD_SPINLOCK, ptr::null_mut());
+            let mode = UCS_ASYNC_MODE_THREAD_SPINLOCK;
+            let none = ptr::null_mut();
             let status =
-                set(mode, theirs.as_raw_fd(), UCS_EVENT_SET_EVREAD, stand_still, none, none);
+                set(mode, theirs.as_raw_fd(), UCS_EVENT_SET_EVREAD, block_event_thread, none, none);
             (status == 0).then(|| Self { ours, theirs, remove, _library: library })?
         };
         pause.ours.write_all(&[0]).and_then(|()| pause.ours.read_exact(&mut [0])).ok()?;
@@ -76,8 +77,8 @@ impl Drop for Pause {
     }
 }
 
-/// Takes the request, answers it, and waits for the end of the stream.
-unsafe extern "C" fn stand_still(descriptor: c_int, _: u8, _: *mut c_void) {
+/// Runs on the event thread: acknowledges the request, and blocks until the socket is shut down.
+unsafe extern "C" fn block_event_thread(descriptor: c_int, _: u8, _: *mut c_void) {
     let mut byte = 0_u8;
     let byte = (&raw mut byte).cast();
     // SAFETY: the descriptor is open while the handler is set, and each call touches one byte.

@@ -16,7 +16,7 @@ use kvgate_ucx_sys as sys;
 
 use crate::{
     Context, Error, Lane, Library,
-    pause::{Line, Pause},
+    pause::{Pause, PauseSockets},
     socket_address::{CAddress, port_of},
 };
 
@@ -64,16 +64,16 @@ pub(crate) struct Endpoint {
 pub(crate) struct Shared {
     context: Arc<Context>,
     handle: Cell<sys::ucp_worker_h>,
-    /// It goes with the worker, and never before: see [`Pause`].
+    /// Destroyed together with the worker, and never before: see [`Pause`].
     listener: Cell<sys::ucp_listener_h>,
-    pause_line: Cell<Option<Line>>,
+    pause_sockets: Cell<Option<PauseSockets>>,
     pub(crate) events: RefCell<VecDeque<Event>>,
     ids: RefCell<HashMap<sys::ucp_ep_h, EndpointId>>,
     connection_requests: RefCell<Vec<sys::ucp_conn_request_h>>,
     /// Set only inside `progress`.
     receiver: Cell<Option<NonNull<Receiver<'static>>>>,
-    /// Messages that arrived outside `progress`, as those to oneself can.
-    early: RefCell<Vec<OwnedMessage>>,
+    /// Messages that arrived outside `progress`, as messages to the worker's own listener can.
+    deferred_messages: RefCell<Vec<OwnedMessage>>,
 }
 
 impl Shared {
@@ -89,7 +89,7 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         let _pause = (!self.listener.get().is_null()).then(|| {
-            let pause = self.pause_line.take().and_then(Pause::begin);
+            let pause = self.pause_sockets.take().and_then(Pause::begin);
             // SAFETY: the listener is live, and `progress` has answered all its requests.
             unsafe { self.library().api.ucp_listener_destroy(self.listener.get()) };
             pause
@@ -103,7 +103,7 @@ impl Drop for Shared {
 
 /// Sends, receives and completes operations, as long as [`Worker::progress`] is called.
 ///
-/// If it is dropped while operations are unfinished, what they hold is never freed.
+/// If the worker is dropped while operations are unfinished, their memory is leaked.
 pub struct Worker {
     pub(crate) shared: Rc<Shared>,
     endpoints: HashMap<EndpointId, Endpoint>,
@@ -120,12 +120,12 @@ impl Worker {
             context: Arc::clone(context),
             handle: Cell::new(ptr::null_mut()),
             listener: Cell::new(ptr::null_mut()),
-            pause_line: Cell::new(None),
+            pause_sockets: Cell::new(None),
             events: RefCell::default(),
             ids: RefCell::default(),
             connection_requests: RefCell::default(),
             receiver: Cell::new(None),
-            early: RefCell::default(),
+            deferred_messages: RefCell::default(),
         });
         let params = sys::ucp_worker_params_t {
             field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
@@ -143,7 +143,9 @@ impl Worker {
             cb: Some(on_message),
             arg: shared.callback_argument(),
         };
-        let (api, mut handle, mut event_fd) = (&library.api, ptr::null_mut(), -1);
+        let api = &library.api;
+        let mut handle = ptr::null_mut();
+        let mut event_fd = -1;
         // SAFETY: the masks name only fields that are set, and `shared` outlives the worker.
         unsafe {
             let status = api.ucp_worker_create(context.handle, &params, &mut handle);
@@ -155,15 +157,17 @@ impl Worker {
         Ok(Self { shared, endpoints: HashMap::new(), is_closing: false, event_fd, next_id: 0 })
     }
 
-    /// Accepts peers at `address`, its only one. Returns it with the port in use.
+    /// Listens at `address`, and returns it with the port in use. A worker has one listener at
+    /// most.
     pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
-        let (library, storage) = (self.shared.library(), CAddress::new(address));
+        let library = self.shared.library();
+        let storage = CAddress::new(address);
         if !self.shared.listener.get().is_null() {
             return Err(library.error("listen", sys::UCS_ERR_BUSY));
         }
-        let line =
-            Line::new().map_err(|it| Error::Status { action: "listen", status: it.to_string() })?;
-        self.shared.pause_line.set(Some(line));
+        let sockets = PauseSockets::new()
+            .map_err(|error| Error::Status { action: "listen", status: error.to_string() })?;
+        self.shared.pause_sockets.set(Some(sockets));
         let params = sys::ucp_listener_params_t {
             field_mask: (sys::UCP_LISTENER_PARAM_FIELD_SOCK_ADDR
                 | sys::UCP_LISTENER_PARAM_FIELD_CONN_HANDLER)
@@ -177,7 +181,8 @@ impl Worker {
         };
         let field_mask = sys::UCP_LISTENER_ATTR_FIELD_SOCKADDR.into();
         let mut bound = sys::ucp_listener_attr_t { field_mask, ..Default::default() };
-        let (api, mut listener) = (&library.api, ptr::null_mut());
+        let api = &library.api;
+        let mut listener = ptr::null_mut();
         // SAFETY: UCX copies the address, and `shared` outlives the listener.
         unsafe {
             let status = api.ucp_listener_create(self.shared.handle.get(), &params, &mut listener);
@@ -188,7 +193,8 @@ impl Worker {
         Ok(SocketAddr::new(address.ip(), port_of(&bound.sockaddr)))
     }
 
-    /// Starts to connect. The endpoint takes operations at once; a refusal is an [`Event::Failed`].
+    /// Starts to connect. The endpoint accepts operations at once. If the peer refuses, an
+    /// [`Event::Failed`] follows.
     pub fn connect(&mut self, address: SocketAddr) -> Result<EndpointId, Error> {
         let storage = CAddress::new(address);
         self.create_endpoint(sys::ucp_ep_params_t {
@@ -206,7 +212,8 @@ impl Worker {
         params.err_mode = sys::UCP_ERR_HANDLING_MODE_PEER;
         params.err_handler =
             sys::ucp_err_handler_t { cb: Some(on_failure), arg: self.shared.callback_argument() };
-        let (library, mut handle) = (self.shared.library(), ptr::null_mut());
+        let library = self.shared.library();
+        let mut handle = ptr::null_mut();
         // SAFETY: the mask names only fields that are set, and `shared` outlives the endpoint.
         let status =
             unsafe { library.api.ucp_ep_create(self.shared.handle.get(), &params, &mut handle) };
@@ -218,7 +225,8 @@ impl Worker {
         Ok(id)
     }
 
-    /// Closes by force. Unfinished operations complete later, and only then let go of memory.
+    /// Force-closes the endpoint. Its unfinished operations complete later, and keep their memory
+    /// until then.
     pub fn close(&mut self, id: EndpointId) {
         let Some(endpoint) = self.endpoints.remove(&id) else { return };
         self.shared.ids.borrow_mut().remove(&endpoint.handle);
@@ -237,10 +245,12 @@ impl Worker {
         }
     }
 
-    /// The lane for bulk data. It is settled once a message has come back from the peer.
+    /// The lane for bulk data. The result is final once a message has arrived from the peer.
     pub fn lane(&self, id: EndpointId) -> Result<Lane, Error> {
-        let (library, endpoint) = (self.shared.library(), self.endpoint(id)?);
-        let (mut text, mut len) = (ptr::null_mut(), 0);
+        let library = self.shared.library();
+        let endpoint = self.endpoint(id)?;
+        let mut text = ptr::null_mut();
+        let mut len = 0;
         // SAFETY: closing the stream leaves `len` bytes at `text`, which are ours to free.
         let report = unsafe {
             let stream = libc::open_memstream(&mut text, &mut len);
@@ -256,10 +266,11 @@ impl Worker {
         Ok(Lane::from_report(&report, library.version()))
     }
 
-    /// Does some work, and hands arriving messages to `receiver`. Returns whether there was any.
+    /// Progresses the worker once, and hands arriving messages to `receiver`. Returns whether
+    /// anything happened.
     pub fn progress(&mut self, receiver: &mut Receiver<'_>) -> bool {
-        let early = self.shared.early.take();
-        for (from, header, data) in &early {
+        let deferred_messages = self.shared.deferred_messages.take();
+        for (from, header, data) in &deferred_messages {
             receiver(Message { from: *from, header, data });
         }
         // SAFETY: only the lifetime changes, and the pointer is taken back before it ends. A
@@ -278,7 +289,7 @@ impl Worker {
         for request in self.shared.connection_requests.take() {
             self.accept(request);
         }
-        work > 0 || !early.is_empty()
+        work > 0 || !deferred_messages.is_empty()
     }
 
     fn accept(&mut self, conn_request: sys::ucp_conn_request_h) {
@@ -303,7 +314,9 @@ impl Worker {
 
     /// A descriptor that turns readable when there is work, or `None` if there is some already.
     pub fn arm(&mut self) -> Result<Option<BorrowedFd<'_>>, Error> {
-        if !self.shared.events.borrow().is_empty() || !self.shared.early.borrow().is_empty() {
+        if !self.shared.events.borrow().is_empty()
+            || !self.shared.deferred_messages.borrow().is_empty()
+        {
             return Ok(None);
         }
         let library = self.shared.library();
@@ -363,7 +376,7 @@ unsafe extern "C" fn on_message(
     match shared.receiver.get() {
         // SAFETY: `progress` holds the receiver's only borrow, and callbacks do not nest.
         Some(mut receiver) => (unsafe { receiver.as_mut() })(Message { from, header, data }),
-        None => shared.early.borrow_mut().push((from, header.to_vec(), data.to_vec())),
+        None => shared.deferred_messages.borrow_mut().push((from, header.to_vec(), data.to_vec())),
     }
     sys::UCS_OK
 }

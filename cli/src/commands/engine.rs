@@ -4,7 +4,7 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use clap::ValueEnum;
-use kvgate_engine::{Config, Engine, Role, SimConfig, Source, hub};
+use kvgate_engine::{Config, Engine, Role, SimConfig, Source, download};
 use kvtransfer::{FaultSite, LinkConfig, NodeConfig};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
@@ -144,7 +144,8 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let engine = spawn_blocking(|| Engine::start(config)).await??;
     tokio::spawn(engine.ledger().serve().context("cannot serve the ledger on its local socket")?);
 
-    let (signals, stop) = (Signals::catch()?, CancellationToken::new());
+    let signals = Signals::catch()?;
+    let stop = CancellationToken::new();
     service::announce(format_args!("the engine, on {},", engine.transport()), &listener.origin());
     signals.drain(engine.serve(listener, metrics, stop.clone()), stop, GRACE).await;
     Ok(())
@@ -168,11 +169,13 @@ impl Args {
             RoleFlag::Both => Role::Both,
         };
         let mut node = NodeConfig::default();
-        (node.link, node.listen) = (link, self.link.address());
+        node.link = link;
+        node.listen = self.link.address();
         node.read_timeout = self.kv_read_timeout;
         // An error reply has no record of its transfer, so the gateway asks the lender.
         node.report_to_lender = self.on_transfer_failure == OnFailure::Fail;
-        (node.lease_ttl, node.verify) = (self.kv_lease, self.verify.into());
+        node.lease_ttl = self.kv_lease;
+        node.verify = self.verify.into();
         Ok(Config {
             role,
             source,
@@ -192,7 +195,7 @@ impl Args {
 pub(crate) async fn fetch_model(model: String) -> anyhow::Result<PathBuf> {
     let located = spawn_blocking(move || {
         let mut bar = None;
-        hub::locate(&model, &mut |file, done, size| {
+        download::locate(&model, &mut |file, done, size| {
             let bar = bar.get_or_insert_with(|| {
                 output::note(format_args!("Fetching {model}"));
                 output::progress(0, "{binary_bytes} of {binary_total_bytes}")

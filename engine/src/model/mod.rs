@@ -41,12 +41,12 @@ impl From<ModelError> for ApiError {
 }
 
 pub(crate) struct Model {
-    pub(crate) card: Card,
-    pub(crate) text: Box<dyn Text>,
+    pub(crate) model_info: ModelInfo,
+    pub(crate) text: Box<dyn Tokenize>,
     pub(crate) forward: Box<dyn Forward>,
 }
 
-pub(crate) struct Card {
+pub(crate) struct ModelInfo {
     /// Equal only for models that compute the same KV.
     pub(crate) identity: String,
     pub(crate) bytes_per_token: usize,
@@ -56,8 +56,8 @@ pub(crate) struct Card {
     pub(crate) end_tokens: Vec<u32>,
 }
 
-/// Between text and tokens.
-pub(crate) trait Text: Send + Sync {
+/// Converts between text and tokens.
+pub(crate) trait Tokenize: Send + Sync {
     fn encode(&self, text: &str) -> Result<Vec<u32>, ModelError>;
 
     /// The prompt for the assistant's next turn. Each message has a `role` and a `content` string.
@@ -67,7 +67,7 @@ pub(crate) trait Text: Send + Sync {
     fn decode(&self, state: &mut Detokenizer, token: u32) -> Result<String, ModelError>;
 }
 
-/// What [`Text::decode`] remembers of a sequence.
+/// What [`Tokenize::decode`] remembers of a sequence.
 #[derive(Default)]
 pub(crate) struct Detokenizer {
     tokens: Vec<u32>,
@@ -83,10 +83,10 @@ pub(crate) trait Forward: Send {
 /// The next tokens of one sequence.
 pub(crate) struct Chunk<'a> {
     pub(crate) tokens: &'a [u32],
-    /// The position of the first. All before it have their KV.
+    /// The position of the first token. All earlier tokens have their KV.
     pub(crate) start: usize,
     pub(crate) prompt_len: usize,
-    /// Whether the token after its last is to be drawn.
+    /// Whether the next token is to be sampled after this chunk.
     pub(crate) wants_logits: bool,
     pub(crate) kv: Kv<'a>,
 }

@@ -6,7 +6,7 @@ use std::{hash::Hasher, thread, time::Duration};
 use serde_json::{Map, Value};
 use twox_hash::XxHash3_64;
 
-use super::{Card, Chunk, Detokenizer, Forward, Model, ModelError, Text};
+use super::{Chunk, Detokenizer, Forward, Model, ModelError, ModelInfo, Tokenize};
 
 /// Prompts are read byte by byte. The words follow those in the vocabulary.
 const BYTE_TOKENS: usize = 256;
@@ -29,17 +29,17 @@ pub struct SimConfig {
 }
 
 pub(crate) fn load(config: SimConfig) -> Model {
-    let card = Card {
+    let model_info = ModelInfo {
         identity: "sim".into(),
         bytes_per_token: config.bytes_per_token,
         context: 1 << 20,
         vocabulary: BYTE_TOKENS + WORDS.len(),
         end_tokens: Vec::new(),
     };
-    Model { card, text: Box::new(config.clone()), forward: Box::new(config) }
+    Model { model_info, text: Box::new(config.clone()), forward: Box::new(config) }
 }
 
-impl Text for SimConfig {
+impl Tokenize for SimConfig {
     fn encode(&self, text: &str) -> Result<Vec<u32>, ModelError> {
         Ok(text.bytes().map(u32::from).collect())
     }
@@ -56,7 +56,8 @@ impl Text for SimConfig {
 
 impl Forward for SimConfig {
     fn step(&mut self, batch: &mut [Chunk<'_>]) -> Result<Vec<Vec<f32>>, ModelError> {
-        let (mut logits, mut prompt_tokens) = (Vec::new(), 0);
+        let mut logits = Vec::new();
+        let mut prompt_tokens = 0;
         for chunk in batch {
             let mut state = 0;
             for (position, &token) in (chunk.start..).zip(chunk.tokens) {
@@ -110,7 +111,8 @@ mod tests {
             prompt_token_time: Duration::ZERO,
         };
         let mut logits_from = |start: usize, blocks: &mut _| {
-            let (tokens, kv) = (&[1, 2, 3, 4, 5][start..], Kv::new(blocks, 2));
+            let tokens = &[1, 2, 3, 4, 5][start..];
+            let kv = Kv::new(blocks, 2);
             sim.step(&mut [Chunk { tokens, start, prompt_len: 5, wants_logits: true, kv }]).unwrap()
         };
         let right = logits_from(0, &mut blocks);

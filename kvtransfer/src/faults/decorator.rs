@@ -1,4 +1,4 @@
-//! A transport, its connections and its service, each with the plan's faults laid over it.
+//! Wrappers that inject a plan's faults into a transport, its connections and its service.
 
 use std::{
     collections::HashMap,
@@ -20,41 +20,41 @@ use crate::{
     extents::Extents,
     ledger::RegionKey,
     memory::Memory,
-    transport::{self, Cancel, Connection, Landing, Registrar, Registration, Setup, Transport},
+    transport::{self, Cancel, Connection, Destination, Registrar, Registration, Setup, Transport},
 };
 
-/// Starts a transport that suffers `faults`. `patience` is how long its peers wait for a reply.
+/// Starts a transport with `faults` injected. `call_timeout` is how long peers wait for a reply.
 pub(crate) fn start(
     kind: TransportKind,
     mut setup: Setup,
     faults: &Faults,
-    patience: Duration,
+    call_timeout: Duration,
 ) -> Result<Box<dyn Transport>, TransportError> {
-    let injector = Injector { faults: faults.clone(), runtime: Handle::current(), patience };
+    let injector = Injector { faults: faults.clone(), runtime: Handle::current(), call_timeout };
     if let Some((_, service)) = &mut setup.listen {
         *service =
             Arc::new(FaultyService { inner: Arc::clone(service), injector: injector.clone() });
     }
     let ledger = setup.ledger.clone();
     let inner = transport::start(kind, setup)?.into();
-    Ok(Box::new(FaultyTransport { inner, injector, ledger, lost: Arc::default() }))
+    Ok(Box::new(FaultyTransport { inner, injector, ledger, lost_peers: Arc::default() }))
 }
 
 #[derive(Clone)]
 struct Injector {
     faults: Faults,
     runtime: Handle,
-    patience: Duration,
+    call_timeout: Duration,
 }
 
 /// Until when each lost peer stays out of reach.
-type Lost = Arc<Mutex<HashMap<Address, Instant>>>;
+type LostPeers = Arc<Mutex<HashMap<Address, Instant>>>;
 
 struct FaultyTransport {
     inner: Arc<dyn Transport>,
     injector: Injector,
     ledger: Ledger,
-    lost: Lost,
+    lost_peers: LostPeers,
 }
 
 impl Registrar for FaultyTransport {
@@ -84,8 +84,8 @@ impl Transport for FaultyTransport {
         peer: &'a Address,
     ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>> {
         Box::pin(async move {
-            self.lost.lock().retain(|_, until| *until > Instant::now());
-            if self.lost.lock().contains_key(peer) {
+            self.lost_peers.lock().retain(|_, until| *until > Instant::now());
+            if self.lost_peers.lock().contains_key(peer) {
                 return Err(lost_peer());
             }
             Ok(Arc::new(FaultyConnection {
@@ -94,7 +94,7 @@ impl Transport for FaultyTransport {
                 injector: self.injector.clone(),
                 transport: Arc::downgrade(&self.inner),
                 ledger: self.ledger.clone(),
-                lost: Arc::clone(&self.lost),
+                lost_peers: Arc::clone(&self.lost_peers),
             }) as Arc<dyn Connection>)
         })
     }
@@ -106,7 +106,7 @@ struct FaultyConnection {
     injector: Injector,
     transport: Weak<dyn Transport>,
     ledger: Ledger,
-    lost: Lost,
+    lost_peers: LostPeers,
 }
 
 impl FaultyConnection {
@@ -122,19 +122,20 @@ impl FaultyConnection {
 impl Connection for FaultyConnection {
     fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>> {
         Box::pin(async move {
-            let Injector { faults, runtime, patience } = self.injector.clone();
+            let Injector { faults, runtime, call_timeout } = self.injector.clone();
             match faults.draw(Operation::Call) {
                 Some(Fault { kind: FaultKind::DropMessage, .. }) => std::future::pending().await,
                 Some(Fault { kind: FaultKind::LostPeer, time, .. }) => {
-                    self.lost.lock().insert(self.peer.clone(), Instant::now() + time);
+                    self.lost_peers.lock().insert(self.peer.clone(), Instant::now() + time);
                     self.inner.close();
                     return Err(lost_peer());
                 }
                 Some(Fault { kind: FaultKind::RepeatMessage, time, .. }) => {
-                    let (inner, request) = (Arc::clone(&self.inner), request.clone());
+                    let inner = Arc::clone(&self.inner);
+                    let request = request.clone();
                     runtime.spawn(async move {
                         sleep(time).await;
-                        drop(timeout(patience, inner.call(request)).await);
+                        drop(timeout(call_timeout, inner.call(request)).await);
                     });
                 }
                 Some(Fault { time, .. }) => sleep(time).await,
@@ -144,16 +145,16 @@ impl Connection for FaultyConnection {
         })
     }
 
-    fn read(&self, key: RegionKey, source: Extents, landing: Landing) -> Cancel {
+    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel {
         let Injector { faults, runtime, .. } = &self.injector;
         let Some(fault) = faults.draw(Operation::Read) else {
-            return self.inner.read(key, source, landing);
+            return self.inner.read(key, source, destination);
         };
         if fault.kind == FaultKind::LeakRegion {
             self.leak(fault.size);
         }
-        reads::Read { connection: Arc::clone(&self.inner), key, source, landing }
-            .suffer(fault, runtime)
+        reads::Read { connection: Arc::clone(&self.inner), key, source, destination }
+            .start_with_fault(fault, runtime)
     }
 
     fn lane(&self) -> String {
@@ -170,7 +171,7 @@ impl Connection for FaultyConnection {
 }
 
 fn lost_peer() -> TransportError {
-    TransportError::connection("the peer is lost, by an injected fault")
+    TransportError::connection("the peer is lost_peers, by an injected fault")
 }
 
 struct FaultyService {
@@ -183,18 +184,19 @@ impl Service for FaultyService {
         let Some(fault) = self.injector.faults.draw(Operation::Reply) else {
             return self.inner.call(peer, request, reply);
         };
-        let Injector { runtime, patience, .. } = self.injector.clone();
-        let hold_back = move |bytes| {
+        let Injector { runtime, call_timeout, .. } = self.injector.clone();
+        let delay_reply = move |bytes| {
             runtime.spawn(async move {
-                // A lost reply is kept until its caller gives up, or the transport might tell it.
+                // Keep a dropped reply's handle until the caller has timed out. Dropping the handle
+                // sooner would fail the call at once, unlike a real loss.
                 let is_lost = fault.kind == FaultKind::DropMessage;
-                sleep(if is_lost { patience * 2 } else { fault.time }).await;
+                sleep(if is_lost { call_timeout * 2 } else { fault.time }).await;
                 if !is_lost {
                     reply.send(bytes);
                 }
             });
         };
-        self.inner.call(peer, request, Reply(Box::new(hold_back)));
+        self.inner.call(peer, request, Reply(Box::new(delay_reply)));
     }
 
     fn peer_gone(&self, peer: PeerId) {

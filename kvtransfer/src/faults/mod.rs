@@ -16,20 +16,21 @@ pub use self::plan::{FaultKind, FaultPlan, FaultRule, FaultSite, PlanError};
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 const DEFAULT_TIME: Duration = Duration::from_millis(100);
 const DEFAULT_LEAK_BYTES: u64 = 1 << 20;
-/// What a rule without a `limit` may leak.
+/// The total that a `leak_region` rule without a `limit` may leak.
 const DEFAULT_LEAK_TOTAL: u64 = 1 << 30;
 
 /// The plan in force for a [link](crate::LinkConfig::faults). Clones share it.
 #[derive(Clone)]
 pub struct Faults {
     sites: Arc<[FaultSite]>,
-    armed: Arc<Mutex<Vec<Armed>>>,
+    active: Arc<Mutex<Vec<ActiveRule>>>,
 }
 
-/// Each rule has dice of its own, so that other operations do not shift its sequence.
-struct Armed {
+/// A rule with its counters. Each rule has its own generator, so that operations of other kinds do
+/// not shift its sequence.
+struct ActiveRule {
     rule: FaultRule,
-    dice: Xoshiro256PlusPlus,
+    rng: Xoshiro256PlusPlus,
     seen: u64,
     injected: u64,
 }
@@ -48,12 +49,12 @@ struct Fault {
     kind: FaultKind,
     time: Duration,
     size: u64,
-    /// Picks the place, where the kind needs one.
+    /// A random number that picks the affected byte, for the kinds that need one.
     place: u64,
 }
 
 impl Operation {
-    fn can_suffer(self, kind: FaultKind) -> bool {
+    fn can_have(self, kind: FaultKind) -> bool {
         match kind {
             FaultKind::Delay => self != Self::Register,
             FaultKind::DropMessage => matches!(self, Self::Call | Self::Reply),
@@ -70,10 +71,11 @@ impl Operation {
     }
 }
 
-impl Armed {
-    fn roll(&mut self) -> Option<Fault> {
+impl ActiveRule {
+    fn next_fault(&mut self) -> Option<Fault> {
         let FaultRule { kind, rate, every, limit, time, size, .. } = self.rule;
-        let (chance, place) = (self.dice.random::<f64>(), self.dice.random());
+        let chance = self.rng.random::<f64>();
+        let place = self.rng.random();
         let size = size.map_or(DEFAULT_LEAK_BYTES, |size| size.0);
         let limit = limit.or((kind == FaultKind::LeakRegion).then(|| DEFAULT_LEAK_TOTAL / size));
         self.seen += 1;
@@ -85,30 +87,32 @@ impl Armed {
 }
 
 impl Faults {
-    /// No faults yet, for a process that is at these `sites`.
+    /// Starts with no plan. Only rules for one of `sites`, or for any site, will apply.
     pub fn new(sites: &[FaultSite]) -> Self {
-        Self { sites: sites.into(), armed: Arc::default() }
+        Self { sites: sites.into(), active: Arc::default() }
     }
 
-    /// Puts a plan in force, from its beginning, in place of the last one.
+    /// Replaces the current plan. The new plan's counters and generators start afresh.
     pub fn set(&self, plan: &FaultPlan) {
-        let arm = |(index, rule): (u64, &FaultRule)| {
-            let dice = Xoshiro256PlusPlus::seed_from_u64(index << 32 | u64::from(plan.seed));
-            Armed { rule: rule.clone(), dice, seen: 0, injected: 0 }
+        let activate = |(index, rule): (u64, &FaultRule)| {
+            let rng = Xoshiro256PlusPlus::seed_from_u64(index << 32 | u64::from(plan.seed));
+            ActiveRule { rule: rule.clone(), rng, seen: 0, injected: 0 }
         };
-        let is_here = |armed: &Armed| armed.rule.site.is_none_or(|it| self.sites.contains(&it));
-        let armed: Vec<_> = (0..).zip(&plan.rules).map(arm).filter(is_here).collect();
-        tracing::info!(faults = armed.len(), seed = plan.seed, "a fault plan is in force");
-        gauge!("kvtransfer_fault_rules").set(armed.len() as f64);
-        *self.armed.lock() = armed;
+        let applies_here =
+            |active: &ActiveRule| active.rule.site.is_none_or(|site| self.sites.contains(&site));
+        let active: Vec<_> = (0..).zip(&plan.rules).map(activate).filter(applies_here).collect();
+        tracing::info!(faults = active.len(), seed = plan.seed, "a fault plan is in force");
+        gauge!("kvtransfer_fault_rules").set(active.len() as f64);
+        *self.active.lock() = active;
         gauge!("kvtransfer_fault_seed").set(plan.seed);
     }
 
-    /// Puts `first` in force, as read from `path`. Until it is dropped, the future does the same
-    /// with each change to the file; one that cannot be used is logged, and the last plan stays.
+    /// Applies `first`, which was read from `path`. The future then polls the file and applies each
+    /// change, until it is dropped. An invalid change is logged, and the last plan stays.
     pub fn follow(&self, path: PathBuf, first: &FaultPlan) -> impl Future<Output = ()> + use<> {
         self.set(first);
-        let (faults, mut last) = (self.clone(), Ok(first.clone()));
+        let faults = self.clone();
+        let mut last = Ok(first.clone());
         async move {
             loop {
                 tokio::time::sleep(FOLLOW_INTERVAL).await;
@@ -126,9 +130,11 @@ impl Faults {
 
     fn draw(&self, operation: Operation) -> Option<Fault> {
         let mut drawn = None;
-        for armed in self.armed.lock().iter_mut().filter(|it| operation.can_suffer(it.rule.kind)) {
-            if let Some(fault) = armed.roll().filter(|_| drawn.is_none()) {
-                armed.injected += 1;
+        for active in
+            self.active.lock().iter_mut().filter(|active| operation.can_have(active.rule.kind))
+        {
+            if let Some(fault) = active.next_fault().filter(|_| drawn.is_none()) {
+                active.injected += 1;
                 counter!("kvtransfer_faults_injected_total", "kind" => fault.kind.name())
                     .increment(1);
                 drawn = Some(fault);

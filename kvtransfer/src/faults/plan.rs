@@ -23,7 +23,7 @@ pub enum PlanError {
     /// It is of a later format.
     #[error("the fault plan has version {0}, and this build reads version {VERSION}")]
     Version(u32),
-    /// A `[[fault]]`, counted from 1, makes no sense.
+    /// The `[[fault]]` with this number, counted from 1, is invalid.
     #[error("fault {0} of the plan: {1}")]
     Rule(usize, &'static str),
 }
@@ -37,10 +37,10 @@ pub struct FaultPlan {
     /// With the same seed, the same operations fail: the 7th read, the 19th...
     #[serde(default)]
     pub seed: u32,
-    /// Where two would hit one operation, the earlier does.
+    /// The rules. If two rules hit the same operation, only the earlier one applies.
     #[serde(default, rename = "fault")]
     pub rules: Vec<FaultRule>,
-    /// What befalls whole processes is for `kvgate chaos`, which reads the same file.
+    /// Process-level events. Only `kvgate chaos`, which reads the same file, uses them.
     #[serde(default, skip_serializing)]
     event: Vec<IgnoredAny>,
 }
@@ -142,24 +142,27 @@ impl FaultKind {
 }
 
 impl FaultRule {
-    fn flaw(&self) -> Option<&'static str> {
+    fn validation_error(&self) -> Option<&'static str> {
         use FaultKind::{Delay, LateWrite, LeakRegion, LostPeer, RepeatMessage};
         let takes_time = matches!(self.kind, Delay | RepeatMessage | LostPeer | LateWrite);
-        let flaws = [
+        let problems = [
             (self.rate.is_some() && self.every.is_some(), "give `rate` or `every`, not both"),
-            (self.rate.is_some_and(|it| !(0.0..=1.0).contains(&it)), "`rate` is from 0 to 1"),
+            (self.rate.is_some_and(|rate| !(0.0..=1.0).contains(&rate)), "`rate` is from 0 to 1"),
             (self.every == Some(0), "`every` is at least 1"),
             (self.time.is_some_and(|time| time > TIME_MAX), "`time` is at most an hour"),
             (self.time.is_some() && !takes_time, "this kind takes no `time`"),
             (self.size.is_some() && self.kind != LeakRegion, "only leak_region takes a `size`"),
-            (self.size.is_some_and(|it| !(1..=1 << 30).contains(&it.0)), "`size` is 1 B to 1 GiB"),
+            (
+                self.size.is_some_and(|size| !(1..=1 << 30).contains(&size.0)),
+                "`size` is 1 B to 1 GiB",
+            ),
         ];
-        flaws.into_iter().find_map(|(is_so, flaw)| is_so.then_some(flaw))
+        problems.into_iter().find_map(|(applies, problem)| applies.then_some(problem))
     }
 }
 
 impl FaultPlan {
-    /// A plan of these rules. With none, it heals.
+    /// A plan with these rules. A plan with no rules turns injection off.
     pub fn new(seed: u32, rules: Vec<FaultRule>) -> Self {
         Self { version: VERSION, seed, rules, event: Vec::new() }
     }
@@ -186,7 +189,7 @@ impl FromStr for FaultPlan {
             version: u32,
         }
         let syntax = |error: toml::de::Error| PlanError::Syntax(error.to_string());
-        // First by itself, or a later format would be blamed for its unknown keys.
+        // Check the version first, or a later format would be reported for its unknown keys.
         match toml::from_str(text).map_err(syntax)? {
             Versioned { version: VERSION } => {}
             Versioned { version } => return Err(PlanError::Version(version)),
@@ -194,8 +197,8 @@ impl FromStr for FaultPlan {
         let plan: Self = toml::from_str(text).map_err(syntax)?;
         for (number, rule) in (1..).zip(&plan.rules) {
             let too_many = (number > RULES_MAX).then_some("a plan has at most 256 faults");
-            if let Some(flaw) = too_many.or_else(|| rule.flaw()) {
-                return Err(PlanError::Rule(number, flaw));
+            if let Some(problem) = too_many.or_else(|| rule.validation_error()) {
+                return Err(PlanError::Rule(number, problem));
             }
         }
         Ok(plan)

@@ -10,26 +10,26 @@ use crate::{
     TransportError,
     extents::Extents,
     ledger::RegionKey,
-    transport::{Cancel, Connection, Landing},
+    transport::{Cancel, Connection, Destination},
 };
 
-/// What a short read leaves in its end, and a late write everywhere.
+/// The byte that a short read leaves in its missing part, and that a late write writes everywhere.
 const JUNK: u8 = 0xa5;
 
 pub(super) struct Read {
     pub(super) connection: Arc<dyn Connection>,
     pub(super) key: RegionKey,
     pub(super) source: Extents,
-    pub(super) landing: Landing,
+    pub(super) destination: Destination,
 }
 
 impl Read {
-    pub(super) fn suffer(mut self, fault: Fault, runtime: &Handle) -> Cancel {
+    pub(super) fn start_with_fault(mut self, fault: Fault, runtime: &Handle) -> Cancel {
         let position = fault.place as usize % self.source.len().max(1);
         match fault.kind {
             FaultKind::Delay | FaultKind::Stall | FaultKind::LateWrite => {
                 let token = CancellationToken::new();
-                runtime.spawn(self.hold_up(fault, token.clone()));
+                runtime.spawn(self.delay_or_stall(fault, token.clone()));
                 return Box::new(move || token.cancel());
             }
             FaultKind::QueuePairError => {
@@ -38,15 +38,17 @@ impl Read {
                 connection.close();
                 return cancel;
             }
-            FaultKind::FlipBit => self.landing.on_finish(move |landing| {
-                landing.edit(position..position + 1, |byte| byte[0] ^= 1 << (fault.place >> 61));
+            FaultKind::FlipBit => self.destination.on_finish(move |destination| {
+                destination
+                    .edit(position..position + 1, |byte| byte[0] ^= 1 << (fault.place >> 61));
             }),
-            FaultKind::ShortRead => self.landing.on_finish(move |landing| {
-                landing.edit(position..usize::MAX, |part| part.fill(JUNK));
+            FaultKind::ShortRead => self.destination.on_finish(move |destination| {
+                destination.edit(position..usize::MAX, |part| part.fill(JUNK));
             }),
             FaultKind::StaleKey => {
                 self.key.secret ^= 1;
-                // As long as a verbs key. UCX would parse a spoilt key of its own unchecked.
+                // Cut to the length of a verbs key. UCX would parse a corrupt key of its own length
+                // without any check.
                 self.key.packed = self.key.packed.iter().take(4).map(|byte| !byte).collect();
             }
             _ => {}
@@ -55,18 +57,18 @@ impl Read {
     }
 
     fn start(self) -> Cancel {
-        self.connection.read(self.key, self.source, self.landing)
+        self.connection.read(self.key, self.source, self.destination)
     }
 
-    async fn hold_up(mut self, fault: Fault, cancelled: CancellationToken) {
+    async fn delay_or_stall(mut self, fault: Fault, cancelled: CancellationToken) {
         if fault.kind == FaultKind::Delay
             && cancelled.run_until_cancelled(sleep(fault.time)).await.is_some()
         {
-            let over = CancellationToken::new();
-            let guard = over.clone().drop_guard();
-            self.landing.on_finish(|_| drop(guard));
+            let finished = CancellationToken::new();
+            let guard = finished.clone().drop_guard();
+            self.destination.on_finish(|_| drop(guard));
             let cancel = self.start();
-            if over.run_until_cancelled(cancelled.cancelled()).await.is_some() {
+            if finished.run_until_cancelled(cancelled.cancelled()).await.is_some() {
                 cancel();
             }
             return;
@@ -74,8 +76,8 @@ impl Read {
         cancelled.cancelled().await;
         if fault.kind == FaultKind::LateWrite {
             sleep(fault.time).await;
-            self.landing.edit(0..usize::MAX, |part| part.fill(JUNK));
+            self.destination.edit(0..usize::MAX, |part| part.fill(JUNK));
         }
-        self.landing.finish(Err(TransportError::Cancelled));
+        self.destination.finish(Err(TransportError::Cancelled));
     }
 }

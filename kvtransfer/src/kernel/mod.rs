@@ -1,4 +1,4 @@
-//! The kernel's own account of pinned memory: a second opinion on the ledger.
+//! The kernel's figures for pinned memory, to cross-check the ledger.
 
 mod netlink;
 
@@ -21,12 +21,12 @@ const CAP_IPC_LOCK: u32 = 14;
 pub struct KernelView {
     /// `VmPin`: whole pages, once for each device. `None` if the process cannot be seen.
     pub pinned_bytes: Option<u64>,
-    /// The limit on that. `None` if there is none, or if the process may pass it.
+    /// `RLIMIT_MEMLOCK`. `None` if it is unlimited, or if the process has `CAP_IPC_LOCK`.
     pub memlock_limit_bytes: Option<u64>,
     /// Its regions, from RDMA netlink. `None` where there is no RDMA device.
     ///
-    /// The kernel files a region under the thread that registered it, and so names no owner for
-    /// one whose thread has ended. `kvtransfer` registers on a thread that stays.
+    /// The kernel lists a region under the thread that registered it, and shows no owner once that
+    /// thread has ended. So `kvtransfer` registers on a thread that never ends.
     pub regions: Option<Vec<KernelRegion>>,
 }
 
@@ -44,7 +44,8 @@ impl KernelView {
     /// Asks the kernel, which blocks briefly. It needs no privilege.
     pub fn of_process(pid: u32) -> Self {
         let read = |file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-        let (status, limits) = (read("status"), read("limits"));
+        let status = read("status");
+        let limits = read("limits");
         Self { regions: regions_of(pid).ok(), ..Self::from_proc(&status, &limits) }
     }
 
@@ -66,9 +67,10 @@ impl KernelView {
         self.pinned_bytes?.checked_signed_diff(ledger.expected_pinned_bytes())
     }
 
-    /// The refusal that the limit would give, to pin `bytes` for each of `devices`.
+    /// The error to report if pinning `bytes` for each of `devices` would pass the memlock limit.
     pub(crate) fn memlock_refusal(&self, bytes: u64, devices: u64) -> Option<RegisterError> {
-        let (limit, in_use) = (self.memlock_limit_bytes?, self.pinned_bytes?);
+        let limit = self.memlock_limit_bytes?;
+        let in_use = self.pinned_bytes?;
         let asked = bytes.saturating_mul(devices);
         (asked > 0 && in_use.saturating_add(asked) > limit).then_some(RegisterError::Memlock {
             asked,
@@ -97,7 +99,7 @@ pub(crate) fn rdma_devices() -> u64 {
 }
 
 /// Runs `register` on a thread that lasts as long as the process: see [`KernelView::regions`].
-pub(crate) fn on_lasting_thread<T: Send + 'static>(
+pub(crate) fn on_registration_thread<T: Send + 'static>(
     register: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<T> {
     type Job = Box<dyn FnOnce() + Send>;

@@ -28,7 +28,8 @@ const DATAGRAMS_MAX: usize = 1 << 16;
 
 /// The regions of every device that were registered by one of these threads.
 pub(super) fn regions(is_wanted: impl Fn(u32) -> bool) -> io::Result<Vec<KernelRegion>> {
-    let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
+    let family = AddressFamily::NETLINK;
+    let flags = SocketFlags::CLOEXEC;
     let socket = socket_with(family, SocketType::RAW, flags, Some(netlink::RDMA))?;
     set_socket_timeout(&socket, Timeout::Recv, Some(Duration::from_secs(2)))?;
     let mut devices = Vec::new();
@@ -53,7 +54,7 @@ pub(super) fn regions(is_wanted: impl Fn(u32) -> bool) -> io::Result<Vec<KernelR
     Ok(regions)
 }
 
-/// Sends a request, and hands over the attributes of each message of the answer.
+/// Sends a dump request, and calls `each` with the attributes of every message in the response.
 fn dump(socket: &OwnedFd, kind: u16, body: &[u8], mut each: impl FnMut(&[u8])) -> io::Result<()> {
     let len = ((HEADER_BYTES + body.len()) as u32).to_ne_bytes();
     let request = [&len[..], &kind.to_ne_bytes(), &REQUEST_DUMP.to_ne_bytes(), &[0; 8], body];

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 
 use super::{
     Digest, Issuer, Refusal, Ticket,
-    reports::Reports,
-    table::Table,
-    ticket::Token,
-    wire::{self, Action, Answer, Grant, Request},
+    record_cache::RecordCache,
+    table::LeaseTable,
+    ticket::SecretId,
+    wire::{self, Action, Grant, Request, Response},
 };
 use crate::{
     Address, Blocks, PeerId, Reply, Service,
@@ -23,7 +23,7 @@ use crate::{
 /// A claim can be renewed for this many times the lease's time to live.
 const CLAIM_MAX_TTLS: u32 = 10;
 
-struct Lent {
+struct LentBlocks {
     region: Region,
     blocks: Blocks,
     digest: Digest,
@@ -31,16 +31,16 @@ struct Lent {
 }
 
 pub(crate) struct Lender {
-    incarnation: Token,
+    incarnation: SecretId,
     ttl: Duration,
-    table: Mutex<Table<Lent>>,
-    reports: Mutex<Reports>,
+    table: Mutex<LeaseTable<LentBlocks>>,
+    record_cache: Mutex<RecordCache>,
 }
 
 impl Lender {
     pub(crate) fn new(ttl: Duration) -> Self {
-        let table = Mutex::new(Table::new(ttl, ttl * CLAIM_MAX_TTLS));
-        Self { incarnation: Token::random(), ttl, table, reports: Mutex::default() }
+        let table = Mutex::new(LeaseTable::new(ttl, ttl * CLAIM_MAX_TTLS));
+        Self { incarnation: SecretId::random(), ttl, table, record_cache: Mutex::default() }
     }
 
     pub(crate) fn issuer(&self, address: Address) -> Issuer {
@@ -49,46 +49,47 @@ impl Lender {
 
     pub(crate) fn offer(&self, ticket: &Ticket, blocks: Blocks, checksums: Option<Vec<u64>>) {
         let region = blocks.region().hold(Holder::Lease);
-        let lent = Lent { region, blocks, digest: ticket.digest, checksums };
+        let lent = LentBlocks { region, blocks, digest: ticket.digest, checksums };
         self.table.lock().offer(ticket.lease, lent, now());
     }
 
-    /// Ends leases as they fall due, with no traffic needed.
+    /// Expires leases on a timer, so that they end even when no request arrives.
     pub(crate) async fn expire_forever(&self) {
         loop {
             let now = now();
-            // No lease made meanwhile can be due before `now + ttl`, so nothing has to wake this.
+            // A lease made during the sleep expires after `now + ttl`, so no wake-up is needed.
             let next = self.table.lock().expire(now).unwrap_or(now + self.ttl);
             tokio::time::sleep_until(next.into()).await;
         }
     }
 
-    fn answer(&self, peer: PeerId, request: &[u8]) -> Result<Bytes, Refusal> {
+    fn handle_request(&self, peer: PeerId, request: &[u8]) -> Result<Bytes, Refusal> {
         let Request { incarnation, lease, action } =
             wire::decode(request).ok_or(Refusal::Malformed)?;
         if incarnation != self.incarnation {
             return Err(Refusal::Restarted);
         }
         let mut table = self.table.lock();
-        let (now, mut grant) = (now(), None);
+        let now = now();
+        let mut grant = None;
         match action {
             Action::Claim { claimant, digest, blocks } => {
-                let granting = |lent: &Lent| self.grant(lent, digest, blocks);
+                let granting = |lent: &LentBlocks| self.grant(lent, digest, blocks);
                 grant = Some(table.claim(lease, claimant, peer, now, granting)?);
             }
             Action::Renew { claimant } => table.renew(lease, claimant, now)?,
             Action::Commit { claimant } => table.commit(lease, claimant, now)?,
             Action::Release { claimant } => table.release(lease, claimant, now),
-            Action::Report { record } => self.reports.lock().add(lease, record),
-            Action::Inquire => {
-                return Ok(wire::encode(&Answer::Ok(self.reports.lock().get(lease))));
+            Action::Report { record } => self.record_cache.lock().add(lease, record),
+            Action::GetRecord => {
+                return Ok(wire::encode(&Response::Ok(self.record_cache.lock().get(lease))));
             }
         }
         drop(table);
-        Ok(wire::encode(&Answer::Ok(grant)))
+        Ok(wire::encode(&Response::Ok(grant)))
     }
 
-    fn grant(&self, lent: &Lent, digest: Digest, blocks: Range<u32>) -> Option<Grant> {
+    fn grant(&self, lent: &LentBlocks, digest: Digest, blocks: Range<u32>) -> Option<Grant> {
         let blocks = blocks.start as usize..blocks.end as usize;
         let matches =
             digest == lent.digest && !blocks.is_empty() && blocks.end <= lent.blocks.len();
@@ -104,8 +105,8 @@ impl Lender {
 
 impl Service for Lender {
     fn call(&self, peer: PeerId, request: Bytes, reply: Reply) {
-        let refuse = |refusal| wire::encode(&Answer::<Grant>::Err(refusal));
-        reply.send(self.answer(peer, &request).unwrap_or_else(refuse));
+        let refuse = |refusal| wire::encode(&Response::<Grant>::Err(refusal));
+        reply.send(self.handle_request(peer, &request).unwrap_or_else(refuse));
     }
 
     fn peer_gone(&self, peer: PeerId) {

@@ -3,7 +3,7 @@
 mod lender;
 mod reader;
 mod record;
-mod reports;
+mod record_cache;
 mod table;
 mod ticket;
 pub(crate) mod wire;

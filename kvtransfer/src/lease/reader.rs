@@ -11,19 +11,19 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Digest, Record, Refusal, Ticket,
-    ticket::Token,
-    wire::{self, Action, Answer, Grant, Request},
+    ticket::SecretId,
+    wire::{self, Action, Grant, Request, Response},
 };
 use crate::{
     Blocks, Link, NodeConfig, TransportError, Verify,
     transport::{self, Connection},
 };
 
-/// Each request of the protocol can be repeated, so one whose answer is lost is sent again.
+/// Every request of the protocol is idempotent, so it is sent again if its response is lost.
 const CALL_ATTEMPTS: u32 = 2;
-/// Between the claims of a lease that is promised, and not yet there.
-const EARLY_PAUSE_FIRST: Duration = Duration::from_millis(1);
-const EARLY_PAUSE_MAX: Duration = Duration::from_millis(16);
+/// The back-off between claims, when the ticket was issued before its blocks were lent.
+const CLAIM_BACKOFF_FIRST: Duration = Duration::from_millis(1);
+const CLAIM_BACKOFF_MAX: Duration = Duration::from_millis(16);
 
 /// What a reader wants from a lease.
 #[derive(Clone, Debug)]
@@ -60,7 +60,7 @@ pub enum TransferError {
     /// The bytes that arrived are not those that were lent.
     #[error("the blocks failed their checksum")]
     Checksum,
-    /// The reader demands a checksum, and the lender takes none.
+    /// The reader requires a checksum, and the lender computes none.
     #[error("the lender takes no checksums, and this reader demands them")]
     NoChecksum,
 }
@@ -86,9 +86,9 @@ pub(crate) struct Reader<'a> {
     link: &'a Link,
     config: &'a NodeConfig,
     fetch: Fetch<'a>,
-    claimant: Token,
-    /// Whether a destination of fewer blocks gets the last of the range.
-    pub(crate) takes_last: bool,
+    claimant: SecretId,
+    /// Whether a destination with too few blocks receives the last blocks of the range.
+    pub(crate) accepts_suffix: bool,
     committed: bool,
     record: Record,
 }
@@ -112,8 +112,8 @@ impl<'a> Reader<'a> {
             link,
             config,
             fetch,
-            claimant: Token::random(),
-            takes_last: false,
+            claimant: SecretId::random(),
+            accepts_suffix: false,
             committed: false,
             record,
         }
@@ -135,7 +135,8 @@ impl<'a> Reader<'a> {
         &mut self,
         destination: impl Future<Output = Option<Blocks>>,
     ) -> Result<Blocks, TransferError> {
-        let (ticket, claimant) = (self.fetch.ticket, self.claimant);
+        let ticket = self.fetch.ticket;
+        let claimant = self.claimant;
         if ticket.version != wire::VERSION {
             return Err(TransferError::Version(ticket.version));
         }
@@ -146,43 +147,44 @@ impl<'a> Reader<'a> {
             return destination.await.ok_or(TransferError::NoRoom);
         }
 
-        let mut clock = Instant::now();
+        let mut phase_start = Instant::now();
         let connection = self.link.connection(&ticket.address).await?;
         let grant = self.claim(&*connection).await?;
-        self.record.claim = lap(&mut clock);
+        self.record.claim = end_phase(&mut phase_start);
 
         let renewal = Duration::from_millis(grant.ttl_ms / 3).max(Duration::from_millis(1));
         let link = self.link;
         let (blocks, checksum) = tokio::select! {
-            read = self.read(&connection, grant, destination, &mut clock) => read?,
+            read = self.read(&connection, grant, destination, &mut phase_start) => read?,
             error = keep_renewed(link, &*connection, ticket, claimant, renewal) => return Err(error),
         };
 
         // The commit goes first, so that the lender's blocks are free while the checksum runs.
-        ask::<Grant>(link, &*connection, ticket, Action::Commit { claimant }).await?;
+        call::<Grant>(link, &*connection, ticket, Action::Commit { claimant }).await?;
         self.committed = true;
         if self.config.verify == Verify::Checksum
             && checksum != Some(wire::combine(&blocks.checksums(self.fetch.blocks.len()).await))
         {
             return Err(TransferError::Checksum);
         }
-        self.record.commit = lap(&mut clock);
+        self.record.commit = end_phase(&mut phase_start);
         Ok(blocks)
     }
 
     async fn claim(&mut self, connection: &dyn Connection) -> Result<Grant, TransferError> {
         let Fetch { ticket, digest, ref blocks, .. } = self.fetch;
-        let (start, mut pause) = (tokio::time::Instant::now(), EARLY_PAUSE_FIRST);
-        let patience = ticket.time_to_live().min(self.config.read_timeout);
+        let start = tokio::time::Instant::now();
+        let mut backoff = CLAIM_BACKOFF_FIRST;
+        let retry_for = ticket.time_to_live().min(self.config.read_timeout);
         let grant: Grant = loop {
             let claim = Action::Claim { claimant: self.claimant, digest, blocks: blocks.clone() };
-            match ask(self.link, connection, ticket, claim).await {
+            match call(self.link, connection, ticket, claim).await {
                 Err(TransferError::Refused(Refusal::Unknown))
-                    if ticket.promised && start.elapsed() < patience => {}
+                    if ticket.promised && start.elapsed() < retry_for => {}
                 answer => break answer?.ok_or(TransportError::Malformed)?,
             }
-            sleep(pause).await;
-            pause = EARLY_PAUSE_MAX.min(pause * 2);
+            sleep(backoff).await;
+            backoff = CLAIM_BACKOFF_MAX.min(backoff * 2);
         };
         if Some(grant.extents.len()) != grant.block_size.checked_mul(blocks.len())
             || !grant.extents.fits(grant.key.len)
@@ -198,19 +200,19 @@ impl<'a> Reader<'a> {
         Ok(grant)
     }
 
-    /// The blocks, and the checksum that they should have.
+    /// Waits for the destination and reads into it. Returns the blocks and their expected checksum.
     async fn read(
         &mut self,
         connection: &Arc<dyn Connection>,
         mut grant: Grant,
         destination: impl Future<Output = Option<Blocks>>,
-        clock: &mut Instant,
+        phase_start: &mut Instant,
     ) -> Result<(Blocks, Option<u64>), TransferError> {
         let blocks = destination.await.filter(|blocks| !blocks.is_empty());
-        self.record.wait = lap(clock);
+        self.record.wait = end_phase(phase_start);
         let blocks = blocks.ok_or(TransferError::NoRoom)?;
         if blocks.len() < self.fetch.blocks.len() {
-            if !self.takes_last {
+            if !self.accepts_suffix {
                 return Err(TransferError::NoRoom);
             }
             self.fetch.blocks.start = self.fetch.blocks.end - blocks.len() as u32;
@@ -222,7 +224,7 @@ impl<'a> Reader<'a> {
         let count = self.fetch.blocks.len();
         let read = transport::read(connection, grant.key, grant.extents, blocks, count);
         let blocks = timeout(self.config.read_timeout, read).await;
-        self.record.read = lap(clock);
+        self.record.read = end_phase(phase_start);
         Ok((blocks.map_err(TransportError::from)??, grant.checksum))
     }
 }
@@ -230,19 +232,21 @@ impl<'a> Reader<'a> {
 impl Drop for Reader<'_> {
     fn drop(&mut self) {
         self.record.publish();
-        let (claimant, committed) = (Some(self.claimant), self.committed);
+        let claimant = Some(self.claimant);
+        let committed = self.committed;
         let record = self.config.report_to_lender.then(|| self.record.to_string());
         if committed && record.is_none() {
             return;
         }
-        let (link, ticket) = (self.link.clone(), self.fetch.ticket.clone());
+        let link = self.link.clone();
+        let ticket = self.fetch.ticket.clone();
         self.link.spawn(async move {
-            // If this is lost, the lease expires.
+            // If the release is lost, the lease expires by itself.
             if !committed {
                 let _ = release(&link, &ticket, claimant).await;
             }
             if let Some(record) = record {
-                let _ = ask_lender::<Grant>(&link, &ticket, Action::Report { record }).await;
+                let _ = connect_and_call::<Grant>(&link, &ticket, Action::Report { record }).await;
             }
         });
     }
@@ -251,44 +255,45 @@ impl Drop for Reader<'_> {
 pub(crate) async fn release(
     link: &Link,
     ticket: &Ticket,
-    claimant: Option<Token>,
+    claimant: Option<SecretId>,
 ) -> Result<(), TransferError> {
-    ask_lender::<Grant>(link, ticket, Action::Release { claimant }).await.map(drop)
+    connect_and_call::<Grant>(link, ticket, Action::Release { claimant }).await.map(drop)
 }
 
 pub(crate) async fn record_of(
     link: &Link,
     ticket: &Ticket,
 ) -> Result<Option<String>, TransferError> {
-    ask_lender(link, ticket, Action::Inquire).await
+    connect_and_call(link, ticket, Action::GetRecord).await
 }
 
-async fn ask_lender<T: DeserializeOwned>(
+async fn connect_and_call<T: DeserializeOwned>(
     link: &Link,
     ticket: &Ticket,
     action: Action,
 ) -> Result<Option<T>, TransferError> {
-    ask(link, &*link.connection(&ticket.address).await?, ticket, action).await
+    call(link, &*link.connection(&ticket.address).await?, ticket, action).await
 }
 
-/// Ends only when the lease is lost.
+/// Renews the lease at each `interval`. Returns only when a renewal fails.
 async fn keep_renewed(
     link: &Link,
     connection: &dyn Connection,
     ticket: &Ticket,
-    claimant: Token,
+    claimant: SecretId,
     interval: Duration,
 ) -> TransferError {
     loop {
         sleep(interval).await;
-        if let Err(error) = ask::<Grant>(link, connection, ticket, Action::Renew { claimant }).await
+        if let Err(error) =
+            call::<Grant>(link, connection, ticket, Action::Renew { claimant }).await
         {
             return error;
         }
     }
 }
 
-async fn ask<T: DeserializeOwned>(
+async fn call<T: DeserializeOwned>(
     link: &Link,
     connection: &dyn Connection,
     ticket: &Ticket,
@@ -298,13 +303,13 @@ async fn ask<T: DeserializeOwned>(
         wire::encode(&Request { incarnation: ticket.incarnation, lease: ticket.lease, action });
     for _ in 0..CALL_ATTEMPTS {
         if let Ok(reply) = timeout(link.call_timeout(), connection.call(request.clone())).await {
-            return Ok(wire::decode::<Answer<T>>(&reply?).ok_or(TransportError::Malformed)??);
+            return Ok(wire::decode::<Response<T>>(&reply?).ok_or(TransportError::Malformed)??);
         }
     }
     Err(TransportError::TimedOut.into())
 }
 
-fn lap(clock: &mut Instant) -> Duration {
-    let start = std::mem::replace(clock, Instant::now());
-    *clock - start
+fn end_phase(phase_start: &mut Instant) -> Duration {
+    let start = std::mem::replace(phase_start, Instant::now());
+    *phase_start - start
 }

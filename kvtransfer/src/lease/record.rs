@@ -6,7 +6,7 @@ use metrics::{counter, histogram};
 
 use crate::TransportKind;
 
-/// The account of one transfer, however it ended. It holds no key and no lease id.
+/// The timings and outcome of one transfer, successful or not. It holds no key or lease id.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Record {
@@ -38,8 +38,11 @@ pub struct Record {
 impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { outcome, transport, lane, blocks, bytes, .. } = self;
-        let [claim, wait, read, commit] =
-            [self.claim, self.wait, self.read, self.commit].map(|time| time.as_secs_f64() * 1e3);
+        let millis = |time: Duration| time.as_secs_f64() * 1e3;
+        let claim = millis(self.claim);
+        let wait = millis(self.wait);
+        let read = millis(self.read);
+        let commit = millis(self.commit);
         write!(
             f,
             "outcome={outcome} transport={transport} lane={lane} blocks={blocks} bytes={bytes} \

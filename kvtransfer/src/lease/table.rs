@@ -12,13 +12,14 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::ticket::Token;
+use super::ticket::SecretId;
 use crate::PeerId;
 
-/// How many ended leases are remembered, for repeated commits and for exact refusals.
+/// How many ended leases are remembered, to confirm a repeated commit and to name the cause of a
+/// refusal.
 const ENDED_MAX: usize = 16_384;
 
-/// Why a lender said no.
+/// Why a lender refused a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
@@ -37,13 +38,13 @@ pub enum Refusal {
     /// The claimant's connection closed.
     #[error("the lease ended with its reader's connection")]
     PeerGone,
-    /// A lease has one claimant, and this is not it.
+    /// Another reader has claimed the lease.
     #[error("the lease belongs to another reader")]
     Taken,
     /// Only a claimed lease can be renewed or committed.
     #[error("the lease was never claimed")]
     NotClaimed,
-    /// The claim follows its own commit.
+    /// The same reader has already committed the lease.
     #[error("the lease is already committed")]
     Committed,
     /// The digest or the range does not match what was lent.
@@ -55,10 +56,10 @@ pub enum Refusal {
 }
 
 struct Claim {
-    claimant: Token,
+    claimant: SecretId,
     peer: PeerId,
     /// No renewal reaches past this.
-    cap: Instant,
+    renewal_limit: Instant,
 }
 
 struct Open<T> {
@@ -69,29 +70,36 @@ struct Open<T> {
 
 #[derive(Clone, Copy)]
 enum Ended {
-    Done { claimant: Token },
+    Done { claimant: SecretId },
     Void(Refusal),
 }
 
 /// Holds a `T` for each open lease, and drops it when the lease ends.
-pub(crate) struct Table<T> {
+pub(crate) struct LeaseTable<T> {
     ttl: Duration,
     claim_max: Duration,
-    open: HashMap<Token, Open<T>>,
-    deadlines: BTreeSet<(Instant, Token)>,
-    ended: HashMap<Token, Ended>,
-    ended_order: VecDeque<Token>,
+    open: HashMap<SecretId, Open<T>>,
+    deadlines: BTreeSet<(Instant, SecretId)>,
+    ended: HashMap<SecretId, Ended>,
+    ended_order: VecDeque<SecretId>,
 }
 
-impl<T> Table<T> {
+impl<T> LeaseTable<T> {
     /// A lease lasts `ttl` from its offer, claim or last renewal, and `claim_max` from its claim.
     pub(crate) fn new(ttl: Duration, claim_max: Duration) -> Self {
-        let (open, deadlines, ended, ended_order) = Default::default();
-        Self { ttl, claim_max, open, deadlines, ended, ended_order }
+        Self {
+            ttl,
+            claim_max,
+            open: HashMap::new(),
+            deadlines: BTreeSet::new(),
+            ended: HashMap::new(),
+            ended_order: VecDeque::new(),
+        }
     }
 
-    /// A lease that has been offered before, or was released ahead of its offer, holds nothing.
-    pub(crate) fn offer(&mut self, lease: Token, held: T, now: Instant) {
+    /// Opens a lease. If it was offered before, or was released before this offer, `held` is
+    /// dropped at once.
+    pub(crate) fn offer(&mut self, lease: SecretId, held: T, now: Instant) {
         if self.open.contains_key(&lease) || self.ended.contains_key(&lease) {
             return;
         }
@@ -103,28 +111,28 @@ impl<T> Table<T> {
     /// Claims the lease if `grant` accepts what it holds. The same claimant may claim again.
     pub(crate) fn claim<G>(
         &mut self,
-        lease: Token,
-        claimant: Token,
+        lease: SecretId,
+        claimant: SecretId,
         peer: PeerId,
         now: Instant,
         grant: impl FnOnce(&T) -> Option<G>,
     ) -> Result<G, Refusal> {
-        let cap = now + self.claim_max;
-        let open = self.open_to(lease, claimant, now)?;
+        let renewal_limit = now + self.claim_max;
+        let open = self.lease_for(lease, claimant, now)?;
         let granted = grant(&open.held).ok_or(Refusal::Mismatch)?;
-        open.claim.get_or_insert(Claim { claimant, peer, cap });
+        open.claim.get_or_insert(Claim { claimant, peer, renewal_limit });
         self.renew(lease, claimant, now).map(|()| granted)
     }
 
     pub(crate) fn renew(
         &mut self,
-        lease: Token,
-        claimant: Token,
+        lease: SecretId,
+        claimant: SecretId,
         now: Instant,
     ) -> Result<(), Refusal> {
         let wanted = now + self.ttl;
-        let open = self.open_to(lease, claimant, now)?;
-        let deadline = wanted.min(open.claim.as_ref().ok_or(Refusal::NotClaimed)?.cap);
+        let open = self.lease_for(lease, claimant, now)?;
+        let deadline = wanted.min(open.claim.as_ref().ok_or(Refusal::NotClaimed)?.renewal_limit);
         let old = std::mem::replace(&mut open.deadline, deadline);
         self.deadlines.remove(&(old, lease));
         self.deadlines.insert((deadline, lease));
@@ -134,11 +142,11 @@ impl<T> Table<T> {
     /// Succeeds only if the blocks were held from the claim until now, or until an earlier commit.
     pub(crate) fn commit(
         &mut self,
-        lease: Token,
-        claimant: Token,
+        lease: SecretId,
+        claimant: SecretId,
         now: Instant,
     ) -> Result<(), Refusal> {
-        match self.open_to(lease, claimant, now) {
+        match self.lease_for(lease, claimant, now) {
             Ok(Open { claim: None, .. }) => Err(Refusal::NotClaimed),
             Ok(_) => {
                 self.end(lease, Ended::Done { claimant });
@@ -149,12 +157,13 @@ impl<T> Table<T> {
         }
     }
 
-    /// A reader names itself, and then cannot end another's claim. Others end it regardless.
-    pub(crate) fn release(&mut self, lease: Token, reader: Option<Token>, now: Instant) {
+    /// Ends a lease. A `reader` can end only an unclaimed lease or its own claim. With `None`, as
+    /// from a gateway, any lease ends.
+    pub(crate) fn release(&mut self, lease: SecretId, reader: Option<SecretId>, now: Instant) {
         self.expire(now);
         if !self.open.contains_key(&lease) && !self.ended.contains_key(&lease) {
             self.remember(lease, Ended::Void(Refusal::Released));
-        } else if reader.is_none_or(|reader| self.open_to(lease, reader, now).is_ok()) {
+        } else if reader.is_none_or(|reader| self.lease_for(lease, reader, now).is_ok()) {
             self.end(lease, Ended::Void(Refusal::Released));
         }
     }
@@ -179,11 +188,11 @@ impl<T> Table<T> {
         }
     }
 
-    /// The lease, if it is open and either unclaimed or claimed by `reader`.
-    fn open_to(
+    /// Returns the lease if it is open, and either unclaimed or claimed by `reader`.
+    fn lease_for(
         &mut self,
-        lease: Token,
-        reader: Token,
+        lease: SecretId,
+        reader: SecretId,
         now: Instant,
     ) -> Result<&mut Open<T>, Refusal> {
         self.expire(now);
@@ -201,7 +210,7 @@ impl<T> Table<T> {
         }
     }
 
-    fn end(&mut self, lease: Token, how: Ended) {
+    fn end(&mut self, lease: SecretId, how: Ended) {
         let Some(open) = self.open.remove(&lease) else { return };
         self.deadlines.remove(&(open.deadline, lease));
         let how_label = match how {
@@ -214,7 +223,7 @@ impl<T> Table<T> {
         self.remember(lease, how);
     }
 
-    fn remember(&mut self, lease: Token, how: Ended) {
+    fn remember(&mut self, lease: SecretId, how: Ended) {
         if self.ended_order.len() == ENDED_MAX
             && let Some(oldest) = self.ended_order.pop_front()
         {

@@ -1,4 +1,4 @@
-//! What the lender gives out, and a reader brings back.
+//! Tickets: the KV metadata that a lender hands out and a reader presents.
 
 use std::{fmt, time::Duration};
 
@@ -25,17 +25,17 @@ impl Digest {
     }
 }
 
-/// An unguessable name. It is a credential, so `Debug` hides it.
+/// An unguessable id. It is a credential, so `Debug` hides it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) struct Token(#[serde(with = "hex")] pub(crate) [u8; 16]);
+pub(crate) struct SecretId(#[serde(with = "hex")] pub(crate) [u8; 16]);
 
-impl Token {
+impl SecretId {
     pub(crate) fn random() -> Self {
         Self(rand::random())
     }
 }
 
-impl fmt::Debug for Token {
+impl fmt::Debug for SecretId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
     }
@@ -46,14 +46,14 @@ impl fmt::Debug for Token {
 pub struct Ticket {
     pub(crate) version: u8,
     pub(crate) address: Address,
-    /// New at each start of the lender.
-    pub(crate) incarnation: Token,
-    pub(crate) lease: Token,
+    /// Changes each time the lender starts, so that older tickets are refused.
+    pub(crate) incarnation: SecretId,
+    pub(crate) lease: SecretId,
     pub(crate) ttl_ms: u64,
     pub(crate) tokens: u64,
     pub(crate) blocks: u32,
     pub(crate) digest: Digest,
-    /// It was made before its lease, so a claim may come too early.
+    /// Set if the ticket was issued before its blocks were lent, so a claim may need retries.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) promised: bool,
 }
@@ -62,15 +62,17 @@ pub struct Ticket {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Issuer {
     pub(crate) address: Address,
-    pub(crate) incarnation: Token,
+    pub(crate) incarnation: SecretId,
     pub(crate) ttl_ms: u64,
 }
 
 impl Issuer {
-    /// A ticket for the node to [honour](crate::Node::honour). A claim that comes first waits.
-    pub fn promise(&self, blocks: u32, tokens: u64, digest: Digest) -> Ticket {
+    /// Issues a ticket for [`Node::lend_with_ticket`](crate::Node::lend_with_ticket). A reader that
+    /// claims before the blocks are lent waits for them.
+    pub fn issue(&self, blocks: u32, tokens: u64, digest: Digest) -> Ticket {
         let Self { address, incarnation, ttl_ms } = self.clone();
-        let (version, lease) = (super::wire::VERSION, Token::random());
+        let version = super::wire::VERSION;
+        let lease = SecretId::random();
         Ticket {
             version,
             address,
@@ -82,6 +84,12 @@ impl Issuer {
             digest,
             promised: true,
         }
+    }
+
+    /// The former name of [`Self::issue`].
+    #[deprecated(note = "renamed to `issue`")]
+    pub fn promise(&self, blocks: u32, tokens: u64, digest: Digest) -> Ticket {
+        self.issue(blocks, tokens, digest)
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Digest, Refusal, ticket::Token};
+use super::{Digest, Refusal, ticket::SecretId};
 use crate::{extents::Extents, ledger::RegionKey};
 
 /// The version of tickets and messages.
@@ -13,36 +13,36 @@ pub(crate) const VERSION: u8 = 1;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Request {
-    pub(crate) incarnation: Token,
-    pub(crate) lease: Token,
+    pub(crate) incarnation: SecretId,
+    pub(crate) lease: SecretId,
     pub(crate) action: Action,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Action {
     Claim {
-        claimant: Token,
+        claimant: SecretId,
         digest: Digest,
         blocks: Range<u32>,
     },
     Renew {
-        claimant: Token,
+        claimant: SecretId,
     },
     Commit {
-        claimant: Token,
+        claimant: SecretId,
     },
     Release {
-        claimant: Option<Token>,
+        claimant: Option<SecretId>,
     },
     Report {
         record: String,
     },
-    /// Answered with the record that was reported, if any, in place of a grant.
-    Inquire,
+    /// Asks for the record that the reader reported. The response holds it in place of a grant.
+    GetRecord,
 }
 
 /// A claim is answered with a grant, and every other request with none.
-pub(crate) type Answer<T = Grant> = Result<Option<T>, Refusal>;
+pub(crate) type Response<T = Grant> = Result<Option<T>, Refusal>;
 
 /// Where the claimed blocks lie.
 #[derive(Serialize, Deserialize)]
@@ -50,13 +50,13 @@ pub(crate) struct Grant {
     pub(crate) key: RegionKey,
     pub(crate) extents: Extents,
     pub(crate) block_size: usize,
-    /// Of the blocks as they were lent, if the lender takes checksums.
+    /// The checksum of the claimed blocks, if the lender computes checksums.
     pub(crate) checksum: Option<u64>,
     /// How long the claim, and each renewal, lasts.
     pub(crate) ttl_ms: u64,
 }
 
-/// One checksum for a run of blocks, from theirs.
+/// Combines the checksums of consecutive blocks into one.
 pub(crate) fn combine(checksums: &[u64]) -> u64 {
     let bytes: Vec<u8> = checksums.iter().flat_map(|sum| sum.to_le_bytes()).collect();
     twox_hash::XxHash3_64::oneshot(&bytes)

@@ -1,4 +1,4 @@
-//! The only way to register memory, and the account of all that is registered or connected.
+//! The ledger: the only way to register memory, and the list of all regions, endpoints and keys.
 
 mod region;
 mod snapshot;
@@ -24,7 +24,7 @@ use crate::{
 
 const JOURNAL_MAX: usize = 256;
 
-/// Counts the regions, endpoints and imported keys of a process. Clones share one account.
+/// Lists the regions, endpoints and imported keys of a process. Clones share one list.
 #[derive(Clone)]
 pub struct Ledger(Arc<Shared>);
 
@@ -32,29 +32,29 @@ struct Shared {
     budget: u64,
     opened: Instant,
     bytes_read: AtomicU64,
-    books: Mutex<Books>,
+    state: Mutex<State>,
 }
 
 #[derive(Default)]
-struct Books {
+struct State {
     next_id: u64,
-    regions: BTreeMap<u64, RegionLine>,
-    /// Apart from `regions`, whose lines outlive a region that is quarantined.
+    regions: BTreeMap<u64, RegionState>,
+    /// The live regions. `regions` also has entries for quarantined ones.
     by_secret: HashMap<u128, Weak<Registered>>,
-    peers: BTreeMap<u64, PeerLine>,
-    /// Of the budget: pools that are live, quarantined, or being registered.
-    committed_bytes: u64,
+    peers: BTreeMap<u64, PeerState>,
+    /// The part of the budget in use, by pools that are live, quarantined or being registered.
+    reserved_bytes: u64,
     registered_total: u64,
     deregistered_total: u64,
     journal: VecDeque<JournalEntry>,
 }
 
-struct RegionLine {
+struct RegionState {
     owner: String,
     address: usize,
     memory: MemoryKind,
     len: u64,
-    /// What it takes of the budget.
+    /// The bytes that count against the budget.
     charge: u64,
     pinned: u64,
     transport: TransportKind,
@@ -63,25 +63,26 @@ struct RegionLine {
     quarantined: bool,
 }
 
-struct PeerLine {
+struct PeerState {
     resource: PeerResource,
     transport: TransportKind,
     peer: String,
     since: Instant,
 }
 
-impl Books {
+impl State {
     fn new_id(&mut self) -> u64 {
         self.next_id += 1;
         self.next_id
     }
 
-    fn note(&mut self, opened: Instant, change: Change, region: u64) {
-        let Some(line) = self.regions.get(&region) else { return };
+    fn add_to_journal(&mut self, opened: Instant, change: Change, region: u64) {
+        let Some(entry) = self.regions.get(&region) else { return };
         if self.journal.len() == JOURNAL_MAX {
             self.journal.pop_front();
         }
-        let (owner, bytes) = (line.owner.clone(), line.len);
+        let owner = entry.owner.clone();
+        let bytes = entry.len;
         let at_seconds = opened.elapsed().as_secs_f64();
         self.journal.push_back(JournalEntry { at_seconds, change, region, owner, bytes });
     }
@@ -94,7 +95,7 @@ impl Ledger {
             budget: budget_bytes,
             opened: Instant::now(),
             bytes_read: AtomicU64::new(0),
-            books: Mutex::default(),
+            state: Mutex::default(),
         }))
     }
 
@@ -106,13 +107,13 @@ impl Ledger {
         owner: &str,
     ) -> Result<Region, RegisterError> {
         let charge = len as u64;
-        self.commit_budget(charge)?;
+        self.reserve_budget(charge)?;
         map(len)
-            .and_then(|memory| self.enter(transport, memory, charge, owner))
-            .inspect_err(|_| self.0.books.lock().committed_bytes -= charge)
+            .and_then(|memory| self.register_memory(transport, memory, charge, owner))
+            .inspect_err(|_| self.0.state.lock().reserved_bytes -= charge)
     }
 
-    /// The same for an engine's own memory.
+    /// Registers an engine's own memory with `transport`.
     pub(crate) fn adopt(
         &self,
         transport: &dyn Registrar,
@@ -123,42 +124,44 @@ impl Ledger {
             return Err(RegisterError::DeviceMemory(transport.kind()));
         }
         let charge = memory.len() as u64;
-        self.commit_budget(charge)?;
-        self.enter(transport, memory, charge, owner)
-            .inspect_err(|_| self.0.books.lock().committed_bytes -= charge)
+        self.reserve_budget(charge)?;
+        self.register_memory(transport, memory, charge, owner)
+            .inspect_err(|_| self.0.state.lock().reserved_bytes -= charge)
     }
 
-    /// The same for a connection. The limit on connections bounds these, in place of the budget.
+    /// Maps and registers a connection's buffers. They do not count against the budget, since the
+    /// limit on connections bounds them.
     pub(crate) fn register_for_peer(
         &self,
         transport: &dyn Registrar,
         len: usize,
         owner: &str,
     ) -> Result<Region, RegisterError> {
-        self.enter(transport, map(len)?, 0, owner)
+        self.register_memory(transport, map(len)?, 0, owner)
     }
 
-    fn enter(
+    fn register_memory(
         &self,
         transport: &dyn Registrar,
         memory: Memory,
         charge: u64,
         owner: &str,
     ) -> Result<Region, RegisterError> {
-        // A device's own memory is not charged to the process.
+        // GPU memory does not count against the process's memlock limit.
         let pages = if memory.kind() == MemoryKind::Host { memory.whole_pages() } else { 0 };
         let memory = Arc::new(memory);
-        // Pinning can take seconds, so the books stay open meanwhile.
+        // Pinning can take seconds, so the ledger's lock is not held during it.
         let registration = transport.register(Arc::clone(&memory)).map_err(|error| {
             let kernel = KernelView::of_process(std::process::id());
             kernel.memlock_refusal(pages, transport.devices_max()).unwrap_or(error.into())
         })?;
-        let (asked, pinned) = (memory.len() as u64, pages * registration.devices());
+        let asked = memory.len() as u64;
+        let pinned = pages * registration.devices();
 
-        let mut books = self.0.books.lock();
-        let id = books.new_id();
+        let mut state = self.0.state.lock();
+        let id = state.new_id();
         let registered = Arc::new(Registered::new(self.clone(), id, memory, registration));
-        let line = RegionLine {
+        let entry = RegionState {
             owner: owner.to_owned(),
             address: registered.memory.address(),
             memory: registered.memory.kind(),
@@ -170,52 +173,53 @@ impl Ledger {
             counts: Arc::clone(&registered.counts),
             quarantined: false,
         };
-        books.regions.insert(id, line);
-        books.by_secret.insert(registered.key.secret, Arc::downgrade(&registered));
-        books.registered_total += asked;
-        books.note(self.0.opened, Change::Registered, id);
+        state.regions.insert(id, entry);
+        state.by_secret.insert(registered.key.secret, Arc::downgrade(&registered));
+        state.registered_total += asked;
+        state.add_to_journal(self.0.opened, Change::Registered, id);
         Ok(Region::new(registered, Holder::Pool))
     }
 
-    fn commit_budget(&self, asked: u64) -> Result<(), RegisterError> {
-        let (budget, mut books) = (self.0.budget, self.0.books.lock());
-        if asked > budget - books.committed_bytes {
-            return Err(RegisterError::OverBudget { asked, in_use: books.committed_bytes, budget });
+    fn reserve_budget(&self, asked: u64) -> Result<(), RegisterError> {
+        let budget = self.0.budget;
+        let mut state = self.0.state.lock();
+        if asked > budget - state.reserved_bytes {
+            return Err(RegisterError::OverBudget { asked, in_use: state.reserved_bytes, budget });
         }
-        books.committed_bytes += asked;
+        state.reserved_bytes += asked;
         Ok(())
     }
 
-    /// Closes a region's line, or keeps it as quarantined if deregistration failed.
-    fn settle(&self, id: u64, secret: u128, deregistered: bool) {
-        let mut books = self.0.books.lock();
-        books.by_secret.remove(&secret);
+    /// Removes a region's entry, or marks it as quarantined if deregistration failed.
+    fn on_region_dropped(&self, id: u64, secret: u128, deregistered: bool) {
+        let mut state = self.0.state.lock();
+        state.by_secret.remove(&secret);
         let change = if deregistered { Change::Deregistered } else { Change::Quarantined };
-        books.note(self.0.opened, change, id);
+        state.add_to_journal(self.0.opened, change, id);
         if !deregistered {
-            books.regions.entry(id).and_modify(|line| line.quarantined = true);
-        } else if let Some(line) = books.regions.remove(&id) {
-            books.committed_bytes -= line.charge;
-            books.deregistered_total += line.len;
+            state.regions.entry(id).and_modify(|entry| entry.quarantined = true);
+        } else if let Some(entry) = state.regions.remove(&id) {
+            state.reserved_bytes -= entry.charge;
+            state.deregistered_total += entry.len;
         }
     }
 
     /// The region that a peer's key names, held for one operation.
     pub(crate) fn find(&self, secret: u128) -> Option<Region> {
-        let registered = self.0.books.lock().by_secret.get(&secret)?.upgrade()?;
+        let registered = self.0.state.lock().by_secret.get(&secret)?.upgrade()?;
         Some(Region::new(registered, Holder::Operation))
     }
 
-    /// Lists something that is kept for a peer, until the guard is dropped.
-    pub(crate) fn list_peer(
+    /// Lists an endpoint or an imported key, until the guard is dropped.
+    pub(crate) fn track_peer(
         &self,
         resource: PeerResource,
         transport: TransportKind,
         peer: String,
     ) -> PeerGuard {
-        let mut books = self.0.books.lock();
-        let id = books.new_id();
-        books.peers.insert(id, PeerLine { resource, transport, peer, since: Instant::now() });
+        let mut state = self.0.state.lock();
+        let id = state.new_id();
+        state.peers.insert(id, PeerState { resource, transport, peer, since: Instant::now() });
         PeerGuard { ledger: self.clone(), id }
     }
 
@@ -243,6 +247,6 @@ impl PeerGuard {
 
 impl Drop for PeerGuard {
     fn drop(&mut self) {
-        self.ledger.0.books.lock().peers.remove(&self.id);
+        self.ledger.0.state.lock().peers.remove(&self.id);
     }
 }

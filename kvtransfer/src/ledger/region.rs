@@ -1,4 +1,4 @@
-//! A counted hold on registered memory.
+//! Reference-counted handles to registered memory.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
@@ -79,11 +79,11 @@ impl Drop for Registered {
             tracing::error!(region = self.id, %error, "quarantined a region");
             std::mem::forget(Arc::clone(&self.memory));
         }
-        self.ledger.settle(self.id, self.key.secret, outcome.is_ok());
+        self.ledger.on_region_dropped(self.id, self.key.secret, outcome.is_ok());
     }
 }
 
-/// Keeps memory registered. The last one to go deregisters it.
+/// A handle that keeps memory registered. Dropping the last handle deregisters it.
 pub(crate) struct Region {
     registered: Arc<Registered>,
     holder: Holder,
@@ -95,12 +95,12 @@ impl Region {
         Self { registered, holder }
     }
 
-    /// Another hold on the same memory.
+    /// Another handle to the same memory.
     pub(crate) fn hold(&self, holder: Holder) -> Self {
         Self::new(Arc::clone(&self.registered), holder)
     }
 
-    /// For faults: the memory stays registered for good, with no holder.
+    /// Leaves the memory registered for good, with no holder. Only fault injection uses this.
     pub(crate) fn leak(self) {
         std::mem::forget(Arc::clone(&self.registered));
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use metrics::gauge;
 use serde::{Deserialize, Serialize};
 
-use super::{Holder, Ledger, RegionLine};
+use super::{Holder, Ledger, RegionState};
 use crate::{MemoryKind, TransportKind};
 
 const VERSION: u32 = 1;
@@ -75,7 +75,7 @@ pub struct RegionEntry {
     pub quarantined: bool,
 }
 
-/// The holds on a region, by kind.
+/// The handles that keep a region registered, by kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Holders {
@@ -87,7 +87,7 @@ pub struct Holders {
     pub operation: u64,
 }
 
-/// Something kept for a peer, which goes when the peer goes.
+/// An endpoint or an imported key. It is removed when its peer disconnects.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PeerEntry {
@@ -144,57 +144,57 @@ pub enum Change {
 impl Ledger {
     /// The ledger as it stands.
     pub fn snapshot(&self) -> Snapshot {
-        let books = self.0.books.lock();
+        let state = self.0.state.lock();
         let mut snapshot = Snapshot {
             version: VERSION,
-            registered_bytes_total: books.registered_total,
-            deregistered_bytes_total: books.deregistered_total,
+            registered_bytes_total: state.registered_total,
+            deregistered_bytes_total: state.deregistered_total,
             budget_bytes: self.0.budget,
             kv_bytes_read: self.0.bytes_read.load(Relaxed),
-            journal: books.journal.iter().cloned().collect(),
+            journal: state.journal.iter().cloned().collect(),
             ..Snapshot::default()
         };
-        for (&id, line) in &books.regions {
-            snapshot.add_region(id, line);
+        for (&id, entry) in &state.regions {
+            snapshot.add_region(id, entry);
         }
-        snapshot.peers.extend(books.peers.values().map(|line| PeerEntry {
-            resource: line.resource,
-            transport: line.transport,
-            peer: line.peer.clone(),
-            age_seconds: line.since.elapsed().as_secs_f64(),
+        snapshot.peers.extend(state.peers.values().map(|entry| PeerEntry {
+            resource: entry.resource,
+            transport: entry.transport,
+            peer: entry.peer.clone(),
+            age_seconds: entry.since.elapsed().as_secs_f64(),
         }));
         snapshot
     }
 }
 
 impl Snapshot {
-    fn add_region(&mut self, id: u64, line: &RegionLine) {
-        let held_by = |holder: Holder| line.counts.holders[holder as usize].load(Relaxed);
+    fn add_region(&mut self, id: u64, entry: &RegionState) {
+        let held_by = |holder: Holder| entry.counts.holders[holder as usize].load(Relaxed);
         let holders = Holders {
             pool: held_by(Holder::Pool),
             lease: held_by(Holder::Lease),
             operation: held_by(Holder::Operation),
         };
-        if line.quarantined {
-            self.quarantined_bytes += line.len;
+        if entry.quarantined {
+            self.quarantined_bytes += entry.len;
         } else {
-            self.registered_bytes += line.len;
-            self.blocks += line.counts.blocks.load(Relaxed);
+            self.registered_bytes += entry.len;
+            self.blocks += entry.counts.blocks.load(Relaxed);
         }
         self.leases_open += holders.lease;
-        self.blocks_in_use += line.counts.blocks_in_use.load(Relaxed);
-        self.blocks_quarantined += line.counts.blocks_quarantined.load(Relaxed);
+        self.blocks_in_use += entry.counts.blocks_in_use.load(Relaxed);
+        self.blocks_quarantined += entry.counts.blocks_quarantined.load(Relaxed);
         self.regions.push(RegionEntry {
             id,
-            owner: line.owner.clone(),
-            address: line.address as u64,
-            length: line.len,
-            pinned_bytes: line.pinned,
-            memory: line.memory,
-            transport: line.transport,
-            age_seconds: line.since.elapsed().as_secs_f64(),
+            owner: entry.owner.clone(),
+            address: entry.address as u64,
+            length: entry.len,
+            pinned_bytes: entry.pinned,
+            memory: entry.memory,
+            transport: entry.transport,
+            age_seconds: entry.since.elapsed().as_secs_f64(),
             holders,
-            quarantined: line.quarantined,
+            quarantined: entry.quarantined,
         });
     }
 

@@ -19,11 +19,12 @@ fn socket_name(pid: u32) -> String {
 }
 
 impl Ledger {
-    /// Takes this process's ledger socket. The future answers [`Snapshot::of_process`], for the
+    /// Binds this process's ledger socket. The future answers [`Snapshot::of_process`], for the
     /// same user and for root, until it is dropped.
     pub fn serve(&self) -> io::Result<impl Future<Output = ()> + use<>> {
         let listener = UnixListener::bind(socket_name(std::process::id()))?;
-        let (ledger, own_user) = (self.clone(), rustix::process::geteuid().as_raw());
+        let ledger = self.clone();
+        let own_user = rustix::process::geteuid().as_raw();
         Ok(async move {
             loop {
                 let Ok((mut stream, _)) = listener.accept().await else {
@@ -46,7 +47,7 @@ impl Snapshot {
     pub async fn of_process(pid: u32) -> io::Result<Self> {
         let exchange = async {
             let stream = UnixStream::connect(socket_name(pid)).await?;
-            // Anyone can take an abstract name.
+            // Any process can bind an abstract name, so check which one did.
             if stream.peer_cred()?.pid() != Some(pid.cast_signed()) {
                 return Err(io::Error::other("another process holds the ledger socket"));
             }

@@ -16,9 +16,10 @@ for_each_transport!(
     an_early_release_frees_them_as_they_are_lent,
 );
 
-/// A cache by layers, which starts off a page boundary. Each byte is first `seed` + its page.
+/// An engine whose cache is laid out by layers and is not page-aligned. Each page starts out filled
+/// with `seed` plus the page's number.
 struct Engine {
-    side: Side,
+    test_node: TestNode,
     cache: Adopted,
     memory: Arc<Memory>,
     blocks: usize,
@@ -26,7 +27,7 @@ struct Engine {
 
 impl Engine {
     fn new(kind: TransportKind, blocks: usize, seed: u8) -> Self {
-        let side = Side::with(kind, |config| config.report_to_lender = true);
+        let test_node = TestNode::with(kind, |config| config.report_to_lender = true);
         let memory = Arc::new(Memory::new(64 + LAYERS * blocks * PAGE).unwrap());
         // SAFETY: nothing else has the memory yet.
         let bytes = unsafe { memory.slice_mut(64..memory.len()) };
@@ -36,13 +37,19 @@ impl Engine {
             unsafe { Memory::foreign(ptr::from_mut(bytes), MemoryKind::Host, memory.clone()) };
         let layout =
             Layout::new((0..LAYERS).map(|at| at * blocks * PAGE).collect(), PAGE, PAGE, blocks);
-        Self { cache: side.node.adopt("engine", foreign, layout).unwrap(), side, memory, blocks }
+        Self {
+            cache: test_node.node.adopt("engine", foreign, layout).unwrap(),
+            test_node,
+            memory,
+            blocks,
+        }
     }
 
     /// What each of a block's pages is filled with.
     fn pages_of(&self, block: usize) -> [u8; LAYERS] {
         std::array::from_fn(|layer| {
-            let (start, mut page) = (64 + (layer * self.blocks + block) * PAGE, Vec::new());
+            let start = 64 + (layer * self.blocks + block) * PAGE;
+            let mut page = Vec::new();
             self.memory.copy_to(start..start + PAGE, &mut page);
             assert!(page.iter().all(|&byte| byte == page[0]));
             page[0]
@@ -51,46 +58,55 @@ impl Engine {
 }
 
 async fn pages_cross_between_caches_of_different_sizes(kind: TransportKind) {
-    let (prefill, decode) = (Engine::new(kind, BLOCKS, 0), Engine::new(kind, 5, 100));
+    let prefill = Engine::new(kind, BLOCKS, 0);
+    let decode = Engine::new(kind, 5, 100);
     assert!(prefill.cache.blocks(&[BLOCKS as u32], ()).is_none());
     let in_use = Arc::new(());
     let lent = prefill.cache.blocks(&[1, 6, 7, 2], in_use.clone()).unwrap();
-    let ticket = prefill.side.node.lend(lent, 1, digest(1)).await;
+    let ticket = prefill.test_node.node.lend(lent, 1, digest(1)).await;
     assert_eq!(Arc::strong_count(&in_use), 2);
 
     // Decode has the first block in its own prefix cache.
     let missing = async { decode.cache.blocks(&[3, 4, 0], ()) };
-    let (fetched, record) = decode.side.node.fetch_last(whole(&ticket, 1), missing).await;
+    let (fetched, record) = decode.test_node.node.fetch_last(whole(&ticket, 1), missing).await;
     drop(fetched.unwrap());
     assert_eq!((record.blocks, record.bytes), (3, (3 * LAYERS * PAGE) as u64));
     let landed = [3, 4, 0, 1].map(|block| decode.pages_of(block));
     assert_eq!(landed, [[6, 14, 22], [7, 15, 23], [2, 10, 18], [101, 106, 111]]);
     assert_eq!(Arc::strong_count(&in_use), 1);
 
-    let report = async || decode.side.node.link().record_of(&ticket).await.unwrap().ok_or("none");
+    let report =
+        async || decode.test_node.node.link().record_of(&ticket).await.unwrap().ok_or("none");
     assert_eq!(eventually(report).await, record.to_string());
 }
 
 async fn an_early_claim_waits_for_the_blocks(kind: TransportKind) {
-    let (prefill, decode) = (Engine::new(kind, BLOCKS, 0), Engine::new(kind, BLOCKS, 100));
-    let ticket = prefill.side.node.issuer().promise(1, 1, digest(1));
+    let prefill = Engine::new(kind, BLOCKS, 0);
+    let decode = Engine::new(kind, BLOCKS, 100);
+    let ticket = prefill.test_node.node.issuer().issue(1, 1, digest(1));
     let lend_late = async {
-        prefill.side.until("the reader", |it| !it.peers.is_empty()).await;
-        // One call of our own comes back after the reader's first claim has.
-        decode.side.node.link().record_of(&ticket).await.unwrap();
-        prefill.side.node.honour(&ticket, prefill.cache.blocks(&[5], ()).unwrap()).await;
+        prefill.test_node.until("the reader", |ledger| !ledger.peers.is_empty()).await;
+        // This call is answered after the reader's first claim, so that claim has come too early.
+        decode.test_node.node.link().record_of(&ticket).await.unwrap();
+        prefill
+            .test_node
+            .node
+            .lend_with_ticket(&ticket, prefill.cache.blocks(&[5], ()).unwrap())
+            .await;
     };
-    let fetch = decode.side.node.fetch(whole(&ticket, 1), async { decode.cache.blocks(&[0], ()) });
+    let fetch =
+        decode.test_node.node.fetch(whole(&ticket, 1), async { decode.cache.blocks(&[0], ()) });
     tokio::join!(fetch, lend_late).0.0.unwrap();
     assert_eq!(decode.pages_of(0), [5, 13, 21]);
 }
 
 async fn an_early_release_frees_them_as_they_are_lent(kind: TransportKind) {
-    let (prefill, gateway) = (Engine::new(kind, BLOCKS, 0), Side::new(kind));
-    let ticket = prefill.side.node.issuer().promise(1, 1, digest(1));
+    let prefill = Engine::new(kind, BLOCKS, 0);
+    let gateway = TestNode::new(kind);
+    let ticket = prefill.test_node.node.issuer().issue(1, 1, digest(1));
     gateway.node.link().release(&ticket).await.unwrap();
-    prefill.side.node.honour(&ticket, prefill.cache.blocks(&[5], ()).unwrap()).await;
-    assert_eq!(prefill.side.ledger.snapshot().blocks_in_use, 0);
+    prefill.test_node.node.lend_with_ticket(&ticket, prefill.cache.blocks(&[5], ()).unwrap()).await;
+    assert_eq!(prefill.test_node.ledger.snapshot().blocks_in_use, 0);
     assert!(matches!(
         gateway.fetch(&ticket, 1).await,
         Err(TransferError::Refused(Refusal::Released))
@@ -103,8 +119,8 @@ async fn device_memory_is_refused_where_it_cannot_go() {
         let span = ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 64);
         // SAFETY: it is refused before anything looks at it.
         let memory = unsafe { Memory::foreign(span, MemoryKind::Cuda, ()) };
-        let side = Side::with(TransportKind::Quic, |config| config.verify = verify);
-        side.node.adopt("gpu", memory, Layout::packed(8, 8)).err().unwrap().to_string()
+        let test_node = TestNode::with(TransportKind::Quic, |config| config.verify = verify);
+        test_node.node.adopt("gpu", memory, Layout::packed(8, 8)).err().unwrap().to_string()
     };
     assert_eq!(refusal(Verify::Lease), "the quic transport cannot take GPU memory: use ucx");
     assert!(refusal(Verify::Checksum).contains("no checksum"));

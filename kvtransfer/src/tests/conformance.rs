@@ -28,7 +28,8 @@ for_each_transport!(
 );
 
 async fn scattered_blocks_arrive_in_order(kind: TransportKind) {
-    let (lender, reader) = (Side::new(kind), Side::new(kind));
+    let lender = TestNode::new(kind);
+    let reader = TestNode::new(kind);
     for count in [1, 2, 65, POOL_BLOCKS] {
         let json = serde_json::to_string(&lender.lend(count, 1).await).unwrap();
         let ticket = serde_json::from_str(&json).unwrap();
@@ -44,7 +45,8 @@ async fn scattered_blocks_arrive_in_order(kind: TransportKind) {
 }
 
 async fn a_range_reads_only_its_blocks(kind: TransportKind) {
-    let (lender, reader) = (Side::new(kind), Side::new(kind));
+    let lender = TestNode::new(kind);
+    let reader = TestNode::new(kind);
     let ticket = lender.lend(8, 1).await;
     let fetch = Fetch { blocks: 5..8, ..whole(&ticket, 1) };
     let mut blocks = reader.node.fetch(fetch, async { Some(reader.filled(5, 9)) }).await.0.unwrap();
@@ -59,30 +61,33 @@ async fn a_range_reads_only_its_blocks(kind: TransportKind) {
 }
 
 async fn concurrent_transfers_do_not_mix(kind: TransportKind) {
-    let (lender, reader) = (&Side::new(kind), &Side::new(kind));
+    let lender = &TestNode::new(kind);
+    let reader = &TestNode::new(kind);
     join_all((0..32).map(|seed| async move {
         let ticket = lender.lend(1 + usize::from(seed) * 2, seed).await;
         assert_holds(&reader.fetch(&ticket, seed).await.unwrap(), seed, 0);
     }))
     .await;
     let endpoints = reader.ledger.snapshot().peers;
-    assert_eq!(endpoints.iter().filter(|it| it.resource == PeerResource::Endpoint).count(), 1);
+    assert_eq!(endpoints.iter().filter(|peer| peer.resource == PeerResource::Endpoint).count(), 1);
 }
 
 async fn a_node_can_fetch_from_itself(kind: TransportKind) {
-    let both = Side::new(kind);
+    let both = TestNode::new(kind);
     assert_holds(&both.fetch(&both.lend(100, 1).await, 1).await.unwrap(), 1, 0);
 }
 
 async fn a_ticket_serves_one_reader(kind: TransportKind) {
-    let (lender, reader) = (Side::new(kind), Side::new(kind));
+    let lender = TestNode::new(kind);
+    let reader = TestNode::new(kind);
     let ticket = lender.lend(2, 1).await;
     reader.fetch(&ticket, 1).await.unwrap();
     assert!(matches!(reader.fetch(&ticket, 1).await, Err(TransferError::Refused(Refusal::Taken))));
 }
 
 async fn another_prompts_ticket_is_released_unread(kind: TransportKind) {
-    let (lender, reader) = (Side::new(kind), Side::new(kind));
+    let lender = TestNode::new(kind);
+    let reader = TestNode::new(kind);
     let ticket = lender.lend(2, 1).await;
     assert!(matches!(reader.fetch(&ticket, 2).await, Err(TransferError::Mismatch)));
     // The lender checks too, so an edited ticket gets no further.
@@ -94,48 +99,50 @@ async fn another_prompts_ticket_is_released_unread(kind: TransportKind) {
 }
 
 async fn an_unclaimed_lease_expires(kind: TransportKind) {
-    let lender = Side::with(kind, |config| config.lease_ttl = Duration::from_millis(20));
+    let lender = TestNode::with(kind, |config| config.lease_ttl = Duration::from_millis(20));
     let ticket = lender.lend(2, 1).await;
     lender.until_idle().await;
-    let late = Side::new(kind).fetch(&ticket, 1).await;
+    let late = TestNode::new(kind).fetch(&ticket, 1).await;
     assert!(matches!(late, Err(TransferError::Refused(Refusal::Expired))), "{late:?}");
 }
 
 async fn a_claim_is_renewed_while_it_waits_for_room(kind: TransportKind) {
-    let lender = Side::with(kind, |config| config.lease_ttl = Duration::from_secs(3));
-    let reader = Side::new(kind);
+    let lender = TestNode::with(kind, |config| config.lease_ttl = Duration::from_secs(3));
+    let reader = TestNode::new(kind);
     reader.until_it_can_fetch_from(&lender).await;
     let ticket = lender.lend(2, 1).await;
-    let room = async {
+    let destination = async {
         // A later lease that nobody renews runs out first.
         lender.lend(1, 2).await;
         lender.until("an expiry", |ledger| ledger.leases_open < 2).await;
         reader.pool.try_allocate(2)
     };
-    assert_holds(&reader.node.fetch(whole(&ticket, 1), room).await.0.unwrap(), 1, 0);
+    assert_holds(&reader.node.fetch(whole(&ticket, 1), destination).await.0.unwrap(), 1, 0);
 }
 
 async fn a_third_party_can_release(kind: TransportKind) {
-    let (lender, reader) = (Side::new(kind), Side::new(kind));
+    let lender = TestNode::new(kind);
+    let reader = TestNode::new(kind);
     let config = link_config(kind);
     let gateway = Link::dial_only(&config, &Ledger::new(0)).unwrap();
     let ticket = lender.lend(2, 1).await;
-    let room = async {
+    let destination = async {
         gateway.release(&ticket).await.unwrap();
         assert_eq!(lender.ledger.snapshot().blocks_in_use, 0);
         reader.pool.try_allocate(2)
     };
-    let (blocks, _) = reader.node.fetch(whole(&ticket, 1), room).await;
+    let (blocks, _) = reader.node.fetch(whole(&ticket, 1), destination).await;
     assert!(matches!(blocks, Err(TransferError::Refused(Refusal::Released))));
     gateway.release(&ticket).await.unwrap();
 }
 
 async fn abandoned_fetches_strand_nothing(kind: TransportKind) {
-    let (lender, reader) = (Side::new(kind), Side::new(kind));
+    let lender = TestNode::new(kind);
+    let reader = TestNode::new(kind);
     for round in 0..40 {
         let ticket = lender.lend(512, round).await;
         let mut fetch = Box::pin(reader.fetch(&ticket, round));
-        // Dropped at its first, second, third... wake-up, and so in every phase.
+        // Drop the fetch at its first, second, third... wake-up, to cover every phase.
         let mut polls = 0..round % 5;
         std::future::poll_fn(|cx| {
             match fetch.as_mut().poll(cx).is_pending() && polls.next().is_some() {
@@ -152,32 +159,36 @@ async fn abandoned_fetches_strand_nothing(kind: TransportKind) {
 }
 
 async fn a_readers_death_ends_its_claims(kind: TransportKind) {
-    let (lender, reader) = (Side::new(kind), Side::new(kind));
+    let lender = TestNode::new(kind);
+    let reader = TestNode::new(kind);
     reader.fetch(&lender.lend(2, 1).await, 1).await.unwrap();
     let ticket = lender.lend(2, 1).await;
     let (claimed, on_claim) = oneshot::channel();
-    let never_room = async {
+    let never_ready = async {
         claimed.send(()).unwrap();
         pending().await
     };
-    let mut fetch = Box::pin(reader.node.fetch(whole(&ticket, 1), never_room));
+    let mut fetch = Box::pin(reader.node.fetch(whole(&ticket, 1), never_ready));
     tokio::select! {
-        _ = &mut fetch => panic!("the fetch has no room"),
+        _ = &mut fetch => panic!("the fetch has no destination"),
         _ = on_claim => {}
     }
     reader.node.link().connection(ticket.address()).await.unwrap().close();
-    lender.until("no lease or peer", |it| it.leases_open == 0 && it.peers.is_empty()).await;
+    lender
+        .until("no lease or peer", |ledger| ledger.leases_open == 0 && ledger.peers.is_empty())
+        .await;
     reader.until("no endpoint or key", |ledger| ledger.peers.is_empty()).await;
 }
 
 async fn a_restarted_lenders_tickets_fail(kind: TransportKind) {
-    let (lender, reader) = (Side::new(kind), Side::new(kind));
+    let lender = TestNode::new(kind);
+    let reader = TestNode::new(kind);
     reader.fetch(&lender.lend(2, 1).await, 1).await.unwrap();
     let old = lender.lend(2, 1).await;
     drop(lender);
     reader.until("the peer gone", |ledger| ledger.peers.is_empty()).await;
 
-    let lender = Side::new(kind);
+    let lender = TestNode::new(kind);
     let new = lender.lend(2, 1).await;
     let redirected = Ticket { address: new.address.clone(), ..old };
     let refused = reader.fetch(&redirected, 1).await;
@@ -186,25 +197,29 @@ async fn a_restarted_lenders_tickets_fail(kind: TransportKind) {
 }
 
 async fn a_region_goes_with_its_last_holder(kind: TransportKind) {
-    let (lender, reader) = (Side::new(kind), Side::new(kind));
+    let lender = TestNode::new(kind);
+    let reader = TestNode::new(kind);
     let ticket = lender.lend(2, 1).await;
-    let Side { node: _node, pool, ledger } = lender;
+    let TestNode { node: _node, pool, ledger } = lender;
     drop(pool);
     let lent = ledger.snapshot();
     assert_eq!((lent.registered_bytes, lent.regions[0].holders.lease), (8 << 20, 1));
 
     assert_holds(&reader.fetch(&ticket, 1).await.unwrap(), 1, 0);
-    until(&ledger, "the pool gone", |it| it.regions.iter().all(|it| it.owner != "test")).await;
+    until(&ledger, "the pool gone", |ledger| {
+        ledger.regions.iter().all(|region| region.owner != "test")
+    })
+    .await;
     let after = ledger.snapshot();
     assert_eq!(after.deregistered_bytes_total, 8 << 20);
     assert_eq!(after.journal.last().unwrap().change, Change::Deregistered);
 }
 
-/// Echoes each pair of calls, the second first.
+/// An echo service that answers each pair of calls in reverse order.
 #[derive(Default)]
-struct Swapper(parking_lot::Mutex<Option<(Bytes, Reply)>>);
+struct ReversingEcho(parking_lot::Mutex<Option<(Bytes, Reply)>>);
 
-impl Service for Swapper {
+impl Service for ReversingEcho {
     fn call(&self, _: PeerId, request: Bytes, reply: Reply) {
         let mut first = self.0.lock();
         match first.take() {
@@ -220,10 +235,11 @@ impl Service for Swapper {
 }
 
 async fn calls_are_answered_in_any_order(kind: TransportKind) {
-    let (config, ledger) = (link_config(kind), Ledger::new(0));
+    let config = link_config(kind);
+    let ledger = Ledger::new(0);
     let at = "127.0.0.1:0".parse().unwrap();
     let (_server, address) =
-        Link::listen(&config, at, Arc::new(Swapper::default()), &ledger).unwrap();
+        Link::listen(&config, at, Arc::new(ReversingEcho::default()), &ledger).unwrap();
     let client = Link::dial_only(&config, &ledger).unwrap();
     let call =
         |len: usize| client.call(&address, vec![len as u8; len].into(), Duration::from_secs(20));
@@ -235,13 +251,14 @@ async fn calls_are_answered_in_any_order(kind: TransportKind) {
 }
 
 async fn garbage_is_refused(kind: TransportKind) {
-    let (lender, reader) = (Side::new(kind), Side::new(kind));
+    let lender = TestNode::new(kind);
+    let reader = TestNode::new(kind);
     let ticket = lender.lend(2, 1).await;
     let connection = async || reader.node.link().connection(ticket.address()).await.unwrap();
     let key = lender.pool.region().key().clone();
     let guessed =
         crate::ledger::RegionKey { secret: 1, packed: vec![0x7f; 4].into(), ..key.clone() };
-    // UCX's own gets check no range: there the reader does, before it starts one.
+    // UCX's own gets check no range. On those lanes the reader checks it before it starts.
     let checks_ranges = kind != TransportKind::Ucx || connection().await.lane() == "tcp";
     for (key, block) in
         [(guessed, 0)].into_iter().chain(checks_ranges.then_some((key, POOL_BLOCKS)))

@@ -1,4 +1,4 @@
-//! What needs the two Soft-RoCE devices of `scripts/rdma-vm`, with one test running at a time.
+//! Tests that need the two Soft-RoCE devices of `scripts/rdma-vm`. They must run one at a time.
 
 use std::process::Command;
 
@@ -14,30 +14,31 @@ fn run(command: &str) -> String {
 }
 
 /// Runs its command on drop.
-struct Undo(&'static str);
+struct RunOnDrop(&'static str);
 
-impl Drop for Undo {
+impl Drop for RunOnDrop {
     fn drop(&mut self) {
         run(self.0);
     }
 }
 
-fn on_device(device: &str) -> Side {
-    Side::with(VERBS, |config| config.link.rdma_device = Some(device.into()))
+fn on_device(device: &str) -> TestNode {
+    TestNode::with(VERBS, |config| config.link.rdma_device = Some(device.into()))
 }
 
 /// `VmPin`, and the bytes of the kernel's regions.
 fn pinned() -> (u64, u64) {
     let kernel = KernelView::of_process(std::process::id());
-    (kernel.pinned_bytes.unwrap(), kernel.regions.unwrap().iter().map(|it| it.length).sum())
+    (kernel.pinned_bytes.unwrap(), kernel.regions.unwrap().iter().map(|region| region.length).sum())
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs the RDMA VM"]
 async fn rdma_vm_the_kernel_pins_what_the_ledger_lists() {
     let before = pinned();
-    let (lender, reader) = (on_device("rxe0"), on_device("rxe1:1:1"));
-    // From a thread that ends, which must not hide the region's owner.
+    let lender = on_device("rxe0");
+    let reader = on_device("rxe1:1:1");
+    // Register from a thread that then ends. The kernel must still show the region as ours.
     let register = || lender.node.pool("odd", 1000, 5).unwrap();
     let odd = std::thread::scope(|scope| scope.spawn(register).join().unwrap());
     reader.fetch(&lender.lend(9, 1).await, 1).await.unwrap();
@@ -51,7 +52,7 @@ async fn rdma_vm_the_kernel_pins_what_the_ledger_lists() {
     let ledgers = [lender.ledger.clone(), reader.ledger.clone()];
     drop((lender, reader, odd));
     for ledger in &ledgers {
-        until(ledger, "no region", |it| it.regions.is_empty()).await;
+        until(ledger, "no region", |ledger| ledger.regions.is_empty()).await;
     }
     assert_eq!(pinned(), before);
 }
@@ -59,39 +60,43 @@ async fn rdma_vm_the_kernel_pins_what_the_ledger_lists() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs the RDMA VM"]
 async fn rdma_vm_ucx_unpins_what_it_deregisters() {
-    let side = Side::new(TransportKind::Ucx);
-    let (before, pool) = (pinned().0, side.node.pool("second", 1 << 20, 3).unwrap());
-    let region = side.ledger.snapshot().regions.pop().unwrap();
+    let test_node = TestNode::new(TransportKind::Ucx);
+    let before = pinned().0;
+    let pool = test_node.node.pool("second", 1 << 20, 3).unwrap();
+    let region = test_node.ledger.snapshot().regions.pop().unwrap();
     assert!(region.pinned_bytes >= 3 << 20, "{region:?}");
     assert_eq!(pinned().0, before + region.pinned_bytes);
     drop(pool);
     assert_eq!(pinned().0, before);
 
-    let reader = Side::new(TransportKind::Ucx);
-    let (ticket, room) = (side.lend(2, 1).await, async { reader.pool.try_allocate(2) });
-    assert_eq!(reader.node.fetch(whole(&ticket, 1), room).await.1.lane, "rc_verbs");
+    let reader = TestNode::new(TransportKind::Ucx);
+    let ticket = test_node.lend(2, 1).await;
+    let destination = async { reader.pool.try_allocate(2) };
+    assert_eq!(reader.node.fetch(whole(&ticket, 1), destination).await.1.lane, "rc_verbs");
     // A key is imported only for gets, for which older versions offer no lane on Soft-RoCE.
     let has_key =
-        reader.ledger.snapshot().peers.iter().any(|it| it.resource == PeerResource::RemoteKey);
+        reader.ledger.snapshot().peers.iter().any(|peer| peer.resource == PeerResource::RemoteKey);
     assert_eq!(has_key, kvgate_ucx::Library::load().unwrap().version().minor >= 16);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs the RDMA VM"]
 async fn rdma_vm_a_dead_link_fails_reads_drains_and_heals() {
-    let (lender, reader) = (on_device("rxe1"), on_device("rxe0"));
+    let lender = on_device("rxe1");
+    let reader = on_device("rxe0");
     let outages = [
         ("tc qdisc add dev rdma0 root netem loss 100%", "tc qdisc del dev rdma0 root"),
         ("ip link set rdma1 down", "ip link set rdma1 up"),
     ];
     for (outage, repair) in outages {
-        let (ticket, mut undo) = (lender.lend(64, 1).await, None);
-        let room = async {
+        let ticket = lender.lend(64, 1).await;
+        let mut undo = None;
+        let destination = async {
             run(outage);
-            undo = Some(Undo(repair));
+            undo = Some(RunOnDrop(repair));
             reader.pool.try_allocate(64)
         };
-        let (fetched, record) = reader.node.fetch(whole(&ticket, 1), room).await;
+        let (fetched, record) = reader.node.fetch(whole(&ticket, 1), destination).await;
         assert!(fetched.is_err() && record.blocks == 64, "{outage}: {record:?}");
         // The release of the lease tries one more connection, which fails in its turn.
         let no_queue_pair = async || match run("rdma resource show qp") {
@@ -99,9 +104,13 @@ async fn rdma_vm_a_dead_link_fails_reads_drains_and_heals() {
             _ => Ok(()),
         };
         eventually(no_queue_pair).await;
-        for side in [&reader, &lender] {
-            side.until("the pool alone", |it| it.peers.is_empty() && it.regions.len() == 1).await;
-            side.until_idle().await;
+        for test_node in [&reader, &lender] {
+            test_node
+                .until("the pool alone", |ledger| {
+                    ledger.peers.is_empty() && ledger.regions.len() == 1
+                })
+                .await;
+            test_node.until_idle().await;
         }
         drop(undo);
         reader.until_it_can_fetch_from(&lender).await;
@@ -111,9 +120,10 @@ async fn rdma_vm_a_dead_link_fails_reads_drains_and_heals() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs the RDMA VM"]
 async fn rdma_vm_lost_packets_are_sent_again() {
-    let (lender, reader) = (on_device("rxe0"), on_device("rxe1"));
+    let lender = on_device("rxe0");
+    let reader = on_device("rxe1");
     run("tc qdisc add dev rdma0 root netem loss 2%");
-    let _undo = Undo("tc qdisc del dev rdma0 root");
+    let _undo = RunOnDrop("tc qdisc del dev rdma0 root");
     while run("tc -s qdisc show dev rdma0").contains("(dropped 0,") {
         assert_holds(&reader.fetch(&lender.lend(32, 1).await, 1).await.unwrap(), 1, 0);
     }

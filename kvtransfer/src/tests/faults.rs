@@ -15,11 +15,11 @@ for_each_transport!(
     a_lender_that_keeps_restarting_harms_no_reader,
 );
 
-/// A side, and the means to give it a plan of one rule.
-fn suffering(kind: TransportKind) -> (Side, impl Fn(&str)) {
+/// A node with fault injection, and a function that gives it a plan of one rule.
+fn with_faults(kind: TransportKind) -> (TestNode, impl Fn(&str)) {
     let faults = Faults::new(&[FaultSite::Decode]);
-    let side = Side::with(kind, |config| config.link.faults = Some(faults.clone()));
-    (side, move |rule: &str| faults.set(&plan(rule)))
+    let test_node = TestNode::with(kind, |config| config.link.faults = Some(faults.clone()));
+    (test_node, move |rule: &str| faults.set(&plan(rule)))
 }
 
 fn plan(rule: &str) -> FaultPlan {
@@ -27,34 +27,35 @@ fn plan(rule: &str) -> FaultPlan {
 }
 
 /// Starts a fetch, and drops it once its read has begun.
-async fn abandon_in_mid_read(reader: &Side, ticket: &Ticket) {
+async fn abandon_in_mid_read(reader: &TestNode, ticket: &Ticket) {
     tokio::select! {
         _ = reader.fetch(ticket, 1) => panic!("the read is stalled"),
-        () = reader.until("a read", |it| it.regions[0].holders.operation == 1) => {}
+        () = reader.until("a read", |ledger| ledger.regions[0].holders.operation == 1) => {}
     }
 }
 
 async fn each_fault_ends_as_it_should(kind: TransportKind) {
-    let ((lender, lender_suffers), (reader, reader_suffers)) = (suffering(kind), suffering(kind));
+    let (lender, inject_in_lender) = with_faults(kind);
+    let (reader, inject_in_reader) = with_faults(kind);
     let cases = [
-        (&reader_suffers, "kind = 'delay', time = '5ms'", "ok"),
-        (&reader_suffers, "kind = 'repeat_message', time = '0s'", "ok"),
-        (&reader_suffers, "kind = 'drop_message', limit = 1", "ok"),
-        (&lender_suffers, "kind = 'drop_message', every = 2, limit = 1", "ok"),
-        (&reader_suffers, "kind = 'flip_bit'", "checksum"),
-        (&reader_suffers, "kind = 'short_read'", "checksum"),
-        (&reader_suffers, "kind = 'stale_key'", "transport"),
-        (&reader_suffers, "kind = 'queue_pair_error'", "transport"),
-        (&reader_suffers, "kind = 'lost_peer', limit = 1, time = '0s'", "transport"),
-        (&reader_suffers, "kind = 'lost_peer', every = 2, limit = 1, time = '0s'", "transport"),
+        (&inject_in_reader, "kind = 'delay', time = '5ms'", "ok"),
+        (&inject_in_reader, "kind = 'repeat_message', time = '0s'", "ok"),
+        (&inject_in_reader, "kind = 'drop_message', limit = 1", "ok"),
+        (&inject_in_lender, "kind = 'drop_message', every = 2, limit = 1", "ok"),
+        (&inject_in_reader, "kind = 'flip_bit'", "checksum"),
+        (&inject_in_reader, "kind = 'short_read'", "checksum"),
+        (&inject_in_reader, "kind = 'stale_key'", "transport"),
+        (&inject_in_reader, "kind = 'queue_pair_error'", "transport"),
+        (&inject_in_reader, "kind = 'lost_peer', limit = 1, time = '0s'", "transport"),
+        (&inject_in_reader, "kind = 'lost_peer', every = 2, limit = 1, time = '0s'", "transport"),
     ];
-    for (suffer, rule, outcome) in cases {
+    for (inject, rule, outcome) in cases {
         let ticket = lender.lend(16, 1).await;
-        suffer(&format!("{{{rule}}}"));
+        inject(&format!("{{{rule}}}"));
         let fetched = reader.fetch(&ticket, 1).await;
         let label = fetched.map(|blocks| assert_holds(&blocks, 1, 0));
         assert_eq!(label.err().map_or("ok", |error| error.label()), outcome, "{rule}");
-        suffer("");
+        inject("");
         lender.until_idle().await;
         reader.until_idle().await;
         assert_holds(&reader.fetch(&lender.lend(3, 2).await, 2).await.unwrap(), 2, 0);
@@ -62,8 +63,9 @@ async fn each_fault_ends_as_it_should(kind: TransportKind) {
 }
 
 async fn only_the_flipped_transfer_fails(kind: TransportKind) {
-    let (lender, (reader, suffer)) = (Side::new(kind), suffering(kind));
-    suffer("{kind = 'flip_bit', every = 100, limit = 1}");
+    let lender = TestNode::new(kind);
+    let (reader, inject) = with_faults(kind);
+    inject("{kind = 'flip_bit', every = 100, limit = 1}");
     let mut failed = Vec::new();
     for number in 1..=200 {
         let fetched = reader.fetch(&lender.lend(2, number).await, number).await;
@@ -73,41 +75,47 @@ async fn only_the_flipped_transfer_fails(kind: TransportKind) {
 }
 
 async fn a_late_write_cannot_reach_the_next_request(kind: TransportKind) {
-    let (lender, (reader, suffer)) = (Side::new(kind), suffering(kind));
+    let lender = TestNode::new(kind);
+    let (reader, inject) = with_faults(kind);
     let _others = reader.pool.try_allocate(POOL_BLOCKS - 8).unwrap();
-    suffer("{kind = 'late_write', limit = 1, time = '300ms'}");
+    inject("{kind = 'late_write', limit = 1, time = '300ms'}");
     abandon_in_mid_read(&reader, &lender.lend(8, 1).await).await;
 
     let ticket = lender.lend(8, 2).await;
-    let room = async { reader.pool.allocate(8).await.ok() };
-    let blocks = reader.node.fetch(whole(&ticket, 2), room).await.0.unwrap();
-    reader.until("no read", |it| it.regions[0].holders.operation == 0).await;
+    let destination = async { reader.pool.allocate(8).await.ok() };
+    let blocks = reader.node.fetch(whole(&ticket, 2), destination).await.0.unwrap();
+    reader.until("no read", |ledger| ledger.regions[0].holders.operation == 0).await;
     assert_holds(&blocks, 2, 0);
 }
 
 async fn deregistration_waits_for_a_cancelled_read(kind: TransportKind) {
-    let (lender, (reader, suffer)) = (Side::new(kind), suffering(kind));
-    suffer("{kind = 'late_write', time = '3s'}");
+    let lender = TestNode::new(kind);
+    let (reader, inject) = with_faults(kind);
+    inject("{kind = 'late_write', time = '3s'}");
     abandon_in_mid_read(&reader, &lender.lend(8, 1).await).await;
-    let Side { node: _node, pool, ledger } = reader;
+    let TestNode { node: _node, pool, ledger } = reader;
     drop(pool);
     assert_eq!(ledger.snapshot().regions[0].holders.operation, 1);
-    until(&ledger, "the pool gone", |it| it.regions.iter().all(|it| it.owner != "test")).await;
+    until(&ledger, "the pool gone", |ledger| {
+        ledger.regions.iter().all(|region| region.owner != "test")
+    })
+    .await;
     assert_eq!(ledger.snapshot().quarantined_bytes, 0);
 }
 
 async fn a_failed_registration_leaves_nothing(kind: TransportKind) {
-    let (side, suffer) = suffering(kind);
-    suffer("{kind = 'failed_registration', limit = 1}");
-    let refusal = side.node.pool("second", BLOCK, 1).err().unwrap();
+    let (test_node, inject) = with_faults(kind);
+    inject("{kind = 'failed_registration', limit = 1}");
+    let refusal = test_node.node.pool("second", BLOCK, 1).err().unwrap();
     assert_eq!(refusal.to_string(), "registration failed: an injected fault");
-    assert_eq!(side.ledger.snapshot().registered_bytes_total, 8 << 20);
-    side.node.pool("second", BLOCK, 1).unwrap();
+    assert_eq!(test_node.ledger.snapshot().registered_bytes_total, 8 << 20);
+    test_node.node.pool("second", BLOCK, 1).unwrap();
 }
 
 async fn a_leaked_region_has_an_owner_and_no_holder(kind: TransportKind) {
-    let (lender, (reader, suffer)) = (Side::new(kind), suffering(kind));
-    suffer("{kind = 'leak_region', size = '12KiB'}");
+    let lender = TestNode::new(kind);
+    let (reader, inject) = with_faults(kind);
+    inject("{kind = 'leak_region', size = '12KiB'}");
     reader.fetch(&lender.lend(1, 1).await, 1).await.unwrap();
     let RegionEntry { owner, length, holders, .. } =
         reader.ledger.snapshot().regions.pop().unwrap();
@@ -116,26 +124,31 @@ async fn a_leaked_region_has_an_owner_and_no_holder(kind: TransportKind) {
 }
 
 async fn broken_connections_drain_with_no_traffic(kind: TransportKind) {
-    let (lender, (reader, suffer)) = (Side::new(kind), suffering(kind));
+    let lender = TestNode::new(kind);
+    let (reader, inject) = with_faults(kind);
     let ticket = lender.lend(1, 1).await;
-    suffer("{kind = 'lost_peer', time = '0s'}");
+    inject("{kind = 'lost_peer', time = '0s'}");
     for _ in 0..20 {
         reader.node.link().release(&ticket).await.unwrap_err();
     }
-    for side in [reader, lender] {
-        side.until("the pool alone", |it| it.peers.is_empty() && it.regions.len() == 1).await;
+    for test_node in [reader, lender] {
+        test_node
+            .until("the pool alone", |ledger| ledger.peers.is_empty() && ledger.regions.len() == 1)
+            .await;
     }
 }
 
 async fn a_lender_that_keeps_restarting_harms_no_reader(kind: TransportKind) {
-    let (reader, mut lender) = (Side::new(kind), Side::new(kind));
+    let reader = TestNode::new(kind);
+    let mut lender = TestNode::new(kind);
     for round in 0..20 {
-        let (old, racing) = (lender.lend(2, round).await, lender.lend(256, round).await);
+        let old = lender.lend(2, round).await;
+        let racing = lender.lend(256, round).await;
         let listen = old.address().socket();
         let restart = async {
-            lender.until("a peer", |it| !it.peers.is_empty()).await;
+            lender.until("a peer", |ledger| !ledger.peers.is_empty()).await;
             drop(lender);
-            Side::once_free(kind, listen).await
+            TestNode::when_port_is_free(kind, listen).await
         };
         let (raced, restarted) = tokio::join!(reader.fetch(&racing, round), restart);
         lender = restarted;
@@ -148,8 +161,10 @@ async fn a_lender_that_keeps_restarting_harms_no_reader(kind: TransportKind) {
 
 #[tokio::test]
 async fn a_followed_file_takes_over_unless_it_is_broken() {
-    let (file, faults) = (tempfile::NamedTempFile::new().unwrap(), Faults::new(&[]));
-    let side = Side::with(TransportKind::Quic, |config| config.link.faults = Some(faults.clone()));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let faults = Faults::new(&[]);
+    let test_node =
+        TestNode::with(TransportKind::Quic, |config| config.link.faults = Some(faults.clone()));
     let healed = plan("").to_string();
     tokio::spawn(faults.follow(file.path().into(), &plan("")));
     tokio::time::pause();
@@ -157,6 +172,6 @@ async fn a_followed_file_takes_over_unless_it_is_broken() {
     for (text, registers) in [(&*failing, false), ("version = ", false), (&healed, true)] {
         std::fs::write(&file, text).unwrap();
         tokio::time::sleep(Duration::from_secs(1)).await;
-        assert_eq!(side.node.pool("second", 1, 1).is_ok(), registers, "{text}");
+        assert_eq!(test_node.node.pool("second", 1, 1).is_ok(), registers, "{text}");
     }
 }

@@ -25,8 +25,9 @@ use crate::{
 #[path = "../ledger/mod.rs"]
 mod ledger;
 
-/// loom's `Arc` has no `Weak`, so the ledger keeps the standard one, which loom cannot see. But each
-/// use of it follows a lock or a count, and here all of those conflict, so loom tries every order.
+/// loom's `Arc` has no `Weak`, so the ledger keeps the standard `Arc`, which loom cannot see. Each
+/// use of it follows a lock or an atomic operation. Here all of those touch one shared counter, so
+/// loom tries them in every order.
 mod sync {
     use std::sync::atomic::{self, Ordering};
 
@@ -100,10 +101,13 @@ impl Registration for Device {
 fn a_peers_read_that_races_the_last_holders_gets_live_memory_or_none() {
     static FOUND: [AtomicU32; 2] = [const { AtomicU32::new(0) }; 2];
     loom::model(|| {
-        let (ledger, device) = (Ledger::new(64), Device::default());
+        let ledger = Ledger::new(64);
+        let device = Device::default();
         let pool = ledger.register(&device, 64, "test").unwrap();
-        let (lease, secret) = (pool.hold(Holder::Lease), pool.key().secret);
-        let (for_peer, seen_by_peer) = (ledger.clone(), device.clone());
+        let lease = pool.hold(Holder::Lease);
+        let secret = pool.key().secret;
+        let for_peer = ledger.clone();
+        let seen_by_peer = device.clone();
         let peer = thread::spawn(move || {
             let found = for_peer.find(secret);
             FOUND[usize::from(found.is_some())].fetch_add(1, SeqCst);

@@ -11,24 +11,25 @@ use crate::{
     extents::Extents,
     ledger::RegionKey,
     memory::Memory,
-    transport::{self, Cancel, Connection, Landing, Registrar, Registration},
+    transport::{self, Cancel, Connection, Destination, Registrar, Registration},
 };
 
-type HeldRead = (RegionKey, Extents, Landing);
+type InterceptedRead = (RegionKey, Extents, Destination);
 
-/// Passes calls on, and hands each read to the test. It ignores cancels and closes.
-struct Holding {
+/// A connection that forwards calls, and hands each read to the test instead of running it. It
+/// ignores cancels and closes.
+struct InterceptingConnection {
     inner: Arc<dyn Connection>,
-    reads: mpsc::Sender<HeldRead>,
+    reads: mpsc::Sender<InterceptedRead>,
 }
 
-impl Connection for Holding {
+impl Connection for InterceptingConnection {
     fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>> {
         self.inner.call(request)
     }
 
-    fn read(&self, key: RegionKey, source: Extents, landing: Landing) -> Cancel {
-        assert!(self.reads.try_send((key, source, landing)).is_ok());
+    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel {
+        assert!(self.reads.try_send((key, source, destination)).is_ok());
         Box::new(|| ())
     }
 
@@ -43,29 +44,29 @@ impl Connection for Holding {
     }
 }
 
-async fn hold_reads(
-    reader: &Side,
+async fn intercept_reads(
+    reader: &TestNode,
     ticket: &Ticket,
-) -> (Arc<dyn Connection>, mpsc::Receiver<HeldRead>) {
+) -> (Arc<dyn Connection>, mpsc::Receiver<InterceptedRead>) {
     let inner = reader.node.link().connection(ticket.address()).await.unwrap();
     let (reads, held) = mpsc::channel(1);
-    let holding = Arc::new(Holding { inner: Arc::clone(&inner), reads });
-    reader.node.link().replace_connection(ticket.address(), holding);
+    let intercepting = Arc::new(InterceptingConnection { inner: Arc::clone(&inner), reads });
+    reader.node.link().replace_connection(ticket.address(), intercepting);
     (inner, held)
 }
 
 /// The checksum is off, so that the lease alone has to catch it.
 #[tokio::test(flavor = "multi_thread")]
 async fn blocks_that_were_reused_in_mid_read_are_thrown_away() {
-    let lender = Side::new(TransportKind::Quic);
-    let reader = Side::with(TransportKind::Quic, |config| config.verify = Verify::Lease);
+    let lender = TestNode::new(TransportKind::Quic);
+    let reader = TestNode::with(TransportKind::Quic, |config| config.verify = Verify::Lease);
     let ticket = lender.lend(POOL_BLOCKS, 1).await;
-    let (connection, mut held) = hold_reads(&reader, &ticket).await;
+    let (connection, mut held) = intercept_reads(&reader, &ticket).await;
     let reuse_then_read = async {
-        let (key, source, landing) = held.recv().await.unwrap();
+        let (key, source, destination) = held.recv().await.unwrap();
         lender.node.link().release(&ticket).await.unwrap();
         let next_request = lender.filled(POOL_BLOCKS, 2);
-        drop(connection.read(key, source, landing));
+        drop(connection.read(key, source, destination));
         next_request
     };
     let (fetched, _next_request) = tokio::join!(reader.fetch(&ticket, 1), reuse_then_read);
@@ -77,15 +78,16 @@ async fn blocks_that_were_reused_in_mid_read_are_thrown_away() {
 #[tokio::test(flavor = "multi_thread")]
 async fn one_flipped_bit_fails_the_checksum() {
     for flip in [0, 1] {
-        let (lender, reader) = (Side::new(TransportKind::Quic), Side::new(TransportKind::Quic));
+        let lender = TestNode::new(TransportKind::Quic);
+        let reader = TestNode::new(TransportKind::Quic);
         let ticket = lender.lend(2, 1).await;
-        let (_, mut held) = hold_reads(&reader, &ticket).await;
+        let (_, mut held) = intercept_reads(&reader, &ticket).await;
         let deliver = async {
-            let (.., mut landing) = held.recv().await.unwrap();
+            let (.., mut destination) = held.recv().await.unwrap();
             let mut bytes = [pattern(1, 0), pattern(1, 1)].concat();
             bytes[BLOCK + 77] ^= flip;
-            landing.write(0, &bytes).unwrap();
-            landing.finish(Ok(()));
+            destination.write(0, &bytes).unwrap();
+            destination.finish(Ok(()));
         };
         let (fetched, ()) = tokio::join!(reader.fetch(&ticket, 1), deliver);
         assert_eq!(fetched.err().map(|error| error.label()), (flip == 1).then_some("checksum"));
@@ -94,35 +96,38 @@ async fn one_flipped_bit_fails_the_checksum() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_reader_that_demands_checksums_refuses_a_lender_without() {
-    let lender = Side::with(TransportKind::Quic, |config| config.verify = Verify::Lease);
-    let fetched = Side::new(TransportKind::Quic).fetch(&lender.lend(2, 1).await, 1).await;
+    let lender = TestNode::with(TransportKind::Quic, |config| config.verify = Verify::Lease);
+    let fetched = TestNode::new(TransportKind::Quic).fetch(&lender.lend(2, 1).await, 1).await;
     assert!(matches!(fetched, Err(TransferError::NoChecksum)));
 }
 
 #[tokio::test]
 async fn a_cancelled_read_keeps_its_blocks_until_it_completes() {
-    let (lender, reader) = (Side::new(TransportKind::Quic), Side::new(TransportKind::Quic));
+    let lender = TestNode::new(TransportKind::Quic);
+    let reader = TestNode::new(TransportKind::Quic);
     let ticket = lender.lend(POOL_BLOCKS, 1).await;
-    let (_, mut held) = hold_reads(&reader, &ticket).await;
-    let (.., mut landing) = tokio::select! {
+    let (_, mut held) = intercept_reads(&reader, &ticket).await;
+    let (.., mut destination) = tokio::select! {
         _ = reader.fetch(&ticket, 1) => panic!("the read is held"),
         read = held.recv() => read.unwrap(),
     };
     lender.until_idle().await;
     tokio::time::pause();
-    reader.until("a quarantine", |it| it.blocks_quarantined == POOL_BLOCKS as u64).await;
+    reader.until("a quarantine", |ledger| ledger.blocks_quarantined == POOL_BLOCKS as u64).await;
     assert!(reader.pool.try_allocate(1).is_none());
     assert_eq!(reader.ledger.snapshot().regions[0].holders.operation, 1);
 
-    landing.write(0, b"late").unwrap();
-    landing.finish(Ok(()));
-    reader.until("the blocks back", |it| it.blocks_in_use + it.blocks_quarantined == 0).await;
+    destination.write(0, b"late").unwrap();
+    destination.finish(Ok(()));
+    reader
+        .until("the blocks back", |ledger| ledger.blocks_in_use + ledger.blocks_quarantined == 0)
+        .await;
 }
 
-/// Refuses regions of one byte, and cannot deregister those of two.
-struct Stubborn(usize);
+/// A transport that refuses to register one-byte regions, and fails to deregister two-byte ones.
+struct FailingRegistrar(usize);
 
-impl Registrar for Stubborn {
+impl Registrar for FailingRegistrar {
     fn kind(&self) -> TransportKind {
         TransportKind::Ucx
     }
@@ -132,7 +137,7 @@ impl Registrar for Stubborn {
     }
 }
 
-impl transport::Registration for Stubborn {
+impl transport::Registration for FailingRegistrar {
     fn packed_key(&self) -> Bytes {
         Bytes::new()
     }
@@ -143,19 +148,22 @@ impl transport::Registration for Stubborn {
 }
 
 #[test]
-fn the_books_balance_whatever_fails() {
+fn the_ledgers_totals_add_up_whatever_fails() {
     use rand::{RngExt, SeedableRng, rngs::StdRng};
 
     const BUDGET: u64 = 120;
     for seed in 0..20 {
-        let (mut rng, ledger) = (StdRng::seed_from_u64(seed), Ledger::new(BUDGET));
-        let (mut holds, mut stuck) = (Vec::<crate::ledger::Region>::new(), 0);
+        let mut rng = StdRng::seed_from_u64(seed);
+        let ledger = Ledger::new(BUDGET);
+        let mut holds = Vec::<crate::ledger::Region>::new();
+        let mut stuck = 0;
         for _ in 0..400 {
-            let (before, len) = (ledger.snapshot(), rng.random_range(1..20));
+            let before = ledger.snapshot();
+            let len = rng.random_range(1..20);
             match rng.random_range(0..5) {
                 0 | 1 => {
                     let fits = before.registered_bytes + before.quarantined_bytes + len <= BUDGET;
-                    let region = ledger.register(&Stubborn(0), len as usize, "test");
+                    let region = ledger.register(&FailingRegistrar(0), len as usize, "test");
                     assert_eq!(region.is_ok(), fits && len != 1, "seed {seed}");
                     stuck += if region.is_ok() && len == 2 { 2 } else { 0 };
                     holds.extend(region);
@@ -170,7 +178,7 @@ fn the_books_balance_whatever_fails() {
             let open = now.registered_bytes_total - now.deregistered_bytes_total;
             assert_eq!(open, now.registered_bytes + now.quarantined_bytes, "seed {seed}");
             let holders: u64 =
-                now.regions.iter().map(|it| it.holders.pool + it.holders.lease).sum();
+                now.regions.iter().map(|region| region.holders.pool + region.holders.lease).sum();
             assert_eq!(holders, holds.len() as u64, "seed {seed}");
         }
         drop(holds);
@@ -182,26 +190,26 @@ fn the_books_balance_whatever_fails() {
 
 #[tokio::test]
 async fn nothing_leaves_loopback_unasked() {
-    let side = Side::new(TransportKind::Quic);
+    let test_node = TestNode::new(TransportKind::Quic);
     let elsewhere = format!("quic://192.0.2.1:1/{}", "0".repeat(64)).parse().unwrap();
-    let ticket = Ticket { address: elsewhere, ..side.lend(1, 1).await };
-    let released = side.node.link().release(&ticket).await;
+    let ticket = Ticket { address: elsewhere, ..test_node.lend(1, 1).await };
+    let released = test_node.node.link().release(&ticket).await;
     assert!(matches!(released, Err(TransferError::Transport(TransportError::OffLoopback(_)))));
 }
 
 #[tokio::test]
 async fn quic_refuses_a_certificate_that_the_address_does_not_name() {
-    let side = Side::new(TransportKind::Quic);
-    let ticket = side.lend(1, 1).await;
+    let test_node = TestNode::new(TransportKind::Quic);
+    let ticket = test_node.lend(1, 1).await;
     let wrong = format!("quic://{}/{}", ticket.address().socket(), "0".repeat(64)).parse().unwrap();
-    let connected = side.node.link().connection(&wrong).await;
+    let connected = test_node.node.link().connection(&wrong).await;
     assert!(matches!(connected, Err(TransportError::Connection(_))));
 }
 
 #[tokio::test]
 async fn the_ledger_is_found_by_pid() {
-    let side = Side::new(TransportKind::Quic);
-    tokio::spawn(side.ledger.serve().unwrap());
+    let test_node = TestNode::new(TransportKind::Quic);
+    tokio::spawn(test_node.ledger.serve().unwrap());
     let snapshot = Snapshot::of_process(std::process::id()).await.unwrap();
     assert_eq!((snapshot.registered_bytes, &*snapshot.regions[0].owner), (8 << 20, "test"));
 }

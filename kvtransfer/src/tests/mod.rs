@@ -19,7 +19,7 @@ use crate::*;
 
 const BLOCK: usize = 4096;
 const POOL_BLOCKS: usize = 2048;
-const PATIENCE: Duration = Duration::from_secs(25);
+const TEST_TIMEOUT: Duration = Duration::from_secs(25);
 
 macro_rules! for_each_transport {
     ($($case:ident),* $(,)?) => {
@@ -55,19 +55,19 @@ fn link_config(transport: TransportKind) -> LinkConfig {
         LinkConfig { transport: Some(transport), rdma_device, ..LinkConfig::default() };
     // In the emulated VM, UCX takes seconds to make one connection.
     if transport == TransportKind::Ucx && crate::kernel::rdma_devices() > 0 {
-        config.call_timeout = PATIENCE;
+        config.call_timeout = TEST_TIMEOUT;
     }
     config
 }
 
 /// A node with its own ledger and one pool.
-struct Side {
+struct TestNode {
     node: Node,
     pool: Pool,
     ledger: Ledger,
 }
 
-impl Side {
+impl TestNode {
     fn new(transport: TransportKind) -> Self {
         Self::with(transport, |_| ())
     }
@@ -84,8 +84,8 @@ impl Side {
         Ok(Self { pool: node.pool("test", BLOCK, POOL_BLOCKS).unwrap(), node, ledger })
     }
 
-    /// A side that listens where another has just stopped.
-    async fn once_free(transport: TransportKind, listen: SocketAddr) -> Self {
+    /// Starts a node on an address that another node has just stopped using.
+    async fn when_port_is_free(transport: TransportKind, listen: SocketAddr) -> Self {
         let config = NodeConfig { link: link_config(transport), listen, ..NodeConfig::default() };
         eventually(async || Self::start(config.clone())).await
     }
@@ -123,7 +123,8 @@ impl Side {
 
     async fn until_idle(&self) {
         self.until("an idle ledger", |ledger| {
-            let operations: u64 = ledger.regions.iter().map(|it| it.holders.operation).sum();
+            let operations: u64 =
+                ledger.regions.iter().map(|region| region.holders.operation).sum();
             (ledger.leases_open, ledger.blocks_in_use, operations) == (0, 0, 0)
         })
         .await;
@@ -131,7 +132,7 @@ impl Side {
 }
 
 async fn eventually<T, E: std::fmt::Debug>(attempt: impl AsyncFn() -> Result<T, E>) -> T {
-    let deadline = tokio::time::Instant::now() + PATIENCE;
+    let deadline = tokio::time::Instant::now() + TEST_TIMEOUT;
     loop {
         match attempt().await {
             Ok(outcome) => return outcome,
@@ -142,12 +143,12 @@ async fn eventually<T, E: std::fmt::Debug>(attempt: impl AsyncFn() -> Result<T, 
 }
 
 async fn until(ledger: &Ledger, what: &str, condition: impl Fn(Snapshot) -> bool) {
-    let look = async || {
+    let check = async || {
         condition(ledger.snapshot())
             .then_some(())
             .ok_or_else(|| ("waiting for", what, ledger.snapshot()))
     };
-    eventually(look).await;
+    eventually(check).await;
 }
 
 fn digest(seed: u8) -> Digest {

@@ -21,9 +21,10 @@ async fn greeting() -> Vec<u8> {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs UCX"]
 async fn ucx_outlives_greetings_that_arrive_as_it_stops() {
-    let (greeting, reader) = (greeting().await, Side::new(TransportKind::Ucx));
+    let greeting = greeting().await;
+    let reader = TestNode::new(TransportKind::Ucx);
     for _ in 0..20 {
-        let lender = Side::new(TransportKind::Ucx);
+        let lender = TestNode::new(TransportKind::Ucx);
         let ticket = lender.lend(1, 1).await;
         let connect = || TcpStream::connect(ticket.address().socket());
         let silent: Vec<_> = (0..8).map(|_| connect().unwrap()).collect();

@@ -12,36 +12,36 @@ use super::*;
 use crate::{
     extents::Extents,
     ledger::RegionKey,
-    transport::{Cancel, Connection, Landing},
+    transport::{Cancel, Connection, Destination},
 };
 
 const TTL: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 struct Network {
-    dice: Arc<Mutex<StdRng>>,
+    rng: Arc<Mutex<StdRng>>,
     lender: Arc<dyn Service>,
     pool: Pool,
 }
 
 impl Network {
     fn chance(&self, percent: u32) -> bool {
-        self.dice.lock().random_ratio(percent, 100)
+        self.rng.lock().random_ratio(percent, 100)
     }
 
-    /// Mostly quick, and now and then for longer than a lease lasts.
-    async fn travel(&self) {
+    /// Sleeps for a network delay: usually short, and sometimes longer than a lease lasts.
+    async fn random_delay(&self) {
         let longest = if self.chance(10) { 8000 } else { 50 };
-        let time = Duration::from_millis(self.dice.lock().random_range(0..longest));
+        let time = Duration::from_millis(self.rng.lock().random_range(0..longest));
         sleep(time).await;
     }
 
     async fn deliver(self, request: Bytes, replies: mpsc::Sender<Bytes>) {
-        self.travel().await;
+        self.random_delay().await;
         let network = self.clone();
         let send_back = move |reply| {
             tokio::spawn(async move {
-                network.travel().await;
+                network.random_delay().await;
                 if !network.chance(10) {
                     let _ = replies.try_send(reply);
                 }
@@ -63,19 +63,20 @@ impl Connection for Network {
         })
     }
 
-    /// Like a network card, it takes whatever lies there when it gets to each block.
-    fn read(&self, _: RegionKey, source: Extents, mut landing: Landing) -> Cancel {
+    /// Like a network card, this copies whatever each block holds at the time it is read.
+    fn read(&self, _: RegionKey, source: Extents, mut destination: Destination) -> Cancel {
         let network = self.clone();
         tokio::spawn(async move {
             for start in (0..source.len()).step_by(BLOCK) {
-                network.travel().await;
-                let (memory, mut bytes) = (network.pool.region().memory(), Vec::new());
+                network.random_delay().await;
+                let memory = network.pool.region().memory();
+                let mut bytes = Vec::new();
                 source
                     .slice(start..start + BLOCK)
                     .for_each(|(_, at)| memory.copy_to(at, &mut bytes));
-                landing.write(start, &bytes).unwrap();
+                destination.write(start, &bytes).unwrap();
             }
-            landing.finish(Ok(()));
+            destination.finish(Ok(()));
         });
         Box::new(|| ())
     }
@@ -96,12 +97,16 @@ impl Connection for Network {
 async fn whatever_the_network_does_confirmed_blocks_are_right_and_none_is_stranded() {
     let mut outcomes = std::collections::BTreeMap::<_, u32>::new();
     for seed in 0..30 {
-        let side = || {
-            Side::with(TransportKind::Quic, |it| (it.verify, it.lease_ttl) = (Verify::Lease, TTL))
+        let test_node = || {
+            TestNode::with(TransportKind::Quic, |config| {
+                config.verify = Verify::Lease;
+                config.lease_ttl = TTL;
+            })
         };
-        let (lender, reader) = (&side(), &side());
+        let lender = &test_node();
+        let reader = &test_node();
         let network = &Network {
-            dice: Arc::new(StdRng::seed_from_u64(seed).into()),
+            rng: Arc::new(StdRng::seed_from_u64(seed).into()),
             lender: lender.node.service(),
             pool: lender.pool.clone(),
         };
@@ -112,14 +117,14 @@ async fn whatever_the_network_does_confirmed_blocks_are_right_and_none_is_strand
                 reader.node.link().replace_connection(ticket.address(), Arc::new(network.clone()));
                 let gateway_gives_up = async {
                     if network.chance(25) {
-                        network.travel().await;
+                        network.random_delay().await;
                         let _ = reader.node.link().release(&ticket).await;
                         drop(lender.filled(6, 0xfe));
                     }
                 };
                 let (fetched, ()) = tokio::join!(reader.fetch(&ticket, prompt), gateway_gives_up);
                 for (index, block) in
-                    fetched.iter().flat_map(|it| (0..3).map(|at| (at, it.block(at))))
+                    fetched.iter().flat_map(|blocks| (0..3).map(|at| (at, blocks.block(at))))
                 {
                     assert!(block == pattern(prompt, index), "seed {seed}: wrong blocks passed");
                 }

@@ -2,8 +2,8 @@
 
 mod address;
 mod calls;
-mod landing;
-mod pulse;
+mod destination;
+mod heartbeat;
 mod quic;
 mod ucx;
 mod verbs;
@@ -15,7 +15,7 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 pub use self::address::{Address, TransportKind};
-pub(crate) use self::landing::{Landing, read};
+pub(crate) use self::destination::{Destination, read};
 pub use self::quic::{Credentials, CredentialsError};
 use crate::{
     Ledger, MemoryKind,
@@ -112,7 +112,7 @@ pub trait Service: Send + Sync + 'static {
     fn peer_gone(&self, peer: PeerId);
 }
 
-/// The way back to a caller. If it is dropped, the call fails.
+/// Sends the reply to one call. If it is dropped unused, the call fails.
 pub struct Reply(pub(crate) Box<dyn FnOnce(Bytes) + Send>);
 
 impl Reply {
@@ -124,7 +124,7 @@ impl Reply {
 
 pub(crate) struct Setup {
     pub(crate) listen: Option<(SocketAddr, Arc<dyn Service>)>,
-    /// If not, remote memory access stays off.
+    /// Whether the link carries KV blocks. If not, remote memory access stays off.
     pub(crate) moves_blocks: bool,
     pub(crate) loopback_only: bool,
     pub(crate) rdma_device: Option<String>,
@@ -144,11 +144,11 @@ pub(crate) fn start(
     })
 }
 
-/// The part of a transport that is for the ledger alone to call.
+/// The part of a transport that registers memory. Only the ledger calls it.
 pub(crate) trait Registrar: Send + Sync {
     fn kind(&self) -> TransportKind;
 
-    /// For how many devices it may pin a region.
+    /// The most RDMA devices for which one region may be pinned.
     fn devices_max(&self) -> u64 {
         0
     }
@@ -167,11 +167,11 @@ pub(crate) trait Transport: Registrar {
     ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>>;
 }
 
-/// A transport's hold on registered memory.
+/// A transport's registration of one region.
 pub(crate) trait Registration: Any + Send + Sync {
     fn packed_key(&self) -> Bytes;
 
-    /// For how many devices the memory is pinned.
+    /// The number of RDMA devices for which the memory is pinned.
     fn devices(&self) -> u64 {
         0
     }
@@ -180,19 +180,19 @@ pub(crate) trait Registration: Any + Send + Sync {
     fn deregister(&mut self) -> Result<(), TransportError>;
 }
 
-/// Asks a read to stop. It is over only when its [`Landing`] is finished.
+/// Asks a read to stop. It is over only when its [`Destination`] is finished.
 pub(crate) type Cancel = Box<dyn FnOnce() + Send + Sync>;
 
 pub(crate) trait Connection: Send + Sync {
     fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>>;
 
-    /// Starts to copy `source`, which fits the key's region and is as long as the landing.
-    fn read(&self, key: RegionKey, source: Extents, landing: Landing) -> Cancel;
+    /// Starts to copy `source`, which must fit the key's region and be as long as the destination.
+    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel;
 
-    /// What carries reads.
+    /// The name of the lane that carries reads, such as `cma` or `tcp`.
     fn lane(&self) -> String;
 
-    /// Fails all that is under way, which provokes each read's completion.
+    /// Fails every call and read in flight. Each read still completes through its destination.
     fn close(&self);
 
     fn is_closed(&self) -> bool;
@@ -211,7 +211,7 @@ impl ServedRead {
         postcard::to_stdvec(self).unwrap_or_default()
     }
 
-    /// The region and the ranges that a request names, if it may read them.
+    /// Decodes a request. `None` unless it names host memory that is registered and in bounds.
     fn admit(request: &[u8], ledger: &Ledger) -> Option<(Region, Extents)> {
         let Self { secret, source } = postcard::from_bytes(request).ok()?;
         let region = ledger.find(secret)?;
@@ -221,12 +221,12 @@ impl ServedRead {
 }
 
 #[cfg(any(test, fuzzing))]
-pub(crate) fn decode_every_way(bytes: &[u8], ledger: &Ledger) {
+pub(crate) fn decode_all_frames(bytes: &[u8], ledger: &Ledger) {
     assert!(ServedRead::admit(bytes, ledger).is_none());
     let _ = (ucx::frame::Frame::decode(bytes), kvgate_rdma::Hello::from_bytes(bytes));
-    let mut inbox = verbs::frame::Inbox::default();
+    let mut decoder = verbs::frame::FrameDecoder::default();
     for part in bytes.chunks(7) {
-        inbox.push(part);
-        while let Ok(Some(_)) = inbox.next_frame() {}
+        decoder.push(part);
+        while let Ok(Some(_)) = decoder.next_frame() {}
     }
 }

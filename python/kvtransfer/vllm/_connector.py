@@ -24,7 +24,7 @@ logger = init_logger("vllm.kvtransfer")
 
 
 @dataclass
-class Orders(KVConnectorMetadata):
+class Commands(KVConnectorMetadata):
     json: str
 
 
@@ -35,15 +35,18 @@ class Handshake(KVConnectorHandshakeMetadata):
 
 
 def _prompt_of(request: Any) -> tuple[list[int], str] | None:
-    """Its tokens, and what else decides their KV. Embeddings have no name, so they never travel."""
+    """The prompt's tokens, and a text of all else that decides their KV.
+
+    None for a prompt of embeddings, which cannot be named in a digest and so is never transferred.
+    """
     if not request.prompt_token_ids or request.prompt_embeds is not None:
         return None
     adapter = request.lora_request and request.lora_request.lora_name
-    media = [(it.identifier, it.mm_position.offset) for it in request.mm_features or ()]
+    media = [(item.identifier, item.mm_position.offset) for item in request.mm_features or ()]
     return request.prompt_token_ids, json.dumps([adapter, request.cache_salt, media])
 
 
-def _asks(request: Any, leg: str) -> bool:
+def _has_flag(request: Any, leg: str) -> bool:
     params = request.kv_transfer_params
     return isinstance(params, dict) and params.get(leg) is True
 
@@ -57,7 +60,7 @@ class KvTransferConnector(KVConnectorBase_V1):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        _setup.refuse_the_unsupported(vllm_config, kv_cache_config)
+        _setup.check_supported(vllm_config, kv_cache_config)
         self._node: Node | None = None
         self._handshake: Handshake | None = None
         self._failed_blocks: set[int] = set()
@@ -65,20 +68,20 @@ class KvTransferConnector(KVConnectorBase_V1):
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        """As NixlConnector asks, so that each page is in one piece. With MLA it is anyway."""
+        """The layout that NixlConnector asks for, in which each page is contiguous. MLA's is."""
         model = vllm_config.model_config
         return None if model is None or model.use_mla else "LBHNC"
 
     # The scheduler's side.
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
-        workers = [(it.issuer, it.layout) for _, it in sorted(metadata.items())]
+        workers = [(worker.issuer, worker.layout) for _, worker in sorted(metadata.items())]
         block_tokens = self._kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
         model = _setup.model_of(self._vllm_config)
         self._scheduler = _native.Scheduler(model, block_tokens, workers)
 
     def on_new_request(self, request: Any) -> None:
-        loads = self._kv_transfer_config.is_kv_consumer and _asks(request, "do_remote_prefill")
+        loads = self._kv_transfer_config.is_kv_consumer and _has_flag(request, "do_remote_prefill")
         if loads and (prompt := _prompt_of(request)):
             handoff = json.dumps(request.kv_transfer_params, default=str)
             self._scheduler.claim(request.request_id, *prompt, handoff)
@@ -102,7 +105,7 @@ class KvTransferConnector(KVConnectorBase_V1):
             RequestStatus.FINISHED_LENGTH_CAPPED,
             RequestStatus.FINISHED_STOPPED,
         )
-        lends = self._kv_transfer_config.is_kv_producer and _asks(request, "do_remote_decode")
+        lends = self._kv_transfer_config.is_kv_producer and _has_flag(request, "do_remote_decode")
         prompt = _prompt_of(request) if lends and is_whole else None
         tickets = prompt and self._scheduler.lend(request.request_id, *prompt, block_ids)
         if not tickets:
@@ -111,10 +114,10 @@ class KvTransferConnector(KVConnectorBase_V1):
         return True, {**params, "tickets": json.loads(tickets)}
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.has_orders()
+        return self._scheduler.has_commands()
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return Orders(self._scheduler.take_orders())
+    def build_connector_meta(self, scheduler_output: Any) -> Commands:
+        return Commands(self._scheduler.take_commands())
 
     # A worker's side.
 
@@ -130,13 +133,13 @@ class KvTransferConnector(KVConnectorBase_V1):
     def get_handshake_metadata(self) -> Handshake | None:
         return self._handshake
 
-    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
-        """Before the forward pass, so that a transfer runs beside it.
+    def bind_connector_metadata(self, connector_metadata: Commands) -> None:
+        """vLLM calls this before the forward pass, so transfers that start here overlap with it.
 
-        vLLM does not zero blocks that are loaded asynchronously, so nothing has to come first.
+        vLLM does not zero blocks that are loaded asynchronously, so a load can start at once.
         """
         super().bind_connector_metadata(connector_metadata)
-        self._worker.obey(connector_metadata.json)
+        self._worker.execute(connector_metadata.json)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Loads have started already."""
@@ -151,17 +154,17 @@ class KvTransferConnector(KVConnectorBase_V1):
         """Blocks are lent where they lie."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        news = json.loads(self._worker.take_news())
-        self._failed_blocks.update(news["failed_blocks"])
-        for record in news["records"]:
+        results = json.loads(self._worker.take_results())
+        self._failed_blocks.update(results["failed_blocks"])
+        for record in results["records"]:
             request_id, error = record.pop("request_id"), record.pop("error")
             if record["outcome"] not in ("ok", "cancelled"):
                 logger.warning("The KV transfer of %s failed: %s", request_id, error)
             self._stats.records.append(record)
         return KVConnectorTransferResults(
-            finished_sending=set(news["lent"]),
-            finished_recving=set(news["loaded"]),
-            failed_recving=set(news["failed"]),
+            finished_sending=set(results["lent"]),
+            finished_recving=set(results["loaded"]),
+            failed_recving=set(results["failed"]),
         )
 
     def get_block_ids_with_load_errors(self) -> set[int]:

@@ -15,7 +15,7 @@ SETTINGS = {*inspect.signature(Node).parameters, "model_id"} - {"role"}
 ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 
 
-def refuse_the_unsupported(config: Any, cache_config: Any) -> None:
+def check_supported(config: Any, cache_config: Any) -> None:
     parallel, groups = config.parallel_config, cache_config.kv_cache_groups
     unknown = sorted(set(config.kv_transfer_config.kv_connector_extra_config) - SETTINGS)
     if unknown:

@@ -12,7 +12,7 @@ BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 
 
 class Stats(KVConnectorStats):
-    """`data["records"]` has one for each rank of each request."""
+    """`data["records"]` has one transfer record for each rank of each request."""
 
     @property
     def records(self) -> list[dict[str, Any]]:

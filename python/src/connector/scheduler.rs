@@ -1,4 +1,4 @@
-//! The scheduler's side: a state machine that turns vLLM's calls into orders.
+//! The scheduler's side: a state machine that turns vLLM's calls into commands for the workers.
 
 use std::collections::HashMap;
 
@@ -6,12 +6,12 @@ use kvtransfer::{Digest, Issuer, Ticket};
 use pyo3::{exceptions::PyValueError, prelude::*};
 use serde::Deserialize;
 
-use super::Order;
+use super::Command;
 use crate::errors::{Error, raise};
 
 struct Rank {
     issuer: Issuer,
-    /// All else that decides its pages' bytes.
+    /// A description of the rank's cache layout, which goes into its digests.
     layout: String,
 }
 
@@ -20,7 +20,8 @@ enum Incoming {
     Claimed {
         tokens: usize,
     },
-    /// It has had its one chance. After a failure or a preemption it is computed here.
+    /// The load has started. A request loads only once: after a failure or a preemption, its prompt
+    /// is computed locally.
     Loading,
 }
 
@@ -30,7 +31,7 @@ pub(crate) struct Scheduler {
     block_tokens: usize,
     ranks: Vec<Rank>,
     incoming: HashMap<String, Incoming>,
-    orders: Vec<(String, Order)>,
+    commands: Vec<(String, Command)>,
 }
 
 #[pymethods]
@@ -45,13 +46,13 @@ impl Scheduler {
             Ok(Rank { issuer: serde_json::from_str(&issuer)?, layout })
         };
         let ranks = workers.into_iter().map(rank).collect::<serde_json::Result<_>>();
-        let (incoming, orders) = Default::default();
+
         Ok(Self {
             model,
             block_tokens,
             ranks: ranks.map_err(raise::<PyValueError>)?,
-            incoming,
-            orders,
+            incoming: HashMap::new(),
+            commands: Vec::new(),
         })
     }
 
@@ -70,30 +71,30 @@ impl Scheduler {
             return Ok(None);
         }
         blocks.truncate(count);
-        let promise = |(rank, digest): (&Rank, _)| {
-            rank.issuer.promise(count as u32, tokens.len() as u64, digest)
+        let issue = |(rank, digest): (&Rank, _)| {
+            rank.issuer.issue(count as u32, tokens.len() as u64, digest)
         };
         let tickets: Vec<_> =
-            self.ranks.iter().zip(self.digests(&tokens, context)).map(promise).collect();
+            self.ranks.iter().zip(self.digests(&tokens, context)).map(issue).collect();
         let json = serde_json::to_string(&tickets).map_err(raise::<Error>)?;
-        self.orders.push((id, Order::Lend { tickets, blocks }));
+        self.commands.push((id, Command::Lend { tickets, blocks }));
         Ok(Some(json))
     }
 
-    /// A request has arrived with this hand-off. One that is unusable becomes a failed load.
+    /// Claims the hand-off of a new request. An unusable hand-off becomes a failed load.
     fn claim(&mut self, id: String, tokens: Vec<u32>, context: &str, handoff: &str) {
         #[derive(Deserialize)]
         struct Handoff {
             tickets: Vec<Ticket>,
         }
         let tickets = serde_json::from_str(handoff).map(|Handoff { tickets }| tickets);
-        // Not serde's message, which may quote a lease id.
+        // Replace serde's message, which may quote a lease id.
         let tickets =
             tickets.map_err(|_| "kv_transfer_params holds no tickets of kvtransfer".into());
-        let (digests, blocks) =
-            (self.digests(&tokens, context), tokens.len().div_ceil(self.block_tokens) as u32);
+        let digests = self.digests(&tokens, context);
+        let blocks = tokens.len().div_ceil(self.block_tokens) as u32;
         self.incoming.insert(id.clone(), Incoming::Claimed { tokens: tokens.len() });
-        self.orders.push((id, Order::Claim { tickets, digests, blocks }));
+        self.commands.push((id, Command::Claim { tickets, digests, blocks }));
     }
 
     /// How many tokens can be loaded, beyond the `cached` ones.
@@ -109,7 +110,8 @@ impl Scheduler {
         matches!(self.incoming.get(id), Some(Incoming::Claimed { .. }))
     }
 
-    /// The request has all these blocks now, and vLLM waits for its last `external` tokens.
+    /// vLLM has allocated `blocks` for the request, and waits for the KV of its last `external`
+    /// tokens.
     fn allocated(&mut self, id: String, blocks: Vec<u32>, external: usize) {
         let Some(&Incoming::Claimed { tokens }) = self.incoming.get(&id) else { return };
         if external == 0 {
@@ -120,28 +122,29 @@ impl Scheduler {
         // Part of a block cannot be loaded, and a load into no blocks fails.
         let missing = missing.filter(|_| cached.is_multiple_of(self.block_tokens));
         self.incoming.insert(id.clone(), Incoming::Loading);
-        self.orders.push((id, Order::Load { blocks: missing.unwrap_or_default().to_vec() }));
+        self.commands.push((id, Command::Load { blocks: missing.unwrap_or_default().to_vec() }));
     }
 
     /// The request is over, however it ended.
     fn finished(&mut self, id: String) {
         if self.incoming.remove(&id).is_some() {
-            self.orders.push((id, Order::Forget));
+            self.commands.push((id, Command::Forget));
         }
     }
 
-    fn has_orders(&self) -> bool {
-        !self.orders.is_empty()
+    fn has_commands(&self) -> bool {
+        !self.commands.is_empty()
     }
 
-    /// For every worker's `obey`.
-    fn take_orders(&mut self) -> PyResult<String> {
-        serde_json::to_string(&std::mem::take(&mut self.orders)).map_err(raise::<Error>)
+    /// Takes the queued commands, as JSON for each worker's `execute`.
+    fn take_commands(&mut self) -> PyResult<String> {
+        serde_json::to_string(&std::mem::take(&mut self.commands)).map_err(raise::<Error>)
     }
 }
 
 impl Scheduler {
-    /// Each side computes these by itself, so another prompt's, model's or rank's is never read.
+    /// The digest for each rank. Prefill and decode each compute these, so the blocks of another
+    /// prompt, model or rank are never read.
     fn digests(&self, tokens: &[u32], context: &str) -> Vec<Digest> {
         let tokens: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
         let prompt = Digest::of([self.model.as_bytes(), context.as_bytes(), &tokens]);

@@ -1,4 +1,5 @@
-//! One rank's side: it obeys orders in the background, and collects what has finished.
+//! One rank's side: it executes the scheduler's commands in the background, and collects the
+//! results.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -10,19 +11,20 @@ use serde::Serialize;
 use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::Order;
+use super::Command;
 use crate::{
     errors::{Error, raise},
     node::Shared,
-    pool::{Pool, Summary},
+    pool::{Pool, ReadResult},
 };
 
-/// Of the tickets of a prefill with another number of ranks. Any more run out by themselves.
+/// The most tickets that one rank releases when prefill has another number of ranks. Any others
+/// expire by themselves.
 const RELEASES_MAX: usize = 256;
 
 /// What has happened since vLLM last asked.
 #[derive(Default, Serialize)]
-struct News {
+struct Results {
     /// Requests whose lent blocks are free.
     lent: Vec<String>,
     /// Requests whose load has ended, well or not.
@@ -30,11 +32,11 @@ struct News {
     /// Those of them whose blocks hold nothing that may be used.
     failed: Vec<String>,
     failed_blocks: Vec<u32>,
-    records: Vec<Summary>,
+    records: Vec<ReadResult>,
 }
 
 struct Claim {
-    room: Option<oneshot::Sender<Vec<u32>>>,
+    block_ids: Option<oneshot::Sender<Vec<u32>>>,
     _cancel_on_drop: DropGuard,
 }
 
@@ -44,13 +46,13 @@ pub(crate) struct Worker {
     cache: Adopted,
     rank: usize,
     claims: HashMap<String, Claim>,
-    news: Arc<Mutex<News>>,
+    results: Arc<Mutex<Results>>,
 }
 
 /// Reports a lease's end, on drop.
-struct Lent(String, Arc<Mutex<News>>);
+struct ReportLeaseEnd(String, Arc<Mutex<Results>>);
 
-impl Drop for Lent {
+impl Drop for ReportLeaseEnd {
     fn drop(&mut self) {
         self.1.lock().lent.push(std::mem::take(&mut self.0));
     }
@@ -60,8 +62,13 @@ impl Drop for Lent {
 impl Worker {
     #[new]
     fn new(pool: &Pool, rank: usize) -> Self {
-        let (claims, news) = Default::default();
-        Self { shared: Arc::clone(&pool.shared), cache: pool.cache.clone(), rank, claims, news }
+        Self {
+            shared: Arc::clone(&pool.shared),
+            cache: pool.cache.clone(),
+            rank,
+            claims: HashMap::new(),
+            results: Arc::default(),
+        }
     }
 
     /// For the scheduler to make this rank's tickets with.
@@ -69,39 +76,40 @@ impl Worker {
         serde_json::to_string(&self.shared.node()?.issuer()).map_err(raise::<Error>)
     }
 
-    /// It does not wait for anything.
-    fn obey(&mut self, orders: &str) -> PyResult<()> {
-        let orders: Vec<(String, Order)> =
-            serde_json::from_str(orders).map_err(raise::<PyValueError>)?;
-        for (id, order) in orders {
-            match order {
-                Order::Lend { tickets, blocks } => self.lend(id, tickets, &blocks)?,
-                Order::Claim { tickets, digests, blocks } => {
+    /// Starts the commands, and returns without waiting for them.
+    fn execute(&mut self, commands: &str) -> PyResult<()> {
+        let commands: Vec<(String, Command)> =
+            serde_json::from_str(commands).map_err(raise::<PyValueError>)?;
+        for (id, command) in commands {
+            match command {
+                Command::Lend { tickets, blocks } => self.lend(id, tickets, &blocks)?,
+                Command::Claim { tickets, digests, blocks } => {
                     self.claim(id, tickets, digests, blocks)?
                 }
-                Order::Load { blocks } => {
-                    let room = self.claims.get_mut(&id).and_then(|claim| claim.room.take());
-                    room.and_then(|room| room.send(blocks).ok());
+                Command::Load { blocks } => {
+                    let block_ids =
+                        self.claims.get_mut(&id).and_then(|claim| claim.block_ids.take());
+                    block_ids.and_then(|block_ids| block_ids.send(blocks).ok());
                 }
-                Order::Forget => drop(self.claims.remove(&id)),
+                Command::Forget => drop(self.claims.remove(&id)),
             }
         }
         Ok(())
     }
 
-    /// As JSON. Each thing is told once.
-    fn take_news(&self) -> PyResult<String> {
-        let news = std::mem::take(&mut *self.news.lock());
-        serde_json::to_string(&news).map_err(raise::<Error>)
+    /// Takes the results since the last call, as JSON.
+    fn take_results(&self) -> PyResult<String> {
+        let results = std::mem::take(&mut *self.results.lock());
+        serde_json::to_string(&results).map_err(raise::<Error>)
     }
 }
 
 impl Worker {
     fn lend(&self, id: String, tickets: Vec<Ticket>, blocks: &[u32]) -> PyResult<()> {
-        let blocks = self.cache.blocks(blocks, Lent(id, Arc::clone(&self.news)));
+        let blocks = self.cache.blocks(blocks, ReportLeaseEnd(id, Arc::clone(&self.results)));
         if let Some((ticket, blocks)) = tickets.into_iter().nth(self.rank).zip(blocks) {
             let node = self.shared.node()?;
-            self.shared.spawn(async move { node.honour(&ticket, blocks).await });
+            self.shared.spawn(async move { node.lend_with_ticket(&ticket, blocks).await });
         }
         Ok(())
     }
@@ -113,29 +121,38 @@ impl Worker {
         digests: Vec<Digest>,
         blocks: u32,
     ) -> PyResult<()> {
-        let ((sender, room), cancelled) = (oneshot::channel(), self.shared.closing.child_token());
-        let claim = Claim { room: Some(sender), _cancel_on_drop: cancelled.clone().drop_guard() };
+        let (sender, block_ids) = oneshot::channel();
+        let cancelled = self.shared.closing.child_token();
+        let claim =
+            Claim { block_ids: Some(sender), _cancel_on_drop: cancelled.clone().drop_guard() };
         self.claims.insert(id.clone(), claim);
-        let (node, cache, news) = (self.shared.node()?, self.cache.clone(), Arc::clone(&self.news));
+        let node = self.shared.node()?;
+        let cache = self.cache.clone();
+        let results = Arc::clone(&self.results);
         let load = Load { id, rank: self.rank, digests, blocks, node, cancelled };
         self.shared.spawn(async move {
-            let (room, (in_use, returned)) = (room.shared(), oneshot::channel::<()>());
-            let destination = room.clone().map(move |ids| cache.blocks(&ids.ok()?, in_use));
-            let summary = load.run(tickets, destination).await;
-            // Until then a read may still write there, so vLLM must not reuse the blocks.
+            let block_ids = block_ids.shared();
+            let (in_use, returned) = oneshot::channel::<()>();
+            let destination = block_ids.clone().map(move |ids| cache.blocks(&ids.ok()?, in_use));
+            let read_result = load.run(tickets, destination).await;
+            // Wait until no read can write to the blocks, since vLLM will reuse them.
             let _ = returned.await;
-            // A claim can fail while its request still queues. vLLM hears once it waits for news.
-            let room =
-                load.cancelled.run_until_cancelled(room.clone()).await.or(room.now_or_never());
-            let mut news = news.lock();
-            if let Some(Ok(blocks)) = room {
-                if !summary.is_ok() {
-                    news.failed.push(load.id.clone());
-                    news.failed_blocks.extend(blocks);
+            // A claim can fail while its request still queues. Report the failure only once vLLM
+            // has allocated blocks and waits for the load.
+            let block_ids = load
+                .cancelled
+                .run_until_cancelled(block_ids.clone())
+                .await
+                .or(block_ids.now_or_never());
+            let mut results = results.lock();
+            if let Some(Ok(blocks)) = block_ids {
+                if !read_result.is_ok() {
+                    results.failed.push(load.id.clone());
+                    results.failed_blocks.extend(blocks);
                 }
-                news.loaded.push(load.id);
+                results.loaded.push(load.id);
             }
-            news.records.push(summary);
+            results.records.push(read_result);
         });
         Ok(())
     }
@@ -155,22 +172,23 @@ impl Load {
         &self,
         tickets: Result<Vec<Ticket>, String>,
         destination: impl Future<Output = Option<kvtransfer::Blocks>>,
-    ) -> Summary {
+    ) -> ReadResult {
         let tickets = match tickets {
             Ok(tickets) => tickets,
-            Err(flaw) => return Summary::failure(&self.id, "mismatch", flaw),
+            Err(reason) => return ReadResult::failure(&self.id, "mismatch", reason),
         };
-        let (theirs, ours) = (tickets.len(), self.digests.len());
+        let theirs = tickets.len();
+        let ours = self.digests.len();
         let own =
             tickets.get(self.rank).zip(self.digests.get(self.rank)).filter(|_| theirs == ours);
         let Some((ticket, &digest)) = own else {
             let share = tickets.iter().skip(self.rank).step_by(ours.max(1)).take(RELEASES_MAX);
             join_all(share.map(|ticket| self.node.link().release(ticket))).await;
-            let flaw =
+            let reason =
                 format!("prefill has a tensor-parallel size of {theirs}, and decode of {ours}");
-            return Summary::failure(&self.id, "mismatch", flaw);
+            return ReadResult::failure(&self.id, "mismatch", reason);
         };
         let fetch = Fetch { request_id: &self.id, ticket, digest, blocks: 0..self.blocks };
-        Summary::of_fetch(&self.node, fetch, destination, &self.cancelled).await
+        ReadResult::of_fetch(&self.node, fetch, destination, &self.cancelled).await
     }
 }

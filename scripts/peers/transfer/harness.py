@@ -1,4 +1,4 @@
-"""What every case of bench-transfer shares: a reader pulls blocks from a holder's 1 GiB pool.
+"""What every case of bench-transfer shares: a reader pulls blocks from a lender's 1 GiB pool.
 
 Each round draws fresh random blocks and lands them in one contiguous buffer. Every byte is
 checked, outside the timed window. CPU is user plus system time of both processes.
@@ -46,7 +46,7 @@ def parse_shape(text: str) -> tuple[int, int]:
 SHAPES = [
     parse_shape(text) for text in (os.getenv("SHAPES") or "4KiB:8192 32KiB:2048 1MiB:64").split()
 ]
-LANDING_BYTES = max(size * count for size, count in SHAPES)
+DESTINATION_BYTES = max(size * count for size, count in SHAPES)
 ROUNDS = int(os.getenv("ROUNDS", "15"))
 SHAPE_SECONDS = float(os.getenv("SHAPE_SECONDS", "4"))
 
@@ -67,31 +67,31 @@ def check(ok: bool, what: str) -> None:
         raise RuntimeError(f"{what} failed")
 
 
-def cpu_seconds(holder_pid: int) -> float:
-    """The CPU time of this process and the holder together."""
+def cpu_seconds(lender_pid: int) -> float:
+    """The CPU time of this process and the lender together."""
     clock = ctypes.c_int()
     check(
-        libc.clock_getcpuclockid(holder_pid, ctypes.byref(clock)) == 0, "reading the holder's clock"
+        libc.clock_getcpuclockid(lender_pid, ctypes.byref(clock)) == 0, "reading the lender's clock"
     )
     return time.process_time() + time.clock_gettime(clock.value)
 
 
 def measure_shape(
-    holder_pid: int, landing: Words, read: Read, size: int, count: int
+    lender_pid: int, destination: Words, read: Read, size: int, count: int
 ) -> tuple[float, float, bool]:
     """Returns GB/s, CPU seconds per GB, and whether every byte was right."""
     rng = np.random.default_rng(1)
-    landed = landing[: size * count // 8].reshape(count, -1)
+    received = destination[: size * count // 8].reshape(count, -1)
     offsets = np.arange(size // 8, dtype=np.uint64)
 
     def one_round() -> tuple[float, float, bool]:
         picks = rng.choice(POOL_BYTES // size, count, replace=False)
-        landed.fill(2**64 - 1)
-        cpu, start = cpu_seconds(holder_pid), time.perf_counter()
+        received.fill(2**64 - 1)
+        cpu, start = cpu_seconds(lender_pid), time.perf_counter()
         read(picks)
-        wall, cpu = time.perf_counter() - start, cpu_seconds(holder_pid) - cpu
+        wall, cpu = time.perf_counter() - start, cpu_seconds(lender_pid) - cpu
         expected = picks.astype(np.uint64)[:, None] * (size // 8) + offsets
-        return wall, cpu, np.array_equal(landed, expected)
+        return wall, cpu, np.array_equal(received, expected)
 
     *_, warm_up_right = one_round()
     rounds: list[tuple[float, float, bool]] = []
@@ -104,16 +104,16 @@ def measure_shape(
 
 
 def measure(
-    case: str, holder_pid: int, landing: Words, prepare: Callable[[int, int], Read]
+    case: str, lender_pid: int, destination: Words, prepare: Callable[[int, int], Read]
 ) -> NoReturn:
     """Reports every shape, then exits. prepare(size, count) returns the timed read."""
-    before = cpu_seconds(holder_pid)
+    before = cpu_seconds(lender_pid)
     time.sleep(0.5)
-    idle_cores = (cpu_seconds(holder_pid) - before) / 0.5
+    idle_cores = (cpu_seconds(lender_pid) - before) / 0.5
     status = 0
     for size, count in SHAPES:
         speed, cost, verified = measure_shape(
-            holder_pid, landing, prepare(size, count), size, count
+            lender_pid, destination, prepare(size, count), size, count
         )
         line = {
             "case": case,
@@ -138,11 +138,11 @@ def child(role: Role, pipe: Connection, case: str) -> None:
     role(pipe, case)
 
 
-def main(holder: Role, reader: Role) -> None:
-    """Runs holder(pipe, case) and reader(pipe, case) in two fresh processes, until one ends."""
+def main(lender: Role, reader: Role) -> None:
+    """Runs lender(pipe, case) and reader(pipe, case) in two fresh processes, until one ends."""
     case = sys.argv[1]
     context = multiprocessing.get_context("spawn")
-    roles = zip((holder, reader), context.Pipe(), strict=True)
+    roles = zip((lender, reader), context.Pipe(), strict=True)
     children = [
         context.Process(target=child, args=(role, pipe, case), daemon=True) for role, pipe in roles
     ]

@@ -19,7 +19,7 @@ def receive(peer: socket.socket, array: Any, size: int) -> None:
     harness.check(peer.recv_into(array, size, socket.MSG_WAITALL) == size, "recv")
 
 
-def holder(pipe: Connection, _case: str) -> None:
+def lender(pipe: Connection, _case: str) -> None:
     """Answers each request (block size, count, indices) with the blocks. Only tcp sends any."""
     pool = harness.words(harness.POOL_BYTES)
     server = socket.create_server(("127.0.0.1", 0))
@@ -37,8 +37,8 @@ def holder(pipe: Connection, _case: str) -> None:
 
 
 def reader(pipe: Connection, case: str) -> None:
-    landing = harness.words(harness.LANDING_BYTES)
-    own_pool = harness.words(harness.POOL_BYTES) if case == "memcpy" else landing
+    destination = harness.words(harness.DESTINATION_BYTES)
+    own_pool = harness.words(harness.POOL_BYTES) if case == "memcpy" else destination
     pid, address, base = pipe.recv()
     peer = socket.create_connection(address)
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -46,21 +46,23 @@ def reader(pipe: Connection, case: str) -> None:
     def prepare(size: int, count: int) -> harness.Read:
         def memcpy(picks: harness.Picks) -> None:
             loops.by_memcpy(
-                landing.ctypes.data, own_pool.ctypes.data, picks.ctypes.data, count, size
+                destination.ctypes.data, own_pool.ctypes.data, picks.ctypes.data, count, size
             )
 
         def readv(picks: harness.Picks) -> None:
-            status = loops.by_iovec(pid, landing.ctypes.data, base, picks.ctypes.data, count, size)
+            status = loops.by_iovec(
+                pid, destination.ctypes.data, base, picks.ctypes.data, count, size
+            )
             harness.check(status == 0, "process_vm_readv")
 
         def tcp(picks: harness.Picks) -> None:
             peer.sendall(np.array([size, count], np.int64).tobytes() + picks.tobytes())
-            receive(peer, landing, size * count)
+            receive(peer, destination, size * count)
 
         return {"memcpy": memcpy, "readv": readv, "tcp": tcp}[case]
 
-    harness.measure(case, pid, landing, prepare)
+    harness.measure(case, pid, destination, prepare)
 
 
 if __name__ == "__main__":
-    harness.main(holder, reader)
+    harness.main(lender, reader)

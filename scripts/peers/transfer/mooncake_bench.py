@@ -21,7 +21,7 @@ def start_engine(memory: harness.Words) -> Any:
     return engine
 
 
-def holder(pipe: Connection, _case: str) -> None:
+def lender(pipe: Connection, _case: str) -> None:
     pool = harness.words(harness.POOL_BYTES)
     engine = start_engine(pool)
     pipe.send((os.getpid(), f"127.0.0.1:{engine.get_rpc_port()}", pool.ctypes.data))
@@ -29,12 +29,12 @@ def holder(pipe: Connection, _case: str) -> None:
 
 
 def reader(pipe: Connection, case: str) -> None:
-    landing = harness.words(harness.LANDING_BYTES)
-    engine = start_engine(landing)
+    destination = harness.words(harness.DESTINATION_BYTES)
+    engine = start_engine(destination)
     pid, peer, base = pipe.recv()
 
     def prepare(size: int, count: int) -> harness.Read:
-        local = (landing.ctypes.data + np.arange(count) * size).tolist()
+        local = (destination.ctypes.data + np.arange(count) * size).tolist()
         lengths = [size] * count
 
         def read(picks: harness.Picks) -> None:
@@ -48,8 +48,8 @@ def reader(pipe: Connection, case: str) -> None:
 
         return read
 
-    harness.measure(case, pid, landing, prepare)
+    harness.measure(case, pid, destination, prepare)
 
 
 if __name__ == "__main__":
-    harness.main(holder, reader)
+    harness.main(lender, reader)

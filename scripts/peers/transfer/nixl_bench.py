@@ -31,23 +31,23 @@ def descriptors(base: int, size: int, count: int) -> harness.Words:
     return table
 
 
-def holder(pipe: Connection, case: str) -> None:
+def lender(pipe: Connection, case: str) -> None:
     pool = harness.words(harness.POOL_BYTES)
-    agent = start_agent("holder", case, pool, progress_thread=True)
+    agent = start_agent("lender", case, pool, progress_thread=True)
     pipe.send((os.getpid(), agent.get_agent_metadata(), pool.ctypes.data))
     pipe.recv()
 
 
 def reader(pipe: Connection, case: str) -> None:
-    landing = harness.words(harness.LANDING_BYTES)
-    agent = start_agent("reader", case, landing, progress_thread=False)
+    destination = harness.words(harness.DESTINATION_BYTES)
+    agent = start_agent("reader", case, destination, progress_thread=False)
     pid, metadata, base = pipe.recv()
     agent.add_remote_agent(metadata)
 
     def prepare(size: int, count: int) -> harness.Read:
-        local = agent.prep_xfer_dlist("", descriptors(landing.ctypes.data, size, count), "DRAM")
+        local = agent.prep_xfer_dlist("", descriptors(destination.ctypes.data, size, count), "DRAM")
         remote = agent.prep_xfer_dlist(
-            "holder", descriptors(base, size, harness.POOL_BYTES // size), "DRAM"
+            "lender", descriptors(base, size, harness.POOL_BYTES // size), "DRAM"
         )
         order = np.arange(count, dtype=np.int32)
 
@@ -61,8 +61,8 @@ def reader(pipe: Connection, case: str) -> None:
 
         return read
 
-    harness.measure(case, pid, landing, prepare)
+    harness.measure(case, pid, destination, prepare)
 
 
 if __name__ == "__main__":
-    harness.main(holder, reader)
+    harness.main(lender, reader)

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
-use kvgate_benches::transfer::{self, Config, Host, Pipe, Report};
+use kvgate_benches::transfer::{self, Config, ControlChannel, ProcessConfig, Report};
 use kvtransfer::FaultSite;
 use tokio::net::{TcpListener, TcpStream, unix::pipe};
 
@@ -87,44 +87,52 @@ pub(super) async fn run(args: Args) -> anyhow::Result<()> {
         return args.lend().await;
     }
     let configs = args.configs()?;
-    let (mut pipe, own_address, holder) = match args.connect {
+    let (mut pipe, own_address, lender) = match args.connect {
         Some(address) => {
             let socket = TcpStream::connect(address).await;
-            let (pipe, own) = over(socket.with_context(|| format!("no lender at {address}"))?)?;
+            let (pipe, own) =
+                control_channel(socket.with_context(|| format!("no lender at {address}"))?)?;
             (pipe, Some(own), None)
         }
         None => {
-            let mut holder = child::tethered(std::env::current_exe()?)?;
-            holder.args(std::env::args_os().skip(1)).arg("--hold");
-            let mut holder = holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-            let pipes = holder.stdout.take().zip(holder.stdin.take()).context("no pipes")?;
-            (Pipe::new(pipes.0, pipes.1), None, Some(holder))
+            let mut lender = child::tethered(std::env::current_exe()?)?;
+            lender.args(std::env::args_os().skip(1)).arg("--hold");
+            let mut lender = lender.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+            let pipes = lender.stdout.take().zip(lender.stdin.take()).context("no pipes")?;
+            (ControlChannel::new(pipes.0, pipes.1), None, Some(lender))
         }
     };
-    let (host, mut runs) = (args.host(FaultSite::Decode, own_address)?, Vec::new());
+    let host = args.host(FaultSite::Decode, own_address)?;
+    let mut runs = Vec::new();
     let bar = output::progress((args.rounds * configs.len()) as u64, "{pos} of {len} rounds");
     for config in &configs {
         runs.push(transfer::measure(config, &host, &mut pipe, || bar.inc(1)).await?);
     }
     drop(bar);
-    if let Some(mut holder) = holder {
-        holder.kill().await?;
+    if let Some(mut lender) = lender {
+        lender.kill().await?;
     }
     args.report(&runs)
 }
 
-/// The pipe, and this host's address as the other sees it.
-fn over(socket: TcpStream) -> std::io::Result<(Pipe, SocketAddr)> {
+/// Returns the control channel over `socket`, and this host's address as the peer sees it.
+fn control_channel(socket: TcpStream) -> std::io::Result<(ControlChannel, SocketAddr)> {
     socket.set_nodelay(true)?;
-    let (own, (input, output)) = (socket.local_addr()?, socket.into_split());
-    Ok((Pipe::new(input, output), own))
+    let own = socket.local_addr()?;
+    let (input, output) = socket.into_split();
+    Ok((ControlChannel::new(input, output), own))
 }
 
 impl Args {
-    fn host(&self, site: FaultSite, address: Option<SocketAddr>) -> anyhow::Result<Host> {
+    fn host(&self, site: FaultSite, address: Option<SocketAddr>) -> anyhow::Result<ProcessConfig> {
         let listen =
-            (address.map_or(Ipv4Addr::LOCALHOST.into(), |it| it.ip().to_canonical()), 0).into();
-        Ok(Host { link: self.dial.config(&[site])?.0, listen, budget_bytes: self.pool as u64 })
+            (address.map_or(Ipv4Addr::LOCALHOST.into(), |address| address.ip().to_canonical()), 0)
+                .into();
+        Ok(ProcessConfig {
+            link: self.dial.config(&[site])?.0,
+            listen,
+            budget_bytes: self.pool as u64,
+        })
     }
 
     fn configs(&self) -> Result<Vec<Config>, transfer::BenchError> {
@@ -141,7 +149,11 @@ impl Args {
             rounds: self.rounds,
         };
         let of_size = |&size| self.concurrency.iter().map(move |&at_once| config(size, at_once));
-        self.block_size.iter().flat_map(of_size).map(|it| it.check().map(|()| it)).collect()
+        self.block_size
+            .iter()
+            .flat_map(of_size)
+            .map(|config| config.check().map(|()| config))
+            .collect()
     }
 
     async fn lend(&self) -> anyhow::Result<()> {
@@ -150,15 +162,15 @@ impl Args {
                 let listener = TcpListener::bind(address).await;
                 let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
                 output::line(format_args!("waiting for a reader on {}", listener.local_addr()?));
-                let (pipe, own) = over(listener.accept().await?.0)?;
+                let (pipe, own) = control_channel(listener.accept().await?.0)?;
                 (pipe, Some(own))
             }
             None => {
-                let orders = pipe::Receiver::from_owned_fd(rustix::io::dup(std::io::stdin())?)?;
-                (Pipe::new(orders, pipe::Sender::from_file(output::results()?)?), None)
+                let commands = pipe::Receiver::from_owned_fd(rustix::io::dup(std::io::stdin())?)?;
+                (ControlChannel::new(commands, pipe::Sender::from_file(output::results()?)?), None)
             }
         };
-        Ok(transfer::hold(&self.host(FaultSite::Prefill, own_address)?, pipe).await?)
+        Ok(transfer::run_lender(&self.host(FaultSite::Prefill, own_address)?, pipe).await?)
     }
 
     fn report(&self, runs: &[Report]) -> anyhow::Result<()> {
@@ -183,7 +195,8 @@ fn print_table(runs: &[Report]) {
     output::line("    block  blocks  at once   GB/s  CPU s/GB  p50 ms  p99 ms   idle  bytes");
     for run in runs {
         let Report { blocks, concurrency, gb_per_s, cpu_s_per_gb, latency_ms, .. } = run;
-        let (size, idle) = (ByteSize(run.block_size as u64).to_string(), run.idle_cores * 100.0);
+        let size = ByteSize(run.block_size as u64).to_string();
+        let idle = run.idle_cores * 100.0;
         output::line(format_args!(
             "{size:>9}{blocks:>8}{concurrency:>9}{gb_per_s:>7.2}{cpu_s_per_gb:>10.2}{:>8.1}{:>8.1}{idle:>6.1}%  {}",
             latency_ms.p50,
@@ -191,9 +204,8 @@ fn print_table(runs: &[Report]) {
             if run.verified { "right" } else { "WRONG" },
         ));
     }
-    let [churned, leaked] = runs.iter().fold([0, 0], |[churned, leaked], run| {
-        [churned + run.peers_churned as u64, leaked + run.leaked]
-    });
+    let churned: u64 = runs.iter().map(|run| run.peers_churned as u64).sum();
+    let leaked: u64 = runs.iter().map(|run| run.leaked).sum();
     if churned + leaked > 0 {
         output::line(format_args!(
             "{churned} peers came and went, and left {leaked} leases or endpoints"

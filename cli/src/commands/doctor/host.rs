@@ -10,20 +10,21 @@ use rustix::process::{Resource, getrlimit};
 
 use super::Finding;
 
-/// These queue every `munmap` of a process that seldom calls into UCX.
+/// These versions queue a record of every `munmap`, without bound, in a process that seldom calls
+/// into UCX.
 const LEAKY: RangeInclusive<Version> =
     Version { major: 1, minor: 17 }..=Version { major: 1, minor: 20 };
-const LEAK_CURE: &str = "UCX_RCACHE_MAX_UNRELEASED";
-/// Two for each of a few thousand streams.
+const LEAK_WORKAROUND: &str = "UCX_RCACHE_MAX_UNRELEASED";
+/// Two descriptors for each of a few thousand streams.
 const DESCRIPTORS_MIN: u64 = 8192;
 
 pub(super) async fn findings() -> Vec<Finding> {
-    let is_cured =
-        std::env::var(LEAK_CURE).is_ok_and(|value| value.starts_with(|c: char| c.is_ascii_digit()));
+    let has_workaround = std::env::var(LEAK_WORKAROUND)
+        .is_ok_and(|value| value.starts_with(|c: char| c.is_ascii_digit()));
     let device = Device::open(&Selection::default(), None);
     let memlock = KernelView::of_process(std::process::id()).memlock_limit_bytes;
     let mut findings = vec![
-        ucx(Library::load().map(Library::version), is_cured),
+        ucx(Library::load().map(Library::version), has_workaround),
         match &device {
             Ok(device) => Finding::ok("RDMA", format!("verbs would use {device}")),
             Err(error) => Finding::warn(
@@ -40,17 +41,17 @@ pub(super) async fn findings() -> Vec<Finding> {
     findings
 }
 
-fn ucx(loaded: Result<Version, kvgate_ucx::Error>, is_cured: bool) -> Finding {
+fn ucx(loaded: Result<Version, kvgate_ucx::Error>, has_workaround: bool) -> Finding {
     match loaded {
-        Ok(version) if LEAKY.contains(&version) && !is_cured => Finding::warn(
+        Ok(version) if LEAKY.contains(&version) && !has_workaround => Finding::warn(
             "UCX",
             format!("{version} can grow a decode process without end"),
             format!(
-                "Start engines that use it with {LEAK_CURE}=1024, or install UCX 1.22. kvtransfer is not affected."
+                "Start engines that use it with {LEAK_WORKAROUND}=1024, or install UCX 1.22. kvtransfer is not affected."
             ),
         ),
         Ok(version) if LEAKY.contains(&version) => {
-            Finding::ok("UCX", format!("{version}, with {LEAK_CURE} set"))
+            Finding::ok("UCX", format!("{version}, with {LEAK_WORKAROUND} set"))
         }
         Ok(version) => Finding::ok(
             "UCX",
@@ -91,7 +92,7 @@ fn descriptors(limit: Option<u64>) -> Finding {
     }
 }
 
-/// Audits this very process, which shows what is missing for any of this user's.
+/// Audits this process, which shows what an audit of this user's other processes would lack.
 async fn audit() -> Vec<Finding> {
     let report =
         async { Audit::start(std::process::id(), Mode::OnDemand, None).await?.report().await };
@@ -105,10 +106,9 @@ async fn audit() -> Vec<Finding> {
             )];
         }
     };
-    // The ones that have a cure say it in a second sentence.
-    let curable = blind_spots.iter().filter_map(|spot| spot.split_once(". "));
-    let findings: Vec<_> =
-        curable.map(|(found, cure)| Finding::warn("Audit", found, cure)).collect();
+    // A blind spot that can be fixed names the fix in its second sentence.
+    let fixable = blind_spots.iter().filter_map(|spot| spot.split_once(". "));
+    let findings: Vec<_> = fixable.map(|(found, fix)| Finding::warn("Audit", found, fix)).collect();
     if findings.is_empty() {
         vec![Finding::ok("Audit", "page faults and mmap calls can be traced")]
     } else {
@@ -122,8 +122,9 @@ mod tests {
 
     #[test]
     fn only_a_leaky_version_without_the_cure_and_a_limit_beside_a_device_are_warned_of() {
-        let warns =
-            |minor, is_cured| ucx(Ok(Version { major: 1, minor }), is_cured).advice.is_some();
+        let warns = |minor, has_workaround| {
+            ucx(Ok(Version { major: 1, minor }), has_workaround).advice.is_some()
+        };
         assert_eq!(
             [13, 16, 17, 20, 22].map(|minor| warns(minor, false)),
             [false, false, true, true, false]

@@ -74,16 +74,17 @@ impl Finding {
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
-    let (config, mut findings) = (args.workers.config()?, Vec::new());
-    let mut tell = |finding: Finding| {
+    let config = args.workers.config()?;
+    let mut findings = Vec::new();
+    let mut report = |finding: Finding| {
         if !args.json {
             finding.print();
         }
         findings.push(finding);
     };
-    host::findings().await.into_iter().for_each(&mut tell);
+    host::findings().await.into_iter().for_each(&mut report);
     if let Some(config) = config {
-        pairs::examine(config, &mut tell).await?;
+        pairs::check(config, &mut report).await?;
     }
     if args.json {
         output::line(json!({"version": 1, "findings": findings}));

@@ -59,7 +59,7 @@ pub(super) struct WorkerFlags {
 }
 
 impl WorkerFlags {
-    /// That of a gateway before these workers, if there are any.
+    /// The settings of a gateway in front of these workers, or `None` if no worker was given.
     pub(super) fn config(&self) -> anyhow::Result<Option<Config>> {
         if self.prefill.is_empty() {
             return Ok(None);
@@ -67,59 +67,61 @@ impl WorkerFlags {
         let prefill = self.prefill.iter().map(|value| format!("--prefill={value}"));
         let flags = prefill.chain(self.decode.iter().map(|url| format!("--decode={url}")));
         let mut config = serve::config_of(flags, &self.dial)?;
-        (config.dialect, config.retries, config.timeouts.request) =
-            (self.kv_connector, 0, self.timeout);
+        config.dialect = self.kv_connector;
+        config.retries = 0;
+        config.timeouts.request = self.timeout;
         config.keys.engine = flags::key("--api-key", self.api_key.as_deref())?;
         Ok(Some(config))
     }
 }
 
-struct Examiner {
+struct PairChecker {
     config: Config,
     gateway: Client,
     metrics: RenderMetrics,
 }
 
-pub(super) async fn examine(
+pub(super) async fn check(
     mut config: Config,
-    tell: &mut impl FnMut(Finding),
+    report: &mut impl FnMut(Finding),
 ) -> anyhow::Result<()> {
     config.keys.admin = Some(format!("{:032x}", rand::random::<u128>()).parse()?);
-    let (metrics, stop) = (telemetry::start_metrics()?, CancellationToken::new());
+    let metrics = telemetry::start_metrics()?;
+    let stop = CancellationToken::new();
     let listener = Listener::bind((Ipv4Addr::LOCALHOST, 0).into())?;
     let client = Client::new(listener.origin(), config.timeouts.connect);
     let (gateway, serving) = Gateway::start(config.clone(), listener, stop.clone()).await?;
-    let (serving, examiner) =
-        (tokio::spawn(serving), Examiner { config, gateway: client, metrics });
+    let serving = tokio::spawn(serving);
+    let checker = PairChecker { config, gateway: client, metrics };
 
     let Workers { mut workers } = serde_json::from_value(gateway.workers())?;
     for worker in &workers {
-        tell(health(worker));
-        examiner.admin("/workers/drain", worker).await?;
+        report(health(worker));
+        checker.admin("/workers/drain", worker).await?;
     }
     workers.retain(|worker| worker.is_healthy);
     let (prefills, decodes): (Vec<_>, Vec<_>) =
         workers.iter().partition(|worker| worker.is_prefill());
     for prefill in &prefills {
         let partners: Vec<_> =
-            decodes.iter().filter(|it| common_model(prefill, it).is_some()).collect();
+            decodes.iter().filter(|decode| common_model(prefill, decode).is_some()).collect();
         if partners.is_empty() && !decodes.is_empty() {
             let advice =
                 "Give prefill and decode the same model, and the same --served-model-name.";
-            tell(Finding::fail(&prefill.url, "no decode worker serves its model", advice));
+            report(Finding::fail(&prefill.url, "no decode worker serves its model", advice));
         }
         for decode in partners {
             let pair = [*prefill, *decode];
             for worker in pair {
-                examiner.admin("/workers/resume", worker).await?;
+                checker.admin("/workers/resume", worker).await?;
             }
-            tell(examiner.hand_off(prefill, decode).await);
+            report(checker.hand_off(prefill, decode).await);
             for worker in pair {
-                examiner.admin("/workers/drain", worker).await?;
+                checker.admin("/workers/drain", worker).await?;
             }
         }
     }
-    // It releases the blocks of the hand-offs that failed before it ends.
+    // Before the gateway stops, it releases the blocks of failed hand-offs.
     stop.cancel();
     Ok(serving.await?)
 }
@@ -141,7 +143,7 @@ fn health(worker: &Worker) -> Finding {
     }
 }
 
-/// Empty if neither will tell.
+/// A model that both workers serve. The name is empty if neither worker lists its models.
 fn common_model<'a>(prefill: &'a Worker, decode: &'a Worker) -> Option<&'a str> {
     match (&prefill.models[..], &decode.models[..]) {
         ([], models) | (models, []) => Some(models.first().map_or("", String::as_str)),
@@ -149,7 +151,7 @@ fn common_model<'a>(prefill: &'a Worker, decode: &'a Worker) -> Option<&'a str> 
     }
 }
 
-impl Examiner {
+impl PairChecker {
     async fn admin(&self, path: &str, worker: &Worker) -> anyhow::Result<()> {
         self.post(&self.gateway, path, self.config.keys.admin.as_ref(), &json!({"url": worker.url}))
             .await
@@ -197,19 +199,21 @@ impl Examiner {
     }
 
     async fn hand_off(&self, prefill: &Worker, decode: &Worker) -> Finding {
-        // New each time, so that no cache can stand in for the transfer.
+        // Use a new prompt each time, so that no prefix cache can replace the transfer.
         let numbers = rand::rng().random_iter::<u8>().take(PROMPT_NUMBERS);
         let prompt: String = numbers.map(|number| format!("{number}, ")).collect();
         let mut body = json!({"prompt": prompt + "and then", "max_tokens": 4, "temperature": 0});
         if let Some(model) = common_model(prefill, decode).filter(|model| !model.is_empty()) {
             body["model"] = model.into();
         }
-        let (before, start) = (Series::parse(&(self.metrics)()), Instant::now());
+        let before = Series::parse(&(self.metrics)());
+        let start = Instant::now();
         let answer = self.post(&self.gateway, "/v1/completions", None, &body).await;
-        let (millis, added) = (start.elapsed().as_millis(), self.counted_since(&before).await);
+        let millis = start.elapsed().as_millis();
+        let added = self.counted_since(&before).await;
 
-        let (subject, traits) =
-            (format!("{} to {}", prefill.url, decode.url), self.config.dialect.traits());
+        let subject = format!("{} to {}", prefill.url, decode.url);
+        let traits = self.config.dialect.traits();
         let connector = format!(
             "Start both engines with the connector for --kv-connector {}, or name theirs.",
             traits.name

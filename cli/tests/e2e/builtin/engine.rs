@@ -34,10 +34,8 @@ async fn seeds_stops_and_choices() {
     );
 
     let four = engine.complete(with(greedy(json!(["a", "b"]), 4), json!({"n": 2}))).await;
-    let (a, b) = (
-        engine.complete(greedy("a", 4)).await.text(),
-        engine.complete(greedy("b", 4)).await.text(),
-    );
+    let a = engine.complete(greedy("a", 4)).await.text();
+    let b = engine.complete(greedy("b", 4)).await.text();
     assert_eq!([0, 1, 2, 3].map(|index| four.choice(index)), [a.clone(), a, b.clone(), b]);
 }
 
@@ -71,12 +69,12 @@ async fn answers_that_outgrow_the_pool_together_are_still_right() {
     let tight = engine("both", "quic", "--sim --pool 512KiB").await;
     let requests = ["a", "b", "c"].map(|prompt| greedy(prompt, 400));
     for (request, reply) in
-        requests.iter().zip(join_all(requests.iter().map(|it| tight.complete(it))).await)
+        requests.iter().zip(join_all(requests.iter().map(|request| tight.complete(request))).await)
     {
         assert_eq!(reply.text(), roomy.complete(request).await.text());
     }
     assert!(tight.metric("kvgate_engine_preemptions_total", "").await > 0);
-    assert_eq!(figure(&tight, "blocks_in_use").await, 0);
+    assert_eq!(ledger_value(&tight, "blocks_in_use").await, 0);
 }
 
 #[tokio::test]
@@ -120,5 +118,5 @@ async fn another_prompts_ticket_is_never_used() {
         failing.complete(with(greedy("two", 8), lend().await)).await.error(),
         "500 transfer_failed front"
     );
-    crate::support::until(0, async || figure(&prefill, "leases_open").await).await;
+    crate::support::until(0, async || ledger_value(&prefill, "leases_open").await).await;
 }

@@ -46,7 +46,8 @@ pub(super) async fn a_dead_or_frozen_peer_is_let_go(transport: &str) {
 #[ignore = "needs UCX"]
 async fn a_peer_that_dies_while_ucx_connects_to_it_crashes_nobody() {
     let folder = tempfile::tempdir().unwrap();
-    let (library, plan) = (folder.path().join("reset.so"), folder.path().join("plan.toml"));
+    let library = folder.path().join("reset.so");
+    let plan = folder.path().join("plan.toml");
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/builtin/programs/reset.c");
     let mut compiler = std::process::Command::new("cc");
     assert!(
@@ -60,7 +61,7 @@ async fn a_peer_that_dies_while_ucx_connects_to_it_crashes_nobody() {
         engine.env("LD_PRELOAD", &library);
         Process::of(engine)
     };
-    // Their ports decide which of two peers connects, so each gets to be the listener.
+    // Port numbers decide which of two UCX peers connects, so let each engine be the listener.
     let (one, other) = tokio::join!(start(), start());
     let broken = async || {
         for [prefill, decode] in [[&one, &other], [&other, &one]] {
@@ -99,7 +100,8 @@ async fn failed_connections_leave_no_descriptor(transport: &str) {
         tokio::join!(engine("prefill", transport, "--sim"), engine("decode", transport, &flags));
     let descriptors =
         |of: &Process| std::fs::read_dir(format!("/proc/{}/fd", of.pid())).unwrap().count();
-    let (request, before) = (handed_off(&prefill).await, [&prefill, &decode].map(descriptors));
+    let request = handed_off(&prefill).await;
+    let before = [&prefill, &decode].map(descriptors);
     // Each request loses one connection at its claim, and at most one more at its release.
     for _ in 0..1000 {
         assert_eq!(decode.complete(&request).await.status, 500);

@@ -42,7 +42,8 @@ async fn engine(role: &str, transport: &str, flags: &str) -> Process {
 }
 
 async fn shim(engine: &Process, transport: &str, flags: &str) -> Process {
-    let (url, pid) = (engine.url(), engine.pid());
+    let url = engine.url();
+    let pid = engine.pid();
     Process::start(&format!(
         "shim --port 0 --engine {url} --pid {pid} --transport {transport} {flags}"
     ))
@@ -64,7 +65,9 @@ impl Cluster {
         let (prefill, decode) =
             tokio::join!(engines("prefill", flags[0]), engines("decode", flags[1]));
         let shims = join_all(decode.iter().map(|engine| shim(engine, transport, flags[2]))).await;
-        let urls = |processes: &[Process]| processes.iter().map(|it| it.url()).collect::<Vec<_>>();
+        let urls = |processes: &[Process]| {
+            processes.iter().map(|process| process.url()).collect::<Vec<_>>()
+        };
         let gateway_flags = format!("--kv-connector kvtransfer --policy round_robin {}", flags[3]);
         let gateway = Process::gateway(&urls(&prefill), &urls(&shims), &gateway_flags).await;
         // In the VM, a shim's link can take longer to connect than one health check may.
@@ -78,8 +81,8 @@ impl Cluster {
             let mut held = Vec::new();
             for engine in self.prefill.iter().chain(&self.decode) {
                 held.extend([
-                    figure(engine, "leases_open").await,
-                    figure(engine, "blocks_in_use").await,
+                    ledger_value(engine, "leases_open").await,
+                    ledger_value(engine, "blocks_in_use").await,
                 ]);
             }
             for shim in &self.shims {
@@ -100,7 +103,7 @@ impl Cluster {
     }
 }
 
-async fn figure(engine: &Server, name: &str) -> u64 {
+async fn ledger_value(engine: &Server, name: &str) -> u64 {
     engine.get("/ledger").await.json()[name].as_u64().unwrap()
 }
 

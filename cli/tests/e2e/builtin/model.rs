@@ -10,7 +10,8 @@ const BLOCK_BYTES: u64 = 30 * 2 * 3 * 64 * 4 * 16;
 async fn split_text_equals_one_engines_and_vllms(transport: &str) {
     let both = engine("both", "quic", MODEL).await;
     let cluster = Cluster::start(transport, 1, [MODEL, MODEL, "", ""]).await;
-    let (mut requests, mut blocks) = (0, 0);
+    let mut requests = 0;
+    let mut blocks = 0;
     let mut count = |reply: &crate::support::Reply| {
         requests += 1;
         blocks += reply.json()["usage"]["prompt_tokens"].as_u64().unwrap().div_ceil(16);
@@ -39,8 +40,8 @@ async fn split_text_equals_one_engines_and_vllms(transport: &str) {
         assert_eq!(count(reply), both.complete(request).await.text());
     }
 
-    assert_eq!(figure(&cluster.decode[0], "kv_bytes_read").await, blocks * BLOCK_BYTES);
-    assert_eq!(figure(&cluster.decode[0], "prompt_tokens_computed").await, requests);
+    assert_eq!(ledger_value(&cluster.decode[0], "kv_bytes_read").await, blocks * BLOCK_BYTES);
+    assert_eq!(ledger_value(&cluster.decode[0], "prompt_tokens_computed").await, requests);
     cluster.until_idle().await;
 }
 

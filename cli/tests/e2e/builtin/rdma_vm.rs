@@ -25,8 +25,12 @@ async fn serves(transport: &str, lane: &str) -> [Value; 2] {
 }
 
 fn lengths(regions: &Value) -> Vec<u64> {
-    let mut lengths: Vec<_> =
-        regions.as_array().unwrap().iter().map(|it| it["length"].as_u64().unwrap()).collect();
+    let mut lengths: Vec<_> = regions
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|region| region["length"].as_u64().unwrap())
+        .collect();
     lengths.sort_unstable();
     lengths
 }

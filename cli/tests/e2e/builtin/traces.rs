@@ -14,12 +14,10 @@ const CALLER: &str = "00f067aa0ba902b7";
 
 #[tokio::test]
 async fn the_spans_of_one_request_arrive_as_one_trace() {
-    let (listener, spans) =
-        (Listener::bind(([127, 0, 0, 1], 0).into()).unwrap(), Arc::new(Mutex::new(Vec::new())));
-    let (flags, received) = (
-        format!("--otlp-traces-endpoint {} --trace-sample-ratio 0", listener.origin()),
-        Arc::clone(&spans),
-    );
+    let listener = Listener::bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let spans = Arc::new(Mutex::new(Vec::new()));
+    let flags = format!("--otlp-traces-endpoint {} --trace-sample-ratio 0", listener.origin());
+    let received = Arc::clone(&spans);
     tokio::spawn(listener.serve(CancellationToken::new(), move |request| {
         let received = Arc::clone(&received);
         async move {

@@ -31,10 +31,11 @@ async fn split_text_equals_one_engines(transport: &str) {
     }
     cluster.until_idle().await;
 
-    let (decode, shim, bytes) =
-        (&cluster.decode[0], &cluster.shims[0], (1 + 1 + 7 + 8) * 16 * 1024);
-    assert_eq!(figure(decode, "kv_bytes_read").await, bytes);
-    assert_eq!(figure(decode, "prompt_tokens_computed").await, 11);
+    let decode = &cluster.decode[0];
+    let shim = &cluster.shims[0];
+    let bytes = (1 + 1 + 7 + 8) * 16 * 1024;
+    assert_eq!(ledger_value(decode, "kv_bytes_read").await, bytes);
+    assert_eq!(ledger_value(decode, "prompt_tokens_computed").await, 11);
     assert_eq!(decode.metric("kvtransfer_bytes_total", transport).await, bytes);
     assert_eq!(decode.metric("kvtransfer_duration_seconds_count", "read").await, 11);
     assert_eq!(shim.metric("kvtransfer_registered_bytes", "").await, 64 << 20);
@@ -57,16 +58,19 @@ async fn abandoned_requests_strand_nothing(transport: &str) {
         |kind: u64| greedy(format!("{kind} ").repeat(1 + kind as usize * 3), 4 + kind % 5);
     let right = join_all((0..40).map(async |kind| both.complete(request(kind)).await.text())).await;
 
-    let (usual_time, abandoned) = (Cell::new(Duration::from_millis(20)), Cell::new(0));
+    let usual_time = Cell::new(Duration::from_millis(20));
+    let abandoned = Cell::new(0);
     let user = async |seed: u64| {
         let mut rng = StdRng::seed_from_u64(seed);
         for turn in 0..125 {
-            let (kind, start) = (rng.random_range(0..40), std::time::Instant::now());
+            let kind = rng.random_range(0..40);
+            let start = std::time::Instant::now();
             let reply = cluster
                 .gateway
                 .complete(with(request(kind), json!({"stream": rng.random::<bool>()})));
             if (seed + turn).is_multiple_of(3) {
-                // Somewhere within the time that requests take now, whatever the machine's speed.
+                // Leave at a random moment within a request's usual duration, whatever the
+                // machine's speed.
                 let moment = usual_time.get().mul_f64(rng.random());
                 abandoned.update(|count| count + 1);
                 drop(tokio::time::timeout(moment, reply).await);
@@ -80,8 +84,8 @@ async fn abandoned_requests_strand_nothing(transport: &str) {
 
     cluster.until_idle().await;
     for engine in cluster.prefill.iter().chain(&cluster.decode) {
-        assert_eq!(figure(engine, "registered_bytes").await, 2 << 20);
-        assert_eq!(figure(engine, "registered_bytes_total").await, 2 << 20);
+        assert_eq!(ledger_value(engine, "registered_bytes").await, 2 << 20);
+        assert_eq!(ledger_value(engine, "registered_bytes_total").await, 2 << 20);
     }
     let left = cluster.gateway.metric("kvgate_requests_total", "client_left").await;
     let released = cluster.gateway.metric("kvgate_releases_total", "ok").await;
@@ -97,19 +101,20 @@ async fn a_lease_that_expires_in_mid_read_never_reaches_the_model(transport: &st
     let flags = "--sim --verify lease --sim-token-size 128KiB --pool 128MiB --sim-step-time 0";
     let prefill = engine("prefill", transport, &format!("{flags} --kv-lease 1s")).await;
     let decode = engine("decode", transport, flags).await;
-    let (request, next_request) = (greedy("a".repeat(1000), 4), greedy("b".repeat(1000), 1));
+    let request = greedy("a".repeat(1000), 4);
+    let next_request = greedy("b".repeat(1000), 1);
     let right = prefill.complete(&request).await.text();
 
-    // The stop has to land inside the read. If it misses, the answer must be right all the same.
+    // SIGSTOP has to arrive during the read. If it misses, the answer must still be right.
     for _ in 0..20 {
         let leg = with(request.clone(), json!({"kv_transfer_params": {"do_remote_decode": true}}));
         let handoff =
             json!({"kv_transfer_params": prefill.complete(leg).await.json()["kv_transfer_params"]});
-        let read_before = figure(&decode, "kv_bytes_read").await;
+        let read_before = ledger_value(&decode, "kv_bytes_read").await;
         let interfere = async {
             while decode.get("/ledger").await.json()["regions"][0]["holders"]["operation"] == 0 {}
             decode.signal(Signal::STOP);
-            until(0, async || figure(&prefill, "leases_open").await).await;
+            until(0, async || ledger_value(&prefill, "leases_open").await).await;
             prefill.complete(&next_request).await.text();
             decode.signal(Signal::CONT);
             std::future::pending().await
@@ -122,8 +127,8 @@ async fn a_lease_that_expires_in_mid_read_never_reaches_the_model(transport: &st
         assert_eq!(reply.text(), right);
         let record = reply.header("x-kv-transfer");
         if record.starts_with("outcome=expired") && record.contains("blocks=63") {
-            assert_eq!(figure(&decode, "kv_bytes_read").await, read_before);
-            return until(0, async || figure(&decode, "blocks_in_use").await).await;
+            assert_eq!(ledger_value(&decode, "kv_bytes_read").await, read_before);
+            return until(0, async || ledger_value(&decode, "blocks_in_use").await).await;
         }
     }
     panic!("no read was caught halfway");
@@ -149,7 +154,7 @@ async fn a_failed_decode_strands_no_lease(transport: &str) {
         cluster.gateway.complete(greedy("hello", 4)).await.error(),
         "502 engine_failed decode"
     );
-    assert!(figure(&cluster.prefill[0], "prompt_tokens_computed").await > 0);
+    assert!(ledger_value(&cluster.prefill[0], "prompt_tokens_computed").await > 0);
     cluster.until_idle().await;
 }
 
@@ -183,7 +188,7 @@ async fn a_shims_slots_hold_for_all_gateways() {
     assert_eq!(second.complete(greedy("b", 1)).await.error(), "429 no_slot decode");
     assert_eq!(cluster.shims[0].complete(greedy("b", 1)).await.error(), "429 no_slot decode");
     assert_eq!(
-        figure(&cluster.prefill[0], "prompt_tokens_computed").await,
+        ledger_value(&cluster.prefill[0], "prompt_tokens_computed").await,
         1,
         "the slot comes first"
     );
@@ -200,7 +205,7 @@ async fn a_shim_takes_handoffs_from_its_link_alone() {
     let leg = with(greedy("a", 1), json!({"kv_transfer_params": {"do_remote_decode": true}}));
     let handoff = json!({"kv_transfer_params": cluster.prefill[0].complete(leg).await.json()["kv_transfer_params"]});
     assert_eq!(cluster.shims[0].complete(with(greedy("a", 1), handoff)).await.status, 200);
-    assert_eq!(figure(&cluster.decode[0], "kv_bytes_read").await, 0);
+    assert_eq!(ledger_value(&cluster.decode[0], "kv_bytes_read").await, 0);
 
     let guess = http::Request::post("/v1/completions").header("x-kvgate-slot", "guess");
     assert_eq!(
@@ -217,7 +222,8 @@ async fn a_restarted_shim_is_described_again() {
     old.child.kill().await.unwrap();
     until(503, async || cluster.gateway.get("/readiness").await.status).await;
 
-    let (port, decode) = (old.url().rsplit(':').next().unwrap().to_owned(), &cluster.decode[0]);
+    let port = old.url().rsplit(':').next().unwrap().to_owned();
+    let decode = &cluster.decode[0];
     let _new = Process::start(&format!(
         "shim --port {port} --transport quic --engine {} --pid {}",
         decode.url(),

@@ -21,7 +21,9 @@ impl Rotation {
         for head in heads.chunks_exact_mut(self.0.len() * 2) {
             let (low, high) = head.split_at_mut(self.0.len());
             for ((a, b), (sin, cos)) in low.iter_mut().zip(high).zip(&self.0) {
-                (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                let rotated_a = *a * cos - *b * sin;
+                *b = *b * cos + *a * sin;
+                *a = rotated_a;
             }
         }
     }
@@ -35,9 +37,11 @@ pub(super) fn attend(
     chunk: &mut Chunk<'_>,
     rows: &[Vec<f32>],
 ) -> Result<Tensor> {
-    let (heads, kv_heads, size) =
-        (config.num_attention_heads, config.kv_heads(), config.head_size());
-    let (query_width, kv_width) = (config.query_width(), config.kv_width());
+    let heads = config.num_attention_heads;
+    let kv_heads = config.kv_heads();
+    let size = config.head_size();
+    let query_width = config.query_width();
+    let kv_width = config.kv_width();
     let in_token = layer * 2 * kv_width..(layer + 1) * 2 * kv_width;
     for (position, row) in (chunk.start..).zip(rows) {
         let floats: &mut [f32] = bytemuck::cast_slice_mut(chunk.kv.token_mut(position));
@@ -45,7 +49,8 @@ pub(super) fn attend(
     }
 
     // A tensor owns its floats, so this layer's KV is gathered: all key heads, then all value heads.
-    let (new, seen) = (rows.len(), chunk.start + rows.len());
+    let new = rows.len();
+    let seen = chunk.start + rows.len();
     let mut gathered = vec![0.0f32; 2 * kv_width * seen];
     for position in 0..seen {
         let floats: &[f32] = bytemuck::cast_slice(chunk.kv.token(position));

@@ -25,7 +25,7 @@ pub(super) struct Config {
     rms_norm_eps: Option<f64>,
     rope_theta: Option<f64>,
     rope_scaling: Value,
-    /// Where newer files keep the two above.
+    /// Newer files keep `rope_theta` and `rope_scaling` in here.
     rope_parameters: Value,
     eos_token_id: Value,
 }
@@ -51,7 +51,7 @@ impl Config {
             "it scales its rotary embedding".into()
         } else if self.attention_bias
             || self.mlp_bias
-            || self.hidden_act.as_ref().is_some_and(|it| it != "silu")
+            || self.hidden_act.as_ref().is_some_and(|activation| activation != "silu")
         {
             "it has biases, or another activation than SiLU".into()
         } else if sizes.iter().any(|size| !(1..1 << 24).contains(size))
@@ -91,7 +91,8 @@ impl Config {
         self.rope_parameters["rope_theta"].as_f64().or(self.rope_theta).unwrap_or(10_000.0)
     }
 
-    /// Those named here and in `generation_config.json`, each as one id or a list.
+    /// The end-of-sequence tokens of this file and of `generation_config.json`. Each gives one id
+    /// or a list.
     pub(super) fn end_tokens(&self, folder: &Path) -> Result<Vec<u32>, ModelError> {
         let path = folder.join("generation_config.json");
         let generation: Value = if path.exists() { read_json(&path)? } else { Value::Null };

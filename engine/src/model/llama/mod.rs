@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use twox_hash::XxHash3_64;
 
 use self::{config::Config, network::Network, text::Tokenizer};
-use super::{Card, Model, ModelError};
+use super::{Model, ModelError, ModelInfo};
 
 pub(crate) const SINGLE_WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
@@ -26,7 +26,8 @@ pub(crate) fn load(folder: &Path) -> Result<Model, ModelError> {
     config.check()?;
     let text = Tokenizer::load(folder)?;
 
-    let (mut tensors, mut hash) = (HashMap::new(), XxHash3_64::new());
+    let mut tensors = HashMap::new();
+    let mut hash = XxHash3_64::new();
     for name in weight_files(folder)? {
         let path = folder.join(name);
         let bytes = read(&path)?;
@@ -34,14 +35,18 @@ pub(crate) fn load(folder: &Path) -> Result<Model, ModelError> {
         let loaded = candle_core::safetensors::load_buffer(&bytes, &Device::Cpu);
         tensors.extend(loaded.map_err(|error| ModelError::File(path, error.to_string()))?);
     }
-    let card = Card {
+    let model_info = ModelInfo {
         identity: format!("{config:?} {:016x}", hash.finish()),
         bytes_per_token: config.num_hidden_layers * 2 * config.kv_width() * size_of::<f32>(),
         context: config.max_position_embeddings,
         vocabulary: config.vocab_size,
         end_tokens: config.end_tokens(folder)?,
     };
-    Ok(Model { card, text: Box::new(text), forward: Box::new(Network::new(config, tensors)?) })
+    Ok(Model {
+        model_info,
+        text: Box::new(text),
+        forward: Box::new(Network::new(config, tensors)?),
+    })
 }
 
 /// The names of the files of weights: those that the index lists, or else the single one.

@@ -43,7 +43,8 @@ impl Network {
             None => Err(ModelError::Unsupported(format!("it has no {name} of shape {shape:?}"))),
         };
         let Config { hidden_size: hidden, intermediate_size: wide, vocab_size, .. } = config;
-        let (queries, kv) = (config.query_width(), config.kv_width());
+        let queries = config.query_width();
+        let kv = config.kv_width();
         let mut layers = Vec::new();
         for index in 0..config.num_hidden_layers {
             let mut part =
@@ -87,7 +88,8 @@ impl Network {
             for (row, rotation) in rows.iter_mut().zip(&rotations) {
                 rotation.apply(&mut row[..config.query_width() + config.kv_width()]);
             }
-            let (mut attended, mut rest) = (Vec::new(), rows.as_slice());
+            let mut attended = Vec::new();
+            let mut rest = rows.as_slice();
             for chunk in &mut *batch {
                 let (own, later) = rest.split_at(chunk.tokens.len());
                 attended.push(attention::attend(config, index, chunk, own)?);
@@ -112,7 +114,7 @@ impl Network {
     }
 }
 
-/// With the weights on the left, so that the kernel streams them once and packs only `x`.
+/// Multiplies with the weights on the left, so that the kernel reads them once and packs only `x`.
 fn linear(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     weight.matmul(&x.t()?)?.t()?.contiguous()
 }

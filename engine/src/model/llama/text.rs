@@ -6,7 +6,7 @@ use minijinja::{Environment, ErrorKind, syntax::SyntaxConfig, value::Serde};
 use serde_json::{Map, Value, json};
 
 use super::{read, read_json};
-use crate::model::{Detokenizer, ModelError, Text};
+use crate::model::{Detokenizer, ModelError, Tokenize};
 
 const TEMPLATE: &str = "chat";
 /// Bounds a template's work, since it is a program from the model's author.
@@ -61,7 +61,7 @@ fn environment(template: Option<String>) -> Result<Environment<'static>, minijin
     Ok(environment)
 }
 
-impl Text for Tokenizer {
+impl Tokenize for Tokenizer {
     fn encode(&self, text: &str) -> Result<Vec<u32>, ModelError> {
         self.tokens(text, true)
     }

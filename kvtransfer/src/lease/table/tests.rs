@@ -6,21 +6,23 @@ use super::*;
 
 const TTL: Duration = Duration::from_secs(10);
 const CLAIM_MAX: Duration = Duration::from_secs(25);
-const LEASE: Token = Token([0; 16]);
-const READER: Token = Token([1; 16]);
-const RIVAL: Token = Token([2; 16]);
+const LEASE: SecretId = SecretId([0; 16]);
+const READER: SecretId = SecretId([1; 16]);
+const RIVAL: SecretId = SecretId([2; 16]);
 const PEER: PeerId = PeerId(1);
 
 /// One offered lease, on a clock that counts seconds from the offer.
 struct Offered {
-    table: Table<Rc<()>>,
+    table: LeaseTable<Rc<()>>,
     blocks: Rc<()>,
     start: Instant,
 }
 
 impl Offered {
     fn new() -> Self {
-        let (mut table, blocks, start) = (Table::new(TTL, CLAIM_MAX), Rc::new(()), Instant::now());
+        let mut table = LeaseTable::new(TTL, CLAIM_MAX);
+        let blocks = Rc::new(());
+        let start = Instant::now();
         table.offer(LEASE, Rc::clone(&blocks), start);
         Self { table, blocks, start }
     }
@@ -29,15 +31,15 @@ impl Offered {
         self.start + Duration::from_secs(second)
     }
 
-    fn claim(&mut self, who: Token, second: u64) -> Result<(), Refusal> {
+    fn claim(&mut self, who: SecretId, second: u64) -> Result<(), Refusal> {
         self.table.claim(LEASE, who, PEER, self.at(second), |_| Some(()))
     }
 
-    fn renew(&mut self, who: Token, second: u64) -> Result<(), Refusal> {
+    fn renew(&mut self, who: SecretId, second: u64) -> Result<(), Refusal> {
         self.table.renew(LEASE, who, self.at(second))
     }
 
-    fn commit(&mut self, who: Token, second: u64) -> Result<(), Refusal> {
+    fn commit(&mut self, who: SecretId, second: u64) -> Result<(), Refusal> {
         self.table.commit(LEASE, who, self.at(second))
     }
 
@@ -50,7 +52,8 @@ impl Offered {
 fn claim_and_commit_can_be_repeated_by_their_claimant_alone() {
     let mut lease = Offered::new();
     assert_eq!(lease.commit(READER, 0), Err(Refusal::NotClaimed));
-    assert_eq!((lease.claim(READER, 1), lease.claim(READER, 2)), (Ok(()), Ok(())));
+    assert_eq!(lease.claim(READER, 1), Ok(()));
+    assert_eq!(lease.claim(READER, 2), Ok(()));
     assert_eq!(lease.claim(RIVAL, 2), Err(Refusal::Taken));
     assert_eq!((lease.commit(READER, 3), lease.commit(READER, 99)), (Ok(()), Ok(())));
     assert!(!lease.held());
@@ -90,9 +93,10 @@ fn a_mismatch_leaves_the_lease_on_offer() {
 
 #[test]
 fn ended_leases_are_forgotten_past_a_bound() {
-    let (mut table, now) = (Table::new(TTL, CLAIM_MAX), Instant::now());
+    let mut table = LeaseTable::new(TTL, CLAIM_MAX);
+    let now = Instant::now();
     for number in 0..ENDED_MAX as u128 + 10 {
-        let lease = Token(number.to_le_bytes());
+        let lease = SecretId(number.to_le_bytes());
         table.offer(lease, (), now);
         table.release(lease, None, now);
     }
@@ -100,13 +104,16 @@ fn ended_leases_are_forgotten_past_a_bound() {
     assert_eq!(table.commit(LEASE, READER, now), Err(Refusal::Unknown));
 }
 
-/// Any order of messages stands for any loss, delay and repetition of them.
+/// A random order of messages covers every loss, delay and repetition of them.
 #[test]
 fn a_commit_is_confirmed_only_if_the_blocks_were_held_throughout() {
     let mut confirmations = 0;
     for seed in 0..3000 {
-        let (mut rng, mut lease) = (StdRng::seed_from_u64(seed), Offered::new());
-        let (mut second, mut claimant, mut confirmed) = (0, None, None);
+        let mut rng = StdRng::seed_from_u64(seed);
+        let mut lease = Offered::new();
+        let mut second = 0;
+        let mut claimant = None;
+        let mut confirmed = None;
         for _ in 0..12 {
             second += rng.random_range(0..5);
             let who = if rng.random_bool(0.8) { READER } else { RIVAL };

@@ -10,10 +10,10 @@ use crate::{
     Ledger, PeerResource, TransportError, TransportKind,
     extents::Extents,
     ledger::RegionKey,
-    transport::{Cancel, Connection, Landing, MESSAGE_BYTES_MAX, ServedRead},
+    transport::{Cancel, Connection, Destination, MESSAGE_BYTES_MAX, ServedRead},
 };
 
-/// Ahead of reads, so that a renewal never queues behind the blocks that it protects.
+/// Calls are sent ahead of reads, so that a lease's renewal never queues behind its blocks.
 pub(super) const CALL_PRIORITY: i32 = 1;
 
 pub(super) struct Client(quinn::Connection);
@@ -21,11 +21,11 @@ pub(super) struct Client(quinn::Connection);
 impl Client {
     pub(super) fn new(connection: quinn::Connection, ledger: &Ledger) -> Self {
         let peer = connection.remote_address().to_string();
-        let listed = ledger.list_peer(PeerResource::Endpoint, TransportKind::Quic, peer);
+        let ledger_entry = ledger.track_peer(PeerResource::Endpoint, TransportKind::Quic, peer);
         let watched = connection.clone();
         tokio::spawn(async move {
             watched.closed().await;
-            drop(listed);
+            drop(ledger_entry);
         });
         Self(connection)
     }
@@ -39,14 +39,16 @@ impl Connection for Client {
         })
     }
 
-    fn read(&self, key: RegionKey, source: Extents, mut landing: Landing) -> Cancel {
+    fn read(&self, key: RegionKey, source: Extents, mut destination: Destination) -> Cancel {
         let request = ServedRead { secret: key.secret, source }.encode().into();
-        let (connection, token) = (self.0.clone(), CancellationToken::new());
+        let connection = self.0.clone();
+        let token = CancellationToken::new();
         let cancelled = token.clone();
         tokio::spawn(async move {
-            let outcome =
-                cancelled.run_until_cancelled(receive(&connection, request, &mut landing)).await;
-            landing.finish(outcome.unwrap_or(Err(TransportError::Cancelled)));
+            let outcome = cancelled
+                .run_until_cancelled(receive(&connection, request, &mut destination))
+                .await;
+            destination.finish(outcome.unwrap_or(Err(TransportError::Cancelled)));
         });
         Box::new(move || token.cancel())
     }
@@ -80,16 +82,16 @@ async fn open(
 async fn receive(
     connection: &quinn::Connection,
     request: Bytes,
-    landing: &mut Landing,
+    destination: &mut Destination,
 ) -> Result<(), TransportError> {
     let mut stream = open(connection, READ, request).await?;
     let mut received = 0;
-    // Out of order, since each chunk has its place already. quinn never repeats a byte.
+    // Chunks may come out of order, since each has its offset. quinn never repeats a byte.
     while let Some(chunk) = stream.read_chunk(usize::MAX, false).await.map_err(read_error)? {
-        landing.write(chunk.offset as usize, &chunk.bytes)?;
+        destination.write(chunk.offset as usize, &chunk.bytes)?;
         received += chunk.bytes.len();
     }
-    if received == landing.extents().len() { Ok(()) } else { Err(TransportError::Malformed) }
+    if received == destination.extents().len() { Ok(()) } else { Err(TransportError::Malformed) }
 }
 
 fn read_error(error: ReadError) -> TransportError {

@@ -1,5 +1,5 @@
-//! QUIC's tuning, and its TLS: mutual with credentials, and else a fresh certificate at each start,
-//! pinned by the address.
+//! QUIC's tuning and its TLS. With credentials, TLS is mutual. Without them, the listener makes a
+//! new certificate at each start, and its address holds the fingerprint.
 
 use std::{error::Error, io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -19,15 +19,15 @@ use rustls::{
 use super::Credentials;
 use crate::transport::{
     address::Fingerprint,
-    pulse::{BEAT, SILENT_BEATS_MAX},
+    heartbeat::{HEARTBEAT_INTERVAL, MISSED_HEARTBEATS_MAX},
 };
 
 pub(super) const SERVER_NAME: &str = "kvtransfer";
 /// Carries the version of the stream format.
 const PROTOCOL: &[u8] = b"kvtransfer/1";
 
-const IDLE_TIMEOUT_MS: u32 = BEAT.as_millis() as u32 * SILENT_BEATS_MAX;
-/// Probed for, where the path has jumbo frames. quinn sends ten packets in one datagram of 64 KiB.
+const IDLE_TIMEOUT_MS: u32 = HEARTBEAT_INTERVAL.as_millis() as u32 * MISSED_HEARTBEATS_MAX;
+/// The largest packet that MTU discovery tries. quinn sends ten packets in one 64 KiB datagram.
 const PACKET_BYTES_MAX: u16 = 6400;
 const STREAMS_MAX: u32 = 4096;
 const STREAM_WINDOW: u32 = 2 << 20;
@@ -52,7 +52,7 @@ fn transport(incoming_streams: u32) -> Arc<TransportConfig> {
     let mut config = TransportConfig::default();
     config
         .max_idle_timeout(Some(VarInt::from_u32(IDLE_TIMEOUT_MS).into()))
-        .keep_alive_interval(Some(BEAT))
+        .keep_alive_interval(Some(HEARTBEAT_INTERVAL))
         .initial_rtt(Duration::from_millis(10))
         .mtu_discovery_config(Some(discovery))
         .max_concurrent_bidi_streams(incoming_streams.into())
@@ -88,7 +88,8 @@ pub(super) fn server(
             let clients =
                 WebPkiClientVerifier::builder_with_provider(Arc::clone(roots), provider());
             let tls = builder.with_client_cert_verifier(clients.build()?);
-            // Nothing is pinned, but the address must still be new after a restart.
+            // No certificate is pinned, but a random fingerprint makes the address change with each
+            // restart.
             (tls.with_cert_resolver(Arc::clone(identity) as _), rand::random())
         }
         None => {
@@ -113,7 +114,8 @@ pub(super) fn client(
     credentials: Option<&Credentials>,
 ) -> Result<ClientConfig, Failure> {
     let provider = provider();
-    let trust = credentials.map_or(Trust::Pin(expected), |it| Trust::Roots(Arc::clone(&it.roots)));
+    let trust = credentials
+        .map_or(Trust::Pin(expected), |credentials| Trust::Roots(Arc::clone(&credentials.roots)));
     let verifier = Verifier { trust, algorithms: provider.signature_verification_algorithms };
     let builder = rustls::ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])?
@@ -133,9 +135,9 @@ pub(super) fn client(
 
 #[derive(Debug)]
 enum Trust {
-    /// This one certificate.
+    /// Only the certificate with this fingerprint.
     Pin(Fingerprint),
-    /// Any that one of these has signed.
+    /// Any certificate that one of these authorities has signed.
     Roots(Arc<RootCertStore>),
 }
 

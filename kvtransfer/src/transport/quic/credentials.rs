@@ -1,4 +1,4 @@
-//! What the members of one cluster know each other by.
+//! The certificates with which the members of a cluster authenticate each other.
 
 use std::{fmt, sync::Arc};
 

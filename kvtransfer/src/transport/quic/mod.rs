@@ -32,7 +32,7 @@ const CLOSED: VarInt = VarInt::from_u32(0);
 
 pub(super) struct Quic {
     listener: Option<(Endpoint, Address)>,
-    /// By local address, so that calls to loopback open no socket beyond it.
+    /// The client sockets, by local address, so that dialling loopback binds only loopback.
     dialers: Mutex<HashMap<IpAddr, Endpoint>>,
     credentials: Option<Credentials>,
     ledger: Ledger,
@@ -78,7 +78,7 @@ impl Registrar for Quic {
     }
 
     fn register(&self, _: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
-        Ok(Box::new(Unpinned))
+        Ok(Box::new(NoRegistration))
     }
 }
 
@@ -114,9 +114,9 @@ impl Drop for Quic {
 }
 
 /// QUIC pins nothing: the ledger's own entry is all that a served read needs.
-struct Unpinned;
+struct NoRegistration;
 
-impl Registration for Unpinned {
+impl Registration for NoRegistration {
     fn packed_key(&self) -> Bytes {
         Bytes::new()
     }

@@ -31,12 +31,13 @@ pub(super) async fn accept(endpoint: Endpoint, service: Arc<dyn Service>, ledger
 async fn serve(incoming: Incoming, service: Arc<dyn Service>, ledger: Ledger) {
     let Ok(connection) = incoming.await else { return };
     let address = connection.remote_address().to_string();
-    let listed = ledger.list_peer(PeerResource::Endpoint, TransportKind::Quic, address);
-    let peer = PeerId(listed.id());
-    // QUIC's limit on streams bounds these.
+    let ledger_entry = ledger.track_peer(PeerResource::Endpoint, TransportKind::Quic, address);
+    let peer = PeerId(ledger_entry.id());
+    // QUIC's limit on concurrent streams bounds this set.
     let mut streams = JoinSet::new();
     while let Ok((mut send, receive)) = connection.accept_bi().await {
-        let (service, ledger) = (Arc::clone(&service), ledger.clone());
+        let service = Arc::clone(&service);
+        let ledger = ledger.clone();
         streams.spawn(async move {
             if answer(&mut send, receive, peer, &*service, &ledger).await.is_none() {
                 let _ = send.reset(REFUSED);
@@ -60,8 +61,8 @@ async fn answer(
     match *request.first()? {
         CALL => {
             let (sender, reply) = oneshot::channel();
-            let way_back = Reply(Box::new(move |bytes| drop(sender.send(bytes))));
-            service.call(peer, request.slice(1..), way_back);
+            let responder = Reply(Box::new(move |bytes| drop(sender.send(bytes))));
+            service.call(peer, request.slice(1..), responder);
             send.set_priority(CALL_PRIORITY).ok()?;
             send.write_chunk(reply.await.ok()?).await.ok()
         }

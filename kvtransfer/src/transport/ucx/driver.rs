@@ -12,12 +12,12 @@ use bytes::Bytes;
 use kvgate_ucx::{Context, EndpointId, Event, Message, Payload, RemoteKey, Worker};
 
 use super::{
-    Dialled, Status,
+    OutboundEndpoint, Status,
+    command_queue::{Command, CommandQueue},
     frame::Frame,
     is_host_memory,
-    mailbox::{Command, Mailbox},
-    reads::{Order, Reads},
-    serving::Serving,
+    reads::{ReadRequest, Reads},
+    served_reads::ServedReads,
     unpack,
 };
 use crate::{
@@ -25,8 +25,8 @@ use crate::{
     ledger::PeerGuard,
     transport::{
         MESSAGE_BYTES_MAX, Setup,
-        calls::{Calls, Done},
-        pulse::{BEAT, Pulse},
+        calls::{PendingCalls, Responder},
+        heartbeat::{HEARTBEAT_INTERVAL, Heartbeat},
     },
 };
 
@@ -36,57 +36,67 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Peer {
     name: String,
-    listed: PeerGuard,
+    ledger_entry: PeerGuard,
     status: Arc<Status>,
-    /// Until its first message comes.
-    dialler: Option<Done<Dialled>>,
-    calls: Calls,
-    pulse: Pulse,
+    /// The caller of `connect`, who waits until the peer's first message arrives.
+    pending_connect: Option<Responder<OutboundEndpoint>>,
+    calls: PendingCalls,
+    heartbeat: Heartbeat,
     keys: HashMap<u128, (Rc<RemoteKey>, PeerGuard)>,
 }
 
 pub(super) struct Driver {
-    mailbox: Arc<Mailbox>,
+    command_queue: Arc<CommandQueue>,
     service: Option<Arc<dyn Service>>,
     ledger: Ledger,
     peers: HashMap<EndpointId, Peer>,
-    /// Before the reads, which must outlive whatever it may still do as it is dropped.
+    /// Declared before `reads`, so that it drops first: it may still write to their blocks as it
+    /// closes.
     worker: Worker,
     reads: Reads,
-    serving: Serving,
+    served_reads: ServedReads,
 }
 
 impl Driver {
     pub(super) fn new(
         context: &Arc<Context>,
-        mailbox: Arc<Mailbox>,
+        command_queue: Arc<CommandQueue>,
         setup: Setup,
     ) -> Result<(Self, Option<SocketAddr>), kvgate_ucx::Error> {
         let mut worker = Worker::new(context)?;
         let (at, service) = setup.listen.unzip();
         let socket = at.map(|at| worker.listen(at)).transpose()?;
-        let (peers, reads, serving) = Default::default();
-        Ok((Self { mailbox, service, ledger: setup.ledger, peers, worker, reads, serving }, socket))
+        let driver = Self {
+            command_queue,
+            service,
+            ledger: setup.ledger,
+            peers: HashMap::new(),
+            worker,
+            reads: Reads::default(),
+            served_reads: ServedReads::default(),
+        };
+        Ok((driver, socket))
     }
 
     pub(super) fn run(mut self) {
         let mut commands = VecDeque::new();
-        let (mut running, mut next_beat) = (true, Instant::now() + BEAT);
+        let mut running = true;
+        let mut next_heartbeat = Instant::now() + HEARTBEAT_INTERVAL;
         while running {
             let now = Instant::now();
-            if now >= next_beat {
-                self.beat();
-                next_beat = now + BEAT;
+            if now >= next_heartbeat {
+                self.send_heartbeats();
+                next_heartbeat = now + HEARTBEAT_INTERVAL;
             }
-            self.mailbox.take(&mut commands);
+            self.command_queue.take(&mut commands);
             for command in commands.drain(..) {
-                running &= self.obey(command);
+                running &= self.handle_command(command);
             }
             if self.progress() || !running {
                 continue;
             }
             match self.worker.arm() {
-                Ok(Some(events)) => self.mailbox.sleep(events, next_beat - now),
+                Ok(Some(events)) => self.command_queue.sleep(events, next_heartbeat - now),
                 Ok(None) => {}
                 Err(error) => {
                     tracing::error!(%error, "the UCX transport has stopped");
@@ -97,11 +107,13 @@ impl Driver {
         self.stop();
     }
 
-    /// UCX's own checks pass for a peer whose process is stopped or hung.
-    fn beat(&mut self) {
-        let pulses = self.peers.iter_mut().map(|(&endpoint, peer)| (endpoint, peer.pulse.beat()));
-        for (endpoint, pulse) in pulses.collect::<Vec<_>>() {
-            match pulse {
+    /// Pings each peer and drops the silent ones. UCX's own keepalive does not notice a peer whose
+    /// process is stopped or hung.
+    fn send_heartbeats(&mut self) {
+        let heartbeats =
+            self.peers.iter_mut().map(|(&endpoint, peer)| (endpoint, peer.heartbeat.on_tick()));
+        for (endpoint, heartbeat) in heartbeats.collect::<Vec<_>>() {
+            match heartbeat {
                 Ok(()) => self.send(endpoint, Frame::Ping, Bytes::new()),
                 Err(silent) => self.close(endpoint, &silent),
             }
@@ -109,22 +121,23 @@ impl Driver {
     }
 
     fn stop(&mut self) {
-        self.mailbox.close();
+        self.command_queue.close();
         for endpoint in self.peers.keys().copied().collect::<Vec<_>>() {
             self.close(endpoint, &TransportError::closed());
         }
         let deadline = Instant::now() + STOP_TIMEOUT;
-        while !(self.reads.is_empty() && self.serving.is_empty()) && Instant::now() < deadline {
+        while !(self.reads.is_empty() && self.served_reads.is_empty()) && Instant::now() < deadline
+        {
             self.progress();
         }
     }
 
-    /// Returns whether to go on.
-    fn obey(&mut self, command: Command) -> bool {
+    /// Returns false if the driver must stop.
+    fn handle_command(&mut self, command: Command) -> bool {
         match command {
-            Command::Connect { to, done } => self.connect(to, done),
-            Command::Call { to, request, done } => self.call(to, request, done),
-            Command::Read(order) => self.read(order),
+            Command::Connect { to, responder } => self.connect(to, responder),
+            Command::Call { to, request, responder } => self.call(to, request, responder),
+            Command::Read(request) => self.read(request),
             Command::Reply { to, call, reply } => self.send(to, Frame::Reply(call), reply),
             Command::Cancel(read) => self.reads.cancel(&mut self.worker, read),
             Command::Close(endpoint) => self.close(endpoint, &TransportError::closed()),
@@ -135,7 +148,8 @@ impl Driver {
 
     /// Returns whether anything happened.
     fn progress(&mut self) -> bool {
-        let (reads, mut arrived) = (&mut self.reads, Vec::new());
+        let reads = &mut self.reads;
+        let mut arrived = Vec::new();
         let mut busy =
             self.worker.progress(
                 &mut |Message { from, header, data }| match Frame::decode(header) {
@@ -149,7 +163,8 @@ impl Driver {
         for (from, frame, payload) in arrived {
             self.on_message(from, frame, payload);
         }
-        // Only those that are there now: a send may complete at once, and so bring the next.
+        // Handle only the events queued so far. Each may start a send that completes at once, which
+        // would keep this loop from ending.
         for event in self.worker.take_events() {
             busy = true;
             self.on_event(event);
@@ -164,10 +179,10 @@ impl Driver {
                 self.close(endpoint, &TransportError::connection(error))
             }
             Event::Completed(token, outcome) => {
-                let (succeeded, outcome) =
-                    (outcome.is_ok(), outcome.map_err(TransportError::connection));
+                let succeeded = outcome.is_ok();
+                let outcome = outcome.map_err(TransportError::connection);
                 if !self.reads.on_completed(&mut self.worker, token, outcome) {
-                    self.serving.on_completed(&mut self.worker, token, succeeded);
+                    self.served_reads.on_completed(&mut self.worker, token, succeeded);
                 }
             }
         }
@@ -175,55 +190,70 @@ impl Driver {
 
     fn on_message(&mut self, from: EndpointId, frame: Option<Frame>, payload: Bytes) {
         let Some(peer) = self.peers.get_mut(&from) else { return };
-        peer.pulse.heard();
-        if let Some(dialler) = peer.dialler.take() {
+        peer.heartbeat.on_message();
+        if let Some(pending_connect) = peer.pending_connect.take() {
             let lane = self.worker.lane(from).ok();
             if lane.as_ref().is_some_and(|lane| lane.name == "tcp") && kernel::rdma_devices() > 0 {
                 tracing::warn!(peer = peer.name, "UCX uses TCP, though this host has RDMA");
             }
             let _ = lane.map(|lane| peer.status.lane.set(lane));
-            let (status, mailbox) = (Arc::clone(&peer.status), Arc::clone(&self.mailbox));
-            let _ = dialler.send(Ok(Dialled { id: from, status, mailbox }));
+            let status = Arc::clone(&peer.status);
+            let command_queue = Arc::clone(&self.command_queue);
+            let _ = pending_connect.send(Ok(OutboundEndpoint { id: from, status, command_queue }));
         }
         match (frame, &self.service) {
             (Some(Frame::Ping), _) => {}
             (Some(Frame::Hello), _) => self.send(from, Frame::Ping, Bytes::new()),
             (Some(Frame::Call(call)), Some(service)) => {
-                let mailbox = Arc::clone(&self.mailbox);
-                let reply = move |reply| mailbox.post(Command::Reply { to: from, call, reply });
-                service.call(PeerId(peer.listed.id()), payload, Reply(Box::new(reply)));
+                let command_queue = Arc::clone(&self.command_queue);
+                let reply =
+                    move |reply| command_queue.post(Command::Reply { to: from, call, reply });
+                service.call(PeerId(peer.ledger_entry.id()), payload, Reply(Box::new(reply)));
             }
             (Some(Frame::Reply(call)), _) => peer.calls.answer(call, Ok(payload)),
             (Some(Frame::Read(read)), _) => {
-                self.serving.start(&mut self.worker, &self.ledger, (from, read), &payload);
+                self.served_reads.start(&mut self.worker, &self.ledger, (from, read), &payload);
             }
-            (Some(Frame::Cancel(read)), _) => self.serving.cancel(from, read),
+            (Some(Frame::Cancel(read)), _) => self.served_reads.cancel(from, read),
             (Some(Frame::Refused(read)), _) => self.reads.on_refused(from, read),
             _ => self.close(from, &TransportError::Malformed),
         }
     }
 
-    /// Nothing else is sent until the peer has answered. Before that UCX does not know the lane, and
-    /// 1.13 then takes any message for a short one, which `rc_verbs` drops if it is not.
-    fn connect(&mut self, to: SocketAddr, done: Done<Dialled>) {
+    /// Sends only a hello until the peer has answered. Before that, UCX does not know the lane, and
+    /// 1.13 treats every message as short, so `rc_verbs` drops the long ones.
+    fn connect(&mut self, to: SocketAddr, responder: Responder<OutboundEndpoint>) {
         match self.worker.connect(to) {
             Ok(endpoint) => {
-                self.add_peer(endpoint, to.to_string(), Some(done));
+                self.add_peer(endpoint, to.to_string(), Some(responder));
                 self.send(endpoint, Frame::Hello, Bytes::new());
             }
-            Err(error) => drop(done.send(Err(TransportError::connection(error)))),
+            Err(error) => drop(responder.send(Err(TransportError::connection(error)))),
         }
     }
 
-    fn add_peer(&mut self, endpoint: EndpointId, name: String, dialler: Option<Done<Dialled>>) {
-        let listed =
-            self.ledger.list_peer(PeerResource::Endpoint, TransportKind::Ucx, name.clone());
-        let (status, calls, pulse, keys) = Default::default();
-        self.peers.insert(endpoint, Peer { name, listed, status, dialler, calls, pulse, keys });
+    fn add_peer(
+        &mut self,
+        endpoint: EndpointId,
+        name: String,
+        pending_connect: Option<Responder<OutboundEndpoint>>,
+    ) {
+        let ledger_entry =
+            self.ledger.track_peer(PeerResource::Endpoint, TransportKind::Ucx, name.clone());
+        let peer = Peer {
+            name,
+            ledger_entry,
+            status: Arc::default(),
+            pending_connect,
+            calls: PendingCalls::default(),
+            heartbeat: Heartbeat::default(),
+            keys: HashMap::new(),
+        };
+        self.peers.insert(endpoint, peer);
     }
 
-    fn call(&mut self, to: EndpointId, request: Bytes, done: Done<Bytes>) {
-        if let Some(call) = self.peers.get_mut(&to).and_then(|peer| peer.calls.open(done)) {
+    fn call(&mut self, to: EndpointId, request: Bytes, responder: Responder<Bytes>) {
+        if let Some(call) = self.peers.get_mut(&to).and_then(|peer| peer.calls.open(responder)) {
             self.send(to, Frame::Call(call), request);
         }
     }
@@ -236,18 +266,19 @@ impl Driver {
         }
     }
 
-    fn read(&mut self, order: Box<Order>) {
-        match self.import(&order) {
-            Ok(imported) => self.reads.start(&mut self.worker, order, imported),
-            Err(error) => order.landing.finish(Err(error)),
+    fn read(&mut self, request: Box<ReadRequest>) {
+        match self.import(&request) {
+            Ok(imported) => self.reads.start(&mut self.worker, request, imported),
+            Err(error) => request.destination.finish(Err(error)),
         }
     }
 
-    /// The unpacked key, if the lane can use one.
-    fn import(&mut self, order: &Order) -> Result<Option<Rc<RemoteKey>>, TransportError> {
-        let Order { from, ref key, ref landing, .. } = *order;
+    /// Returns the peer's unpacked key, or `None` if the peer has to serve the read.
+    fn import(&mut self, request: &ReadRequest) -> Result<Option<Rc<RemoteKey>>, TransportError> {
+        let ReadRequest { from, ref key, ref destination, .. } = *request;
         let peer = self.peers.get_mut(&from).ok_or_else(TransportError::closed)?;
-        if !peer.status.lane.get().is_some_and(|lane| lane.has_rma) && is_host_memory(key, landing)
+        if !peer.status.lane.get().is_some_and(|lane| lane.has_rma)
+            && is_host_memory(key, destination)
         {
             return Ok(None);
         }
@@ -259,25 +290,26 @@ impl Driver {
         }
         let (packed, _) = unpack(key).ok_or(TransportError::Access)?;
         let imported = self.worker.import_key(from, packed).map_err(TransportError::connection)?;
-        let listed =
-            self.ledger.list_peer(PeerResource::RemoteKey, TransportKind::Ucx, peer.name.clone());
-        peer.keys.insert(key.secret, (Rc::clone(&imported), listed));
+        let ledger_entry =
+            self.ledger.track_peer(PeerResource::RemoteKey, TransportKind::Ucx, peer.name.clone());
+        peer.keys.insert(key.secret, (Rc::clone(&imported), ledger_entry));
         Ok(Some(imported))
     }
 
-    fn close(&mut self, endpoint: EndpointId, why: &TransportError) {
-        let Some(Peer { listed, status, dialler, calls, keys, .. }) = self.peers.remove(&endpoint)
+    fn close(&mut self, endpoint: EndpointId, error: &TransportError) {
+        let Some(Peer { ledger_entry, status, pending_connect, calls, keys, .. }) =
+            self.peers.remove(&endpoint)
         else {
             return;
         };
         status.closed.store(true, Relaxed);
         drop(keys);
         self.worker.close(endpoint);
-        self.reads.on_closed(endpoint, why);
-        calls.fail(why);
-        let _ = dialler.map(|dialler| dialler.send(Err(why.clone())));
+        self.reads.on_closed(endpoint, error);
+        calls.fail(error);
+        let _ = pending_connect.map(|pending_connect| pending_connect.send(Err(error.clone())));
         if let Some(service) = &self.service {
-            service.peer_gone(PeerId(listed.id()));
+            service.peer_gone(PeerId(ledger_entry.id()));
         }
     }
 }

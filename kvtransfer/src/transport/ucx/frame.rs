@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 const VERSION: u8 = 1;
 
-/// Each names the call or the read that it belongs to, by the id that its starter gave.
+/// A frame names its call or read by the id that the side which started it chose.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum Frame {
     Call(u64),
@@ -16,7 +16,7 @@ pub(crate) enum Frame {
     Cancel(u64),
     Refused(u64),
     Ping,
-    /// The dialer's first, which is answered with a ping.
+    /// The dialer's first message. The listener answers it with a ping.
     Hello,
 }
 

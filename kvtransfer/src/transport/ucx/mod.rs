@@ -3,12 +3,12 @@
 //! Where the lane has remote memory access, a read is batches of gets, straight into the blocks.
 //! Elsewhere UCX would emulate each get, so the owner sends the blocks as large messages instead.
 
+mod cma;
+mod command_queue;
 mod driver;
 pub(super) mod frame;
-mod mailbox;
 mod reads;
-mod same_host;
-mod serving;
+mod served_reads;
 mod settings;
 
 use std::{
@@ -28,12 +28,12 @@ use kvgate_ucx::{Context, Features, Lane, Library, Mapping};
 use tokio::sync::oneshot;
 
 use self::{
+    cma::CmaReader,
+    command_queue::{Command, CommandQueue},
     driver::Driver,
-    mailbox::{Command, Mailbox},
-    same_host::SameHost,
 };
 use super::{
-    Address, Cancel, Connection, Landing, Registrar, Registration, Setup, Transport,
+    Address, Cancel, Connection, Destination, Registrar, Registration, Setup, Transport,
     TransportError, TransportKind,
 };
 use crate::{
@@ -46,8 +46,8 @@ use crate::{
 
 pub(super) struct Ucx {
     context: Arc<Context>,
-    mailbox: Arc<Mailbox>,
-    same_host: SameHost,
+    command_queue: Arc<CommandQueue>,
+    cma: CmaReader,
     address: Option<Address>,
     thread: Option<JoinHandle<()>>,
 }
@@ -59,10 +59,10 @@ impl Ucx {
             if setup.moves_blocks { Features::MessagesAndRma } else { Features::Messages };
         let context = Context::new(features, &settings::choose(version, &setup))
             .map_err(|error| error.to_string())?;
-        let mailbox = Arc::new(Mailbox::new().map_err(|error| error.to_string())?);
+        let command_queue = Arc::new(CommandQueue::new().map_err(|error| error.to_string())?);
 
         let (report, started) = mpsc::sync_channel(1);
-        let for_thread = (Arc::clone(&context), Arc::clone(&mailbox));
+        let for_thread = (Arc::clone(&context), Arc::clone(&command_queue));
         let thread = thread::Builder::new().name("kvtransfer-ucx".into()).spawn(move || {
             match Driver::new(&for_thread.0, for_thread.1, setup) {
                 Ok((driver, socket)) => {
@@ -80,7 +80,7 @@ impl Ucx {
             socket,
             fingerprint: None,
         });
-        Ok(Self { context, mailbox, same_host: SameHost::new(), address, thread })
+        Ok(Self { context, command_queue, cma: CmaReader::new(), address, thread })
     }
 }
 
@@ -94,18 +94,19 @@ impl Registrar for Ucx {
     }
 
     fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
-        let (context, pid) = (Arc::clone(&self.context), std::process::id());
+        let context = Arc::clone(&self.context);
+        let pid = std::process::id();
         let lengths = memory.len() as u64..=memory.whole_pages();
-        let mapping = kernel::on_lasting_thread(move || context.map(memory));
+        let mapping = kernel::on_registration_thread(move || context.map(memory));
         let mapping =
             mapping.map_err(TransportError::registration)?.map_err(TransportError::registration)?;
         let mut key = mapping.packed_key().map_err(TransportError::registration)?;
         key.extend(pid.to_be_bytes());
-        // UCX does not tell which devices it chose.
+        // UCX does not tell which devices it chose, so find the region in the kernel's list.
         let regions = KernelView::of_process(pid).regions.unwrap_or_default();
-        let alike = regions.iter().filter(|it| lengths.contains(&it.length));
-        let devices = alike.map(|region| &region.device).collect::<HashSet<_>>().len() as u64;
-        Ok(Box::new(Mapped { mapping: Some(Arc::new(mapping)), key: key.into(), devices }))
+        let same_size = regions.iter().filter(|region| lengths.contains(&region.length));
+        let devices = same_size.map(|region| &region.device).collect::<HashSet<_>>().len() as u64;
+        Ok(Box::new(UcxRegistration { mapping: Some(Arc::new(mapping)), key: key.into(), devices }))
     }
 }
 
@@ -119,46 +120,46 @@ impl Transport for Ucx {
         peer: &'a Address,
     ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>> {
         Box::pin(async move {
-            let (done, connected) = oneshot::channel();
-            self.mailbox.post(Command::Connect { to: peer.socket, done });
+            let (responder, connected) = oneshot::channel();
+            self.command_queue.post(Command::Connect { to: peer.socket, responder });
             let endpoint = connected.await.map_err(|_| TransportError::closed())??;
-            Ok(Arc::new(Client { endpoint, same_host: self.same_host.clone() })
-                as Arc<dyn Connection>)
+            Ok(Arc::new(Client { endpoint, cma: self.cma.clone() }) as Arc<dyn Connection>)
         })
     }
 }
 
 impl Drop for Ucx {
     fn drop(&mut self) {
-        self.mailbox.post(Command::Stop);
-        // Waited for, so that UCX is never at work while the process exits.
+        self.command_queue.post(Command::Stop);
+        // Join the thread, so that UCX is never running while the process exits.
         if let Some(thread) =
-            self.thread.take().filter(|it| it.thread().id() != thread::current().id())
+            self.thread.take().filter(|driver| driver.thread().id() != thread::current().id())
         {
             let _ = thread.join();
         }
     }
 }
 
-struct Mapped {
+struct UcxRegistration {
     mapping: Option<Arc<Mapping>>,
     /// UCX's key, and then this process's id.
     key: Bytes,
     devices: u64,
 }
 
-/// Device memory at either end leaves only UCX's own gets, whatever the lane.
-fn is_host_memory(key: &RegionKey, landing: &Landing) -> bool {
-    (key.kind, landing.region().memory().kind()) == (MemoryKind::Host, MemoryKind::Host)
+/// Whether both ends are in host memory. With GPU memory at either end, only UCX's own gets can
+/// move the bytes.
+fn is_host_memory(key: &RegionKey, destination: &Destination) -> bool {
+    (key.kind, destination.region().memory().kind()) == (MemoryKind::Host, MemoryKind::Host)
 }
 
-/// The two parts of [`Mapped::key`].
+/// Splits a packed key into UCX's own key and the owner's process id.
 fn unpack(key: &RegionKey) -> Option<(&[u8], i32)> {
     let (packed, &pid) = key.packed.split_last_chunk()?;
     (!packed.is_empty()).then_some((packed, i32::from_be_bytes(pid)))
 }
 
-impl Registration for Mapped {
+impl Registration for UcxRegistration {
     fn packed_key(&self) -> Bytes {
         self.key.clone()
     }
@@ -177,10 +178,10 @@ impl Registration for Mapped {
 
 /// The region's mapping, unless another transport registered it.
 fn mapping_of(region: &Region) -> Option<&Arc<Mapping>> {
-    (region.registration() as &dyn Any).downcast_ref::<Mapped>()?.mapping.as_ref()
+    (region.registration() as &dyn Any).downcast_ref::<UcxRegistration>()?.mapping.as_ref()
 }
 
-/// What the driver tells a connection's users.
+/// The state of an endpoint, which the driver's thread shares with its users.
 #[derive(Default)]
 struct Status {
     lane: OnceLock<Lane>,
@@ -188,26 +189,26 @@ struct Status {
 }
 
 /// An endpoint that we dialled. It closes on drop.
-struct Dialled {
+struct OutboundEndpoint {
     id: kvgate_ucx::EndpointId,
     status: Arc<Status>,
-    mailbox: Arc<Mailbox>,
+    command_queue: Arc<CommandQueue>,
 }
 
-impl Dialled {
+impl OutboundEndpoint {
     fn close(&self) {
         if !self.status.closed.swap(true, Relaxed) {
-            self.mailbox.post(Command::Close(self.id));
+            self.command_queue.post(Command::Close(self.id));
         }
     }
 }
 
 struct Client {
-    endpoint: Dialled,
-    same_host: SameHost,
+    endpoint: OutboundEndpoint,
+    cma: CmaReader,
 }
 
-/// Names reads and served reads, in every worker of the process.
+/// An id for a read or a served read, unique in the process.
 fn new_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Relaxed)
@@ -216,23 +217,29 @@ fn new_id() -> u64 {
 impl Connection for Client {
     fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>> {
         Box::pin(async move {
-            let (done, reply) = oneshot::channel();
-            self.endpoint.mailbox.post(Command::Call { to: self.endpoint.id, request, done });
+            let (responder, reply) = oneshot::channel();
+            self.endpoint.command_queue.post(Command::Call {
+                to: self.endpoint.id,
+                request,
+                responder,
+            });
             reply.await.map_err(|_| TransportError::closed())?
         })
     }
 
-    fn read(&self, key: RegionKey, source: Extents, landing: Landing) -> Cancel {
+    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel {
         if self.endpoint.status.lane.get().is_some_and(|lane| lane.name == "cma")
-            && is_host_memory(&key, &landing)
+            && is_host_memory(&key, &destination)
             && let Some((_, pid)) = unpack(&key)
         {
-            return self.same_host.read(pid, key, source, landing);
+            return self.cma.read(pid, key, source, destination);
         }
-        let (id, mailbox) = (new_id(), Arc::clone(&self.endpoint.mailbox));
-        let order = Box::new(reads::Order { id, from: self.endpoint.id, key, source, landing });
-        mailbox.post(Command::Read(order));
-        Box::new(move || mailbox.post(Command::Cancel(id)))
+        let id = new_id();
+        let command_queue = Arc::clone(&self.endpoint.command_queue);
+        let request =
+            Box::new(reads::ReadRequest { id, from: self.endpoint.id, key, source, destination });
+        command_queue.post(Command::Read(request));
+        Box::new(move || command_queue.post(Command::Cancel(id)))
     }
 
     fn lane(&self) -> String {
@@ -248,7 +255,7 @@ impl Connection for Client {
     }
 }
 
-impl Drop for Dialled {
+impl Drop for OutboundEndpoint {
     fn drop(&mut self) {
         self.close();
     }

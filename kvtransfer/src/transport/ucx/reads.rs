@@ -9,27 +9,27 @@ use crate::{
     TransportError,
     extents::Extents,
     ledger::RegionKey,
-    transport::{Landing, ServedRead},
+    transport::{Destination, ServedRead},
 };
 
-/// A read is posted in batches, so that a cancel takes hold soon and reads share the lane. With
-/// two in flight, the lane has work while the next is posted.
+/// A read is posted in batches, so that a cancel takes effect soon and reads share the lane. With
+/// two batches in flight, the lane stays busy while the next one is posted.
 const BATCH_GETS: usize = 128;
 const BATCH_BYTES: usize = 4 << 20;
 const BATCHES_IN_FLIGHT: usize = 2;
 
-pub(super) struct Order {
+pub(super) struct ReadRequest {
     pub(super) id: u64,
     pub(super) from: EndpointId,
     pub(super) key: RegionKey,
     pub(super) source: Extents,
-    pub(super) landing: Landing,
+    pub(super) destination: Destination,
 }
 
 struct Read {
-    order: Box<Order>,
-    /// Set for gets. Without it, the owner serves the read.
-    imported: Option<Rc<RemoteKey>>,
+    request: Box<ReadRequest>,
+    /// The peer's key, if the read uses gets. Without a key, the peer sends the bytes as messages.
+    remote_key: Option<Rc<RemoteKey>>,
     /// The bytes that were posted, or that have arrived if the read is served.
     progress: usize,
     batches_in_flight: usize,
@@ -38,12 +38,12 @@ struct Read {
 
 impl Read {
     fn post_batches(&mut self, worker: &mut Worker) -> Result<(), TransportError> {
-        let Some(key) = &self.imported else { return Ok(()) };
-        let Order { id, key: remote, source, landing, .. } = &*self.order;
-        let mapping = mapping_of(landing.region()).ok_or(TransportError::Access)?;
+        let Some(key) = &self.remote_key else { return Ok(()) };
+        let ReadRequest { id, key: remote, source, destination, .. } = &*self.request;
+        let mapping = mapping_of(destination.region()).ok_or(TransportError::Access)?;
         while self.batches_in_flight < BATCHES_IN_FLIGHT && self.progress < source.len() {
             let gets: Vec<_> = source
-                .copies_to(landing.extents(), self.progress..self.progress + BATCH_BYTES)
+                .copies_to(destination.extents(), self.progress..self.progress + BATCH_BYTES)
                 .map(|(from, local)| Get { remote_address: remote.at(from), local })
                 .take(BATCH_GETS)
                 .collect();
@@ -66,25 +66,26 @@ impl Reads {
     pub(super) fn start(
         &mut self,
         worker: &mut Worker,
-        order: Box<Order>,
-        imported: Option<Rc<RemoteKey>>,
+        request: Box<ReadRequest>,
+        remote_key: Option<Rc<RemoteKey>>,
     ) {
-        let id = order.id;
-        let mut read = Read { order, imported, progress: 0, batches_in_flight: 0, failure: None };
-        let started = if read.imported.is_some() {
+        let id = request.id;
+        let mut read =
+            Read { request, remote_key, progress: 0, batches_in_flight: 0, failure: None };
+        let started = if read.remote_key.is_some() {
             read.post_batches(worker)
         } else {
-            let Order { from, key, source, .. } = &mut *read.order;
+            let ReadRequest { from, key, source, .. } = &mut *read.request;
             let request =
                 ServedRead { secret: key.secret, source: std::mem::take(source) }.encode();
             let sent = worker.send(*from, Frame::Read(id).encode(), Payload::Owned(request), None);
             sent.map_err(TransportError::connection)
         };
         self.0.insert(id, read);
-        self.settle(id, started);
+        self.record_and_finish(id, started);
     }
 
-    /// Takes a batch's completion. Returns false if `id` is no read.
+    /// Handles a batch's completion. Returns false if `id` does not name a read.
     pub(super) fn on_completed(
         &mut self,
         worker: &mut Worker,
@@ -97,38 +98,38 @@ impl Reads {
             (Ok(()), None) => read.post_batches(worker),
             (outcome, _) => outcome,
         };
-        self.settle(id, outcome);
+        self.record_and_finish(id, outcome);
         true
     }
 
     pub(super) fn on_data(&mut self, from: EndpointId, id: u64, position: usize, bytes: &[u8]) {
-        // Data for a read that has ended finds no landing, so nothing is written late.
+        // Data for a read that has ended is dropped here, so it is never written late.
         if let Some(read) = self.served_by(from, id) {
-            let written = read.order.landing.write(position, bytes);
+            let written = read.request.destination.write(position, bytes);
             read.progress += bytes.len();
-            self.settle(id, written);
+            self.record_and_finish(id, written);
         }
     }
 
     pub(super) fn on_refused(&mut self, from: EndpointId, id: u64) {
         if self.served_by(from, id).is_some() {
-            self.settle(id, Err(TransportError::Access));
+            self.record_and_finish(id, Err(TransportError::Access));
         }
     }
 
     pub(super) fn cancel(&mut self, worker: &mut Worker, id: u64) {
-        if let Some(Read { order, imported: None, .. }) = self.0.get(&id) {
+        if let Some(Read { request, remote_key: None, .. }) = self.0.get(&id) {
             // If this is lost, the owner only sends bytes that nobody wants.
             let _ =
-                worker.send(order.from, Frame::Cancel(id).encode(), Payload::Owned(vec![]), None);
+                worker.send(request.from, Frame::Cancel(id).encode(), Payload::Owned(vec![]), None);
         }
-        self.settle(id, Err(TransportError::Cancelled));
+        self.record_and_finish(id, Err(TransportError::Cancelled));
     }
 
     pub(super) fn on_closed(&mut self, endpoint: EndpointId, error: &TransportError) {
-        let from_there = self.0.values().filter(|read| read.order.from == endpoint);
-        for id in from_there.map(|read| read.order.id).collect::<Vec<_>>() {
-            self.settle(id, Err(error.clone()));
+        let from_there = self.0.values().filter(|read| read.request.from == endpoint);
+        for id in from_there.map(|read| read.request.id).collect::<Vec<_>>() {
+            self.record_and_finish(id, Err(error.clone()));
         }
     }
 
@@ -137,26 +138,28 @@ impl Reads {
     }
 
     fn served_by(&mut self, from: EndpointId, id: u64) -> Option<&mut Read> {
-        self.0.get_mut(&id).filter(|read| read.order.from == from && read.imported.is_none())
+        self.0.get_mut(&id).filter(|read| read.request.from == from && read.remote_key.is_none())
     }
 
-    /// Notes a step's outcome, and ends the read if it is over and UCX has let go of its blocks.
-    fn settle(&mut self, id: u64, step: Result<(), TransportError>) {
+    /// Records the result of a step. Completes the read if it is over and no get is still in
+    /// flight.
+    fn record_and_finish(&mut self, id: u64, step: Result<(), TransportError>) {
         let Some(read) = self.0.get_mut(&id) else { return };
         read.failure = read.failure.take().or(step.err());
-        let over = read.failure.is_some() || read.progress >= read.order.landing.extents().len();
+        let over =
+            read.failure.is_some() || read.progress >= read.request.destination.extents().len();
         if over
             && read.batches_in_flight == 0
             && let Some(read) = self.0.remove(&id)
         {
-            read.order.landing.finish(read.failure.map_or(Ok(()), Err));
+            read.request.destination.finish(read.failure.map_or(Ok(()), Err));
         }
     }
 }
 
 impl Drop for Reads {
     fn drop(&mut self) {
-        // These never completed, so their blocks must never be used again.
+        // Leak the reads with gets in flight: UCX may still write to their blocks.
         self.0.drain().filter(|(_, read)| read.batches_in_flight > 0).for_each(std::mem::forget);
     }
 }

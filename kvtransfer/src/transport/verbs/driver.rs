@@ -16,115 +16,129 @@ use tokio::{
 };
 
 use super::{
-    Client, Host,
-    frame::{Frame, Inbox, Outbox},
-    meeting::Wire,
-    reads::{Order, Reads},
+    Client, Shared,
+    frame::{Frame, FrameDecoder, SendQueue},
+    handshake::Established,
+    reads::{ReadRequest, Reads},
 };
 use crate::{
     PeerId, PeerResource, Reply, Service, TransportError, TransportKind,
     ledger::PeerGuard,
     transport::{
-        calls::{Calls, Done},
-        pulse::{BEAT, Pulse},
+        calls::{PendingCalls, Responder},
+        heartbeat::{HEARTBEAT_INTERVAL, Heartbeat},
     },
 };
 
 const COMMANDS_MAX: usize = 16_384;
 
 pub(super) enum Command {
-    Call { request: Bytes, done: Done<Bytes> },
+    Call { request: Bytes, responder: Responder<Bytes> },
     Reply { call: u64, reply: Bytes },
-    Read(Box<Order>),
+    Read(Box<ReadRequest>),
 }
 
 impl Command {
     pub(super) fn refuse(self, error: TransportError) {
         match self {
-            Self::Call { done, .. } => drop(done.send(Err(error))),
-            Self::Read(order) => order.landing.finish(Err(error)),
-            // The caller times out.
+            Self::Call { responder, .. } => drop(responder.send(Err(error))),
+            Self::Read(request) => request.destination.finish(Err(error)),
+            // A dropped reply makes the caller time out.
             Self::Reply { .. } => {}
         }
     }
 }
 
 pub(super) struct Driver {
-    wire: Wire,
+    established: Established,
     commands: mpsc::Receiver<Command>,
-    /// For replies, which may be sent from any thread.
-    own: Arc<Client>,
+    /// A handle to this driver's own queue, through which replies are sent from any thread.
+    handle: Arc<Client>,
     service: Option<Arc<dyn Service>>,
-    calls: Calls,
+    calls: PendingCalls,
     reads: Reads,
-    inbox: Inbox,
-    outbox: Outbox,
-    pulse: Pulse,
-    listed: PeerGuard,
+    decoder: FrameDecoder,
+    send_queue: SendQueue,
+    heartbeat: Heartbeat,
+    ledger_entry: PeerGuard,
 }
 
 impl Driver {
     pub(super) fn new(
-        wire: Wire,
+        established: Established,
         peer: SocketAddr,
-        host: &Host,
+        shared: &Shared,
         service: Option<Arc<dyn Service>>,
     ) -> (Self, Client) {
-        let listed =
-            host.ledger.list_peer(PeerResource::Endpoint, TransportKind::Verbs, peer.to_string());
-        let ((sender, commands), closed) = (mpsc::channel(COMMANDS_MAX), host.stop.child_token());
-        let own = Arc::new(Client { commands: sender.clone(), closed: closed.clone() });
-        let (calls, reads, inbox, outbox, pulse) = Default::default();
-        let driver =
-            Self { wire, commands, own, service, calls, reads, inbox, outbox, pulse, listed };
+        let ledger_entry = shared.ledger.track_peer(
+            PeerResource::Endpoint,
+            TransportKind::Verbs,
+            peer.to_string(),
+        );
+        let (sender, commands) = mpsc::channel(COMMANDS_MAX);
+        let closed = shared.stop.child_token();
+        let handle = Arc::new(Client { commands: sender.clone(), closed: closed.clone() });
+        let driver = Self {
+            established,
+            commands,
+            handle,
+            service,
+            calls: PendingCalls::default(),
+            reads: Reads::default(),
+            decoder: FrameDecoder::default(),
+            send_queue: SendQueue::default(),
+            heartbeat: Heartbeat::default(),
+            ledger_entry,
+        };
         (driver, Client { commands: sender, closed })
     }
 
     pub(super) async fn run(mut self) {
-        let Err(why) = self.serve().await;
-        tracing::debug!(%why, "a verbs connection has ended");
-        self.own.closed.cancel();
-        let Wire { pair, messages, socket } = self.wire;
+        let Err(error) = self.serve().await;
+        tracing::debug!(%error, "a verbs connection has ended");
+        self.handle.closed.cancel();
+        let Established { pair, messages, socket } = self.established;
         match pair.close() {
-            Ok(()) => self.reads.fail(&why),
+            Ok(()) => self.reads.fail(&error),
             Err(error) => tracing::error!(%error, "quarantined the reads of a queue pair"),
         }
         drop((messages, socket));
-        self.calls.fail(&TransportError::connection(why));
+        self.calls.fail(&TransportError::connection(error));
         if let Some(service) = &self.service {
-            service.peer_gone(PeerId(self.listed.id()));
+            service.peer_gone(PeerId(self.ledger_entry.id()));
         }
     }
 
     async fn serve(&mut self) -> Result<std::convert::Infallible, TransportError> {
-        let completions = watch(self.wire.pair.as_fd()).map_err(TransportError::connection)?;
-        let mut beats = interval_at(Instant::now() + BEAT, BEAT);
-        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let completions =
+            watch(self.established.pair.as_fd()).map_err(TransportError::connection)?;
+        let mut heartbeats = interval_at(Instant::now() + HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
+        heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let is_drained = self.take_completions()?;
             self.post()?;
             tokio::select! {
-                () = self.own.closed.cancelled() => return Err(TransportError::closed()),
-                _ = self.wire.socket.read_u8() => return Err(TransportError::connection("the peer left")),
+                () = self.handle.closed.cancelled() => return Err(TransportError::closed()),
+                _ = self.established.socket.read_u8() => return Err(TransportError::connection("the peer left")),
                 () = tokio::task::yield_now(), if !is_drained => {}
                 ready = completions.readable() => ready.map_err(TransportError::connection)?.clear_ready(),
-                Some(command) = self.commands.recv() => self.obey(command),
-                _ = beats.tick() => {
-                    self.pulse.beat()?;
-                    self.outbox.push(Frame::Ping, Bytes::new())?;
+                Some(command) = self.commands.recv() => self.handle_command(command),
+                _ = heartbeats.tick() => {
+                    self.heartbeat.on_tick()?;
+                    self.send_queue.push(Frame::Ping, Bytes::new())?;
                 }
             }
         }
     }
 
-    fn obey(&mut self, command: Command) {
+    fn handle_command(&mut self, command: Command) {
         match command {
-            Command::Read(order) => self.reads.start(order),
-            // If there is no room for it, the caller times out.
-            Command::Reply { call, reply } => drop(self.outbox.push(Frame::Reply(call), reply)),
-            Command::Call { request, done } => {
-                if let Some(call) = self.calls.open(done)
-                    && let Err(error) = self.outbox.push(Frame::Call(call), request)
+            Command::Read(request) => self.reads.start(request),
+            // If the send queue is full, the reply is dropped and the caller times out.
+            Command::Reply { call, reply } => drop(self.send_queue.push(Frame::Reply(call), reply)),
+            Command::Call { request, responder } => {
+                if let Some(call) = self.calls.open(responder)
+                    && let Err(error) = self.send_queue.push(Frame::Call(call), request)
                 {
                     self.calls.answer(call, Err(error));
                 }
@@ -134,32 +148,35 @@ impl Driver {
 
     fn post(&mut self) -> Result<(), TransportError> {
         loop {
-            let sent =
-                self.wire.pair.send(self.outbox.parts()).map_err(TransportError::connection)?;
+            let sent = self
+                .established
+                .pair
+                .send(self.send_queue.parts())
+                .map_err(TransportError::connection)?;
             if sent == 0 {
-                return self.reads.post(&mut self.wire.pair);
+                return self.reads.post(&mut self.established.pair);
             }
-            self.outbox.advance(sent);
+            self.send_queue.advance(sent);
         }
     }
 
-    /// Returns whether that was all of them.
+    /// Handles completions. Returns whether the completion queue is now empty.
     fn take_completions(&mut self) -> Result<bool, TransportError> {
-        let polled = self.wire.pair.poll(|event| {
-            self.pulse.heard();
+        let polled = self.established.pair.poll(|event| {
+            self.heartbeat.on_message();
             match event {
-                Event::Received(bytes) => self.inbox.push(bytes),
+                Event::Received(bytes) => self.decoder.push(bytes),
                 Event::ChainDone => self.reads.on_chain_done(),
             }
         });
-        while let Some((frame, payload)) = self.inbox.next_frame()? {
+        while let Some((frame, payload)) = self.decoder.next_frame()? {
             match (frame, &self.service) {
                 (Frame::Ping, _) => {}
                 (Frame::Reply(call), _) => self.calls.answer(call, Ok(payload)),
                 (Frame::Call(call), Some(service)) => {
-                    let own = Arc::clone(&self.own);
-                    let reply = move |reply| own.post(Command::Reply { call, reply });
-                    service.call(PeerId(self.listed.id()), payload, Reply(Box::new(reply)));
+                    let handle = Arc::clone(&self.handle);
+                    let reply = move |reply| handle.post(Command::Reply { call, reply });
+                    service.call(PeerId(self.ledger_entry.id()), payload, Reply(Box::new(reply)));
                 }
                 (Frame::Call(_), None) => return Err(TransportError::Malformed),
             }

@@ -7,9 +7,9 @@ use bytes::{Buf, Bytes, BytesMut};
 use crate::{TransportError, transport::MESSAGE_BYTES_MAX};
 
 const HEADER_BYTES: usize = 13;
-/// How much may wait for a peer that does not take it.
-const OUTBOX_BYTES_MAX: usize = 16 * MESSAGE_BYTES_MAX;
-const OUTBOX_PARTS_MAX: usize = 1 << 16;
+/// The most bytes that may queue for a peer that is not receiving.
+const QUEUED_BYTES_MAX: usize = 16 * MESSAGE_BYTES_MAX;
+const QUEUED_PARTS_MAX: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Frame {
@@ -18,11 +18,12 @@ pub(crate) enum Frame {
     Ping,
 }
 
-/// Bytes that have arrived. It grows with those, and never with a length that a peer claims.
+/// Reassembles frames. Its buffer grows only with the bytes that arrive, never with a length that a
+/// peer claims.
 #[derive(Default)]
-pub(crate) struct Inbox(BytesMut);
+pub(crate) struct FrameDecoder(BytesMut);
 
-impl Inbox {
+impl FrameDecoder {
     pub(crate) fn push(&mut self, bytes: &[u8]) {
         self.0.extend_from_slice(bytes);
     }
@@ -45,7 +46,7 @@ impl Inbox {
         self.0.advance(HEADER_BYTES);
         let payload = self.0.split_to(len).freeze();
         if self.0.is_empty() {
-            // Or one large message would keep its room for good.
+            // Free the buffer, or one large message would keep it large for good.
             self.0 = BytesMut::new();
         }
         Ok(Some((frame, payload)))
@@ -54,17 +55,17 @@ impl Inbox {
 
 /// Bytes that wait to be sent.
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(super) struct SendQueue {
     parts: VecDeque<Bytes>,
     len: usize,
 }
 
-impl Outbox {
+impl SendQueue {
     pub(super) fn push(&mut self, frame: Frame, payload: Bytes) -> Result<(), TransportError> {
         if payload.len() > MESSAGE_BYTES_MAX {
             return Err(TransportError::TooLarge);
         }
-        if self.len > OUTBOX_BYTES_MAX || self.parts.len() > OUTBOX_PARTS_MAX {
+        if self.len > QUEUED_BYTES_MAX || self.parts.len() > QUEUED_PARTS_MAX {
             return Err(TransportError::Busy);
         }
         let (kind, id) = match frame {
@@ -103,24 +104,26 @@ mod tests {
         let sent = [(Frame::Call(7), "hello"), (Frame::Ping, ""), (Frame::Reply(1 << 40), "x")];
         let sent = sent.map(|(frame, text)| (frame, Bytes::from(text)));
         for cut in 1..50 {
-            let (mut outbox, mut inbox, mut got) = (Outbox::default(), Inbox::default(), vec![]);
-            sent.iter().for_each(|(frame, text)| outbox.push(*frame, text.clone()).unwrap());
-            while outbox.parts().next().is_some() {
-                let bytes: Vec<u8> = outbox.parts().flatten().copied().take(cut).collect();
-                outbox.advance(bytes.len());
-                inbox.push(&bytes);
-                got.extend(std::iter::from_fn(|| inbox.next_frame().unwrap()));
+            let mut send_queue = SendQueue::default();
+            let mut decoder = FrameDecoder::default();
+            let mut got = vec![];
+            sent.iter().for_each(|(frame, text)| send_queue.push(*frame, text.clone()).unwrap());
+            while send_queue.parts().next().is_some() {
+                let bytes: Vec<u8> = send_queue.parts().flatten().copied().take(cut).collect();
+                send_queue.advance(bytes.len());
+                decoder.push(&bytes);
+                got.extend(std::iter::from_fn(|| decoder.next_frame().unwrap()));
             }
-            assert_eq!((&got[..], outbox.len), (&sent[..], 0));
+            assert_eq!((&got[..], send_queue.len), (&sent[..], 0));
         }
     }
 
     #[test]
     fn a_claimed_length_reserves_nothing() {
         let with_length = |len: u32| {
-            let mut inbox = Inbox::default();
-            inbox.push(&[&[0; 9][..], &len.to_be_bytes()].concat());
-            (inbox.next_frame(), inbox.0.capacity())
+            let mut decoder = FrameDecoder::default();
+            decoder.push(&[&[0; 9][..], &len.to_be_bytes()].concat());
+            (decoder.next_frame(), decoder.0.capacity())
         };
         assert!(matches!(with_length(4 << 20), (Ok(None), ..=64)));
         assert!(matches!(with_length(u32::MAX), (Err(TransportError::TooLarge), ..=64)));

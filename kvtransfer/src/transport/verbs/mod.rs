@@ -1,12 +1,12 @@
 //! RDMA without UCX. Each connection is a reliable queue pair, driven by a task that sleeps on its
 //! completion channel. Calls travel as sends, and blocks as one-sided reads.
 //!
-//! The two sides meet over TCP. That socket stays open, so that each learns at once when the
+//! The handshake runs over TCP. That socket stays open, so that each side learns at once when the
 //! other's process ends.
 
 mod driver;
 pub(super) mod frame;
-mod meeting;
+mod handshake;
 mod reads;
 
 use std::{any::Any, net::SocketAddr, sync::Arc, time::Duration};
@@ -23,10 +23,10 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::{
     driver::{Command, Driver},
-    meeting::Side,
+    handshake::Role,
 };
 use super::{
-    Address, Cancel, Connection, Landing, Registrar, Registration, Service, Setup, Transport,
+    Address, Cancel, Connection, Destination, Registrar, Registration, Service, Setup, Transport,
     TransportError, TransportKind,
 };
 use crate::{
@@ -37,20 +37,20 @@ use crate::{
     memory::Memory,
 };
 
-/// Each pins 128 KiB for its messages.
+/// The most incoming connections. Each pins 128 KiB for its messages.
 const INCOMING_MAX: usize = 4096;
-const MEETING_TIMEOUT: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Verbs {
-    host: Host,
+    shared: Shared,
     address: Option<Address>,
     _stop_on_drop: DropGuard,
 }
 
 /// What all of a transport's connections share.
 #[derive(Clone)]
-struct Host {
-    pools: Pinner,
+struct Shared {
+    pools: DeviceRegistrar,
     ledger: Ledger,
     stop: CancellationToken,
 }
@@ -60,22 +60,26 @@ impl Verbs {
         let Setup { listen, moves_blocks, rdma_device, ledger, .. } = setup;
         let selection = rdma_device.as_deref().map(str::parse::<Selection>).transpose();
         let own_address = listen.as_ref().map(|(at, _)| at.ip());
-        let device = selection.and_then(|it| Device::open(&it.unwrap_or_default(), own_address));
+        let device = selection
+            .and_then(|selection| Device::open(&selection.unwrap_or_default(), own_address));
         let device = device.map_err(|error| error.to_string())?;
         tracing::info!(%device, "started verbs");
         let access = if moves_blocks { Access::RemoteRead } else { Access::Local };
-        let host =
-            Host { pools: Pinner { device, access }, ledger, stop: CancellationToken::new() };
+        let shared = Shared {
+            pools: DeviceRegistrar { device, access },
+            ledger,
+            stop: CancellationToken::new(),
+        };
 
         let mut address = None;
         if let Some((at, service)) = listen {
             let (listener, socket) =
-                bind(at).map_err(|it| format!("cannot listen on {at}: {it}"))?;
-            let accepting = accept(listener, host.clone(), service);
-            tokio::spawn(host.stop.clone().run_until_cancelled_owned(accepting));
+                bind(at).map_err(|error| format!("cannot listen on {at}: {error}"))?;
+            let accepting = accept(listener, shared.clone(), service);
+            tokio::spawn(shared.stop.clone().run_until_cancelled_owned(accepting));
             address = Some(Address { transport: TransportKind::Verbs, socket, fingerprint: None });
         }
-        Ok(Self { _stop_on_drop: host.stop.clone().drop_guard(), host, address })
+        Ok(Self { _stop_on_drop: shared.stop.clone().drop_guard(), shared, address })
     }
 }
 
@@ -87,22 +91,27 @@ fn bind(at: SocketAddr) -> std::io::Result<(TcpListener, SocketAddr)> {
     Ok((socket.listen(INCOMING_MAX as u32)?, bound))
 }
 
-async fn accept(listener: TcpListener, host: Host, service: Arc<dyn Service>) {
-    let places = Arc::new(Semaphore::new(INCOMING_MAX));
+async fn accept(listener: TcpListener, shared: Shared, service: Arc<dyn Service>) {
+    let permits = Arc::new(Semaphore::new(INCOMING_MAX));
     loop {
         let Ok((socket, from)) = listener.accept().await else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let Ok(place) = Arc::clone(&places).try_acquire_owned() else { continue };
-        let (host, service) = (host.clone(), Arc::clone(&service));
+        let Ok(permit) = Arc::clone(&permits).try_acquire_owned() else { continue };
+        let shared = shared.clone();
+        let service = Arc::clone(&service);
         tokio::spawn(async move {
-            let met = timeout(MEETING_TIMEOUT, meeting::meet(socket, Side::Listener, &host)).await;
-            match met.unwrap_or(Err(TransportError::TimedOut)) {
-                Ok(wire) => Driver::new(wire, from, &host, Some(service)).0.run().await,
+            let established =
+                timeout(HANDSHAKE_TIMEOUT, handshake::perform(socket, Role::Listener, &shared))
+                    .await;
+            match established.unwrap_or(Err(TransportError::TimedOut)) {
+                Ok(established) => {
+                    Driver::new(established, from, &shared, Some(service)).0.run().await
+                }
                 Err(error) => tracing::warn!(%from, %error, "refused a verbs connection"),
             }
-            drop(place);
+            drop(permit);
         });
     }
 }
@@ -117,7 +126,7 @@ impl Registrar for Verbs {
     }
 
     fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
-        self.host.pools.register(memory)
+        self.shared.pools.register(memory)
     }
 }
 
@@ -133,8 +142,8 @@ impl Transport for Verbs {
         Box::pin(async move {
             let socket =
                 TcpStream::connect(peer.socket).await.map_err(TransportError::connection)?;
-            let wire = meeting::meet(socket, Side::Dialer, &self.host).await?;
-            let (driver, client) = Driver::new(wire, peer.socket, &self.host, None);
+            let established = handshake::perform(socket, Role::Dialer, &self.shared).await?;
+            let (driver, client) = Driver::new(established, peer.socket, &self.shared, None);
             tokio::spawn(driver.run());
             Ok(Arc::new(client) as Arc<dyn Connection>)
         })
@@ -143,12 +152,12 @@ impl Transport for Verbs {
 
 /// Registers memory with the device.
 #[derive(Clone)]
-struct Pinner {
+struct DeviceRegistrar {
     device: Arc<Device>,
     access: Access,
 }
 
-impl Registrar for Pinner {
+impl Registrar for DeviceRegistrar {
     fn kind(&self) -> TransportKind {
         TransportKind::Verbs
     }
@@ -159,16 +168,16 @@ impl Registrar for Pinner {
 
     fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
         let Self { device, access } = self.clone();
-        let region = kernel::on_lasting_thread(move || device.register(memory, access));
+        let region = kernel::on_registration_thread(move || device.register(memory, access));
         let region =
             region.map_err(TransportError::registration)?.map_err(TransportError::registration)?;
-        Ok(Box::new(Pinned(Some(Arc::new(region)))))
+        Ok(Box::new(VerbsRegistration(Some(Arc::new(region)))))
     }
 }
 
-struct Pinned(Option<Arc<kvgate_rdma::Region>>);
+struct VerbsRegistration(Option<Arc<kvgate_rdma::Region>>);
 
-impl Registration for Pinned {
+impl Registration for VerbsRegistration {
     fn packed_key(&self) -> Bytes {
         self.0.iter().flat_map(|region| region.remote_key().to_be_bytes()).collect()
     }
@@ -186,9 +195,9 @@ impl Registration for Pinned {
 }
 
 /// The device's own region, unless another transport registered it.
-fn pinned(region: &Region) -> Result<&Arc<kvgate_rdma::Region>, TransportError> {
-    let pinned = (region.registration() as &dyn Any).downcast_ref::<Pinned>();
-    pinned.and_then(|pinned| pinned.0.as_ref()).ok_or(TransportError::Access)
+fn device_region(region: &Region) -> Result<&Arc<kvgate_rdma::Region>, TransportError> {
+    let device_region = (region.registration() as &dyn Any).downcast_ref::<VerbsRegistration>();
+    device_region.and_then(|device_region| device_region.0.as_ref()).ok_or(TransportError::Access)
 }
 
 struct Client {
@@ -209,16 +218,16 @@ impl Client {
 impl Connection for Client {
     fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>> {
         Box::pin(async move {
-            let (done, reply) = oneshot::channel();
-            self.post(Command::Call { request, done });
+            let (responder, reply) = oneshot::channel();
+            self.post(Command::Call { request, responder });
             reply.await.map_err(|_| TransportError::closed())?
         })
     }
 
-    fn read(&self, key: RegionKey, source: Extents, landing: Landing) -> Cancel {
+    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel {
         let cancelled = CancellationToken::new();
-        let order = reads::Order { key, source, landing, cancelled: cancelled.clone() };
-        self.post(Command::Read(Box::new(order)));
+        let request = reads::ReadRequest { key, source, destination, cancelled: cancelled.clone() };
+        self.post(Command::Read(Box::new(request)));
         Box::new(move || cancelled.cancel())
     }
 

@@ -1,23 +1,23 @@
-//! Readers' records, which a lender keeps for whoever holds the ticket.
+//! A lender's cache of its readers' transfer records, which any holder of the ticket can fetch.
 //!
-//! A gateway learns of a transfer this way where the engine's reply has no place for it.
+//! The gateway gets a transfer's record from here if the engine's reply cannot carry it.
 
 use std::collections::{HashMap, VecDeque};
 
-use super::ticket::Token;
+use super::ticket::SecretId;
 
 const KEPT_MAX: usize = 16_384;
 const BYTES_MAX: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Reports {
-    by_lease: HashMap<Token, String>,
-    oldest_first: VecDeque<Token>,
+pub(super) struct RecordCache {
+    by_lease: HashMap<SecretId, String>,
+    oldest_first: VecDeque<SecretId>,
 }
 
-impl Reports {
-    /// The first report of a lease stands.
-    pub(super) fn add(&mut self, lease: Token, record: String) {
+impl RecordCache {
+    /// Stores the record, unless it is too long or the lease already has one.
+    pub(super) fn add(&mut self, lease: SecretId, record: String) {
         if record.len() > BYTES_MAX || self.by_lease.contains_key(&lease) {
             return;
         }
@@ -30,7 +30,7 @@ impl Reports {
         self.oldest_first.push_back(lease);
     }
 
-    pub(super) fn get(&self, lease: Token) -> Option<String> {
+    pub(super) fn get(&self, lease: SecretId) -> Option<String> {
         self.by_lease.get(&lease).cloned()
     }
 }

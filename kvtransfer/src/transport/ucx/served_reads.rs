@@ -14,9 +14,9 @@ use crate::{Ledger, extents::Extents, ledger::Region, transport::ServedRead};
 const MESSAGES_IN_FLIGHT: usize = 2;
 const READS_MAX: usize = 4096;
 
-struct Served {
+struct OutgoingRead {
     to: EndpointId,
-    /// The reader's id for it.
+    /// The id that the reader gave the read.
     read: u64,
     region: Region,
     source: Extents,
@@ -25,7 +25,7 @@ struct Served {
     stopped: bool,
 }
 
-impl Served {
+impl OutgoingRead {
     fn send_more(&mut self, worker: &mut Worker, token: u64) -> Option<()> {
         let mapping = mapping_of(&self.region)?;
         while !self.stopped && self.in_flight < MESSAGES_IN_FLIGHT && self.sent < self.source.len()
@@ -43,9 +43,9 @@ impl Served {
 }
 
 #[derive(Default)]
-pub(super) struct Serving(HashMap<u64, Served>);
+pub(super) struct ServedReads(HashMap<u64, OutgoingRead>);
 
-impl Serving {
+impl ServedReads {
     pub(super) fn start(
         &mut self,
         worker: &mut Worker,
@@ -55,8 +55,15 @@ impl Serving {
     ) {
         match ServedRead::admit(request, ledger).filter(|_| self.0.len() < READS_MAX) {
             Some((region, source)) => {
-                let served =
-                    Served { to, read, region, source, sent: 0, in_flight: 0, stopped: false };
+                let served = OutgoingRead {
+                    to,
+                    read,
+                    region,
+                    source,
+                    sent: 0,
+                    in_flight: 0,
+                    stopped: false,
+                };
                 self.advance(worker, new_id(), served);
             }
             None => refuse(worker, to, read),
@@ -72,7 +79,8 @@ impl Serving {
     }
 
     pub(super) fn cancel(&mut self, from: EndpointId, read: u64) {
-        for served in self.0.values_mut().filter(|it| (it.to, it.read) == (from, read)) {
+        for served in self.0.values_mut().filter(|served| (served.to, served.read) == (from, read))
+        {
             served.stopped = true;
         }
     }
@@ -81,8 +89,9 @@ impl Serving {
         self.0.is_empty()
     }
 
-    /// Keeps the read, and so its region, for as long as UCX has a message of it.
-    fn advance(&mut self, worker: &mut Worker, token: u64, mut served: Served) {
+    /// Sends more of the read. The read, and so its region, is kept while any of its messages is in
+    /// flight.
+    fn advance(&mut self, worker: &mut Worker, token: u64, mut served: OutgoingRead) {
         if served.send_more(worker, token).is_none() {
             served.stopped = true;
             refuse(worker, served.to, served.read);

@@ -15,23 +15,23 @@ use crate::{
     ledger::{Holder, Region, RegionKey},
 };
 
-/// How long an abandoned read has to end, before its connection is closed; and then as long again,
-/// before its blocks are shown as quarantined.
+/// How long an abandoned read may take to end before its connection is closed. After the same time
+/// again, its blocks are shown as quarantined.
 pub(crate) const CANCEL_GRACE: Duration = Duration::from_secs(2);
 
 type Outcome = Result<Blocks, TransportError>;
-type LastTouch = Box<dyn FnOnce(&mut Landing) + Send + Sync>;
+type FinishHook = Box<dyn FnOnce(&mut Destination) + Send + Sync>;
 
 /// The destination of a read. A transport keeps it for as long as anything may write there.
-pub(crate) struct Landing {
+pub(crate) struct Destination {
     blocks: Blocks,
     extents: Extents,
     region: Region,
-    done: oneshot::Sender<Outcome>,
-    last_touch: Option<LastTouch>,
+    responder: oneshot::Sender<Outcome>,
+    finish_hook: Option<FinishHook>,
 }
 
-impl Landing {
+impl Destination {
     /// Where the bytes go, in the region.
     pub(crate) fn extents(&self) -> &Extents {
         &self.extents
@@ -56,8 +56,9 @@ impl Landing {
         Ok(())
     }
 
-    /// Hands over this part of the stream, piece by piece; or nothing, if it is on a device.
-    #[allow(unsafe_code, reason = "a landing is its blocks' only owner")]
+    /// Calls `each` on the memory of `part` of the stream, range by range. For GPU memory it does
+    /// nothing.
+    #[allow(unsafe_code, reason = "a destination is its blocks' only owner")]
     pub(crate) fn edit(&mut self, part: Range<usize>, mut each: impl FnMut(&mut [u8])) {
         let memory = self.region.memory();
         for (_, range) in self.extents.slice(part).filter(|_| memory.kind() == MemoryKind::Host) {
@@ -66,20 +67,21 @@ impl Landing {
         }
     }
 
-    /// For faults: `touch` runs when the transport has finished, before anyone else hears of it.
-    pub(crate) fn on_finish(&mut self, touch: impl FnOnce(&mut Self) + Send + Sync + 'static) {
-        self.last_touch = Some(Box::new(touch));
+    /// Runs `hook` when the transport has finished, before the reader is told. Only fault injection
+    /// uses this.
+    pub(crate) fn on_finish(&mut self, hook: impl FnOnce(&mut Self) + Send + Sync + 'static) {
+        self.finish_hook = Some(Box::new(hook));
     }
 
-    /// Declares that nothing will write here any more.
+    /// Completes the read. The transport must not write to the blocks after this call.
     pub(crate) fn finish(mut self, outcome: Result<(), TransportError>) {
-        if let Some(touch) = self.last_touch.take() {
-            touch(&mut self);
+        if let Some(hook) = self.finish_hook.take() {
+            hook(&mut self);
         }
-        let Self { blocks, region, done, .. } = self;
+        let Self { blocks, region, responder, .. } = self;
         drop(region);
-        // With nobody waiting, the blocks return to their pool.
-        let _ = done.send(outcome.map(|()| blocks));
+        // If the reader has gone, this drops the blocks, which returns them to their pool.
+        let _ = responder.send(outcome.map(|()| blocks));
     }
 }
 
@@ -91,16 +93,20 @@ pub(crate) async fn read(
     blocks: Blocks,
     count: usize,
 ) -> Outcome {
-    let (sender, done) = oneshot::channel();
-    let (held, pool) = (blocks.len() as u64, blocks.pool().clone());
-    let (extents, region) = (blocks.extents(0..count), blocks.region().hold(Holder::Operation));
-    let landing = Landing { blocks, extents, region, done: sender, last_touch: None };
-    let cancel = connection.read(key, source, landing);
+    let (sender, responder) = oneshot::channel();
+    let block_count = blocks.len() as u64;
+    let pool = blocks.pool().clone();
+    let extents = blocks.extents(0..count);
+    let region = blocks.region().hold(Holder::Operation);
+    let destination = Destination { blocks, extents, region, responder: sender, finish_hook: None };
+    let cancel = connection.read(key, source, destination);
     let connection = Arc::clone(connection);
-    let mut guard =
-        Guard(Some(InFlight { done, cancel, connection, pool, held }), Handle::current());
+    let mut guard = AbandonOnDrop(
+        Some(InFlight { responder, cancel, connection, pool, block_count }),
+        Handle::current(),
+    );
     let outcome = match &mut guard.0 {
-        Some(in_flight) => (&mut in_flight.done).await.ok(),
+        Some(in_flight) => (&mut in_flight.responder).await.ok(),
         None => None,
     };
     guard.0 = None;
@@ -108,35 +114,39 @@ pub(crate) async fn read(
 }
 
 struct InFlight {
-    done: oneshot::Receiver<Outcome>,
+    responder: oneshot::Receiver<Outcome>,
     cancel: Cancel,
     connection: Arc<dyn Connection>,
     pool: crate::Pool,
-    held: u64,
+    block_count: u64,
 }
 
 impl InFlight {
-    /// Presses ever harder for the completion, but never frees the blocks without it.
+    /// Cancels the read, then closes its connection, then quarantines its blocks. The blocks are
+    /// never freed before the read completes.
     async fn abandon(mut self) {
         (self.cancel)();
-        if timeout(CANCEL_GRACE, &mut self.done).await.is_ok() {
+        if timeout(CANCEL_GRACE, &mut self.responder).await.is_ok() {
             return;
         }
         self.connection.close();
-        if timeout(CANCEL_GRACE, &mut self.done).await.is_ok() {
+        if timeout(CANCEL_GRACE, &mut self.responder).await.is_ok() {
             return;
         }
-        tracing::warn!(blocks = self.held, "quarantined the blocks of a read that will not end");
+        tracing::warn!(
+            blocks = self.block_count,
+            "quarantined the blocks of a read that will not end"
+        );
         let quarantined = &self.pool.region().counts().blocks_quarantined;
-        quarantined.fetch_add(self.held, Relaxed);
-        let _ = self.done.await;
-        quarantined.fetch_sub(self.held, Relaxed);
+        quarantined.fetch_add(self.block_count, Relaxed);
+        let _ = self.responder.await;
+        quarantined.fetch_sub(self.block_count, Relaxed);
     }
 }
 
-struct Guard(Option<InFlight>, Handle);
+struct AbandonOnDrop(Option<InFlight>, Handle);
 
-impl Drop for Guard {
+impl Drop for AbandonOnDrop {
     fn drop(&mut self) {
         if let Some(in_flight) = self.0.take() {
             self.1.spawn(in_flight.abandon());

@@ -23,12 +23,12 @@ use crate::{
 
 const REQUIRED: [&str; 3] = ["config.json", "tokenizer.json", "tokenizer_config.json"];
 const OPTIONAL: [&str; 2] = ["generation_config.json", "chat_template.jinja"];
-/// Written last, so that a download that was cut short is taken up again.
+/// A marker file. It is written last, so that an interrupted download is resumed.
 const COMPLETE: &str = ".complete";
 
 /// Why there is no folder with the model.
 #[derive(Debug, thiserror::Error)]
-pub enum HubError {
+pub enum DownloadError {
     /// It is neither a folder nor a hub name.
     #[error("{0:?} is neither a folder nor a hub name such as owner/model")]
     Name(String),
@@ -46,11 +46,11 @@ pub enum HubError {
     Model(#[from] ModelError),
 }
 
-/// Told a file's name, how many of its bytes have arrived, and its size if that is known.
+/// A callback that gets a file's name, the bytes received so far, and the file's size if known.
 pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, Option<u64>);
 
-/// The folder of `model`, which is a folder already or a hub name. It blocks.
-pub fn locate(model: &str, progress: Progress<'_>) -> Result<PathBuf, HubError> {
+/// Returns the folder of `model`, which is a folder or a hub name. It blocks while it downloads.
+pub fn locate(model: &str, progress: Progress<'_>) -> Result<PathBuf, DownloadError> {
     if Path::new(model).is_dir() {
         return Ok(model.into());
     }
@@ -59,10 +59,12 @@ pub fn locate(model: &str, progress: Progress<'_>) -> Result<PathBuf, HubError> 
             && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     if !model.split_once('/').is_some_and(|(owner, name)| is_word(owner) && is_word(name)) {
-        return Err(HubError::Name(model.into()));
+        return Err(DownloadError::Name(model.into()));
     }
-    let cache = env::var_os("XDG_CACHE_HOME").filter(|it| !it.is_empty()).map(PathBuf::from);
-    let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache"))).ok_or(HubError::NoCache)?;
+    let cache =
+        env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    let cache =
+        cache.or_else(|| Some(env::home_dir()?.join(".cache"))).ok_or(DownloadError::NoCache)?;
     let folder = cache.join("kvgate/models").join(model);
     if !folder.join(COMPLETE).exists() {
         let endpoint = env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
@@ -95,9 +97,9 @@ struct Download<'a> {
 }
 
 impl Download<'_> {
-    fn all(&mut self) -> Result<(), HubError> {
+    fn all(&mut self) -> Result<(), DownloadError> {
         let folder = self.folder;
-        let unwritable = |error| HubError::Cache(folder.into(), error);
+        let unwritable = |error| DownloadError::Cache(folder.into(), error);
         fs::create_dir_all(folder).map_err(unwritable)?;
         // Engines that start together download once.
         let lock = File::create(folder.join(".lock")).map_err(unwritable)?;
@@ -115,31 +117,34 @@ impl Download<'_> {
         fs::write(folder.join(COMPLETE), "").map_err(unwritable)
     }
 
-    fn file_if_there(&mut self, name: &str) -> Result<bool, HubError> {
+    fn file_if_there(&mut self, name: &str) -> Result<bool, DownloadError> {
         match self.file(name) {
             // Some mirrors say 403 for a file that they lack.
-            Err(HubError::Download(_, ureq::Error::StatusCode(403 | 404))) => Ok(false),
+            Err(DownloadError::Download(_, ureq::Error::StatusCode(403 | 404))) => Ok(false),
             outcome => outcome.map(|()| true),
         }
     }
 
-    fn file(&mut self, name: &str) -> Result<(), HubError> {
-        let (path, url) = (self.folder.join(name), format!("{}/{name}", self.base));
+    fn file(&mut self, name: &str) -> Result<(), DownloadError> {
+        let path = self.folder.join(name);
+        let url = format!("{}/{name}", self.base);
         if path.exists() {
             return Ok(());
         }
-        let failed = |error: ureq::Error| HubError::Download(url.clone(), error);
-        let unwritable = |error| HubError::Cache(path.clone(), error);
+        let failed = |error: ureq::Error| DownloadError::Download(url.clone(), error);
+        let unwritable = |error| DownloadError::Cache(path.clone(), error);
         let mut request = self.agent.get(&url);
         if let Ok(token) = env::var("HF_TOKEN") {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let body = request.call().map_err(failed)?.into_body();
-        let (size, mut reader) = (body.content_length(), body.into_reader());
+        let size = body.content_length();
+        let mut reader = body.into_reader();
 
         let partial = self.folder.join(".partial");
         let mut file = File::create(&partial).map_err(unwritable)?;
-        let (mut buffer, mut done) = (vec![0; 256 << 10], 0);
+        let mut buffer = vec![0; 256 << 10];
+        let mut done = 0;
         while let count @ 1.. = reader.read(&mut buffer).map_err(|error| failed(error.into()))? {
             file.write_all(&buffer[..count]).map_err(unwritable)?;
             done += count as u64;

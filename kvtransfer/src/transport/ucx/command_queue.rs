@@ -1,4 +1,4 @@
-//! How other threads reach the driver.
+//! The queue through which other threads send commands to the driver's thread.
 
 use std::{
     collections::VecDeque,
@@ -13,17 +13,17 @@ use kvgate_ucx::EndpointId;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
-use super::{Dialled, reads::Order};
-use crate::{TransportError, transport::calls::Done};
+use super::{OutboundEndpoint, reads::ReadRequest};
+use crate::{TransportError, transport::calls::Responder};
 
-/// New work past this is refused. Commands that end work are always taken: each admitted call,
-/// read or connection gives rise to one at most.
-const WAITING_MAX: usize = 16_384;
+/// Past this length, commands that start work are refused. Commands that end work are always
+/// queued, since each accepted call, read or connection causes one at most.
+const QUEUED_MAX: usize = 16_384;
 
 pub(super) enum Command {
-    Connect { to: SocketAddr, done: Done<Dialled> },
-    Call { to: EndpointId, request: Bytes, done: Done<Bytes> },
-    Read(Box<Order>),
+    Connect { to: SocketAddr, responder: Responder<OutboundEndpoint> },
+    Call { to: EndpointId, request: Bytes, responder: Responder<Bytes> },
+    Read(Box<ReadRequest>),
     Reply { to: EndpointId, call: u64, reply: Bytes },
     Cancel(u64),
     Close(EndpointId),
@@ -37,9 +37,9 @@ impl Command {
 
     fn refuse(self, error: TransportError) {
         match self {
-            Self::Connect { done, .. } => drop(done.send(Err(error))),
-            Self::Call { done, .. } => drop(done.send(Err(error))),
-            Self::Read(order) => order.landing.finish(Err(error)),
+            Self::Connect { responder, .. } => drop(responder.send(Err(error))),
+            Self::Call { responder, .. } => drop(responder.send(Err(error))),
+            Self::Read(request) => request.destination.finish(Err(error)),
             Self::Reply { .. } | Self::Cancel(_) | Self::Close(_) | Self::Stop => {}
         }
     }
@@ -52,20 +52,20 @@ struct State {
     closed: bool,
 }
 
-pub(super) struct Mailbox {
+pub(super) struct CommandQueue {
     state: Mutex<State>,
-    bell: OwnedFd,
+    wakeup: OwnedFd,
 }
 
-impl Mailbox {
+impl CommandQueue {
     pub(super) fn new() -> io::Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { state: Mutex::default(), bell })
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { state: Mutex::default(), wakeup })
     }
 
     pub(super) fn post(&self, command: Command) {
         let mut state = self.state.lock();
-        if state.closed || (command.starts_work() && state.commands.len() >= WAITING_MAX) {
+        if state.closed || (command.starts_work() && state.commands.len() >= QUEUED_MAX) {
             let error = if state.closed { TransportError::closed() } else { TransportError::Busy };
             drop(state);
             return command.refuse(error);
@@ -74,7 +74,7 @@ impl Mailbox {
         if std::mem::take(&mut state.asleep) {
             drop(state);
             // It fails only when the counter is full, and then the driver wakes anyway.
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
         }
     }
 
@@ -93,16 +93,16 @@ impl Mailbox {
             state.asleep = true;
         }
         let mut watched =
-            [PollFd::new(&self.bell, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
+            [PollFd::new(&self.wakeup, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
         // A signal only ends the sleep early.
         let _ = poll(&mut watched, time.try_into().ok().as_ref());
         if !watched[0].revents().is_empty() {
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+            let _ = rustix::io::read(&self.wakeup, &mut [0; 8]);
         }
         self.state.lock().asleep = false;
     }
 
-    /// Refuses all that waits, and all that comes later.
+    /// Fails the queued commands, and every command that is posted later.
     pub(super) fn close(&self) {
         let waiting = {
             let mut state = self.state.lock();
