@@ -4,6 +4,7 @@ mod engine;
 mod faults;
 mod model;
 mod rdma_vm;
+mod released_api;
 mod traces;
 mod transfers;
 
