@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import statistics
 import subprocess
 import threading
@@ -15,7 +16,9 @@ from urllib.parse import urlsplit
 
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+MANUAL = (Path(__file__).parents[1] / "docs" / "metrics.md").read_text()
 REAL_VLLM = Path(__file__).parents[1] / "scripts" / "real-vllm"
 PREFILL, DECODE, SINGLE = (f"http://127.0.0.1:{port}" for port in (8100, 8200, 8300))
 GREEDY = {"model": "smol", "temperature": 0, "max_tokens": 8}
@@ -50,9 +53,18 @@ def chat(url):
 
 
 def metric(url, name, label=""):
+    """The sum of a metric's series, or of those in which a label has the value `label`.
+
+    kvgate's counters appear with their first event, so one that the manual names may be missing.
+    Any other name that the page does not declare is a mistake in the test.
+    """
     page = urllib.request.urlopen(url if url.endswith("/metrics") else f"{url}/metrics").read()
-    lines = [line for line in page.decode().splitlines() if label in line]
-    return sum(float(it.split()[-1]) for it in lines if it.startswith((f"{name} ", f"{name}{{")))
+    families = list(text_string_to_metric_families(page.decode()))
+    known = {family.name + end for family in families for end in ("", "_total", "_sum", "_count")}
+    is_counter_in_manual = name.endswith("_total") and re.search(f"`{name}[`{{]", MANUAL)
+    assert name in known or is_counter_in_manual, f"no metric {name}"
+    samples = (sample for family in families for sample in family.samples if sample.name == name)
+    return sum(sample.value for sample in samples if not label or label in sample.labels.values())
 
 
 def transferred():

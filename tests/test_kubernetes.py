@@ -231,5 +231,5 @@ def test_every_worker_is_replaced_under_load_and_the_server_may_go_away(
         api.start()
         replace(pods, 3)
     print(f"[{len(answered)} answered]", end=" ")
-    ended = [metric(gateway.metrics_url, "kvgate_requests_total", it) for it in ("", '"ok"')]
+    ended = [metric(gateway.metrics_url, "kvgate_requests_total", it) for it in ("", "ok")]
     assert ended[0] == ended[1]

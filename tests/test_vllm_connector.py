@@ -93,7 +93,7 @@ def gateway(cluster):
 
 
 def ended(outcome):
-    return metric(DECODE, "vllm:kvtransfer_transfers_total", f'outcome="{outcome}"')
+    return metric(DECODE, "vllm:kvtransfer_transfers_total", outcome)
 
 
 def text_or_error(url, prompt, **more):
@@ -129,7 +129,7 @@ def test_text_equals_a_single_instances(gateway, right):
         prompt=PROMPTS["name"], stream=True, **GREEDY
     )
     assert "".join(chunk.choices[0].text for chunk in stream) == right["name"]
-    seconds_until(lambda: metric(gateway.metrics_url, "kvgate_transfers_total", '"ok"') == 4)
+    seconds_until(lambda: metric(gateway.metrics_url, "kvgate_transfers_total", "ok") == 4)
     assert metric(gateway.metrics_url, "kvgate_transfer_bytes_total") == 5 * BLOCK_BYTES
     print(f"[{tokens} of {tokens} prompt tokens transferred]", end=" ")
 
@@ -152,7 +152,7 @@ def test_the_shim_shows_the_pool_from_the_ledger(gateway):
 def test_report_speed(gateway):
     def seconds_so_far():
         name = "vllm:kvtransfer_duration_seconds_sum"
-        return metric(DECODE, name) - metric(DECODE, name, 'phase="wait"')
+        return metric(DECODE, name) - metric(DECODE, name, "wait")
 
     report_speed(gateway.url, seconds_so_far)
 

@@ -11,11 +11,11 @@ use clap::{
     ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use kvgate_gateway::policy::PolicyKind;
 use kvgate_protocol::{
     Key,
     dialect::{self, Dialect},
 };
+use kvgate_scheduler::PolicyKind;
 use kvtransfer::{FaultPlan, FaultSite, Faults, LinkConfig, TransportKind, Verify};
 use tracing::level_filters::LevelFilter;
 

@@ -9,7 +9,6 @@ mod help;
 mod leak;
 mod metric_help;
 mod output;
-mod series;
 mod service;
 mod telemetry;
 mod threads;

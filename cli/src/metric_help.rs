@@ -11,7 +11,8 @@ pub(crate) fn describe_all() {
             continue;
         };
         for name in names.split('`').step_by(2).filter_map(|name| name.split('{').next()) {
-            let (name, meaning) = (name.to_owned(), without_markup(meaning));
+            let name = name.to_owned();
+            let meaning = without_markup(meaning);
             describe_counter!(name.clone(), meaning.clone());
             describe_gauge!(name.clone(), meaning.clone());
             describe_histogram!(name, meaning);

@@ -43,7 +43,8 @@ pub(crate) fn start_log(level: LevelFilter, format: LogFormat) {
 pub(crate) fn start_metrics() -> anyhow::Result<RenderMetrics> {
     let recorder = PrometheusBuilder::new().set_buckets(&BUCKETS)?.install_recorder()?;
     crate::metric_help::describe_all();
-    let (kept, runtime) = (recorder.clone(), Handle::current());
+    let kept = recorder.clone();
+    let runtime = Handle::current();
     tokio::spawn(async move {
         loop {
             tokio::time::sleep(UPKEEP_INTERVAL).await;

@@ -46,9 +46,10 @@ fn allowed_imports() -> Vec<(&'static str, &'static [&'static str])> {
         ("audit", &["kvtransfer"]),
         ("python", &["kvtransfer"]),
         ("engine", &["kvgate-protocol", "kvtransfer"]),
-        ("gateway", &["kvgate-protocol", "kvtransfer"]),
+        ("scheduler", &[]),
+        ("gateway", &["kvgate-protocol", "kvgate-scheduler", "kvtransfer"]),
         ("decode-shim", &["kvgate-audit", "kvgate-protocol", "kvtransfer"]),
-        ("benches", &["kvgate-audit", "kvgate-gateway", "kvgate-protocol", "kvtransfer"]),
+        ("benches", &["kvgate-audit", "kvgate-protocol", "kvgate-scheduler", "kvtransfer"]),
     ]
 }
 

@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status};
 use crate::Shim;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-/// Of gateways, and of others.
+/// The limit for gateways, and again for other clients.
 const WATCHERS_MAX: usize = 1024;
 
 /// The open streams of accounts.
@@ -25,8 +25,11 @@ pub(crate) struct Watchers {
 
 impl Watchers {
     pub(crate) fn new() -> Self {
-        let [gateways, others] = [(); 2].map(|()| Arc::new(Semaphore::new(WATCHERS_MAX)));
-        Self { gateways, others, dismissed: CancellationToken::new() }
+        Self {
+            gateways: Arc::new(Semaphore::new(WATCHERS_MAX)),
+            others: Arc::new(Semaphore::new(WATCHERS_MAX)),
+            dismissed: CancellationToken::new(),
+        }
     }
 
     pub(crate) fn has_gateway(&self) -> bool {
@@ -53,12 +56,12 @@ impl shim::Shim for Control {
         &self,
         request: Request<WatchRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
-        let (shim, Watchers { gateways, others, dismissed }) =
-            (Arc::clone(&self.0), &self.0.watchers);
+        let shim = Arc::clone(&self.0);
+        let Watchers { gateways, others, dismissed } = &self.0.watchers;
         let places = if request.get_ref().grants_drains { gateways } else { others };
         let place = Arc::clone(places).try_acquire_owned();
         let place = place.map_err(|_| Status::resource_exhausted("too many are watching"))?;
-        let mut phases = shim.desk.phase.subscribe();
+        let mut phases = shim.slots.phase.subscribe();
         phases.mark_changed();
         let stream = futures_util::stream::unfold((shim, phases, place), async |mut state| {
             let (shim, phases, _) = &mut state;
@@ -74,8 +77,8 @@ impl shim::Shim for Control {
         let key = self.0.config.admin_key.as_ref().ok_or_else(off)?;
         key.check("admin", request.metadata().as_ref())
             .map_err(|refusal| Status::unauthenticated(refusal.message))?;
-        self.0.desk.advance(Phase::Serving, Phase::WantsDrain);
-        Ok(Response::new(DrainReply { phase: (*self.0.desk.phase.borrow()).into() }))
+        self.0.slots.advance(Phase::Serving, Phase::WantsDrain);
+        Ok(Response::new(DrainReply { phase: (*self.0.slots.phase.borrow()).into() }))
     }
 }
 

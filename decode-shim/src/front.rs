@@ -32,14 +32,16 @@ pub(crate) async fn handle(
             return metrics_response(render_metrics());
         }
         path @ ("/audit" | "/audit.html") => {
-            return report(&shim, path.ends_with(".html")).await.unwrap_or_else(|it| it.response());
+            return report(&shim, path.ends_with(".html"))
+                .await
+                .unwrap_or_else(|error| error.response());
         }
         "/engine/metrics" => *request.uri_mut() = Uri::from_static("/metrics"),
         _ => {}
     }
     let incarnation = (request.uri().path() == "/health").then_some(&shim.description.incarnation);
     let mut response =
-        forward(&shim, request).await.unwrap_or_else(|it| it.on(Leg::Decode).response());
+        forward(&shim, request).await.unwrap_or_else(|error| error.on(Leg::Decode).response());
     set_header(response.headers_mut(), INCARNATION_HEADER, incarnation);
     response
 }
@@ -53,12 +55,13 @@ async fn report(shim: &Shim, as_page: bool) -> Result<Response<Body>, ApiError> 
     let unavailable = |error: &dyn std::error::Error| {
         ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_report", error.to_string())
     };
-    let report = shim.audit().report().await.map_err(|it| unavailable(&it))?;
+    let report = shim.audit().report().await.map_err(|error| unavailable(&error))?;
     let (text, kind) = match as_page {
         true => (Page::of(&report).html(), "text/html; charset=utf-8"),
-        false => {
-            (serde_json::to_string(&report).map_err(|it| unavailable(&it))?, "application/json")
-        }
+        false => (
+            serde_json::to_string(&report).map_err(|error| unavailable(&error))?,
+            "application/json",
+        ),
     };
     let mut response = Response::new(full(text));
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
@@ -69,7 +72,7 @@ async fn forward(shim: &Shim, request: Request<Incoming>) -> Result<Response<Bod
     let (mut head, body) = request.into_parts();
     let route = Route::of(head.uri.path()).unwrap_or(Route::Single);
     let (permit, offer) = admit(shim, route, head.headers.remove(SLOT_HEADER))?;
-    let bytes = receive(body, shim.config.max_payload_bytes, CLIENT_TIMEOUT, |_| Ok(())).await?;
+    let bytes = receive(body, shim.config.max_payload_bytes, CLIENT_TIMEOUT).await?;
     let body = match &offer {
         None if bytes.is_empty() => Pieces::default(),
         None => ClientRequest::parse(route, bytes)?.body.bytes().clone().into(),
@@ -79,13 +82,9 @@ async fn forward(shim: &Shim, request: Request<Incoming>) -> Result<Response<Bod
     strip_hop_by_hop(&mut head.headers);
     let mut upstream = Request::new(body);
     *upstream.uri_mut() = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
-    (*upstream.method_mut(), *upstream.headers_mut()) = (head.method, head.headers);
-    // A hand-off that may have arrived is never sent again.
-    let response = match offer {
-        Some(_) => async { shim.engine.start(upstream).await?.await }.await,
-        None => shim.engine.send(upstream).await,
-    };
-    let mut response = response.map_err(|error| {
+    *upstream.method_mut() = head.method;
+    *upstream.headers_mut() = head.headers;
+    let mut response = shim.engine.send(upstream).await.map_err(|error| {
         ApiError::new(StatusCode::BAD_GATEWAY, "unreachable", format!("the engine {error}"))
     })?;
     strip_hop_by_hop(response.headers_mut());
@@ -101,7 +100,7 @@ fn admit(
     slot: Option<HeaderValue>,
 ) -> Result<(OwnedSemaphorePermit, Option<Object>), ApiError> {
     if let Some(slot) = slot {
-        return slot.to_str().ok().and_then(|slot| shim.desk.take(slot)).ok_or_else(|| {
+        return slot.to_str().ok().and_then(|slot| shim.slots.take(slot)).ok_or_else(|| {
             ApiError::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "slot_expired",
@@ -109,7 +108,7 @@ fn admit(
             )
         });
     }
-    let pool = if route == Route::Single { &shim.others } else { &shim.desk.free };
+    let pool = if route == Route::Single { &shim.others } else { &shim.slots.free };
     let permit = Arc::clone(pool).try_acquire_owned().map_err(|_| {
         ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
@@ -118,8 +117,8 @@ fn admit(
         )
     })?;
     // While it drains it is still healthy. Once drained, a failing check gets it restarted.
-    let is_drained = *shim.desk.phase.borrow() == Phase::Drained;
-    if is_drained || (route != Route::Single && shim.desk.is_closed()) {
+    let is_drained = *shim.slots.phase.borrow() == Phase::Drained;
+    if is_drained || (route != Route::Single && shim.slots.is_closed()) {
         let message = "the engine is drained for a restart";
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "draining", message));
     }

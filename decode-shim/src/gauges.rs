@@ -16,8 +16,8 @@ const PHASES: [(Phase, &str); 4] = [
 
 pub(crate) async fn publish(shim: &Shim) {
     gauge!("kvgate_shim_slots").set(shim.config.slots);
-    gauge!("kvgate_shim_slots_in_use").set(shim.desk.slots_in_use() as f64);
-    let now = *shim.desk.phase.borrow();
+    gauge!("kvgate_shim_slots_in_use").set(shim.slots.in_use() as f64);
+    let now = *shim.slots.phase.borrow();
     for (phase, name) in PHASES {
         gauge!("kvgate_shim_phase", "phase" => name).set(u8::from(phase == now));
     }

@@ -11,6 +11,7 @@ mod gauges;
 mod link;
 mod monitor;
 mod reports;
+mod reservations;
 mod slots;
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
@@ -26,7 +27,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use crate::{control::Watchers, link::Desk};
+use crate::{control::Watchers, link::LinkService, slots::Slots};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
@@ -84,7 +85,8 @@ pub struct Shim {
     engine: Client,
     /// Of the engine's present process.
     audit: Mutex<Audit>,
-    desk: Arc<Desk>,
+    slots: Arc<Slots>,
+    /// For the requests that need no slot.
     others: Arc<Semaphore>,
     watchers: Watchers,
     description: Description,
@@ -96,8 +98,8 @@ impl Shim {
     pub async fn start(config: Config, pid: u32) -> Result<Arc<Self>, StartError> {
         let audit = Audit::start(pid, Mode::Continuous, config.drain.memory_limit).await?;
         let secret: [u8; 32] = rand::random();
-        let desk = Desk::new(&secret, config.slots as usize);
-        let service = Arc::new(link::Service(Arc::clone(&desk)));
+        let slots = Arc::new(Slots::new(config.slots as usize));
+        let service = Arc::new(LinkService::new(&secret, &slots));
         let (link, address) =
             Link::listen(&config.link, config.link_address, service, &Ledger::new(0))?;
         let description = Description {
@@ -113,7 +115,7 @@ impl Shim {
                 config.engine_tls.clone(),
             ),
             audit: Mutex::new(audit),
-            desk,
+            slots,
             others: Arc::new(Semaphore::new(OTHER_REQUESTS_MAX)),
             watchers: Watchers::new(),
             description,
@@ -137,7 +139,7 @@ impl Shim {
         let upkeep = async {
             loop {
                 tokio::time::sleep(UPKEEP_INTERVAL).await;
-                self.desk.expire();
+                self.slots.expire();
                 self.engine.close_idle();
                 if stop.is_cancelled() {
                     self.watchers.dismiss();

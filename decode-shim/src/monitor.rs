@@ -27,10 +27,10 @@ impl Shim {
         // Loading a model looks like a leak, so the readings from before the engine was ready are
         // dropped.
         let _ = self.audit().reset_trend().await;
-        self.desk.advance(Phase::Drained, Phase::Serving);
+        self.slots.advance(Phase::Drained, Phase::Serving);
 
         let mut drain_state = DrainState::new(Instant::now(), self.config.drain.timeout);
-        let mut phases = self.desk.phase.subscribe();
+        let mut phases = self.slots.phase.subscribe();
         let mut last_phase = Phase::Serving;
         let mut last_accounts = self.accounts();
         let mut saved_as = None;
@@ -52,10 +52,10 @@ impl Shim {
             let inputs = DrainInputs {
                 is_near_oom: is_near_oom(&accounts, self.config.drain.before),
                 has_gateway: self.watchers.has_gateway(),
-                is_idle: self.desk.is_idle()
+                is_idle: self.slots.is_idle()
                     && self.others.available_permits() == OTHER_REQUESTS_MAX,
             };
-            self.desk.advance(phase, drain_state.next(phase, Instant::now(), inputs));
+            self.slots.advance(phase, drain_state.next(phase, Instant::now(), inputs));
             last_phase = phase;
             last_accounts = accounts;
         }
@@ -89,7 +89,7 @@ impl Shim {
             timeout(CONNECT_TIMEOUT, self.engine.get("/health")).await,
             Ok(Ok(reply)) if reply.status().is_success()
         ) {
-            sleep(if self.desk.is_closed() { FAST_POLL_INTERVAL } else { POLL_INTERVAL }).await;
+            sleep(if self.slots.is_closed() { FAST_POLL_INTERVAL } else { POLL_INTERVAL }).await;
         }
     }
 

@@ -1,84 +1,144 @@
-//! Slots that are reserved and not yet used, as a state machine with no I/O.
+//! The engine's slots: who has them, who waits for one, and whether a drain has closed them.
 
-use std::{collections::HashMap, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use kvgate_protocol::{
+    json::Object,
+    shim::{LinkStatus, Offer, Phase},
+};
 use kvtransfer::PeerId;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch},
+    time::sleep,
+};
 
-struct Reserved<P, O> {
-    permit: P,
-    offer: Option<O>,
-    peer: PeerId,
-    deadline: Instant,
+use crate::reservations::Reservations;
+
+/// Requests that only free an orphan's blocks have this many slots to themselves.
+const RELEASE_SLOTS: usize = 256;
+
+pub(crate) struct Slots {
+    pub(crate) phase: watch::Sender<Phase>,
+    count: usize,
+    /// It serves its waiters in order, so gateways take turns at a full shim.
+    pub(crate) free: Arc<Semaphore>,
+    free_for_releases: Arc<Semaphore>,
+    reservations: Mutex<Reservations<oneshot::Sender<()>, OwnedSemaphorePermit, Object>>,
 }
 
-/// Holds a permit `P` for each slot, and its offer `O` once that is made.
-pub(crate) struct Slots<P, O>(HashMap<String, Reserved<P, O>>);
-
-impl<P, O> Slots<P, O> {
-    pub(crate) fn new() -> Self {
-        Self(HashMap::new())
-    }
-
-    /// A repeat keeps the slot as it is, and drops the second permit.
-    pub(crate) fn reserve(&mut self, slot: String, permit: P, peer: PeerId, deadline: Instant) {
-        self.0.entry(slot).or_insert(Reserved { permit, offer: None, peer, deadline });
-    }
-
-    /// From now on the offer's deadline counts. Returns whether the slot was still there.
-    pub(crate) fn offer(&mut self, slot: &str, offer: O, now: Instant, deadline: Instant) -> bool {
-        let Some(reserved) = self.0.get_mut(slot).filter(|it| now < it.deadline) else {
-            return false;
-        };
-        (reserved.offer, reserved.deadline) = (Some(offer), deadline);
-        true
-    }
-
-    /// Hands the slot to its one request, unless that comes too late.
-    pub(crate) fn take(&mut self, slot: &str, now: Instant) -> Option<(P, Option<O>)> {
-        self.0.remove(slot).filter(|it| now < it.deadline).map(|it| (it.permit, it.offer))
-    }
-
-    pub(crate) fn peer_gone(&mut self, peer: PeerId) {
-        self.0.retain(|_, reserved| reserved.peer != peer);
-    }
-
-    /// Returns how many slots went unused.
-    pub(crate) fn expire(&mut self, now: Instant) -> usize {
-        self.0.extract_if(|_, reserved| reserved.deadline <= now).count()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-
-    const PEER: PeerId = PeerId(1);
-
-    #[test]
-    fn an_offer_is_used_once_and_never_late() {
-        let (mut slots, start) = (Slots::new(), Instant::now());
-        let at = |second| start + Duration::from_secs(second);
-        for slot in ["in time", "late"] {
-            slots.reserve(slot.into(), (), PEER, at(100));
-            assert!(slots.offer(slot, "ticket", at(1), at(5)));
+impl Slots {
+    pub(crate) fn new(count: usize) -> Self {
+        Self {
+            phase: watch::Sender::new(Phase::Serving),
+            count,
+            free: Arc::new(Semaphore::new(count)),
+            free_for_releases: Arc::new(Semaphore::new(RELEASE_SLOTS)),
+            reservations: Mutex::new(Reservations::new()),
         }
-        assert_eq!(slots.take("in time", at(4)), Some(((), Some("ticket"))));
-        assert_eq!(slots.take("in time", at(4)), None);
-        assert_eq!(slots.take("late", at(5)), None);
-        assert!(!slots.offer("never reserved", "ticket", at(1), at(5)));
     }
 
-    #[test]
-    fn slots_go_with_their_time_or_their_gateway() {
-        let (mut slots, now) = (Slots::<u8, ()>::new(), Instant::now());
-        let later = now + Duration::from_secs(1);
-        slots.reserve("due".into(), 0, PEER, now);
-        slots.reserve("orphaned".into(), 1, PEER, later);
-        slots.reserve("kept".into(), 2, PeerId(2), later);
-        assert_eq!(slots.expire(now), 1);
-        slots.peer_gone(PEER);
-        assert_eq!((slots.take("orphaned", now), slots.take("kept", now)), (None, Some((2, None))));
+    /// Changes the phase only if it is `from`, since grants and operators' requests come at any time.
+    pub(crate) fn advance(&self, from: Phase, to: Phase) {
+        self.phase.send_if_modified(|phase| {
+            let moves = *phase == from && from != to;
+            *phase = if moves { to } else { *phase };
+            moves
+        });
     }
+
+    /// Call this after taking a permit. A drain then either sees the permit, or is seen here.
+    pub(crate) fn is_closed(&self) -> bool {
+        matches!(*self.phase.borrow(), Phase::Draining | Phase::Drained)
+    }
+
+    pub(crate) fn in_use(&self) -> usize {
+        self.count - self.free.available_permits()
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.in_use() == 0 && self.free_for_releases.available_permits() == RELEASE_SLOTS
+    }
+
+    /// Notes the request before it returns, so that a cancel or the gateway's end that comes next
+    /// finds it. The future then waits up to `wait` for a slot, which is kept for `ttl`.
+    pub(crate) fn reserve(
+        self: Arc<Self>,
+        name: String,
+        peer: PeerId,
+        ttl: Duration,
+        wait: Duration,
+    ) -> impl Future<Output = LinkStatus> {
+        let (wanted, given_up) = oneshot::channel();
+        let is_new = self.reservations.lock().ask(&name, peer, wanted);
+        async move {
+            if !is_new {
+                return LinkStatus::Full;
+            }
+            let permit = tokio::select! {
+                biased;
+                _ = given_up => None,
+                permit = Arc::clone(&self.free).acquire_owned() => permit.ok(),
+                () = sleep(wait) => None,
+            };
+            let is_closed = self.is_closed();
+            if let Some(permit) = permit.filter(|_| !is_closed)
+                && self.reservations.lock().grant(&name, permit, Instant::now() + ttl)
+            {
+                return LinkStatus::Ok;
+            }
+            self.reservations.lock().refuse(&name);
+            if is_closed {
+                // A gateway that has not heard of the drain might ask again without a pause.
+                sleep(wait).await;
+            }
+            LinkStatus::Full
+        }
+    }
+
+    pub(crate) fn offer(
+        &self,
+        name: &str,
+        peer: PeerId,
+        ttl: Duration,
+        offer: Offer,
+    ) -> LinkStatus {
+        let Ok(members) = Object::parse(offer.members) else { return LinkStatus::Rejected };
+        tracing::debug!(request_id = offer.request_id, "offer");
+        let now = Instant::now();
+        let mut reservations = self.reservations.lock();
+        if offer.without_slot {
+            let Ok(permit) = Arc::clone(&self.free_for_releases).try_acquire_owned() else {
+                return LinkStatus::Full;
+            };
+            reservations.ask(name, peer, oneshot::channel().0);
+            reservations.grant(name, permit, now + ttl);
+        }
+        known(reservations.offer(name, members, now, now + ttl))
+    }
+
+    pub(crate) fn cancel(&self, name: &str) -> LinkStatus {
+        known(self.reservations.lock().cancel(name, Instant::now()))
+    }
+
+    /// The slot's permit and offer, for the HTTP request that names it.
+    pub(crate) fn take(&self, name: &str) -> Option<(OwnedSemaphorePermit, Option<Object>)> {
+        self.reservations.lock().take(name, Instant::now())
+    }
+
+    pub(crate) fn peer_gone(&self, peer: PeerId) {
+        self.reservations.lock().peer_gone(peer);
+    }
+
+    pub(crate) fn expire(&self) {
+        let expired = self.reservations.lock().expire(Instant::now());
+        metrics::counter!("kvgate_shim_slots_expired_total").increment(expired as u64);
+    }
+}
+
+fn known(is_known: bool) -> LinkStatus {
+    if is_known { LinkStatus::Ok } else { LinkStatus::UnknownSlot }
 }

@@ -10,12 +10,13 @@ use super::*;
 
 #[tokio::test]
 async fn an_operators_drain_takes_the_key_and_shows_in_the_stream() {
-    let (stop, reports) = (CancellationToken::new(), tempfile::tempdir().unwrap());
+    let stop = CancellationToken::new();
+    let reports = tempfile::tempdir().unwrap();
     let loopback = SocketAddr::from(([127, 0, 0, 1], 0));
-    let [engine, front] = [(); 2].map(|()| Listener::bind(loopback).unwrap());
+    let engine = Listener::bind(loopback).unwrap();
+    let front = Listener::bind(loopback).unwrap();
     let mut link = LinkConfig::default();
     link.transport = Some(TransportKind::Quic);
-    let (never, report_dir) = (Duration::ZERO, reports.path().into());
     let config = Config {
         engine: engine.address().to_string().parse().unwrap(),
         slots: 1,
@@ -24,18 +25,16 @@ async fn an_operators_drain_takes_the_key_and_shows_in_the_stream() {
         link_address: loopback,
         drain: DrainConfig {
             memory_limit: Some(1 << 40),
-            before: never,
-            timeout: never,
-            report_dir,
+            before: Duration::ZERO,
+            timeout: Duration::ZERO,
+            report_dir: reports.path().into(),
         },
         engine_tls: None,
         admin_key: "sesame".parse().ok(),
     };
     tokio::spawn(engine.serve(stop.clone(), async |_| http::Response::new(full(""))));
-    let (shim, url) = (
-        Shim::start(config, std::process::id()).await.unwrap(),
-        format!("http://{}", front.address()),
-    );
+    let shim = Shim::start(config, std::process::id()).await.unwrap();
+    let url = format!("http://{}", front.address());
 
     let operate = async {
         let mut control =
@@ -51,11 +50,15 @@ async fn an_operators_drain_takes_the_key_and_shows_in_the_stream() {
             request
                 .metadata_mut()
                 .insert("authorization", format!("Bearer {key}").parse().unwrap());
-            control.drain(request).await.map(|it| it.get_ref().phase()).map_err(|it| it.code())
+            control
+                .drain(request)
+                .await
+                .map(|reply| reply.get_ref().phase())
+                .map_err(|status| status.code())
         };
         assert_eq!(drain("guess").await, Err(Code::Unauthenticated));
         assert_eq!(drain("sesame").await, Ok(Phase::WantsDrain));
-        shim.desk.advance(Phase::WantsDrain, Phase::Draining);
+        shim.slots.advance(Phase::WantsDrain, Phase::Draining);
         shim.run_until_drained().await;
         while stream.message().await.unwrap().unwrap().phase() != Phase::Drained {}
         let health = Client::new(url.parse().unwrap(), CONNECT_TIMEOUT).get("/health").await;

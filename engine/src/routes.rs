@@ -124,7 +124,7 @@ impl Running {
         };
         let mut sequence_permits = acquire_permits(1)?;
         let id = request_id(request.headers());
-        let body = receive(request.into_body(), BODY_BYTES_MAX, CLIENT_TIMEOUT, |_| Ok(())).await?;
+        let body = receive(request.into_body(), BODY_BYTES_MAX, CLIENT_TIMEOUT).await?;
         let parser = Arc::clone(engine);
         let task =
             tokio::task::spawn_blocking(move || GenerationRequest::parse(&parser, &body, chat))

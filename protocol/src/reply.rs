@@ -42,7 +42,8 @@ pub fn failure(json: &[u8]) -> Option<Failure> {
     if is(&["object"], "error") || is(&["type"], "error") || is(&["type"], "response.failed") {
         return Some(Failure { status: status(field(&["code"]).as_ref()), is_explicit: true });
     }
-    if let Some(reason) = field(&["meta_info", "finish_reason"]).filter(|it| it["type"] == "abort")
+    if let Some(reason) =
+        field(&["meta_info", "finish_reason"]).filter(|reason| reason["type"] == "abort")
     {
         return Some(Failure { status: status(reason.get("status_code")), is_explicit: false });
     }
@@ -63,6 +64,8 @@ pub(crate) struct Choice {
 pub struct Events {
     /// Whether there is more than comments.
     pub has_data: bool,
+    /// Whether there is more than the events that open a stream before the engine has begun.
+    pub has_output: bool,
     /// Whether the stream's proper end is among them.
     pub is_complete: bool,
     /// The first failure, and where its event ends.
@@ -72,19 +75,28 @@ pub struct Events {
 impl Events {
     /// Reads up to the first failure.
     pub fn inspect(events: &[u8]) -> Self {
-        let (mut found, mut failed) = (Self::default(), None);
+        let mut found = Self::default();
+        let mut failed = None;
+        let mut is_opening_event = false;
         for line in sse::lines(events) {
             match line {
                 Line::Data(at) if &events[at.clone()] == b"[DONE]" => {
-                    (found.has_data, found.is_complete) = (true, true);
+                    found.has_data = true;
+                    found.is_complete = true;
                 }
                 Line::Data(at) => {
                     found.has_data = true;
+                    found.has_output |= !is_opening_event;
                     failed = failed.or_else(|| failure(&events[at]));
                 }
                 Line::Name(at) => {
+                    let name = &events[at];
+                    is_opening_event = matches!(
+                        name,
+                        b"response.created" | b"response.queued" | b"response.in_progress"
+                    );
                     found.is_complete |= matches!(
-                        &events[at],
+                        name,
                         b"message_stop" | b"response.completed" | b"response.incomplete"
                     );
                 }
@@ -92,7 +104,7 @@ impl Events {
                     found.failure = failed.map(|failure| (failure, end));
                     break;
                 }
-                Line::End(_) => {}
+                Line::End(_) => is_opening_event = false,
             }
         }
         found
@@ -140,7 +152,8 @@ impl Correction {
         if !concerns(&events) {
             return events;
         }
-        let (mut out, mut copied) = (Vec::with_capacity(events.len()), 0);
+        let mut out = Vec::with_capacity(events.len());
+        let mut copied = 0;
         for line in sse::lines(&events) {
             if let Line::Data(at) = line
                 && let Some(corrected) = self.corrected(&events[at.clone()])
@@ -175,7 +188,7 @@ impl Correction {
         if let Some((at, earlier)) = json::find(&out, INPUT_LOGPROBS).zip(known(INPUT_LOGPROBS)) {
             let parts = [earlier, &out[at.clone()]].map(list_items);
             let joined =
-                parts.into_iter().filter(|it| !it.is_empty()).collect::<Vec<_>>().join(&b',');
+                parts.into_iter().filter(|items| !items.is_empty()).collect::<Vec<_>>().join(&b',');
             out.splice(at, [b"[", &joined[..], b"]"].concat());
         }
         Some(out)
@@ -189,7 +202,10 @@ fn concerns(json: &[u8]) -> bool {
 }
 
 fn list_items(list: &[u8]) -> &[u8] {
-    list.strip_prefix(b"[").and_then(|it| it.strip_suffix(b"]")).unwrap_or_default().trim_ascii()
+    list.strip_prefix(b"[")
+        .and_then(|rest| rest.strip_suffix(b"]"))
+        .unwrap_or_default()
+        .trim_ascii()
 }
 
 #[cfg(test)]
@@ -223,7 +239,7 @@ mod tests {
         );
         assert_eq!(
             Events::inspect(events.as_bytes()),
-            Events { has_data: true, ..Events::default() }
+            Events { has_data: true, has_output: true, ..Events::default() }
         );
     }
 

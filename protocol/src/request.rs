@@ -25,6 +25,21 @@ const HANDOFF_FIELDS: [&str; 9] = [
 /// The objects from which vLLM also takes `kv_transfer_params`.
 const HANDOFF_CARRIERS: [&[&str]; 2] = [&["vllm_xargs"], &["sampling_params", "extra_args"]];
 
+/// Prompts that differ in these members share no cache.
+const PROMPT_SEEDS: [&str; 2] = ["model", "cache_salt"];
+/// The members that make up a prompt, in the order in which chat templates put them.
+const PROMPT_PARTS: [&str; 9] = [
+    "tools",
+    "system",
+    "instructions",
+    "messages",
+    "prompt",
+    "input",
+    "text",
+    "input_ids",
+    "token_ids",
+];
+
 /// The POST routes that clients may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -127,6 +142,16 @@ impl ClientRequest {
         borrowed.or_else(|_| serde_json::from_slice::<String>(value).map(Cow::Owned)).ok()
     }
 
+    /// What sets its prompt's cache apart from that of an equal prompt.
+    pub fn prompt_seeds(&self) -> impl Iterator<Item = &[u8]> {
+        PROMPT_SEEDS.iter().filter_map(|name| self.body.get(name))
+    }
+
+    /// Its prompt, as the client's own JSON.
+    pub fn prompt_parts(&self) -> impl Iterator<Item = &[u8]> {
+        PROMPT_PARTS.iter().filter_map(|name| self.body.get(name))
+    }
+
     /// Whether it plainly asks for a stream.
     pub fn is_streamed(&self) -> bool {
         self.body.get("stream") == Some(b"true")
@@ -144,10 +169,11 @@ impl ClientRequest {
         };
         let sampling = match self.body.get("sampling_params") {
             Some(list @ [b'[', ..]) => serde_json::from_slice::<Vec<Samples>>(list)
-                .map_or(true, |list| list.iter().any(|it| it.n.is_some_and(|n| n != 1))),
-            _ => {
-                self.body.child("sampling_params").map_or(true, |it| it.as_ref().is_some_and(forks))
-            }
+                .map_or(true, |list| list.iter().any(|item| item.n.is_some_and(|n| n != 1))),
+            _ => self
+                .body
+                .child("sampling_params")
+                .map_or(true, |child| child.as_ref().is_some_and(forks)),
         };
         sampling || forks(&self.body) || self.may_be_true("use_beam_search")
     }
@@ -156,7 +182,8 @@ impl ClientRequest {
     pub(crate) fn is_batch(&self) -> bool {
         self.route == Route::Completions
             && self.body.get("prompt").is_some_and(|prompt| {
-                let first = prompt.strip_prefix(b"[").and_then(|it| it.trim_ascii_start().first());
+                let first =
+                    prompt.strip_prefix(b"[").and_then(|rest| rest.trim_ascii_start().first());
                 matches!(first, Some(b'"' | b'['))
                     && serde_json::from_slice::<[IgnoredAny; 1]>(prompt).is_err()
             })
@@ -213,6 +240,13 @@ mod tests {
             assert!(request(text).may_fork(), "{text}");
         }
         assert!(!request(r#"{"n":1,"best_of":null,"use_beam_search":false}"#).may_fork());
+    }
+
+    #[test]
+    fn tools_come_first_in_a_prompt_and_the_salt_sets_it_apart() {
+        let request = request(r#"{"messages":[1],"cache_salt":"s","tools":[2],"model":"m","n":3}"#);
+        assert_eq!(Vec::from_iter(request.prompt_parts()), [b"[2]", b"[1]"]);
+        assert_eq!(Vec::from_iter(request.prompt_seeds()), [b"\"m\"", b"\"s\""]);
     }
 
     #[test]

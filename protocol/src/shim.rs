@@ -77,7 +77,8 @@ mod tests {
     fn only_an_unchanged_request_opens_and_only_with_its_key() {
         let request =
             LinkRequest { slot: "s".into(), ttl_ms: 5, action: Some(Action::Cancel(Cancel {})) };
-        let (key, sealed) = (LinkKey::new(b"one"), LinkKey::new(b"one").seal(&request));
+        let key = LinkKey::new(b"one");
+        let sealed = LinkKey::new(b"one").seal(&request);
         assert_eq!(key.open(sealed.clone()), Some(request));
         assert_eq!(LinkKey::new(b"two").open(sealed.clone()), None);
         for at in 0..sealed.len() {

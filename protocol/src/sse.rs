@@ -84,7 +84,9 @@ mod tests {
         let events = ["data: 1\n\n", "event: e\r\ndata:2\r\n\r\n", ": ping\n\n"];
         let stream = events.concat();
         for size in 1..=stream.len() {
-            let (mut framer, mut out, mut fed) = (Framer::default(), Vec::new(), 0);
+            let mut framer = Framer::default();
+            let mut out = Vec::new();
+            let mut fed = 0;
             for chunk in stream.as_bytes().chunks(size) {
                 out.extend(framer.push(Bytes::copy_from_slice(chunk)).unwrap());
                 fed += chunk.len();

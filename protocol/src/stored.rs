@@ -1,4 +1,4 @@
-//! The TOML files that users keep: read as people save them, and refused by line.
+//! Reads the TOML files that users keep, however their editor saved them. Errors name the line.
 
 use std::{
     fmt,
@@ -71,19 +71,13 @@ impl Document {
     }
 }
 
-/// The text in these bytes, without a byte order mark.
+/// The text in these bytes: UTF-8, or what their byte order mark says. `None` if they are malformed.
 pub fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        char::decode_utf16(rest.as_chunks().0.iter().copied().map(unit)).map(Result::ok).collect()
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
-    }
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    (!is_malformed).then(|| text.into_owned())
 }
 
-/// The complaint about an unknown key, with the known one that is most like it.
+/// The message for an unknown key, with the known one that is most like it.
 pub fn unknown_key<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let likeness = |other: &str| strsim::jaro_winkler(key, other);
     match known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {

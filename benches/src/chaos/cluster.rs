@@ -8,10 +8,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    ChaosError, Config,
-    process::{Process, metric},
-};
+use super::{ChaosError, Config, process::Process};
 
 pub(super) const ENGINES_PER_ROLE: usize = 2;
 /// Shims follow the decode engines, in the same order.
@@ -31,7 +28,7 @@ pub(super) struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    /// Lays it out. [`Self::heal`] starts it.
+    /// Prepares the processes' command lines. [`Self::heal`] starts them.
     pub(super) fn new(config: &'a Config) -> Result<Self, ChaosError> {
         // A loopback address of its own, so that nobody takes the port of a process that is down.
         let host = Ipv4Addr::new(127, rand::random_range(1..255), rand::random(), rand::random());
@@ -54,7 +51,8 @@ impl<'a> Cluster<'a> {
             if site == FaultSite::Gateway {
                 arguments.extend(["--prometheus-host".into(), host.to_string().into()]);
             }
-            let (log, client) = (folder.path().join(format!("{name}.log")), client(port)?);
+            let log = folder.path().join(format!("{name}.log"));
+            let client = client(port)?;
             processes.push(Process {
                 name,
                 site,
@@ -76,9 +74,12 @@ impl<'a> Cluster<'a> {
         std::fs::rename(path("next.toml"), path("plan.toml"))?;
         let deadline = Instant::now() + PLAN_TIMEOUT;
         for process in &mut self.processes {
-            let has_it =
-                |page: String| metric(&page, "kvtransfer_fault_seed") == u64::from(plan.seed);
-            while process.child.is_some() && !process.get("/metrics").await.is_some_and(has_it) {
+            while process.child.is_some() {
+                if let Some(metrics) = process.metrics().await
+                    && metrics.sum("kvtransfer_fault_seed")? == u64::from(plan.seed)
+                {
+                    break;
+                }
                 if Instant::now() > deadline {
                     return Err(ChaosError::Hung(process.name.clone()));
                 }
@@ -93,14 +94,14 @@ impl<'a> Cluster<'a> {
     pub(super) async fn heal(&mut self, seed: u32) -> Result<(), ChaosError> {
         self.set_plan(&FaultPlan::new(seed, Vec::new())).await?;
         self.note_crashes();
-        self.start_those_down().await
+        self.restart_stopped().await
     }
 
     pub(super) fn note_crashes(&mut self) {
         self.crashes.extend(self.processes.iter_mut().filter_map(Process::crash));
     }
 
-    pub(super) async fn start_those_down(&mut self) -> Result<(), ChaosError> {
+    pub(super) async fn restart_stopped(&mut self) -> Result<(), ChaosError> {
         for index in 0..self.processes.len() {
             if self.processes[index].child.is_some() {
                 continue;
@@ -117,7 +118,7 @@ impl<'a> Cluster<'a> {
             }
             let process = &mut self.processes[index];
             if !process.start(self.config, &[], &more).await? {
-                return Err(ChaosError::Start(process.name.clone(), process.last_words()));
+                return Err(ChaosError::Start(process.name.clone(), process.last_log_line()));
             }
         }
         Ok(())

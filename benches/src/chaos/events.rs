@@ -1,4 +1,4 @@
-//! What befalls real processes and real links.
+//! Events that hit real processes and real links: kills, stops, and links that go down.
 
 use std::process::Command;
 
@@ -14,13 +14,13 @@ use super::{
 };
 
 impl Cluster<'_> {
-    /// Makes it happen, and undoes it.
-    pub(super) async fn suffer(
+    /// Causes the event, waits for its time, and undoes it.
+    pub(super) async fn inject_event(
         &mut self,
         event: &Event,
-        dice: &mut Xoshiro256PlusPlus,
+        rng: &mut Xoshiro256PlusPlus,
     ) -> Result<(), ChaosError> {
-        let target = self.pick(dice, |site| event.site.is_none_or(|wanted| wanted == site));
+        let target = self.pick(rng, |site| event.site.is_none_or(|wanted| wanted == site));
         let interface = event.interface.as_deref().unwrap_or_default();
         let mut outage = None;
         match event.kind {
@@ -33,7 +33,7 @@ impl Cluster<'_> {
                 if geteuid().is_root() {
                     wrapper.extend(["setpriv", "--bounding-set=-ipc_lock"].map(String::from));
                 }
-                return self.start_in_vain(target, &wrapper, "memlock limit").await;
+                return self.expect_failed_start(target, &wrapper, "memlock limit").await;
             }
             EventKind::LinkDown => {
                 let set = |state| ["ip", "link", "set", "dev", interface, state];
@@ -50,25 +50,27 @@ impl Cluster<'_> {
         sleep(event.time).await;
         drop(outage);
         self.processes[target].signal(Signal::CONT);
-        self.start_those_down().await
+        self.restart_stopped().await
     }
 
     /// An engine registers only as it starts, so one is started again under the plan in force.
     pub(super) async fn fail_a_registration(
         &mut self,
         wanted: Option<FaultSite>,
-        dice: &mut Xoshiro256PlusPlus,
+        rng: &mut Xoshiro256PlusPlus,
     ) -> Result<(), ChaosError> {
         let is_engine = |site| matches!(site, FaultSite::Prefill | FaultSite::Decode);
         if !wanted.is_none_or(is_engine) {
             return Ok(());
         }
-        let target = self.pick(dice, |site| is_engine(site) && wanted.is_none_or(|it| it == site));
-        self.start_in_vain(target, &[], "an injected fault").await
+        let target =
+            self.pick(rng, |site| is_engine(site) && wanted.is_none_or(|wanted| wanted == site));
+        self.expect_failed_start(target, &[], "an injected fault").await
     }
 
-    /// It counts as a fault if the process refuses to start, with these `words`. It stays down.
-    async fn start_in_vain(
+    /// Restarts a process that should now refuse to start, with these `words` in its log. That counts
+    /// as one injected fault. The process stays down.
+    async fn expect_failed_start(
         &mut self,
         target: usize,
         wrapper: &[String],
@@ -78,17 +80,17 @@ impl Cluster<'_> {
         let process = &mut self.processes[target];
         if process.start(self.config, wrapper, &[]).await? {
             process.end(Signal::KILL).await;
-        } else if process.last_words().contains(words) {
+        } else if process.last_log_line().contains(words) {
             self.faults += 1;
         } else {
-            return Err(ChaosError::Start(process.name.clone(), process.last_words()));
+            return Err(ChaosError::Start(process.name.clone(), process.last_log_line()));
         }
         Ok(())
     }
 
-    fn pick(&self, dice: &mut Xoshiro256PlusPlus, fits: impl Fn(FaultSite) -> bool) -> usize {
+    fn pick(&self, rng: &mut Xoshiro256PlusPlus, fits: impl Fn(FaultSite) -> bool) -> usize {
         let fitting = (0..self.processes.len()).filter(|&index| fits(self.processes[index].site));
-        fitting.choose(dice).unwrap_or_default()
+        fitting.choose(rng).unwrap_or_default()
     }
 }
 

@@ -5,7 +5,7 @@
 
 mod cluster;
 mod events;
-mod holdings;
+mod leaks;
 mod plan;
 mod process;
 mod report;
@@ -29,9 +29,8 @@ use tokio::{
 
 use self::{
     cluster::Cluster,
-    holdings::Holdings,
+    leaks::Holdings,
     plan::{Event, EventKind},
-    process::metric,
     traffic::{Traffic, Verdict},
 };
 pub use self::{
@@ -80,6 +79,9 @@ pub enum ChaosError {
     /// A process runs, and does not answer.
     #[error("{0} does not answer")]
     Hung(String),
+    /// A process lacks a metric that a check relies on.
+    #[error("{0} has no metric {1}")]
+    NoMetric(String, &'static str),
     /// `ip` or `tc` refused.
     #[error("`{0}` failed: {1}")]
     Link(String, String),
@@ -100,7 +102,8 @@ impl Plan {
         let name = |kind: &str, site: Option<FaultSite>| {
             site.map_or(kind.to_owned(), |site| format!("{kind} at {}", site.name()))
         };
-        let (mut rules, mut events) = (self.faults.rules.clone(), self.events.clone());
+        let mut rules = self.faults.rules.clone();
+        let mut events = self.events.clone();
         let of_rule = |rule: &FaultRule| Script {
             name: name(rule.kind.name(), rule.site),
             rules: vec![rule.clone()],
@@ -131,26 +134,29 @@ impl Plan {
 
 /// Runs the campaign, on the main thread. `on_phase` hears of each phase as it ends.
 pub async fn run(config: &Config, on_phase: impl Fn(&Phase)) -> Result<Report, ChaosError> {
-    let mut dice = Xoshiro256PlusPlus::seed_from_u64(config.seed.into());
+    let mut rng = Xoshiro256PlusPlus::seed_from_u64(config.seed.into());
     let mut cluster = Cluster::new(config)?;
     cluster.heal(0).await?;
     let prompts = (config.requests / 8).clamp(4, PROMPTS_MAX) as usize;
-    let (engine, gateway) = (&cluster.processes[0].client, cluster.gateway.clone());
-    let traffic_dice = Xoshiro256PlusPlus::from_rng(&mut dice);
+    let engine = &cluster.processes[0].client;
+    let gateway = cluster.gateway.clone();
+    let traffic_rng = Xoshiro256PlusPlus::from_rng(&mut rng);
     let traffic =
-        Traffic::learn(engine, gateway, prompts, traffic_dice, config.patience * 40).await?;
-    let mut campaign = Campaign { cluster, traffic, dice, held: Holdings::new() };
+        Traffic::learn(engine, gateway, prompts, traffic_rng, config.patience * 40).await?;
+    let mut campaign = Campaign { cluster, traffic, rng, held: Holdings::new() };
 
-    let (scripts, mut phases, mut total) = (config.plan.scripts(), Vec::new(), Tally::default());
-    let mut recovered = campaign.recover(&mut total).await;
+    let scripts = config.plan.scripts();
+    let mut phases = Vec::new();
+    let mut total = Tally::default();
+    let mut recovered = campaign.recover(&mut total).await?;
     for script in &scripts {
         if !recovered {
             break;
         }
         let mut tally =
             campaign.inject(script, config.requests.div_ceil(scripts.len() as u64)).await?;
-        recovered = campaign.recover(&mut tally).await;
-        let leaks = campaign.new_leaks().await;
+        recovered = campaign.recover(&mut tally).await?;
+        let leaks = campaign.new_leaks().await?;
         tally.leaked = leaks.values().sum();
         total.add(tally);
         phases.push(Phase { fault: script.name.clone(), tally, leaks });
@@ -159,7 +165,9 @@ pub async fn run(config: &Config, on_phase: impl Fn(&Phase)) -> Result<Report, C
     let mut cluster = campaign.cluster;
     cluster.note_crashes();
     cluster.stop().await;
-    let (seed, transport, crashes) = (config.seed, config.transport, cluster.crashes);
+    let seed = config.seed;
+    let transport = config.transport;
+    let crashes = cluster.crashes;
     let mut report =
         Report { version: 1, seed, transport, total, recovered, crashes, phases, logs: None };
     report.logs =
@@ -170,7 +178,7 @@ pub async fn run(config: &Config, on_phase: impl Fn(&Phase)) -> Result<Report, C
 struct Campaign<'a> {
     cluster: Cluster<'a>,
     traffic: Traffic,
-    dice: Xoshiro256PlusPlus,
+    rng: Xoshiro256PlusPlus,
     /// What earlier phases have leaked.
     held: Holdings,
 }
@@ -178,19 +186,20 @@ struct Campaign<'a> {
 impl Campaign<'_> {
     /// Puts load on the cluster under a script, and then heals it.
     async fn inject(&mut self, script: &Script, requests: u64) -> Result<Tally, ChaosError> {
-        let Self { cluster, traffic, dice, .. } = self;
+        let Self { cluster, traffic, rng, .. } = self;
         // Never 0, which is the healed plan's.
-        let seed = dice.random_range(1..=u32::MAX);
+        let seed = rng.random_range(1..=u32::MAX);
         cluster.set_plan(&FaultPlan::new(seed, script.rules.clone())).await?;
         let mut events: Vec<_> = script
             .events
             .iter()
-            .flat_map(|it| std::iter::repeat_n(it, it.times as usize))
+            .flat_map(|event| std::iter::repeat_n(event, event.times as usize))
             .collect();
-        events.shuffle(dice);
+        events.shuffle(rng);
 
-        let (tally, sent, has_events) =
-            (RefCell::new(Tally::default()), Cell::new(0), Cell::new(true));
+        let tally = RefCell::new(Tally::default());
+        let sent = Cell::new(0);
+        let has_events = Cell::new(true);
         let user = async || {
             while sent.get() < requests || has_events.get() {
                 sent.set(sent.get() + 1);
@@ -204,12 +213,14 @@ impl Campaign<'_> {
         };
         let users = join_all((0..cluster.config.users).map(|_| user()));
         let happen = async {
-            for rule in script.rules.iter().filter(|it| it.kind == FaultKind::FailedRegistration) {
-                cluster.fail_a_registration(rule.site, dice).await?;
+            for rule in
+                script.rules.iter().filter(|rule| rule.kind == FaultKind::FailedRegistration)
+            {
+                cluster.fail_a_registration(rule.site, rng).await?;
             }
             for event in events {
-                sleep(cluster.config.patience.mul_f64(dice.random_range(0.1..1.0))).await;
-                cluster.suffer(event, dice).await?;
+                sleep(cluster.config.patience.mul_f64(rng.random_range(0.1..1.0))).await;
+                cluster.inject_event(event, rng).await?;
             }
             has_events.set(false);
             Ok::<_, ChaosError>(())
@@ -220,36 +231,36 @@ impl Campaign<'_> {
     }
 
     /// Whether every worker comes back into use, with requests answered from transferred blocks.
-    async fn recover(&self, tally: &mut Tally) -> bool {
-        let (deadline, mut streak) = (Instant::now() + RECOVERY_TIMEOUT, 0);
+    async fn recover(&self, tally: &mut Tally) -> Result<bool, ChaosError> {
+        let deadline = Instant::now() + RECOVERY_TIMEOUT;
+        let mut streak = 0;
         while Instant::now() < deadline {
             let verdict = self.traffic.request(false).await;
             tally.count(verdict);
             streak = if verdict == Verdict::Transferred { streak + 1 } else { 0 };
-            if streak >= RECOVERY_STREAK && self.all_workers_are_in_use().await {
-                return true;
+            if streak >= RECOVERY_STREAK && self.all_workers_are_in_use().await? {
+                return Ok(true);
             }
             if !(1..RECOVERY_STREAK).contains(&streak) {
                 sleep(POLL_INTERVAL).await;
             }
         }
-        false
+        Ok(false)
     }
 
-    async fn all_workers_are_in_use(&self) -> bool {
-        let Some(gateway) = self.cluster.processes.last() else { return false };
-        let page = gateway.get("/metrics").await.unwrap_or_default();
-        metric(&page, "kvgate_worker_healthy") == 2 * cluster::ENGINES_PER_ROLE as u64
-            && metric(&page, "kvgate_worker_breaker_open")
-                + metric(&page, "kvgate_worker_pairs_open")
-                == 0
+    async fn all_workers_are_in_use(&self) -> Result<bool, ChaosError> {
+        let Some(gateway) = self.cluster.processes.last() else { return Ok(false) };
+        let Some(metrics) = gateway.metrics().await else { return Ok(false) };
+        Ok(metrics.sum("kvgate_worker_healthy")? == 2 * cluster::ENGINES_PER_ROLE as u64
+            && metrics.sum("kvgate_worker_breaker_open")? == 0
+            && metrics.sum("kvgate_worker_pairs_open")? == 0)
     }
 
     /// What is still held, with no traffic, once every lease and slot has had time to run out.
-    async fn new_leaks(&mut self) -> Holdings {
+    async fn new_leaks(&mut self) -> Result<Holdings, ChaosError> {
         let deadline = Instant::now() + SETTLE_TIMEOUT.max(self.cluster.config.patience * 12);
         loop {
-            let held = self.cluster.holdings().await;
+            let held = self.cluster.holdings().await?;
             let mut new = held.clone();
             new.retain(|what, count| {
                 *count = count.saturating_sub(self.held.get(what).copied().unwrap_or(0));
@@ -257,7 +268,7 @@ impl Campaign<'_> {
             });
             if new.is_empty() || Instant::now() > deadline {
                 self.held = held;
-                return new;
+                return Ok(new);
             }
             sleep(POLL_INTERVAL).await;
         }

@@ -1,4 +1,4 @@
-//! A campaign's plan: the transport's faults, and the events that befall processes and links.
+//! A campaign's plan: the transport's faults, and the events that hit processes and links.
 
 use std::{str::FromStr, time::Duration};
 
@@ -81,7 +81,7 @@ impl Event {
             ),
             (is_on_link && self.site.is_some(), "link events take no `where`"),
             ((self.kind == PacketLoss) != self.rate.is_some(), "packet_loss alone takes a `rate`"),
-            (self.rate.is_some_and(|it| !(0.0..=1.0).contains(&it)), "`rate` is from 0 to 1"),
+            (self.rate.is_some_and(|rate| !(0.0..=1.0).contains(&rate)), "`rate` is from 0 to 1"),
             ((self.kind == Memlock) != self.size.is_some(), "memlock alone takes a `size`"),
             (self.kind == Memlock && !is_on_engine, "memlock is for prefill or decode"),
             (self.time > TIME_MAX, "`time` is at most an hour"),

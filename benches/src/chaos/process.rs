@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, fs::File, path::PathBuf, process::Stdio, time::Duration};
 
-use kvgate_protocol::http::Client;
+use kvgate_protocol::{http::Client, prometheus::Scrape};
 use kvtransfer::FaultSite;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
@@ -50,7 +50,8 @@ impl Process {
             child.kill().await?;
             return Ok(false);
         }
-        (self.child, self.faults_counted) = (Some(child), 0);
+        self.child = Some(child);
+        self.faults_counted = 0;
         Ok(true)
     }
 
@@ -59,7 +60,7 @@ impl Process {
     }
 
     pub(super) fn signal(&self, signal: Signal) {
-        // It has an id only until it is reaped, so the number is no stranger's.
+        // A child has an id only until it is reaped, so this cannot signal an unrelated process.
         if let Some(pid) = self.pid().and_then(|id| Pid::from_raw(id.cast_signed())) {
             let _ = kill_process(pid, signal);
         }
@@ -79,10 +80,10 @@ impl Process {
     pub(super) fn crash(&mut self) -> Option<String> {
         let status = self.child.as_mut()?.try_wait().ok()??;
         self.child = None;
-        Some(format!("{} ended by itself ({status}): {}", self.name, self.last_words()))
+        Some(format!("{} ended by itself ({status}): {}", self.name, self.last_log_line()))
     }
 
-    pub(super) fn last_words(&self) -> String {
+    pub(super) fn last_log_line(&self) -> String {
         let log = std::fs::read(&self.log).unwrap_or_default();
         String::from_utf8_lossy(&log).lines().next_back().unwrap_or("it logged nothing").to_owned()
     }
@@ -93,18 +94,31 @@ impl Process {
         Some(String::from_utf8_lossy(response.body()).into_owned())
     }
 
+    /// `None` if it does not answer.
+    pub(super) async fn metrics(&self) -> Option<Metrics> {
+        let scrape = Scrape::parse(self.get("/metrics").await?);
+        Some(Metrics { process: self.name.clone(), scrape })
+    }
+
     /// The faults that it has injected since this was last asked.
     pub(super) async fn new_faults(&mut self) -> u64 {
-        let Some(page) = self.get("/metrics").await else { return 0 };
-        let total = metric(&page, "kvtransfer_faults_injected_total");
+        let Some(metrics) = self.metrics().await else { return 0 };
+        // This counter appears with the first fault.
+        let total = metrics.sum("kvtransfer_faults_injected_total").unwrap_or(0);
         total.saturating_sub(std::mem::replace(&mut self.faults_counted, total))
     }
 }
 
-/// The sum of a metric's series.
-pub(super) fn metric(page: &str, name: &str) -> u64 {
-    let series = page.lines().filter_map(|line| line.strip_prefix(name));
-    let values =
-        series.filter(|rest| rest.starts_with([' ', '{'])).filter_map(|it| it.rsplit(' ').next());
-    values.filter_map(|value| value.parse::<f64>().ok()).sum::<f64>() as u64
+/// One scrape of a process.
+pub(super) struct Metrics {
+    process: String,
+    scrape: Scrape,
+}
+
+impl Metrics {
+    /// A missing metric is an error: taken for zero, it would pass any check for leaks.
+    pub(super) fn sum(&self, name: &'static str) -> Result<u64, ChaosError> {
+        let sum = self.scrape.sum(name).map(|sum| sum as u64);
+        sum.ok_or_else(|| ChaosError::NoMetric(self.process.clone(), name))
+    }
 }

@@ -59,7 +59,7 @@ pub(super) struct Traffic {
     gateway: Client,
     /// Each prompt, with its answer from one engine alone.
     known: Vec<(String, String)>,
-    dice: RefCell<Xoshiro256PlusPlus>,
+    rng: RefCell<Xoshiro256PlusPlus>,
     limit: Duration,
 }
 
@@ -69,13 +69,13 @@ impl Traffic {
         engine: &Client,
         gateway: Client,
         count: usize,
-        mut dice: Xoshiro256PlusPlus,
+        mut rng: Xoshiro256PlusPlus,
         limit: Duration,
     ) -> Result<Self, ChaosError> {
         let mut known = Vec::new();
         for _ in 0..count {
-            let len = dice.random_range(1..=PROMPT_BYTES_MAX);
-            let prompt: String = (0..len).map(|_| char::from(dice.sample(Alphanumeric))).collect();
+            let len = rng.random_range(1..=PROMPT_BYTES_MAX);
+            let prompt: String = (0..len).map(|_| char::from(rng.sample(Alphanumeric))).collect();
             let mut received = Received::default();
             let _ = timeout(limit, ask(engine, &prompt, false, &mut received)).await;
             if !received.is_whole || received.text.is_empty() {
@@ -83,18 +83,19 @@ impl Traffic {
             }
             known.push((prompt, received.text));
         }
-        Ok(Self { gateway, known, dice: dice.into(), limit })
+        Ok(Self { gateway, known, rng: rng.into(), limit })
     }
 
     /// One request, streamed or not. If it `may_leave`, now and then its client does.
     pub(super) async fn request(&self, may_leave: bool) -> Verdict {
         let (which, stream, leaves_after) = {
-            let mut dice = self.dice.borrow_mut();
-            let leaves = dice.random_ratio(ABANDONED_PERCENT, 100) && may_leave;
-            let after = Duration::from_millis(dice.random_range(0..20));
-            (dice.random_range(0..self.known.len()), dice.random(), leaves.then_some(after))
+            let mut rng = self.rng.borrow_mut();
+            let leaves = rng.random_ratio(ABANDONED_PERCENT, 100) && may_leave;
+            let after = Duration::from_millis(rng.random_range(0..20));
+            (rng.random_range(0..self.known.len()), rng.random(), leaves.then_some(after))
         };
-        let ((prompt, right), mut received) = (&self.known[which], Received::default());
+        let (prompt, right) = &self.known[which];
+        let mut received = Received::default();
         let asking = ask(&self.gateway, prompt, stream, &mut received);
         let has_ended = timeout(leaves_after.unwrap_or(self.limit), asking).await.is_ok();
         match received.verdict(right) {
@@ -108,14 +109,16 @@ async fn ask(server: &Client, prompt: &str, stream: bool, received: &mut Receive
     let body =
         json!({"prompt": prompt, "max_tokens": ANSWER_TOKENS, "temperature": 0, "stream": stream});
     let mut request = Request::new(Bytes::from(body.to_string()).into());
-    (*request.method_mut(), *request.uri_mut()) =
-        (Method::POST, Uri::from_static("/v1/completions"));
+    *request.method_mut() = Method::POST;
+    *request.uri_mut() = Uri::from_static("/v1/completions");
     request
         .headers_mut()
         .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    let response = server.send(request).await.ok().filter(|it| it.status().is_success())?;
+    let response =
+        server.send(request).await.ok().filter(|response| response.status().is_success())?;
     let record = response.headers().get(RECORD_HEADER);
-    received.was_transferred = record.is_some_and(|it| it.as_bytes().starts_with(b"outcome=ok"));
+    received.was_transferred =
+        record.is_some_and(|record| record.as_bytes().starts_with(b"outcome=ok"));
     let mut download = response.into_body();
     if !stream {
         received.add(&kvgate_protocol::http::collect(download, REPLY_BYTES_MAX).await.ok()?);

@@ -79,11 +79,14 @@ pub async fn run(
 ) -> Result<(Report, BTreeMap<String, u64>), LiveError> {
     let endpoint = Arc::new(Endpoint::new(&config.url, config.api_key.as_ref(), config.timeout));
     let (model, workers) = prepare(config, &endpoint).await?;
-    let (start, speed) = (Instant::now(), config.workers.as_ref().map_or(1.0, |it| it.speed));
+    let start = Instant::now();
+    let speed = config.workers.as_ref().map_or(1.0, |workers| workers.speed);
     let due = stream::iter(&trace.0).map(|request| async {
         let due = start + request.arrival(config.load * speed);
         sleep_until(due.into()).await;
-        let (endpoint, body, limit) = (Arc::clone(&endpoint), request.body(&model), config.timeout);
+        let endpoint = Arc::clone(&endpoint);
+        let body = request.body(&model);
+        let limit = config.timeout;
         let ask = async move {
             Ok((with_timeout(limit, endpoint.chat(body, true, due)).await?, due.elapsed()))
         };
@@ -92,7 +95,9 @@ pub async fn run(
             .unwrap_or_else(|error| Err(error.to_string()))
     });
 
-    let (mut times, mut failed, mut usage) = (Times::default(), BTreeMap::new(), [0, 0]);
+    let mut times = Times::default();
+    let mut failed = BTreeMap::new();
+    let mut usage = [0, 0];
     let mut outcomes = due.buffer_unordered(OPEN_MAX);
     while let Some(outcome) = outcomes.next().await {
         match outcome {
@@ -110,12 +115,15 @@ pub async fn run(
         }
         on_done();
     }
-    let mut report =
-        Report::of(trace, &workers.map(|it| it.take_tallies()).unwrap_or_default(), times);
+    let mut report = Report::of(
+        trace,
+        &workers.map(|workers| workers.take_tallies()).unwrap_or_default(),
+        times,
+    );
     let by_usage = (usage[1] > 0).then(|| usage[0] as f64 / usage[1] as f64);
     report.prefix_hit_rate = report.prefix_hit_rate.or(by_usage);
     [report.prefill_workers, report.decode_workers] =
-        [0, 1].map(|role| config.workers.as_ref().map(|it| it.counts[role]));
+        [0, 1].map(|role| config.workers.as_ref().map(|workers| workers.counts[role]));
     Ok((report, failed))
 }
 
@@ -127,7 +135,8 @@ async fn prepare(
         let model = endpoint.model(config.model.as_deref(), config.timeout).await?;
         return Ok((model, None));
     };
-    let (workers, start) = (Workers::start(first_port, counts, model, speed)?, Instant::now());
+    let workers = Workers::start(first_port, counts, model, speed)?;
+    let start = Instant::now();
     let probe =
         json!({"model": MODEL, "max_tokens": 1, "messages": [{"role": "user", "content": "?"}]});
     while let Err(cause) =

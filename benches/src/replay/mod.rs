@@ -1,5 +1,6 @@
-//! Plays a trace of requests: in virtual time through the gateway's policies, or live.
+//! Plays a trace of requests: in virtual time through the gateway's scheduler, or live.
 
+mod batch;
 pub mod live;
 mod model;
 mod plot;
@@ -32,6 +33,8 @@ pub struct Report {
     pub decode_workers: Option<usize>,
     /// Requests that were answered.
     pub requests: usize,
+    /// Requests that were not.
+    pub refused: usize,
     /// The share of the prompts' blocks that their prefill worker had cached.
     pub prefix_hit_rate: Option<f64>,
     /// The same for one cache without a limit.
@@ -75,23 +78,31 @@ impl Times {
 impl Report {
     fn of(trace: &Trace, prefills: &[Tally], times: Times) -> Self {
         let requests = times.to_first_token.len();
-        let [ttft, tpot] = [times.to_first_token, times.for_each_token].map(Percentiles::of);
+        let ttft = Percentiles::of(times.to_first_token);
+        let tpot = Percentiles::of(times.for_each_token);
         let share = |part: f64, whole: f64| (whole > 0.0).then(|| part / whole);
         let sum = |of: fn(&Tally) -> f64| prefills.iter().map(of).sum::<f64>();
-        let most = prefills.iter().map(|it| it.uncached_tokens).max().unwrap_or(0) as f64;
+        let most = prefills.iter().map(|tally| tally.uncached_tokens).max().unwrap_or(0) as f64;
         Self {
             version: 1,
             policy: None,
             prefill_workers: None,
             decode_workers: None,
             requests,
-            prefix_hit_rate: share(sum(|it| it.hits as f64), sum(|it| it.blocks as f64)),
+            refused: trace.requests() - requests,
+            prefix_hit_rate: share(
+                sum(|tally| tally.hits as f64),
+                sum(|tally| tally.blocks as f64),
+            ),
             ideal_hit_rate: trace.ideal_hit_rate(),
-            imbalance: share(most * prefills.len() as f64, sum(|it| it.uncached_tokens as f64)),
-            ttft_p50_ms: ttft.map(|it| it.p50),
-            ttft_p99_ms: ttft.map(|it| it.p99),
-            tpot_p50_ms: tpot.map(|it| it.p50),
-            tpot_p99_ms: tpot.map(|it| it.p99),
+            imbalance: share(
+                most * prefills.len() as f64,
+                sum(|tally| tally.uncached_tokens as f64),
+            ),
+            ttft_p50_ms: ttft.map(|times| times.p50),
+            ttft_p99_ms: ttft.map(|times| times.p99),
+            tpot_p50_ms: tpot.map(|times| times.p50),
+            tpot_p99_ms: tpot.map(|times| times.p99),
         }
     }
 }

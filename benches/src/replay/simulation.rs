@@ -1,72 +1,76 @@
-//! A cluster in virtual time. The policies are the gateway's own; the workers are a [`Model`].
+//! A cluster in virtual time. The schedulers are the gateway's own, and the workers are a [`Model`].
 
 use std::{
     cmp::Reverse,
-    collections::{BinaryHeap, VecDeque},
+    collections::{BinaryHeap, HashMap, VecDeque},
     time::Duration,
 };
 
-use kvgate_gateway::policy::{self, Candidates, Pick, Policy, PolicyKind, Query, worker_key};
-use kvgate_protocol::json::{JsonError, Object};
+use kvgate_protocol::{ClientRequest, Route, json::JsonError};
+use kvgate_scheduler::{
+    self as scheduler, Action, CacheReport, CheckResult, Decision, Load, PolicyKind, Prompt,
+    RequestId, Role, RoutingRequest, Scheduler, TICK, WorkerId,
+};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
 use super::{
     Model, Report, Times, Trace,
+    batch::Batch,
     model::Prefill,
     trace::{BLOCK_TOKENS, Request},
 };
 
 /// What a trace is played against.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Cluster {
-    /// Prefill's policy. Decode's is `least_load`.
-    pub policy: PolicyKind,
+    /// The settings of each replica's scheduler.
+    pub scheduler: scheduler::Config,
     /// At least 1.
     pub prefill_workers: usize,
     /// At least 1.
     pub decode_workers: usize,
-    /// Gateways that share nothing. Each request goes to one by chance.
+    /// Gateways that share nothing. Each request goes to one of them at random.
     pub replicas: usize,
-    /// What each may spend on remembering prompts.
-    pub index_bytes: usize,
     /// The workers.
     pub model: Model,
     /// How many times faster than in the trace requests arrive.
     pub load: f64,
-    /// For all chance.
+    /// Seeds every random choice.
     pub seed: u64,
 }
 
 /// A trace, read as the gateway would read its requests.
 pub struct Simulator<'a> {
     trace: &'a Trace,
-    queries: Vec<Query>,
+    routing: Vec<RoutingRequest>,
 }
 
 impl<'a> Simulator<'a> {
-    /// Does the work that all runs share.
+    /// Hashes the prompts, which all runs share.
     pub fn new(trace: &'a Trace) -> Result<Self, JsonError> {
-        let query = |request: &Request| {
-            let mut query = Query::of_prompt(&Object::parse(request.body("model"))?);
-            // A trace names no users. Its first block is often a system prompt.
-            query.session = request.hash_ids.iter().take(2).next_back().copied();
-            Ok(query)
+        let routing = |request: &Request| {
+            let parsed = ClientRequest::parse(Route::Chat, request.body("model"))?;
+            Ok(RoutingRequest {
+                prompt: Prompt::hashed(parsed.prompt_seeds(), parsed.prompt_parts()),
+                // A trace names no users. Its first block is often a system prompt.
+                session: request.hash_ids.iter().take(2).next_back().copied(),
+                ..RoutingRequest::default()
+            })
         };
-        Ok(Self { trace, queries: trace.0.iter().map(query).collect::<Result<_, _>>()? })
+        Ok(Self { trace, routing: trace.0.iter().map(routing).collect::<Result<_, _>>()? })
     }
 
     /// Plays the whole trace.
-    pub fn run(&mut self, cluster: &Cluster) -> Report {
+    pub fn run(&self, cluster: &Cluster) -> Report {
         let mut run = Run::new(&self.trace.0, cluster);
-        for (request, query) in self.trace.0.iter().zip(&mut self.queries) {
-            let now = request.arrival(cluster.load);
-            run.advance_to(now);
-            run.arrive(now, query);
+        for (request, routing) in self.trace.0.iter().zip(&self.routing) {
+            run.advance_to(request.arrival(cluster.load));
+            run.arrive(routing);
         }
         run.advance_to(Duration::MAX);
-        let tallies: Vec<_> = run.prefills.iter().map(|(worker, _)| worker.tally).collect();
+        let tallies: Vec<_> = run.prefills.iter().map(|worker| worker.cache.tally).collect();
         Report {
-            policy: Some(cluster.policy.name()),
+            policy: Some(cluster.scheduler.routing.prefill.name()),
             prefill_workers: Some(cluster.prefill_workers),
             decode_workers: Some(cluster.decode_workers),
             ..Report::of(self.trace, &tallies, run.times)
@@ -74,198 +78,248 @@ impl<'a> Simulator<'a> {
     }
 }
 
-/// One replica's view of one role.
-struct Chooser {
-    policy: Box<dyn Policy>,
-    keys: Vec<u64>,
-    loads: Vec<u64>,
+/// One gateway.
+struct Replica {
+    scheduler: Scheduler,
+    prefill_ids: Vec<WorkerId>,
+    /// Each worker's place among those of its role.
+    index_of: HashMap<WorkerId, usize>,
+    /// The queued requests' places in the trace.
+    queued: HashMap<RequestId, usize>,
+    is_tick_due: bool,
 }
 
-impl Chooser {
-    fn new(kind: PolicyKind, workers: usize, cluster: &Cluster) -> Self {
-        let key = |index| worker_key(&format!("{} {index}", cluster.seed));
-        let keys = (0..workers).map(key).collect();
-        Self { policy: kind.build(cluster.index_bytes), keys, loads: vec![0; workers] }
-    }
-
-    fn take(&mut self, query: &Query, luck: u64, work: fn(Pick, &Query) -> u64) -> Share {
-        let load = &|index: usize| self.loads[index];
-        let candidates = Candidates { keys: &self.keys, is_eligible: &|_| true, load, luck };
-        let pick = self.policy.pick(&candidates, query).unwrap_or(Pick { index: 0, cached: 0 });
-        let share = Share { worker: pick.index, work: work(pick, query) };
-        self.loads[share.worker] += share.work;
-        share
-    }
-
-    fn give_back(&mut self, share: Share) {
-        self.loads[share.worker] -= share.work;
+impl Replica {
+    fn new(cluster: &Cluster, seed: u64) -> Self {
+        let mut scheduler = Scheduler::new(cluster.scheduler.clone(), seed);
+        let mut index_of = HashMap::new();
+        let mut add = |role, index| {
+            let fleet = scheduler.fleet_mut();
+            let id = fleet.add_worker(&format!("{} {index}", cluster.seed), role);
+            fleet.on_check(id, CheckResult::Passed);
+            index_of.insert(id, index);
+            id
+        };
+        let prefill_ids =
+            (0..cluster.prefill_workers).map(|index| add(Role::Prefill, index)).collect();
+        for index in 0..cluster.decode_workers {
+            add(Role::Decode, index);
+        }
+        Self { scheduler, prefill_ids, index_of, queued: HashMap::new(), is_tick_due: false }
     }
 }
 
-#[derive(Clone, Copy)]
-struct Share {
-    worker: usize,
-    work: u64,
-}
-
-#[derive(Clone, Copy)]
-struct Flight {
+/// A request of the trace that has workers.
+struct Running {
     replica: usize,
-    prefill: Share,
-    decode: Share,
+    id: RequestId,
+    prefill: Option<Load>,
+    decode: Load,
     first_token: Option<Duration>,
 }
 
-/// A decode worker's batch. Its steps go on evenly between the changes to it.
+struct PrefillWorker {
+    cache: Prefill,
+    /// The first is being computed.
+    queue: VecDeque<usize>,
+}
+
 #[derive(Clone, Default)]
-struct Batch {
-    /// Each request, by the step of its next milestone: its first token, and then its last.
-    due: BinaryHeap<Reverse<(u64, usize)>>,
-    steps: f64,
-    as_of: Duration,
-    tokens: u64,
-    /// Tells the one pending event from those that a change has overtaken.
-    changes: u64,
+struct DecodeWorker {
+    batch: Batch,
+    /// Counts the changes to the batch. Each makes the event of the next milestone obsolete.
+    version: u64,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
-    Prefilled { request: usize },
+    Prefilled { worker: usize },
     Transferred { request: usize },
-    Milestone { decode: usize, changes: u64 },
+    Milestone { worker: usize, version: u64 },
+    Tick { replica: usize },
 }
 
 struct Run<'a> {
     requests: &'a [Request],
     cluster: &'a Cluster,
     rng: SmallRng,
-    /// For prefill and for decode.
-    replicas: Vec<[Chooser; 2]>,
-    /// Each with its queue, whose head is being computed.
-    prefills: Vec<(Prefill, VecDeque<usize>)>,
-    decodes: Vec<Batch>,
-    flights: Vec<Flight>,
+    now: Duration,
+    replicas: Vec<Replica>,
+    prefills: Vec<PrefillWorker>,
+    decodes: Vec<DecodeWorker>,
+    arrivals: usize,
+    /// By the place in the trace.
+    running: HashMap<usize, Running>,
     events: BinaryHeap<Reverse<(Duration, Event)>>,
     times: Times,
 }
 
 impl<'a> Run<'a> {
     fn new(requests: &'a [Request], cluster: &'a Cluster) -> Self {
-        let roles = [
-            (cluster.policy, cluster.prefill_workers),
-            (PolicyKind::LeastLoad, cluster.decode_workers),
-        ];
-        let replica = |_| roles.map(|(kind, workers)| Chooser::new(kind, workers, cluster));
-        let prefill = |_| (Prefill::new(cluster.model), VecDeque::new());
+        let mut rng = SmallRng::seed_from_u64(cluster.seed);
+        let prefill =
+            |_| PrefillWorker { cache: Prefill::new(cluster.model), queue: VecDeque::new() };
         Self {
             requests,
             cluster,
-            rng: SmallRng::seed_from_u64(cluster.seed),
-            replicas: (0..cluster.replicas).map(replica).collect(),
+            replicas: (0..cluster.replicas).map(|_| Replica::new(cluster, rng.random())).collect(),
+            rng,
+            now: Duration::ZERO,
             prefills: (0..cluster.prefill_workers).map(prefill).collect(),
-            decodes: vec![Batch::default(); cluster.decode_workers],
-            flights: Vec::new(),
+            decodes: vec![DecodeWorker::default(); cluster.decode_workers],
+            arrivals: 0,
+            running: HashMap::new(),
             events: BinaryHeap::new(),
             times: Times::default(),
         }
     }
 
+    fn after(&mut self, delay: Duration, event: Event) {
+        self.events.push(Reverse((self.now.saturating_add(delay), event)));
+    }
+
     fn advance_to(&mut self, time: Duration) {
-        while self.events.peek().is_some_and(|Reverse((at, _))| *at <= time)
-            && let Some(Reverse((now, event))) = self.events.pop()
+        while self.events.peek().is_some_and(|Reverse((due, _))| *due <= time)
+            && let Some(Reverse((due, event))) = self.events.pop()
         {
+            self.now = due;
             match event {
-                Event::Prefilled { request } => self.on_prefilled(now, request),
-                Event::Transferred { request } => self.on_transferred(now, request),
-                Event::Milestone { decode, changes } if changes == self.decodes[decode].changes => {
-                    self.on_milestone(now, decode);
+                Event::Prefilled { worker } => self.on_prefilled(worker),
+                Event::Transferred { request } => self.on_transferred(request),
+                Event::Milestone { worker, version } if version == self.decodes[worker].version => {
+                    self.on_milestone(worker);
                 }
                 Event::Milestone { .. } => {}
+                Event::Tick { replica } => {
+                    self.replicas[replica].is_tick_due = false;
+                    self.replicas[replica].scheduler.on_tick(due);
+                    self.take_actions(replica);
+                }
             }
         }
+        self.now = time;
     }
 
-    fn arrive(&mut self, now: Duration, query: &mut Query) {
-        let (index, replica) = (self.flights.len(), self.rng.random_range(0..self.replicas.len()));
-        let (request, [prefills, decodes]) = (&self.requests[index], &mut self.replicas[replica]);
-        if self.cluster.policy == PolicyKind::KvAware {
-            let reports =
-                self.prefills.iter().zip(&prefills.keys).map(|((prefill, _), &worker)| {
-                    let cached = request
-                        .input_length
-                        .min(prefill.hits(&request.hash_ids) as u64 * BLOCK_TOKENS);
-                    policy::Report { worker, cached, is_whole: true }
-                });
-            query.reports = reports.collect();
+    fn arrive(&mut self, routing: &RoutingRequest) {
+        let request = self.arrivals;
+        self.arrivals += 1;
+        let replica = self.rng.random_range(0..self.replicas.len());
+        let with_reports =
+            (self.cluster.scheduler.routing.prefill == PolicyKind::KvAware).then(|| {
+                RoutingRequest {
+                    cache_reports: self.cache_reports(replica, request),
+                    ..routing.clone()
+                }
+            });
+        let Replica { scheduler, queued, .. } = &mut self.replicas[replica];
+        let Ok(id) = scheduler.arrive() else { return };
+        match scheduler.schedule(id, with_reports.as_ref().unwrap_or(routing), self.now) {
+            Some(decision) => self.on_decision(replica, id, request, decision),
+            None => drop(queued.insert(id, request)),
         }
-        let decode = decodes.take(query, self.rng.random(), Pick::decode_work);
-        let prefill = prefills.take(query, self.rng.random(), Pick::prefill_work);
-        query.reports = Vec::new();
-        self.flights.push(Flight { replica, prefill, decode, first_token: None });
-        let (_, queue) = &mut self.prefills[prefill.worker];
-        queue.push_back(index);
-        if queue.len() == 1 {
-            self.begin_prefill(now, prefill.worker);
+        self.take_actions(replica);
+    }
+
+    fn cache_reports(&self, replica: usize, request: usize) -> Vec<CacheReport> {
+        let Request { input_length, hash_ids, .. } = &self.requests[request];
+        let workers = self.prefills.iter().zip(&self.replicas[replica].prefill_ids);
+        let reports = workers.map(|(prefill, &worker)| {
+            let cached = (*input_length).min(prefill.cache.hits(hash_ids) as u64 * BLOCK_TOKENS);
+            CacheReport { worker, rank: 0, cached, is_complete: true }
+        });
+        reports.collect()
+    }
+
+    fn take_actions(&mut self, replica: usize) {
+        while let Some(action) = self.replicas[replica].scheduler.poll_action() {
+            if let Action::Wake(id, decision) = action
+                && let Some(request) = self.replicas[replica].queued.remove(&id)
+            {
+                self.on_decision(replica, id, request, decision);
+            }
+        }
+        let Replica { queued, is_tick_due, .. } = &mut self.replicas[replica];
+        // Modelled workers never fail, so a tick can only end a wait that has a time limit.
+        let can_time_out = self.cluster.scheduler.limits.queue_timeout < Duration::MAX;
+        if can_time_out && !queued.is_empty() && !std::mem::replace(is_tick_due, true) {
+            self.after(TICK, Event::Tick { replica });
         }
     }
 
-    fn begin_prefill(&mut self, now: Duration, worker: usize) {
-        let (prefill, queue) = &mut self.prefills[worker];
+    fn on_decision(&mut self, replica: usize, id: RequestId, request: usize, decision: Decision) {
+        let Decision::Assigned(assignment) = decision else {
+            return self.replicas[replica].scheduler.finish(id, self.now);
+        };
+        let prefill = match assignment.prefill {
+            scheduler::Prefill::On(load) => Some(load),
+            _ => None,
+        };
+        let worker = prefill.as_ref().map(|load| self.replicas[replica].index_of[&load.worker()]);
+        let running =
+            Running { replica, id, prefill, decode: assignment.decode, first_token: None };
+        self.running.insert(request, running);
+        let Some(worker) = worker else { return self.on_transferred(request) };
+        self.prefills[worker].queue.push_back(request);
+        if self.prefills[worker].queue.len() == 1 {
+            self.begin_prefill(worker);
+        }
+    }
+
+    fn begin_prefill(&mut self, worker: usize) {
+        let PrefillWorker { cache, queue } = &mut self.prefills[worker];
         let Some(&request) = queue.front() else { return };
         let Request { hash_ids, input_length, .. } = &self.requests[request];
-        let (_, time) = prefill.begin(hash_ids, *input_length);
-        self.events.push(Reverse((now.saturating_add(time), Event::Prefilled { request })));
+        let (_, time) = cache.begin(hash_ids, *input_length);
+        self.after(time, Event::Prefilled { worker });
     }
 
-    fn on_prefilled(&mut self, now: Duration, request: usize) {
-        let Flight { replica, prefill: share, .. } = self.flights[request];
+    fn on_prefilled(&mut self, worker: usize) {
+        let Some(request) = self.prefills[worker].queue.pop_front() else { return };
         let Request { hash_ids, input_length, .. } = &self.requests[request];
-        let (prefill, queue) = &mut self.prefills[share.worker];
-        prefill.store(hash_ids);
-        queue.pop_front();
-        self.replicas[replica][0].give_back(share);
-        let landed = now.saturating_add(self.cluster.model.transfer_time(*input_length));
-        self.events.push(Reverse((landed, Event::Transferred { request })));
-        self.begin_prefill(now, share.worker);
-    }
-
-    fn on_transferred(&mut self, now: Duration, request: usize) {
-        let decode = self.flights[request].decode.worker;
-        let batch = &mut self.decodes[decode];
-        let step = self.cluster.model.step_time(batch.tokens);
-        let stepped = batch.steps + (now - batch.as_of).div_duration_f64(step);
-        // An idle worker begins a step at once. A busy one ends the step that it is in.
-        batch.steps = if batch.due.is_empty() { batch.steps.ceil() } else { stepped };
-        batch.due.push(Reverse((batch.steps.ceil() as u64 + 1, request)));
-        batch.tokens += self.requests[request].input_length;
-        self.on_batch_changed(now, decode);
-    }
-
-    fn on_milestone(&mut self, now: Duration, decode: usize) {
-        let batch = &mut self.decodes[decode];
-        let Some(Reverse((step, index))) = batch.due.pop() else { return };
-        let (request, flight) = (&self.requests[index], &mut self.flights[index]);
-        let elapsed = now - request.arrival(self.cluster.load);
-        batch.steps = step as f64;
-        if let Some(first_token) = flight.first_token {
-            self.times.add(first_token, elapsed, request.output_length);
-            self.replicas[flight.replica][1].give_back(flight.decode);
-            batch.tokens -= request.input_length;
-        } else {
-            flight.first_token = Some(elapsed);
-            batch.due.push(Reverse((step + request.output_length - 1, index)));
+        self.prefills[worker].cache.store(hash_ids);
+        if let Some(running) = self.running.get_mut(&request)
+            && let Some(load) = running.prefill.take()
+        {
+            self.replicas[running.replica].scheduler.release(load, self.now);
         }
-        self.on_batch_changed(now, decode);
+        self.after(self.cluster.model.transfer_time(*input_length), Event::Transferred { request });
+        self.begin_prefill(worker);
     }
 
-    fn on_batch_changed(&mut self, now: Duration, decode: usize) {
-        let batch = &mut self.decodes[decode];
-        (batch.as_of, batch.changes) = (now, batch.changes + 1);
-        let Some(&Reverse((step, _))) = batch.due.peek() else { return };
-        let seconds = self.cluster.model.step_time(batch.tokens).as_secs_f64()
-            * (step as f64 - batch.steps).max(0.0);
-        let time =
-            now.saturating_add(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
-        self.events.push(Reverse((time, Event::Milestone { decode, changes: batch.changes })));
+    fn on_transferred(&mut self, request: usize) {
+        let running = &self.running[&request];
+        let worker = self.replicas[running.replica].index_of[&running.decode.worker()];
+        let tokens = self.requests[request].input_length;
+        self.decodes[worker].batch.add(request, tokens, self.now, &self.cluster.model);
+        self.on_batch_changed(worker);
+    }
+
+    fn on_milestone(&mut self, worker: usize) {
+        let batch = &mut self.decodes[worker].batch;
+        let Some(index) = batch.reach_milestone(self.now) else { return };
+        let Some(mut running) = self.running.remove(&index) else { return };
+        let request = &self.requests[index];
+        let elapsed = self.now - request.arrival(self.cluster.load);
+        let Some(first_token) = running.first_token else {
+            running.first_token = Some(elapsed);
+            batch.keep(index, request.output_length - 1);
+            self.running.insert(index, running);
+            return self.on_batch_changed(worker);
+        };
+        batch.remove(request.input_length);
+        self.on_batch_changed(worker);
+        self.times.add(first_token, elapsed, request.output_length);
+        let scheduler = &mut self.replicas[running.replica].scheduler;
+        scheduler.release(running.decode, self.now);
+        scheduler.finish(running.id, self.now);
+        self.take_actions(running.replica);
+    }
+
+    fn on_batch_changed(&mut self, worker: usize) {
+        let DecodeWorker { batch, version } = &mut self.decodes[worker];
+        *version += 1;
+        if let Some(due) = batch.next_milestone(&self.cluster.model) {
+            self.events.push(Reverse((due, Event::Milestone { worker, version: *version })));
+        }
     }
 }

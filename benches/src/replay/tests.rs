@@ -1,4 +1,4 @@
-use kvgate_gateway::policy::PolicyKind;
+use kvgate_scheduler::{Config, PolicyKind};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use serde_json::json;
 
@@ -18,12 +18,14 @@ fn cluster(policy: PolicyKind, prefill_workers: usize) -> Cluster {
         step: Duration::from_millis(10),
         step_per_million_tokens: Duration::ZERO,
     };
+    let mut scheduler = Config::default();
+    scheduler.routing.prefill = policy;
+    scheduler.routing.index_bytes = 8 << 20;
     Cluster {
-        policy,
+        scheduler,
         prefill_workers,
         decode_workers: 1,
         replicas: 1,
-        index_bytes: 8 << 20,
         model,
         load: 1.0,
         seed: 1,
@@ -53,6 +55,20 @@ fn times_follow_the_model() {
 }
 
 #[test]
+fn requests_wait_in_the_gateways_queue_for_a_decode_slot() {
+    // Each takes 100 ms to compute, 1 ms to move and 100 ms to decode.
+    let trace = String::from_iter((1..=4).map(|block| line(0, 10, &[block])));
+    let mut cluster = cluster(PolicyKind::RoundRobin, 4);
+    assert_eq!(play(&trace, &cluster).ttft_p99_ms.map(f64::round), Some(111.0));
+    cluster.scheduler.limits.decode_slots = 1;
+    assert_eq!(play(&trace, &cluster).ttft_p99_ms.map(f64::round), Some(714.0));
+    cluster.scheduler.limits.queue = 2;
+    assert_eq!(play(&trace, &cluster).refused, 1);
+    cluster.scheduler.limits.queue_timeout = Duration::from_millis(300);
+    assert_eq!(play(&trace, &cluster).refused, 2);
+}
+
+#[test]
 fn a_full_cache_drops_the_end_of_its_oldest_prompt() {
     let mut cluster = cluster(PolicyKind::RoundRobin, 1);
     cluster.model.cache_tokens = Some(3 * 512);
@@ -62,7 +78,9 @@ fn a_full_cache_drops_the_end_of_its_oldest_prompt() {
 
 /// Conversations of growing length, each under one of three system prompts.
 fn conversations() -> String {
-    let (mut rng, mut text, mut ids) = (SmallRng::seed_from_u64(3), String::new(), 100..);
+    let mut rng = SmallRng::seed_from_u64(3);
+    let mut text = String::new();
+    let mut ids = 100..;
     for start in (0..400).map(|user| user * 400) {
         let system = rng.random_range(0..3) * 10;
         let mut blocks = Vec::from_iter(system..system + 2);
@@ -77,8 +95,8 @@ fn conversations() -> String {
 #[test]
 fn cache_aware_nears_one_cache_and_stays_balanced_alone_and_as_two_replicas() {
     let trace = Trace::parse(&conversations()).unwrap();
-    let mut simulator = Simulator::new(&trace).unwrap();
-    let mut share = |policy, replicas| {
+    let simulator = Simulator::new(&trace).unwrap();
+    let share = |policy, replicas| {
         let report = simulator.run(&Cluster { replicas, ..cluster(policy, 8) });
         assert!(
             report.imbalance.unwrap() <= 1.25 && report.requests == trace.requests(),
@@ -95,8 +113,8 @@ fn cache_aware_nears_one_cache_and_stays_balanced_alone_and_as_two_replicas() {
 
 #[test]
 fn a_trace_is_read_as_people_save_it_and_refused_by_line() {
-    let (file, text) =
-        (tempfile::NamedTempFile::new().unwrap(), line(9, 1, &[1]) + "\n" + &line(0, 0, &[1]));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text = line(9, 1, &[1]) + "\n" + &line(0, 0, &[1]);
     let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [
         format!("\u{feff}{}", text.replace('\n', "\r\n")).into(),

@@ -52,8 +52,10 @@ impl Trace {
     }
 
     pub(super) fn parse(text: &str) -> Result<Self, TraceError> {
-        let lines =
-            text.lines().zip(1..).flat_map(|(line, at)| line.split('\r').map(move |it| (it, at)));
+        let lines = text
+            .lines()
+            .zip(1..)
+            .flat_map(|(line, at)| line.split('\r').map(move |part| (part, at)));
         let requests = lines.filter(|(line, _)| !line.trim().is_empty()).map(|(line, number)| {
             Request::parse(line).map_err(|problem| TraceError::Line(number, problem))
         });
@@ -91,7 +93,8 @@ impl Request {
         if input_length == 0 || input_length.max(output_length) > TOKENS_MAX {
             return Err(format!("input_length and output_length must be from 1 to {TOKENS_MAX}"));
         }
-        let (blocks, ids) = (input_length.div_ceil(BLOCK_TOKENS), request.hash_ids.len());
+        let blocks = input_length.div_ceil(BLOCK_TOKENS);
+        let ids = request.hash_ids.len();
         if ids as u64 != blocks {
             return Err(format!(
                 "{input_length} tokens are {blocks} blocks of {BLOCK_TOKENS}, but hash_ids has {ids}"
@@ -113,7 +116,8 @@ impl Request {
 
     /// A streamed chat request, in which blocks with the same id have the same words.
     pub(super) fn body(&self, model: &str) -> Bytes {
-        let (model, max_tokens) = (json!(model), self.output_length);
+        let model = json!(model);
+        let max_tokens = self.output_length;
         let mut body = format!(
             r#"{{"model":{model},"max_tokens":{max_tokens},"ignore_eos":true,"stream":true,"stream_options":{{"include_usage":true}},"messages":[{{"role":"user","content":""#
         )

@@ -121,7 +121,7 @@ impl Worker {
         request: Request<Incoming>,
     ) -> Result<Response<Body>, ApiError> {
         let (head, body) = request.into_parts();
-        let body = receive(body, BODY_BYTES_MAX, CLIENT_TIMEOUT, |_| Ok(())).await?;
+        let body = receive(body, BODY_BYTES_MAX, CLIENT_TIMEOUT).await?;
         let reply = match head.uri.path() {
             "/health" | "/health_generate" => json!({}),
             "/version" => json!({"version": "0.32.0"}),
@@ -139,8 +139,8 @@ impl Worker {
 
     async fn complete(self: Arc<Self>, chat: Chat) -> Response<Body> {
         let prompt = chat.prompt();
-        let (tokens, outputs) =
-            (prompt.len().div_ceil(TOKEN_BYTES) as u64, chat.max_tokens.unwrap_or(1).max(1));
+        let tokens = prompt.len().div_ceil(TOKEN_BYTES) as u64;
+        let outputs = chat.max_tokens.unwrap_or(1).max(1);
         let mut reply = json!({
             "id": "chatcmpl-0", "object": "chat.completion", "created": 0, "model": MODEL,
             "choices": [{"index": 0, "message": {"role": "assistant", "content": " a"}, "finish_reason": "length"}],
@@ -187,7 +187,8 @@ impl Worker {
             .div_f64(self.speed);
         let usage = reply["usage"].take();
         let mut event = |finish_reason: Option<&str>, usage: Value| {
-            (reply["object"], reply["usage"]) = ("chat.completion.chunk".into(), usage);
+            reply["object"] = "chat.completion.chunk".into();
+            reply["usage"] = usage;
             reply["choices"] =
                 json!([{"index": 0, "delta": {"content": " a"}, "finish_reason": finish_reason}]);
             format!("data: {reply}\n\n")
@@ -209,6 +210,7 @@ impl Worker {
     }
 }
 
+/// A stream's prompt tokens, which count in its worker's batch until the stream ends.
 struct Held(Arc<Worker>, u64);
 
 impl Drop for Held {

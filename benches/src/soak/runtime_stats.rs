@@ -3,7 +3,10 @@
 use std::{str::FromStr, time::Duration};
 
 use http::{Request, Uri};
-use kvgate_protocol::http::{Client, Origin, Pieces, collect};
+use kvgate_protocol::{
+    http::{Client, Origin, Pieces, collect},
+    prometheus::Scrape,
+};
 use tokio::time::timeout;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -47,23 +50,15 @@ impl MetricsEndpoint {
             collect(response.into_body(), PAGE_BYTES_MAX).await.ok()
         };
         let page = timeout(TIMEOUT, page).await.ok().flatten().unwrap_or_default();
-        RuntimeStats::of(&String::from_utf8_lossy(&page))
+        RuntimeStats::of(&page)
     }
 }
 
 impl RuntimeStats {
-    fn of(page: &str) -> Self {
-        let first_of = |names: &[&str]| {
-            page.lines().find_map(|line| {
-                let (name, rest) = line.split_once([' ', '{'])?;
-                let value = rest.rsplit('}').next()?.split_whitespace().next()?;
-                names
-                    .contains(&name)
-                    .then(|| value.parse::<f64>().ok())
-                    .flatten()
-                    .map(|number| number as u64)
-            })
-        };
+    fn of(page: &[u8]) -> Self {
+        let scrape = Scrape::parse(page);
+        let first_of =
+            |names: &[&str]| names.iter().find_map(|name| scrape.sum(name)).map(|sum| sum as u64);
         Self {
             allocated_bytes: first_of(&ALLOCATED),
             resident_bytes: first_of(&RESIDENT),
@@ -85,6 +80,6 @@ mod tests {
             resident_bytes: None,
             tasks: Some(42),
         };
-        assert_eq!(RuntimeStats::of(page), stats);
+        assert_eq!(RuntimeStats::of(page.as_bytes()), stats);
     }
 }

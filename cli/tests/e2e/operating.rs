@@ -44,9 +44,10 @@ async fn top_shows_traffic_workers_and_decodes_memory() {
 
 #[tokio::test]
 async fn doctor_tells_a_good_pair_from_a_mismatched_one_and_says_what_to_do() {
-    let (prefill, good) = (Process::start(ENGINE).await, Process::start(ENGINE).await);
+    let prefill = Process::start(ENGINE).await;
+    let good = Process::start(ENGINE).await;
     let odd = Process::start(&format!("{ENGINE} --sim-token-size 2KiB")).await;
-    let [prefill_url, good_url, odd_url] = [&prefill, &good, &odd].map(|it| it.url());
+    let [prefill_url, good_url, odd_url] = [&prefill, &good, &odd].map(|engine| engine.url());
     let doctor =
         format!("doctor --kv-connector kvtransfer --prefill {prefill_url} --decode {good_url}");
     let text = output_of(kvgate(&doctor)).await;
@@ -63,15 +64,15 @@ async fn doctor_tells_a_good_pair_from_a_mismatched_one_and_says_what_to_do() {
     let findings = json(&String::from_utf8_lossy(&output.stdout))["findings"].take();
     let findings = findings.as_array().unwrap();
     assert!(
-        findings.iter().all(|it| (it["level"] == "ok") == it["advice"].is_null()),
+        findings.iter().all(|finding| (finding["level"] == "ok") == finding["advice"].is_null()),
         "{findings:?}"
     );
-    let failed: Vec<_> = findings.iter().filter(|it| it["level"] == "fail").collect();
+    let failed: Vec<_> = findings.iter().filter(|finding| finding["level"] == "fail").collect();
     assert_eq!((output.status.code(), failed.len()), (Some(1), 2), "{findings:?}");
     assert_eq!(failed[0]["subject"], "decode http://127.0.0.1:1");
     assert_eq!(failed[1]["found"], "their KV caches do not match");
     for subject in ["UCX", "RDMA", "Locked memory", "Audit"] {
-        assert!(findings.iter().any(|it| it["subject"] == subject), "{subject}");
+        assert!(findings.iter().any(|finding| finding["subject"] == subject), "{subject}");
     }
     until(0, async || prefill.metric("kvtransfer_leases", "").await).await;
 }
@@ -79,7 +80,8 @@ async fn doctor_tells_a_good_pair_from_a_mismatched_one_and_says_what_to_do() {
 /// Ten conversations of three turns, half of whose blocks could hit.
 fn trace() -> tempfile::NamedTempFile {
     let line = |index: u64| {
-        let (user, turn) = (index % 10, index / 10 + 1);
+        let user = index % 10;
+        let turn = index / 10 + 1;
         let ids = Vec::from_iter((0..turn).map(|block| user * 10 + block));
         format!(
             "{}\r\n",
@@ -93,7 +95,8 @@ fn trace() -> tempfile::NamedTempFile {
 
 #[tokio::test]
 async fn replay_compares_policies_and_ratios() {
-    let (trace, plot) = (trace(), tempfile::NamedTempFile::new().unwrap());
+    let trace = trace();
+    let plot = tempfile::NamedTempFile::new().unwrap();
     let replay = format!("bench replay --trace {}", trace.path().display());
     let one = json_of(kvgate(&format!("{replay} --json"))).await;
     assert!(
@@ -129,7 +132,8 @@ async fn a_live_replay_through_the_gateway_hits_as_the_virtual_one_does() {
     let ports = std::iter::repeat_with(|| rand::random_range(20_000..28_000_u16));
     let first = { ports }.find(|&first| (first..first + 4).all(is_free)).unwrap();
     let urls = Vec::from_iter((first..first + 4).map(|port| format!("127.0.0.1:{port}")));
-    let (gateway, trace) = (Process::gateway(&urls[..3], &urls[3..], "").await, trace());
+    let gateway = Process::gateway(&urls[..3], &urls[3..], "").await;
+    let trace = trace();
     let report: Value = json_of(kvgate(&format!(
         "bench replay --json --trace {} --url {} --workers-from-port {first} --prefill-workers 3 --decode-workers 1 --speed 4",
         trace.path().display(),

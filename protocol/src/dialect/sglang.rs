@@ -49,7 +49,8 @@ impl Dialect for Sglang {
         if let Some(rid) = &rid {
             shared["rid"] = json!(rid);
         }
-        let (mut prefill, mut decode) = (shared.clone(), shared);
+        let mut prefill = shared.clone();
+        let mut decode = shared;
         if let Some(rank) = pair.prefill_rank {
             prefill["routed_dp_rank"] = rank.into();
             decode["disagg_prefill_dp_rank"] = rank.into();

@@ -125,27 +125,73 @@ pub async fn collect(mut body: Download, limit: usize) -> Result<Bytes, BodyErro
     Ok(whole.bytes.into())
 }
 
-/// Reads a client's body of at most `limit` bytes, which may never pause for `patience`.
-///
-/// `admit` is told the size so far each time that it grows, and may refuse.
-pub async fn receive(
-    mut body: Incoming,
+/// Reads a client's whole body, as a [`BodyReader`] does.
+pub async fn receive(body: Incoming, limit: usize, patience: Duration) -> Result<Bytes, ApiError> {
+    let mut reader = BodyReader::new(body, limit, patience);
+    while !reader.is_finished() {
+        reader.read_more().await?;
+    }
+    Ok(reader.into_bytes())
+}
+
+/// Reads a client's body a piece at a time. Only the time spent in [`Self::read_more`] counts
+/// against the client.
+pub struct BodyReader {
+    body: Incoming,
     limit: usize,
     patience: Duration,
-    mut admit: impl FnMut(usize) -> Result<(), ApiError>,
-) -> Result<Bytes, ApiError> {
-    let (mut whole, start) = (Gathered::new(body.size_hint(), limit)?, Instant::now());
-    while !body.is_end_stream() {
-        let earned = Duration::from_secs_f64(whole.bytes.len() as f64 / UPLOAD_RATE_MIN);
-        let deadline = (start + earned).min(Instant::now()) + patience;
-        let frame = timeout_at(deadline, body.frame()).await.map_err(|_| {
+    /// `None` until the first read.
+    gathered: Option<Gathered>,
+    waited: Duration,
+    is_finished: bool,
+}
+
+impl BodyReader {
+    /// The body may have at most `limit` bytes, and may never pause for `patience`.
+    pub fn new(body: Incoming, limit: usize, patience: Duration) -> Self {
+        Self { body, limit, patience, gathered: None, waited: Duration::ZERO, is_finished: false }
+    }
+
+    /// Whether all of the body has been read.
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    /// The bytes so far.
+    pub fn received(&self) -> usize {
+        self.gathered.as_ref().map_or(0, |gathered| gathered.bytes.len())
+    }
+
+    /// The most bytes that the whole body can have.
+    pub fn expected(&self) -> usize {
+        let rest = if self.is_finished { Some(0) } else { self.body.size_hint().upper() };
+        rest.map_or(self.limit, |rest| self.received().saturating_add(rest as usize))
+    }
+
+    /// Waits for the next piece, or for the end.
+    pub async fn read_more(&mut self) -> Result<(), ApiError> {
+        let gathered = match &mut self.gathered {
+            Some(gathered) => gathered,
+            none => none.insert(Gathered::new(self.body.size_hint(), self.limit)?),
+        };
+        let earned = Duration::from_secs_f64(gathered.bytes.len() as f64 / UPLOAD_RATE_MIN);
+        let limit = self.patience.saturating_sub(self.waited.saturating_sub(earned));
+        let start = Instant::now();
+        let frame = timeout_at(start + limit, self.body.frame()).await.map_err(|_| {
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "slow_body", "the body arrived too slowly")
         })?;
-        let Some(frame) = frame else { break };
-        whole.add(&frame.map_err(|error| BodyError::Broken(io::Error::other(error)))?)?;
-        admit(whole.bytes.len())?;
+        self.waited += start.elapsed();
+        self.is_finished = frame.is_none() || self.body.is_end_stream();
+        if let Some(frame) = frame {
+            gathered.add(&frame.map_err(|error| BodyError::Broken(io::Error::other(error)))?)?;
+        }
+        Ok(())
     }
-    Ok(whole.bytes.into())
+
+    /// All that has been read.
+    pub fn into_bytes(self) -> Bytes {
+        self.gathered.map(|gathered| gathered.bytes.into()).unwrap_or_default()
+    }
 }
 
 impl From<BodyError> for ApiError {

@@ -33,7 +33,9 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
         HeaderName::from_static("keep-alive"),
     ];
     let named: Vec<HeaderValue> = headers.get_all(header::CONNECTION).iter().cloned().collect();
-    for name in named.iter().filter_map(|names| names.to_str().ok()).flat_map(|it| it.split(',')) {
+    for name in
+        named.iter().filter_map(|names| names.to_str().ok()).flat_map(|names| names.split(','))
+    {
         headers.remove(name.trim());
     }
     for name in ALWAYS {
@@ -58,5 +60,5 @@ pub fn set_header(
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
     headers
         .get(header::CONTENT_TYPE)
-        .is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream"))
+        .is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream"))
 }

@@ -7,7 +7,9 @@ mod origin;
 mod server;
 mod tls;
 
-pub use body::{Body, BodyError, Pieces, collect, full, json_response, metrics_response, receive};
+pub use body::{
+    Body, BodyError, BodyReader, Pieces, collect, full, json_response, metrics_response, receive,
+};
 pub use client::{Call, Client, ClientError, Download, Socket};
 pub use headers::{REQUEST_ID, is_event_stream, request_id, set_header, strip_hop_by_hop};
 pub use origin::{Origin, OriginError};

@@ -78,8 +78,10 @@ impl FromStr for Origin {
         let text = text.trim();
         let url = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
         let url: Uri = url.parse().map_err(|_| OriginError::Syntax)?;
-        let authority =
-            url.authority().filter(|it| !it.host().is_empty()).ok_or(OriginError::Syntax)?;
+        let authority = url
+            .authority()
+            .filter(|authority| !authority.host().is_empty())
+            .ok_or(OriginError::Syntax)?;
         let is_tls = match url.scheme_str() {
             Some("http") => false,
             Some("https") => true,

@@ -31,7 +31,7 @@ pub enum TlsError {
     Unusable(#[from] rustls::Error),
 }
 
-/// Who a process says it is, in PEM.
+/// A certificate and its key, in PEM.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Identity {
     /// Its certificate, and then any intermediate ones.
@@ -55,7 +55,7 @@ fn certificates(pem: &[u8], kind: &'static str) -> Result<Vec<CertificateDer<'st
 
 fn roots(pem: &[u8]) -> Result<Arc<RootCertStore>, TlsError> {
     let mut roots = RootCertStore::empty();
-    certificates(pem, "CA certificate")?.into_iter().try_for_each(|it| roots.add(it))?;
+    certificates(pem, "CA certificate")?.into_iter().try_for_each(|root| roots.add(root))?;
     Ok(Arc::new(roots))
 }
 
@@ -70,7 +70,7 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// A listener's side. Clones share it, so that [`Self::replace`] reaches a running listener.
+/// A listener's TLS settings. Clones share it, so that [`Self::replace`] reaches a running listener.
 #[derive(Clone)]
 pub struct ServerTls {
     config: Arc<ArcSwap<ServerConfig>>,
@@ -85,7 +85,7 @@ impl ServerTls {
         let builder = match authority {
             None => builder.with_no_client_auth(),
             Some(pem) => {
-                // The handshake passes without one, since a kubelet's probe has none.
+                // The handshake passes without a client certificate, since a kubelet's probe has none.
                 let verifier = WebPkiClientVerifier::builder_with_provider(roots(pem)?, provider());
                 let verifier = verifier.allow_unauthenticated().build();
                 builder.with_client_cert_verifier(
@@ -115,7 +115,7 @@ impl ServerTls {
     }
 }
 
-/// How `https://` servers are verified, and what they are shown.
+/// How `https://` servers are verified, and which client certificate they are sent.
 #[derive(Clone)]
 pub struct ClientTls {
     config: Arc<ClientConfig>,

@@ -82,7 +82,8 @@ impl Object {
         simdutf8::basic::from_utf8(&bytes).map_err(|_| JsonError::Encoding)?;
         let members = index(&bytes)?;
         let object = Self { bytes, members };
-        let mut names: Vec<_> = object.members.iter().map(|it| it.name(&object.bytes)).collect();
+        let mut names: Vec<_> =
+            object.members.iter().map(|member| member.name(&object.bytes)).collect();
         names.sort_unstable();
         if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
             let name = String::from_utf8_lossy(pair[0]).chars().take(64).collect();
@@ -149,7 +150,10 @@ impl Object {
             added.push(b',');
             added.extend_from_slice(&other.bytes[member.key.start..member.value.end]);
         }
-        self.assemble(|name| other.members.iter().any(|it| it.name(&other.bytes) == name), added)
+        self.assemble(
+            |name| other.members.iter().any(|member| member.name(&other.bytes) == name),
+            added,
+        )
     }
 
     /// `added` is members, each after a comma.

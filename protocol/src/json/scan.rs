@@ -93,7 +93,8 @@ impl Scanner<'_> {
     /// A value inside `depth` brackets.
     #[inline]
     fn value(&mut self, depth: usize) -> Result<Range<usize>, JsonError> {
-        let (first, start) = (self.peek(), self.at);
+        let first = self.peek();
+        let start = self.at;
         if let Some(b'-' | b'0'..=b'9') = first {
             let in_number =
                 |byte: &&u8| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E');
@@ -108,7 +109,7 @@ impl Scanner<'_> {
         let Some(opening @ (b'"' | b'{' | b'[')) = first else {
             let word = ["true", "false", "null"]
                 .into_iter()
-                .find(|it| self.json[self.at..].starts_with(it.as_bytes()));
+                .find(|word| self.json[self.at..].starts_with(word.as_bytes()));
             self.at += word.ok_or_else(|| self.expected("a value"))?.len();
             return Ok(());
         };
@@ -129,7 +130,7 @@ fn closing_quote(text: &[u8]) -> Option<usize> {
     let mut from = 0;
     loop {
         let quote = from + memchr::memchr(b'"', &text[from..])?;
-        if text[..quote].iter().rev().take_while(|&&it| it == b'\\').count() % 2 == 0 {
+        if text[..quote].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
             return Some(quote);
         }
         // Prompts that hold code or JSON are thick with quotes: a search for each would be slow.
@@ -168,7 +169,8 @@ mod tests {
                 .collect();
             text += &"\\".repeat(rng.random_range(0..3));
             let string = serde_json::to_string(&text).unwrap();
-            let (rest, end) = (&string[1..], string.len() - 2);
+            let rest = &string[1..];
+            let end = string.len() - 2;
             let followed = format!("{rest}{}", " ".repeat(rng.random_range(0..2 * STRIDE)));
             assert_eq!(closing_quote(followed.as_bytes()), Some(end), "seed {seed}");
             assert_eq!(closing_quote(&rest.as_bytes()[..end]), None, "seed {seed}");
@@ -182,10 +184,11 @@ mod tests {
             r#"{"a":"x\\","b\"":[1,-2.5e+3,{"c":"\\\"}"},[]], "d" : {"e":null},"f":true}"#;
         let mut accepted = 0;
         for seed in 0..30_000 {
-            let (mut rng, mut json) = (StdRng::seed_from_u64(seed), SOUND.as_bytes().to_vec());
+            let mut rng = StdRng::seed_from_u64(seed);
+            let mut json = SOUND.as_bytes().to_vec();
             for _ in 0..rng.random_range(0..4) {
-                let (at, byte) =
-                    (rng.random_range(0..json.len()), br#""\{}[],: 1eu"#.choose(&mut rng));
+                let at = rng.random_range(0..json.len());
+                let byte = br#""\{}[],: 1eu"#.choose(&mut rng);
                 let removed = rng.random_range(0..2);
                 json.splice(at..at + removed, byte.copied().filter(|_| rng.random()));
             }

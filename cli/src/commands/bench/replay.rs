@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use anyhow::{Context, bail, ensure};
 use kvgate_audit::render::table;
 use kvgate_benches::replay::{Cluster, Model, Report, Simulator, Trace, live, plot};
-use kvgate_gateway::policy::PolicyKind;
 use kvgate_protocol::http::Origin;
+use kvgate_scheduler::PolicyKind;
 use serde_json::json;
 
 use crate::{flags, output, service};
@@ -44,6 +44,18 @@ pub(crate) struct Args {
     /// The most memory that each spends on remembering prompts
     #[arg(long, default_value = "64MiB", value_name = "SIZE", value_parser = flags::size, conflicts_with = "url")]
     prefix_index_size: usize,
+
+    /// The most requests that each gives one decode worker at once
+    #[arg(long, default_value = "4096", value_name = "N", value_parser = flags::count, conflicts_with = "url")]
+    decode_slots: usize,
+
+    /// The most requests that wait in each one's queue [default: no limit]
+    #[arg(long, value_name = "N", value_parser = flags::count_or_zero, conflicts_with = "url")]
+    queue_size: Option<usize>,
+
+    /// How long a request may wait there [default: no limit]
+    #[arg(long, value_name = "TIME", value_parser = flags::time, conflicts_with = "url")]
+    queue_timeout_secs: Option<Duration>,
 
     /// The same seed gives the same figures
     #[arg(long, default_value_t = 1, value_name = "N", conflicts_with = "url")]
@@ -123,7 +135,7 @@ fn workers() -> impl clap::builder::TypedValueParser<Value = u16> {
 fn factor(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
-        .filter(|it| (0.01..=1e4).contains(it))
+        .filter(|factor| (0.01..=1e4).contains(factor))
         .ok_or("expected a number from 0.01 to 10000")
 }
 
@@ -151,7 +163,8 @@ pub(super) async fn run(args: Args) -> anyhow::Result<()> {
 
 impl Args {
     fn shapes(&self) -> anyhow::Result<Vec<[usize; 2]>> {
-        let (prefill, decode) = (&self.prefill_workers, &self.decode_workers);
+        let prefill = &self.prefill_workers;
+        let decode = &self.decode_workers;
         let count = prefill.len().max(decode.len());
         ensure!(
             [prefill, decode].iter().all(|counts| [1, count].contains(&counts.len())),
@@ -160,6 +173,16 @@ impl Args {
         Ok((0..count)
             .map(|at| [prefill, decode].map(|counts| counts[at % counts.len()].into()))
             .collect())
+    }
+
+    fn scheduler(&self, policy: PolicyKind) -> kvgate_scheduler::Config {
+        let mut config = kvgate_scheduler::Config::default();
+        config.routing.prefill = policy;
+        config.routing.index_bytes = self.prefix_index_size;
+        config.limits.decode_slots = self.decode_slots;
+        config.limits.queue = self.queue_size.unwrap_or(usize::MAX);
+        config.limits.queue_timeout = self.queue_timeout_secs.unwrap_or(Duration::MAX);
+        config
     }
 
     fn model(&self) -> Model {
@@ -176,15 +199,15 @@ impl Args {
         let shapes = self.shapes()?;
         let bar =
             output::progress((shapes.len() * self.policy.len()) as u64, "{pos} of {len} runs");
-        let (mut simulator, mut runs) = (Simulator::new(trace)?, Vec::new());
+        let simulator = Simulator::new(trace)?;
+        let mut runs = Vec::new();
         for [prefill_workers, decode_workers] in shapes {
             for &policy in &self.policy {
                 runs.push(simulator.run(&Cluster {
-                    policy,
+                    scheduler: self.scheduler(policy),
                     prefill_workers,
                     decode_workers,
                     replicas: self.replicas.into(),
-                    index_bytes: self.prefix_index_size,
                     model: self.model(),
                     load: self.load,
                     seed: self.seed,
@@ -203,7 +226,8 @@ impl Args {
         let [counts] = self.shapes()?[..] else {
             bail!("a live replay takes one count of each worker")
         };
-        let (model, speed) = (self.model(), self.live.speed);
+        let model = self.model();
+        let speed = self.live.speed;
         let config = live::Config {
             url: url.clone(),
             model: self.live.model.clone(),
@@ -228,11 +252,12 @@ fn print(runs: &[Report]) {
     let Some(first) = runs.first() else { return };
     output::line(format_args!(
         "{} requests. One unlimited cache would hit {:.1}% of their blocks. Times are in ms.\n",
-        first.requests,
+        first.requests + first.refused,
         100.0 * first.ideal_hit_rate
     ));
-    let figure =
-        |value: Option<f64>, places: usize| value.map_or("-".into(), |it| format!("{it:.places$}"));
+    let figure = |value: Option<f64>, places: usize| {
+        value.map_or("-".into(), |value| format!("{value:.places$}"))
+    };
     let rows = runs.iter().map(|run| {
         let shape = run.prefill_workers.zip(run.decode_workers);
         vec![
@@ -244,9 +269,19 @@ fn print(runs: &[Report]) {
             figure(run.ttft_p99_ms, 0),
             figure(run.tpot_p50_ms, 1),
             figure(run.tpot_p99_ms, 1),
+            run.refused.to_string(),
         ]
     });
-    let names =
-        ["policy", "P:D", "hit %", "imbalance", "TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99"];
+    let names = [
+        "policy",
+        "P:D",
+        "hit %",
+        "imbalance",
+        "TTFT p50",
+        "TTFT p99",
+        "TPOT p50",
+        "TPOT p99",
+        "refused",
+    ];
     table(&names, &rows.collect::<Vec<_>>()).iter().for_each(output::line);
 }

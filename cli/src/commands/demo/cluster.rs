@@ -4,7 +4,10 @@ use std::{net::TcpListener, process::Stdio, time::Duration};
 
 use anyhow::{Context, bail};
 use futures_util::future::select_all;
-use kvgate_protocol::http::{Client, Origin};
+use kvgate_protocol::{
+    http::{Client, Origin},
+    prometheus::Scrape,
+};
 use kvtransfer::TransportKind;
 use tempfile::NamedTempFile;
 use tokio::{
@@ -14,7 +17,7 @@ use tokio::{
 };
 
 use super::scenarios::LEAK_RATE;
-use crate::{child, series::Series, service::READY};
+use crate::{child, service::READY};
 
 const DEFAULT_PORT: u16 = 30000;
 const DEFAULT_METRICS_PORT: u16 = 29000;
@@ -106,9 +109,8 @@ impl Cluster {
         std::fs::write(self.plan.as_ref().context("decode follows no plan")?, plan)?;
         let client = Client::new(decode.clone(), START_TIMEOUT);
         let taken = async {
-            let rules = |page: &[u8]| {
-                Series::parse(&String::from_utf8_lossy(page)).sum("kvtransfer_fault_rules")
-            };
+            let rules =
+                |page: &[u8]| Scrape::parse(page).sum("kvtransfer_fault_rules").unwrap_or(0.0);
             while rules(client.get("/metrics").await?.body()) == 0.0 {
                 sleep(POLL_INTERVAL).await;
             }

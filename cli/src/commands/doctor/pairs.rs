@@ -10,6 +10,7 @@ use kvgate_protocol::{
     Key,
     dialect::{Dialect, Release},
     http::{Client, Listener, RenderMetrics, collect},
+    prometheus::Scrape,
 };
 use rand::RngExt;
 use serde_json::{Value, json};
@@ -20,7 +21,6 @@ use super::Finding;
 use crate::{
     commands::serve,
     flags::{self, DialFlags},
-    series::Series,
     telemetry,
     workers::{Worker, Workers},
 };
@@ -187,11 +187,12 @@ impl PairChecker {
     }
 
     /// What the request added to the gateway's metrics.
-    async fn counted_since(&self, before: &Series) -> Series {
+    async fn counted_since(&self, before: &Scrape) -> Scrape {
         let deadline = Instant::now() + COUNTED_WITHIN;
         loop {
-            let added = Series::parse(&(self.metrics)()).since(before);
-            if added.sum("kvgate_requests_total") > 0.0 || Instant::now() > deadline {
+            let added = Scrape::parse((self.metrics)()).since(before);
+            if added.sum("kvgate_requests_total").unwrap_or(0.0) > 0.0 || Instant::now() > deadline
+            {
                 return added;
             }
             sleep(Duration::from_millis(5)).await;
@@ -206,7 +207,7 @@ impl PairChecker {
         if let Some(model) = common_model(prefill, decode).filter(|model| !model.is_empty()) {
             body["model"] = model.into();
         }
-        let before = Series::parse(&(self.metrics)());
+        let before = Scrape::parse((self.metrics)());
         let start = Instant::now();
         let answer = self.post(&self.gateway, "/v1/completions", None, &body).await;
         let millis = start.elapsed().as_millis();
@@ -239,7 +240,7 @@ impl PairChecker {
             }
             (Ok(answer), None) => answer,
         };
-        if added.sum("kvgate_handoffs_absent_total") > 0.0
+        if added.sum("kvgate_handoffs_absent_total").unwrap_or(0.0) > 0.0
             || (traits.release == Release::Ticket && transfers.is_empty())
         {
             return Finding::fail(

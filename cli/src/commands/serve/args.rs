@@ -4,8 +4,9 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use clap::ArgAction;
 use http::{HeaderName, Uri};
-use kvgate_gateway::{Rate, policy::PolicyKind};
+use kvgate_gateway::Rate;
 use kvgate_protocol::{dialect::Dialect, http::Origin};
+use kvgate_scheduler::PolicyKind;
 
 use crate::flags;
 
@@ -43,7 +44,7 @@ pub(crate) struct Args {
     #[arg(long, default_value = "30s", value_name = "TIME", value_parser = flags::time)]
     pub(super) kv_lease: Duration,
 
-    /// The data-parallel ranks of each worker, which then get requests in turn
+    /// The data-parallel ranks of each worker, among which the policies then pick
     #[arg(long, default_value = "1", value_name = "N", value_parser = flags::count)]
     pub(super) intra_node_data_parallel_size: usize,
 
@@ -229,11 +230,11 @@ pub(super) struct LimitFlags {
     #[arg(long, default_value = "4096", value_name = "N", value_parser = flags::count)]
     pub(super) decode_slots: usize,
 
-    /// The most requests that wait for admission; more get a 429
+    /// The most requests that wait in the queue; more get a 429
     #[arg(long, default_value = "1024", value_name = "N", value_parser = flags::count_or_zero)]
     pub(super) queue_size: usize,
 
-    /// How long a request may wait for admission, and again for a decode slot
+    /// How long a request may wait in the queue
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = flags::time)]
     pub(super) queue_timeout_secs: Duration,
 
@@ -279,5 +280,8 @@ pub(super) struct FailureFlags {
 }
 
 fn ratio(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|it| (0.0..=1.0).contains(it)).ok_or("expected a number from 0 to 1")
+    text.parse()
+        .ok()
+        .filter(|share| (0.0..=1.0).contains(share))
+        .ok_or("expected a number from 0 to 1")
 }

@@ -3,15 +3,14 @@
 use anyhow::{Context, ensure};
 use http::Uri;
 use kvgate_gateway::{
-    ClientKey, Config, Keys, Limits, Routing, Timeouts, TraceConfig,
-    discovery::{Discovery, Kubernetes, Member},
-    policy::PolicyKind,
+    ClientKey, Config, Discovery, Keys, Kubernetes, KvEventPorts, Timeouts, TraceConfig, WorkerSpec,
 };
 use kvgate_protocol::{
-    Key, Leg,
+    Key,
     dialect::{self, Dialect, Release},
     http::{ClientTls, ServerTls},
 };
+use kvgate_scheduler::{Limits, PolicyKind, Role, Routing};
 use kvtransfer::LinkConfig;
 
 use super::Args;
@@ -30,13 +29,18 @@ impl Args {
         link: LinkConfig,
         worker_tls: Option<ClientTls>,
     ) -> anyhow::Result<Settings> {
-        let (limits, failure, security) = (&self.limits, &self.failure, &self.security);
+        let Self { routing, limits, failure, security, .. } = self;
         let gateway = Config {
             workers: self.workers()?,
             discovery: self.discovery()?,
             dialect: self.dialect(),
-            routing: self.routing()?,
-            ranks: self.intra_node_data_parallel_size as u32,
+            scheduler: self.scheduler()?,
+            session_header: routing.session_header.clone(),
+            kv_event_ports: KvEventPorts {
+                publish: routing.kv_events_port,
+                replay: routing.kv_replay_port,
+            },
+            payload_bytes: limits.max_payload_size,
             kv_lease: self.kv_lease,
             retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },
             health_interval: failure.health_check_interval_secs,
@@ -44,16 +48,8 @@ impl Args {
             worker_tls,
             traces: self.otlp_traces_endpoint.as_ref().map(|url| self.traces(url)).transpose()?,
             link,
-            limits: Limits {
-                requests: limits.max_concurrent_requests,
-                queue: limits.queue_size,
-                payload_bytes: limits.max_payload_size,
-                buffered_bytes: limits.max_buffered_size,
-                decode_slots: limits.decode_slots,
-            },
             timeouts: Timeouts {
                 client: limits.client_timeout,
-                queue: limits.queue_timeout_secs,
                 connect: failure.connect_timeout,
                 first_token: failure.first_token_timeout,
                 token_gap: failure.token_gap_timeout,
@@ -77,8 +73,8 @@ impl Args {
     }
 
     /// The values of `--prefill` are URLs, each perhaps followed by a port or by `none`.
-    fn workers(&self) -> anyhow::Result<Vec<Member>> {
-        let mut workers: Vec<Member> = Vec::new();
+    fn workers(&self) -> anyhow::Result<Vec<WorkerSpec>> {
+        let mut workers: Vec<WorkerSpec> = Vec::new();
         for value in self.prefill.iter().filter(|value| !value.eq_ignore_ascii_case("none")) {
             if value.bytes().all(|byte| byte.is_ascii_digit()) {
                 let worker = workers
@@ -89,20 +85,21 @@ impl Args {
                 worker.bootstrap_port = Some(port);
             } else {
                 let url = value.parse().with_context(|| format!("--prefill {value}"))?;
-                workers.push(Member::new(Leg::Prefill, url));
+                workers.push(WorkerSpec::new(Role::Prefill, url));
             }
         }
-        workers.extend(self.decode.iter().map(|url| Member::new(Leg::Decode, url.clone())));
+        workers.extend(self.decode.iter().map(|url| WorkerSpec::new(Role::Decode, url.clone())));
         Ok(workers)
     }
 
     fn discovery(&self) -> anyhow::Result<Discovery> {
         let flags = &self.discovery;
-        let names = [(Leg::Prefill, &flags.prefill_dns), (Leg::Decode, &flags.decode_dns)];
-        let dns = names
-            .into_iter()
-            .flat_map(|(role, urls)| urls.iter().map(move |url| Member::new(role, url.clone())));
-        let selects = [&flags.prefill_selector, &flags.decode_selector].map(|it| !it.is_empty());
+        let names = [(Role::Prefill, &flags.prefill_dns), (Role::Decode, &flags.decode_dns)];
+        let dns = names.into_iter().flat_map(|(role, urls)| {
+            urls.iter().map(move |url| WorkerSpec::new(role, url.clone()))
+        });
+        let selects =
+            [&flags.prefill_selector, &flags.decode_selector].map(|labels| !labels.is_empty());
         ensure!(
             selects == [flags.service_discovery; 2],
             "--service-discovery, --prefill-selector and --decode-selector go together"
@@ -118,16 +115,30 @@ impl Args {
         Ok(Discovery { file: flags.workers_file.clone(), dns: dns.collect(), kubernetes })
     }
 
+    fn scheduler(&self) -> anyhow::Result<kvgate_scheduler::Config> {
+        let flags = &self.limits;
+        Ok(kvgate_scheduler::Config {
+            limits: Limits {
+                requests: flags.max_concurrent_requests,
+                queue: flags.queue_size,
+                queue_timeout: flags.queue_timeout_secs,
+                buffered_bytes: flags.max_buffered_size,
+                decode_slots: flags.decode_slots,
+            },
+            routing: self.routing()?,
+            ranks: self.intra_node_data_parallel_size as u32,
+            cool_down: self.failure.health_check_interval_secs,
+        })
+    }
+
     fn routing(&self) -> anyhow::Result<Routing> {
         let flags = &self.routing;
         let routing = Routing {
             prefill: flags.prefill_policy.or(flags.policy).unwrap_or(PolicyKind::CacheAware),
             decode: flags.decode_policy.or(flags.policy).unwrap_or(PolicyKind::LeastLoad),
             index_bytes: flags.prefix_index_size,
-            session_header: flags.session_header.clone(),
             prefill_min_tokens: flags.prefill_min_tokens as u64,
             decode_without_prefill: flags.decode_without_prefill,
-            kv_ports: [flags.kv_events_port, flags.kv_replay_port],
         };
         let is_sglang = self.dialect().traits().release == Release::Abort;
         ensure!(
@@ -143,7 +154,8 @@ impl Args {
     }
 
     fn keys(&self) -> anyhow::Result<Keys> {
-        let (flags, mut clients) = (&self.security, Vec::<ClientKey>::new());
+        let flags = &self.security;
+        let mut clients = Vec::<ClientKey>::new();
         for value in &flags.client_key {
             // A key in base64 may have a slash too, but no rate begins with anything but its count.
             let is_rate = value.split_once('/').is_some_and(|(count, unit)| {
@@ -167,7 +179,7 @@ impl Args {
         );
         let admin = flags::key("--admin-key", flags.admin_key.as_deref())?;
         ensure!(
-            !clients.iter().any(|it| Some(&it.key) == admin.as_ref()),
+            !clients.iter().any(|client| Some(&client.key) == admin.as_ref()),
             "--admin-key must not be a client's key"
         );
         Ok(Keys { clients, admin, engine: flags::key("--api-key", flags.api_key.as_deref())? })
@@ -188,12 +200,12 @@ impl Args {
 fn check_workers_can_come(config: &Config) -> anyhow::Result<()> {
     let Discovery { file, dns, kubernetes } = &config.discovery;
     let may_bring_any = file.is_some() || kubernetes.is_some() || config.keys.admin.is_some();
-    for role in [Leg::Prefill, Leg::Decode] {
-        let is_optional = role == Leg::Prefill && config.routing.decode_without_prefill;
+    for role in [Role::Prefill, Role::Decode] {
+        let is_optional = role == Role::Prefill && config.scheduler.routing.decode_without_prefill;
         ensure!(
             may_bring_any
                 || is_optional
-                || config.workers.iter().chain(dns).any(|it| it.role == role),
+                || config.workers.iter().chain(dns).any(|worker| worker.role == role),
             "there is no {0} worker: give --{0} URL, or see Discovery in --help",
             role.name()
         );

@@ -11,10 +11,10 @@ use toml::{Spanned, Value};
 
 use crate::Cli;
 
-/// These say what to do, and are no settings.
+/// These flags are actions, and not settings.
 const ACTIONS: [&str; 2] = ["help", "check"];
-/// These shape listeners, threads and links, which a running gateway keeps. They are prefixes.
-const FIXED: [&str; 27] = [
+/// The prefixes of the settings that only a restart changes: listeners, threads, links and sources.
+const FIXED: &[&str] = &[
     "host",
     "port",
     "prometheus_",
@@ -25,7 +25,6 @@ const FIXED: [&str; 27] = [
     "vllm_pd_disaggregation",
     "client_timeout",
     "connect_timeout",
-    "decode_slots",
     "workers_file",
     "prefill_dns",
     "decode_dns",
@@ -44,7 +43,7 @@ const FIXED: [&str; 27] = [
     "faults",
 ];
 
-/// The words of each flag that is set, by its key.
+/// The command-line arguments for each flag that is set, by the flag's key.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Layers(BTreeMap<String, Vec<OsString>>);
 
@@ -64,7 +63,8 @@ impl Layers {
 
     /// These flags, with what the environment and the file add.
     pub(crate) fn completed(&self) -> anyhow::Result<Self> {
-        let (command, mut all) = (serve(), self.clone());
+        let command = serve();
+        let mut all = self.clone();
         for arg in settings(&command).filter(|arg| !self.0.contains_key(arg.get_id().as_str())) {
             let name = format!("KVGATE_{}", arg.get_id().as_str().to_uppercase());
             // Kubernetes sets KVGATE_PORT=tcp://… in each pod beside a Service named kvgate.
@@ -115,7 +115,8 @@ impl Layers {
     pub(crate) fn keep_fixed(&mut self, running: &Self) -> Vec<String> {
         let mut keys: Vec<_> = self.0.keys().chain(running.0.keys()).cloned().collect();
         keys.retain(|key| {
-            FIXED.iter().any(|it| key.starts_with(it)) && self.0.get(key) != running.0.get(key)
+            FIXED.iter().any(|prefix| key.starts_with(prefix))
+                && self.0.get(key) != running.0.get(key)
         });
         keys.sort();
         keys.dedup();
@@ -184,7 +185,7 @@ fn checked(arg: &Arg, entries: &[impl AsRef<str>]) -> Result<Vec<OsString>, Stri
         }
     }
     let words = words(arg, values.into_iter().map(OsString::from));
-    // Alone, so that it does not miss the flags that it goes with.
+    // The flag is parsed alone, since the flags that it requires may come from another layer.
     let alone = Arg::new("value").long(arg.get_long().unwrap_or_default().to_owned());
     let alone = alone.action(arg.get_action().clone()).value_parser(arg.get_value_parser().clone());
     let outcome =
@@ -192,7 +193,7 @@ fn checked(arg: &Arg, entries: &[impl AsRef<str>]) -> Result<Vec<OsString>, Stri
     outcome.map(|_| words).map_err(|error| first_paragraph(&error))
 }
 
-/// clap's complaint on one line, without its usage.
+/// clap's error on one line, without its usage.
 pub(super) fn first_paragraph(error: &clap::Error) -> String {
     let text = error.to_string();
     let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());

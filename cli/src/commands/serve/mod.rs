@@ -38,29 +38,35 @@ const THREADS_MAX: usize = 32;
 
 /// `given` is the command line, and `running` is that with the other layers, which gave `args`.
 pub(crate) async fn run(args: Args, [given, running]: [Layers; 2]) -> anyhow::Result<()> {
-    let (metrics, files) = (telemetry::start_metrics()?, Files::of(&args));
+    let metrics = telemetry::start_metrics()?;
+    let files = Files::of(&args);
     let (link, cluster) = args.dial.config(&[FaultSite::Gateway])?;
     let settings = args.settings(link, cluster.client)?;
     if args.check {
         output::line("The settings are good.");
         return Ok(());
     }
-    let (config, tls) = (settings.gateway.clone(), settings.tls.clone());
+    let config = settings.gateway.clone();
+    let tls = settings.tls.clone();
     if config.keys.engine.is_some() && config.keys.clients.is_empty() {
         tracing::warn!(
             "clients need no key: --api-key is for the workers, and --client-key for them"
         );
     }
-    let cores = std::thread::available_parallelism().map_or(1, |it| it.get().min(THREADS_MAX));
+    let cores =
+        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(THREADS_MAX));
     let threads = threads::start(args.limits.threads.map_or(cores, usize::from))?;
     let listener = service::bind((args.host, args.port).into(), "--port")?;
     let listener = listener.spread_over(threads).with_tls(tls.clone());
     let scraped = (args.prometheus_host, args.prometheus_port).into();
     let scraped = service::bind(scraped, "--prometheus-port")?.with_tls(tls);
-    let (origin, metrics_origin) = (listener.origin(), scraped.origin());
+    let origin = listener.origin();
+    let metrics_origin = scraped.origin();
 
-    let (signals, hangups) = (Signals::catch()?, signal(SignalKind::hangup())?);
-    let (stop, settings) = (CancellationToken::new(), Arc::new(ArcSwap::from_pointee(settings)));
+    let signals = Signals::catch()?;
+    let hangups = signal(SignalKind::hangup())?;
+    let stop = CancellationToken::new();
+    let settings = Arc::new(ArcSwap::from_pointee(settings));
     let (gateway, serving) = Gateway::start(config, listener, stop.clone()).await?;
     let reloader = Reloader {
         gateway: gateway.clone(),

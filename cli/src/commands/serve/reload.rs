@@ -66,7 +66,8 @@ impl Reloader {
         let Command::Serve(args) = layers.parse()?.command else {
             bail!("these are no flags of serve")
         };
-        let (old, files) = (self.settings.load(), Files::of(&args));
+        let old = self.settings.load();
+        let files = Files::of(&args);
         let mut new = args.settings(old.gateway.link.clone(), old.gateway.worker_tls.clone())?;
         ensure!(
             new.tls.is_some() == old.tls.is_some(),
@@ -82,7 +83,7 @@ impl Reloader {
             tracing::warn!("these change only with a restart: {}", fixed.join(", "));
         }
         // What was read before the reload is kept, so that a change during it is seen.
-        if !files.0.iter().map(|it| &it.0).eq(self.files.0.iter().map(|it| &it.0)) {
+        if !files.0.iter().map(|file| &file.0).eq(self.files.0.iter().map(|file| &file.0)) {
             self.files = files;
         }
         Ok(())

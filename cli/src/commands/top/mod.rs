@@ -58,8 +58,10 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         return Ok(());
     }
 
-    let (mut signals, mut screen) = (Signals::catch()?, Screen::enter()?);
-    let (mut samples, mut failure) = (VecDeque::from([first]), None);
+    let mut signals = Signals::catch()?;
+    let mut screen = Screen::enter()?;
+    let mut samples = VecDeque::from([first]);
+    let mut failure = None;
     loop {
         let mut next = std::pin::pin!(async {
             sleep(args.interval).await;

@@ -1,4 +1,4 @@
-//! One look at a gateway.
+//! One scrape of a gateway's metrics and workers.
 
 use std::time::{Duration, Instant};
 
@@ -8,20 +8,18 @@ use http::{Request, StatusCode};
 use kvgate_protocol::{
     Key,
     http::{Client, Pieces, collect},
+    prometheus::Scrape,
 };
 use tokio::time::timeout;
 
-use crate::{
-    series::Series,
-    workers::{Worker, Workers},
-};
+use crate::workers::{Worker, Workers};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const PAGE_BYTES_MAX: usize = 64 << 20;
 
 pub(super) struct Sample {
     pub(super) taken: Instant,
-    pub(super) series: Series,
+    pub(super) series: Scrape,
     pub(super) workers: Vec<Worker>,
 }
 
@@ -34,11 +32,7 @@ impl Sample {
             timeout(TIMEOUT, both).await.context("it did not answer in time")??;
         let Workers { workers } =
             serde_json::from_slice(&workers).context("its /workers is not kvgate's")?;
-        Ok(Self {
-            taken: Instant::now(),
-            series: Series::parse(&String::from_utf8_lossy(&metrics)),
-            workers,
-        })
+        Ok(Self { taken: Instant::now(), series: Scrape::parse(&metrics), workers })
     }
 }
 

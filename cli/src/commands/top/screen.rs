@@ -67,7 +67,8 @@ impl Screen {
     }
 
     pub(super) fn show(&mut self, lines: &[Line]) -> io::Result<()> {
-        let (mut frame, rows) = (Vec::new(), self.rows());
+        let mut frame = Vec::new();
+        let rows = self.rows();
         for row in 0..rows {
             queue!(frame, cursor::MoveTo(0, row as u16), Clear(ClearType::CurrentLine))?;
             let Some(line) = lines.get(row) else { continue };

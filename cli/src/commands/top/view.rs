@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use kvgate_audit::render::{rate, size, table, time};
-use kvgate_protocol::http::Origin;
+use kvgate_protocol::{http::Origin, prometheus::Scrape};
 
 use super::sample::Sample;
-use crate::{output::printable, series::Series, workers::Worker};
+use crate::{output::printable, workers::Worker};
 
 const NAME_CHARS_MAX: usize = 21;
 
@@ -41,7 +41,7 @@ pub(super) fn of(url: &Origin, earlier: &Sample, now: &Sample, rows: usize) -> V
     let tables = [pairs(&now.workers), memory(&now.workers), workers(&now.workers)];
     let tables: Vec<_> = tables.into_iter().filter(|(_, rows)| !rows.is_empty()).collect();
     for (index, (names, mut entries)) in tables.iter().cloned().enumerate() {
-        // Each table takes a blank line and a head, and leaves what it does not need to the next.
+        // Each table takes a blank line and a header. The rows that it does not need go to the next table.
         let room =
             (rows.saturating_sub(lines.len()) / (tables.len() - index)).saturating_sub(2).max(1);
         entries.sort_by_key(|&(is_bad, _)| !is_bad);
@@ -62,13 +62,13 @@ pub(super) fn of(url: &Origin, earlier: &Sample, now: &Sample, rows: usize) -> V
     lines
 }
 
-fn summary(now: &Sample, window: &Series, seconds: f64) -> Vec<Line> {
+fn summary(now: &Sample, window: &Scrape, seconds: f64) -> Vec<Line> {
     let sum = |of: fn(&Worker) -> u64| now.workers.iter().map(of).sum::<u64>();
-    let (prefill, leases) =
-        (sum(|it| if it.is_prefill() { it.load } else { 0 }), sum(|it| it.leases));
-    // A request has its decode worker from before its prefill.
-    let decode = sum(|it| it.load).saturating_sub(2 * prefill + leases);
-    let queued = now.series.sum("kvgate_requests_queued");
+    let prefill = sum(|worker| if worker.is_prefill() { worker.load } else { 0 });
+    let leases = sum(|worker| worker.leases);
+    // Decode's load also counts the requests that are still in prefill or in their hand-off.
+    let decode = sum(|worker| worker.load).saturating_sub(2 * prefill + leases);
+    let queued = now.series.sum("kvgate_requests_queued").unwrap_or(0.0);
     let spread = |histogram| match [0.5, 0.99].map(|share| window.quantile(histogram, share)) {
         [Some(p50), Some(p99)] => format!("p50 {:.1} ms, p99 {:.1} ms", p50 * 1e3, p99 * 1e3),
         _ => "-".into(),
@@ -79,10 +79,8 @@ fn summary(now: &Sample, window: &Series, seconds: f64) -> Vec<Line> {
         if parts.is_empty() { "-".into() } else { parts.join(", ") }
     };
     let rates = |sums: &[(&str, f64)]| list(sums, &|name, rate| format!("{rate:.1}/s {name}"));
-    let (ends, transfers) = (
-        window.by("kvgate_requests_total", "outcome"),
-        window.by("kvgate_transfers_total", "outcome"),
-    );
+    let ends = window.by("kvgate_requests_total", "outcome");
+    let transfers = window.by("kvgate_transfers_total", "outcome");
     let lanes = list(&window.by("kvgate_transfer_bytes_total", "lane"), &|lane, bytes| {
         format!("{}/s on {lane}", size(bytes as u64))
     });
@@ -104,7 +102,7 @@ fn summary(now: &Sample, window: &Series, seconds: f64) -> Vec<Line> {
         Line::new(tone(&transfers), format!("Transfers    {}", rates(&transfers))),
         Line::new(Tone::Plain, format!("KV moved     {lanes}")),
     ];
-    let late = now.series.sum("kvgate_late_reads_total");
+    let late = now.series.sum("kvgate_late_reads_total").unwrap_or(0.0);
     lines.extend((late > 0.0).then(|| {
         Line::new(Tone::Bad, format!("Late reads   {late}: answers may have been wrong"))
     }));
@@ -197,7 +195,7 @@ mod tests {
             }))
         };
         let workers = (0..500).map(worker).collect::<Result<_, _>>().unwrap();
-        let sample = Sample { taken: Instant::now(), series: Series::parse(""), workers };
+        let sample = Sample { taken: Instant::now(), series: Scrape::parse(""), workers };
         let lines = of(&"localhost:1".parse().unwrap(), &sample, &sample, 24);
         assert_eq!(lines.len(), 24);
         for Line { text, .. } in &lines {

@@ -36,7 +36,7 @@ macro_rules! on_each_transport {
         }
     };
 }
-use on_each_transport;
+pub(crate) use on_each_transport;
 
 async fn engine(role: &str, transport: &str, flags: &str) -> Process {
     Process::start(&format!("engine --port 0 --role {role} --transport {transport} {flags}")).await

@@ -193,7 +193,7 @@ async fn a_shims_slots_hold_for_all_gateways() {
         "the slot comes first"
     );
     let (waited, ()) = tokio::join!(cluster.gateway.complete(greedy("b", 1)), async {
-        until(2, async || cluster.gateway.metric("kvgate_requests_open", "").await).await;
+        until(1, async || cluster.gateway.metric("kvgate_requests_queued", "").await).await;
         drop(holder);
     });
     assert_eq!(waited.status, 200);

@@ -13,7 +13,8 @@ fn file_of(text: impl AsRef<[u8]>) -> (NamedTempFile, String) {
 }
 
 fn settings(prefill: &Mock, decode: &Mock) -> String {
-    let (prefill, decode) = (prefill.port(), decode.url());
+    let prefill = prefill.port();
+    let decode = decode.url();
     format!(
         "version = 1\nport = 0\nprometheus_port = 0\nprefill = ['127.0.0.1:{prefill}']\ndecode = ['{decode}/']\n"
     )
@@ -42,7 +43,8 @@ async fn flags_lie_over_variables_and_those_over_the_file() {
 async fn a_reload_drops_no_stream_and_a_bad_one_keeps_the_old_settings() {
     let rig = Rig::start("nixl", [1, 2], false, "").await;
     let (file, serve) = file_of(settings(&rig.prefill[0], &rig.decode[0]));
-    let (gateway, (act, events)) = (Process::start(&serve).await, Act::live());
+    let gateway = Process::start(&serve).await;
+    let (act, events) = Act::live();
     rig.decode[0].once(act);
     events.send(event("before")).await.unwrap();
     let stream = gateway.open("/v1/completions", ask_stream("p")).await;

@@ -6,7 +6,9 @@ const DIALECTS: [&str; 4] = ["nixl", "nixl-push", "mooncake", "sglang"];
 
 /// Each dialect, directly and behind a shim.
 async fn on_every_rig(flags: &str, case: impl AsyncFn(&Rig)) {
-    for (dialect, shimmed) in DIALECTS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+    for (dialect, shimmed) in
+        DIALECTS.into_iter().flat_map(|dialect| [(dialect, false), (dialect, true)])
+    {
         println!("{dialect}, shimmed: {shimmed}");
         let rig = Rig::start(dialect, [1, 1], shimmed, flags).await;
         case(&rig).await;
@@ -44,8 +46,8 @@ async fn every_generation_route_is_split_and_prefill_is_capped() {
                 (whole.text(), &whole.json()["system_fingerprint"]),
                 (answer_to("p"), &json!("transferred"))
             );
-            (request["stream"], request["stream_options"]) =
-                (json!(true), json!({"include_usage": true}));
+            request["stream"] = json!(true);
+            request["stream_options"] = json!({"include_usage": true});
             let streamed = rig.gateway.post(path, &request).await;
             assert!(
                 streamed.body.starts_with(&event(&answer_to("p")))
@@ -129,7 +131,8 @@ async fn requests_with_one_id_do_not_cross() {
 #[tokio::test]
 async fn a_client_that_leaves_in_any_phase_strands_nothing() {
     on_every_rig("", async |rig| {
-        let (prefill, decode) = (&rig.prefill[0], &rig.decode[0]);
+        let prefill = &rig.prefill[0];
+        let decode = &rig.decode[0];
         prefill.once(Act::Hang);
         rig.abandon(ask("prefilling"), until(1, async || prefill.open())).await;
         rig.until_idle().await;
@@ -243,7 +246,8 @@ async fn mooncake_sends_no_handoff_after_a_stop_token() {
 #[tokio::test]
 async fn when_one_concurrent_leg_fails_the_other_ends() {
     let rig = Rig::start("sglang", [1, 1], false, "--disable-retries").await;
-    let (prefill, decode) = (&rig.prefill[0], &rig.decode[0]);
+    let prefill = &rig.prefill[0];
+    let decode = &rig.decode[0];
     decode.always(|_| Act::Hang);
     for act in [|| Act::status(500), || Act::Reset, || Act::status(400)] {
         prefill.always(move |_| act());

@@ -12,7 +12,12 @@ fn pair(fabric: &Arc<Fabric>) -> [(&'static str, Mock); 2] {
 
 async fn urls(gateway: &Process) -> Vec<String> {
     let workers = gateway.get("/workers").await.json()["workers"].take();
-    workers.as_array().unwrap().iter().map(|it| it["url"].as_str().unwrap().to_owned()).collect()
+    workers
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|worker| worker["url"].as_str().unwrap().to_owned())
+        .collect()
 }
 
 /// Runs `change` while four users ask, none of whom may fail.
@@ -31,7 +36,8 @@ async fn under_load(gateway: &Process, change: impl Future<Output = ()>) {
 
 #[tokio::test]
 async fn a_file_replaces_every_worker_under_load_and_a_bad_one_changes_nothing() {
-    let (fabric, file) = (Fabric::new("nixl"), tempfile::NamedTempFile::new().unwrap());
+    let fabric = Fabric::new("nixl");
+    let file = tempfile::NamedTempFile::new().unwrap();
     let save = |workers: &[(&str, Mock)]| {
         let entry = |(role, mock): &(&str, Mock)| {
             format!(
@@ -45,7 +51,8 @@ async fn a_file_replaces_every_worker_under_load_and_a_bad_one_changes_nothing()
         )
         .unwrap();
     };
-    let (old, new) = (pair(&fabric), pair(&fabric));
+    let old = pair(&fabric);
+    let new = pair(&fabric);
     save(&old);
     let gateway =
         Process::start(&format!("{SERVE} --workers-file {}", file.path().display())).await;
@@ -76,8 +83,8 @@ async fn a_file_replaces_every_worker_under_load_and_a_bad_one_changes_nothing()
 
 #[tokio::test]
 async fn the_admin_key_adds_and_removes_workers_under_load() {
-    let (fabric, gateway) =
-        (Fabric::new("nixl"), Process::start(&format!("{SERVE} --admin-key sesame")).await);
+    let fabric = Fabric::new("nixl");
+    let gateway = Process::start(&format!("{SERVE} --admin-key sesame")).await;
     let send = async |method: &str, key, workers: &[(&str, Mock); 2]| {
         let mut statuses = Vec::new();
         for (role, mock) in workers {
@@ -86,7 +93,8 @@ async fn the_admin_key_adds_and_removes_workers_under_load() {
         }
         statuses
     };
-    let (old, new) = (pair(&fabric), pair(&fabric));
+    let old = pair(&fabric);
+    let new = pair(&fabric);
     assert_eq!(send("POST", "guess", &old).await, [401; 2]);
     assert_eq!(gateway.get("/readiness").await.status, 503);
     assert_eq!(send("POST", "sesame", &old).await, [200; 2]);

@@ -57,9 +57,13 @@ impl Fabric {
         self.state().held.clear();
     }
 
-    pub(super) fn page(&self, path: &str, model: &str, port: u16) -> String {
+    pub(super) fn page(&self, path: &str, model: &str, adapters: &[&str], port: u16) -> String {
         match path {
-            "/v1/models" => json!({"object": "list", "data": [{"id": model, "max_model_len": 2048}]}).to_string(),
+            "/v1/models" => {
+                let mut models = vec![json!({"id": model, "max_model_len": 2048})];
+                models.extend(adapters.iter().map(|name| json!({"id": name, "parent": model})));
+                json!({"object": "list", "data": models}).to_string()
+            }
             "/query" => json!({"0": {"engine_id": format!("{port}-0")}, "1": {"engine_id": format!("{port}-1")}}).to_string(),
             "/metrics" => {
                 let count = self.state().late_reads;
@@ -88,7 +92,7 @@ impl Fabric {
         let sampling = body.get("sampling_params").unwrap_or(body);
         let limit = ["max_completion_tokens", "max_output_tokens", "max_tokens"]
             .iter()
-            .find_map(|it| sampling.get(it));
+            .find_map(|name| sampling.get(name));
         if body.get("stream_options").is_some() || sampling.get("min_tokens").is_some() {
             return Act::status(400);
         }

@@ -40,24 +40,23 @@ async fn prefill_is_repeated_only_if_its_lease_may_have_been_used() {
 }
 
 #[tokio::test]
-async fn a_connection_that_the_engine_closed_costs_the_client_nothing() {
-    let rig = Rig::new("--disable-retries --health-check-interval-secs 20ms").await;
-    for mock in [&rig.prefill[0], &rig.decode[0]] {
-        // It closes a connection at the worst moment: as the next request arrives on it.
-        let mut survived = false;
-        for _ in 0..20 {
-            rig.assert_serves("warm").await;
+async fn without_retries_a_request_that_a_worker_has_read_is_never_sent_again() {
+    for shimmed in [false, true] {
+        let rig =
+            Rig::start("nixl", [1, 1], shimmed, &format!("--disable-retries {NO_CHECKS}")).await;
+        // With two samples the request goes to decode alone, and a shim passes it on as it is.
+        for (mock, samples) in [(&rig.prefill[0], 1), (&rig.decode[0], 1), (&rig.decode[0], 2)] {
+            rig.assert_serves("opens the connections").await;
+            let before = mock.seen().len();
             mock.once(Act::Reset);
-            // Unless a health check had the idle connection just then, and the request took a new one.
-            survived = rig.gateway.complete(ask("p")).await.status == 200;
-            if survived {
-                break;
-            }
+            assert_eq!(
+                rig.gateway.complete(json!({"prompt": "p", "n": samples})).await.status,
+                502
+            );
+            assert_eq!(mock.seen().len(), before + 1);
+            rig.until_idle().await;
         }
-        assert!(survived);
     }
-    assert_eq!(rig.gateway.metric("kvgate_retries_total", "stale_connection").await, 2);
-    rig.until_idle().await;
 }
 
 #[tokio::test]
@@ -90,7 +89,42 @@ async fn a_stream_that_dies_ends_with_an_error() {
             .body
             .contains("\n\nevent: error\ndata: ")
     );
-    assert_eq!(rig.gateway.metric("kvgate_requests_total", "\"ok\"").await, 0);
+    assert_eq!(rig.gateway.metric("kvgate_requests_total", "ok").await, 0);
+}
+
+#[tokio::test]
+async fn a_response_that_stalls_after_its_first_token_is_ended() {
+    let rig = Rig::new("--token-gap-timeout 200ms").await;
+    let named = |name: &str| format!("event: {name}\ndata: {}\n\n", json!({"type": name}));
+    let open = async |events: String| {
+        let (live, chunks) = Act::live();
+        rig.decode[0].once(live);
+        chunks.send(events).await.unwrap();
+        (rig.gateway.open("/v1/responses", json!({"input": "p", "stream": true})).await, chunks)
+    };
+    let opening = named("response.created") + &named("response.in_progress");
+    let (waiting, chunks) = open(opening.clone()).await;
+    let (stalled, _chunks) = open(opening + &named("response.output_text.delta")).await;
+    assert_eq!(stalled.rest().await.error(), "200 token_gap_timeout decode");
+
+    // The other stream has been silent for longer, but it is still waiting for its first token.
+    chunks.send(named("response.completed")).await.unwrap();
+    drop(chunks);
+    assert!(waiting.rest().await.body.ends_with(&named("response.completed")));
+}
+
+#[tokio::test]
+async fn a_decode_that_fails_with_every_prefill_opens_its_own_breaker() {
+    for prefills in [1, 7] {
+        let rig = Rig::start("nixl", [prefills, 2], false, NO_CHECKS).await;
+        rig.decode[0].always(|_| Act::status(500));
+        for _ in 0..20 {
+            rig.assert_serves("p").await;
+        }
+        assert_eq!(rig.decode[0].seen().len(), 3);
+        assert_eq!(rig.gateway.metric("kvgate_worker_breaker_open", &rig.decode[0].url()).await, 1);
+        assert_eq!(rig.gateway.metric("kvgate_worker_breaker_open", "").await, 1);
+    }
 }
 
 #[tokio::test]

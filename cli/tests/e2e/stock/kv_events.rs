@@ -22,7 +22,8 @@ struct Peer(TcpStream);
 
 impl Peer {
     async fn accept(listener: &TcpListener) -> Self {
-        let (mut peer, mut greeting) = (Self(listener.accept().await.unwrap().0), [0; 64]);
+        let mut peer = Self(listener.accept().await.unwrap().0);
+        let mut greeting = [0; 64];
         peer.0.read_exact(&mut greeting).await.unwrap();
         peer.0.write_all(&[&greeting[..], b"\x04\x06\x05READY"].concat()).await.unwrap();
         peer.frame().await;
@@ -63,8 +64,10 @@ async fn a_prompt_goes_where_events_say_that_it_is_cached_also_after_a_gap() {
     let recorded: Vec<_> = recorded.as_array().unwrap().iter().map(frames).collect();
     let rig = Rig::start("nixl", [4, 1], false, "").await;
     let [events, replays] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0"));
-    let (events, replays) = (events.await.unwrap(), replays.await.unwrap());
-    let [events_port, replay_port] = [&events, &replays].map(|it| it.local_addr().unwrap().port());
+    let events = events.await.unwrap();
+    let replays = replays.await.unwrap();
+    let [events_port, replay_port] =
+        [&events, &replays].map(|listener| listener.local_addr().unwrap().port());
     let others: Vec<_> = rig.prefill[1..].iter().map(Mock::url).collect();
     let flags = "--prefill-policy kv_aware --kv-events-port 1 --admin-key sesame";
     let gateway = Process::gateway(&others, &[rig.decode[0].url()], flags).await;

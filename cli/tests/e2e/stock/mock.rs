@@ -80,6 +80,8 @@ struct State {
     fabric: Arc<Fabric>,
     role: &'static str,
     model: &'static str,
+    /// The LoRA adapters that it lists after its model.
+    adapters: Mutex<Vec<&'static str>>,
     seen: Mutex<Vec<Seen>>,
     next: Mutex<VecDeque<Act>>,
     rule: Mutex<Rule>,
@@ -94,10 +96,16 @@ pub(super) struct Mock {
 
 impl Mock {
     pub(super) fn start(fabric: &Arc<Fabric>, role: &'static str, model: &'static str) -> Self {
-        let (seen, next, open) = Default::default();
-        let rule = Mutex::new(Box::new(|_: &Seen| Act::Usual) as Rule);
-        let state =
-            Arc::new(State { fabric: Arc::clone(fabric), role, model, seen, next, rule, open });
+        let state = Arc::new(State {
+            fabric: Arc::clone(fabric),
+            role,
+            model,
+            adapters: Mutex::default(),
+            seen: Mutex::default(),
+            next: Mutex::default(),
+            rule: Mutex::new(Box::new(|_| Act::Usual)),
+            open: AtomicUsize::new(0),
+        });
         let mut mock =
             Self { state, address: ([127, 0, 0, 1], 0).into(), stop: CancellationToken::new() };
         mock.listen();
@@ -105,8 +113,10 @@ impl Mock {
     }
 
     pub(super) fn listen(&mut self) {
-        let (listener, state) = (Listener::bind(self.address).unwrap(), Arc::clone(&self.state));
-        (self.address, self.stop) = (listener.address(), CancellationToken::new());
+        let listener = Listener::bind(self.address).unwrap();
+        let state = Arc::clone(&self.state);
+        self.address = listener.address();
+        self.stop = CancellationToken::new();
         let port = self.port();
         tokio::spawn(
             listener
@@ -129,6 +139,10 @@ impl Mock {
 
     pub(super) fn port(&self) -> u16 {
         self.address.port()
+    }
+
+    pub(super) fn load_adapter(&self, name: &'static str) {
+        self.state.adapters.lock().unwrap().push(name);
     }
 
     /// For the next request that is no clean-up.
@@ -171,7 +185,13 @@ impl Drop for Open {
 async fn handle(state: Arc<State>, port: u16, request: Request<Incoming>) -> Response<Body> {
     let (head, body) = request.into_parts();
     if head.method == "GET" {
-        return Response::new(full(state.fabric.page(head.uri.path(), state.model, port)));
+        let adapters = state.adapters.lock().unwrap();
+        return Response::new(full(state.fabric.page(
+            head.uri.path(),
+            state.model,
+            &adapters,
+            port,
+        )));
     }
     let text =
         String::from_utf8(body.collect().await.unwrap_or_default().to_bytes().into()).unwrap();
@@ -213,7 +233,7 @@ async fn handle(state: Arc<State>, port: u16, request: Request<Incoming>) -> Res
     };
     let frames = futures_util::stream::unfold((chunks, open), async |(mut chunks, open)| {
         let chunk = Some(chunks.recv().await?)
-            .filter(|it| !it.is_empty())
+            .filter(|chunk| !chunk.is_empty())
             .unwrap_or_else(|| break_connection());
         Some((Ok(Frame::data(Bytes::from(chunk))), (chunks, open)))
     });

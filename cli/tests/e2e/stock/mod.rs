@@ -10,6 +10,7 @@ mod kv_events;
 mod limits;
 mod mock;
 mod policies;
+mod queue;
 mod routing;
 
 use std::{sync::Arc, time::Duration};
@@ -56,7 +57,8 @@ impl Rig {
         shimmed: bool,
         flags: &str,
     ) -> Self {
-        let (mut shims, mut decode_urls) = (Vec::new(), Vec::new());
+        let mut shims = Vec::new();
+        let mut decode_urls = Vec::new();
         for mock in &decode {
             let shim = format!(
                 "shim --port 0 --transport quic --engine {} --pid {}",
@@ -84,7 +86,7 @@ impl Rig {
                 .as_array()
                 .unwrap()
                 .iter()
-                .flat_map(|it| [&it["load"], &it["leases"]]);
+                .flat_map(|worker| [&worker["load"], &worker["leases"]]);
             let counted: u64 = counted.map(|count| count.as_u64().unwrap()).sum();
             let busy: usize = self.prefill.iter().chain(&self.decode).map(Mock::open).sum();
             (

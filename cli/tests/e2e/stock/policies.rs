@@ -43,7 +43,8 @@ async fn a_session_is_named_by_its_header_or_else_by_its_user() {
 #[tokio::test]
 async fn decode_alone_serves_what_is_short_or_cached_there_or_has_no_prefill() {
     let flags = "--decode-policy cache_aware --prefill-min-tokens 200 --decode-without-prefill --health-check-interval-secs 50ms";
-    let (rig, long) = (Rig::new(flags).await, "word ".repeat(400));
+    let rig = Rig::new(flags).await;
+    let long = "word ".repeat(400);
     let prefills_after = async |prompt: &str| {
         assert_eq!(rig.gateway.complete(ask(prompt)).await.text(), answer_to(prompt));
         rig.prefill[0].seen().len()

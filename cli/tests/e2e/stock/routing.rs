@@ -8,7 +8,8 @@ async fn several_models_share_a_gateway() {
     let mocks = |role, models: &[&'static str]| {
         models.iter().map(|model| Mock::start(&fabric, role, model)).collect()
     };
-    let (prefill, decode) = (mocks("prefill", &["a", "b"]), mocks("decode", &["b", "b", "a"]));
+    let prefill = mocks("prefill", &["a", "b"]);
+    let decode = mocks("decode", &["b", "b", "a"]);
     let rig = Rig::of(Arc::clone(&fabric), prefill, decode, false, "").await;
     let entry = |id| json!({"id": id, "max_model_len": 2048});
     assert_eq!(rig.gateway.get("/v1/models").await.json()["data"], json!([entry("b"), entry("a")]));
@@ -17,7 +18,7 @@ async fn several_models_share_a_gateway() {
         assert_eq!(rig.gateway.complete(json!({"model": model, "prompt": "p"})).await.status, 200);
     }
     let models_seen = |mock: &Mock| {
-        mock.seen().iter().map(|it| it.json["model"].as_str().unwrap().to_owned()).collect()
+        mock.seen().iter().map(|seen| seen.json["model"].as_str().unwrap().to_owned()).collect()
     };
     let seen: Vec<String> = rig.prefill.iter().chain(&rig.decode).map(models_seen).collect();
     assert_eq!(seen, ["aa", "bbbb", "bb", "bb", "aa"]);
@@ -26,6 +27,22 @@ async fn several_models_share_a_gateway() {
         rig.gateway.complete(json!({"prompt": "p"})).await.error(),
         "400 invalid_request front"
     );
+}
+
+#[tokio::test]
+async fn an_adapter_belongs_to_its_base_model() {
+    let fabric = Fabric::new("nixl");
+    let prefill = vec![Mock::start(&fabric, "prefill", "smol")];
+    let decode = Vec::from_iter((0..2).map(|_| Mock::start(&fabric, "decode", "smol")));
+    prefill[0].load_adapter("sql");
+    decode[1].load_adapter("sql");
+    let rig = Rig::of(fabric, prefill, decode, false, "").await;
+    for request in [json!({"prompt": "p"}), json!({"prompt": "p", "model": "sql"})] {
+        for _ in 0..2 {
+            assert_eq!(rig.gateway.complete(&request).await.text(), answer_to("p"));
+        }
+    }
+    assert_eq!([0, 1].map(|index| rig.decode[index].seen().len()), [1, 3]);
 }
 
 #[tokio::test]

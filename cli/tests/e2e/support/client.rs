@@ -76,7 +76,8 @@ impl Server {
 
     /// Sends these bytes, and returns all that comes back until the server closes.
     pub(crate) async fn raw(&self, bytes: &str) -> String {
-        let (mut socket, mut reply) = (self.connect().await.unwrap(), Vec::new());
+        let mut socket = self.connect().await.unwrap();
+        let mut reply = Vec::new();
         socket.write_all(bytes.as_bytes()).await.unwrap();
         let _reset = timeout(PATIENCE, socket.read_to_end(&mut reply)).await.unwrap();
         String::from_utf8_lossy(&reply).into_owned()

@@ -1,5 +1,6 @@
 use std::{ops::Deref, process::Stdio};
 
+use kvgate_protocol::prometheus::{Sample, Scrape};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 use tokio::{
@@ -9,12 +10,17 @@ use tokio::{
 
 use super::Server;
 
-const BINARY: &str = env!("CARGO_BIN_EXE_kvgate");
+const MANUAL: &str = include_str!("../../../../docs/metrics.md");
+
+/// This build, unless `TEST_BINARY` names another, such as the last release.
+fn binary() -> String {
+    std::env::var("TEST_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_kvgate").into())
+}
 
 /// `kvgate` with these words as arguments. It is killed when the test's thread ends.
 pub(crate) fn kvgate(arguments: &str) -> Command {
-    let mut command = Command::new(BINARY);
-    command.args(["tethered", &std::process::id().to_string(), "--", BINARY]);
+    let mut command = Command::new(binary());
+    command.args(["tethered", &std::process::id().to_string(), "--", &binary()]);
     command.args(arguments.split_whitespace());
     // The RDMA VM names its own devices.
     if !std::env::var("UCX_NET_DEVICES").is_ok_and(|devices| devices.starts_with("rxe")) {
@@ -69,7 +75,8 @@ impl Process {
 
     /// `kvgate serve` before these workers.
     pub(crate) async fn gateway(prefill: &[String], decode: &[String], flags: &str) -> Self {
-        let (prefill, decode) = (prefill.join(" --prefill "), decode.join(" --decode "));
+        let prefill = prefill.join(" --prefill ");
+        let decode = decode.join(" --decode ");
         Self::start(&format!(
             "serve --port 0 --prometheus-port 0 --prefill {prefill} --decode {decode} {flags}"
         ))
@@ -88,15 +95,27 @@ impl Process {
         std::fs::read_to_string(&self.log).unwrap()
     }
 
-    /// The sum of the series that begin with `name`, and that have `label` if it is not empty.
+    pub(crate) async fn scrape(&self) -> Scrape {
+        Scrape::parse(self.metrics.get("/metrics").await.body)
+    }
+
+    /// The sum of a metric's series, or of those in which a label has the value `label`.
+    ///
+    /// A counter or a histogram appears with its first event, so one that the manual names may be
+    /// missing. Any other missing name is a mistake in the test.
     pub(crate) async fn metric(&self, name: &str, label: &str) -> u64 {
-        let page = self.metrics.get("/metrics").await.body;
-        let series = page.lines().filter(|line| {
-            line.strip_prefix(name)
-                .is_some_and(|rest| rest.starts_with([' ', '{']) && rest.contains(label))
-        });
-        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>()
-            as u64
+        let scrape = self.scrape().await;
+        let counter = name.strip_suffix("_count").or(name.ends_with("_total").then_some(name));
+        let is_in_manual =
+            |name| ['`', '{'].iter().any(|end| MANUAL.contains(&format!("`{name}{end}")));
+        assert!(
+            scrape.sum(name).is_some() || counter.is_some_and(is_in_manual),
+            "no metric {name}"
+        );
+        let has_label = |sample: &&Sample| {
+            label.is_empty() || sample.labels.iter().any(|(_, value)| value == label)
+        };
+        scrape.samples(name).filter(has_label).map(|sample| sample.value).sum::<f64>() as u64
     }
 }
 

@@ -75,8 +75,19 @@ impl Call {
     /// Tells the server that the caller has left, but goes on listening: a reply that was already
     /// on its way still arrives.
     pub fn hang_up(&mut self) {
-        (self.can_write, self.may_be_stale) = (false, false);
+        self.can_write = false;
+        self.may_be_stale = false;
         self.socket.iter().for_each(Socket::hang_up);
+    }
+
+    /// Whether it is certain that the server cannot have acted on the request. A server that dies
+    /// after reading a request closes the connection just as one does that finds it idle. But its
+    /// close then acknowledges the request's bytes. A reset tells nothing.
+    fn never_arrived(&self, error: &io::Error) -> bool {
+        let is_closed =
+            matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe);
+        self.message.unsent.has_remaining()
+            || (is_closed && self.socket.as_ref().is_some_and(Socket::has_unacknowledged_bytes))
     }
 
     fn poll_head(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Response<Download>>> {
@@ -123,9 +134,9 @@ impl Future for Call {
             if !self.may_be_stale {
                 return ClientError::Broken(error);
             }
-            // The others are as old or older.
+            // The other idle connections are as old as this one, or older.
             self.client.0.idle.lock().clear();
-            ClientError::Stale
+            if self.never_arrived(&error) { ClientError::Stale } else { ClientError::Broken(error) }
         })
     }
 }
@@ -135,8 +146,8 @@ fn take_head(unread: &mut Bytes) -> io::Result<Option<(Response<()>, bool)>> {
     if unread.is_empty() {
         return Ok(None);
     }
-    let (mut headers, mut parsed) =
-        ([std::mem::MaybeUninit::uninit(); HEADERS_MAX], httparse::Response::new(&mut []));
+    let mut headers = [std::mem::MaybeUninit::uninit(); HEADERS_MAX];
+    let mut parsed = httparse::Response::new(&mut []);
     let outcome = httparse::ParserConfig::default().parse_response_with_uninit_headers(
         &mut parsed,
         unread,
@@ -160,9 +171,9 @@ fn take_head(unread: &mut Bytes) -> io::Result<Option<(Response<()>, bool)>> {
         .headers()
         .get_all(header::CONNECTION)
         .iter()
-        .flat_map(|it| it.as_bytes().split(|&byte| byte == b','));
+        .flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
     let keeps_alive = parsed.version == Some(1)
-        && !{ options }.any(|it| it.trim_ascii().eq_ignore_ascii_case(b"close"));
+        && !{ options }.any(|option| option.trim_ascii().eq_ignore_ascii_case(b"close"));
     unread.advance(len);
     Ok(Some((head, keeps_alive)))
 }

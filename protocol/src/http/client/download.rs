@@ -43,7 +43,7 @@ impl Framing {
             return Ok(Self::UntilClose);
         };
         match first.to_str().ok().and_then(|length| length.parse().ok()) {
-            Some(length) if values(header::CONTENT_LENGTH).all(|it| it == first) => {
+            Some(length) if values(header::CONTENT_LENGTH).all(|length| length == first) => {
                 Ok(if length == 0 { Self::Nothing } else { Self::Bytes(length) })
             }
             _ => Err(malformed("its length is unclear")),
@@ -152,7 +152,8 @@ impl Body for Download {
                 if this.framing != Framing::UntilClose {
                     return Poll::Ready(Some(Err(io::ErrorKind::UnexpectedEof.into())));
                 }
-                (this.framing, this.home) = (Framing::Nothing, None);
+                this.framing = Framing::Nothing;
+                this.home = None;
             }
         }
     }

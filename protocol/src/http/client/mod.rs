@@ -45,7 +45,7 @@ pub enum ClientError {
     /// Nothing was sent.
     #[error("could not be reached: {0}")]
     Connect(io::Error),
-    /// A connection that had been idle broke, most likely closed by the server as it was reused.
+    /// The server closed an idle connection just as it was reused, and never had the whole request.
     #[error("closed an idle connection")]
     Stale,
     /// The server may have acted on the request.
@@ -113,7 +113,7 @@ impl Client {
         Ok(Call::new(self.clone(), socket, reused, message))
     }
 
-    /// Sends a request that is safe to repeat, and repeats it if its connection was stale.
+    /// Sends a request, and sends it once more if its connection was [stale](ClientError::Stale).
     pub async fn send(&self, request: Request<Pieces>) -> Result<Response<Download>, ClientError> {
         let message = call::Message::new(request, &self.0.authority);
         match self.start_message(message.clone()).await?.await {
@@ -151,7 +151,8 @@ impl Client {
     }
 
     fn with_idle<T>(&self, work: impl FnOnce(&mut Idle) -> T) -> Option<T> {
-        let (here, mut all) = (Handle::try_current().ok()?.id(), self.0.idle.lock());
+        let here = Handle::try_current().ok()?.id();
+        let mut all = self.0.idle.lock();
         let index = all.iter().position(|(runtime, _)| *runtime == here).unwrap_or_else(|| {
             all.push((here, Idle::new()));
             all.len() - 1

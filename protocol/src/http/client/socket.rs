@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    os::fd::AsRawFd,
     pin::Pin,
     task::{Context, Poll, Waker},
 };
@@ -56,20 +57,32 @@ impl Socket {
     pub(super) fn is_quiet(&mut self) -> bool {
         let cx = &mut Context::from_waker(Waker::noop());
         match self {
-            Self::Plain(stream) => {
-                stream.try_read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock)
-            }
+            Self::Plain(stream) => stream
+                .try_read(&mut [0])
+                .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock),
             Self::Tls(_) => Pin::new(self).poll_read(cx, &mut ReadBuf::new(&mut [0])).is_pending(),
         }
     }
 
     /// Closes our direction only. It fails only if the connection has ended anyway.
     pub(super) fn hang_up(&self) {
-        let stream = match self {
+        let _ = rustix::net::shutdown(self.tcp(), rustix::net::Shutdown::Write);
+    }
+
+    /// Whether some of what was written has not been acknowledged by the server's kernel.
+    #[allow(unsafe_code, reason = "no safe wrapper has this ioctl")]
+    pub(super) fn has_unacknowledged_bytes(&self) -> bool {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: the descriptor is open, and this request writes one `int` through the pointer.
+        let status = unsafe { libc::ioctl(self.tcp().as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+        status == 0 && bytes > 0
+    }
+
+    fn tcp(&self) -> &TcpStream {
+        match self {
             Self::Plain(stream) => stream,
             Self::Tls(stream) => stream.get_ref().0,
-        };
-        let _ = rustix::net::shutdown(stream, rustix::net::Shutdown::Write);
+        }
     }
 }
 

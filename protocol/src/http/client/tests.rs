@@ -82,6 +82,30 @@ async fn a_reply_that_is_cut_short_or_malformed_is_an_error() {
 }
 
 #[tokio::test]
+async fn only_a_request_that_the_server_never_had_is_stale() {
+    for is_read in [false, true] {
+        let (client, listener) = pair().await;
+        let serve_one = async {
+            let (mut socket, _) = listener.accept().await.unwrap();
+            assert!(socket.read(&mut [0; 1024]).await.unwrap() > 0);
+            socket.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+            socket
+        };
+        let (_, mut socket) = tokio::join!(client.get("/"), serve_one);
+        let call = client.start(Request::new(Pieces::default())).await.unwrap();
+        let close = async move {
+            if is_read {
+                assert!(socket.read(&mut [0; 1024]).await.unwrap() > 0);
+            }
+            drop(socket);
+        };
+        let ((), outcome) = tokio::join!(biased; close, call);
+        let error = outcome.err().unwrap();
+        assert_eq!(matches!(error, ClientError::Stale), !is_read, "{error}");
+    }
+}
+
+#[tokio::test]
 async fn a_reply_that_was_on_its_way_outlives_a_hang_up() {
     let (client, listener) = pair().await;
     let request = Request::post("/p?q").header("a", "b").body(Bytes::from("body").into()).unwrap();

@@ -1,0 +1,156 @@
+//! The design's rules on imports, held against the source of the gateway and the scheduler.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::Path,
+};
+
+/// Each of the gateway's modules, with those that it may import.
+const GATEWAY_LAYERS: [(&str, &[&str]); 8] = [
+    ("config", &[]),
+    ("upstream", &["config"]),
+    ("dispatch", &["config", "upstream"]),
+    ("control", &["config", "upstream", "dispatch"]),
+    ("handoff", &["config", "upstream", "dispatch"]),
+    ("proxy", &["config", "upstream", "dispatch", "handoff"]),
+    ("frontend", &["config", "upstream", "dispatch", "proxy"]),
+    ("gateway", &["config", "upstream", "dispatch", "control", "handoff", "proxy", "frontend"]),
+];
+
+/// A module's path from its crate's root.
+type Module = Vec<String>;
+type Graph = BTreeMap<Module, BTreeSet<Module>>;
+
+/// Each module's code, without its comments and its tests.
+fn sources(folder: &Path, module: &[String], found: &mut BTreeMap<Module, String>) {
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        let mut inner = module.to_vec();
+        inner.extend((!["lib", "mod"].contains(&name)).then(|| name.to_owned()));
+        if name == "tests" {
+            continue;
+        } else if path.is_dir() {
+            sources(&path, &inner, found);
+        } else {
+            let text = fs::read_to_string(&path).unwrap();
+            let code = text.split("#[cfg(test)]\nmod tests").next().unwrap();
+            let lines = code.lines().filter(|line| !line.trim_start().starts_with("//"));
+            found.insert(inner, Vec::from_iter(lines).join("\n"));
+        }
+    }
+}
+
+fn crate_sources(name: &str) -> BTreeMap<Module, String> {
+    let mut found = BTreeMap::new();
+    sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../{name}/src")), &[], &mut found);
+    found
+}
+
+/// Reads `a::{b, c::d}` from the start of `text`, adds `a::b` and `a::c::d`, and returns the rest.
+fn expand<'a>(mut text: &'a str, mut path: Module, paths: &mut Vec<Module>) -> &'a str {
+    if let Some(mut list) = text.strip_prefix('{') {
+        loop {
+            list = list.trim_start_matches([',', ' ', '\n']);
+            if let Some(rest) = list.strip_prefix('}') {
+                return rest;
+            }
+            list = expand(list, path.clone(), paths);
+            list = &list[list.find([',', '}']).unwrap()..];
+        }
+    }
+    let (word, rest) =
+        text.split_at(text.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap());
+    text = rest;
+    match word {
+        "crate" => path.clear(),
+        "super" => drop(path.pop()),
+        "self" => {}
+        _ => path.push(word.to_owned()),
+    }
+    match text.strip_prefix("::") {
+        Some(rest) => expand(rest, path, paths),
+        None => {
+            paths.push(path);
+            text
+        }
+    }
+}
+
+/// A module also imports its children.
+fn imports(sources: &BTreeMap<Module, String>) -> Graph {
+    let edges = |(module, code): (&Module, &String)| {
+        let mut paths = Vec::new();
+        for (start, _) in code.match_indices("crate::").chain(code.match_indices("super::")) {
+            if !code[..start].ends_with("::") {
+                expand(&code[start..], module.clone(), &mut paths);
+            }
+        }
+        let owner = |mut path: Module| {
+            while !sources.contains_key(&path) {
+                path.pop();
+            }
+            path
+        };
+        let children = sources.keys().filter(|other| other.starts_with(module)).cloned();
+        let targets = paths.into_iter().map(owner).chain(children);
+        (module.clone(), targets.filter(|target| target != module).collect())
+    };
+    sources.iter().map(edges).collect()
+}
+
+/// The modules that are on a circle, or that import one that is.
+fn tangled(mut graph: Graph) -> Vec<String> {
+    loop {
+        let left: BTreeSet<_> = graph.keys().cloned().collect();
+        graph.retain(|_, targets| !targets.is_disjoint(&left));
+        if graph.len() == left.len() {
+            return left.iter().map(|module| module.join("::")).collect();
+        }
+    }
+}
+
+#[test]
+fn a_circle_is_found() {
+    let sources = |third: &str| {
+        let files = [("", ""), ("a", "use crate::{b::{c::X, Y}};"), ("b", ""), ("b c", third)];
+        let module = |path: &str| path.split_whitespace().map(String::from).collect();
+        files.into_iter().map(|(path, code)| (module(path), code.to_owned())).collect()
+    };
+    assert_eq!(tangled(imports(&sources(""))), [""; 0]);
+    assert!(tangled(imports(&sources("use super::Y;"))).contains(&"b::c".into()));
+    assert!(tangled(imports(&sources("crate::a::f();"))).contains(&"b::c".into()));
+}
+
+#[test]
+fn no_file_of_the_gateway_or_the_scheduler_imports_itself_in_a_circle() {
+    for name in ["gateway", "scheduler"] {
+        assert_eq!(tangled(imports(&crate_sources(name))), [""; 0], "{name}");
+    }
+}
+
+#[test]
+fn the_gateways_imports_run_one_way() {
+    for (module, targets) in imports(&crate_sources("gateway")) {
+        let Some(layer) = module.first() else { continue };
+        let rule = GATEWAY_LAYERS.iter().find(|(name, _)| name == layer);
+        let (_, allowed) = rule.unwrap_or_else(|| panic!("the module {layer} needs its rule"));
+        for target in targets.iter().map(|target| &target[0]).filter(|&target| target != layer) {
+            assert!(allowed.contains(&&**target), "{} imports {target}", module.join("::"));
+        }
+    }
+}
+
+#[test]
+fn the_scheduler_has_no_runtime_socket_or_clock() {
+    let manifest: toml::Table = include_str!("../../../scheduler/Cargo.toml").parse().unwrap();
+    let dependencies = Vec::from_iter(manifest["dependencies"].as_table().unwrap().keys());
+    assert_eq!(dependencies, ["rand", "serde", "slotmap", "twox-hash"]);
+    let forbidden =
+        ["Instant", "SystemTime", "async", "net", "fs", "io", "thread", "process", "env", "sync"];
+    for (module, code) in crate_sources("scheduler") {
+        let mut words = code.split(|c: char| !c.is_alphanumeric() && c != '_');
+        assert_eq!(words.find(|word| forbidden.contains(word)), None, "{module:?}");
+        assert!(!code.contains("rand::random") && !code.contains("rand::rng("), "{module:?}");
+    }
+}

@@ -1,0 +1,91 @@
+//! A gateway's settings.
+
+mod keys;
+mod workers;
+
+use std::{sync::Arc, time::Duration};
+
+use arc_swap::ArcSwap;
+use http::{HeaderName, Uri};
+use kvgate_protocol::{
+    dialect::Dialect,
+    http::{ClientTls, Origin},
+};
+
+pub use self::{
+    keys::{ClientKey, Keys, Rate},
+    workers::{Discovery, Kubernetes, WorkerSpec},
+};
+
+/// The settings of this moment, which a reload replaces.
+pub(crate) type LiveConfig = Arc<ArcSwap<Config>>;
+
+/// A gateway's settings.
+#[derive(Clone)]
+pub struct Config {
+    /// The workers that the settings name.
+    pub workers: Vec<WorkerSpec>,
+    /// Where more are found.
+    pub discovery: Discovery,
+    /// The engines' P/D protocol.
+    pub dialect: &'static dyn Dialect,
+    /// The limits on work, and how workers are chosen.
+    pub scheduler: kvgate_scheduler::Config,
+    /// The header that names a session. Without it, the body's `user` does.
+    pub session_header: HeaderName,
+    /// Where a worker's KV events are, unless its source says otherwise.
+    pub kv_event_ports: KvEventPorts,
+    /// How long prefill keeps blocks that no decode has asked for.
+    pub kv_lease: Duration,
+    /// How often a request is tried again before its first byte.
+    pub retries: u32,
+    /// How often a healthy worker is checked.
+    pub health_interval: Duration,
+    /// The largest request body, in bytes.
+    pub payload_bytes: usize,
+    /// Who may call, and which key the workers are sent.
+    pub keys: Keys,
+    /// For `https://` workers, in place of the system's certificates.
+    pub worker_tls: Option<ClientTls>,
+    /// Where spans go, if anywhere.
+    pub traces: Option<TraceConfig>,
+    /// For the links to shims and lenders, each of which takes its peer's transport.
+    pub link: kvtransfer::LinkConfig,
+    /// The bounds on time.
+    pub timeouts: Timeouts,
+}
+
+/// The ZeroMQ ports of an engine's KV events.
+#[derive(Clone, Copy, Debug)]
+pub struct KvEventPorts {
+    /// Where it publishes them.
+    pub publish: u16,
+    /// Where it replays missed ones.
+    pub replay: u16,
+}
+
+/// Where spans go.
+#[derive(Clone, Debug)]
+pub struct TraceConfig {
+    /// A collector that takes OTLP over HTTP.
+    pub origin: Origin,
+    /// Usually `/v1/traces`.
+    pub path: Uri,
+    /// The share of requests that are traced, of those whose client has not decided.
+    pub sample_ratio: f64,
+}
+
+/// The bounds on time.
+#[derive(Clone, Debug)]
+pub struct Timeouts {
+    /// For a client's headers, a pause in its body, and its idle connection.
+    pub client: Duration,
+    /// For a connection to a worker.
+    pub connect: Duration,
+    /// For prefill's reply, and again for the first token of decode's stream.
+    pub first_token: Duration,
+    /// For each later event.
+    pub token_gap: Duration,
+    /// For all that comes before the answer's first byte.
+    pub request: Duration,
+}

@@ -1,0 +1,11 @@
+//! Finds the workers and watches them. All that it learns goes to the scheduler as events.
+
+mod check;
+mod discovery;
+mod kv_events;
+mod late_reads;
+mod monitor;
+mod shim_watcher;
+
+pub use self::discovery::DiscoveryError;
+pub(crate) use self::{discovery::start_discovery, monitor::Monitors};

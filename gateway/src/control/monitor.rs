@@ -1,0 +1,187 @@
+//! One task for each worker, which checks it again and again.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use kvgate_scheduler::{CheckResult, HealthChange, Model, ModelKey, PolicyKind, Role, Shim};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    check::check, kv_events::Subscription, late_reads::LateReadWatcher, shim_watcher::ShimWatcher,
+};
+use crate::{
+    config::{Config, LiveConfig},
+    dispatch::{Dispatcher, WorkerRegistry},
+    upstream::{Links, Worker, WorkerInfo},
+};
+
+/// The time between checks of a worker that is down, or whose requests fail.
+const RECHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// After this many failed checks in a row, the time between them grows to the usual interval.
+const EAGER_RECHECKS: u32 = 40;
+/// Checks are made in this many batches an interval, since waking up costs more than a check.
+const BATCHES: u32 = 16;
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What all monitors share.
+#[derive(Clone)]
+pub(crate) struct Monitors {
+    config: LiveConfig,
+    dispatcher: Arc<Dispatcher>,
+    links: Arc<Links>,
+}
+
+impl Monitors {
+    pub(crate) fn new(
+        config: &LiveConfig,
+        dispatcher: &Arc<Dispatcher>,
+        links: &Arc<Links>,
+    ) -> Self {
+        Self {
+            config: Arc::clone(config),
+            dispatcher: Arc::clone(dispatcher),
+            links: Arc::clone(links),
+        }
+    }
+
+    /// Keeps a monitor running for each worker, closes idle connections, and removes drained workers.
+    pub(crate) async fn run(self, registry: Arc<WorkerRegistry>) {
+        let mut running = HashMap::new();
+        let mut upkeep = interval(UPKEEP_INTERVAL);
+        upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                () = registry.until_changed() => {
+                    let workers = registry.workers();
+                    let ids: HashSet<_> = workers.iter().map(|worker| worker.id).collect();
+                    running.retain(|id, _| ids.contains(id));
+                    for worker in workers {
+                        running.entry(worker.id).or_insert_with(|| self.start(worker));
+                    }
+                }
+                _ = upkeep.tick() => {
+                    registry.workers().iter().for_each(|worker| worker.client.close_idle());
+                    registry.remove_drained_workers();
+                }
+            }
+        }
+    }
+
+    fn start(&self, worker: Arc<Worker>) -> AbortOnDropHandle<()> {
+        let monitor = Monitor {
+            shared: self.clone(),
+            worker,
+            failures: 0,
+            late_reads: LateReadWatcher::default(),
+            shim_watcher: None,
+            kv_events: None,
+        };
+        AbortOnDropHandle::new(tokio::spawn(monitor.run()))
+    }
+}
+
+struct Monitor {
+    shared: Monitors,
+    worker: Arc<Worker>,
+    /// The checks that have failed in a row.
+    failures: u32,
+    late_reads: LateReadWatcher,
+    shim_watcher: Option<ShimWatcher>,
+    kv_events: Option<Subscription>,
+}
+
+impl Monitor {
+    async fn run(mut self) {
+        // The first wait is shortened at random, so that a large fleet is not checked all at once.
+        let mut share = rand::random_range(0.5..1.0);
+        loop {
+            let config = self.shared.config.load_full();
+            self.check(&config).await;
+            self.worker.on_checked();
+            let interval = config.health_interval;
+            let pause = RECHECK_INTERVAL * self.failures.saturating_sub(EAGER_RECHECKS).max(1);
+            let earliest = Instant::now() + pause.min(interval);
+            if self.failures == 0 {
+                let wait = interval.mul_f64(std::mem::replace(&mut share, 1.0));
+                let due = on_grid(Instant::now() + wait, interval / BATCHES);
+                let _ = timeout_at(due, self.worker.until_check_requested()).await;
+            }
+            sleep_until(earliest).await;
+        }
+    }
+
+    async fn check(&mut self, config: &Config) {
+        let outcome = check(&self.worker, config, &self.shared.links).await;
+        let problem = outcome.as_ref().err().map(ToString::to_string);
+        self.worker.problem.lock().clone_from(&problem);
+        let result = match outcome {
+            Ok(info) => {
+                self.failures = 0;
+                self.apply(info, config);
+                CheckResult::Passed
+            }
+            Err(error) => {
+                self.failures = self.failures.saturating_add(1);
+                error.result()
+            }
+        };
+        let worker = &self.worker;
+        let role = worker.role().name();
+        match self.shared.dispatcher.update_fleet(|fleet, _| fleet.on_check(worker.id, result)) {
+            Some(HealthChange::Up) => tracing::info!(worker = %worker.url, "a {role} worker is up"),
+            Some(HealthChange::Down) => {
+                let problem = problem.unwrap_or_default();
+                tracing::warn!(worker = %worker.url, "a {role} worker is down: {problem}");
+            }
+            None => {}
+        }
+        if result == CheckResult::Passed
+            && worker.role() == Role::Prefill
+            && config.dialect.traits().counts_late_reads
+            && let Some(status) =
+                self.shared.dispatcher.with_fleet(|fleet, now| fleet.status(worker.id, now))
+        {
+            self.late_reads.after_check(worker, &status).await;
+        }
+    }
+
+    /// Passes on what a good check has found.
+    fn apply(&mut self, info: WorkerInfo, config: &Config) {
+        let worker = &self.worker;
+        let models = info.models.iter().map(|model| Model {
+            name: ModelKey::of(&model.id),
+            is_adapter: model.parent.is_some(),
+        });
+        let models = models.collect();
+        let ranks = Some(info.engine_ids.len() as u32).filter(|&ranks| ranks > 0);
+        let shim = info
+            .shim
+            .as_ref()
+            .map(|shim| Shim { slots: shim.slots, incarnation: shim.incarnation.clone() });
+        *worker.info.write() = info;
+        self.shared.dispatcher.update_fleet(|fleet, _| {
+            fleet.set_models(worker.id, models);
+            fleet.set_ranks(worker.id, ranks);
+            fleet.set_shim(worker.id, shim);
+        });
+        if worker.role() == Role::Decode {
+            ShimWatcher::renew(&mut self.shim_watcher, &self.shared.dispatcher, worker);
+        }
+        if config.scheduler.routing.policy(worker.role()) != PolicyKind::KvAware {
+            self.kv_events = None;
+        } else if self.kv_events.is_none() {
+            self.kv_events = Some(Subscription::start(worker, config.kv_event_ports));
+        }
+    }
+}
+
+/// Rounds `time` up to a multiple of `step`, so that monitors wake together.
+fn on_grid(time: Instant, step: Duration) -> Instant {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let step = step.max(Duration::from_millis(1));
+    *ORIGIN + step.mul_f64((time - *ORIGIN).div_duration_f64(step).ceil())
+}

@@ -1,0 +1,119 @@
+//! What a request holds at the scheduler. Each guard gives its part back on drop.
+
+use std::{sync::Arc, time::Duration};
+
+use kvgate_scheduler::{Load, Outcome, RequestId};
+
+use super::dispatcher::Dispatcher;
+use crate::upstream::{ShimSlot, Worker};
+
+/// A request's body, in the budget of buffered bytes.
+pub(crate) struct BodyGuard {
+    pub(super) dispatcher: Arc<Dispatcher>,
+    pub(super) request: RequestId,
+}
+
+impl Drop for BodyGuard {
+    fn drop(&mut self) {
+        self.dispatcher.update(|state, _| state.scheduler.release_body(self.request));
+    }
+}
+
+/// One request's share of one worker.
+pub(crate) struct LoadGuard {
+    pub(super) dispatcher: Arc<Dispatcher>,
+    pub(super) worker: Arc<Worker>,
+    /// `None` only during the drop.
+    pub(super) load: Option<Load>,
+}
+
+impl LoadGuard {
+    pub(crate) fn worker(&self) -> &Arc<Worker> {
+        &self.worker
+    }
+
+    /// The data-parallel rank, counted from 0, if the worker has several.
+    pub(crate) fn rank(&self) -> Option<u32> {
+        self.load.as_ref()?.rank()
+    }
+
+    /// The worker has served its leg.
+    pub(crate) fn on_success(&self) {
+        let worker = self.worker.id;
+        self.dispatcher.with_fleet(|fleet, now| fleet.on_outcome(worker, Outcome::Success, now));
+    }
+
+    /// This prefill worker now holds blocks for a hand-off.
+    pub(crate) fn begin_lease(&self) -> LeaseGuard {
+        self.dispatcher.with_fleet(|fleet, _| fleet.begin_lease(self.worker.id));
+        LeaseGuard { dispatcher: Arc::clone(&self.dispatcher), prefill: Arc::clone(&self.worker) }
+    }
+}
+
+impl Drop for LoadGuard {
+    fn drop(&mut self) {
+        if let Some(load) = self.load.take() {
+            self.dispatcher.update(|state, now| state.scheduler.release(load, now));
+        }
+    }
+}
+
+/// A hand-off that is neither fetched nor released. Its prefill worker is not drained before it ends.
+pub(crate) struct LeaseGuard {
+    dispatcher: Arc<Dispatcher>,
+    prefill: Arc<Worker>,
+}
+
+impl LeaseGuard {
+    pub(crate) fn prefill(&self) -> &Arc<Worker> {
+        &self.prefill
+    }
+}
+
+impl Drop for LeaseGuard {
+    fn drop(&mut self) {
+        self.dispatcher.with_fleet(|fleet, _| fleet.end_lease(self.prefill.id));
+    }
+}
+
+/// Room at a decode worker. It is taken before prefill starts, so that no request waits in a queue
+/// while its lease runs.
+pub(crate) struct DecodeSlot {
+    /// Until the shim has answered the request that names it.
+    pub(crate) shim_slot: Option<ShimSlot>,
+    /// The worker whose hand-off the request has.
+    pub(crate) prefill: Option<Arc<Worker>>,
+    pub(super) load: LoadGuard,
+}
+
+impl DecodeSlot {
+    pub(crate) fn worker(&self) -> &Arc<Worker> {
+        &self.load.worker
+    }
+
+    /// The data-parallel rank as the engine numbers it, if the worker has several.
+    pub(crate) fn rank(&self) -> Option<u32> {
+        self.load.rank().and_then(|index| self.worker().rank(Some(index)).number)
+    }
+
+    /// The first event came `elapsed` after a hand-off of `tokens`.
+    pub(crate) fn on_first_event(&self, elapsed: Duration, tokens: u64) {
+        let Some(prefill) = &self.prefill else { return };
+        self.load.dispatcher.with_fleet(|fleet, now| {
+            fleet.on_first_event(prefill.id, self.worker().id, elapsed, tokens, now);
+        });
+    }
+
+    /// The answer is complete.
+    pub(crate) fn on_success(&self) {
+        let Some(prefill) = &self.prefill else { return self.load.on_success() };
+        self.load.dispatcher.with_fleet(|fleet, now| {
+            fleet.on_pair_outcome(prefill.id, self.worker().id, Outcome::Success, now);
+        });
+    }
+
+    /// The answer has broken off.
+    pub(crate) fn on_failure(&self) {
+        self.load.dispatcher.on_failure(self.worker(), self.prefill.as_deref());
+    }
+}

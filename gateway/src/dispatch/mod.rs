@@ -1,0 +1,14 @@
+//! Drives the scheduler in real time: one lock around it, futures for its waits, and guards for
+//! what it hands out.
+
+mod dispatcher;
+mod guards;
+mod permit;
+mod registry;
+
+pub(crate) use self::{
+    dispatcher::Dispatcher,
+    guards::{BodyGuard, DecodeSlot, LeaseGuard, LoadGuard},
+    permit::{Assigned, AssignedPrefill, DispatchError, RequestPermit},
+    registry::{WORKERS_MAX, WorkerRegistry},
+};

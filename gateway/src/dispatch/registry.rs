@@ -1,0 +1,158 @@
+//! Keeps the scheduler's workers in step with the sources that name them. A worker that no source
+//! names any more drains, and is then removed.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use kvgate_protocol::http::{Client, ClientTls, Origin};
+use kvgate_scheduler::{Role, WorkerStatus};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::dispatcher::Dispatcher;
+use crate::{
+    config::{Config, WorkerSpec},
+    upstream::Worker,
+};
+
+pub(crate) const WORKERS_MAX: usize = 8192;
+
+pub(crate) struct WorkerRegistry {
+    dispatcher: Arc<Dispatcher>,
+    connect_timeout: Duration,
+    worker_tls: Option<ClientTls>,
+    state: Mutex<State>,
+    changes: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    by_source: BTreeMap<String, Vec<WorkerSpec>>,
+    /// In the order in which they joined.
+    workers: Vec<Arc<Worker>>,
+}
+
+impl WorkerRegistry {
+    pub(crate) fn new(dispatcher: &Arc<Dispatcher>, config: &Config) -> Self {
+        Self {
+            dispatcher: Arc::clone(dispatcher),
+            connect_timeout: config.timeouts.connect,
+            worker_tls: config.worker_tls.clone(),
+            state: Mutex::default(),
+            changes: Notify::new(),
+        }
+    }
+
+    /// The prefill workers and then the decode workers, each in the order in which they joined.
+    pub(crate) fn workers(&self) -> Vec<Arc<Worker>> {
+        let mut workers = self.state.lock().workers.clone();
+        workers.sort_by_key(|worker| worker.role() as u8);
+        workers
+    }
+
+    /// One server may have both roles.
+    pub(crate) fn at(&self, origin: &Origin) -> Vec<Arc<Worker>> {
+        self.workers().into_iter().filter(|worker| worker.spec.url == *origin).collect()
+    }
+
+    pub(crate) fn available(&self, role: Role) -> Vec<Arc<Worker>> {
+        let mut workers = self.workers();
+        self.dispatcher.with_fleet(|fleet, _| {
+            workers.retain(|worker| worker.role() == role && fleet.is_available(worker.id));
+        });
+        workers
+    }
+
+    pub(crate) fn status(&self, worker: &Worker) -> Option<WorkerStatus> {
+        self.dispatcher.with_fleet(|fleet, now| fleet.status(worker.id, now))
+    }
+
+    /// An operator takes a worker out of service, or puts it back.
+    pub(crate) fn set_drained(&self, worker: &Worker, is_drained: bool) {
+        self.dispatcher.update_fleet(|fleet, _| fleet.set_drained(worker.id, is_drained));
+    }
+
+    /// Waits until a worker has been added or removed. There may be only one caller.
+    pub(crate) async fn until_changed(&self) {
+        self.changes.notified().await;
+    }
+
+    /// Replaces the workers that one source names.
+    pub(crate) fn set_source(&self, source: &str, specs: Vec<WorkerSpec>) {
+        self.edit_source(source, |known| *known = specs);
+    }
+
+    pub(crate) fn edit_source<T>(
+        &self,
+        source: &str,
+        edit: impl FnOnce(&mut Vec<WorkerSpec>) -> T,
+    ) -> T {
+        let mut state = self.state.lock();
+        let specs = state.by_source.entry(source.to_owned()).or_default();
+        let before = specs.clone();
+        let result = edit(specs);
+        if *specs != before {
+            self.follow_sources(&mut state);
+        }
+        result
+    }
+
+    fn follow_sources(&self, state: &mut State) {
+        let State { by_source, workers } = state;
+        let named = named_workers(by_source);
+        let known: HashSet<_> = workers.iter().map(|worker| &worker.spec).collect();
+        let newcomers: Vec<_> = named.iter().filter(|&spec| !known.contains(spec)).collect();
+        workers.extend(newcomers.into_iter().map(|spec| self.add(spec)));
+
+        let named: HashSet<_> = named.into_iter().collect();
+        let staying = workers.iter().filter(|worker| named.contains(&worker.spec));
+        let staying: HashSet<_> = staying.map(|worker| worker.id).collect();
+        let leaving =
+            self.dispatcher.update_fleet(|fleet, _| fleet.set_named(|id| staying.contains(&id)));
+        for worker in workers.iter().filter(|worker| leaving.contains(&worker.id)) {
+            tracing::info!(worker = %worker.url, "a {} worker leaves", worker.role().name());
+        }
+        self.changes.notify_one();
+    }
+
+    fn add(&self, spec: &WorkerSpec) -> Arc<Worker> {
+        let name = format!("{} {}", spec.role.name(), spec.url);
+        let client =
+            Client::with_tls(spec.url.clone(), self.connect_timeout, self.worker_tls.clone());
+        self.dispatcher.update(|state, _| {
+            let id = state.scheduler.fleet_mut().add_worker(&name, spec.role);
+            let worker = Arc::new(Worker::new(id, spec.clone(), client));
+            state.workers.insert(id, Arc::clone(&worker));
+            worker
+        })
+    }
+
+    /// Forgets the workers that have left, once their requests and leases have ended.
+    pub(crate) fn remove_drained_workers(&self) {
+        let mut registered = self.state.lock();
+        let removed = self.dispatcher.update(|state, now| {
+            let removed = state.scheduler.update_fleet(now, |fleet| fleet.remove_drained_workers());
+            removed.iter().for_each(|id| drop(state.workers.remove(id)));
+            removed
+        });
+        if !removed.is_empty() {
+            registered.workers.retain(|worker| !removed.contains(&worker.id));
+            self.changes.notify_one();
+        }
+    }
+}
+
+/// Each server once, as the first source that names it has it.
+fn named_workers(by_source: &BTreeMap<String, Vec<WorkerSpec>>) -> Vec<&WorkerSpec> {
+    let mut seen = HashSet::new();
+    let all = by_source.values().flatten();
+    let mut named: Vec<_> = all.filter(|spec| seen.insert((spec.role, &spec.url))).collect();
+    if named.len() > WORKERS_MAX {
+        tracing::warn!("{} workers are named, and only {WORKERS_MAX} are used", named.len());
+        named.truncate(WORKERS_MAX);
+    }
+    named
+}

@@ -1,0 +1,12 @@
+//! What clients and operators call: routes, keys, and the pages that the gateway writes itself.
+
+mod admin;
+mod clients;
+mod models;
+mod routes;
+mod status;
+
+pub(crate) use self::{
+    routes::Frontend,
+    status::{describe_workers, render_worker_series},
+};

@@ -1,0 +1,90 @@
+//! The gateway's HTTP routes.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use http::{Method, Request, Response, StatusCode};
+use hyper::body::Incoming;
+use kvgate_protocol::{
+    ApiError, Route,
+    http::{Body, BodyReader, json_response},
+};
+use kvgate_scheduler::Role;
+use serde_json::{Value, json};
+
+use super::{admin, clients::Clients, models::list_models};
+use crate::{config::Config, dispatch::WorkerRegistry, proxy::Proxy};
+
+pub(crate) struct Frontend {
+    settings: ArcSwap<Settings>,
+    registry: Arc<WorkerRegistry>,
+    proxy: Proxy,
+}
+
+struct Settings {
+    config: Arc<Config>,
+    clients: Clients,
+}
+
+impl Frontend {
+    pub(crate) fn new(config: &Arc<Config>, registry: &Arc<WorkerRegistry>, proxy: Proxy) -> Self {
+        let clients = Clients::new(&config.keys.clients, None);
+        let settings = ArcSwap::from_pointee(Settings { config: Arc::clone(config), clients });
+        Self { settings, registry: Arc::clone(registry), proxy }
+    }
+
+    pub(crate) fn reload(&self, config: &Arc<Config>) {
+        let clients = Clients::new(&config.keys.clients, Some(&self.settings.load().clients));
+        self.settings.store(Arc::new(Settings { config: Arc::clone(config), clients }));
+    }
+
+    pub(crate) fn proxy(&self) -> &Proxy {
+        &self.proxy
+    }
+
+    pub(crate) async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
+        let settings = self.settings.load_full();
+        let config = &settings.config;
+        let path = request.uri().path();
+        let route = Route::of(path).filter(|_| request.method() == Method::POST);
+        if (route.is_some() || path == "/v1/models")
+            && let Some(refusal) = settings.clients.refusal(request.headers())
+        {
+            return refusal;
+        }
+        let Some(route) = route else {
+            // Boxed, so that the future of every generation request does not carry this one.
+            let answer = Box::pin(self.answer(config, request)).await;
+            return answer.unwrap_or_else(|error| error.response());
+        };
+        let reader = |body| BodyReader::new(body, config.payload_bytes, config.timeouts.client);
+        self.proxy.serve(config, route, request.map(reader)).await
+    }
+
+    /// The routes that the gateway answers itself.
+    async fn answer(
+        &self,
+        config: &Config,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>, ApiError> {
+        let reply = match (request.method().as_str(), request.uri().path()) {
+            ("GET" | "HEAD", "/health" | "/liveness") => json!({"status": "ok"}),
+            ("GET" | "HEAD", "/readiness") => self.readiness(config)?,
+            ("GET", "/v1/models") => {
+                return list_models(&self.registry, config, request.headers()).await;
+            }
+            _ => admin::handle(&self.registry, config, request).await?,
+        };
+        Ok(json_response(StatusCode::OK, &reply))
+    }
+
+    fn readiness(&self, config: &Config) -> Result<Value, ApiError> {
+        let prefill = self.registry.available(Role::Prefill).len();
+        let decode = self.registry.available(Role::Decode).len();
+        if decode == 0 || (prefill == 0 && !config.scheduler.routing.decode_without_prefill) {
+            let message = format!("{prefill} prefill and {decode} decode workers are available");
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_worker", message));
+        }
+        Ok(json!({"status": "ready", "prefill": prefill, "decode": decode}))
+    }
+}

@@ -1,0 +1,106 @@
+//! Wires the modules together.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use arc_swap::ArcSwap;
+use kvgate_protocol::http::Listener;
+use metrics::gauge;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    config::{Config, LiveConfig},
+    control::{DiscoveryError, Monitors, start_discovery},
+    dispatch::{Dispatcher, WorkerRegistry},
+    frontend::{Frontend, describe_workers, render_worker_series},
+    handoff::Releaser,
+    proxy::Proxy,
+    upstream::Links,
+};
+
+/// The source of the workers that the settings name.
+const SETTINGS_SOURCE: &str = "flags";
+
+/// A gateway. Clones are the same one.
+#[derive(Clone)]
+pub struct Gateway {
+    config: LiveConfig,
+    dispatcher: Arc<Dispatcher>,
+    registry: Arc<WorkerRegistry>,
+    frontend: Arc<Frontend>,
+    connections: Arc<AtomicUsize>,
+}
+
+impl Gateway {
+    /// Finds the workers, and checks each once. The future then serves until `stop`, and after that
+    /// until the open requests have ended and their orphans are released.
+    pub async fn start(
+        config: Config,
+        listener: Listener,
+        stop: CancellationToken,
+    ) -> Result<(Self, impl Future<Output = ()>), DiscoveryError> {
+        let config = Arc::new(config);
+        let live_config = Arc::new(ArcSwap::new(Arc::clone(&config)));
+        let links = Arc::new(Links::new(config.link.clone()));
+        let dispatcher = Arc::new(Dispatcher::new(&config));
+        let registry = Arc::new(WorkerRegistry::new(&dispatcher, &config));
+        let releaser = Arc::new(Releaser::new(&dispatcher, &links));
+        let proxy = Proxy::new(&dispatcher, &releaser, &config);
+        let frontend = Arc::new(Frontend::new(&config, &registry, proxy));
+
+        let mut background = JoinSet::new();
+        background.spawn(Arc::clone(&dispatcher).run_ticks());
+        background
+            .spawn(Monitors::new(&live_config, &dispatcher, &links).run(Arc::clone(&registry)));
+        registry.set_source(SETTINGS_SOURCE, config.workers.clone());
+        start_discovery(&registry, &config.discovery, &mut background).await?;
+        for worker in registry.workers() {
+            worker.until_checked().await;
+        }
+
+        let gateway = Self {
+            config: live_config,
+            dispatcher,
+            registry,
+            frontend: Arc::clone(&frontend),
+            connections: listener.open_connections(),
+        };
+        let serving = async move {
+            let listener = listener.with_client_timeout(config.timeouts.client);
+            let handler = Arc::clone(&frontend);
+            listener.serve(stop, move |request| Arc::clone(&handler).handle(request)).await;
+            frontend.proxy().finish().await;
+            drop(background);
+        };
+        Ok((gateway, serving))
+    }
+
+    /// Gives later requests these settings. The dialect, discovery, links and traces must be as before.
+    pub fn reload(&self, config: Config) {
+        let config = Arc::new(config);
+        self.config.store(Arc::clone(&config));
+        self.dispatcher.reload(&config);
+        self.frontend.reload(&config);
+        self.registry.set_source(SETTINGS_SOURCE, config.workers.clone());
+    }
+
+    /// The answer to `GET /workers`.
+    pub fn workers(&self) -> serde_json::Value {
+        describe_workers(&self.registry, &self.registry.workers())
+    }
+
+    /// Sets the gauges that describe this moment, and returns the workers' series as text.
+    ///
+    /// Those stay out of the recorder, which would keep a departed worker's series for ever.
+    pub fn publish_gauges(&self) -> String {
+        let totals = self.dispatcher.totals();
+        gauge!("kvgate_connections").set(self.connections.load(Relaxed) as f64);
+        gauge!("kvgate_requests_open").set(totals.open as f64);
+        gauge!("kvgate_requests_queued").set(totals.queued as f64);
+        gauge!("kvgate_buffered_bytes").set(totals.buffered_bytes as f64);
+        render_worker_series(&self.registry)
+    }
+}

@@ -1,0 +1,155 @@
+//! The decode leg, up to its whole reply or its stream's first event.
+
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, header};
+use hyper::body::Body;
+use kvgate_protocol::{
+    Leg,
+    dialect::Release,
+    http::{BodyError, ClientError, Download, is_event_stream, set_header, strip_hop_by_hop},
+    reply::Events,
+    shim::SLOT_HEADER,
+    sse::{self, Framer},
+};
+use tokio::time::{timeout, timeout_at};
+
+use super::{failure::Failure, guard::Handoff, inbound::Inbound, reply::read_whole};
+use crate::{dispatch::DecodeSlot, upstream::ShimSlot};
+
+/// Comments that come before the first event are kept up to this size, and dropped beyond it.
+const PREAMBLE_BYTES_MAX: usize = 4096;
+
+pub(crate) enum Content {
+    Whole(Bytes),
+    Stream(EventStream),
+}
+
+/// A worker's stream, in whole events.
+pub(crate) struct EventStream {
+    /// The events that were read to see that the stream begins well.
+    first: Bytes,
+    download: Download,
+    framer: Framer,
+}
+
+impl EventStream {
+    /// `None` at the end. A last event that is cut short is dropped.
+    pub(crate) fn poll_events(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Bytes, Failure>>> {
+        let mut events = std::mem::take(&mut self.first);
+        while events.is_empty() {
+            let Some(frame) = ready!(Pin::new(&mut self.download).poll_frame(cx)) else {
+                return Poll::Ready(None);
+            };
+            let frame = frame.map_err(|error| failed(BodyError::from(error).into()))?;
+            let pushed = self.framer.push(frame.into_data().unwrap_or_default());
+            events = pushed
+                .map_err(|_| Failure::bad_reply(Leg::Decode, "sent an event that is too large"))?;
+        }
+        Poll::Ready(Some(Ok(events)))
+    }
+}
+
+fn failed(error: ClientError) -> Failure {
+    Failure::connection(Leg::Decode, &error)
+}
+
+pub(crate) async fn run_decode(
+    inbound: &Inbound,
+    slot: &mut DecodeSlot,
+    handoff: Option<&mut Handoff>,
+) -> Result<Response<Content>, Failure> {
+    let reply = async {
+        let head = match handoff {
+            Some(handoff) => send_with_handoff(handoff, slot).await?,
+            None => send_alone(inbound, slot).await.map_err(failed)?,
+        };
+        if let Some(shim_slot) = slot.shim_slot.take() {
+            shim_slot.mark_used();
+        }
+        if head.status().is_success() && is_event_stream(head.headers()) {
+            return first_event(head).await;
+        }
+        Ok(read_whole(Leg::Decode, head).await?.map(Content::Whole))
+    };
+    // A reply that is not streamed shows nothing until its last token, so only the request's own
+    // timeout applies to it.
+    if !inbound.request.is_streamed() {
+        return reply.await;
+    }
+    let limit = inbound.config.timeouts.first_token;
+    timeout(limit, reply).await.map_err(|_| Failure::too_slow(Leg::Decode))?
+}
+
+async fn send_alone(
+    inbound: &Inbound,
+    slot: &DecodeSlot,
+) -> Result<Response<Download>, ClientError> {
+    let body = inbound.request.body.bytes().clone().into();
+    let mut request = inbound.upstream(body, &inbound.id, slot.rank());
+    set_header(request.headers_mut(), SLOT_HEADER, slot.shim_slot.as_ref().map(ShimSlot::name));
+    slot.worker().client.start(request).await?.await
+}
+
+async fn send_with_handoff(
+    handoff: &mut Handoff,
+    slot: &DecodeSlot,
+) -> Result<Response<Download>, Failure> {
+    let lease = handoff.lease().ok_or_else(Failure::lease_missed)?;
+    let Inbound { config, request, .. } = &*lease.inbound;
+    // A stock engine keeps the lease alive only once it has the request. A stream's headers show that.
+    let is_stock = config.dialect.traits().release != Release::Ticket;
+    let head_deadline = (is_stock && request.is_streamed()).then_some(lease.deadline);
+    let request = lease.decode_request(&request.body, slot.shim_slot.as_ref(), slot.rank()).await?;
+
+    let call = slot.worker().client.start(request).await.map_err(failed)?;
+    // Connecting takes time too.
+    if handoff.is_expired() {
+        return Err(Failure::lease_missed());
+    }
+    handoff.on_sent(slot.worker());
+    let head = match head_deadline {
+        Some(deadline) => {
+            timeout_at(deadline.into(), call).await.map_err(|_| Failure::lease_missed())?
+        }
+        None => call.await,
+    };
+    handoff.on_decode_reacted();
+    head.map_err(failed)
+}
+
+/// Holds the headers back until there is an event, since a stream may open with its own failure.
+async fn first_event(reply: Response<Download>) -> Result<Response<Content>, Failure> {
+    let (mut head, download) = reply.into_parts();
+    strip_hop_by_hop(&mut head.headers);
+    let mut stream = EventStream { first: Bytes::new(), download, framer: Framer::default() };
+    let mut preamble = Vec::new();
+    loop {
+        let events = poll_fn(|cx| stream.poll_events(cx)).await;
+        let events =
+            events.ok_or_else(|| Failure::bad_reply(Leg::Decode, "sent an empty stream"))??;
+        let found = Events::inspect(&events);
+        if let Some((failure, end)) = found.failure {
+            head.status = failure.status;
+            head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            let error = events.slice_ref(sse::data(&events[..end]).last().unwrap_or_default());
+            return Err(Failure::answered(Leg::Decode, Response::from_parts(head, error)));
+        }
+        if found.has_data {
+            stream.first =
+                if preamble.is_empty() { events } else { [&preamble, &*events].concat().into() };
+            return Ok(Response::from_parts(head, Content::Stream(stream)));
+        }
+        if preamble.len() + events.len() <= PREAMBLE_BYTES_MAX {
+            preamble.extend_from_slice(&events);
+        }
+    }
+}

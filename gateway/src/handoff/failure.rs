@@ -1,0 +1,111 @@
+//! How an attempt can fail, and whose fault that is.
+
+use std::fmt::Display;
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+use kvgate_protocol::{ApiError, Leg, http::ClientError};
+
+use crate::upstream::ShimError;
+
+pub(crate) enum Failure {
+    /// An engine says that the request itself is wrong. The client gets that reply as it is.
+    Rejected(Box<Response<Bytes>>),
+    Error(ApiError, Blame),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Blame {
+    /// No other attempt would do better.
+    Final,
+    /// The worker of the error's leg.
+    Worker,
+    /// Either worker, or the link between them.
+    Pair,
+    /// The worker is sound but busy, or was slow to take the hand-off.
+    Load,
+    /// The engine had closed an idle connection, and never received the request.
+    StaleConnection,
+}
+
+impl From<ApiError> for Failure {
+    fn from(error: ApiError) -> Self {
+        Self::Error(error, Blame::Final)
+    }
+}
+
+impl Failure {
+    pub(crate) fn cause(&self) -> &'static str {
+        match self {
+            Self::Rejected(_) => "rejected",
+            Self::Error(error, _) => error.cause,
+        }
+    }
+
+    /// `what` must hold no address, since the client may see it.
+    fn of_worker(
+        leg: Leg,
+        status: StatusCode,
+        cause: &'static str,
+        what: impl Display,
+        blame: Blame,
+    ) -> Self {
+        let message = format!("the {} worker {what}", leg.name());
+        Self::Error(ApiError::new(status, cause, message).on(leg), blame)
+    }
+
+    pub(super) fn connection(leg: Leg, error: &ClientError) -> Self {
+        let (cause, blame) = match error {
+            ClientError::Connect(_) => ("unreachable", Blame::Worker),
+            ClientError::Stale => ("stale_connection", Blame::StaleConnection),
+            ClientError::Broken(_) | ClientError::Body(_) => ("broken", Blame::Worker),
+        };
+        Self::of_worker(leg, StatusCode::BAD_GATEWAY, cause, error, blame)
+    }
+
+    pub(super) fn bad_reply(leg: Leg, what: &str) -> Self {
+        Self::of_worker(leg, StatusCode::BAD_GATEWAY, "bad_reply", what, Blame::Worker)
+    }
+
+    pub(crate) fn too_slow(leg: Leg) -> Self {
+        let status = StatusCode::GATEWAY_TIMEOUT;
+        Self::of_worker(leg, status, "first_token_timeout", "gave no token in time", blame_for(leg))
+    }
+
+    pub(super) fn lease_missed() -> Self {
+        let what = "did not take the hand-off before its lease ran out";
+        Self::of_worker(Leg::Decode, StatusCode::GATEWAY_TIMEOUT, "lease_missed", what, Blame::Load)
+    }
+
+    pub(crate) fn shim_failed(blame: Blame) -> Self {
+        let what = "has a shim that failed";
+        Self::of_worker(Leg::Decode, StatusCode::BAD_GATEWAY, "shim_failed", what, blame)
+    }
+
+    pub(super) fn offer_failed(error: &ShimError) -> Self {
+        tracing::warn!("a shim failed: {error}");
+        Self::shim_failed(if matches!(error, ShimError::Link(_)) {
+            Blame::Worker
+        } else {
+            Blame::Load
+        })
+    }
+
+    /// An engine's own message on a 5xx may name its peers or quote the prompt, so it is dropped.
+    pub(super) fn answered(leg: Leg, reply: Response<Bytes>) -> Self {
+        let status = reply.status();
+        if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+            return Self::of_worker(leg, status, "overloaded", "is overloaded", Blame::Load);
+        }
+        if status.is_client_error() {
+            return Self::Rejected(Box::new(reply));
+        }
+        let what = format_args!("failed with status {}", status.as_u16());
+        Self::of_worker(leg, StatusCode::BAD_GATEWAY, "engine_failed", what, blame_for(leg))
+    }
+}
+
+/// A decode worker also fails, or stalls, when it cannot read prefill's blocks.
+fn blame_for(leg: Leg) -> Blame {
+    if leg == Leg::Decode { Blame::Pair } else { Blame::Worker }
+}

@@ -1,0 +1,63 @@
+//! The KV blocks that a prefill worker holds for one request.
+
+use std::{sync::Arc, time::Instant};
+
+use bytes::Bytes;
+use http::Request;
+use kvgate_protocol::{
+    http::{Pieces, set_header},
+    json::Object,
+    shim::SLOT_HEADER,
+};
+
+use super::{failure::Failure, inbound::Inbound};
+use crate::{
+    dispatch::LeaseGuard,
+    upstream::{ShimSlot, Worker},
+};
+
+/// All that it takes to give the blocks to a decode worker, or to free them.
+pub(super) struct Lease {
+    pub(super) inbound: Arc<Inbound>,
+    pub(super) guard: LeaseGuard,
+    /// The request id that prefill was given.
+    pub(super) request_id: String,
+    /// The JSON members that tell decode where the blocks are.
+    pub(super) members: Object,
+    /// The body that aborts both legs, in dialects that have one.
+    pub(super) abort: Option<Bytes>,
+    /// The decode worker that has been sent the hand-off, and so may have used it.
+    pub(super) sent_to: Option<Arc<Worker>>,
+    /// Whether it is certain that no engine has begun to fetch the blocks, even if it was sent.
+    pub(super) is_untouched: bool,
+    /// When prefill frees the blocks by itself, less a margin.
+    pub(super) deadline: Instant,
+}
+
+impl Lease {
+    pub(super) fn prefill(&self) -> &Arc<Worker> {
+        self.guard.prefill()
+    }
+
+    /// A request for decode. The hand-off rides in its body, or is first offered to the shim.
+    pub(super) async fn decode_request(
+        &self,
+        body: &Object,
+        shim_slot: Option<&ShimSlot>,
+        rank: Option<u32>,
+    ) -> Result<Request<Pieces>, Failure> {
+        let body = match shim_slot {
+            None => body.merge(&self.members),
+            Some(slot) => {
+                let ttl = self.deadline.saturating_duration_since(Instant::now());
+                let offer = slot.offer(&self.request_id, self.members.bytes().clone(), ttl);
+                // Boxed, so that requests without a shim do not carry the link's large future.
+                Box::pin(offer).await.map_err(|error| Failure::offer_failed(&error))?;
+                body.bytes().clone().into()
+            }
+        };
+        let mut request = self.inbound.upstream(body, &self.request_id, rank);
+        set_header(request.headers_mut(), SLOT_HEADER, shim_slot.map(ShimSlot::name));
+        Ok(request)
+    }
+}

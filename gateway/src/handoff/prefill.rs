@@ -1,0 +1,143 @@
+//! The prefill leg.
+
+use std::{future::poll_fn, pin::Pin, sync::Arc, time::Instant};
+
+use bytes::Bytes;
+use http::Request;
+use kvgate_protocol::{
+    ApiError, Leg,
+    dialect::{Legs, Pair},
+    http::{ClientError, Pieces},
+    json::Object,
+    reply::Correction,
+};
+
+use super::{
+    detached::{Abandoned, Detached},
+    failure::Failure,
+    guard::Handoff,
+    inbound::Inbound,
+    lease::Lease,
+    release::Releaser,
+    reply::read_whole,
+};
+use crate::{dispatch::LoadGuard, upstream::Worker};
+
+/// A hand-off must be sent while a sixth of its lease is left. That is how long vLLM's decode may
+/// take to send its first heartbeat.
+const LEASE_MARGIN_SHARE: u32 = 6;
+
+pub(crate) struct PrefillLeg {
+    inbound: Arc<Inbound>,
+    load: LoadGuard,
+    /// The id that both legs carry.
+    request_id: String,
+    request: Request<Pieces>,
+    /// The hand-off's members, in dialects where the gateway writes them.
+    planned: Option<Object>,
+    abort: Option<Bytes>,
+}
+
+impl PrefillLeg {
+    pub(crate) fn new(
+        inbound: &Arc<Inbound>,
+        load: LoadGuard,
+        decode_rank: Option<u32>,
+    ) -> Result<Self, ApiError> {
+        let dialect = inbound.config.dialect;
+        let worker = load.worker();
+        let rank = worker.rank(load.rank());
+        let pair = Pair {
+            nonce: rand::random(),
+            prefill_host: worker.spec.url.host(),
+            bootstrap_port: worker.bootstrap_port(),
+            prefill_rank: rank.number,
+            decode_rank,
+            engine_id: rank.engine_id.as_deref(),
+        };
+        let Legs { prefill, handoff: planned, abort } = dialect.legs(&inbound.request, &pair)?;
+        let request_id = match dialect.traits().needs_unique_id {
+            true => format!("{}_{:016x}", inbound.id, pair.nonce as u64),
+            false => inbound.id.clone(),
+        };
+        let request = inbound.upstream(prefill, &request_id, rank.number);
+        Ok(Self { inbound: Arc::clone(inbound), load, request_id, request, planned, abort })
+    }
+
+    /// Runs the leg before decode's, and returns its hand-off unless prefill kept no blocks.
+    ///
+    /// If the client leaves, the engine is told at once. A reply that was already on its way is
+    /// still read, since only that reply names the blocks to release.
+    pub(crate) fn in_turn(
+        self,
+        releaser: &Arc<Releaser>,
+    ) -> impl Future<Output = Result<Option<Handoff>, Failure>> {
+        let Self { inbound, load, request_id, request, planned, .. } = self;
+        let owner = Arc::clone(releaser);
+        Detached::new(releaser, |abandoned| async move {
+            let reply = call(&load, request, &abandoned).await?;
+            let Some(members) = inbound.config.dialect.handoff(planned, &reply) else {
+                metrics::counter!("kvgate_handoffs_absent_total").increment(1);
+                return Ok(None);
+            };
+            let kv_lease = inbound.config.kv_lease;
+            let lease = Lease {
+                inbound,
+                guard: load.begin_lease(),
+                request_id,
+                members,
+                abort: None,
+                sent_to: None,
+                is_untouched: true,
+                deadline: Instant::now() + kv_lease - kv_lease / LEASE_MARGIN_SHARE,
+            };
+            Ok(Some(Handoff::new(lease, owner, Some(Correction::from_prefill(&reply)))))
+        })
+    }
+
+    /// For legs that run together. Returns the hand-off, which is known beforehand, and the leg to
+    /// run beside decode's. Prefill holds its blocks for as long as its request lasts.
+    pub(crate) fn together(
+        self,
+        releaser: &Arc<Releaser>,
+        decode: &Arc<Worker>,
+    ) -> Result<(Handoff, impl Future<Output = Result<Correction, Failure>> + use<>), Failure> {
+        let Self { inbound, load, request_id, request, planned, abort } = self;
+        let lease = Lease {
+            members: planned.ok_or_else(|| Failure::bad_reply(Leg::Prefill, "has no hand-off"))?,
+            deadline: Instant::now() + inbound.config.timeouts.request,
+            inbound,
+            guard: load.begin_lease(),
+            request_id,
+            abort,
+            sent_to: Some(Arc::clone(decode)),
+            is_untouched: false,
+        };
+        let leg = async move {
+            Ok(Correction::from_prefill(&call(&load, request, &Abandoned::default()).await?))
+        };
+        Ok((Handoff::new(lease, Arc::clone(releaser), None), leg))
+    }
+}
+
+async fn call(
+    load: &LoadGuard,
+    request: Request<Pieces>,
+    abandoned: &Abandoned,
+) -> Result<Object, Failure> {
+    let failed = |error: ClientError| Failure::connection(Leg::Prefill, &error);
+    let mut call = load.worker().client.start(request).await.map_err(failed)?;
+    let head = poll_fn(|cx| {
+        if abandoned.is_set() {
+            call.hang_up();
+        }
+        Pin::new(&mut call).poll(cx)
+    });
+    let body = read_whole(Leg::Prefill, head.await.map_err(failed)?).await?.into_body();
+    // SGLang answers a batch with a list, of which nothing is needed.
+    let body = if body.starts_with(b"[") { Bytes::from_static(b"{}") } else { body };
+    let reply =
+        Object::parse(body).map_err(|_| Failure::bad_reply(Leg::Prefill, "sent no JSON object"))?;
+    load.on_success();
+    Ok(reply)
+}

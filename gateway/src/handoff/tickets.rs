@@ -1,0 +1,47 @@
+//! Calls to the lenders that the tickets of a `kvtransfer` hand-off name.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use kvgate_protocol::{dialect::KvTransfer, json::Object};
+use kvtransfer::Ticket;
+use tokio::time::{sleep, timeout};
+
+use crate::upstream::Links;
+
+const RANKS_MAX: usize = 256;
+const RECORD_BYTES_MAX: usize = 256;
+const RECORD_TIMEOUT: Duration = Duration::from_secs(1);
+/// A record may still be on its way to the lender when a request fails or is abandoned.
+const RECORD_RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// One for each tensor-parallel rank.
+fn tickets(handoff: &Object) -> Option<Vec<Ticket>> {
+    let tickets: Vec<_> = serde_json::from_slice(KvTransfer::tickets(handoff)?).ok()?;
+    (tickets.len() <= RANKS_MAX).then_some(tickets)
+}
+
+/// Ends the lease of every rank. `None` if any of them could not be told.
+pub(super) async fn release_tickets(links: &Links, handoff: &Object) -> Option<()> {
+    let release =
+        async |ticket: Ticket| links.to(ticket.address()).ok()?.release(&ticket).await.ok();
+    join_all(tickets(handoff)?.into_iter().map(release)).await.into_iter().collect()
+}
+
+/// The records of these hand-offs' transfers. vLLM's replies have no place for a record, so each
+/// rank of decode leaves its record with its lender.
+pub(crate) async fn fetch_transfer_records(links: &Links, handoffs: &[Object]) -> Vec<String> {
+    let tickets = handoffs.iter().filter_map(tickets).flatten();
+    let fetches = tickets.map(|ticket| timeout(RECORD_TIMEOUT, fetch_record(links, ticket)));
+    join_all(fetches).await.into_iter().flatten().flatten().collect()
+}
+
+async fn fetch_record(links: &Links, ticket: Ticket) -> Option<String> {
+    let link = links.to(ticket.address()).ok()?;
+    let mut record = link.record_of(&ticket).await.ok()?;
+    if record.is_none() {
+        sleep(RECORD_RETRY_PAUSE).await;
+        record = link.record_of(&ticket).await.ok()?;
+    }
+    record.filter(|record| record.len() <= RECORD_BYTES_MAX)
+}

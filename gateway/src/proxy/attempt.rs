@@ -1,0 +1,242 @@
+//! The attempts at one request. Each waits for workers, and runs the prefill leg and the decode leg.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use http::Response;
+use kvgate_protocol::{
+    Leg, Route,
+    dialect::{Plan, Release},
+    reply::Correction,
+};
+use kvgate_scheduler::{PrefillNeed, RoutingRequest};
+use metrics::counter;
+use tokio::time::{sleep, timeout, timeout_at};
+
+use super::{
+    record::RequestRecord,
+    traces::{Span, SpanKind},
+};
+use crate::{
+    dispatch::{Assigned, AssignedPrefill, DecodeSlot, DispatchError, Dispatcher, RequestPermit},
+    handoff::{Blame, Content, Failure, Handoff, Inbound, PrefillLeg, Releaser, run_decode},
+};
+
+/// A retry that goes back to the same worker should not reach it in the same instant.
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// An attempt on a connection that the engine had closed never reached the engine. Up to this many
+/// of those are repeated without counting as retries.
+const FREE_RETRIES: u32 = 2;
+
+/// What lasts from one attempt to the next.
+pub(super) struct Attempts<'a> {
+    pub(super) dispatcher: &'a Arc<Dispatcher>,
+    pub(super) releaser: &'a Arc<Releaser>,
+    pub(super) permit: &'a RequestPermit,
+    pub(super) record: &'a mut RequestRecord,
+    pub(super) inbound: Arc<Inbound>,
+    pub(super) plan: Plan,
+    pub(super) routing: RoutingRequest,
+    /// A hand-off that no decode worker has seen. A retry can use it without prefilling again.
+    pub(super) handoff: Option<Handoff>,
+}
+
+/// A decode worker's reply, which has begun well.
+pub(super) struct Answer {
+    pub(super) reply: Response<Content>,
+    pub(super) slot: DecodeSlot,
+    pub(super) correction: Option<Correction>,
+}
+
+impl Attempts<'_> {
+    /// Tries until an answer begins, or the retries are used up.
+    pub(super) async fn run(mut self) -> Result<Answer, Failure> {
+        let mut retries = self.inbound.config.retries;
+        let mut free_retries = FREE_RETRIES;
+        let mut earlier_error = None;
+        loop {
+            self.record.attempts += 1;
+            let failure = match self.attempt().await {
+                Ok(answer) => return Ok(answer),
+                Err(failure) => failure,
+            };
+            if let Some(start) = self.record.decode_began.take() {
+                self.record.span("decode", start, Some(failure.cause()));
+            }
+            let (error, blame) = match failure {
+                // That no worker is left tells the client less than how the last one failed.
+                Failure::Error(error, Blame::Final) if error.cause == "no_worker" => {
+                    return Err(earlier_error.unwrap_or(error).into());
+                }
+                Failure::Error(error, blame) if blame != Blame::Final => (error, blame),
+                failure => return Err(failure),
+            };
+            self.assign_blame(error.leg, blame);
+            if blame == Blame::StaleConnection && free_retries > 0 {
+                free_retries -= 1;
+            } else if retries > 0 {
+                retries -= 1;
+                let paused = Instant::now();
+                sleep(RETRY_PAUSE).await;
+                self.record.queue += paused.elapsed();
+            } else {
+                return Err(error.into());
+            }
+            counter!("kvgate_retries_total", "leg" => error.leg.name(), "cause" => error.cause)
+                .increment(1);
+            self.routing.is_retry = true;
+            earlier_error = Some(error);
+        }
+    }
+
+    async fn attempt(&mut self) -> Result<Answer, Failure> {
+        let queued = Instant::now();
+        let assigned = self.wait_for_workers().await;
+        self.record.queue += queued.elapsed();
+        self.record.span("slot", queued, assigned.as_ref().err().map(Failure::cause));
+        let Assigned { decode: mut slot, prefill } = assigned?;
+        self.record.decode_worker = Some(Arc::clone(slot.worker()));
+
+        let leg = match prefill {
+            AssignedPrefill::On(load) => {
+                self.record.prefill_worker = Some(Arc::clone(load.worker()));
+                Some(PrefillLeg::new(&self.inbound, load, slot.rank())?)
+            }
+            AssignedPrefill::Done => None,
+            AssignedPrefill::Skipped(reason) => {
+                self.record.prefill_worker = None;
+                if self.inbound.request.route != Route::Single {
+                    counter!("kvgate_prefills_skipped_total", "why" => reason.name()).increment(1);
+                }
+                None
+            }
+        };
+        slot.prefill.clone_from(&self.record.prefill_worker);
+        let (reply, correction) = match leg {
+            Some(leg) if self.plan == Plan::Together => {
+                Box::pin(self.together(leg, &mut slot)).await?
+            }
+            leg => self.in_turn(leg, &mut slot).await?,
+        };
+        Ok(Answer { reply, slot, correction })
+    }
+
+    async fn wait_for_workers(&mut self) -> Result<Assigned, Failure> {
+        let assigned = loop {
+            self.handoff.take_if(|handoff| handoff.is_expired());
+            let Some(handoff) = &self.handoff else {
+                let is_split = self.plan != Plan::DecodeAlone;
+                self.routing.prefill =
+                    if is_split { PrefillNeed::Wanted } else { PrefillNeed::None };
+                break self.permit.schedule(&self.routing).await;
+            };
+            self.routing.prefill = PrefillNeed::DoneBy(handoff.prefill().id);
+            let wait = timeout_at(handoff.deadline().into(), self.permit.schedule(&self.routing));
+            if let Ok(assigned) = Box::pin(wait).await {
+                break assigned;
+            }
+        };
+        assigned.map_err(|error| match error {
+            DispatchError::Refused(error) => error.into(),
+            DispatchError::ShimFailed(worker) => {
+                self.record.decode_worker = worker;
+                Failure::shim_failed(Blame::Worker)
+            }
+        })
+    }
+
+    /// Without `leg`, decode gets the hand-off of an earlier attempt, or computes the prompt itself.
+    async fn in_turn(
+        &mut self,
+        leg: Option<PrefillLeg>,
+        slot: &mut DecodeSlot,
+    ) -> Result<(Response<Content>, Option<Correction>), Failure> {
+        if let Some(leg) = leg {
+            let limit = self.inbound.config.timeouts.first_token;
+            self.handoff = timed_prefill(self.record, limit, leg.in_turn(self.releaser)).await?;
+        }
+        let began = *self.record.decode_began.insert(Instant::now());
+        let reply = run_decode(&self.inbound, slot, self.handoff.as_mut()).await;
+        // A hand-off that was sent is never used again: its blocks may be another request's by now.
+        let Some(handoff) = self.handoff.take_if(|handoff| handoff.sent().is_some()) else {
+            return Ok((reply?, None));
+        };
+        let is_stream =
+            reply.as_ref().is_ok_and(|reply| matches!(reply.body(), Content::Stream(_)));
+        self.record_handoff(&handoff, slot, began, is_stream);
+        Ok((reply?, handoff.consume()))
+    }
+
+    fn record_handoff(
+        &mut self,
+        handoff: &Handoff,
+        slot: &DecodeSlot,
+        began: Instant,
+        is_stream: bool,
+    ) {
+        let Some(sent) = handoff.sent() else { return };
+        self.record.handoff = Some(sent - handoff.created());
+        if let Some(trace) = self.record.trace() {
+            let offer = Span::since("offer", SpanKind::Internal, began);
+            trace.add(Span { length: sent - began, ..offer });
+            trace.handed_off = Some(sent);
+        }
+        // The Responses API sends its first events before the engine has read any block.
+        if is_stream && self.inbound.request.route != Route::Responses {
+            slot.on_first_event(sent.elapsed(), self.routing.prompt.tokens());
+        }
+        if self.inbound.config.dialect.traits().release == Release::Ticket
+            && let Some(members) = handoff.members()
+        {
+            self.record.expect_transfer(members, self.releaser);
+        }
+    }
+
+    /// The client sees nothing of decode's reply until prefill has succeeded, and a failure of
+    /// either leg ends the other at once.
+    async fn together(
+        &mut self,
+        leg: PrefillLeg,
+        slot: &mut DecodeSlot,
+    ) -> Result<(Response<Content>, Option<Correction>), Failure> {
+        let (mut handoff, prefill) = leg.together(self.releaser, slot.worker())?;
+        self.record.decode_began = Some(Instant::now());
+        let prefill = timed_prefill(self.record, self.inbound.config.timeouts.first_token, prefill);
+        let decode = run_decode(&self.inbound, slot, Some(&mut handoff));
+        let (correction, reply) = tokio::try_join!(biased; prefill, decode)?;
+        handoff.consume();
+        Ok((reply, Some(correction)))
+    }
+
+    /// Tells the breakers, and keeps the next attempt away from the workers concerned.
+    fn assign_blame(&mut self, leg: Leg, blame: Blame) {
+        let prefill = self.record.prefill_worker.as_deref();
+        let decode = self.record.decode_worker.as_deref();
+        let Some(worker) = (if leg == Leg::Prefill { prefill } else { decode }) else { return };
+        match blame {
+            Blame::Final | Blame::StaleConnection => return,
+            Blame::Load => {}
+            Blame::Worker => self.dispatcher.on_failure(worker, None),
+            Blame::Pair => {
+                self.dispatcher.on_failure(worker, prefill);
+                self.routing.tried.extend(prefill.map(|prefill| prefill.id));
+            }
+        }
+        self.routing.tried.push(worker.id);
+    }
+}
+
+async fn timed_prefill<T>(
+    record: &mut RequestRecord,
+    limit: Duration,
+    leg: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    let start = Instant::now();
+    let outcome =
+        timeout(limit, leg).await.unwrap_or_else(|_| Err(Failure::too_slow(Leg::Prefill)));
+    record.prefill = Some(start.elapsed());
+    record.span("prefill", start, outcome.as_ref().err().map(Failure::cause));
+    outcome
+}

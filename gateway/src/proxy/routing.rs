@@ -1,0 +1,108 @@
+//! Finds out as much about a request as the policies in use need.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use http::{Method, Request, Uri};
+use kvgate_protocol::{Route, http::collect};
+use kvgate_scheduler::{CacheReport, PolicyKind, Prompt, Role, RoutingRequest};
+use rand::seq::IndexedRandom;
+use serde::Deserialize;
+use tokio::time::timeout;
+use twox_hash::XxHash3_64;
+
+use crate::{
+    dispatch::Dispatcher,
+    handoff::Inbound,
+    upstream::{Worker, chain_hashes, chain_seed},
+};
+
+/// If tokenizing takes longer, a guess at the caches is the better deal.
+const TOKENIZE_TIMEOUT: Duration = Duration::from_secs(1);
+const REPLY_BYTES_MAX: usize = 32 << 20;
+
+pub(super) fn routing_request(inbound: &Inbound) -> RoutingRequest {
+    let Inbound { config, request, headers, .. } = inbound;
+    let policies = config.scheduler.routing.policies();
+    let reads_prompt = policies.iter().any(|policy| policy.reads_prompt());
+    let prompt = match reads_prompt && request.route != Route::Single {
+        true => Prompt::hashed(request.prompt_seeds(), request.prompt_parts()),
+        false => Prompt::measured(request.prompt_parts()),
+    };
+    let session = policies.contains(&PolicyKind::ConsistentHash).then(|| {
+        let header = headers.get(&config.session_header).map(|value| value.as_bytes());
+        header.or_else(|| request.body.get("user")).map(XxHash3_64::oneshot)
+    });
+    RoutingRequest {
+        model: inbound.model(),
+        prompt,
+        session: session.flatten(),
+        ..RoutingRequest::default()
+    }
+}
+
+pub(super) fn needs_cache_reports(inbound: &Inbound) -> bool {
+    inbound.request.route != Route::Single
+        && inbound.config.scheduler.routing.policies().contains(&PolicyKind::KvAware)
+}
+
+/// Adds what each worker's KV events say that it holds of the prompt. That takes the prompt's
+/// tokens, which only an engine can give. If it fails, the policy guesses.
+pub(super) async fn add_cache_reports(
+    dispatcher: &Arc<Dispatcher>,
+    inbound: &Inbound,
+    routing: &mut RoutingRequest,
+) {
+    let roles = [Role::Prefill, Role::Decode].into_iter();
+    let roles =
+        roles.filter(|&role| inbound.config.scheduler.routing.policy(role) == PolicyKind::KvAware);
+    let mut workers: Vec<_> =
+        roles.flat_map(|role| dispatcher.workers_for(routing.model, role)).collect();
+    workers.retain(|worker| worker.kv_cache.lock().is_some());
+    let Some(tokenizer) = workers.choose(&mut rand::rng()) else { return };
+    let tokens = timeout(TOKENIZE_TIMEOUT, tokenize(tokenizer, inbound)).await.ok().flatten();
+    let source = if tokens.is_some() { "events" } else { "guess" };
+    metrics::counter!("kvgate_kv_lookups_total", "by" => source).increment(1);
+    let Some(tokens) = tokens else { return };
+
+    let is_adapter = |name: &str| {
+        let info = tokenizer.info.read();
+        info.models.iter().any(|model| model.id == name && model.parent.is_some())
+    };
+    let seed = chain_seed(inbound.request.model().filter(|name| is_adapter(name)).as_deref());
+    let mut hashes_by_block_size = HashMap::new();
+    let report = |worker: &Arc<Worker>| {
+        let block_size = worker.kv_cache.lock().as_ref()?.block_size();
+        // The prompt is hashed outside the cache's lock.
+        let hashes = hashes_by_block_size
+            .entry(block_size)
+            .or_insert_with(|| chain_hashes(seed, &tokens, block_size));
+        let cache = worker.kv_cache.lock();
+        let cache = cache.as_ref()?;
+        let cached = cache.cached(hashes);
+        Some(CacheReport { worker: worker.id, rank: 0, cached, is_complete: cache.is_complete() })
+    };
+    routing.cache_reports = workers.iter().filter_map(report).collect();
+    routing.prompt.set_tokens(tokens.len() as u64);
+}
+
+async fn tokenize(worker: &Worker, inbound: &Inbound) -> Option<Vec<u32>> {
+    #[derive(Deserialize)]
+    struct Tokenized {
+        tokens: Vec<u32>,
+    }
+    let request = &inbound.request;
+    let given = ["prompt", "token_ids"].iter().find_map(|name| request.body.get(name));
+    if let Some(tokens) = given.and_then(|json| serde_json::from_slice(json).ok()) {
+        return Some(tokens);
+    }
+    if !matches!(request.route, Route::Chat | Route::Completions) {
+        return None;
+    }
+    // vLLM's `/tokenize` takes the request as it is, and applies the same template and tools.
+    let mut call = Request::new(request.body.bytes().clone().into());
+    *call.method_mut() = Method::POST;
+    *call.uri_mut() = Uri::from_static("/tokenize");
+    call.headers_mut().clone_from(&inbound.headers);
+    let reply = collect(worker.client.send(call).await.ok()?.into_body(), REPLY_BYTES_MAX).await;
+    Some(serde_json::from_slice::<Tokenized>(&reply.ok()?).ok()?.tokens)
+}

@@ -1,0 +1,202 @@
+//! The gateway's side of a decode shim: its gRPC control plane, and the slots on its link.
+
+use std::{
+    io,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::Uri;
+use hyper_util::rt::TokioIo;
+use kvgate_protocol::{
+    http::{Client, Socket},
+    shim::{
+        Accounts, Action, Cancel, DescribeRequest, GrantDrain, LinkKey, LinkRequest, LinkStatus,
+        Offer, Reserve, ShimClient, WatchRequest,
+    },
+};
+use kvtransfer::{Address, Link, TransportError};
+use tokio::{runtime::Handle, time::sleep};
+use tonic::{
+    Status, Streaming,
+    codegen::Service,
+    transport::{Channel, Endpoint},
+};
+
+use super::links::Links;
+
+/// A cancel that gets no answer is sent this often, since the slot stays taken until one arrives.
+const CANCEL_ATTEMPTS: usize = 6;
+const CANCEL_PAUSE: Duration = Duration::from_secs(1);
+
+/// Why a shim did not do as it was asked.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ShimError {
+    #[error("its control plane failed: {0}")]
+    Control(String),
+    #[error("its link failed: {0}")]
+    Link(#[from] TransportError),
+    #[error("it answered {}", .0.as_str_name())]
+    Refused(LinkStatus),
+}
+
+/// Connects gRPC the way that the worker's HTTP client connects, TLS included.
+struct Dialer(Client);
+
+impl Service<Uri> for Dialer {
+    type Response = TokioIo<Socket>;
+    type Error = io::Error;
+    type Future = BoxFuture<'static, io::Result<TokioIo<Socket>>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Uri) -> Self::Future {
+        let client = self.0.clone();
+        Box::pin(async move { client.connect_http2().await.map(TokioIo::new) })
+    }
+}
+
+pub(crate) struct ShimLink {
+    pub(crate) incarnation: String,
+    /// The requests that the shim gives its engine at once, from all gateways together.
+    pub(crate) slots: usize,
+    control: ShimClient<Channel>,
+    link: Link,
+    address: Address,
+    key: LinkKey,
+}
+
+impl ShimLink {
+    /// Asks the shim where its link is, and tries the link.
+    pub(crate) async fn connect(client: &Client, links: &Links) -> Result<Self, ShimError> {
+        let failed = |error: &dyn std::error::Error| ShimError::Control(error.to_string());
+        let endpoint = Endpoint::try_from(format!("http://{}", client.origin().authority()));
+        let endpoint = endpoint.map_err(|error| failed(&error))?;
+        let channel = endpoint.connect_with_connector(Dialer(client.clone())).await;
+        let mut control = ShimClient::new(channel.map_err(|error| failed(&error))?);
+        let reply = control.describe(DescribeRequest {}).await;
+        let description = reply.map_err(|error| failed(&error))?.into_inner();
+        let address: Address = description.link_address.parse()?;
+        let shim = Self {
+            incarnation: description.incarnation,
+            slots: description.slots as usize,
+            control,
+            link: links.to(&address)?,
+            address,
+            key: LinkKey::new(&description.link_key),
+        };
+        shim.cancel("").await?;
+        Ok(shim)
+    }
+
+    pub(crate) async fn watch(&self) -> Result<Streaming<Accounts>, Status> {
+        Ok(self.control.clone().watch(WatchRequest { grants_drains: true }).await?.into_inner())
+    }
+
+    pub(crate) async fn grant_drain(&self) -> Result<(), ShimError> {
+        self.call("", Duration::ZERO, Action::GrantDrain(GrantDrain {})).await
+    }
+
+    async fn cancel(&self, slot: &str) -> Result<(), ShimError> {
+        match self.call(slot, Duration::ZERO, Action::Cancel(Cancel {})).await {
+            Err(ShimError::Refused(LinkStatus::UnknownSlot)) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    async fn call(&self, slot: &str, ttl: Duration, action: Action) -> Result<(), ShimError> {
+        let wait = match &action {
+            Action::Reserve(reserve) => Duration::from_millis(reserve.wait_ms),
+            _ => Duration::ZERO,
+        };
+        let request = LinkRequest {
+            slot: slot.to_owned(),
+            ttl_ms: ttl.as_millis() as u64,
+            action: Some(action),
+        };
+        let reply = self.link.call(&self.address, self.key.seal(&request), wait).await?;
+        match LinkStatus::of_reply(reply) {
+            LinkStatus::Ok => Ok(()),
+            status => Err(ShimError::Refused(status)),
+        }
+    }
+}
+
+/// A slot at a shim. It is cancelled on drop, unless a request has used it.
+pub(crate) struct ShimSlot {
+    shim: Arc<ShimLink>,
+    name: String,
+    is_reserved: bool,
+    needs_cancel: bool,
+}
+
+impl ShimSlot {
+    /// For a request that only frees an orphan's blocks. The shim keeps other slots for those.
+    pub(crate) fn unreserved(shim: Arc<ShimLink>) -> Self {
+        let name = format!("{:032x}", rand::random::<u128>());
+        Self { shim, name, is_reserved: false, needs_cancel: true }
+    }
+
+    /// Waits up to `wait` for a slot, which is then kept for `ttl`. `None` if the shim stays full.
+    pub(crate) async fn reserve(
+        shim: Arc<ShimLink>,
+        ttl: Duration,
+        wait: Duration,
+    ) -> Result<Option<Self>, ShimError> {
+        let mut slot = Self::unreserved(shim);
+        slot.is_reserved = true;
+        let reserve = Action::Reserve(Reserve { wait_ms: wait.as_millis() as u64 });
+        match slot.shim.call(&slot.name, ttl, reserve).await {
+            Err(ShimError::Refused(LinkStatus::Full)) => {
+                slot.needs_cancel = false;
+                Ok(None)
+            }
+            outcome => outcome.map(|()| Some(slot)),
+        }
+    }
+
+    /// What the HTTP request names it by.
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Gives the shim the hand-off's members, which it splices into the request.
+    pub(crate) async fn offer(
+        &self,
+        request_id: &str,
+        members: Bytes,
+        ttl: Duration,
+    ) -> Result<(), ShimError> {
+        let offer =
+            Offer { request_id: request_id.to_owned(), members, without_slot: !self.is_reserved };
+        self.shim.call(&self.name, ttl, Action::Offer(offer)).await
+    }
+
+    /// The shim has answered the request that named the slot, and frees the slot when that ends.
+    pub(crate) fn mark_used(mut self) {
+        self.needs_cancel = false;
+    }
+}
+
+impl Drop for ShimSlot {
+    fn drop(&mut self) {
+        let Some(runtime) = self.needs_cancel.then(Handle::try_current).and_then(Result::ok) else {
+            return;
+        };
+        let shim = Arc::clone(&self.shim);
+        let name = std::mem::take(&mut self.name);
+        runtime.spawn(async move {
+            for _ in 0..CANCEL_ATTEMPTS {
+                if !matches!(shim.cancel(&name).await, Err(ShimError::Link(_))) {
+                    return;
+                }
+                sleep(CANCEL_PAUSE).await;
+            }
+        });
+    }
+}

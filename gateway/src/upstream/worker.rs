@@ -1,0 +1,130 @@
+//! The connection to one worker, and what it has said about itself. Its health and its load are the
+//! scheduler's to know.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::AtomicU64},
+};
+
+use kvgate_protocol::{Leg, dialect::DEFAULT_BOOTSTRAP_PORT, http::Client, shim::Accounts};
+use kvgate_scheduler::{Role, WorkerId};
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use super::{kv_cache::KvCache, shim::ShimLink};
+use crate::config::WorkerSpec;
+
+/// An entry of a worker's `/v1/models`.
+#[derive(Clone, PartialEq, Eq, Hash, serde::Deserialize)]
+pub(crate) struct ListedModel {
+    pub(crate) id: String,
+    /// The base model, if this is a LoRA adapter.
+    pub(crate) parent: Option<String>,
+}
+
+/// What the last good health check found out.
+#[derive(Clone, Default)]
+pub(crate) struct WorkerInfo {
+    /// The base model comes first. Empty if the worker would not tell.
+    pub(crate) models: Arc<[ListedModel]>,
+    pub(crate) shim: Option<Arc<ShimLink>>,
+    /// By data-parallel rank, for dialects that need them.
+    pub(crate) engine_ids: BTreeMap<u32, String>,
+}
+
+/// One data-parallel rank, as its engine knows it.
+pub(crate) struct Rank {
+    /// `None` if the worker has only one.
+    pub(crate) number: Option<u32>,
+    pub(crate) engine_id: Option<String>,
+}
+
+pub(crate) struct Worker {
+    pub(crate) id: WorkerId,
+    pub(crate) spec: WorkerSpec,
+    /// `spec.url` as text.
+    pub(crate) url: String,
+    pub(crate) client: Client,
+    pub(crate) info: RwLock<WorkerInfo>,
+    /// Why its last check failed.
+    pub(crate) problem: Mutex<Option<String>>,
+    /// Its shim's last report on the engine's memory.
+    pub(crate) memory: Mutex<Option<Accounts>>,
+    /// What it has cached, while its KV events are followed.
+    pub(crate) kv_cache: Mutex<Option<KvCache>>,
+    /// Reads of its blocks after their lease had ended.
+    pub(crate) late_reads: AtomicU64,
+    /// Our releases of blocks that decode may have read already. The engine counts such a release
+    /// as a late read.
+    pub(crate) repeated_releases: AtomicU64,
+    first_check: CancellationToken,
+    check_requests: Notify,
+}
+
+impl Worker {
+    pub(crate) fn new(id: WorkerId, spec: WorkerSpec, client: Client) -> Self {
+        Self {
+            id,
+            url: spec.url.to_string(),
+            spec,
+            client,
+            info: RwLock::default(),
+            problem: Mutex::default(),
+            memory: Mutex::default(),
+            kv_cache: Mutex::default(),
+            late_reads: AtomicU64::new(0),
+            repeated_releases: AtomicU64::new(0),
+            first_check: CancellationToken::new(),
+            check_requests: Notify::new(),
+        }
+    }
+
+    pub(crate) fn role(&self) -> Role {
+        self.spec.role
+    }
+
+    pub(crate) fn bootstrap_port(&self) -> u16 {
+        self.spec.bootstrap_port.unwrap_or(DEFAULT_BOOTSTRAP_PORT)
+    }
+
+    pub(crate) fn shim(&self) -> Option<Arc<ShimLink>> {
+        self.info.read().shim.clone()
+    }
+
+    /// The scheduler counts a worker's ranks from 0. An engine that reports its ranks may not.
+    pub(crate) fn rank(&self, index: Option<u32>) -> Rank {
+        match self.info.read().engine_ids.iter().nth(index.unwrap_or(0) as usize) {
+            Some((&number, id)) => {
+                Rank { number: index.map(|_| number), engine_id: Some(id.clone()) }
+            }
+            None => Rank { number: index, engine_id: None },
+        }
+    }
+
+    pub(crate) fn on_checked(&self) {
+        self.first_check.cancel();
+    }
+
+    /// Waits until its first health check has ended, well or not.
+    pub(crate) async fn until_checked(&self) {
+        self.first_check.cancelled().await;
+    }
+
+    /// Asks its monitor not to wait for the next check's usual time.
+    pub(crate) fn request_check(&self) {
+        self.check_requests.notify_one();
+    }
+
+    pub(crate) async fn until_check_requested(&self) {
+        self.check_requests.notified().await;
+    }
+}
+
+/// The leg that a worker of this role serves.
+pub(crate) fn leg_of(role: Role) -> Leg {
+    match role {
+        Role::Prefill => Leg::Prefill,
+        Role::Decode => Leg::Decode,
+    }
+}

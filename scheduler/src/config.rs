@@ -1,0 +1,98 @@
+//! The scheduler's settings. The defaults are those of `kvgate serve`.
+
+use std::time::Duration;
+
+use crate::{ids::Role, policy::PolicyKind};
+
+/// The scheduler's settings. All of them may change while it runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// The bounds on work.
+    pub limits: Limits,
+    /// How workers are chosen.
+    pub routing: Routing,
+    /// The data-parallel ranks of a worker that does not report its own number.
+    pub ranks: u32,
+    /// How long an open breaker waits before it lets one request try.
+    pub cool_down: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            limits: Limits::default(),
+            routing: Routing::default(),
+            ranks: 1,
+            cool_down: Duration::from_secs(5),
+        }
+    }
+}
+
+/// The bounds on work.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Requests that have workers.
+    pub requests: usize,
+    /// Requests that wait in the queue.
+    pub queue: usize,
+    /// How long a request may wait there at a time.
+    pub queue_timeout: Duration,
+    /// The bodies of all requests whose answer has not begun, in bytes.
+    pub buffered_bytes: usize,
+    /// The requests that one decode worker is given at once.
+    pub decode_slots: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            requests: 32_768,
+            queue: 1024,
+            queue_timeout: Duration::from_secs(60),
+            buffered_bytes: 1 << 30,
+            decode_slots: 4096,
+        }
+    }
+}
+
+/// How workers are chosen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Routing {
+    /// The policy for prefill workers.
+    pub prefill: PolicyKind,
+    /// The policy for decode workers.
+    pub decode: PolicyKind,
+    /// The memory that each role may spend on remembering prompts.
+    pub index_bytes: usize,
+    /// Prefill is skipped if decode lacks fewer of the prompt's tokens than this.
+    pub prefill_min_tokens: u64,
+    /// Whether decode serves alone while no prefill worker is available.
+    pub decode_without_prefill: bool,
+}
+
+impl Routing {
+    /// The policy for workers of this role.
+    pub fn policy(&self, role: Role) -> PolicyKind {
+        match role {
+            Role::Prefill => self.prefill,
+            Role::Decode => self.decode,
+        }
+    }
+
+    /// The policies of all roles.
+    pub fn policies(&self) -> [PolicyKind; 2] {
+        [self.prefill, self.decode]
+    }
+}
+
+impl Default for Routing {
+    fn default() -> Self {
+        Self {
+            prefill: PolicyKind::CacheAware,
+            decode: PolicyKind::LeastLoad,
+            index_bytes: 64 << 20,
+            prefill_min_tokens: 0,
+            decode_without_prefill: false,
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! All workers, and the events that change them.
+
+use std::time::Duration;
+
+use twox_hash::XxHash3_64;
+
+use crate::{
+    config::Config,
+    ids::{Role, Time, WorkerId},
+    pools::Pools,
+    worker::{
+        CheckResult, DrainState, HealthChange, Membership, Model, Peer, Shim, ShimPhase, Worker,
+        WorkerStatus, Workers, may_drain,
+    },
+};
+
+/// How a worker's part of a request ended. A refusal, or a client that left, is neither.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// It was served.
+    Success,
+    /// It failed.
+    Failure,
+}
+
+/// All workers. Change it through [`Scheduler::update_fleet`](crate::Scheduler::update_fleet).
+pub struct Fleet {
+    pub(crate) config: Config,
+    pub(crate) workers: Workers,
+    pub(crate) pools: Pools,
+    /// The pools are sorted again when they are next needed, so that a burst of changes is cheap.
+    pools_are_stale: bool,
+    /// Counts how often they were sorted. A scope is valid only within one generation.
+    pub(crate) generation: u64,
+    joined: u64,
+}
+
+impl Fleet {
+    pub(crate) fn new(config: Config) -> Self {
+        Self {
+            config,
+            workers: Workers::default(),
+            pools: Pools::default(),
+            pools_are_stale: true,
+            generation: 0,
+            joined: 0,
+        }
+    }
+
+    pub(crate) fn set_config(&mut self, config: Config) {
+        if config.routing.policies() != self.config.routing.policies() {
+            self.pools = Pools::default();
+        }
+        self.config = config;
+        self.pools_are_stale = true;
+    }
+
+    pub(crate) fn refresh_pools(&mut self) {
+        if std::mem::take(&mut self.pools_are_stale) {
+            self.pools.rebuild(&self.workers, &self.config);
+            self.generation += 1;
+        }
+    }
+
+    /// Adds a worker, which gets requests once it has passed a check. Replicas that give it the
+    /// same `name` send it the same sessions.
+    pub fn add_worker(&mut self, name: &str, role: Role) -> WorkerId {
+        self.joined += 1;
+        self.pools_are_stale = true;
+        self.workers.insert(Worker::new(XxHash3_64::oneshot(name.as_bytes()), self.joined, role))
+    }
+
+    /// Says which workers discovery names now. Returns those that begin to leave because of it.
+    pub fn set_named(&mut self, is_named: impl Fn(WorkerId) -> bool) -> Vec<WorkerId> {
+        let awaited = self.roles_with_unchecked_workers();
+        let mut leaving = Vec::new();
+        for (id, worker) in &mut self.workers {
+            if is_named(id) {
+                worker.membership = Membership::Named;
+            } else if worker.membership == Membership::Named {
+                let stands_in = awaited.contains(&worker.role);
+                worker.membership =
+                    if stands_in { Membership::StandingIn } else { Membership::Leaving };
+                leaving.push(id);
+            }
+        }
+        leaving
+    }
+
+    /// Removes the workers that have left and have no open request or lease, and returns them.
+    pub fn remove_drained_workers(&mut self) -> Vec<WorkerId> {
+        let awaited = self.roles_with_unchecked_workers();
+        let mut removed = Vec::new();
+        self.workers.retain(|id, worker| {
+            if worker.membership == Membership::StandingIn && !awaited.contains(&worker.role) {
+                worker.membership = Membership::Leaving;
+            }
+            let is_drained = worker.membership == Membership::Leaving && worker.room.is_idle();
+            removed.extend(is_drained.then_some(id));
+            !is_drained
+        });
+        if !removed.is_empty() {
+            self.workers.values_mut().for_each(|worker| worker.pairs.forget(&removed));
+            self.pools_are_stale = true;
+        }
+        removed
+    }
+
+    fn roles_with_unchecked_workers(&self) -> Vec<Role> {
+        let has_unchecked = |role: &Role| {
+            self.workers.values().any(|worker| worker.role == *role && !worker.health.is_checked())
+        };
+        [Role::Prefill, Role::Decode].into_iter().filter(has_unchecked).collect()
+    }
+
+    /// Sets what a worker lists in `/v1/models`.
+    pub fn set_models(&mut self, id: WorkerId, models: Vec<Model>) {
+        if let Some(worker) = self.workers.get_mut(id).filter(|worker| worker.models != models) {
+            worker.models = models;
+            self.pools_are_stale = true;
+        }
+    }
+
+    /// Sets a worker's number of data-parallel ranks, if it reports one.
+    pub fn set_ranks(&mut self, id: WorkerId, ranks: Option<u32>) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            self.pools_are_stale |= worker.reported_ranks != ranks;
+            worker.reported_ranks = ranks;
+        }
+    }
+
+    /// Sets a decode worker's shim, if it has one.
+    pub fn set_shim(&mut self, id: WorkerId, shim: Option<Shim>) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            worker.room.shim = shim;
+        }
+    }
+
+    /// An operator takes a worker out of service, or puts it back.
+    pub fn set_drained(&mut self, id: WorkerId, is_drained: bool) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            worker.is_drained_by_operator = is_drained;
+        }
+    }
+
+    /// Takes the result of a health check.
+    pub fn on_check(&mut self, id: WorkerId, result: CheckResult) -> Option<HealthChange> {
+        self.workers.get_mut(id)?.health.on_check(result)
+    }
+
+    /// Takes a shim's report, and grants its drain if it asks for one and may have it.
+    /// Returns the worker's state before and after.
+    pub fn on_shim_phase(
+        &mut self,
+        id: WorkerId,
+        phase: ShimPhase,
+        now: Time,
+    ) -> (DrainState, DrainState) {
+        let Some(worker) = self.workers.get(id) else {
+            return (DrainState::Unknown, DrainState::Unknown);
+        };
+        let mut drain = worker.drain.after(phase, now);
+        if matches!(drain, DrainState::Requested(_)) && may_drain(drain, &self.peers(id), now) {
+            drain = DrainState::Granted;
+        }
+        (std::mem::replace(&mut self.workers[id].drain, drain), drain)
+    }
+
+    fn peers(&mut self, id: WorkerId) -> Vec<Peer> {
+        self.refresh_pools();
+        let order = |id| self.workers[id].room.shim.as_ref().map(|shim| &shim.incarnation);
+        let others = self.in_pool_of(id, Role::Decode).filter(|&(other, _)| other != id);
+        let peers = others.map(|(other, worker)| Peer {
+            drain: worker.drain,
+            is_available: worker.is_available(),
+            goes_first: order(other) < order(id),
+        });
+        peers.collect()
+    }
+
+    fn in_pool_of(&self, id: WorkerId, role: Role) -> impl Iterator<Item = (WorkerId, &Worker)> {
+        let pool = self.pools.pool_of(id);
+        let workers = self.workers.iter();
+        workers.filter(move |&(id, worker)| worker.role == role && self.pools.pool_of(id) == pool)
+    }
+
+    /// Takes the outcome of a leg for which this worker alone answers.
+    pub fn on_outcome(&mut self, id: WorkerId, outcome: Outcome, now: Time) {
+        let Some(worker) = self.workers.get_mut(id) else { return };
+        match (outcome, worker.role) {
+            (Outcome::Failure, _) => worker.health.on_failure(now, self.config.cool_down),
+            // A prefill's own reply does not show that decode can read its blocks.
+            (Outcome::Success, Role::Prefill) => worker.health.on_success(),
+            (Outcome::Success, Role::Decode) => {
+                worker.health.on_success();
+                worker.health.on_handoff_success();
+            }
+        }
+    }
+
+    /// Takes the outcome of a decode leg with a hand-off. A failure may be the fault of either
+    /// worker, or of the link between them.
+    pub fn on_pair_outcome(
+        &mut self,
+        prefill_id: WorkerId,
+        decode_id: WorkerId,
+        outcome: Outcome,
+        now: Time,
+    ) {
+        let cool_down = self.config.cool_down;
+        let is_only_prefill = outcome == Outcome::Failure && {
+            self.refresh_pools();
+            let mut prefills = self.in_pool_of(decode_id, Role::Prefill);
+            !prefills.any(|(id, worker)| id != prefill_id && worker.is_available())
+        };
+        let Some([prefill, decode]) = self.workers.get_disjoint_mut([prefill_id, decode_id]) else {
+            return self.on_outcome(decode_id, outcome, now);
+        };
+        match outcome {
+            Outcome::Success => {
+                decode.pairs.on_success(prefill_id);
+                decode.health.on_success();
+                decode.health.on_handoff_success();
+                prefill.health.on_handoff_success();
+            }
+            Outcome::Failure => {
+                decode.pairs.on_failure(prefill_id, now, cool_down);
+                decode.health.on_handoff_failure(prefill_id, is_only_prefill, now, cool_down);
+                prefill.health.on_handoff_failure(decode_id, false, now, cool_down);
+            }
+        }
+    }
+
+    /// A hand-off of `tokens` took `elapsed` until decode's first event.
+    pub fn on_first_event(
+        &mut self,
+        prefill: WorkerId,
+        decode: WorkerId,
+        elapsed: Duration,
+        tokens: u64,
+        now: Time,
+    ) {
+        if self.workers.contains_key(prefill)
+            && let Some(decode) = self.workers.get_mut(decode)
+        {
+            decode.pairs.on_first_event(prefill, elapsed, tokens, now, self.config.cool_down);
+        }
+    }
+
+    /// A prefill worker holds blocks for a hand-off. It is not drained until [`Self::end_lease`].
+    pub fn begin_lease(&mut self, prefill: WorkerId) {
+        if let Some(worker) = self.workers.get_mut(prefill) {
+            worker.room.leases += 1;
+        }
+    }
+
+    /// The blocks have been fetched or released.
+    pub fn end_lease(&mut self, prefill: WorkerId) {
+        if let Some(worker) = self.workers.get_mut(prefill) {
+            worker.room.leases -= 1;
+        }
+    }
+
+    /// Whether a worker is healthy and in service.
+    pub fn is_available(&self, id: WorkerId) -> bool {
+        self.workers.get(id).is_some_and(Worker::is_available)
+    }
+
+    /// A worker's state, unless it has been removed.
+    pub fn status(&self, id: WorkerId, now: Time) -> Option<WorkerStatus> {
+        Some(self.workers.get(id)?.status(now))
+    }
+}

@@ -1,0 +1,41 @@
+//! Decides which request goes next, and to which workers.
+//!
+//! Nothing here has a socket, a task or a clock. A driver tells the [`Scheduler`] what has happened
+//! and what time it is, and carries out the [`Action`]s that follow. The gateway drives it in real
+//! time, and `bench replay` in virtual time.
+//!
+//! This crate serves the `kvgate` binary. It is not a stable interface.
+
+mod budget;
+mod config;
+mod decision;
+mod fleet;
+mod ids;
+mod placement;
+mod policy;
+mod pools;
+mod prompt;
+mod queue;
+mod request;
+mod scheduler;
+mod worker;
+
+pub use self::{
+    budget::Upload,
+    config::{Config, Limits, Routing},
+    decision::{
+        Action, Assignment, Decision, Load, Prefill, Refusal, SkipReason, SlotReply, SlotRequest,
+    },
+    fleet::{Fleet, Outcome},
+    ids::{ModelKey, RequestId, Role, Time, WorkerId},
+    policy::PolicyKind,
+    prompt::Prompt,
+    request::{CacheReport, PrefillNeed, RoutingRequest},
+    scheduler::{Scheduler, TICK, Totals},
+    worker::{
+        CheckResult, DrainState, HealthChange, Model, PairProblem, Shim, ShimPhase, WorkerStatus,
+    },
+};
+
+#[cfg(test)]
+mod tests;

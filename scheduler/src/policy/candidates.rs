@@ -1,0 +1,81 @@
+//! What a policy is given, and what it returns.
+
+use rand::rngs::SmallRng;
+use twox_hash::XxHash3_64;
+
+use super::prefix_index::PrefixIndex;
+use crate::{
+    ids::{Role, WorkerId},
+    prompt::Prompt,
+    request::RoutingRequest,
+};
+
+/// What a prefill costs whatever its length, in tokens.
+const PREFILL_OVERHEAD: u64 = 64;
+/// One more sequence slows each decode step about as much as this many more tokens of KV would.
+const DECODE_OVERHEAD: u64 = 2048;
+
+/// What a policy picks: one data-parallel rank of a worker, with a cache and a queue of its own.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target {
+    pub(crate) worker: WorkerId,
+    pub(crate) rank: u32,
+    /// A hash that is the same in every replica.
+    pub(crate) key: u64,
+}
+
+impl Target {
+    pub(crate) fn new(worker: WorkerId, worker_key: u64, rank: u32) -> Self {
+        let key = match rank {
+            0 => worker_key,
+            _ => XxHash3_64::oneshot_with_seed(worker_key, &rank.to_le_bytes()),
+        };
+        Self { worker, rank, key }
+    }
+}
+
+/// A pool's targets of one role. A policy asks only about those that it considers, so a pick in a
+/// large pool need not look at all of them.
+#[derive(Clone, Copy)]
+pub(crate) struct Candidates<'a> {
+    pub(crate) targets: &'a [Target],
+    /// Whether the target at this index may be picked.
+    pub(crate) is_eligible: &'a dyn Fn(usize) -> bool,
+    /// The sum of [`Pick::work`] over its open requests.
+    pub(crate) load: &'a dyn Fn(usize) -> u64,
+}
+
+/// The request, and the state that the policies of all pools share.
+pub(crate) struct Context<'a> {
+    pub(crate) request: &'a RoutingRequest,
+    pub(crate) index: &'a mut PrefixIndex,
+    pub(crate) rng: &'a mut SmallRng,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Pick {
+    /// An index into [`Candidates::targets`].
+    pub(crate) index: usize,
+    /// The prompt's tokens that the target is thought to have cached.
+    pub(crate) cached: u64,
+}
+
+impl Pick {
+    pub(super) fn uncached(index: usize) -> Self {
+        Self { index, cached: 0 }
+    }
+
+    /// What the request adds to the target's load. For prefill that is the tokens to compute, and
+    /// for decode one more sequence with its KV.
+    pub(crate) fn work(self, role: Role, prompt: &Prompt) -> u64 {
+        match role {
+            Role::Prefill => PREFILL_OVERHEAD + prompt.tokens.saturating_sub(self.cached),
+            Role::Decode => DECODE_OVERHEAD + prompt.tokens,
+        }
+    }
+}
+
+pub(crate) trait Policy: Send {
+    /// An eligible target, if there is any. The policy may assume that the request goes there.
+    fn pick(&mut self, candidates: &Candidates<'_>, context: &mut Context<'_>) -> Option<Pick>;
+}

@@ -1,0 +1,72 @@
+//! A prompt's length, and the hashes of its prefixes.
+
+use twox_hash::XxHash3_64;
+
+/// The gateway has no tokenizer. This is about right for English, for code and for JSON.
+const BYTES_PER_TOKEN: usize = 4;
+const BLOCK_BYTES_MIN: usize = 256;
+/// Further into a prompt, a block is 1/32 of all that comes before it. A prompt then has few blocks
+/// however long it is, and the length of a match is still known to 3%.
+const BLOCK_SHARE: usize = 32;
+
+/// A prompt's length, and the hashes of its prefixes. Make it before locking the scheduler.
+#[derive(Clone, Default)]
+pub struct Prompt {
+    pub(crate) tokens: u64,
+    pub(crate) blocks: Vec<Block>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    /// The hash of the prompt from its start to the end of this block.
+    pub(crate) hash: u64,
+    /// The tokens up to the end of this block.
+    pub(crate) end: u64,
+}
+
+impl Prompt {
+    /// Estimates the length of the prompt that these parts make up, and hashes nothing.
+    pub fn measured<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Self {
+        let bytes: usize = parts.map(<[u8]>::len).sum();
+        Self { tokens: (bytes / BYTES_PER_TOKEN) as u64, blocks: Vec::new() }
+    }
+
+    /// Also hashes the prefixes. Prompts with different `seeds` have no prefix in common.
+    pub fn hashed<'a>(
+        seeds: impl Iterator<Item = &'a [u8]>,
+        parts: impl Iterator<Item = &'a [u8]>,
+    ) -> Self {
+        let mut hash = seeds.fold(0, XxHash3_64::oneshot_with_seed);
+        let mut blocks = Vec::new();
+        let mut offset = 0;
+        let mut parts = parts.peekable();
+        while let Some(mut rest) = parts.next() {
+            while !rest.is_empty() {
+                let size = BLOCK_BYTES_MIN.max(offset / BLOCK_SHARE);
+                let (block, after) = rest.split_at(size.min(rest.len()));
+                rest = after;
+                offset += block.len();
+                // A conversation's next turn extends the last block, so its hash would never match.
+                if rest.is_empty() && parts.peek().is_none() {
+                    break;
+                }
+                hash = XxHash3_64::oneshot_with_seed(hash, block);
+                blocks.push(Block { hash, end: (offset / BYTES_PER_TOKEN) as u64 });
+            }
+        }
+        Self { tokens: (offset / BYTES_PER_TOKEN) as u64, blocks }
+    }
+
+    /// Its length.
+    pub fn tokens(&self) -> u64 {
+        self.tokens
+    }
+
+    /// Replaces the estimate of its length with an engine's count.
+    pub fn set_tokens(&mut self, tokens: u64) {
+        for block in &mut self.blocks {
+            block.end = block.end.saturating_mul(tokens) / self.tokens.max(1);
+        }
+        self.tokens = tokens;
+    }
+}

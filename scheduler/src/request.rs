@@ -1,0 +1,50 @@
+//! What the scheduler knows of a request.
+
+use crate::{
+    ids::{ModelKey, WorkerId},
+    prompt::Prompt,
+};
+
+/// What a request needs from its workers, and what the policies choose them by.
+#[derive(Clone, Default)]
+pub struct RoutingRequest {
+    /// The model that it names.
+    pub model: Option<ModelKey>,
+    /// Its prompt's length, and perhaps its hashes.
+    pub prompt: Prompt,
+    /// The hash of its session's name.
+    pub session: Option<u64>,
+    /// How much of the prompt the engines report to have cached.
+    pub cache_reports: Vec<CacheReport>,
+    /// Whether it needs a prefill worker.
+    pub prefill: PrefillNeed,
+    /// Whether it has had workers before. A retry goes ahead of new requests.
+    pub is_retry: bool,
+    /// The workers that have failed it. They get it again only if no other worker could.
+    pub tried: Vec<WorkerId>,
+}
+
+/// Whether a request needs a prefill worker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PrefillNeed {
+    /// It does, unless the settings let decode compute this prompt.
+    #[default]
+    Wanted,
+    /// Decode serves it alone.
+    None,
+    /// This worker has computed the prompt for an earlier attempt, and still holds the blocks.
+    DoneBy(WorkerId),
+}
+
+/// How much of a prompt a worker holds, according to its KV events.
+#[derive(Clone, Copy, Debug)]
+pub struct CacheReport {
+    /// The worker.
+    pub worker: WorkerId,
+    /// Its data-parallel rank.
+    pub rank: u32,
+    /// The cached tokens.
+    pub cached: u64,
+    /// False if events were missed, so that the worker may hold more.
+    pub is_complete: bool,
+}

@@ -1,0 +1,472 @@
+//! The events of a request's life, and the queue's turn after each.
+//!
+//! A request [arrives](Scheduler::arrive), is charged for its [body](Scheduler::buffer), is
+//! [scheduled](Scheduler::schedule) once for each attempt, and [finishes](Scheduler::finish). Where
+//! it has to wait, an [`Action::Wake`] ends the wait.
+
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, VecDeque},
+    time::Duration,
+};
+
+use crate::{
+    budget::{Budget, Fit, Upload},
+    config::Config,
+    decision::{Action, Assignment, Decision, Load, Refusal, SlotReply, SlotRequest},
+    fleet::Fleet,
+    ids::{ModelKey, RequestId, Role, Time, WorkerId},
+    placement::Placement,
+    queue::{Line, Need, Queue, Waiter},
+    request::RoutingRequest,
+};
+
+/// While requests are queued, the driver calls [`Scheduler::on_tick`] this often.
+pub const TICK: Duration = Duration::from_millis(20);
+
+/// What the scheduler holds at this moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// The requests that have arrived and not finished, without those in the queue.
+    pub open: usize,
+    /// The requests in the queue.
+    pub queued: usize,
+    /// The requests that hold room at a decode worker.
+    pub running: usize,
+    /// The bytes of the bodies that are charged.
+    pub buffered_bytes: usize,
+}
+
+/// Holds the workers and the queue, and binds a request to workers when they have room.
+pub struct Scheduler {
+    fleet: Fleet,
+    placement: Placement,
+    queue: Queue,
+    budget: Budget,
+    actions: VecDeque<Action>,
+    arrivals: u64,
+    unfinished: usize,
+    running: usize,
+    /// The oldest request that waits because the budget is full. No younger body may grow.
+    first_without_buffer: Option<RequestId>,
+    /// The generation of the pools that the queue's lines refer to.
+    generation: u64,
+}
+
+impl Scheduler {
+    /// With the same `seed` and the same events, it makes the same decisions.
+    pub fn new(config: Config, seed: u64) -> Self {
+        Self {
+            placement: Placement::new(&config.routing, seed),
+            fleet: Fleet::new(config),
+            queue: Queue::default(),
+            budget: Budget::default(),
+            actions: VecDeque::new(),
+            arrivals: 0,
+            unfinished: 0,
+            running: 0,
+            first_without_buffer: None,
+            generation: 0,
+        }
+    }
+
+    /// The next thing for the driver to do. Take all of them after each event.
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// What it holds at this moment.
+    pub fn totals(&self) -> Totals {
+        Totals {
+            open: self.unfinished - self.queue.len(),
+            queued: self.queue.len(),
+            running: self.running,
+            buffered_bytes: self.budget.bytes(),
+        }
+    }
+
+    /// The workers.
+    pub fn fleet(&self) -> &Fleet {
+        &self.fleet
+    }
+
+    /// For the events that come with every request: leases, first events and successes. The queue
+    /// gets its turn when the request's room is released.
+    pub fn fleet_mut(&mut self) -> &mut Fleet {
+        &mut self.fleet
+    }
+
+    /// Tells the fleet of other events, and then serves the requests that they let through.
+    pub fn update_fleet<T>(&mut self, now: Time, update: impl FnOnce(&mut Fleet) -> T) -> T {
+        let result = update(&mut self.fleet);
+        self.serve_workers(now);
+        result
+    }
+
+    /// Applies new settings. Requests that are open count against the new limits.
+    pub fn set_config(&mut self, config: Config, now: Time) {
+        self.placement.set_routing(&self.fleet.config.routing, &config.routing);
+        self.fleet.set_config(config);
+        self.serve_buffers();
+        self.serve_workers(now);
+    }
+
+    /// Gives a new request its place in the order, before its body is read.
+    pub fn arrive(&mut self) -> Result<RequestId, Refusal> {
+        let limits = &self.fleet.config.limits;
+        if self.unfinished >= limits.requests.saturating_add(limits.queue) {
+            return Err(Refusal::QueueFull);
+        }
+        self.unfinished += 1;
+        self.arrivals += 1;
+        Ok(RequestId(self.arrivals))
+    }
+
+    /// Charges a request for its body so far. `None` if it has to wait before it reads on.
+    pub fn buffer(&mut self, id: RequestId, upload: Upload, now: Time) -> Option<Decision> {
+        let fit = self.budget.fit(id, upload, self.fleet.config.limits.buffered_bytes);
+        let is_next = self.first_without_buffer.is_none_or(|first| id < first);
+        if fit == Fit::Fits && is_next {
+            self.budget.charge(id, upload);
+            // An upload that has finished no longer holds the others back.
+            if upload.received >= upload.expected {
+                self.serve_buffers();
+            }
+            return Some(Decision::Buffered);
+        }
+        if self.is_queue_full() {
+            return Some(Decision::Refused(Refusal::QueueFull));
+        }
+        let deadline = self.deadline(now);
+        self.queue.insert(id, Waiter { need: Need::Buffer(upload), line: Line::Buffer, deadline });
+        if fit == Fit::Full && is_next {
+            self.first_without_buffer = Some(id);
+        }
+        None
+    }
+
+    /// The request's body has been freed.
+    pub fn release_body(&mut self, id: RequestId) {
+        self.budget.release(id);
+        self.serve_buffers();
+    }
+
+    /// Finds workers for one attempt at a request. `None` if it has to wait.
+    pub fn schedule(
+        &mut self,
+        id: RequestId,
+        request: &RoutingRequest,
+        now: Time,
+    ) -> Option<Decision> {
+        self.refresh_pools();
+        let line = match self.line_of(request) {
+            Ok(line) => line,
+            Err(refusal) => return Some(Decision::Refused(refusal)),
+        };
+        let deadline = self.deadline(now);
+        if request.is_retry || self.queue.line(line).next().is_none() {
+            match self.take_decode(request, now) {
+                Ok(Some(decode)) => return self.start(id, request, decode, deadline, now),
+                Ok(None) => {}
+                Err(refusal) => return Some(Decision::Refused(refusal)),
+            }
+        }
+        if !request.is_retry && self.is_queue_full() {
+            return Some(Decision::Refused(Refusal::QueueFull));
+        }
+        self.queue.insert(id, Waiter { need: Need::Workers(request.clone()), line, deadline });
+        None
+    }
+
+    /// Ends a request's wait without a decision. It keeps its place if it is scheduled again.
+    pub fn cancel_wait(&mut self, id: RequestId, now: Time) {
+        match self.queue.remove(id).map(|waiter| waiter.need) {
+            Some(Need::Buffer(_)) => self.serve_buffers(),
+            Some(Need::ShimSlot(_, decode)) => self.release(decode, now),
+            // The next one in its line may have to be refused.
+            Some(Need::Workers(_)) => self.serve_workers(now),
+            None => {}
+        }
+    }
+
+    /// Gives a worker's room back.
+    pub fn release(&mut self, load: Load, now: Time) {
+        let frees_slot = load.role == Role::Decode;
+        self.give_back(load);
+        if frees_slot {
+            self.serve_workers(now);
+        }
+    }
+
+    /// The request has ended. Its loads and its body are released apart from this.
+    pub fn finish(&mut self, id: RequestId, now: Time) {
+        self.cancel_wait(id, now);
+        self.unfinished -= 1;
+    }
+
+    /// Refuses the requests that have waited too long, and sees whether a cool-down has ended.
+    pub fn on_tick(&mut self, now: Time) {
+        while let Some(id) = self.queue.first_expired(now) {
+            let line = self.queue.remove(id).map(|waiter| waiter.line);
+            let lacks_slot = line != Some(Line::Buffer) && self.may_start();
+            let refusal = if lacks_slot { Refusal::NoSlot } else { Refusal::QueueTimeout };
+            self.wake(id, Decision::Refused(refusal));
+        }
+        self.serve_buffers();
+        self.serve_workers(now);
+    }
+
+    /// A decode worker for a request that must not wait and needs no slot, such as one that only
+    /// frees a hand-off's blocks.
+    pub fn any_decode(&mut self, request: &RoutingRequest, now: Time) -> Option<WorkerId> {
+        self.refresh_pools();
+        let scope = self.fleet.pools.scope(request.model).ok()?;
+        self.placement.any_decode(&self.fleet, scope, request, now)
+    }
+
+    /// The available workers of a role that could serve a request for `model`.
+    pub fn workers_for(&mut self, model: Option<ModelKey>, role: Role) -> Vec<WorkerId> {
+        self.refresh_pools();
+        let Fleet { pools, workers, .. } = &mut self.fleet;
+        let Ok(scope) = pools.scope(model) else { return Vec::new() };
+        let targets = pools.pools[scope.pool].group_mut(role).targets.iter();
+        let ids = targets.filter(|target| target.rank == 0).map(|target| target.worker);
+        ids.filter(|&id| workers[id].is_available() && scope.includes(&workers[id])).collect()
+    }
+
+    /// Takes a shim's answer to an [`Action::ReserveSlot`].
+    ///
+    /// A slot belongs to no request until it is granted. So a grant goes to the oldest request that
+    /// waits for this shim, and a refusal sends the youngest back to its place in the queue.
+    pub fn on_slot_reply(&mut self, id: WorkerId, asked: SlotRequest, reply: SlotReply, now: Time) {
+        if !self.fleet.workers.contains_key(id) {
+            return;
+        }
+        self.refresh_pools();
+        let is_taken = reply == SlotReply::Granted && self.hand_out_slot(id, now);
+        let worker = &mut self.fleet.workers[id];
+        let asks_again = match (asked, reply) {
+            (SlotRequest::Now, SlotReply::Full) => !worker.room.is_shim_full,
+            (SlotRequest::Now, _) => false,
+            (SlotRequest::WhenFree, SlotReply::Full) => worker.is_available(),
+            (SlotRequest::WhenFree, _) => is_taken,
+        };
+        if asks_again {
+            worker.room.is_shim_full = true;
+            self.actions.push_back(Action::ReserveSlot(id, SlotRequest::WhenFree));
+        } else if asked == SlotRequest::WhenFree {
+            worker.room.is_shim_full = false;
+        }
+        if asked == SlotRequest::Now && reply != SlotReply::Granted {
+            self.on_no_slot(id, reply);
+        }
+        self.serve_workers(now);
+    }
+
+    /// Returns whether a request has taken the slot.
+    fn hand_out_slot(&mut self, worker: WorkerId, now: Time) -> bool {
+        let oldest = self.queue.line(Line::Shim(worker)).next();
+        if let Some(id) = oldest
+            && let Some(Waiter { need: Need::ShimSlot(request, decode), .. }) =
+                self.queue.remove(id)
+        {
+            let decision = self.assign(&request, decode, true, now);
+            self.wake(id, decision);
+            return true;
+        }
+        self.fleet.workers[worker].room.has_spare_slot = true;
+        self.serve_workers(now);
+        !std::mem::take(&mut self.fleet.workers[worker].room.has_spare_slot)
+    }
+
+    fn on_no_slot(&mut self, worker: WorkerId, reply: SlotReply) {
+        let youngest = self.queue.line(Line::Shim(worker)).next_back();
+        let Some(id) = youngest else { return };
+        let Some(Waiter { need: Need::ShimSlot(request, decode), deadline, .. }) =
+            self.queue.remove(id)
+        else {
+            return;
+        };
+        self.give_back(decode);
+        match reply {
+            SlotReply::Full => self.requeue(id, request, deadline),
+            _ => self.wake(id, Decision::ShimFailed(worker)),
+        }
+    }
+
+    fn serve_buffers(&mut self) {
+        self.first_without_buffer = None;
+        let limit = self.fleet.config.limits.buffered_bytes;
+        for id in Vec::from_iter(self.queue.line(Line::Buffer)) {
+            let Some(&Waiter { need: Need::Buffer(upload), .. }) = self.queue.get(id) else {
+                continue;
+            };
+            match self.budget.fit(id, upload, limit) {
+                Fit::WouldDeadlock => {}
+                Fit::Full => return self.first_without_buffer = Some(id),
+                Fit::Fits => {
+                    self.queue.remove(id);
+                    self.budget.charge(id, upload);
+                    self.wake(id, Decision::Buffered);
+                }
+            }
+        }
+    }
+
+    /// Retries go first. Then new requests go in the order of their arrival, and a line is left as
+    /// soon as its first request has to wait.
+    fn serve_workers(&mut self, now: Time) {
+        if self.queue.len() == 0 {
+            return;
+        }
+        self.refresh_pools();
+        for id in Vec::from_iter(self.queue.line(Line::Retry)) {
+            self.try_waiter(id, now);
+        }
+        let head = |queue: &Queue, line| Some(Reverse((queue.line(line).next()?, line)));
+        let mut heads: BinaryHeap<_> =
+            self.queue.decode_lines().filter_map(|line| head(&self.queue, line)).collect();
+        while let Some(Reverse((id, line))) = heads.pop() {
+            if self.try_waiter(id, now) {
+                heads.extend(head(&self.queue, line));
+            }
+        }
+    }
+
+    /// Returns whether the request has left its line.
+    fn try_waiter(&mut self, id: RequestId, now: Time) -> bool {
+        let may_start = self.may_start();
+        let Some(Waiter { need: Need::Workers(request), .. }) = self.queue.get(id) else {
+            return false;
+        };
+        let taken = self.fleet.pools.scope(request.model).and_then(|scope| {
+            self.placement.take_decode(&mut self.fleet, scope, request, may_start, now)
+        });
+        let Some(taken) = taken.transpose() else { return false };
+        let Some(Waiter { need: Need::Workers(request), deadline, .. }) = self.queue.remove(id)
+        else {
+            return false;
+        };
+        let decision = match taken {
+            Ok(decode) => self.start(id, &request, decode, deadline, now),
+            Err(refusal) => Some(Decision::Refused(refusal)),
+        };
+        self.actions.extend(decision.map(|decision| Action::Wake(id, decision)));
+        true
+    }
+
+    fn take_decode(
+        &mut self,
+        request: &RoutingRequest,
+        now: Time,
+    ) -> Result<Option<Load>, Refusal> {
+        let scope = self.fleet.pools.scope(request.model)?;
+        let may_start = self.may_start();
+        self.placement.take_decode(&mut self.fleet, scope, request, may_start, now)
+    }
+
+    /// Goes on with a request that has room at `decode`. `None` if it needs the shim's answer first.
+    fn start(
+        &mut self,
+        id: RequestId,
+        request: &RoutingRequest,
+        decode: Load,
+        deadline: Time,
+        now: Time,
+    ) -> Option<Decision> {
+        self.running += 1;
+        let worker = decode.worker;
+        let room = &mut self.fleet.workers[worker].room;
+        let has_shim_slot = std::mem::take(&mut room.has_spare_slot);
+        if has_shim_slot || room.shim.is_none() {
+            return Some(self.assign(request, decode, has_shim_slot, now));
+        }
+        let need = Need::ShimSlot(request.clone(), decode);
+        self.queue.insert(id, Waiter { need, line: Line::Shim(worker), deadline });
+        self.actions.push_back(Action::ReserveSlot(worker, SlotRequest::Now));
+        None
+    }
+
+    /// Prefill is chosen last, so that it starts only when decode is sure to have room.
+    fn assign(
+        &mut self,
+        request: &RoutingRequest,
+        decode: Load,
+        takes_shim_slot: bool,
+        now: Time,
+    ) -> Decision {
+        // The pools may have changed while the shim was asked.
+        let scope = self.fleet.pools.scope(request.model).and_then(|scope| {
+            let is_in_pool = self.fleet.pools.pool_of(decode.worker) == Some(scope.pool);
+            is_in_pool.then_some(scope).ok_or(Refusal::NoWorker(Role::Decode))
+        });
+        let prefill = scope.and_then(|scope| {
+            self.placement.take_prefill(&mut self.fleet, scope, request, &decode, now)
+        });
+        match prefill {
+            Ok(prefill) => Decision::Assigned(Assignment { decode, prefill, takes_shim_slot }),
+            Err(refusal) => {
+                self.give_back(decode);
+                Decision::Refused(refusal)
+            }
+        }
+    }
+
+    fn give_back(&mut self, load: Load) {
+        self.fleet.workers[load.worker].room.remove(&load);
+        self.running -= usize::from(load.role == Role::Decode);
+    }
+
+    /// Puts a request back at its place. It has been let in, so the queue's limit does not apply.
+    fn requeue(&mut self, id: RequestId, request: RoutingRequest, deadline: Time) {
+        match self.line_of(&request) {
+            Ok(line) => {
+                self.queue.insert(id, Waiter { need: Need::Workers(request), line, deadline })
+            }
+            Err(refusal) => self.wake(id, Decision::Refused(refusal)),
+        }
+    }
+
+    /// After the pools have changed, sorts the queue into the new pools' lines.
+    fn refresh_pools(&mut self) {
+        self.fleet.refresh_pools();
+        if std::mem::replace(&mut self.generation, self.fleet.generation) == self.fleet.generation {
+            return;
+        }
+        self.placement.on_pools_changed(&self.fleet);
+        let waiting = self.queue.decode_lines().flat_map(|line| self.queue.line(line));
+        for id in Vec::from_iter(waiting) {
+            if let Some(Waiter { need: Need::Workers(request), deadline, .. }) =
+                self.queue.remove(id)
+            {
+                self.requeue(id, request, deadline);
+            }
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_queued(&self, id: RequestId) -> bool {
+        self.queue.get(id).is_some_and(|waiter| !matches!(waiter.line, Line::Shim(_)))
+    }
+
+    fn line_of(&self, request: &RoutingRequest) -> Result<Line, Refusal> {
+        let scope = self.fleet.pools.scope(request.model)?;
+        Ok(if request.is_retry { Line::Retry } else { Line::Decode(scope) })
+    }
+
+    fn wake(&mut self, id: RequestId, decision: Decision) {
+        self.actions.push_back(Action::Wake(id, decision));
+    }
+
+    fn may_start(&self) -> bool {
+        self.running < self.fleet.config.limits.requests
+    }
+
+    fn is_queue_full(&self) -> bool {
+        self.queue.len() >= self.fleet.config.limits.queue
+    }
+
+    fn deadline(&self, now: Time) -> Time {
+        now.saturating_add(self.fleet.config.limits.queue_timeout)
+    }
+}

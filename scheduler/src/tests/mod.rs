@@ -1,0 +1,4 @@
+mod allocations;
+mod rig;
+mod scenarios;
+mod simulation;

@@ -1,0 +1,136 @@
+//! One worker: what it serves, how healthy it is, and what it has been given.
+
+mod breaker;
+mod drains;
+mod health;
+mod pairs;
+mod room;
+
+use slotmap::SlotMap;
+
+pub(crate) use self::drains::{Peer, may_drain};
+pub use self::{
+    drains::{DrainState, ShimPhase},
+    health::{CheckResult, HealthChange},
+    pairs::PairProblem,
+    room::Shim,
+};
+use self::{health::Health, pairs::Pairs, room::Room};
+use crate::{
+    config::Config,
+    ids::{ModelKey, Role, Time, WorkerId},
+};
+
+pub(crate) type Workers = SlotMap<WorkerId, Worker>;
+
+/// An entry of a worker's `/v1/models`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Model {
+    /// Its name.
+    pub name: ModelKey,
+    /// Whether it is a LoRA adapter, and not a name of the base model.
+    pub is_adapter: bool,
+}
+
+/// Whether the sources of discovery still name a worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Membership {
+    Named,
+    /// No source names it, but its replacement has not had its first check. Until then it gets the
+    /// requests that no other worker can take.
+    StandingIn,
+    /// It gets no new requests, and is removed when the open ones have ended.
+    Leaving,
+}
+
+pub(crate) struct Worker {
+    /// The hash of its name, which is the same in every replica.
+    pub(crate) key: u64,
+    /// Rises in the order in which workers joined.
+    pub(crate) serial: u64,
+    pub(crate) role: Role,
+    /// Empty while they are unknown.
+    pub(crate) models: Vec<Model>,
+    pub(crate) reported_ranks: Option<u32>,
+    pub(crate) membership: Membership,
+    pub(crate) is_drained_by_operator: bool,
+    /// Its shim's drain, which comes before a restart.
+    pub(crate) drain: DrainState,
+    pub(crate) health: Health,
+    /// For a decode worker: how hand-offs from each prefill worker go.
+    pub(crate) pairs: Pairs,
+    pub(crate) room: Room,
+}
+
+/// A worker as `/workers` and the metrics show it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct WorkerStatus {
+    /// Whether it passes its health checks.
+    pub is_healthy: bool,
+    /// Whether it is taken out of service, by an operator, by its shim or by discovery.
+    pub is_draining: bool,
+    /// Whether it is avoided because its requests keep failing.
+    pub is_breaker_open: bool,
+    /// Its open requests.
+    pub requests: usize,
+    /// The requests that it has been given so far.
+    pub requests_total: u64,
+    /// Its hand-offs that are neither fetched nor released.
+    pub leases: usize,
+    /// The prefill workers that it is not paired with for now.
+    pub avoided: Vec<(WorkerId, PairProblem)>,
+}
+
+impl Worker {
+    pub(crate) fn new(key: u64, serial: u64, role: Role) -> Self {
+        Self {
+            key,
+            serial,
+            role,
+            models: Vec::new(),
+            reported_ranks: None,
+            membership: Membership::Named,
+            is_drained_by_operator: false,
+            drain: DrainState::Serving,
+            health: Health::default(),
+            pairs: Pairs::default(),
+            room: Room::default(),
+        }
+    }
+
+    pub(crate) fn ranks(&self, config: &Config) -> u32 {
+        self.reported_ranks.unwrap_or(config.ranks).max(1)
+    }
+
+    pub(crate) fn base_names(&self) -> impl Iterator<Item = ModelKey> {
+        self.models.iter().filter(|model| !model.is_adapter).map(|model| model.name)
+    }
+
+    pub(crate) fn is_available(&self) -> bool {
+        self.membership == Membership::Named && self.can_serve()
+    }
+
+    pub(crate) fn can_stand_in(&self) -> bool {
+        self.membership == Membership::StandingIn && self.can_serve()
+    }
+
+    fn can_serve(&self) -> bool {
+        self.health.is_up() && !self.is_drained()
+    }
+
+    fn is_drained(&self) -> bool {
+        self.is_drained_by_operator || self.drain.is_out()
+    }
+
+    pub(crate) fn status(&self, now: Time) -> WorkerStatus {
+        WorkerStatus {
+            is_healthy: self.health.is_up(),
+            is_draining: self.is_drained() || self.membership != Membership::Named,
+            is_breaker_open: self.health.is_breaker_open(),
+            requests: self.room.requests,
+            requests_total: self.room.requests_total,
+            leases: self.room.leases,
+            avoided: self.pairs.avoided(now),
+        }
+    }
+}
