@@ -14,6 +14,7 @@ use kvgate_protocol::{
     },
     json::Object,
     shim::{INCARNATION_HEADER, Phase, SLOT_HEADER, ShimServer},
+    strip_internal_headers,
 };
 use tokio::sync::OwnedSemaphorePermit;
 use tonic::codegen::Service;
@@ -39,7 +40,8 @@ pub(crate) async fn handle(
         "/engine/metrics" => *request.uri_mut() = Uri::from_static("/metrics"),
         _ => {}
     }
-    let incarnation = (request.uri().path() == "/health").then_some(&shim.description.incarnation);
+    let is_check = matches!(request.uri().path(), "/health" | "/ready");
+    let incarnation = is_check.then_some(&shim.description.incarnation);
     let mut response =
         forward(&shim, request).await.unwrap_or_else(|error| error.on(Leg::Decode).response());
     set_header(response.headers_mut(), INCARNATION_HEADER, incarnation);
@@ -70,7 +72,7 @@ async fn report(shim: &Shim, as_page: bool) -> Result<Response<Body>, ApiError> 
 
 async fn forward(shim: &Shim, request: Request<Incoming>) -> Result<Response<Body>, ApiError> {
     let (mut head, body) = request.into_parts();
-    let route = Route::of(head.uri.path()).unwrap_or(Route::Single);
+    let route = Route::of(head.uri.path()).unwrap_or(Route::Pooling);
     let (permit, offer) = admit(shim, route, head.headers.remove(SLOT_HEADER))?;
     let bytes = receive(body, shim.config.max_payload_bytes, CLIENT_TIMEOUT).await?;
     let body = match &offer {
@@ -80,6 +82,7 @@ async fn forward(shim: &Shim, request: Request<Incoming>) -> Result<Response<Bod
     };
 
     strip_hop_by_hop(&mut head.headers);
+    strip_internal_headers(&mut head.headers);
     let mut upstream = Request::new(body);
     *upstream.uri_mut() = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     *upstream.method_mut() = head.method;
@@ -108,7 +111,7 @@ fn admit(
             )
         });
     }
-    let pool = if route == Route::Single { &shim.others } else { &shim.slots.free };
+    let pool = if route.generates() { &shim.slots.free } else { &shim.others };
     let permit = Arc::clone(pool).try_acquire_owned().map_err(|_| {
         ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
@@ -118,7 +121,7 @@ fn admit(
     })?;
     // While it drains it is still healthy. Once drained, a failing check gets it restarted.
     let is_drained = *shim.slots.phase.borrow() == Phase::Drained;
-    if is_drained || (route != Route::Single && shim.slots.is_closed()) {
+    if is_drained || (route.generates() && shim.slots.is_closed()) {
         let message = "the engine is drained for a restart";
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "draining", message));
     }

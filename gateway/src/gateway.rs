@@ -48,7 +48,7 @@ impl Gateway {
         let dispatcher = Arc::new(Dispatcher::new(&config));
         let registry = Arc::new(WorkerRegistry::new(&dispatcher, &config));
         let releaser = Arc::new(Releaser::new(&dispatcher, &links));
-        let proxy = Proxy::new(&dispatcher, &releaser, &config);
+        let proxy = Arc::new(Proxy::new(&dispatcher, &releaser, &config));
         let frontend = Arc::new(Frontend::new(&config, &registry, proxy));
 
         let mut background = JoinSet::new();

@@ -42,6 +42,8 @@ pub struct ApiError {
     pub cause: &'static str,
     /// Where it happened.
     pub leg: Leg,
+    /// The seconds for the `Retry-After` header of a 429 or a 503, if not 1.
+    pub retry_after: Option<u32>,
     /// For people.
     pub message: Cow<'static, str>,
 }
@@ -53,7 +55,7 @@ impl ApiError {
         cause: &'static str,
         message: impl Into<Cow<'static, str>>,
     ) -> Self {
-        Self { status, cause, leg: Leg::Front, message: message.into() }
+        Self { status, cause, leg: Leg::Front, retry_after: None, message: message.into() }
     }
 
     /// A 400.
@@ -98,7 +100,9 @@ impl ApiError {
     pub fn response(&self) -> Response<Body> {
         let mut response = json_response(self.status, &self.json());
         if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
-            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+            response
+                .headers_mut()
+                .insert(header::RETRY_AFTER, self.retry_after.unwrap_or(1).into());
         }
         if self.status == StatusCode::UNAUTHORIZED {
             let scheme = HeaderValue::from_static("Bearer");

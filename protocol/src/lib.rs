@@ -16,4 +16,6 @@ pub mod stored;
 
 pub use error::{ApiError, Leg};
 pub use key::{Key, KeyDigest, KeyError};
-pub use request::{ClientRequest, Route};
+pub use request::{
+    ClientRequest, PromptPart, Route, Samples, StreamMerger, strip_internal_headers,
+};

@@ -25,27 +25,28 @@ pub(crate) struct Block {
 }
 
 impl Prompt {
-    /// Estimates the length of the prompt that these parts make up, and hashes nothing.
-    pub fn measured<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Self {
-        let bytes: usize = parts.map(<[u8]>::len).sum();
+    /// Estimates the length of the prompt that these parts make up, and hashes nothing. A part that
+    /// is no text, such as an image, comes with its number of tokens.
+    pub fn measured(parts: &[(&[u8], Option<u64>)]) -> Self {
+        let bytes: usize = parts.iter().map(|&(part, tokens)| text_bytes(part, tokens)).sum();
         Self { tokens: (bytes / BYTES_PER_TOKEN) as u64, blocks: Vec::new() }
     }
 
     /// Also hashes the prefixes. Prompts with different `seeds` have no prefix in common.
     pub fn hashed<'a>(
         seeds: impl Iterator<Item = &'a [u8]>,
-        parts: impl Iterator<Item = &'a [u8]>,
+        parts: &[(&[u8], Option<u64>)],
     ) -> Self {
         let mut hash = seeds.fold(0, XxHash3_64::oneshot_with_seed);
         let mut blocks = Vec::new();
         let mut offset = 0;
-        let mut parts = parts.peekable();
-        while let Some(mut rest) = parts.next() {
+        let mut parts = parts.iter().peekable();
+        while let Some(&(mut rest, tokens)) = parts.next() {
             while !rest.is_empty() {
-                let size = BLOCK_BYTES_MIN.max(offset / BLOCK_SHARE);
+                let size = tokens.map_or(BLOCK_BYTES_MIN.max(offset / BLOCK_SHARE), |_| rest.len());
                 let (block, after) = rest.split_at(size.min(rest.len()));
                 rest = after;
-                offset += block.len();
+                offset += text_bytes(block, tokens);
                 // A conversation's next turn extends the last block, so its hash would never match.
                 if rest.is_empty() && parts.peek().is_none() {
                     break;
@@ -69,4 +70,9 @@ impl Prompt {
         }
         self.tokens = tokens;
     }
+}
+
+/// The length of a text with as many tokens as this part.
+fn text_bytes(part: &[u8], tokens: Option<u64>) -> usize {
+    tokens.map_or(part.len(), |tokens| tokens as usize * BYTES_PER_TOKEN)
 }

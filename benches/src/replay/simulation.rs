@@ -51,7 +51,7 @@ impl<'a> Simulator<'a> {
         let routing = |request: &Request| {
             let parsed = ClientRequest::parse(Route::Chat, request.body("model"))?;
             Ok(RoutingRequest {
-                prompt: Prompt::hashed(parsed.prompt_seeds(), parsed.prompt_parts()),
+                prompt: Prompt::hashed(parsed.prompt_seeds(), &parsed.prompt_parts()),
                 // A trace names no users. Its first block is often a system prompt.
                 session: request.hash_ids.iter().take(2).next_back().copied(),
                 ..RoutingRequest::default()

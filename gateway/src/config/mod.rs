@@ -86,6 +86,8 @@ pub struct Timeouts {
     pub first_token: Duration,
     /// For each later event.
     pub token_gap: Duration,
+    /// In place of `token_gap`, for a stream whose engine shows other signs of life.
+    pub hidden_output: Duration,
     /// For all that comes before the answer's first byte.
     pub request: Duration,
 }

@@ -1,16 +1,17 @@
 //! One health check: whether a worker is up, what it serves, and whether it has a shim.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use http::StatusCode;
+use bytes::Bytes;
+use http::{Response, StatusCode, header};
 use kvgate_protocol::{
-    Key,
-    dialect::engine_ids,
+    dialect::{Engine, engine_ids},
     http::{Client, ClientError},
+    prometheus::Scrape,
     shim::INCARNATION_HEADER,
 };
 use kvgate_scheduler::{CheckResult, Role};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use tokio::time::timeout;
 
 use crate::{
@@ -19,13 +20,16 @@ use crate::{
 };
 
 pub(super) const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+/// vLLM has a series of this gauge for each data-parallel rank.
+const VLLM_RANK_METRIC: &str = "vllm:num_requests_running";
+const RANKS_MAX: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum CheckError {
     #[error("it {0}")]
     Unreachable(#[from] ClientError),
-    #[error("its /health answered {0}")]
-    Status(StatusCode),
+    #[error("its {0} answered {1}")]
+    Status(&'static str, StatusCode),
     #[error("it is a shim, and {0}")]
     Shim(#[from] ShimError),
     #[error("its bootstrap server, on port {0}, names no engine")]
@@ -45,51 +49,117 @@ impl CheckError {
     }
 }
 
-pub(super) async fn check(
-    worker: &Worker,
-    config: &Config,
-    links: &Links,
-) -> Result<WorkerInfo, CheckError> {
-    timeout(CHECK_TIMEOUT, ask(worker, config, links)).await.unwrap_or(Err(CheckError::Timeout))
+pub(super) struct Check<'a> {
+    pub(super) worker: &'a Worker,
+    pub(super) config: &'a Config,
+    pub(super) links: &'a Links,
+    /// Whether another engine may have come up at this address since the last good check.
+    pub(super) may_be_new: bool,
 }
 
-async fn ask(worker: &Worker, config: &Config, links: &Links) -> Result<WorkerInfo, CheckError> {
-    let client = &worker.client;
-    let health = client.get("/health").await?;
-    if !health.status().is_success() {
-        return Err(CheckError::Status(health.status()));
+impl Check<'_> {
+    pub(super) async fn run(&self) -> Result<WorkerInfo, CheckError> {
+        timeout(CHECK_TIMEOUT, self.ask()).await.unwrap_or(Err(CheckError::Timeout))
     }
-    let mut info = worker.info.read().clone();
-    info.shim = match (health.headers().get(INCARNATION_HEADER), info.shim) {
-        (None, _) => None,
-        (Some(incarnation), Some(known)) if known.incarnation == *incarnation => Some(known),
-        (Some(_), _) => Some(Arc::new(ShimLink::connect(client, links).await?)),
-    };
-    info.models = list_models(client, config.keys.engine.as_ref()).await?.unwrap_or(info.models);
 
-    // An engine that restarts comes back with a new id, so this too is asked at each check.
-    if worker.role() == Role::Prefill && config.dialect.traits().needs_engine_id {
-        let port = worker.bootstrap_port();
-        let reply = Client::new(client.origin().with_port(port), CHECK_TIMEOUT).get("/query").await;
-        let ids = reply.ok().and_then(|reply| engine_ids(reply.body()));
-        info.engine_ids = ids.filter(|ids| !ids.is_empty()).ok_or(CheckError::Bootstrap(port))?;
+    async fn get(&self, path: &'static str) -> Result<Response<Bytes>, ClientError> {
+        self.worker.client.get_with(path, self.config.keys.engine.as_ref()).await
     }
-    Ok(info)
-}
 
-/// `None` if the worker will not tell, as when it wants a key that only clients have.
-async fn list_models(
-    client: &Client,
-    key: Option<&Key>,
-) -> Result<Option<Arc<[ListedModel]>>, CheckError> {
-    #[derive(Deserialize)]
-    struct List {
-        data: Vec<ListedModel>,
+    async fn ask(&self) -> Result<WorkerInfo, CheckError> {
+        let client = &self.worker.client;
+        let mut info = self.worker.info.read().clone();
+        let health = self.health(info.shim.is_some()).await?;
+        info.shim = match (health.headers().get(INCARNATION_HEADER), info.shim) {
+            (None, _) => None,
+            (Some(incarnation), Some(known)) if known.incarnation == *incarnation => Some(known),
+            (Some(_), _) => Some(Arc::new(ShimLink::connect(client, self.links).await?)),
+        };
+        info.models = self.models().await?.unwrap_or(info.models);
+
+        // An engine that restarts comes back with a new id, so this is asked at each check.
+        if self.worker.role() == Role::Prefill && self.config.dialect.traits().needs_engine_id {
+            let port = self.worker.bootstrap_port();
+            let bootstrap = Client::new(client.origin().with_port(port), CHECK_TIMEOUT);
+            let ids = bootstrap.get("/query").await.ok().and_then(|reply| engine_ids(reply.body()));
+            info.engine_ids =
+                ids.filter(|ids| !ids.is_empty()).ok_or(CheckError::Bootstrap(port))?;
+            info.ranks = Some(info.engine_ids.len().min(RANKS_MAX) as u32);
+        } else if self.config.scheduler.ranks == 1 {
+            info.ranks = None;
+        } else if self.may_be_new || info.ranks.is_none() {
+            info.ranks = self.ranks(info.shim.is_some()).await;
+        }
+        Ok(info)
     }
-    let Ok(reply) = client.get_with("/v1/models", key).await else { return Ok(None) };
-    let wants_certificate = || reply.body().windows(14).any(|word| word == b"no_certificate");
-    if reply.status() == StatusCode::UNAUTHORIZED && (key.is_some() || wants_certificate()) {
-        return Err(CheckError::Unauthorized);
+
+    /// SGLang's `/health` generates a token, and takes a second or more. Its `/ready` does not.
+    async fn health(&self, had_shim: bool) -> Result<Response<Bytes>, CheckError> {
+        let is_sglang = self.config.dialect.traits().engine == Engine::Sglang;
+        let mut path = if is_sglang { "/ready" } else { "/health" };
+        let mut reply = self.get(path).await?;
+        let may_hide_shim =
+            (had_shim || self.may_be_new) && !reply.headers().contains_key(INCARNATION_HEADER);
+        // Older releases of SGLang have no `/ready`, and older shims name themselves only on `/health`.
+        if is_sglang
+            && (reply.status() == StatusCode::NOT_FOUND
+                || (may_hide_shim && self.speaks_grpc().await))
+        {
+            path = "/health";
+            reply = self.get(path).await?;
+        }
+        match reply.status() {
+            status if status.is_success() => Ok(reply),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(CheckError::Unauthorized),
+            status => Err(CheckError::Status(path, status)),
+        }
     }
-    Ok(serde_json::from_slice::<List>(reply.body()).ok().map(|list| list.data.into()))
+
+    async fn speaks_grpc(&self) -> bool {
+        let reply = self.get("/kvgate.shim.v1.Shim/Probe").await;
+        reply.is_ok_and(|reply| {
+            reply.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/grpc")
+        })
+    }
+
+    /// `None` if the worker will not tell, as when it wants a key that only clients have.
+    async fn models(&self) -> Result<Option<Arc<[ListedModel]>>, CheckError> {
+        #[derive(Deserialize)]
+        struct List {
+            data: Vec<ListedModel>,
+        }
+        let Ok(reply) = self.get("/v1/models").await else { return Ok(None) };
+        let has_key = self.config.keys.engine.is_some();
+        let wants_certificate = || reply.body().windows(14).any(|word| word == b"no_certificate");
+        if reply.status() == StatusCode::UNAUTHORIZED && (has_key || wants_certificate()) {
+            return Err(CheckError::Unauthorized);
+        }
+        Ok(serde_json::from_slice::<List>(reply.body()).ok().map(|list| list.data.into()))
+    }
+
+    /// An engine refuses a rank that it lacks, and prefill and decode often have different numbers.
+    async fn ranks(&self, has_shim: bool) -> Option<u32> {
+        #[derive(Deserialize)]
+        struct ServerInfo {
+            #[serde(default)]
+            internal_states: Vec<IgnoredAny>,
+            #[serde(default)]
+            dp_size: usize,
+        }
+        let ranks = match self.config.dialect.traits().engine {
+            Engine::Sglang => {
+                let info: ServerInfo =
+                    serde_json::from_slice(self.get("/server_info").await.ok()?.body()).ok()?;
+                info.internal_states.len().max(info.dp_size)
+            }
+            Engine::Vllm => {
+                let page =
+                    self.get(if has_shim { "/engine/metrics" } else { "/metrics" }).await.ok()?;
+                let scrape = Scrape::of(page.body(), &[VLLM_RANK_METRIC]);
+                let engines = scrape.samples(VLLM_RANK_METRIC).map(|sample| sample.label("engine"));
+                engines.collect::<HashSet<_>>().len()
+            }
+        };
+        (ranks > 0).then_some(ranks.min(RANKS_MAX) as u32)
+    }
 }

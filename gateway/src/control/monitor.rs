@@ -11,7 +11,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until, timeout_at
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    check::check, kv_events::Subscription, late_reads::LateReadWatcher, shim_watcher::ShimWatcher,
+    check::Check, kv_events::Subscription, late_reads::LateReadWatcher, shim_watcher::ShimWatcher,
 };
 use crate::{
     config::{Config, LiveConfig},
@@ -115,7 +115,10 @@ impl Monitor {
     }
 
     async fn check(&mut self, config: &Config) {
-        let outcome = check(&self.worker, config, &self.shared.links).await;
+        let may_be_new = self.failures > 0 || !self.worker.is_checked();
+        let outcome = Check { worker: &self.worker, config, links: &self.shared.links, may_be_new }
+            .run()
+            .await;
         let problem = outcome.as_ref().err().map(ToString::to_string);
         self.worker.problem.lock().clone_from(&problem);
         let result = match outcome {
@@ -145,7 +148,7 @@ impl Monitor {
             && let Some(status) =
                 self.shared.dispatcher.with_fleet(|fleet, now| fleet.status(worker.id, now))
         {
-            self.late_reads.after_check(worker, &status).await;
+            self.late_reads.after_check(worker, &status, config.keys.engine.as_ref()).await;
         }
     }
 
@@ -157,7 +160,7 @@ impl Monitor {
             is_adapter: model.parent.is_some(),
         });
         let models = models.collect();
-        let ranks = Some(info.engine_ids.len() as u32).filter(|&ranks| ranks > 0);
+        let ranks = info.ranks;
         let shim = info
             .shim
             .as_ref()

@@ -96,6 +96,13 @@ impl DecodeSlot {
         self.load.rank().and_then(|index| self.worker().rank(Some(index)).number)
     }
 
+    /// Whether the worker passes its health checks.
+    pub(crate) fn is_healthy(&self) -> bool {
+        let status =
+            self.load.dispatcher.with_fleet(|fleet, now| fleet.status(self.worker().id, now));
+        status.is_some_and(|status| status.is_healthy)
+    }
+
     /// The first event came `elapsed` after a hand-off of `tokens`.
     pub(crate) fn on_first_event(&self, elapsed: Duration, tokens: u64) {
         let Some(prefill) = &self.prefill else { return };

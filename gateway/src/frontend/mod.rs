@@ -2,7 +2,8 @@
 
 mod admin;
 mod clients;
-mod models;
+mod pages;
+mod redact;
 mod routes;
 mod status;
 

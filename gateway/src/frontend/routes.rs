@@ -12,13 +12,13 @@ use kvgate_protocol::{
 use kvgate_scheduler::Role;
 use serde_json::{Value, json};
 
-use super::{admin, clients::Clients, models::list_models};
+use super::{admin, clients::Clients, pages};
 use crate::{config::Config, dispatch::WorkerRegistry, proxy::Proxy};
 
 pub(crate) struct Frontend {
     settings: ArcSwap<Settings>,
     registry: Arc<WorkerRegistry>,
-    proxy: Proxy,
+    proxy: Arc<Proxy>,
 }
 
 struct Settings {
@@ -27,7 +27,11 @@ struct Settings {
 }
 
 impl Frontend {
-    pub(crate) fn new(config: &Arc<Config>, registry: &Arc<WorkerRegistry>, proxy: Proxy) -> Self {
+    pub(crate) fn new(
+        config: &Arc<Config>,
+        registry: &Arc<WorkerRegistry>,
+        proxy: Arc<Proxy>,
+    ) -> Self {
         let clients = Clients::new(&config.keys.clients, None);
         let settings = ArcSwap::from_pointee(Settings { config: Arc::clone(config), clients });
         Self { settings, registry: Arc::clone(registry), proxy }
@@ -47,7 +51,7 @@ impl Frontend {
         let config = &settings.config;
         let path = request.uri().path();
         let route = Route::of(path).filter(|_| request.method() == Method::POST);
-        if (route.is_some() || path == "/v1/models")
+        if (route.is_some() || pages::is_workers_page(path))
             && let Some(refusal) = settings.clients.refusal(request.headers())
         {
             return refusal;
@@ -70,8 +74,8 @@ impl Frontend {
         let reply = match (request.method().as_str(), request.uri().path()) {
             ("GET" | "HEAD", "/health" | "/liveness") => json!({"status": "ok"}),
             ("GET" | "HEAD", "/readiness") => self.readiness(config)?,
-            ("GET", "/v1/models") => {
-                return list_models(&self.registry, config, request.headers()).await;
+            ("GET", path) if pages::is_workers_page(path) => {
+                return pages::answer(&self.registry, config, path, request.headers()).await;
             }
             _ => admin::handle(&self.registry, config, request).await?,
         };

@@ -4,6 +4,7 @@ use std::{
     future::poll_fn,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -17,12 +18,15 @@ use kvgate_protocol::{
     shim::SLOT_HEADER,
     sse::{self, Framer},
 };
-use tokio::time::{timeout, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{failure::Failure, guard::Handoff, inbound::Inbound, reply::read_whole};
 use crate::{dispatch::DecodeSlot, upstream::ShimSlot};
 
-/// Comments that come before the first event are kept up to this size, and dropped beyond it.
+/// Comments before the first event are keep-alives, which an operator has turned on for the proxies
+/// between us and the client. They are held back this long, or up to this size, in case the engine's
+/// failure follows. After that the answer has begun, and is not tried again.
+const PREAMBLE_TIME_MAX: Duration = Duration::from_secs(1);
 const PREAMBLE_BYTES_MAX: usize = 4096;
 
 pub(crate) enum Content {
@@ -34,6 +38,8 @@ pub(crate) enum Content {
 pub(crate) struct EventStream {
     /// The events that were read to see that the stream begins well.
     first: Bytes,
+    /// False if those are only comments.
+    pub(crate) has_data: bool,
     download: Download,
     framer: Framer,
 }
@@ -130,10 +136,19 @@ async fn send_with_handoff(
 async fn first_event(reply: Response<Download>) -> Result<Response<Content>, Failure> {
     let (mut head, download) = reply.into_parts();
     strip_hop_by_hop(&mut head.headers);
-    let mut stream = EventStream { first: Bytes::new(), download, framer: Framer::default() };
+    let mut stream =
+        EventStream { first: Bytes::new(), has_data: false, download, framer: Framer::default() };
     let mut preamble = Vec::new();
-    loop {
-        let events = poll_fn(|cx| stream.poll_events(cx)).await;
+    let mut hold_until = None;
+    while preamble.len() < PREAMBLE_BYTES_MAX {
+        let next = poll_fn(|cx| stream.poll_events(cx));
+        let events = match hold_until {
+            None => next.await,
+            Some(deadline) => match timeout_at(deadline, next).await {
+                Ok(events) => events,
+                Err(_) => break,
+            },
+        };
         let events =
             events.ok_or_else(|| Failure::bad_reply(Leg::Decode, "sent an empty stream"))??;
         let found = Events::inspect(&events);
@@ -146,10 +161,12 @@ async fn first_event(reply: Response<Download>) -> Result<Response<Content>, Fai
         if found.has_data {
             stream.first =
                 if preamble.is_empty() { events } else { [&preamble, &*events].concat().into() };
+            stream.has_data = true;
             return Ok(Response::from_parts(head, Content::Stream(stream)));
         }
-        if preamble.len() + events.len() <= PREAMBLE_BYTES_MAX {
-            preamble.extend_from_slice(&events);
-        }
+        preamble.extend_from_slice(&events);
+        hold_until.get_or_insert_with(|| Instant::now() + PREAMBLE_TIME_MAX);
     }
+    stream.first = preamble.into();
+    Ok(Response::from_parts(head, Content::Stream(stream)))
 }

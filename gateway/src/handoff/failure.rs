@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::{Response, StatusCode, header};
 use kvgate_protocol::{ApiError, Leg, http::ClientError};
 
 use crate::upstream::ShimError;
@@ -95,9 +95,14 @@ impl Failure {
     pub(super) fn answered(leg: Leg, reply: Response<Bytes>) -> Self {
         let status = reply.status();
         if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
-            return Self::of_worker(leg, status, "overloaded", "is overloaded", Blame::Load);
+            let message = format!("the {} worker is overloaded", leg.name());
+            let seconds = reply.headers().get(header::RETRY_AFTER);
+            let retry_after = seconds.and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+            let error = ApiError { retry_after, ..ApiError::new(status, "overloaded", message) };
+            return Self::Error(error.on(leg), Blame::Load);
         }
-        if status.is_client_error() {
+        // With 501, an engine says that its model lacks what the request asks for.
+        if status.is_client_error() || status == StatusCode::NOT_IMPLEMENTED {
             return Self::Rejected(Box::new(reply));
         }
         let what = format_args!("failed with status {}", status.as_u16());

@@ -13,18 +13,14 @@ pub(crate) struct Handoff {
     lease: Option<Box<Lease>>,
     releaser: Arc<Releaser>,
     prefill: Arc<Worker>,
-    correction: Option<Correction>,
+    correction: Correction,
     deadline: Instant,
     created: Instant,
     sent: Option<Instant>,
 }
 
 impl Handoff {
-    pub(super) fn new(
-        lease: Lease,
-        releaser: Arc<Releaser>,
-        correction: Option<Correction>,
-    ) -> Self {
+    pub(super) fn new(lease: Lease, releaser: Arc<Releaser>, correction: Correction) -> Self {
         Self {
             prefill: Arc::clone(lease.prefill()),
             deadline: lease.deadline,
@@ -86,9 +82,9 @@ impl Handoff {
     }
 
     /// Decode has answered, so it has taken the blocks. Returns what prefill adds to the answer.
-    pub(crate) fn consume(mut self) -> Option<Correction> {
+    pub(crate) fn consume(mut self) -> Correction {
         self.lease = None;
-        self.correction.take()
+        std::mem::take(&mut self.correction)
     }
 }
 

@@ -2,26 +2,17 @@
 
 use std::sync::Arc;
 
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, header, request::Parts};
+use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, request::Parts};
 use kvgate_protocol::{
     ClientRequest,
     dialect::RANK_HEADER,
     http::{Pieces, REQUEST_ID, set_header, strip_hop_by_hop},
     shim::SLOT_HEADER,
+    strip_internal_headers,
 };
 use kvgate_scheduler::ModelKey;
 
 use crate::{config::Config, dispatch::BodyGuard};
-
-/// Headers with which a client could steer a hand-off, here or at llm-d's sidecar.
-const STEERING_HEADERS: [HeaderName; 6] = [
-    SLOT_HEADER,
-    RANK_HEADER,
-    HeaderName::from_static("x-prefiller-host-port"),
-    HeaderName::from_static("x-encoder-hosts-ports"),
-    HeaderName::from_static("x-kv-cache-source-host-port"),
-    HeaderName::from_static("x-data-parallel-host-port"),
-];
 
 pub(crate) struct Inbound {
     /// The settings that the request began with. A reload does not change them.
@@ -45,9 +36,9 @@ impl Inbound {
         let mut headers = head.headers;
         config.keys.swap_for_workers(&mut headers);
         strip_hop_by_hop(&mut headers);
-        for name in STEERING_HEADERS {
-            headers.remove(name);
-        }
+        strip_internal_headers(&mut headers);
+        headers.remove(SLOT_HEADER);
+        headers.remove(RANK_HEADER);
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         Self {
             config: Arc::clone(config),

@@ -75,11 +75,13 @@ impl PrefillLeg {
         let Self { inbound, load, request_id, request, planned, .. } = self;
         let owner = Arc::clone(releaser);
         Detached::new(releaser, |abandoned| async move {
-            let reply = call(&load, request, &abandoned).await?;
+            let (bytes, reply) = call(&load, request, &abandoned).await?;
+            let reply = reply.ok_or_else(not_an_object)?;
             let Some(members) = inbound.config.dialect.handoff(planned, &reply) else {
                 metrics::counter!("kvgate_handoffs_absent_total").increment(1);
                 return Ok(None);
             };
+            let correction = Correction::from_prefill(&inbound.request, &bytes, Some(&reply));
             let kv_lease = inbound.config.kv_lease;
             let lease = Lease {
                 inbound,
@@ -91,7 +93,7 @@ impl PrefillLeg {
                 is_untouched: true,
                 deadline: Instant::now() + kv_lease - kv_lease / LEASE_MARGIN_SHARE,
             };
-            Ok(Some(Handoff::new(lease, owner, Some(Correction::from_prefill(&reply)))))
+            Ok(Some(Handoff::new(lease, owner, correction)))
         })
     }
 
@@ -106,7 +108,7 @@ impl PrefillLeg {
         let lease = Lease {
             members: planned.ok_or_else(|| Failure::bad_reply(Leg::Prefill, "has no hand-off"))?,
             deadline: Instant::now() + inbound.config.timeouts.request,
-            inbound,
+            inbound: Arc::clone(&inbound),
             guard: load.begin_lease(),
             request_id,
             abort,
@@ -114,17 +116,23 @@ impl PrefillLeg {
             is_untouched: false,
         };
         let leg = async move {
-            Ok(Correction::from_prefill(&call(&load, request, &Abandoned::default()).await?))
+            let (bytes, reply) = call(&load, request, &Abandoned::default()).await?;
+            Ok(Correction::from_prefill(&inbound.request, &bytes, reply.as_ref()))
         };
-        Ok((Handoff::new(lease, Arc::clone(releaser), None), leg))
+        Ok((Handoff::new(lease, Arc::clone(releaser), Correction::default()), leg))
     }
 }
 
+fn not_an_object() -> Failure {
+    Failure::bad_reply(Leg::Prefill, "sent no JSON object")
+}
+
+/// The reply, and its members unless it is a list, as SGLang's reply to a batch is.
 async fn call(
     load: &LoadGuard,
     request: Request<Pieces>,
     abandoned: &Abandoned,
-) -> Result<Object, Failure> {
+) -> Result<(Bytes, Option<Object>), Failure> {
     let failed = |error: ClientError| Failure::connection(Leg::Prefill, &error);
     let mut call = load.worker().client.start(request).await.map_err(failed)?;
     let head = poll_fn(|cx| {
@@ -134,10 +142,8 @@ async fn call(
         Pin::new(&mut call).poll(cx)
     });
     let body = read_whole(Leg::Prefill, head.await.map_err(failed)?).await?.into_body();
-    // SGLang answers a batch with a list, of which nothing is needed.
-    let body = if body.starts_with(b"[") { Bytes::from_static(b"{}") } else { body };
-    let reply =
-        Object::parse(body).map_err(|_| Failure::bad_reply(Leg::Prefill, "sent no JSON object"))?;
+    let object = (!body.starts_with(b"[")).then(|| Object::parse(body.clone()));
+    let object = object.transpose().map_err(|_| not_an_object())?;
     load.on_success();
-    Ok(reply)
+    Ok((body, object))
 }

@@ -10,7 +10,7 @@ use http::Uri;
 use kvgate_protocol::{
     Leg,
     dialect::{Release, capped, tiny_request},
-    json::Object,
+    json::{self, Object},
 };
 use kvgate_scheduler::{PrefillNeed, RoutingRequest, WorkerId};
 use tokio::{
@@ -91,27 +91,33 @@ impl Releaser {
     /// Returns the outcome, as the metric names it.
     async fn try_release(&self, lease: &Lease) -> &'static str {
         let how = lease.inbound.config.dialect.traits().release;
-        let is_by_decode = matches!(how, Release::TinyDecode | Release::CappedDecode);
+        let is_by_decode = !matches!(how, Release::Ticket | Release::Abort);
         match how {
             Release::CappedDecode if !lease.is_untouched => return "skipped",
+            // A decode that has seen the hand-off frees the blocks itself when its request is dropped.
+            Release::TinyDecodeOnce if lease.sent_to.is_some() => return "skipped",
             Release::Abort if lease.abort.is_none() => return "skipped",
             _ if is_by_decode && lease.sent_to.is_some() => sleep(ABORT_DELAY).await,
             _ => {}
         }
         let _permit = self.concurrency.acquire().await;
         let mut tried = Vec::new();
+        let mut was_sent = false;
         for _ in 0..ATTEMPTS {
             if is_by_decode && Instant::now() >= lease.deadline {
                 return "expired";
+            }
+            if was_sent && how == Release::TinyDecodeOnce {
+                break;
             }
             let released = async {
                 match how {
                     Release::Ticket => release_tickets(&self.links, &lease.members).await,
                     Release::Abort => abort_both_legs(lease).await,
-                    Release::TinyDecode | Release::CappedDecode => {
+                    Release::TinyDecode | Release::TinyDecodeOnce | Release::CappedDecode => {
                         let decode = self.decode_for(lease, &tried)?;
                         tried.push(decode.id);
-                        fetch_and_discard(lease, how, &decode).await
+                        fetch_and_discard(lease, how, &decode, &mut was_sent).await
                     }
                 }
             };
@@ -157,20 +163,29 @@ async fn abort_both_legs(lease: &Lease) -> Option<()> {
 
 /// Stock vLLM has no call that frees a hand-off. A request for one token makes `decode` fetch the
 /// blocks, which frees them.
-async fn fetch_and_discard(lease: &Lease, how: Release, decode: &Worker) -> Option<()> {
+async fn fetch_and_discard(
+    lease: &Lease,
+    how: Release,
+    decode: &Worker,
+    was_sent: &mut bool,
+) -> Option<()> {
     let original = &lease.inbound.request;
     let body = match how {
-        Release::TinyDecode => tiny_request(original.body.get("model")).ok()?,
-        _ => Object::parse(capped(original, Vec::new()).ok()?.into_bytes()).ok()?,
+        Release::CappedDecode => {
+            Object::parse(capped(original, Vec::new()).ok()?.into_bytes()).ok()?
+        }
+        _ => tiny_request(original.body.get("model")).ok()?,
     };
     let shim_slot = decode.shim().map(ShimSlot::unreserved);
     let mut request = lease.decode_request(&body, shim_slot.as_ref(), None).await.ok()?;
-    if how == Release::TinyDecode {
+    if how != Release::CappedDecode {
         *request.uri_mut() = Uri::from_static("/v1/completions");
     }
     let call = decode.client.start(request).await.ok()?;
-    if lease.sent_to.is_some() {
-        lease.prefill().repeated_releases.fetch_add(1, Relaxed);
+    if std::mem::replace(was_sent, true) || lease.sent_to.is_some() {
+        let ranks = json::get(lease.members.bytes(), &["kv_transfer_params", "tp_size"]);
+        let ranks = ranks.and_then(|ranks| serde_json::from_slice::<u16>(ranks).ok());
+        lease.prefill().repeated_reads.fetch_add(ranks.unwrap_or(1).into(), Relaxed);
     }
     read_whole(Leg::Decode, call.await.ok()?).await.ok().map(drop)
 }

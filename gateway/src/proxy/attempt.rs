@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::{BoxFuture, Either, select};
 use http::Response;
 use kvgate_protocol::{
     Leg, Route,
@@ -30,6 +31,10 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// of those are repeated without counting as retries.
 const FREE_RETRIES: u32 = 2;
 
+/// When the legs run together, decode's first event waits this long for prefill's reply. A prefill
+/// that refuses a prompt does so at once, and its decode may still generate nonsense.
+const PREFILL_REPLY_GRACE: Duration = Duration::from_millis(50);
+
 /// What lasts from one attempt to the next.
 pub(super) struct Attempts<'a> {
     pub(super) dispatcher: &'a Arc<Dispatcher>,
@@ -47,7 +52,14 @@ pub(super) struct Attempts<'a> {
 pub(super) struct Answer {
     pub(super) reply: Response<Content>,
     pub(super) slot: DecodeSlot,
-    pub(super) correction: Option<Correction>,
+    pub(super) prefill: PrefillOutcome,
+    pub(super) may_hide_output: bool,
+}
+
+pub(super) enum PrefillOutcome {
+    Done(Correction),
+    /// Decode's stream has begun before prefill's reply has come.
+    Pending(BoxFuture<'static, Result<Correction, Failure>>),
 }
 
 impl Attempts<'_> {
@@ -107,20 +119,20 @@ impl Attempts<'_> {
             AssignedPrefill::Done => None,
             AssignedPrefill::Skipped(reason) => {
                 self.record.prefill_worker = None;
-                if self.inbound.request.route != Route::Single {
+                if self.inbound.request.route.generates() {
                     counter!("kvgate_prefills_skipped_total", "why" => reason.name()).increment(1);
                 }
                 None
             }
         };
         slot.prefill.clone_from(&self.record.prefill_worker);
-        let (reply, correction) = match leg {
+        let (reply, prefill) = match leg {
             Some(leg) if self.plan == Plan::Together => {
                 Box::pin(self.together(leg, &mut slot)).await?
             }
             leg => self.in_turn(leg, &mut slot).await?,
         };
-        Ok(Answer { reply, slot, correction })
+        Ok(Answer { reply, slot, prefill, may_hide_output: self.inbound.request.may_hide_output() })
     }
 
     async fn wait_for_workers(&mut self) -> Result<Assigned, Failure> {
@@ -152,21 +164,23 @@ impl Attempts<'_> {
         &mut self,
         leg: Option<PrefillLeg>,
         slot: &mut DecodeSlot,
-    ) -> Result<(Response<Content>, Option<Correction>), Failure> {
+    ) -> Result<(Response<Content>, PrefillOutcome), Failure> {
         if let Some(leg) = leg {
             let limit = self.inbound.config.timeouts.first_token;
-            self.handoff = timed_prefill(self.record, limit, leg.in_turn(self.releaser)).await?;
+            let start = Instant::now();
+            let prefilled = within(limit, leg.in_turn(self.releaser)).await;
+            self.record.on_prefilled(start, prefilled.as_ref().err());
+            self.handoff = prefilled?;
         }
         let began = *self.record.decode_began.insert(Instant::now());
         let reply = run_decode(&self.inbound, slot, self.handoff.as_mut()).await;
         // A hand-off that was sent is never used again: its blocks may be another request's by now.
         let Some(handoff) = self.handoff.take_if(|handoff| handoff.sent().is_some()) else {
-            return Ok((reply?, None));
+            return Ok((reply?, PrefillOutcome::Done(Correction::default())));
         };
-        let is_stream =
-            reply.as_ref().is_ok_and(|reply| matches!(reply.body(), Content::Stream(_)));
-        self.record_handoff(&handoff, slot, began, is_stream);
-        Ok((reply?, handoff.consume()))
+        let has_event = matches!(reply.as_ref().map(Response::body), Ok(Content::Stream(stream)) if stream.has_data);
+        self.record_handoff(&handoff, slot, began, has_event);
+        Ok((reply?, PrefillOutcome::Done(handoff.consume())))
     }
 
     fn record_handoff(
@@ -174,7 +188,7 @@ impl Attempts<'_> {
         handoff: &Handoff,
         slot: &DecodeSlot,
         began: Instant,
-        is_stream: bool,
+        has_event: bool,
     ) {
         let Some(sent) = handoff.sent() else { return };
         self.record.handoff = Some(sent - handoff.created());
@@ -184,7 +198,7 @@ impl Attempts<'_> {
             trace.handed_off = Some(sent);
         }
         // The Responses API sends its first events before the engine has read any block.
-        if is_stream && self.inbound.request.route != Route::Responses {
+        if has_event && self.inbound.request.route != Route::Responses {
             slot.on_first_event(sent.elapsed(), self.routing.prompt.tokens());
         }
         if self.inbound.config.dialect.traits().release == Release::Ticket
@@ -194,20 +208,41 @@ impl Attempts<'_> {
         }
     }
 
-    /// The client sees nothing of decode's reply until prefill has succeeded, and a failure of
-    /// either leg ends the other at once.
+    /// A failure of either leg ends the other at once. Decode's first token comes from prefill, so a
+    /// stream that has begun need not wait for prefill's reply, unless it is to hold prefill's data.
     async fn together(
         &mut self,
         leg: PrefillLeg,
         slot: &mut DecodeSlot,
-    ) -> Result<(Response<Content>, Option<Correction>), Failure> {
+    ) -> Result<(Response<Content>, PrefillOutcome), Failure> {
         let (mut handoff, prefill) = leg.together(self.releaser, slot.worker())?;
-        self.record.decode_began = Some(Instant::now());
-        let prefill = timed_prefill(self.record, self.inbound.config.timeouts.first_token, prefill);
-        let decode = run_decode(&self.inbound, slot, Some(&mut handoff));
-        let (correction, reply) = tokio::try_join!(biased; prefill, decode)?;
+        let start = *self.record.decode_began.insert(Instant::now());
+        let mut prefill = Box::pin(within(self.inbound.config.timeouts.first_token, prefill));
+        let mut decode = Box::pin(run_decode(&self.inbound, slot, Some(&mut handoff)));
+        let (prefilled, reply) = match select(&mut prefill, &mut decode).await {
+            Either::Left((prefilled, _)) => (Some(prefilled), None),
+            Either::Right((reply, _)) => {
+                let reply = reply?;
+                let may_go_ahead = matches!(reply.body(), Content::Stream(_))
+                    && !self.inbound.request.wants_prompt_data();
+                let grace = if may_go_ahead { PREFILL_REPLY_GRACE } else { Duration::MAX };
+                (timeout(grace, &mut prefill).await.ok(), Some(reply))
+            }
+        };
+        let prefill = match prefilled {
+            Some(prefilled) => {
+                self.record.on_prefilled(start, prefilled.as_ref().err());
+                PrefillOutcome::Done(prefilled?)
+            }
+            None => PrefillOutcome::Pending(prefill),
+        };
+        let reply = match reply {
+            Some(reply) => reply,
+            None => (&mut decode).await?,
+        };
+        drop(decode);
         handoff.consume();
-        Ok((reply, Some(correction)))
+        Ok((reply, prefill))
     }
 
     /// Tells the breakers, and keeps the next attempt away from the workers concerned.
@@ -228,15 +263,9 @@ impl Attempts<'_> {
     }
 }
 
-async fn timed_prefill<T>(
-    record: &mut RequestRecord,
+async fn within<T>(
     limit: Duration,
-    leg: impl Future<Output = Result<T, Failure>>,
+    prefill: impl Future<Output = Result<T, Failure>>,
 ) -> Result<T, Failure> {
-    let start = Instant::now();
-    let outcome =
-        timeout(limit, leg).await.unwrap_or_else(|_| Err(Failure::too_slow(Leg::Prefill)));
-    record.prefill = Some(start.elapsed());
-    record.span("prefill", start, outcome.as_ref().err().map(Failure::cause));
-    outcome
+    timeout(limit, prefill).await.unwrap_or_else(|_| Err(Failure::too_slow(Leg::Prefill)))
 }

@@ -4,7 +4,9 @@ mod attempt;
 mod record;
 mod relay;
 mod routing;
+mod samples;
 mod serve;
+mod stall;
 mod traces;
 mod transfers;
 

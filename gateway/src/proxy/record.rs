@@ -16,7 +16,7 @@ use super::{
     transfers,
 };
 use crate::{
-    handoff::{Releaser, fetch_transfer_records},
+    handoff::{Failure, Releaser, fetch_transfer_records},
     upstream::Worker,
 };
 
@@ -37,7 +37,7 @@ pub(super) struct RequestRecord {
     /// From prefill's reply until decode's request goes out.
     pub(super) handoff: Option<Duration>,
     /// From arrival until a stream's first event.
-    pub(super) first_token: Option<Duration>,
+    first_token: Option<Duration>,
     /// When the last attempt's decode leg began, unless it failed.
     pub(super) decode_began: Option<Instant>,
     /// Decode's records of its transfers, one for each rank and attempt.
@@ -87,6 +87,14 @@ impl RequestRecord {
         }
     }
 
+    /// For a further sample of a request that is split. Only the first sample is traced.
+    pub(super) fn for_sample(&self, sample: usize) -> Self {
+        let mut record = self.clone();
+        record.id = format!("{}-{sample}", self.id);
+        record.tracing = None;
+        record
+    }
+
     pub(super) fn trace(&mut self) -> Option<&mut Trace> {
         self.tracing.as_mut().map(|tracing| &mut tracing.0)
     }
@@ -102,6 +110,16 @@ impl RequestRecord {
         let kind = if worker.is_some() { SpanKind::Client } else { SpanKind::Internal };
         let attributes = Vec::from_iter(worker.map(|worker| ("kvgate.worker", worker.url.clone())));
         tracing.0.add(Span { attributes, error, ..Span::since(name, kind, start) });
+    }
+
+    pub(super) fn on_first_token(&mut self) {
+        histogram!("kvgate_ttft_seconds").record(*self.first_token.insert(self.arrived.elapsed()));
+    }
+
+    /// The prefill leg that began at `start` has ended.
+    pub(super) fn on_prefilled(&mut self, start: Instant, failure: Option<&Failure>) {
+        self.prefill = Some(start.elapsed());
+        self.span("prefill", start, failure.map(Failure::cause));
     }
 
     /// A decode worker was sent this `kvtransfer` hand-off, so there will be a record of it.

@@ -2,41 +2,36 @@
 //! permit, slot and record until it ends or is dropped.
 
 use std::{
+    io,
     pin::Pin,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use bytes::Bytes;
 use http::StatusCode;
 use hyper::body::{Body, Frame};
-use kvgate_protocol::{
-    ApiError, Leg, Route,
-    reply::{Correction, Events},
-};
+use kvgate_protocol::{ApiError, Leg, reply::Events};
 use metrics::{Histogram, histogram};
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::record::RequestRecord;
+use super::{attempt::PrefillOutcome, record::RequestRecord, stall::StallTimer};
 use crate::{
-    config::Timeouts,
     dispatch::{DecodeSlot, RequestPermit},
-    handoff::EventStream,
+    handoff::{EventStream, Failure},
 };
 
 pub(super) struct Relay {
     /// `None` once there is nothing more to relay.
     stream: Option<EventStream>,
     is_complete: bool,
-    correction: Option<Correction>,
-    token_gap: Duration,
-    /// The longer limit that holds until the first token, if the stream opens before that.
-    first_gap: Option<Duration>,
+    prefill: PrefillOutcome,
+    /// The end of the answer, which waits for prefill's reply: it holds the `usage`, and it tells
+    /// the client that all went well.
+    held: Option<Bytes>,
+    stall: StallTimer,
+    /// It is moved to a later time only when it fires, which costs far less than at each event.
+    alarm: Option<Pin<Box<Sleep>>>,
     last_event: Option<Instant>,
-    /// Since when the worker has been waited for. Time that the client takes does not count.
-    waiting_since: Option<Instant>,
-    /// It is reset only when it fires, which costs far less than a reset at each event.
-    alarm: Pin<Box<Sleep>>,
     gaps: Histogram,
     slot: DecodeSlot,
     record: RequestRecord,
@@ -47,26 +42,19 @@ impl Relay {
     pub(super) fn new(
         stream: EventStream,
         slot: DecodeSlot,
-        correction: Option<Correction>,
-        mut record: RequestRecord,
+        prefill: PrefillOutcome,
+        stall: StallTimer,
+        record: RequestRecord,
         permit: RequestPermit,
-        timeouts: &Timeouts,
     ) -> Self {
-        let first_token = record.arrived.elapsed();
-        record.first_token = Some(first_token);
-        histogram!("kvgate_ttft_seconds").record(first_token);
-        // The Responses API sends its opening events before the engine has even begun.
-        let first_gap = (record.route == Route::Responses)
-            .then(|| timeouts.first_token.max(timeouts.token_gap));
         Self {
             stream: Some(stream),
             is_complete: false,
-            correction,
-            token_gap: timeouts.token_gap,
-            first_gap,
+            prefill,
+            held: None,
+            stall,
+            alarm: None,
             last_event: None,
-            waiting_since: None,
-            alarm: Box::pin(sleep_until(Instant::now() + timeouts.token_gap)),
             gaps: histogram!("kvgate_inter_token_seconds"),
             slot,
             record,
@@ -74,86 +62,118 @@ impl Relay {
         }
     }
 
-    fn on_events(&mut self, events: Bytes) -> Bytes {
+    /// What to send of these events. `None` if they are held.
+    fn on_events(&mut self, events: Bytes) -> Option<Bytes> {
         let found = Events::inspect(&events);
         if let Some((failure, end)) = found.failure {
-            let is_clients_fault = failure.status.is_client_error();
-            let ours = self.fail(
-                "engine_failed",
-                "the decode worker failed in mid-stream",
-                !is_clients_fault,
-            );
-            // What follows, such as `[DONE]`, would make it look like a proper end.
-            return if failure.is_explicit {
-                events.slice(..end)
-            } else {
-                [&events[..end], &ours].concat().into()
-            };
-        }
-        if found.has_data {
-            let now = Instant::now();
-            self.waiting_since = None;
-            if let Some(last) = self.last_event.replace(now) {
-                self.gaps.record(now - last);
+            if !failure.status.is_client_error() {
+                self.slot.on_failure();
             }
+            let ours =
+                self.fail(Leg::Decode, "engine_failed", "the decode worker failed in mid-stream");
+            // What follows, such as `[DONE]`, would make it look like a proper end.
+            return Some(match failure.is_explicit {
+                true => events.slice(..end),
+                false => [&events[..end], &ours].concat().into(),
+            });
         }
-        if found.has_output && self.first_gap.take().is_some() {
-            self.alarm.as_mut().reset(Instant::now() + self.token_gap);
+        let is_pending = matches!(self.prefill, PrefillOutcome::Pending(_));
+        if is_pending && let Some(start) = Events::start_of_ending(&events) {
+            self.held = Some(events.slice(start..));
+            return self.on_events(events.slice(..start)).filter(|events| !events.is_empty());
+        }
+        let now = Instant::now();
+        self.stall.on_events(&found, now);
+        if found.has_data {
+            match self.last_event.replace(now) {
+                Some(last) => self.gaps.record(now - last),
+                None => self.record.on_first_token(),
+            }
         }
         if found.is_complete {
             self.is_complete = true;
             self.record.outcome = "ok";
             self.slot.on_success();
         }
-        match &self.correction {
-            Some(correction) => correction.events(events),
-            None => events,
-        }
+        Some(match &mut self.prefill {
+            PrefillOutcome::Done(correction) => correction.events(events),
+            PrefillOutcome::Pending(_) => events,
+        })
     }
 
     /// Ends the stream, and returns the error event for the client.
-    fn fail(&mut self, cause: &'static str, message: &'static str, blames_workers: bool) -> Bytes {
+    fn fail(&mut self, leg: Leg, cause: &'static str, message: &'static str) -> Bytes {
         self.stream = None;
         self.record.outcome = cause;
-        if blames_workers {
-            self.slot.on_failure();
-        }
-        let error = ApiError::new(StatusCode::BAD_GATEWAY, cause, message).on(Leg::Decode);
+        let error = ApiError::new(StatusCode::BAD_GATEWAY, cause, message).on(leg);
         error.event(self.record.route.names_events())
     }
 
-    fn poll_gap(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let limit = self.first_gap.unwrap_or(self.token_gap);
-        let deadline = *self.waiting_since.get_or_insert_with(Instant::now) + limit;
+    /// Returns the error event if prefill has failed.
+    fn poll_prefill(&mut self, cx: &mut Context<'_>) -> Option<Bytes> {
+        let PrefillOutcome::Pending(leg) = &mut self.prefill else { return None };
+        let Poll::Ready(prefilled) = leg.as_mut().poll(cx) else { return None };
+        let start = self.record.decode_began.unwrap_or(self.record.arrived);
+        self.record.on_prefilled(start, prefilled.as_ref().err());
+        let failure = prefilled.as_ref().err().map(Failure::cause);
+        self.prefill = PrefillOutcome::Done(prefilled.unwrap_or_default());
+        Some(self.fail(Leg::Prefill, failure?, "the prefill worker failed after decode had begun"))
+    }
+
+    fn poll_stall(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let mut deadline = self.stall.deadline(Instant::now);
+        let alarm = self.alarm.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
         loop {
-            ready!(self.alarm.as_mut().poll(cx));
-            if self.alarm.deadline() >= deadline {
+            if alarm.is_elapsed() || deadline < alarm.deadline() {
+                alarm.as_mut().reset(deadline);
+            }
+            ready!(alarm.as_mut().poll(cx));
+            if self.stall.has_stalled(Instant::now(), || self.slot.is_healthy()) {
                 return Poll::Ready(());
             }
-            self.alarm.as_mut().reset(deadline);
+            deadline = self.stall.deadline(Instant::now);
+        }
+    }
+
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        loop {
+            if let Some(error) = self.stream.is_some().then(|| self.poll_prefill(cx)).flatten() {
+                return Poll::Ready(Some(error));
+            }
+            let Some(stream) = &mut self.stream else { return Poll::Ready(None) };
+            let events = match (&self.held, &self.prefill) {
+                (None, _) => stream.poll_events(cx),
+                (Some(_), PrefillOutcome::Pending(_)) => return Poll::Pending,
+                (Some(_), PrefillOutcome::Done(_)) => Poll::Ready(self.held.take().map(Ok)),
+            };
+            let (cause, message) = match events {
+                Poll::Ready(Some(Ok(events))) => match self.on_events(events) {
+                    Some(events) => return Poll::Ready(Some(events)),
+                    None => continue,
+                },
+                Poll::Ready(_) => ("stream_broken", "the decode worker's stream broke off"),
+                Poll::Pending => {
+                    ready!(self.poll_stall(cx));
+                    ("token_gap_timeout", "the decode worker fell silent in mid-stream")
+                }
+            };
+            if self.is_complete {
+                return Poll::Ready(None);
+            }
+            self.slot.on_failure();
+            return Poll::Ready(Some(self.fail(Leg::Decode, cause, message)));
         }
     }
 }
 
 impl Body for Relay {
     type Data = Bytes;
-    type Error = std::io::Error;
+    type Error = io::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<std::io::Result<Frame<Bytes>>>> {
-        let Some(stream) = &mut self.stream else { return Poll::Ready(None) };
-        let (cause, message) = match stream.poll_events(cx) {
-            Poll::Ready(Some(Ok(events))) => {
-                return Poll::Ready(Some(Ok(Frame::data(self.on_events(events)))));
-            }
-            Poll::Ready(_) => ("stream_broken", "the decode worker's stream broke off"),
-            Poll::Pending => {
-                ready!(self.poll_gap(cx));
-                ("token_gap_timeout", "the decode worker fell silent in mid-stream")
-            }
-        };
-        Poll::Ready((!self.is_complete).then(|| Ok(Frame::data(self.fail(cause, message, true)))))
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        self.poll_next(cx).map(|events| events.map(|events| Ok(Frame::data(events))))
     }
 }

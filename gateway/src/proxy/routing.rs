@@ -24,9 +24,9 @@ pub(super) fn routing_request(inbound: &Inbound) -> RoutingRequest {
     let Inbound { config, request, headers, .. } = inbound;
     let policies = config.scheduler.routing.policies();
     let reads_prompt = policies.iter().any(|policy| policy.reads_prompt());
-    let prompt = match reads_prompt && request.route != Route::Single {
-        true => Prompt::hashed(request.prompt_seeds(), request.prompt_parts()),
-        false => Prompt::measured(request.prompt_parts()),
+    let prompt = match reads_prompt && request.route.generates() {
+        true => Prompt::hashed(request.prompt_seeds(), &request.prompt_parts()),
+        false => Prompt::measured(&request.prompt_parts()),
     };
     let session = policies.contains(&PolicyKind::ConsistentHash).then(|| {
         let header = headers.get(&config.session_header).map(|value| value.as_bytes());
@@ -41,7 +41,7 @@ pub(super) fn routing_request(inbound: &Inbound) -> RoutingRequest {
 }
 
 pub(super) fn needs_cache_reports(inbound: &Inbound) -> bool {
-    inbound.request.route != Route::Single
+    inbound.request.route.generates()
         && inbound.config.scheduler.routing.policies().contains(&PolicyKind::KvAware)
 }
 

@@ -1,27 +1,34 @@
 //! Takes a request in, has it attempted, and turns the outcome into a response.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Instant,
+};
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
+use futures_util::FutureExt;
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode, request::Parts};
 use kvgate_protocol::{
-    ApiError, ClientRequest, Route,
+    ApiError, ClientRequest, Route, Samples,
     dialect::{Plan, RECORD_HEADER},
     http::{Body, BodyReader, REQUEST_ID, full, set_header},
 };
 use kvgate_scheduler::Upload;
-use tokio::time::sleep_until;
+use tokio::time::{Sleep, sleep_until};
 
 use super::{
-    attempt::{Answer, Attempts},
+    attempt::{Answer, Attempts, PrefillOutcome},
     record::RequestRecord,
     relay::Relay,
     routing::{add_cache_reports, needs_cache_reports, routing_request},
+    samples::merge_samples,
+    stall::StallTimer,
     traces::Exporter,
 };
 use crate::{
     config::Config,
-    dispatch::{Dispatcher, RequestPermit},
+    dispatch::{BodyGuard, Dispatcher, RequestPermit},
     handoff::{Content, Failure, Inbound, Releaser},
 };
 
@@ -55,60 +62,53 @@ impl Proxy {
     }
 
     pub(crate) async fn serve(
-        &self,
+        self: &Arc<Self>,
         config: &Arc<Config>,
         route: Route,
-        mut request: Request<BodyReader>,
+        request: Request<BodyReader>,
     ) -> Response<Body> {
-        let mut record = RequestRecord::new(route, request.headers_mut(), self.exporter.as_ref());
+        let (mut head, body) = request.into_parts();
+        let mut record = RequestRecord::new(route, &mut head.headers, self.exporter.as_ref());
         let deadline = record.arrived + config.timeouts.request;
-        let outcome = tokio::select! {
-            // If a leg's timeout has passed as well, the request's is reported, and no worker is blamed.
-            biased;
-            () = sleep_until(deadline.into()) => {
-                let message = "the request had no answer within --request-timeout-secs";
-                Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, "request_timeout", message).into())
+        let mut timer = pin!(sleep_until(deadline.into()));
+        let planned = until(timer.as_mut(), async {
+            let admitted = self.admit(body, &mut record).await?;
+            Ok((config.dialect.plan(&admitted.request)?, admitted))
+        });
+        let outcome = match planned.await {
+            Ok((Plan::Split(samples), admitted)) => {
+                // The samples are charged in its place. If it kept its share, they might never fit.
+                let Admitted { request, .. } = { admitted };
+                return Box::pin(self.serve_samples(config, head, request, samples, record)).await;
             }
-            outcome = self.run(config, &mut record, request) => outcome,
+            Ok((plan, admitted)) => {
+                until(timer, self.attempt(config, head, admitted, plan, &mut record)).await
+            }
+            Err(failure) => Err(failure),
         };
-
-        let id = HeaderValue::try_from(&record.id).ok();
-        let timing = record.server_timing();
-        let mut response = match outcome {
-            Ok((answer, permit)) => respond(config, answer, record, permit),
-            Err(Failure::Rejected(response)) => {
-                record.outcome = "rejected";
-                record.status = Some(response.status());
-                (*response).map(full)
-            }
-            Err(Failure::Error(error, _)) => {
-                record.outcome = error.cause;
-                record.status = Some(error.status);
-                error.response()
-            }
-        };
-        set_header(response.headers_mut(), REQUEST_ID, id);
-        set_header(response.headers_mut(), SERVER_TIMING, Some(timing));
-        response
+        respond(config, outcome, record)
     }
 
-    async fn run(
+    async fn admit(
         &self,
-        config: &Arc<Config>,
+        body: BodyReader,
         record: &mut RequestRecord,
-        request: Request<BodyReader>,
-    ) -> Result<(Answer, RequestPermit), Failure> {
-        let (head, body) = request.into_parts();
+    ) -> Result<Admitted, ApiError> {
         let permit = RequestPermit::arrive(&self.dispatcher)?;
         let budget = permit.body_guard();
         let bytes = read_body(body, &permit, record).await;
         record.span("queue", record.arrived, bytes.as_ref().err().map(|error| error.cause));
+        Ok(Admitted { request: ClientRequest::parse(record.route, bytes?)?, permit, budget })
+    }
 
-        let request = ClientRequest::parse(record.route, bytes?).map_err(ApiError::from)?;
-        let plan = match request.route {
-            Route::Single => Plan::DecodeAlone,
-            _ => config.dialect.plan(&request)?,
-        };
+    async fn attempt(
+        &self,
+        config: &Arc<Config>,
+        head: Parts,
+        Admitted { request, permit, budget }: Admitted,
+        plan: Plan,
+        record: &mut RequestRecord,
+    ) -> Result<(Answer, RequestPermit), Failure> {
         let inbound = Arc::new(Inbound::new(config, head, request, &record.id, budget));
         let mut routing = routing_request(&inbound);
         if needs_cache_reports(&inbound) {
@@ -127,6 +127,74 @@ impl Proxy {
             handoff: None,
         };
         Ok((attempts.run().await?, permit))
+    }
+
+    /// Each sample is a request of its own, with its own place in the queue and its own log line.
+    fn serve_samples(
+        self: &Arc<Self>,
+        config: &Arc<Config>,
+        head: Parts,
+        original: ClientRequest,
+        samples: Samples,
+        first: RequestRecord,
+    ) -> impl Future<Output = Response<Body>> + use<> {
+        let route = original.route;
+        let original = Arc::new(original);
+        let mut records: Vec<_> =
+            (1..samples.count()).map(|sample| first.for_sample(sample)).collect();
+        records.insert(0, first);
+        let responses = records.into_iter().enumerate().map(|(sample, mut record)| {
+            let proxy = Arc::clone(self);
+            let config = Arc::clone(config);
+            let original = Arc::clone(&original);
+            let head = head.clone();
+            async move {
+                let timer = pin!(sleep_until((record.arrived + config.timeouts.request).into()));
+                let served = async {
+                    let admitted = proxy.admit_sample(original, samples, sample).await?;
+                    proxy.attempt(&config, head, admitted, Plan::Together, &mut record).await
+                };
+                let outcome = until(timer, served).await;
+                respond(&config, outcome, record)
+            }
+        });
+        merge_samples(samples, route, responses.map(FutureExt::boxed).collect())
+    }
+
+    /// The sample's copy of the body is made only once there is room for it.
+    async fn admit_sample(
+        &self,
+        original: Arc<ClientRequest>,
+        samples: Samples,
+        sample: usize,
+    ) -> Result<Admitted, ApiError> {
+        let permit = RequestPermit::arrive(&self.dispatcher)?;
+        let budget = permit.body_guard();
+        let size = original.body.bytes().len();
+        permit.buffer(Upload { received: size, expected: size }).await?;
+        Ok(Admitted { request: samples.request(&original, sample)?, permit, budget })
+    }
+}
+
+/// A request whose body has been read and charged.
+struct Admitted {
+    request: ClientRequest,
+    permit: RequestPermit,
+    budget: BodyGuard,
+}
+
+async fn until<T>(
+    timer: Pin<&mut Sleep>,
+    served: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    tokio::select! {
+        // If a leg's timeout has passed as well, the request's is reported, and no worker is blamed.
+        biased;
+        () = timer => {
+            let message = "the request had no answer within --request-timeout-secs";
+            Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, "request_timeout", message).into())
+        }
+        outcome = served => outcome,
     }
 }
 
@@ -149,24 +217,53 @@ async fn read_body(
 
 fn respond(
     config: &Config,
+    outcome: Result<(Answer, RequestPermit), Failure>,
+    mut record: RequestRecord,
+) -> Response<Body> {
+    let id = HeaderValue::try_from(&record.id).ok();
+    let timing = record.server_timing();
+    let mut response = match outcome {
+        Ok((answer, permit)) => pass_on(config, answer, record, permit),
+        Err(Failure::Rejected(response)) => {
+            record.outcome = "rejected";
+            record.status = Some(response.status());
+            (*response).map(full)
+        }
+        Err(Failure::Error(error, _)) => {
+            record.outcome = error.cause;
+            record.status = Some(error.status);
+            error.response()
+        }
+    };
+    set_header(response.headers_mut(), REQUEST_ID, id);
+    set_header(response.headers_mut(), SERVER_TIMING, Some(timing));
+    response
+}
+
+fn pass_on(
+    config: &Config,
     answer: Answer,
     mut record: RequestRecord,
     permit: RequestPermit,
 ) -> Response<Body> {
-    let Answer { reply, slot, correction } = answer;
+    let Answer { reply, slot, prefill, may_hide_output } = answer;
     let (head, content) = reply.into_parts();
     record.status = Some(head.status);
     if let Some(transfer) = head.headers.get(RECORD_HEADER).and_then(|value| value.to_str().ok()) {
         record.add_transfer(transfer);
     }
-    let body = match content {
-        Content::Whole(bytes) => {
+    let body = match (content, prefill) {
+        (Content::Stream(stream), prefill) => {
+            let stall = StallTimer::new(&config.timeouts, may_hide_output);
+            Body::new(Relay::new(stream, slot, prefill, stall, record, permit))
+        }
+        (Content::Whole(bytes), prefill) => {
             record.outcome = "ok";
             slot.on_success();
-            full(correction.iter().fold(bytes, |bytes, correction| correction.reply(bytes)))
-        }
-        Content::Stream(stream) => {
-            Body::new(Relay::new(stream, slot, correction, record, permit, &config.timeouts))
+            match prefill {
+                PrefillOutcome::Done(mut correction) => full(correction.reply(bytes)),
+                PrefillOutcome::Pending(_) => full(bytes),
+            }
         }
     };
     Response::from_parts(head, body)

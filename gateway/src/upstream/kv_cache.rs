@@ -17,6 +17,10 @@ use twox_hash::XxHash3_64;
 /// Far more than a GPU holds, in about 70 MB.
 const BLOCKS_MAX: usize = 900_000;
 const NESTING_MAX: usize = 16;
+/// The values of vLLM's `KVCacheSpecKind` whose layers attend to all earlier tokens.
+const FULL_ATTENTION_KINDS: [&str; 3] = ["full_attention", "mla_attention", "sink_full_attention"];
+/// An engine offloads chunks of several blocks, and may name only the last block of each.
+const OFFLOAD_CHUNK_BLOCKS_MAX: usize = 64;
 
 /// A timestamp, the events, and the data-parallel rank.
 #[derive(Deserialize)]
@@ -33,6 +37,7 @@ struct Event {
     lora_name: Option<String>,
     medium: Option<String>,
     group_idx: Option<u32>,
+    kv_cache_spec_kind: Option<String>,
 }
 
 /// A number, or bytes with `VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0`.
@@ -65,14 +70,33 @@ impl<'de> Deserialize<'de> for BlockHash {
     }
 }
 
+/// How many copies of a block the engine has announced and not removed.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Copies {
+    on_gpu: u32,
+    /// In CPU memory or in storage, from where the engine has to load it first.
+    offloaded: u32,
+}
+
+impl Copies {
+    fn of(&mut self, event: &Event) -> &mut u32 {
+        match event.medium.as_deref() {
+            None | Some("GPU") => &mut self.on_gpu,
+            Some(_) => &mut self.offloaded,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct KvCache {
-    /// By the engine's hash: our hash of the block, and how many copies of it there are. vLLM
-    /// announces and removes each copy separately.
-    stored: HashMap<BlockHash, (u64, u32)>,
-    /// How many of the engine's blocks have each hash of ours. Equal tokens with different cache
-    /// salts are different blocks to the engine.
-    chained: HashMap<u64, u32>,
+    /// By the engine's hash: our hash of the block, and its copies.
+    stored: HashMap<BlockHash, (u64, Copies)>,
+    /// The same copies by our hash. Equal tokens with different cache salts are one block to us, and
+    /// several to the engine.
+    chained: HashMap<u64, Copies>,
+    /// A hybrid model has a group of blocks for each kind of layer. This one is of full attention.
+    group: Option<u32>,
+    has_other_groups: bool,
     block_size: usize,
     next_sequence: u64,
     has_missed: bool,
@@ -87,8 +111,9 @@ impl KvCache {
         self.next_sequence
     }
 
+    /// False if the engine may hold prompts that are not known here.
     pub(crate) fn is_complete(&self) -> bool {
-        !self.has_missed
+        !self.has_missed && (self.group.is_some() || !self.has_other_groups)
     }
 
     /// 0 until the first block.
@@ -96,10 +121,21 @@ impl KvCache {
         self.block_size
     }
 
-    /// The tokens that it holds of a prompt, given as its [`chain_hashes`].
+    /// The tokens that it holds of a prompt, given as its [`chain_hashes`]. An offloaded token
+    /// counts as half of one.
     pub(crate) fn cached(&self, chain: &[u64]) -> u64 {
-        // Engines evict from a prompt's end, so what they hold is a prefix.
-        (chain.partition_point(|hash| self.chained.contains_key(hash)) * self.block_size) as u64
+        let copies = |hash: &u64| self.chained.get(hash).copied().unwrap_or_default();
+        // Engines evict from a prompt's end, so what they hold on the GPU is a prefix.
+        let on_gpu = chain.partition_point(|hash| copies(hash).on_gpu > 0);
+        let mut held = on_gpu;
+        while let Some(gap) = chain[held..]
+            .iter()
+            .take(OFFLOAD_CHUNK_BLOCKS_MAX)
+            .position(|hash| copies(hash).offloaded > 0)
+        {
+            held += gap + 1;
+        }
+        ((on_gpu + held) * self.block_size / 2) as u64
     }
 
     /// A batch that a replay has brought already is skipped.
@@ -118,58 +154,88 @@ impl KvCache {
         }
         self.next_sequence = sequence.saturating_add(1);
         for event in batch.map(|batch| batch.1).unwrap_or_default() {
-            // Offloaded copies, and the other layers of a hybrid model, are left out.
-            if event.medium.as_ref().is_some_and(|medium| medium != "GPU")
-                || event.group_idx > Some(0)
-            {
-                continue;
-            }
             match &*event.r#type {
-                "BlockStored" => self.store(&event),
-                "BlockRemoved" => event.block_hashes.iter().for_each(|&hash| self.remove(hash)),
-                "AllBlocksCleared" => {
-                    *self = Self { next_sequence: self.next_sequence, ..Self::default() }
+                "AllBlocksCleared" => self.clear_gpu(),
+                "BlockStored" if self.follows(&event) => self.store(&event),
+                "BlockRemoved" if self.group == Some(event.group_idx.unwrap_or(0)) => {
+                    event.block_hashes.iter().for_each(|&hash| self.remove(hash, &event));
                 }
                 _ => {}
             }
         }
     }
 
+    /// Only full attention keeps a block for every token. Older engines name no kind.
+    fn follows(&mut self, event: &Event) -> bool {
+        let group = event.group_idx.unwrap_or(0);
+        let is_full = match &event.kv_cache_spec_kind {
+            Some(kind) => FULL_ATTENTION_KINDS.contains(&&**kind),
+            None => group == 0 && !self.has_other_groups,
+        };
+        self.group = self.group.or(is_full.then_some(group));
+        self.has_other_groups |= self.group != Some(group);
+        self.group == Some(group)
+    }
+
     fn store(&mut self, event: &Event) {
+        // An offloading connector names only the hashes, of blocks that the GPU has announced.
+        if event.token_ids.is_empty() {
+            for &hash in &event.block_hashes {
+                if let Some(&(ours, _)) = self.stored.get(&hash) {
+                    self.add(hash, ours, event);
+                }
+            }
+            return;
+        }
         let parent = match event.parent_block_hash {
             None => Some(chain_seed(event.lora_name.as_deref())),
             Some(parent) => self.stored.get(&parent).map(|&(ours, _)| ours),
         };
         let tokens = event.block_hashes.len().checked_mul(event.block_size);
         let fits = self.len() + event.block_hashes.len() <= BLOCKS_MAX;
-        let is_sound = event.block_size > 0 && tokens == Some(event.token_ids.len());
-        let Some(parent) = parent.filter(|_| fits && is_sound) else {
+        let Some(parent) = parent.filter(|_| fits && tokens == Some(event.token_ids.len())) else {
             self.has_missed = true;
             return;
         };
         self.block_size = event.block_size;
-        for (&theirs, ours) in
-            event.block_hashes.iter().zip(chain_hashes(parent, &event.token_ids, self.block_size))
-        {
-            let (_, copies) = self.stored.entry(theirs).or_insert_with(|| {
-                *self.chained.entry(ours).or_default() += 1;
-                (ours, 0)
-            });
-            *copies = copies.saturating_add(1);
+        let ours = chain_hashes(parent, &event.token_ids, self.block_size);
+        for (&hash, ours) in event.block_hashes.iter().zip(ours) {
+            self.add(hash, ours, event);
         }
     }
 
-    fn remove(&mut self, hash: BlockHash) {
-        let Entry::Occupied(mut stored) = self.stored.entry(hash) else { return };
-        stored.get_mut().1 -= 1;
-        if stored.get().1 == 0
-            && let Entry::Occupied(mut chained) = self.chained.entry(stored.remove().0)
-        {
-            *chained.get_mut() -= 1;
-            if *chained.get() == 0 {
-                chained.remove();
-            }
+    fn add(&mut self, hash: BlockHash, ours: u64, event: &Event) {
+        let (ours, copies) = self.stored.entry(hash).or_insert((ours, Copies::default()));
+        for count in [copies.of(event), self.chained.entry(*ours).or_default().of(event)] {
+            *count = count.saturating_add(1);
         }
+    }
+
+    fn remove(&mut self, hash: BlockHash, event: &Event) {
+        let Entry::Occupied(mut stored) = self.stored.entry(hash) else { return };
+        let (ours, copies) = stored.get_mut();
+        let Entry::Occupied(mut chained) = self.chained.entry(*ours) else { return };
+        if *copies.of(event) > 0 {
+            *copies.of(event) -= 1;
+            *chained.get_mut().of(event) -= 1;
+        }
+        if *copies == Copies::default() {
+            stored.remove();
+        }
+        if *chained.get() == Copies::default() {
+            chained.remove();
+        }
+    }
+
+    /// The offloaded copies stay.
+    fn clear_gpu(&mut self) {
+        let keep_offloaded = |copies: &mut Copies| {
+            copies.on_gpu = 0;
+            copies.offloaded > 0
+        };
+        self.stored.retain(|_, (_, copies)| keep_offloaded(copies));
+        self.chained.retain(|_, copies| keep_offloaded(copies));
+        self.has_missed = false;
     }
 }
 
@@ -235,6 +301,51 @@ mod tests {
             assert_eq!(held(&cache), (tokens, true), "{sequence}");
         }
         assert_eq!(cache.chained.len(), 0);
+    }
+
+    #[test]
+    fn a_hybrid_models_full_attention_is_followed_whichever_group_it_is() {
+        let group = |index: u32, kind: &str, hashes: &[u64]| {
+            batch(&json!({"type": "BlockStored", "block_hashes": hashes, "token_ids": [1, 2, 3, 4],
+                "block_size": 2, "medium": "GPU", "group_idx": index, "kv_cache_spec_kind": kind}))
+        };
+        let removed = |index: u32| {
+            batch(
+                &json!({"type": "BlockRemoved", "block_hashes": [11], "medium": "GPU", "group_idx": index}),
+            )
+        };
+        let steps = [
+            (group(0, "sliding_window", &[11]), (0, false)),
+            (group(1, "full_attention", &[10, 11]), (4, true)),
+            (removed(0), (4, true)),
+            (removed(1), (2, true)),
+        ];
+        let mut cache = KvCache::default();
+        for (sequence, (batch, expected)) in (0..).zip(steps) {
+            cache.apply(sequence, &batch);
+            assert_eq!(held(&cache), expected, "{sequence}");
+        }
+    }
+
+    #[test]
+    fn an_offloaded_block_counts_half() {
+        let offloaded =
+            batch(&json!({"type": "BlockStored", "block_hashes": [12], "token_ids": [],
+            "block_size": 0, "medium": "CPU", "group_idx": 0}));
+        let steps = [
+            (stored(&[10, 11, 12], None, &[1, 2, 3, 4, 5, 6]), 6),
+            (offloaded, 6),
+            (removed(12, "GPU"), 5),
+            (removed(11, "GPU"), 4),
+            (batch(&json!({"type": "AllBlocksCleared"})), 3),
+            (removed(12, "CPU"), 0),
+        ];
+        let mut cache = KvCache::default();
+        for (sequence, (batch, tokens)) in (0..).zip(steps) {
+            cache.apply(sequence, &batch);
+            assert_eq!(held(&cache), (tokens, true), "{sequence}");
+        }
+        assert_eq!((cache.len(), cache.chained.len()), (0, 0));
     }
 
     #[test]

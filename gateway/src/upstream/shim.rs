@@ -75,10 +75,12 @@ impl ShimLink {
     /// Asks the shim where its link is, and tries the link.
     pub(crate) async fn connect(client: &Client, links: &Links) -> Result<Self, ShimError> {
         let failed = |error: &dyn std::error::Error| ShimError::Control(error.to_string());
-        let endpoint = Endpoint::try_from(format!("http://{}", client.origin().authority()));
-        let endpoint = endpoint.map_err(|error| failed(&error))?;
-        let channel = endpoint.connect_with_connector(Dialer(client.clone())).await;
-        let mut control = ShimClient::new(channel.map_err(|error| failed(&error))?);
+        // The dialer adds the TLS.
+        let url = client.origin().clone().with_tls(false).to_string();
+        let url: Uri = url.parse().map_err(|error| failed(&error))?;
+        let channel =
+            Endpoint::from(url.clone()).connect_with_connector(Dialer(client.clone())).await;
+        let mut control = ShimClient::with_origin(channel.map_err(|error| failed(&error))?, url);
         let reply = control.describe(DescribeRequest {}).await;
         let description = reply.map_err(|error| failed(&error))?.into_inner();
         let address: Address = description.link_address.parse()?;

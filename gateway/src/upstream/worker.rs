@@ -29,6 +29,8 @@ pub(crate) struct WorkerInfo {
     /// The base model comes first. Empty if the worker would not tell.
     pub(crate) models: Arc<[ListedModel]>,
     pub(crate) shim: Option<Arc<ShimLink>>,
+    /// Its number of data-parallel ranks, if it has been asked and has told.
+    pub(crate) ranks: Option<u32>,
     /// By data-parallel rank, for dialects that need them.
     pub(crate) engine_ids: BTreeMap<u32, String>,
 }
@@ -55,9 +57,9 @@ pub(crate) struct Worker {
     pub(crate) kv_cache: Mutex<Option<KvCache>>,
     /// Reads of its blocks after their lease had ended.
     pub(crate) late_reads: AtomicU64,
-    /// Our releases of blocks that decode may have read already. The engine counts such a release
-    /// as a late read.
-    pub(crate) repeated_releases: AtomicU64,
+    /// Our releases of blocks that a decode may have read already, times the tensor-parallel ranks
+    /// that each reads from. The engine counts such reads as late ones.
+    pub(crate) repeated_reads: AtomicU64,
     first_check: CancellationToken,
     check_requests: Notify,
 }
@@ -74,7 +76,7 @@ impl Worker {
             memory: Mutex::default(),
             kv_cache: Mutex::default(),
             late_reads: AtomicU64::new(0),
-            repeated_releases: AtomicU64::new(0),
+            repeated_reads: AtomicU64::new(0),
             first_check: CancellationToken::new(),
             check_requests: Notify::new(),
         }
@@ -100,6 +102,10 @@ impl Worker {
             }
             None => Rank { number: index, engine_id: None },
         }
+    }
+
+    pub(crate) fn is_checked(&self) -> bool {
+        self.first_check.is_cancelled()
     }
 
     pub(crate) fn on_checked(&self) {

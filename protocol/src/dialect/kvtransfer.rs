@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use http::HeaderName;
 
-use super::{Dialect, Legs, Pair, Plan, Release, Traits, vllm};
+use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, vllm};
 use crate::{ApiError, ClientRequest, json::Object};
 
 /// On decode's reply: the record of its transfer, as `key=value` words.
@@ -25,6 +25,7 @@ impl Dialect for KvTransfer {
     fn traits(&self) -> Traits {
         Traits {
             name: "kvtransfer",
+            engine: Engine::Vllm,
             release: Release::Ticket,
             needs_unique_id: false,
             needs_engine_id: false,

@@ -13,11 +13,11 @@ use http::HeaderName;
 pub use self::{
     kvtransfer::{KvTransfer, RECORD_HEADER},
     mooncake::{Mooncake, engine_ids},
-    nixl::{LATE_READS_METRIC, NixlPull, NixlPush},
+    nixl::{EXPIRED_LEASES_METRIC, LATE_READS_METRIC, NixlPull, NixlPush},
     sglang::Sglang,
     vllm::{capped, tiny_request},
 };
-use crate::{ApiError, ClientRequest, http::Pieces, json::Object};
+use crate::{ApiError, ClientRequest, Samples, http::Pieces, json::Object};
 
 /// Picks a data-parallel rank, on vLLM and on SGLang's OpenAI routes.
 pub const RANK_HEADER: HeaderName = HeaderName::from_static("x-data-parallel-rank");
@@ -37,6 +37,8 @@ pub enum Plan {
     Together,
     /// One set of blocks cannot serve it, so decode computes the prompt itself.
     DecodeAlone,
+    /// As one request for each sample, whose replies are merged.
+    Split(Samples),
 }
 
 /// How to free blocks that no decode will fetch.
@@ -44,6 +46,9 @@ pub enum Plan {
 pub enum Release {
     /// Send any decode a [`tiny_request`] with the hand-off.
     TinyDecode,
+    /// The same, but only once, and only if no decode has seen the hand-off. Prefill takes a second
+    /// request for the same blocks for a transfer that is yet to come, and waits minutes for it.
+    TinyDecodeOnce,
     /// Send any decode the request itself, [`capped`] at one token. If the blocks have been
     /// fetched already, that decode waits for them for minutes.
     CappedDecode,
@@ -53,11 +58,22 @@ pub enum Release {
     Abort,
 }
 
+/// The kinds of engine, which differ in their pages of health and metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    /// vLLM, or the built-in engine.
+    Vllm,
+    /// SGLang.
+    Sglang,
+}
+
 /// What a dialect needs from the gateway, and how it behaves.
 #[derive(Clone, Copy, Debug)]
 pub struct Traits {
     /// The value of `--kv-connector`.
     pub name: &'static str,
+    /// Whose engines speak it.
+    pub engine: Engine,
     /// How orphans are freed.
     pub release: Release,
     /// Whether the engines match the legs by request id, so that a repeated id would cross two
@@ -100,7 +116,7 @@ pub trait Dialect: Send + Sync {
     /// Its fixed properties.
     fn traits(&self) -> Traits;
 
-    /// How to serve a generation request, or why it cannot be.
+    /// How to serve a request, or why it cannot be.
     fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError>;
 
     /// Writes the legs.

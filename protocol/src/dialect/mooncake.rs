@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Dialect, Legs, Pair, Plan, Release, Traits, object_of, vllm};
+use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
 use crate::{ApiError, ClientRequest, json::Object, reply::Choice};
 
 /// Prefill writes to decode's blocks when decode asks for them by the transfer's id.
@@ -15,7 +15,8 @@ impl Dialect for Mooncake {
     fn traits(&self) -> Traits {
         Traits {
             name: "mooncake",
-            release: Release::TinyDecode,
+            engine: Engine::Vllm,
+            release: Release::TinyDecodeOnce,
             needs_unique_id: false,
             needs_engine_id: true,
             counts_late_reads: false,

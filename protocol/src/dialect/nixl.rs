@@ -2,13 +2,16 @@
 
 use bytes::Bytes;
 
-use super::{Dialect, Legs, Pair, Plan, Release, Traits, object_of, vllm};
+use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
 use crate::{
     ApiError, ClientRequest, Route,
     json::{Edit, Object},
 };
 
-/// Counts reads that ended after their lease, when the blocks may have been another request's.
+/// Counts the leases that ran out before a decode had read their blocks.
+pub const EXPIRED_LEASES_METRIC: &str = "vllm:nixl_num_kv_expired_reqs_total";
+/// Counts the reads of blocks that prefill no longer held, whether their lease had run out or they
+/// had been read before.
 pub const LATE_READS_METRIC: &str = "vllm:nixl_num_notifications_after_expiry_total";
 
 /// Older versions of vLLM look for all of these.
@@ -21,6 +24,7 @@ impl Dialect for NixlPull {
     fn traits(&self) -> Traits {
         Traits {
             name: "nixl",
+            engine: Engine::Vllm,
             release: Release::TinyDecode,
             needs_unique_id: false,
             needs_engine_id: false,

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::{Dialect, Legs, Pair, Plan, Release, Traits, object_of};
+use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of};
 use crate::{
-    ApiError, ClientRequest, Route,
+    ApiError, ClientRequest, Route, Samples,
     json::{Edit, Object},
 };
 
@@ -15,6 +15,7 @@ impl Dialect for Sglang {
     fn traits(&self) -> Traits {
         Traits {
             name: "sglang",
+            engine: Engine::Sglang,
             release: Release::Abort,
             needs_unique_id: false,
             needs_engine_id: false,
@@ -24,16 +25,21 @@ impl Dialect for Sglang {
 
     /// A decode of SGLang cannot compute a prompt, so what two legs cannot serve is refused.
     fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
-        if matches!(request.route, Route::Messages | Route::VllmGenerate) {
-            return Err(ApiError::invalid("SGLang cannot split prefill and decode on this route"));
+        let refused = |what| {
+            Err(ApiError::invalid(format!(
+                "SGLang cannot serve {what} when prefill and decode are split"
+            )))
+        };
+        // Neither leg's reply has these for the prompt's tokens.
+        let wants_hidden_states = request.may_be_true("return_hidden_states")
+            && request.body.get("return_hidden_states") != Some(br#""last""#);
+        match request.route {
+            Route::Tokenizer => Ok(Plan::DecodeAlone),
+            Route::Pooling | Route::VllmGenerate => refused("this route"),
+            Route::SglangGenerate if wants_hidden_states => refused("return_hidden_states"),
+            _ if request.may_be_true("return_indexer_topk") => refused("return_indexer_topk"),
+            _ => Ok(Samples::of(request)?.map_or(Plan::Together, Plan::Split)),
         }
-        if request.may_fork() {
-            return Err(ApiError::invalid(
-                "SGLang cannot give several samples when prefill and decode are split: \
-                 send one request for each, with n = 1",
-            ));
-        }
-        Ok(Plan::Together)
     }
 
     fn legs(&self, request: &ClientRequest, pair: &Pair<'_>) -> Result<Legs, ApiError> {
@@ -45,15 +51,20 @@ impl Dialect for Sglang {
             "bootstrap_room": room,
         });
         // An abort matches ids by prefix, so only ours, of a fixed width, is safe to abort by.
-        let rid = request.body.get("rid").is_none().then(|| format!("{:032x}", pair.nonce));
-        if let Some(rid) = &rid {
-            shared["rid"] = json!(rid);
+        let rid = id_member(request.route).filter(|(name, _)| request.body.get(name).is_none());
+        let rid = rid.map(|(name, prefix)| {
+            let rid = format!("{prefix}{:032x}", pair.nonce);
+            shared[name] = json!(rid);
+            rid
+        });
+        // Without this member, prefill demands that its rank be the room modulo its number of ranks.
+        if let Some(rank) = pair.prefill_rank {
+            shared["disagg_prefill_dp_rank"] = rank.into();
         }
         let mut prefill = shared.clone();
         let mut decode = shared;
         if let Some(rank) = pair.prefill_rank {
             prefill["routed_dp_rank"] = rank.into();
-            decode["disagg_prefill_dp_rank"] = rank.into();
         }
         if let Some(rank) = pair.decode_rank {
             decode["routed_dp_rank"] = rank.into();
@@ -72,5 +83,15 @@ impl Dialect for Sglang {
 
     fn handoff(&self, planned: Option<Object>, _: &Object) -> Option<Object> {
         planned
+    }
+}
+
+/// The member from which a route takes its request's id, and how such ids begin. Messages has none,
+/// so SGLang ends such a request only when it sees that the connection has closed.
+fn id_member(route: Route) -> Option<(&'static str, &'static str)> {
+    match route {
+        Route::Messages => None,
+        Route::Responses => Some(("request_id", "resp_")),
+        _ => Some(("rid", "")),
     }
 }

@@ -11,18 +11,25 @@ use crate::{
 
 pub(super) const PARAMS: &str = "kv_transfer_params";
 
+/// The tools that vLLM runs itself (`entrypoints/openai/responses/serving.py`). `mcp` can name any
+/// of the others.
+const BUILT_IN_TOOLS: [&str; 4] = ["web_search_preview", "code_interpreter", "container", "mcp"];
+
 pub(super) fn plan(request: &ClientRequest) -> Plan {
+    if !request.route.generates() {
+        return Plan::DecodeAlone;
+    }
     let body = &request.body;
     let sampling = body.child("sampling_params").ok().flatten();
     // These need the prompt's logits, which do not come with its KV.
     let scores_prompt = body.get("prompt_logprobs").is_some()
         || sampling.is_some_and(|sampling| sampling.get("prompt_logprobs").is_some())
-        || (request.may_be_true("echo") && request.may_be_true("logprobs"));
+        || request.echoes_logprobs();
     let is_one_sequence =
         !request.may_fork() && !request.is_batch() && body.get("prompt_embeds").is_none();
     let suits_route = match request.route {
         Route::Responses => is_one_turn(request),
-        Route::SglangGenerate | Route::Single => false,
+        Route::SglangGenerate => false,
         _ => true,
     };
     if is_one_sequence && suits_route && !scores_prompt { Plan::InTurn } else { Plan::DecodeAlone }
@@ -35,11 +42,11 @@ fn is_one_turn(request: &ClientRequest) -> bool {
     struct Tool {
         r#type: String,
     }
-    let only_functions = request.body.get("tools").is_none_or(|tools| {
+    let client_runs_tools = request.body.get("tools").is_none_or(|tools| {
         serde_json::from_slice::<Vec<Tool>>(tools)
-            .is_ok_and(|tools| tools.iter().all(|tool| tool.r#type == "function"))
+            .is_ok_and(|tools| tools.iter().all(|tool| !BUILT_IN_TOOLS.contains(&&*tool.r#type)))
     });
-    only_functions
+    client_runs_tools
         && !request.may_be_true("background")
         && request.body.get("previous_response_id").is_none()
 }

@@ -1,4 +1,4 @@
-//! A server's host and port.
+//! A server's host and port, and the path under which it serves.
 
 use std::{fmt, net::SocketAddr, str::FromStr};
 
@@ -13,17 +13,22 @@ pub enum OriginError {
     /// It is not HTTP.
     #[error("only http:// and https:// are supported")]
     Scheme,
-    /// It has a path, a query or a user.
-    #[error("give only the host and the port, such as http://127.0.0.1:8000")]
+    /// It has a query or a user, or a path with unusual characters.
+    #[error("give only the host, the port and perhaps a plain path, such as http://127.0.0.1:8000")]
     Extra,
+    /// It is what OpenAI's clients take as their base URL.
+    #[error("leave /v1 out of the URL")]
+    V1,
 }
 
-/// `http://HOST:PORT` or `https://…`. The scheme and a trailing slash are optional when it is parsed.
+/// `http://HOST:PORT` or `https://…`, perhaps with a path. The scheme and a trailing slash are optional when it is parsed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Origin {
     host: String,
     port: u16,
     is_tls: bool,
+    /// Empty, or with a slash at its start and none at its end.
+    path: String,
 }
 
 impl Origin {
@@ -42,6 +47,17 @@ impl Origin {
         self.is_tls
     }
 
+    /// What comes before the path of every request, as behind an ingress. It may be empty.
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// The same server at one address of its host.
+    #[must_use]
+    pub fn at(&self, address: SocketAddr) -> Self {
+        Self { is_tls: self.is_tls, path: self.path.clone(), ..address.into() }
+    }
+
     /// The same server, over TLS or not.
     #[must_use]
     pub fn with_tls(self, is_tls: bool) -> Self {
@@ -51,7 +67,7 @@ impl Origin {
     /// Another port of the same host, without TLS.
     #[must_use]
     pub fn with_port(&self, port: u16) -> Self {
-        Self { host: self.host.clone(), port, is_tls: false }
+        Self { host: self.host.clone(), port, is_tls: false, path: String::new() }
     }
 
     /// `HOST:PORT`.
@@ -67,7 +83,7 @@ impl From<SocketAddr> for Origin {
         } else {
             address.ip().to_string()
         };
-        Self { host, port: address.port(), is_tls: false }
+        Self { host, port: address.port(), is_tls: false, path: String::new() }
     }
 }
 
@@ -87,14 +103,21 @@ impl FromStr for Origin {
             Some("https") => true,
             _ => return Err(OriginError::Scheme),
         };
-        if url.path() != "/" || url.query().is_some() || authority.as_str().contains('@') {
+        // A URL also stands in the labels of metrics, so its path must need no escapes.
+        let path = url.path().trim_end_matches('/');
+        let is_plain =
+            path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-._~%".contains(&byte));
+        if !is_plain || url.query().is_some() || authority.as_str().contains('@') {
             return Err(OriginError::Extra);
+        }
+        if path == "/v1" {
+            return Err(OriginError::V1);
         }
         let port = match authority.port_u16() {
             None if authority.as_str() != authority.host() => return Err(OriginError::Syntax),
             port => port.unwrap_or(if is_tls { 443 } else { 80 }),
         };
-        Ok(Self { host: authority.host().to_ascii_lowercase(), port, is_tls })
+        Ok(Self { host: authority.host().to_ascii_lowercase(), port, is_tls, path: path.into() })
     }
 }
 
@@ -106,7 +129,8 @@ impl<'de> serde::Deserialize<'de> for Origin {
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "http{}://{}:{}", if self.is_tls { "s" } else { "" }, self.host, self.port)
+        let Self { host, port, is_tls, path } = self;
+        write!(f, "http{}://{host}:{port}{path}", if *is_tls { "s" } else { "" })
     }
 }
 
@@ -122,7 +146,18 @@ mod tests {
         }
         assert_eq!(parsed("[::1]").as_deref(), Some("http://[::1]:80"));
         assert_eq!(parsed("https://Node/").as_deref(), Some("https://node:443"));
-        for text in ["", ":80", "ftp://node", "node:99999", "node:80/v1", "me@node", "a b"] {
+        assert_eq!(parsed("node:80/pool/East/").as_deref(), Some("http://node:80/pool/East"));
+        for text in [
+            "",
+            "node/a\"b",
+            "node/?a",
+            ":80",
+            "ftp://node",
+            "node:99999",
+            "node:80/v1",
+            "me@node",
+            "a b",
+        ] {
             assert_eq!(parsed(text), None, "{text}");
         }
     }

@@ -119,6 +119,15 @@ impl Object {
         Some(&self.bytes[self.member(name)?.value.clone()]).filter(|value| *value != b"null")
     }
 
+    /// Each member's name, with the text of its value.
+    pub fn members(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.members.iter().map(|member| {
+            // The whole text was checked to be UTF-8.
+            let name = str::from_utf8(member.name(&self.bytes)).unwrap_or_default();
+            (name, &self.bytes[member.value.clone()])
+        })
+    }
+
     /// A member that is an object itself.
     pub fn child(&self, name: &str) -> Result<Option<Self>, JsonError> {
         let value = self.get(name).filter(|value| value.starts_with(b"{"));
@@ -193,6 +202,35 @@ pub fn find(json: &[u8], path: &[&str]) -> Option<Range<usize>> {
         let value = members.find(|member| member.name(object) == name.as_bytes())?.value;
         Some(within.start + value.start..within.start + value.end)
     })
+}
+
+/// The text of the value at `path`, unless it is absent or null.
+pub fn get<'a>(json: &'a [u8], path: &[&str]) -> Option<&'a [u8]> {
+    Some(&json[find(json, path)?]).filter(|value| *value != b"null")
+}
+
+/// Replaces the value at `path`, if there is one.
+pub fn replace(json: &mut Vec<u8>, path: &[&str], value: &[u8]) {
+    if let Some(range) = find(json, path) {
+        json.splice(range, value.iter().copied());
+    }
+}
+
+/// The text of each item, if `json` is a list.
+pub fn items(json: &[u8]) -> Option<Vec<&[u8]>> {
+    let items: Vec<&serde_json::value::RawValue> = serde_json::from_slice(json).ok()?;
+    Some(items.into_iter().map(|item| item.get().as_bytes()).collect())
+}
+
+/// A list of these items, each of which is JSON text.
+pub fn list(items: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    let mut list = vec![b'['];
+    for item in items {
+        list.extend((list.len() > 1).then_some(b','));
+        list.extend_from_slice(item.as_ref());
+    }
+    list.push(b']');
+    list
 }
 
 fn index(json: &[u8]) -> Result<Vec<Member>, JsonError> {

@@ -49,7 +49,7 @@ impl Rig {
 }
 
 fn request(seed: &str, text: &str) -> RoutingRequest {
-    let prompt = Prompt::hashed([seed.as_bytes()].into_iter(), [text.as_bytes()].into_iter());
+    let prompt = Prompt::hashed([seed.as_bytes()].into_iter(), &[(text.as_bytes(), None)]);
     RoutingRequest { prompt, ..RoutingRequest::default() }
 }
 

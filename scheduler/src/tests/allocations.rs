@@ -40,7 +40,7 @@ fn a_request_that_finds_room_allocates_nothing() {
         for role in [Role::Prefill, Role::Decode].repeat(3) {
             rig.add(role, &[base("a")]);
         }
-        let prompt = Prompt::hashed([].into_iter(), [&[b'x'; 5000][..]].into_iter());
+        let prompt = Prompt::hashed([].into_iter(), &[(&[b'x'; 5000], None)]);
         let request = RoutingRequest { prompt, ..asking("a") };
         let mut allocations_of_a_hundred = || {
             let before = ALLOCATIONS.get();

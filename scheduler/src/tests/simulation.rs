@@ -130,7 +130,7 @@ impl Simulation {
         let size = self.rng.random_range(1..900);
         let text = vec![self.rng.random_range(0..4); size];
         let mut routing = asking(model.0);
-        routing.prompt = Prompt::hashed([].into_iter(), [&text[..]].into_iter());
+        routing.prompt = Prompt::hashed([].into_iter(), &[(&text, None)]);
         let upload = Upload { received: 0, expected: size };
         let stage = Stage::Uploading;
         self.requests.insert(id, SimRequest { model, routing, upload, charged: 0, stage });

@@ -44,7 +44,8 @@ pub(crate) struct Args {
     #[arg(long, default_value = "30s", value_name = "TIME", value_parser = flags::time)]
     pub(super) kv_lease: Duration,
 
-    /// The data-parallel ranks of each worker, among which the policies then pick
+    /// Above 1, the policies pick among each worker's data-parallel ranks. A worker that reports its
+    /// own number has that many
     #[arg(long, default_value = "1", value_name = "N", value_parser = flags::count)]
     pub(super) intra_node_data_parallel_size: usize,
 
@@ -261,6 +262,10 @@ pub(super) struct FailureFlags {
     /// How long a stream may be silent after that
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = flags::time)]
     pub(super) token_gap_timeout: Duration,
+
+    /// The same, while the engine is alive and may be reasoning or gathering a tool call unseen
+    #[arg(long, default_value = "1800s", value_name = "TIME", value_parser = flags::time)]
+    pub(super) hidden_output_timeout: Duration,
 
     /// How often a request is tried again before its first byte
     #[arg(long, default_value_t = 2, value_name = "N", value_parser = clap::value_parser!(u32).range(..=16))]

@@ -7,7 +7,7 @@ use kvgate_gateway::{
 };
 use kvgate_protocol::{
     Key,
-    dialect::{self, Dialect, Release},
+    dialect::{self, Dialect, Engine},
     http::{ClientTls, ServerTls},
 };
 use kvgate_scheduler::{Limits, PolicyKind, Role, Routing};
@@ -53,6 +53,7 @@ impl Args {
                 connect: failure.connect_timeout,
                 first_token: failure.first_token_timeout,
                 token_gap: failure.token_gap_timeout,
+                hidden_output: failure.hidden_output_timeout,
                 request: failure.request_timeout_secs,
             },
         };
@@ -140,7 +141,7 @@ impl Args {
             prefill_min_tokens: flags.prefill_min_tokens as u64,
             decode_without_prefill: flags.decode_without_prefill,
         };
-        let is_sglang = self.dialect().traits().release == Release::Abort;
+        let is_sglang = self.dialect().traits().engine == Engine::Sglang;
         ensure!(
             !is_sglang || (routing.prefill_min_tokens == 0 && !routing.decode_without_prefill),
             "SGLang's decode cannot serve alone: leave out --prefill-min-tokens and --decode-without-prefill"

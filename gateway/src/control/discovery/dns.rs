@@ -3,7 +3,6 @@
 use std::{net::SocketAddr, time::Duration};
 
 use futures_util::future::BoxFuture;
-use kvgate_protocol::http::Origin;
 use tokio::{
     net::lookup_host,
     time::{Interval, MissedTickBehavior, interval},
@@ -42,10 +41,7 @@ impl Source for DnsName {
                 addresses.retain(SocketAddr::is_ipv4);
             }
             addresses.sort_unstable();
-            let worker = |address| WorkerSpec {
-                url: Origin::from(address).with_tls(url.is_tls()),
-                ..self.pattern.clone()
-            };
+            let worker = |address| WorkerSpec { url: url.at(address), ..self.pattern.clone() };
             Ok(addresses.into_iter().map(worker).collect())
         })
     }

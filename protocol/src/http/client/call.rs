@@ -25,12 +25,12 @@ pub(super) struct Message {
 }
 
 impl Message {
-    pub(super) fn new(request: Request<Pieces>, authority: &str) -> Self {
+    pub(super) fn new(request: Request<Pieces>, authority: &str, prefix: &str) -> Self {
         let (parts, mut unsent) = request.into_parts();
         let mut head = Vec::with_capacity(256);
         let target = parts.uri.path_and_query().map_or("/", |target| target.as_str());
         // The types of `http` hold no line breaks, so nothing here can add a line of its own.
-        for text in [parts.method.as_str(), " ", target, " HTTP/1.1\r\nhost: ", authority] {
+        for text in [parts.method.as_str(), " ", prefix, target, " HTTP/1.1\r\nhost: ", authority] {
             head.extend_from_slice(text.as_bytes());
         }
         for (name, value) in &parts.headers {

@@ -100,7 +100,7 @@ impl Client {
         &self,
         request: Request<Pieces>,
     ) -> impl Future<Output = Result<Call, ClientError>> {
-        self.start_message(call::Message::new(request, &self.0.authority))
+        self.start_message(call::Message::new(request, &self.0.authority, self.0.origin.path()))
     }
 
     async fn start_message(&self, message: call::Message) -> Result<Call, ClientError> {
@@ -115,7 +115,7 @@ impl Client {
 
     /// Sends a request, and sends it once more if its connection was [stale](ClientError::Stale).
     pub async fn send(&self, request: Request<Pieces>) -> Result<Response<Download>, ClientError> {
-        let message = call::Message::new(request, &self.0.authority);
+        let message = call::Message::new(request, &self.0.authority, self.0.origin.path());
         match self.start_message(message.clone()).await?.await {
             Err(ClientError::Stale) => self.start_message(message).await?.await,
             outcome => outcome,

@@ -1,44 +1,18 @@
-//! A client's request, as far as routing needs to understand it.
+//! The routes, and what a request's top-level members say.
 
 use std::borrow::Cow;
 
 use bytes::Bytes;
 use serde::{Deserialize, de::IgnoredAny};
 
+use super::{
+    internal::strip_internal_fields,
+    prompt::{self, PromptPart},
+};
 use crate::{
     ApiError,
-    json::{Edit, JsonError, Object},
+    json::{JsonError, Object},
 };
-
-/// Every dialect's hand-off fields. From a client they could kill an engine, or read another's KV.
-const HANDOFF_FIELDS: [&str; 9] = [
-    "kv_transfer_params",
-    "bootstrap_host",
-    "bootstrap_port",
-    "bootstrap_room",
-    "bootstrap_pair_key",
-    "decode_tp_size",
-    "disagg_prefill_dp_rank",
-    "routed_dp_rank",
-    "data_parallel_rank",
-];
-/// The objects from which vLLM also takes `kv_transfer_params`.
-const HANDOFF_CARRIERS: [&[&str]; 2] = [&["vllm_xargs"], &["sampling_params", "extra_args"]];
-
-/// Prompts that differ in these members share no cache.
-const PROMPT_SEEDS: [&str; 2] = ["model", "cache_salt"];
-/// The members that make up a prompt, in the order in which chat templates put them.
-const PROMPT_PARTS: [&str; 9] = [
-    "tools",
-    "system",
-    "instructions",
-    "messages",
-    "prompt",
-    "input",
-    "text",
-    "input_ids",
-    "token_ids",
-];
 
 /// The POST routes that clients may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,8 +29,10 @@ pub enum Route {
     VllmGenerate,
     /// SGLang's `/generate`
     SglangGenerate,
-    /// Embeddings, tokenize and the like, which one worker serves.
-    Single,
+    /// Embeddings, scores and the like: one worker runs its model once, and generates nothing.
+    Pooling,
+    /// Tokenize and the like: one worker answers without its model.
+    Tokenizer,
 }
 
 impl Route {
@@ -69,21 +45,13 @@ impl Route {
             "/v1/messages" => Self::Messages,
             "/inference/v1/generate" => Self::VllmGenerate,
             "/generate" => Self::SglangGenerate,
-            "/v1/embeddings"
-            | "/v2/embed"
-            | "/tokenize"
+            "/tokenize"
             | "/detokenize"
             | "/v1/tokenize"
             | "/v1/detokenize"
-            | "/v1/messages/count_tokens"
-            | "/pooling"
-            | "/classify"
-            | "/v1/classify"
-            | "/score"
-            | "/v1/score"
-            | "/rerank"
-            | "/v1/rerank"
-            | "/v2/rerank" => Self::Single,
+            | "/v1/messages/count_tokens" => Self::Tokenizer,
+            "/v1/embeddings" | "/v2/embed" | "/pooling" | "/classify" | "/v1/classify"
+            | "/score" | "/v1/score" | "/rerank" | "/v1/rerank" | "/v2/rerank" => Self::Pooling,
             _ => return None,
         })
     }
@@ -96,8 +64,13 @@ impl Route {
             Self::Responses => "responses",
             Self::Messages => "messages",
             Self::VllmGenerate | Self::SglangGenerate => "generate",
-            Self::Single => "single",
+            Self::Pooling | Self::Tokenizer => "single",
         }
+    }
+
+    /// Whether it generates text, and so has a prefill and a decode.
+    pub fn generates(self) -> bool {
+        !matches!(self, Self::Pooling | Self::Tokenizer)
     }
 
     /// Whether its stream's events have an `event:` line.
@@ -112,7 +85,7 @@ impl From<JsonError> for ApiError {
     }
 }
 
-/// A request body with no hand-off field left in it.
+/// A request body, without the fields that only a router may set.
 pub struct ClientRequest {
     /// Where it was sent.
     pub route: Route,
@@ -121,18 +94,9 @@ pub struct ClientRequest {
 }
 
 impl ClientRequest {
-    /// Checks the JSON, and strips the hand-off fields.
+    /// Checks the JSON, and strips those fields.
     pub fn parse(route: Route, bytes: Bytes) -> Result<Self, JsonError> {
-        let mut body = Object::parse(bytes)?;
-        if HANDOFF_FIELDS.iter().any(|name| body.has(name)) {
-            body = Object::parse(body.splice(&HANDOFF_FIELDS.map(Edit::Remove)).into_bytes())?;
-        }
-        for path in HANDOFF_CARRIERS {
-            if let Some(stripped) = without_params(&body, path)? {
-                body = Object::parse(stripped)?;
-            }
-        }
-        Ok(Self { route, body })
+        Ok(Self { route, body: strip_internal_fields(Object::parse(bytes)?)? })
     }
 
     /// The model that it names.
@@ -144,17 +108,37 @@ impl ClientRequest {
 
     /// What sets its prompt's cache apart from that of an equal prompt.
     pub fn prompt_seeds(&self) -> impl Iterator<Item = &[u8]> {
-        PROMPT_SEEDS.iter().filter_map(|name| self.body.get(name))
+        prompt::seeds(&self.body)
     }
 
     /// Its prompt, as the client's own JSON.
-    pub fn prompt_parts(&self) -> impl Iterator<Item = &[u8]> {
-        PROMPT_PARTS.iter().filter_map(|name| self.body.get(name))
+    pub fn prompt_parts(&self) -> Vec<PromptPart<'_>> {
+        prompt::parts(&self.body)
     }
 
     /// Whether it plainly asks for a stream.
     pub fn is_streamed(&self) -> bool {
         self.body.get("stream") == Some(b"true")
+    }
+
+    /// Whether the engine may generate for long without sending anything. Its parsers hold a tool
+    /// call back until it is whole, and send no reasoning that the client has turned off.
+    pub fn may_hide_output(&self) -> bool {
+        let has = |name| self.body.get(name).is_some_and(|value| value != b"[]");
+        let is_off = |name| self.body.get(name) == Some(b"false");
+        ["tools", "functions", "reasoning", "thinking"].into_iter().any(has)
+            || ["include_reasoning", "stream_reasoning"].into_iter().any(is_off)
+    }
+
+    /// Whether its answer holds data about the prompt's tokens, which only prefill has.
+    pub fn wants_prompt_data(&self) -> bool {
+        let asks = ["return_logprob", "return_routed_experts", "return_meta_info"];
+        self.echoes_logprobs() || asks.iter().any(|name| self.may_be_true(name))
+    }
+
+    /// Whether its answer begins with the log probabilities of the prompt's tokens.
+    pub(crate) fn echoes_logprobs(&self) -> bool {
+        self.may_be_true("echo") && self.may_be_true("logprobs")
     }
 
     /// Whether the member is there and may mean true. Engines take `1` and `"yes"` as well.
@@ -195,19 +179,6 @@ struct Samples {
     n: Option<u64>,
 }
 
-/// `object` without the `kv_transfer_params` under `path`, if there are any.
-fn without_params(object: &Object, path: &[&str]) -> Result<Option<Bytes>, JsonError> {
-    const PARAMS: &str = HANDOFF_FIELDS[0];
-    let edit = match path.split_first() {
-        None => object.has(PARAMS).then_some(Edit::Remove(PARAMS)),
-        Some((name, rest)) => match object.child(name)? {
-            Some(child) => without_params(&child, rest)?.map(|child| Edit::Set(name, child)),
-            None => None,
-        },
-    };
-    Ok(edit.map(|edit| object.splice(&[edit]).into_bytes()))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -240,13 +211,6 @@ mod tests {
             assert!(request(text).may_fork(), "{text}");
         }
         assert!(!request(r#"{"n":1,"best_of":null,"use_beam_search":false}"#).may_fork());
-    }
-
-    #[test]
-    fn tools_come_first_in_a_prompt_and_the_salt_sets_it_apart() {
-        let request = request(r#"{"messages":[1],"cache_salt":"s","tools":[2],"model":"m","n":3}"#);
-        assert_eq!(Vec::from_iter(request.prompt_parts()), [b"[2]", b"[1]"]);
-        assert_eq!(Vec::from_iter(request.prompt_seeds()), [b"\"m\"", b"\"s\""]);
     }
 
     #[test]

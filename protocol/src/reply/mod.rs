@@ -1,0 +1,11 @@
+//! What an engine's reply says beyond its status: that it failed, or what only prefill knows.
+
+mod correction;
+mod failure;
+mod prompt_data;
+
+pub(crate) use self::failure::Choice;
+pub use self::{
+    correction::Correction,
+    failure::{Events, Failure, failure},
+};
