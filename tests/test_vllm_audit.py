@@ -97,3 +97,10 @@ def test_the_accounts_add_up_and_a_warm_engine_raises_no_alarm(decode_pid, kvgat
     assert sorted(process["pid"] for process in report["processes"]) == sorted(tree(decode_pid))
     assert report["verdict"] in ("flat", "plateau") and report["advice"] == []
     assert os.listdir(tmp_path) == []
+
+    # NIXL's wheel brings its own UCX, and vLLM sets the variable only after it has started.
+    print(f"[{report['ucx']}]", end=" ")
+    assert report["ucx"]
+    for ucx in report["ucx"]:
+        assert "nixl" in ucx["path"] and re.fullmatch(r"1\.\d+\.\d+", ucx["version"])
+        assert ucx["mitigation"] == "UCX_RCACHE_MAX_UNRELEASED=1024"

@@ -1,6 +1,6 @@
 //! Advice for known causes of growth. It is given only when a stack or a figure shows the cause.
 
-use crate::{Accounts, Owner, Verdict, render::size};
+use crate::{Accounts, Frame, Owner, Resource, TimelineEntry, Verdict, render::size};
 
 /// Advice on a limit is given once this share of it is used.
 const NEAR_LIMIT: f64 = 0.8;
@@ -25,19 +25,23 @@ const KNOWN_CAUSES: [KnownCause; 2] = [
     },
 ];
 
-const LIMIT_REMEDIES: [(&str, &str); 4] = [
-    ("mappings", "raise vm.max_map_count"),
-    ("pinned_bytes", "raise ulimit -l, or grant CAP_IPC_LOCK"),
-    ("descriptors", "raise ulimit -n"),
-    ("threads", "raise ulimit -u"),
-];
+pub(crate) fn is_known_cause(stack: &[Frame]) -> bool {
+    KNOWN_CAUSES.iter().any(|cause| cause.matches(stack))
+}
 
-pub(crate) fn advise(accounts: &Accounts, owners: &[Owner]) -> Vec<String> {
-    let has_stopped = matches!(accounts.trend.verdict, Verdict::Flat | Verdict::Plateau);
-    let causes = KNOWN_CAUSES
-        .iter()
-        .filter(|cause| !has_stopped && owners.iter().any(|owner| cause.matches(owner)));
-    let mut advice: Vec<_> = causes.map(|cause| cause.advice.to_owned()).collect();
+pub(crate) fn advise(
+    accounts: &Accounts,
+    owners: &[Owner],
+    timeline: &[TimelineEntry],
+) -> Vec<String> {
+    let has_stopped = matches!(accounts.memory_verdict, Verdict::Flat | Verdict::Plateau);
+    let applies = |cause: &&KnownCause| {
+        !has_stopped && owners.iter().any(|owner| cause.matches(&owner.stack))
+    };
+    let mut advice: Vec<_> =
+        KNOWN_CAUSES.iter().filter(applies).map(|cause| cause.advice.to_owned()).collect();
+    advice.extend(unmapped_files(accounts, timeline).filter(|_| !has_stopped));
+    advice.extend(leaky_ucx(accounts));
 
     if let Some(region) = accounts.registered.regions.iter().find(|region| region.stranded) {
         advice.push(format!(
@@ -48,25 +52,59 @@ pub(crate) fn advise(accounts: &Accounts, owners: &[Owner]) -> Vec<String> {
             region.pid
         ));
     }
-    for (resource, remedy) in LIMIT_REMEDIES {
-        // A process that is over a limit is evidently exempt from it, and needs no advice.
-        let near =
-            accounts.limits.iter().filter(|usage| (NEAR_LIMIT..=1.0).contains(&usage.share_used()));
-        advice.extend(near.filter(|usage| usage.resource == resource).map(|usage| {
-            let percent = 100.0 * usage.share_used();
-            format!(
-                "Process {} is at {percent:.0}% of its limit on {resource}: {remedy}.",
-                usage.pid
-            )
-        }));
-    }
+    // A process that is over a limit is evidently exempt from it, and needs no advice.
+    let near =
+        accounts.limits.iter().filter(|usage| (NEAR_LIMIT..=1.0).contains(&usage.share_used()));
+    advice.extend(near.filter_map(|usage| {
+        let percent = 100.0 * usage.share_used();
+        let resource = usage.resource.name();
+        let remedy = match usage.resource {
+            Resource::Mappings => "raise vm.max_map_count",
+            Resource::Pinned => "raise ulimit -l, or grant CAP_IPC_LOCK",
+            Resource::Descriptors => "raise ulimit -n",
+            Resource::Threads => "raise ulimit -u, or the cgroup's pids.max",
+            Resource::AddressSpace => "raise ulimit -v",
+            // A pool of huge pages is usually made just large enough.
+            Resource::Hugetlb => usage.growth_per_min.map(|_| "raise vm.nr_hugepages")?,
+        };
+        Some(format!(
+            "Process {} is at {percent:.0}% of its limit on {resource}: {remedy}.",
+            usage.pid
+        ))
+    }));
     advice
 }
 
+/// Such files have no owner, so they are named here if they are over a quarter of the growth.
+fn unmapped_files(accounts: &Accounts, timeline: &[TimelineEntry]) -> Option<String> {
+    let files = accounts.unmapped_files.as_ref()?;
+    let window_start = accounts.seconds - accounts.trend.window_seconds;
+    let first = timeline.iter().find(|entry| entry.seconds >= window_start)?.kinds;
+    let added = accounts.kinds.shared_unmapped.saturating_sub(first.shared_unmapped);
+    (added > accounts.kinds.total().saturating_sub(first.total()) / 4).then(|| format!(
+"Shared memory behind descriptors is growing. Process {} has {} files open that hold {} \
+             which it has not mapped, such as {}. Close each file when it is no longer needed.",
+files.pid, files.count, size(files.bytes), files.largest))
+}
+
+fn leaky_ucx(accounts: &Accounts) -> Option<String> {
+    let ucx = accounts
+        .ucx
+        .iter()
+        .find(|ucx| ucx.has_known_leak == Some(true) && ucx.mitigation.is_none())?;
+    Some(format!(
+        "Process {} has loaded UCX {}, which can grow without end in an engine that registers its \
+         memory once. Set UCX_RCACHE_MAX_UNRELEASED=1024, or use UCX 1.22. kvtransfer's own use of \
+         UCX is not affected.",
+        ucx.pid,
+        ucx.version.as_ref()?
+    ))
+}
+
 impl KnownCause {
-    fn matches(&self, owner: &Owner) -> bool {
+    fn matches(&self, stack: &[Frame]) -> bool {
         // A versioned symbol reads name@VERSION.
-        let names = || owner.stack.iter().filter_map(|frame| frame.function.split('@').next());
+        let names = || stack.iter().filter_map(|frame| frame.function.split('@').next());
         self.stack_has.iter().all(|any| names().any(|name| any.contains(&name)))
     }
 }
@@ -74,24 +112,16 @@ impl KnownCause {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Frame, ResourceUsage};
+    use crate::ResourceUsage;
 
     #[test]
     fn advice_needs_the_stack_and_not_only_the_library() {
         let advised = |verdict, functions: &[&str]| {
             let frame =
                 |name: &&str| Frame { function: (*name).into(), library: "libucs.so.0".into() };
-            let owner = Owner {
-                library: "libucs.so.0".into(),
-                function: functions[0].into(),
-                pid: 1,
-                bytes_per_min: 1e8,
-                samples: 100,
-                stack: functions.iter().map(frame).collect(),
-            };
-            let mut accounts = Accounts::default();
-            accounts.trend.verdict = verdict;
-            advise(&accounts, &[owner]).concat().contains("UCX_RCACHE_MAX_UNRELEASED")
+            let owner = Owner { stack: functions.iter().map(frame).collect(), ..Owner::default() };
+            let accounts = Accounts { memory_verdict: verdict, ..Accounts::default() };
+            advise(&accounts, &[owner], &[]).concat().contains("UCX_RCACHE_MAX_UNRELEASED")
         };
         let queue = ["ucs_mpool_grow", "0x5e0", "ucm_event_dispatch"];
         assert!(advised(Verdict::Growing, &queue));
@@ -101,15 +131,15 @@ mod tests {
 
     #[test]
     fn a_limit_is_named_when_it_is_near() {
-        let limit = |resource, used, limit| ResourceUsage { resource, pid: 7, used, limit };
+        let limit = |resource, used, limit| ResourceUsage::new(resource, 7, used, limit);
         let limits = vec![
-            limit("mappings", 60_000, Some(65_530)),
-            limit("descriptors", 100, Some(1024)),
-            limit("pinned_bytes", 1 << 30, Some(1 << 23)),
-            limit("threads", 9000, None),
+            limit(Resource::Mappings, 60_000, Some(65_530)),
+            limit(Resource::Descriptors, 100, Some(1024)),
+            limit(Resource::Pinned, 1 << 30, Some(1 << 23)),
+            limit(Resource::Threads, 9000, None),
         ];
         assert_eq!(
-            advise(&Accounts { limits, ..Accounts::default() }, &[]),
+            advise(&Accounts { limits, ..Accounts::default() }, &[], &[]),
             ["Process 7 is at 92% of its limit on mappings: raise vm.max_map_count."]
         );
     }

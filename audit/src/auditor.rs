@@ -13,9 +13,10 @@ use kvtransfer::Snapshot;
 use tokio::{runtime::Runtime, sync::watch};
 
 use crate::{
-    Accounts, MemoryLimit, Mode, Report, TimelineEntry,
+    Accounts, Mode, Options, Report, TimelineEntry, Verdict,
     clock::now,
-    forecast::Forecaster,
+    forecast::{Forecaster, Quantity},
+    gpu::GpuMonitor,
     handle::Request,
     procfs::{
         Status,
@@ -27,6 +28,7 @@ use crate::{
     series::Timeline,
     throttle::Throttle,
     trace::{TraceResult, Tracer},
+    ucx::UcxFinder,
 };
 
 /// How long a continuous audit samples page faults once it has seen growth.
@@ -53,7 +55,7 @@ impl Schedule {
                 counters: Throttle::new(0.01, 0.03),
                 discover: Throttle::new(0.5, 0.01),
                 scan: Throttle::new(0.5, 0.1),
-                publish: Throttle::new(0.5, 0.01),
+                publish: Throttle::new(0.25, 0.02),
             },
             Mode::Continuous => Self {
                 counters: Throttle::new(0.25, 0.0015),
@@ -70,9 +72,12 @@ impl Schedule {
 }
 
 pub(crate) struct Auditor {
-    mode: Mode,
-    limit_override: Option<u64>,
-    cgroup: Option<Cgroup>,
+    options: Options,
+    cgroup: Cgroup,
+    gpus: GpuMonitor,
+    /// Why the last reading of the GPUs may be incomplete.
+    gpu_problem: Option<String>,
+    ucx: UcxFinder,
     started_at: f64,
     tree: Tree,
     schedule: Schedule,
@@ -92,17 +97,22 @@ pub(crate) struct Auditor {
 impl Auditor {
     pub(crate) fn new(
         root: u32,
-        mode: Mode,
-        limit_override: Option<u64>,
+        options: Options,
         published: watch::Sender<Arc<Accounts>>,
     ) -> io::Result<Self> {
         let started_at = now();
+        let mode = options.mode;
+        let mut tree = Tree::new(root);
+        tree.refresh();
+        let gpu_interval = Duration::from_millis(if mode == Mode::OnDemand { 250 } else { 1000 });
         let mut auditor = Self {
-            mode,
-            limit_override,
-            cgroup: Cgroup::of(root),
+            options,
+            cgroup: Cgroup::of(&Vec::from_iter(tree.pids())),
+            gpus: GpuMonitor::start(gpu_interval)?,
+            gpu_problem: None,
+            ucx: UcxFinder::default(),
             started_at,
-            tree: Tree::new(root),
+            tree,
             schedule: Schedule::of(mode),
             scan: Scan::default(),
             held_bytes: 0,
@@ -137,8 +147,8 @@ impl Auditor {
     /// A failed send is ignored: it only means that the caller no longer waits.
     fn handle(&mut self, request: Request) {
         if matches!(request, Request::ResetTrend(_)) {
-            self.forecaster = Forecaster::new(self.mode, now());
-            if self.mode == Mode::Continuous {
+            self.forecaster = Forecaster::new(self.options.mode, now());
+            if self.options.mode == Mode::Continuous {
                 self.tracer = None;
                 self.last_trace = TraceResult::default();
                 self.next_trace = now();
@@ -181,27 +191,31 @@ impl Auditor {
 
     /// During a trace, even a continuous audit scans often, to see which sampled pages were freed.
     fn schedule_mode(&self) -> Mode {
-        if self.tracer.is_some() { Mode::OnDemand } else { self.mode }
+        if self.tracer.is_some() { Mode::OnDemand } else { self.options.mode }
     }
 
     fn scan(&mut self) {
-        let mut scan = Scan::default();
+        let mut scan = Scan::new(self.cgroup.threads_left());
         for pid in self.tree.pids() {
             let ledger = self.runtime.block_on(Snapshot::of_process(pid)).ok();
-            if let Some((mappings, tracer)) =
-                scan.add(pid, ledger.as_ref()).zip(self.tracer.as_mut())
-            {
+            let Some(mappings) = scan.add(pid, ledger.as_ref()) else { continue };
+            self.ucx.on_mappings(pid, &mappings);
+            if let Some(tracer) = &mut self.tracer {
                 tracer.check(pid, mappings);
             }
         }
         if scan.processes.is_empty() {
             return;
         }
-        scan.registered.finish();
+        scan.finish();
         self.timeline.push(TimelineEntry { seconds: now() - self.started_at, kinds: scan.kinds });
         self.scan = scan;
-        let is_growing = self.accounts().trend.is_growing();
+        let trend = self.accounts().memory_trend();
+        let is_growing = trend.is_growing();
         if let Some(tracer) = &mut self.tracer {
+            let may_be_rising = trend.window_seconds > 0.0
+                && !matches!(trend.verdict, Verdict::Flat | Verdict::Plateau);
+            tracer.inspects_pages = self.options.may_pause && may_be_rising;
             // The growth rate comes from the last two thirds of the window, so the owners' rates do
             // too.
             let skipped = if is_growing { (now() - tracer.started_at) / 3.0 } else { 0.0 };
@@ -220,45 +234,54 @@ impl Auditor {
             .shared_with_others
             .iter()
             .filter_map(|(&pid, &shared)| Some(Status::of(pid)?.held().saturating_sub(shared)));
-        if let Some(held_bytes) = held.reduce(|sum, bytes| sum + bytes) {
-            self.held_bytes = held_bytes;
-            self.forecaster.push(now(), held_bytes, self.scan.registered.level());
+        if let Some(mapped_bytes) = held.reduce(|sum, bytes| sum + bytes) {
+            self.held_bytes = mapped_bytes + self.scan.kinds.shared_unmapped;
+            self.forecaster.push(now(), Quantity::Held, self.held_bytes);
+            self.forecaster.push(now(), Quantity::Registered, self.scan.registered.level());
         }
     }
 
     fn publish(&mut self) {
-        let memory_limit = match self.limit_override {
-            Some(limit_bytes) => {
-                Some(MemoryLimit { limit_bytes, used_bytes: self.held_bytes, seconds_left: None })
-            }
-            None => self.cgroup.as_ref().and_then(Cgroup::memory_limit),
-        };
-        let (trend, memory_limit) = self.forecaster.evaluate(now(), memory_limit);
         let has_ended = self.tree.pids().next().is_none();
+        let mut processes = self.scan.processes.clone();
+        let (mut gpus, gpu_problem) = self.gpus.read(&mut processes);
         if has_ended {
             // The last reading may have been taken while the target was freeing memory to exit.
-            self.held_bytes = self.held_bytes.max(self.accounts().held_bytes);
+            let last = self.accounts();
+            self.held_bytes = self.held_bytes.max(last.held_bytes);
+            gpus.clone_from(&last.gpus);
+            processes.clone_from(&last.processes);
         }
-        let accounts = Accounts {
+        self.gpu_problem = gpu_problem;
+        let mut accounts = Accounts {
             seconds: now() - self.started_at,
             has_ended,
-            trend,
             held_bytes: self.held_bytes,
             kinds: self.scan.kinds,
+            transparent_huge_bytes: self.scan.transparent_huge_bytes,
+            unmapped_files: self.scan.unmapped_files.clone(),
+            gpus,
             device_mapped_bytes: self.scan.device_mapped_bytes,
-            unaccounted_bytes: UnownedGrowth::of(trend, &self.last_trace.owners).bytes,
             is_tracing: self.tracer.is_some(),
-            memory_limit,
             registered: self.scan.registered.clone(),
             limits: self.scan.limits.clone(),
-            processes: self.scan.processes.clone(),
+            ucx: self.ucx.copies(&processes),
+            processes,
+            ..Accounts::default()
         };
+        let charges = self.cgroup.limited_charges(self.options.memory_limit);
+        if !has_ended {
+            self.forecaster.push_all(now(), &accounts, &charges);
+        }
+        self.forecaster.evaluate(now(), &mut accounts, &charges, self.options.memory_limit);
+        accounts.unaccounted_bytes =
+            UnownedGrowth::of(accounts.memory_trend(), &self.last_trace.owners).bytes;
         self.published.send_replace(Arc::new(accounts));
     }
 
     fn start_or_end_trace(&mut self) {
         let accounts = self.accounts();
-        let is_continuous = self.mode == Mode::Continuous;
+        let is_continuous = self.options.mode == Mode::Continuous;
         // When the limit is near, traces are repeated sooner.
         let seconds_left =
             accounts.memory_limit.and_then(|limit| limit.seconds_left).unwrap_or(f64::INFINITY);
@@ -269,7 +292,7 @@ impl Auditor {
         };
         match &self.tracer {
             None if now() >= self.next_trace - earlier_by
-                && (!is_continuous || accounts.trend.is_growing()) =>
+                && (!is_continuous || accounts.memory_trend().is_growing()) =>
             {
                 self.next_trace =
                     if is_continuous { now() + TRACE_INTERVAL_SECONDS } else { f64::INFINITY };
@@ -299,8 +322,7 @@ impl Auditor {
     }
 
     fn blind_spots(&self) -> impl Iterator<Item = String> {
-        let Scan { unreadable_count, other_network_count, processes, device_mapped_bytes, .. } =
-            &self.scan;
+        let Scan { unreadable_count, other_network_count, processes, .. } = &self.scan;
         let spots = [
             (*unreadable_count > 0).then(|| {
                 format!(
@@ -319,9 +341,25 @@ impl Auditor {
             }),
             (processes.len() == PROCESSES_MAX)
                 .then(|| format!("Only the first {PROCESSES_MAX} processes are counted.")),
-            (*device_mapped_bytes > 0)
-                .then(|| "Memory on a device, such as a GPU's, is not counted.".to_owned()),
+            self.gpu_blind_spot(),
         ];
         spots.into_iter().flatten()
+    }
+
+    fn gpu_blind_spot(&self) -> Option<String> {
+        let accounts = self.accounts();
+        if !accounts.gpus.is_empty() {
+            let problem = self.gpu_problem.as_ref()?;
+            return Some(format!("The memory on some GPUs is not counted: {problem}."));
+        }
+        match (self.scan.gpu_users.first(), &self.gpu_problem) {
+            (Some(_), Some(problem)) => Some(format!("GPU memory is not counted: {problem}.")),
+            (Some(pid), None) => Some(format!(
+                "Process {pid} has a GPU open, but NVML lists no memory for it. In a container, \
+                 NVML may know only the host's process ids: audit from the host's PID namespace."
+            )),
+            (None, _) => (self.scan.device_mapped_bytes > 0)
+                .then(|| "Memory on devices other than NVIDIA's GPUs is not counted.".to_owned()),
+        }
     }
 }

@@ -1,6 +1,11 @@
-//! Turns readings of memory into a verdict and a forecast. There is no I/O here.
+//! Turns readings into verdicts, and forecasts when limits will be reached. There is no I/O here.
 
-use crate::{MemoryLimit, Mode, Trend, series::TimeSeries};
+use std::collections::BTreeMap;
+
+use crate::{
+    Accounts, MemoryLimit, Mode, Resource, ResourceUsage, Trend, Verdict, procfs::cgroup::Charge,
+    series::TimeSeries,
+};
 
 const CONTINUOUS_WINDOW_SECONDS: f64 = 600.0;
 /// Shorter windows, in which a leak that starts late shows much sooner than in the full window.
@@ -8,35 +13,85 @@ const RECENT_WINDOWS_SECONDS: [f64; 2] = [120.0, 20.0];
 /// A continuous audit gives no verdict before this time, or the first requests would look like a
 /// leak.
 const CONTINUOUS_SECONDS_MIN: f64 = 10.0;
-const ON_DEMAND_NEGLIGIBLE_BYTES: f64 = (1 << 20) as f64;
-/// A healthy server's allocators vary by up to this much, so a smaller rise raises no alarm.
-const CONTINUOUS_NEGLIGIBLE_BYTES: f64 = (16 << 20) as f64;
+/// A healthy server's memory and connections vary with its load. So a continuous audit ignores a
+/// rise that is this many times larger than an audit on demand does.
+const CONTINUOUS_TOLERANCE: f64 = 16.0;
 /// The start of a run is ignored, in case the target is still starting up: this share of the run,
 /// and no more than `START_UP_SECONDS_MAX`.
 const START_UP_SHARE: f64 = 0.1;
 const START_UP_SECONDS_MAX: f64 = 2.0;
+const BUCKETS: usize = 1200;
+/// There are several series for each process, so they keep less detail.
+const RESOURCE_BUCKETS: usize = 192;
+
+/// Something whose trend is followed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Quantity {
+    Held,
+    Registered,
+    /// The charge of the cgroup at this level above the target's own.
+    Cgroup(usize),
+    /// The tree's memory on the GPU with this index.
+    Gpu(u32),
+    /// One process's use of a resource.
+    Resource(u32, Resource),
+}
+
+impl Quantity {
+    /// An audit on demand ignores a rise of up to this much.
+    fn negligible_rise(self) -> f64 {
+        match self {
+            Self::Resource(_, Resource::Mappings) => 32.0,
+            Self::Resource(_, Resource::Descriptors) => 16.0,
+            Self::Resource(_, Resource::Threads) => 8.0,
+            // glibc reserves 64 MiB for each arena, and CUDA allocates in steps of 2 MiB.
+            Self::Resource(_, Resource::AddressSpace) => f64::from(256 << 20),
+            Self::Gpu(_) => f64::from(8 << 20),
+            _ => f64::from(1 << 20),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Forecast {
+    trend: Trend,
+    seconds_left: Option<f64>,
+}
+
+impl Forecast {
+    /// `room` is how much more the limit allows.
+    fn new(trend: Trend, room: Option<u64>) -> Self {
+        let mut forecast = Self { trend, seconds_left: None };
+        forecast.seconds_left =
+            room.zip(forecast.growth_per_min()).map(|(room, rate)| 60.0 * room as f64 / rate);
+        forecast
+    }
+
+    fn growth_per_min(&self) -> Option<f64> {
+        Some(self.trend.growth_bytes_per_min).filter(|&rate| self.trend.is_growing() && rate > 0.0)
+    }
+}
 
 pub(crate) struct Forecaster {
     mode: Mode,
-    held: TimeSeries,
-    registered: TimeSeries,
+    series: BTreeMap<Quantity, TimeSeries>,
     started_at: f64,
 }
 
 impl Forecaster {
     pub(crate) fn new(mode: Mode, now: f64) -> Self {
-        let kept = if mode == Mode::Continuous { CONTINUOUS_WINDOW_SECONDS } else { f64::INFINITY };
-        Self {
-            mode,
-            held: TimeSeries::new(kept),
-            registered: TimeSeries::new(kept),
-            started_at: now,
-        }
+        Self { mode, series: BTreeMap::new(), started_at: now }
     }
 
-    pub(crate) fn push(&mut self, now: f64, held_bytes: u64, registered_bytes: u64) {
-        self.held.push(now, held_bytes);
-        self.registered.push(now, registered_bytes);
+    pub(crate) fn push(&mut self, now: f64, quantity: Quantity, value: u64) {
+        let kept =
+            if self.mode == Mode::Continuous { CONTINUOUS_WINDOW_SECONDS } else { f64::INFINITY };
+        let buckets =
+            if matches!(quantity, Quantity::Resource(..)) { RESOURCE_BUCKETS } else { BUCKETS };
+        self.series
+            .entry(quantity)
+            .or_insert_with(|| TimeSeries::new(kept, buckets))
+            .push(now, value);
     }
 
     /// The time from which readings count, after the start-up.
@@ -44,84 +99,252 @@ impl Forecaster {
         self.started_at + ((now - self.started_at) * START_UP_SHARE).min(START_UP_SECONDS_MAX)
     }
 
-    /// Returns the trend, and the memory limit with the time until it is reached.
+    /// Records the readings of cgroups, GPUs and resources. Memory is read more often, and pushed
+    /// by itself.
+    pub(crate) fn push_all(&mut self, now: f64, accounts: &Accounts, charges: &[Charge]) {
+        for charge in charges {
+            self.push(now, Quantity::Cgroup(charge.level), charge.used_bytes);
+        }
+        for gpu in &accounts.gpus {
+            self.push(now, Quantity::Gpu(gpu.index), gpu.used_bytes);
+        }
+        for usage in &accounts.limits {
+            self.push(now, Quantity::Resource(usage.pid, usage.resource), usage.used);
+        }
+        self.series.retain(|quantity, _| match quantity {
+            Quantity::Resource(pid, _) => {
+                accounts.processes.iter().any(|process| process.pid == *pid)
+            }
+            _ => true,
+        });
+    }
+
+    /// Fills in the verdict and the forecasts of `accounts`, and reduces its `limits` to the most
+    /// urgent process for each resource. `limit_override` applies if there are no `charges`.
     pub(crate) fn evaluate(
         &self,
         now: f64,
-        memory_limit: Option<MemoryLimit>,
-    ) -> (Trend, Option<MemoryLimit>) {
-        if self.mode == Mode::Continuous && now - self.started_at < CONTINUOUS_SECONDS_MIN {
-            return (Trend::default(), memory_limit);
+        accounts: &mut Accounts,
+        charges: &[Charge],
+        limit_override: Option<u64>,
+    ) {
+        self.evaluate_memory(now, accounts, charges, limit_override);
+        for gpu in &mut accounts.gpus {
+            let forecast = self.forecast(now, Quantity::Gpu(gpu.index), gpu.free_bytes);
+            gpu.growth_bytes_per_min = forecast.growth_per_min();
+            gpu.seconds_left = forecast.seconds_left;
         }
+        for usage in &mut accounts.limits {
+            let room = usage.limit.and_then(|limit| limit.checked_sub(usage.used));
+            let forecast = self.forecast(now, Quantity::Resource(usage.pid, usage.resource), room);
+            usage.growth_per_min = forecast.growth_per_min();
+            usage.seconds_left = forecast.seconds_left;
+        }
+        accounts.limits.sort_by(|left, right| {
+            left.resource.cmp(&right.resource).then(urgency(right).total_cmp(&urgency(left)))
+        });
+        accounts.limits.dedup_by_key(|usage| usage.resource);
+        accounts.limits.shrink_to_fit();
+        accounts.combine_verdicts();
+    }
+
+    fn evaluate_memory(
+        &self,
+        now: f64,
+        accounts: &mut Accounts,
+        charges: &[Charge],
+        limit_override: Option<u64>,
+    ) {
+        let cgroups = charges.iter().filter_map(|charge| {
+            Some((Quantity::Cgroup(charge.level), charge.limit_bytes?, charge.used_bytes))
+        });
+        let given = limit_override.filter(|_| charges.is_empty());
+        let limits: Vec<_> = cgroups
+            .chain(given.map(|limit| (Quantity::Held, limit, accounts.held_bytes)))
+            .collect();
+        let least_room = limits.iter().map(|&(_, limit, used)| limit.saturating_sub(used)).min();
+        let held = self.forecast(now, Quantity::Held, least_room).trend;
+
+        let forecasts = limits.into_iter().map(|(quantity, limit_bytes, used_bytes)| {
+            let room = Some(limit_bytes.saturating_sub(used_bytes));
+            // The other processes of a cgroup can be so noisy that only the tree's own trend shows.
+            let own = Some(self.forecast(now, quantity, room)).filter(|own| own.trend.is_growing());
+            let forecast = own.unwrap_or_else(|| Forecast::new(held, room));
+            MemoryLimit {
+                limit_bytes,
+                used_bytes,
+                is_cgroup: quantity != Quantity::Held,
+                growth_bytes_per_min: forecast.growth_per_min(),
+                window_seconds: forecast.trend.window_seconds,
+                seconds_left: forecast.seconds_left,
+            }
+        });
+        accounts.memory_limit = forecasts.min_by_key(|limit| {
+            let seconds_left = limit.seconds_left.unwrap_or(f64::INFINITY) as u64;
+            (seconds_left, limit.limit_bytes.saturating_sub(limit.used_bytes))
+        });
+        // The same pages can be registered again and again, with no growth in what is held.
+        let registered = self.forecast(now, Quantity::Registered, None).trend;
+        accounts.trend =
+            if registered.is_growing() && !held.is_growing() { registered } else { held };
+        accounts.memory_verdict = accounts.trend.verdict;
+    }
+
+    fn forecast(&self, now: f64, quantity: Quantity, room: Option<u64>) -> Forecast {
+        let is_continuous = self.mode == Mode::Continuous;
+        let is_early = is_continuous && now - self.started_at < CONTINUOUS_SECONDS_MIN;
+        let Some(series) = self.series.get(&quantity).filter(|_| !is_early) else {
+            return Forecast::default();
+        };
+        let negligible =
+            quantity.negligible_rise() * if is_continuous { CONTINUOUS_TOLERANCE } else { 1.0 };
         let since = self.settled_at(now);
-        let negligible = match self.mode {
-            Mode::OnDemand => ON_DEMAND_NEGLIGIBLE_BYTES,
-            Mode::Continuous => CONTINUOUS_NEGLIGIBLE_BYTES,
-        };
-        let seconds_left = |trend: &Trend| {
-            let room =
-                memory_limit.map(|limit| limit.limit_bytes.saturating_sub(limit.used_bytes))?;
-            let per_second = trend.growth_bytes_per_min / 60.0;
-            (trend.is_growing() && per_second > 0.0).then(|| room as f64 / per_second)
-        };
-        let mut trend = self.held.trend_since(since, negligible);
+        let mut forecast = Forecast::new(series.trend_since(since, negligible), room);
         // A short rise is often only a rise in load, so it counts only if it would soon reach the
         // limit.
-        for window in RECENT_WINDOWS_SECONDS.into_iter().filter(|_| self.mode == Mode::Continuous) {
-            let recent = self.held.trend_since(since.max(now - window), negligible);
+        for window in RECENT_WINDOWS_SECONDS.into_iter().filter(|_| is_continuous && room.is_some())
+        {
+            let recent =
+                Forecast::new(series.trend_since(since.max(now - window), negligible), room);
             let clearly_sooner =
-                seconds_left(&trend).map_or(f64::INFINITY, |seconds| 0.7 * seconds);
-            if seconds_left(&recent)
+                forecast.seconds_left.map_or(f64::INFINITY, |seconds| 0.7 * seconds);
+            if recent
+                .seconds_left
                 .is_some_and(|seconds| seconds < clearly_sooner.min(CONTINUOUS_WINDOW_SECONDS))
             {
-                trend = recent;
+                forecast = recent;
             }
         }
-        let memory_limit =
-            memory_limit.map(|limit| MemoryLimit { seconds_left: seconds_left(&trend), ..limit });
-        // The same pages can be registered again and again, with no growth in what is held.
-        let registered = self.registered.trend_since(since, negligible);
-        (
-            if registered.is_growing() && !trend.is_growing() { registered } else { trend },
-            memory_limit,
-        )
+        forecast
+    }
+}
+
+/// Ranks a process that grows above any that does not. Among those that grow, the one that reaches
+/// its limit first ranks highest. Among the others, the one that is nearest to its limit does.
+fn urgency(usage: &ResourceUsage) -> f64 {
+    match (usage.growth_per_min, usage.seconds_left) {
+        (_, Some(seconds)) => 3.0 + 1.0 / (1.0 + seconds),
+        (Some(_), None) => 2.0,
+        (None, None) => usage.share_used().min(1.0),
+    }
+}
+
+impl Accounts {
+    /// Sets `growing` and the overall verdict, from the verdict on memory and the other trends.
+    pub(crate) fn combine_verdicts(&mut self) {
+        let memory = (self.memory_verdict == Verdict::Growing).then_some("memory");
+        let gpu = self.gpus.iter().find_map(|gpu| gpu.growth_bytes_per_min).map(|_| "gpu_memory");
+        let resources = self.limits.iter().filter(|usage| usage.growth_per_min.is_some());
+        self.growing = memory
+            .into_iter()
+            .chain(gpu)
+            .chain(resources.map(|usage| usage.resource.name()))
+            .collect();
+        self.trend.verdict =
+            if self.growing.is_empty() { self.memory_verdict } else { Verdict::Growing };
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Verdict;
+    use crate::{Gpu, Process};
 
-    /// An hour at a steady 1 GB, and then half a minute of 10 MB/s.
-    fn late_leak(limit_bytes: u64) -> (Trend, Option<f64>) {
-        let mut forecaster = Forecaster::new(Mode::Continuous, 0.0);
-        let mut used_bytes = 1_000_000_000;
-        for second in 0..=3630 {
-            used_bytes += if second > 3600 { 10_000_000 } else { 0 };
-            forecaster.push(f64::from(second), used_bytes, 0);
+    const GB: u64 = 1_000_000_000;
+
+    /// Takes a reading each second. `read` changes the accounts of two processes that hold 1 GB,
+    /// and returns the cgroups' charges.
+    fn evaluate(
+        mode: Mode,
+        seconds: u64,
+        limit_override: Option<u64>,
+        read: impl Fn(u64, &mut Accounts) -> Vec<Charge>,
+    ) -> Accounts {
+        let mut forecaster = Forecaster::new(mode, 0.0);
+        let processes = Vec::from([1, 2].map(|pid| Process { pid, ..Process::default() }));
+        let mut last = None;
+        for second in 0..=seconds {
+            let mut accounts =
+                Accounts { held_bytes: GB, processes: processes.clone(), ..Accounts::default() };
+            let charges = read(second, &mut accounts);
+            forecaster.push(second as f64, Quantity::Held, accounts.held_bytes);
+            forecaster.push(second as f64, Quantity::Registered, accounts.registered.bytes);
+            forecaster.push_all(second as f64, &accounts, &charges);
+            last = Some((accounts, charges));
         }
-        let memory_limit = MemoryLimit { limit_bytes, used_bytes, seconds_left: None };
-        let (trend, memory_limit) = forecaster.evaluate(3630.0, Some(memory_limit));
-        (trend, memory_limit.unwrap().seconds_left)
+        let (mut accounts, charges) = last.unwrap();
+        forecaster.evaluate(seconds as f64, &mut accounts, &charges, limit_override);
+        accounts
     }
 
     #[test]
     fn a_recent_rise_counts_only_if_it_nears_the_limit() {
-        let (trend, seconds_left) = late_leak(2_000_000_000);
-        assert_eq!((trend.verdict, seconds_left), (Verdict::Growing, Some(70.0)));
-        let (trend, seconds_left) = late_leak(100_000_000_000);
-        assert_eq!((trend.is_growing(), seconds_left), (false, None));
+        // An hour at a steady 1 GB, and then half a minute of 10 MB/s.
+        let late_leak = |limit| {
+            let accounts = evaluate(Mode::Continuous, 3630, Some(limit), |second, accounts| {
+                accounts.held_bytes += second.saturating_sub(3600) * 10_000_000;
+                Vec::new()
+            });
+            (accounts.trend.is_growing(), accounts.memory_limit.unwrap().seconds_left)
+        };
+        assert_eq!(late_leak(2 * GB), (true, Some(70.0)));
+        assert_eq!(late_leak(100 * GB), (false, None));
     }
 
     #[test]
     fn registrations_that_pile_up_are_growth() {
-        let mut forecaster = Forecaster::new(Mode::OnDemand, 0.0);
-        (0..=20).for_each(|second| forecaster.push(second as f64, 1 << 30, second << 20));
-        let (trend, _) = forecaster.evaluate(20.0, None);
+        let accounts = evaluate(Mode::OnDemand, 20, None, |second, accounts| {
+            accounts.registered.bytes = second << 20;
+            Vec::new()
+        });
+        assert_eq!(accounts.growing, ["memory"]);
+        assert_eq!(accounts.trend.growth_bytes_per_min, f64::from(60 << 20));
+    }
+
+    #[test]
+    fn the_forecast_follows_the_cgroup_that_fills_first_even_if_the_tree_is_flat() {
+        let accounts = evaluate(Mode::Continuous, 60, None, |second, _| {
+            vec![
+                Charge { level: 0, limit_bytes: Some(GB + 1000), used_bytes: GB },
+                Charge {
+                    level: 1,
+                    limit_bytes: Some(4 * GB),
+                    used_bytes: 2 * GB + second * 10_000_000,
+                },
+            ]
+        });
+        let limit = accounts.memory_limit.unwrap();
+        assert_eq!((limit.limit_bytes, limit.seconds_left), (4 * GB, Some(140.0)));
+        assert_eq!(accounts.trend.verdict, Verdict::Flat);
+    }
+
+    #[test]
+    fn the_process_that_leaks_a_resource_is_shown_and_not_the_one_that_has_most() {
+        let accounts = evaluate(Mode::OnDemand, 20, None, |second, accounts| {
+            accounts.limits = vec![
+                ResourceUsage::new(Resource::Descriptors, 1, 900, Some(1000)),
+                ResourceUsage::new(Resource::Descriptors, 2, 10 * second, Some(1000)),
+                ResourceUsage::new(Resource::Threads, 1, 10 + second / 5, Some(1000)),
+            ];
+            Vec::new()
+        });
         assert_eq!(
-            (trend.verdict, trend.growth_bytes_per_min),
-            (Verdict::Growing, f64::from(60 << 20))
+            (accounts.trend.verdict, accounts.memory_verdict),
+            (Verdict::Growing, Verdict::Flat)
         );
+        assert_eq!(accounts.growing, ["descriptors"]);
+        let shown = accounts.limits.iter().map(|usage| (usage.pid, usage.seconds_left));
+        assert_eq!(Vec::from_iter(shown), [(2, Some(80.0)), (1, None)]);
+    }
+
+    #[test]
+    fn gpu_memory_is_forecast_against_what_is_free_on_its_device() {
+        let accounts = evaluate(Mode::OnDemand, 20, None, |second, accounts| {
+            accounts.gpus =
+                vec![Gpu { used_bytes: second * GB, free_bytes: Some(30 * GB), ..Gpu::default() }];
+            Vec::new()
+        });
+        assert_eq!(accounts.growing, ["gpu_memory"]);
+        assert_eq!(accounts.gpus[0].seconds_left, Some(30.0));
     }
 }

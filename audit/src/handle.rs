@@ -22,6 +22,24 @@ pub enum Mode {
     Continuous,
 }
 
+/// The settings of an audit.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// How closely it looks.
+    pub mode: Mode,
+    /// A memory limit to use in place of the cgroup's.
+    pub memory_limit: Option<u64>,
+    /// Whether it may pause threads of a target that grows. Without that, owners are uncertain and
+    /// have no Python stacks.
+    pub may_pause: bool,
+}
+
+impl From<Mode> for Options {
+    fn from(mode: Mode) -> Self {
+        Self { mode, memory_limit: None, may_pause: true }
+    }
+}
+
 /// Why an audit cannot start or cannot answer.
 #[derive(Debug, thiserror::Error)]
 pub enum AuditError {
@@ -50,20 +68,15 @@ pub struct Audit {
 }
 
 impl Audit {
-    /// Starts an audit, and waits for its first accounts. `limit_override` is a memory limit to use
-    /// in place of the cgroup's.
-    pub async fn start(
-        pid: u32,
-        mode: Mode,
-        limit_override: Option<u64>,
-    ) -> Result<Self, AuditError> {
+    /// Starts an audit, and waits for its first accounts.
+    pub async fn start(pid: u32, options: Options) -> Result<Self, AuditError> {
         // `pid` may be the id of a thread, which `/proc` accepts too. The audit covers its process.
         let root = Status::of(pid).ok_or(AuditError::NoProcess(pid))?.process;
         let (requests, incoming) = mpsc::sync_channel(REQUESTS_MAX);
         let (published, accounts) = watch::channel(Arc::default());
         let (started, outcome) = oneshot::channel();
         thread::Builder::new().name("kvgate-audit".into()).spawn(move || {
-            match Auditor::new(root, mode, limit_override, published) {
+            match Auditor::new(root, options, published) {
                 Ok(auditor) => {
                     let _ = started.send(Ok(()));
                     auditor.run(&incoming);

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
-use crate::{Accounts, PssByKind, Trend, Verdict, advice::advise, trace::TraceResult};
+use crate::{Accounts, Comparison, PssByKind, Trend, Verdict, advice::advise, trace::TraceResult};
 
-const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 1;
 
 /// The accounts, with the owners of growth and what to do about them.
 #[derive(Clone, Debug, Serialize)]
@@ -26,6 +26,9 @@ pub struct Report {
     pub blind_spots: Vec<String>,
     /// Memory over time.
     pub timeline: Vec<TimelineEntry>,
+    /// How the owners differ from those of an earlier report, if one was given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub comparison: Option<Comparison>,
 }
 
 impl Report {
@@ -34,8 +37,7 @@ impl Report {
         result: TraceResult,
         timeline: Vec<TimelineEntry>,
     ) -> Self {
-        let trend = accounts.trend;
-        Self {
+        let mut report = Self {
             version: VERSION,
             accounts,
             owners: result.owners,
@@ -43,28 +45,36 @@ impl Report {
             advice: Vec::new(),
             blind_spots: result.blind_spots,
             timeline,
-        }
-        .with_trend(trend)
+            comparison: None,
+        };
+        report.explain_growth();
+        report
     }
 
-    /// Replaces the trend, and updates all that depends on it. A soak test uses this, because it
-    /// knows when the target was under load.
+    /// Replaces the trend of memory, and updates all that depends on it. A soak test uses this,
+    /// because it knows when the target was under load.
     #[must_use]
     pub fn with_trend(mut self, trend: Trend) -> Self {
+        if let Some(limit) = self.accounts.memory_limit.as_mut().filter(|_| !trend.is_growing()) {
+            limit.growth_bytes_per_min = None;
+            limit.seconds_left = None;
+        }
+        self.accounts.trend = trend;
+        self.accounts.memory_verdict = trend.verdict;
+        self.accounts.combine_verdicts();
+        self.explain_growth();
+        self
+    }
+
+    fn explain_growth(&mut self) {
+        let trend = self.accounts.memory_trend();
         if trend.verdict == Verdict::Flat {
             self.owners.clear();
         }
-        if let Some(memory_limit) =
-            self.accounts.memory_limit.as_mut().filter(|_| !trend.is_growing())
-        {
-            memory_limit.seconds_left = None;
-        }
         let unowned = UnownedGrowth::of(trend, &self.owners);
-        self.accounts.trend = trend;
         self.accounts.unaccounted_bytes = unowned.bytes;
         self.unowned_bytes_per_min = unowned.bytes_per_min;
-        self.advice = advise(&self.accounts, &self.owners);
-        self
+        self.advice = advise(&self.accounts, &self.owners, &self.timeline);
     }
 }
 
@@ -86,7 +96,7 @@ impl UnownedGrowth {
 }
 
 /// Code that makes the tree grow.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Owner {
     /// The file of the innermost frame that is not an allocator's or the C library's.
     pub library: String,
@@ -100,6 +110,57 @@ pub struct Owner {
     pub samples: u64,
     /// The stack that added most memory, with the innermost frame first.
     pub stack: Vec<Frame>,
+    /// Its Python stack, with the innermost frame first. It is empty if there is none, or none was
+    /// read.
+    pub python: Vec<PythonFrame>,
+    /// Whether this code may only have touched the memory, and freed it for other code to keep.
+    pub uncertain: bool,
+    /// The code that touched the memory first, if that was other code which this one overwrote.
+    pub first_touched_by: Option<String>,
+}
+
+impl Owner {
+    /// Where it is, in a few words: its innermost Python frames, or else its native function.
+    pub fn location(&self) -> String {
+        location(&self.python, &self.function, &self.library)
+    }
+}
+
+pub(crate) fn location(python: &[PythonFrame], function: &str, library: &str) -> String {
+    let short =
+        |frame: &PythonFrame| format!("{} ({}:{})", frame.function, frame.file_name(), frame.line);
+    match python {
+        [] => format!("{function} in {library}"),
+        // The innermost frame is often a library's helper, such as `numpy.ones`, so its caller is
+        // named too.
+        [innermost, caller, ..] if innermost.file != caller.file => {
+            format!("{} from {}", short(innermost), short(caller))
+        }
+        [innermost, ..] => short(innermost),
+    }
+}
+
+/// One frame of a Python stack.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PythonFrame {
+    /// The source file's path, as the target sees it.
+    pub file: String,
+    /// The line that was running.
+    pub line: u32,
+    /// The function. From Python 3.11 on, that includes its class.
+    pub function: String,
+}
+
+impl PythonFrame {
+    pub(crate) fn file_name(&self) -> &str {
+        self.file.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+impl fmt::Display for PythonFrame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}:{})", self.function, self.file, self.line)
+    }
 }
 
 /// One frame of a stack. It is written as `function (library)`.

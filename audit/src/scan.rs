@@ -1,13 +1,18 @@
 //! One scan of the mappings and the resource limits of each process in a tree.
 
-use std::{collections::HashMap, io, ops::Range};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    ops::Range,
+};
 
 use kvtransfer::{KernelView, Snapshot};
 
 use crate::{
-    Process, PssByKind, Registered, ResourceUsage,
+    Process, PssByKind, Registered, Resource, ResourceUsage, UnmappedFiles,
     procfs::{
         self, Rlimits, Status,
+        descriptors::{self, FileId, MemoryFile},
         maps::{self, Kind, Mapping},
     },
     registered,
@@ -17,7 +22,12 @@ use crate::{
 pub(crate) struct Scan {
     pub(crate) kinds: PssByKind,
     pub(crate) device_mapped_bytes: u64,
+    pub(crate) transparent_huge_bytes: u64,
+    pub(crate) unmapped_files: Option<UnmappedFiles>,
+    /// The processes that have mapped an NVIDIA device.
+    pub(crate) gpu_users: Vec<u32>,
     pub(crate) registered: Registered,
+    /// Each process's use of each resource.
     pub(crate) limits: Vec<ResourceUsage>,
     pub(crate) processes: Vec<Process>,
     /// For each process, RSS minus PSS of its anonymous and shared mappings. Subtracting this from
@@ -28,11 +38,27 @@ pub(crate) struct Scan {
     /// How many processes are in another network namespace, where their ledger sockets are
     /// unreachable.
     pub(crate) other_network_count: usize,
+    /// How many more threads the cgroup allows.
+    threads_left: Option<u64>,
+    /// The open files that live in memory, each with the first process that has it open.
+    memory_files: HashMap<FileId, (u32, MemoryFile)>,
+    /// The RSS of the mappings of each file in memory.
+    mapped_bytes: HashMap<FileId, u64>,
+    /// The file and the offset of each mapping whose shared huge pages have been counted.
+    counted_hugetlb: HashSet<(FileId, u64)>,
 }
 
 impl Scan {
+    pub(crate) fn new(threads_left: Option<u64>) -> Self {
+        Self { threads_left, ..Self::default() }
+    }
+
     /// Adds one process to the scan. Returns its mappings, if they can be read.
     pub(crate) fn add(&mut self, pid: u32, ledger: Option<&Snapshot>) -> Option<Vec<Mapping>> {
+        // Files are read before mappings, so that pages which are added in between count only once.
+        for file in descriptors::memory_files(pid) {
+            self.memory_files.entry(file.id).or_insert((pid, file));
+        }
         let mappings = maps::with_sizes(pid);
         // If the process exits, `smaps` is cut short with no error. Reading its status afterwards
         // detects that.
@@ -48,6 +74,7 @@ impl Scan {
                 self.kinds.anonymous += status.anonymous;
                 self.kinds.files += status.files;
                 self.kinds.shared += status.shared;
+                self.kinds.hugetlb += status.hugetlb;
                 0
             }
         };
@@ -58,8 +85,42 @@ impl Scan {
         self.add_limits(pid, &status, &kernel, mappings.as_ref().ok().map(Vec::len));
         let pss_bytes = self.kinds.total() - before;
         let rss_bytes = status.rss();
-        self.processes.push(Process { pid, name: status.name, pss_bytes, rss_bytes });
+        self.processes.push(Process {
+            pid,
+            name: status.name,
+            pss_bytes,
+            rss_bytes,
+            gpu_bytes: None,
+        });
+        if mappings.iter().flatten().any(|mapping| mapping.is_nvidia_device) {
+            self.gpu_users.push(pid);
+        }
         mappings.ok()
+    }
+
+    /// Completes the scan, after every process has been added.
+    pub(crate) fn finish(&mut self) {
+        self.registered.finish();
+        let mapped_bytes = std::mem::take(&mut self.mapped_bytes);
+        let mut files: Vec<_> = std::mem::take(&mut self.memory_files).into_values().collect();
+        for (_, file) in &mut files {
+            file.bytes =
+                file.bytes.saturating_sub(mapped_bytes.get(&file.id).copied().unwrap_or(0));
+        }
+        files.retain(|(_, file)| file.bytes > 0);
+        files.sort_by_key(|(_, file)| file.bytes);
+        let mut by_process: HashMap<u32, UnmappedFiles> = HashMap::new();
+        for (pid, file) in files {
+            self.kinds.shared_unmapped += file.bytes;
+            let sum = by_process.entry(pid).or_default();
+            *sum = UnmappedFiles {
+                pid,
+                count: sum.count + 1,
+                bytes: sum.bytes + file.bytes,
+                largest: file.path,
+            };
+        }
+        self.unmapped_files = by_process.into_values().max_by_key(|files| files.bytes);
     }
 
     /// Adds the mappings' PSS by kind. Returns the process's value for `shared_with_others`.
@@ -85,10 +146,23 @@ impl Scan {
                 Kind::Stack => &mut self.kinds.stacks,
                 Kind::File => &mut self.kinds.files,
                 Kind::Shared | Kind::Device => &mut self.kinds.shared,
+                Kind::Hugetlb => &mut self.kinds.hugetlb,
             } += mapping.pss - registered;
+            self.transparent_huge_bytes += mapping.transparent_huge.min(mapping.pss);
+            if mapping.file.1 != 0 {
+                *self.mapped_bytes.entry(mapping.file).or_default() +=
+                    mapping.rss + mapping.private_hugetlb + mapping.shared_hugetlb;
+            }
             match mapping.kind {
                 Kind::Device => self.device_mapped_bytes += mapping.len(),
                 Kind::File => {}
+                Kind::Hugetlb => {
+                    let is_counted = !self.counted_hugetlb.insert((mapping.file, mapping.offset));
+                    let repeated = if is_counted { mapping.shared_hugetlb } else { 0 };
+                    self.kinds.hugetlb +=
+                        mapping.private_hugetlb + mapping.shared_hugetlb - repeated;
+                    shared_with_others += repeated;
+                }
                 _ => shared_with_others += mapping.rss.saturating_sub(mapping.pss),
             }
         }
@@ -104,20 +178,24 @@ impl Scan {
     ) {
         let rlimits = Rlimits::of(pid);
         let mappings_max = procfs::sysctl("vm/max_map_count").map(i64::unsigned_abs);
+        let cgroup_threads_max = self.threads_left.map(|left| status.threads + left);
+        let threads_max = rlimits.threads.into_iter().chain(cgroup_threads_max).min();
+        let hugetlb = Some(status.hugetlb).filter(|&bytes| bytes > 0);
+        let hugetlb_max =
+            hugetlb.and_then(|bytes| Some(bytes.saturating_add(procfs::hugetlb_bytes_left()?)));
         for (resource, used, limit) in [
-            ("mappings", mappings.map(|count| count as u64), mappings_max),
-            ("pinned_bytes", kernel.pinned_bytes, kernel.memlock_limit_bytes),
-            ("descriptors", procfs::descriptors(pid), rlimits.descriptors),
-            ("threads", Some(status.threads), rlimits.threads),
+            (Resource::Mappings, mappings.map(|count| count as u64), mappings_max),
+            (Resource::Pinned, kernel.pinned_bytes, kernel.memlock_limit_bytes),
+            (Resource::Descriptors, descriptors::count(pid), rlimits.descriptors),
+            (Resource::Threads, Some(status.threads), threads_max),
+            (
+                Resource::AddressSpace,
+                rlimits.address_space.map(|_| status.address_space),
+                rlimits.address_space,
+            ),
+            (Resource::Hugetlb, hugetlb, hugetlb_max),
         ] {
-            let Some(new) = used.map(|used| ResourceUsage { resource, pid, used, limit }) else {
-                continue;
-            };
-            match self.limits.iter_mut().find(|usage| usage.resource == resource) {
-                Some(worst) if worst.share_used() < new.share_used() => *worst = new,
-                Some(_) => {}
-                None => self.limits.push(new),
-            }
+            self.limits.extend(used.map(|used| ResourceUsage::new(resource, pid, used, limit)));
         }
     }
 }
@@ -125,6 +203,41 @@ impl Scan {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_open_file_counts_only_as_far_as_it_is_not_mapped() {
+        let mut scan = Scan::default();
+        for (inode, bytes) in [(1, 100), (2, 100), (3, 500)] {
+            let file = MemoryFile { id: (9, inode), path: format!("/dev/shm/{inode}"), bytes };
+            scan.memory_files.insert(file.id, (7, file));
+        }
+        let mapped = |inode, rss| Mapping {
+            kind: Kind::Shared,
+            file: (9, inode),
+            rss,
+            pss: rss,
+            ..Mapping::default()
+        };
+        scan.add_mappings(&[mapped(1, 100), mapped(2, 30)], &[]);
+        scan.finish();
+        assert_eq!((scan.kinds.shared, scan.kinds.shared_unmapped), (130, 570));
+        let files = scan.unmapped_files.unwrap();
+        assert_eq!((files.pid, files.count, &*files.largest), (7, 2, "/dev/shm/3"));
+    }
+
+    #[test]
+    fn explicit_huge_pages_that_two_processes_share_count_once() {
+        let pool = [Mapping {
+            kind: Kind::Hugetlb,
+            file: (9, 1),
+            private_hugetlb: 2,
+            shared_hugetlb: 40,
+            ..Mapping::default()
+        }];
+        let mut scan = Scan::default();
+        assert_eq!([scan.add_mappings(&pool, &[]), scan.add_mappings(&pool, &[])], [0, 40]);
+        assert_eq!(scan.kinds.hugetlb, 44);
+    }
 
     #[test]
     fn a_pool_is_cut_out_of_a_mapping_that_a_leak_has_merged_with() {

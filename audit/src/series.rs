@@ -7,7 +7,6 @@ use crate::{
     trend::{Point, Trend, noise},
 };
 
-const BUCKETS_MAX: usize = 1200;
 const ENTRIES_MAX: usize = 600;
 /// The window is cut into this many parts, and a verdict uses one reading from each.
 const LEVELS: usize = 12;
@@ -36,12 +35,13 @@ pub(crate) struct TimeSeries {
     buckets: VecDeque<Bucket>,
     bucket_seconds: f64,
     kept_seconds: f64,
+    buckets_max: usize,
 }
 
 impl TimeSeries {
     /// The series drops readings that are older than `kept_seconds`, which may be infinite.
-    pub(crate) fn new(kept_seconds: f64) -> Self {
-        Self { buckets: VecDeque::new(), bucket_seconds: 0.05, kept_seconds }
+    pub(crate) fn new(kept_seconds: f64, buckets_max: usize) -> Self {
+        Self { buckets: VecDeque::new(), bucket_seconds: 0.05, kept_seconds, buckets_max }
     }
 
     pub(crate) fn push(&mut self, seconds: f64, bytes: u64) {
@@ -56,7 +56,7 @@ impl TimeSeries {
             .pop_front_if(|oldest| oldest.start < seconds - self.kept_seconds)
             .is_some()
         {}
-        if self.buckets.len() > BUCKETS_MAX {
+        if self.buckets.len() > self.buckets_max {
             let pairs = self.buckets.make_contiguous().chunks(2);
             self.buckets = pairs.map(|pair| pair[0].merge(pair[pair.len() - 1])).collect();
             self.bucket_seconds *= 2.0;
@@ -120,13 +120,15 @@ mod tests {
     use super::*;
     use crate::{PssByKind, Verdict};
 
+    const BUCKETS_MAX: usize = 1200;
+
     #[test]
     fn a_small_leak_shows_under_churn_of_either_shape() {
         let mut rng = StdRng::seed_from_u64(1);
         // How far from empty the churn usually is: anywhere, or nearly always full.
         for overshoot in [1.0_f64, 30.0] {
             for (leak_per_second, verdict) in [(0.0, Verdict::Flat), (1e6, Verdict::Growing)] {
-                let mut series = TimeSeries::new(f64::INFINITY);
+                let mut series = TimeSeries::new(f64::INFINITY, BUCKETS_MAX);
                 for seconds in (0..1000).map(|tick| f64::from(tick) / 50.0) {
                     let churn = 32e6 * rng.random_range(0.0..overshoot).min(1.0);
                     series.push(seconds, (1e8 + churn + leak_per_second * seconds) as u64);
@@ -140,8 +142,8 @@ mod tests {
 
     #[test]
     fn a_week_of_readings_takes_bounded_room() {
-        let mut whole = TimeSeries::new(f64::INFINITY);
-        let mut recent = TimeSeries::new(600.0);
+        let mut whole = TimeSeries::new(f64::INFINITY, BUCKETS_MAX);
+        let mut recent = TimeSeries::new(600.0, BUCKETS_MAX);
         let mut timeline = Timeline::default();
         for second in (0..7 * 86_400).step_by(3) {
             let seconds = second as f64;

@@ -16,6 +16,12 @@ pub(crate) fn printable(name: &str) -> String {
     text
 }
 
+/// A library's file name without its version, or the hash that a wheel adds, as in
+/// `libucm-1a2b3c4d.so.0`.
+pub(crate) fn library_stem(name: &str) -> &str {
+    name.split(['.', '-']).next().unwrap_or_default()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -70,6 +70,8 @@ pub struct Trend {
     pub growth_bytes_per_min: f64,
     /// The length of the window that the verdict covers.
     pub window_seconds: f64,
+    /// The slowest steady growth that this window and its noise would have shown as `growing`.
+    pub detectable_bytes_per_min: f64,
 }
 
 impl Trend {
@@ -79,10 +81,16 @@ impl Trend {
         let [first, _, _, .., last] = points else { return Self::default() };
         let verdict = verdict(points, negligible_bytes);
         let thirds = verdict.thirds_before_slope();
+        let window_seconds = last.seconds - first.seconds;
+        // Growth must pass the threshold before the middle of the last quarter, and must rise above
+        // the noise within that quarter.
+        let detectable_rise =
+            (1.25 * threshold(last.bytes, negligible_bytes)).max(8.0 * noise(points));
         Self {
             verdict,
             growth_bytes_per_min: 60.0 * slope(&points[points.len() * thirds / 3..]),
-            window_seconds: last.seconds - first.seconds,
+            window_seconds,
+            detectable_bytes_per_min: 60.0 * detectable_rise / window_seconds.max(1e-3),
         }
     }
 
@@ -105,7 +113,7 @@ fn verdict(points: &[Point], negligible_bytes: f64) -> Verdict {
     let late = quarters[3] - quarters[2];
     let level = quarters[3];
     let noise = noise(points);
-    let negligible = (level * NEGLIGIBLE_SHARE).min(NEGLIGIBLE_BYTES_MAX).max(negligible_bytes);
+    let negligible = threshold(level, negligible_bytes);
     let least_step = noise.max(negligible / 4.0);
     let steps_up = steps(points).filter(|&step| step > negligible / 24.0).count();
 
@@ -123,6 +131,11 @@ fn verdict(points: &[Point], negligible_bytes: f64) -> Verdict {
     } else {
         Verdict::Inconclusive
     }
+}
+
+/// The largest rise that is ignored at this level of memory.
+fn threshold(level: f64, negligible_bytes: f64) -> f64 {
+    (level * NEGLIGIBLE_SHARE).min(NEGLIGIBLE_BYTES_MAX).max(negligible_bytes)
 }
 
 fn steps(points: &[Point]) -> impl Iterator<Item = f64> {
@@ -198,6 +211,23 @@ mod tests {
             assert_eq!(evaluate(shape).verdict, verdict, "{name}");
         }
         assert_eq!(Trend::of(&[Point { seconds: 0.0, bytes: 1.0 }; 3], 1e6).verdict, Inconclusive);
+    }
+
+    #[test]
+    fn a_leak_at_the_detectable_rate_is_detected_and_one_at_half_of_it_is_not() {
+        let megabytes = evaluate(|_| 0.0).detectable_bytes_per_min / 1e6;
+        assert_eq!(evaluate(|time| megabytes * time).verdict, Growing);
+        assert_eq!(evaluate(|time| megabytes / 2.0 * time).verdict, Flat);
+
+        let mut rng = StdRng::seed_from_u64(1);
+        let detected = (0..1000).filter(|_| {
+            let noise: Vec<f64> = (0..12).map(|_| rng.random_range(0.0..3.0)).collect();
+            let noise_at = |time: f64| noise[(12.0 * time).round() as usize];
+            let megabytes = evaluate(noise_at).detectable_bytes_per_min / 1e6;
+            evaluate(|time| noise_at(time) + megabytes * time).is_growing()
+        });
+        let detected = detected.count();
+        assert!(detected >= 900, "{detected}");
     }
 
     #[test]

@@ -10,8 +10,8 @@ use std::{
 
 use anyhow::{Context, bail};
 use rustix::process::{
-    Pid, Signal, WaitId, WaitIdOptions, getppid, kill_process_group,
-    set_parent_process_death_signal, waitid,
+    PTracer, Pid, Signal, WaitId, WaitIdOptions, getppid, kill_process_group,
+    set_parent_process_death_signal, set_ptracer, waitid,
 };
 use tokio::{
     process::{Child, Command},
@@ -44,6 +44,9 @@ pub(crate) fn exec_tethered(parent: i32, command: &[OsString]) -> anyhow::Result
     if getppid() != Pid::from_raw(parent.max(0)) {
         bail!("the parent has ended already");
     }
+    // Yama lets only a process's ancestors trace it. This extends that to the parent's other
+    // children, among which is an audit's helper. It fails if there is no Yama.
+    let _ = getppid().map(|parent| set_ptracer(PTracer::ProcessID(parent)));
     let (program, arguments) = command.split_first().context("no command was given")?;
     let error = std::process::Command::new(program).args(arguments).exec();
     Err(error).with_context(|| format!("cannot run {}", program.display()))

@@ -48,7 +48,8 @@ Examples:
 pub(crate) const AUDIT: &str = "\
 Examples:
   kvgate audit --pid 4711 --duration 20s --html leak.html
-  kvgate audit --json -- python server.py";
+  kvgate audit --json -- python server.py > before.json
+  kvgate audit --compare before.json -- python server.py";
 
 pub(crate) const BENCH: &str = "\
 Examples:

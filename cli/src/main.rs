@@ -83,6 +83,9 @@ enum Command {
     /// Print the script that completes commands and flags in a shell
     #[command(after_help = help::COMPLETIONS)]
     Completions { shell: clap_complete::Shell },
+    /// Inspect pages of an audit's target, for the auditor that started this process
+    #[command(hide = true, name = kvgate_audit::INSPECTION_HELPER_COMMAND)]
+    InspectionHelper,
     /// Become COMMAND, which is killed when process PARENT ends
     #[command(hide = true)]
     Tethered {
@@ -123,6 +126,9 @@ fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyh
     if let Command::Tethered { parent, command } = command {
         return child::exec_tethered(parent, &command);
     }
+    if matches!(command, Command::InspectionHelper) {
+        return Ok(kvgate_audit::run_inspection_helper()?);
+    }
     output::reserve_stdout()?;
     // `doctor` runs a gateway of its own, whose log would only repeat the findings.
     let is_quiet = matches!(command, Command::Doctor(_)) && log_level <= LevelFilter::INFO;
@@ -145,7 +151,7 @@ fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyh
                 output::text(String::from_utf8_lossy(&script));
                 Ok(())
             }
-            Command::Tethered { .. } => Ok(()),
+            Command::Tethered { .. } | Command::InspectionHelper => Ok(()),
         }
     });
     // A download that was interrupted must not hold up the exit.

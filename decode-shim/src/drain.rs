@@ -16,16 +16,17 @@ const NO_GATEWAY_TIMEOUT: Duration = Duration::from_secs(10);
 /// Whether memory is forecast to run out within `notice`. Growth below half the limit does not
 /// count, because it may be a warm-up.
 pub(crate) fn is_near_oom(accounts: &Accounts, notice: Duration) -> bool {
-    let horizon = notice.as_secs_f64().min(EXTRAPOLATION_MAX * accounts.trend.window_seconds);
-    let memory_limit =
-        accounts.memory_limit.filter(|limit| limit.used_bytes >= limit.limit_bytes / 2);
-    !accounts.has_ended
-        && memory_limit.and_then(|limit| limit.seconds_left).is_some_and(|left| left < horizon)
+    let Some(limit) = accounts.memory_limit.filter(|_| !accounts.has_ended) else { return false };
+    let horizon = notice.as_secs_f64().min(EXTRAPOLATION_MAX * limit.window_seconds);
+    limit.used_bytes >= limit.limit_bytes / 2
+        && limit.seconds_left.is_some_and(|left| left < horizon)
 }
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct DrainInputs {
     pub(crate) is_near_oom: bool,
+    /// Whether the limit is so near that the operator allows a drain without a grant.
+    pub(crate) is_oom_imminent: bool,
     pub(crate) has_gateway: bool,
     pub(crate) is_idle: bool,
 }
@@ -54,6 +55,7 @@ impl DrainState {
         }
         match phase {
             Phase::Serving if inputs.is_near_oom => Phase::WantsDrain,
+            Phase::WantsDrain if inputs.is_oom_imminent => Phase::Draining,
             Phase::WantsDrain if now - self.watched_at >= NO_GATEWAY_TIMEOUT => Phase::Draining,
             Phase::WantsDrain
                 if self.near_oom_at.take_if(|at| now - *at >= WITHDRAW_AFTER).is_some() =>
@@ -77,8 +79,12 @@ mod tests {
 
     use super::*;
 
-    const HEALTHY: DrainInputs =
-        DrainInputs { is_near_oom: false, has_gateway: true, is_idle: false };
+    const HEALTHY: DrainInputs = DrainInputs {
+        is_near_oom: false,
+        is_oom_imminent: false,
+        has_gateway: true,
+        is_idle: false,
+    };
     const NEAR_OOM: DrainInputs = DrainInputs { is_near_oom: true, ..HEALTHY };
 
     fn phases<const N: usize>(mut phase: Phase, steps: [(u64, DrainInputs); N]) -> [Phase; N] {
@@ -105,6 +111,13 @@ mod tests {
     }
 
     #[test]
+    fn a_shim_that_gets_no_grant_drains_when_the_kill_is_imminent() {
+        let imminent = DrainInputs { is_oom_imminent: true, ..NEAR_OOM };
+        let steps = [(1, NEAR_OOM), (200, NEAR_OOM), (201, imminent)];
+        assert_eq!(phases(Serving, steps), [WantsDrain, WantsDrain, Draining]);
+    }
+
+    #[test]
     fn a_drain_ends_with_its_requests_or_its_time() {
         assert_eq!(
             phases(Draining, [(1, HEALTHY), (60, HEALTHY), (61, HEALTHY)]),
@@ -116,9 +129,14 @@ mod tests {
     #[test]
     fn a_drain_needs_a_near_limit_high_usage_and_a_long_enough_window() {
         let needs_drain = |used_bytes, seconds_left, window_seconds, notice| {
-            let memory_limit = Some(MemoryLimit { limit_bytes: 100, used_bytes, seconds_left });
-            let mut accounts = Accounts { memory_limit, ..Accounts::default() };
-            accounts.trend.window_seconds = window_seconds;
+            let memory_limit = Some(MemoryLimit {
+                limit_bytes: 100,
+                used_bytes,
+                seconds_left,
+                window_seconds,
+                ..MemoryLimit::default()
+            });
+            let accounts = Accounts { memory_limit, ..Accounts::default() };
             is_near_oom(&accounts, Duration::from_secs(notice))
         };
         assert!(needs_drain(60, Some(200.0), 120.0, 300));

@@ -49,9 +49,11 @@ fn publish_accounts(accounts: &Accounts) {
     }
     let or_infinite = |limit: Option<u64>| limit.map_or(f64::INFINITY, |value| value as f64);
     for limit in &accounts.limits {
-        let labels = [("resource", limit.resource)];
+        let labels = [("resource", limit.resource.name())];
         gauge!("kvgate_decode_resource_used", &labels).set(limit.used as f64);
         gauge!("kvgate_decode_resource_limit", &labels).set(or_infinite(limit.limit));
+        gauge!("kvgate_decode_resource_time_to_limit_seconds", &labels)
+            .set(limit.seconds_left.unwrap_or(f64::INFINITY));
     }
     let Accounts { memory_limit, registered, .. } = accounts;
     gauge!("kvgate_decode_held_bytes").set(accounts.held_bytes as f64);
@@ -60,6 +62,12 @@ fn publish_accounts(accounts: &Accounts) {
     gauge!("kvgate_decode_registered_bytes").set(registered.bytes as f64);
     gauge!("kvgate_decode_stranded_bytes").set(registered.stranded_bytes as f64);
     gauge!("kvgate_decode_device_mapped_bytes").set(accounts.device_mapped_bytes as f64);
+    gauge!("kvgate_decode_gpu_bytes").set(accounts.gpu_bytes() as f64);
+    let gpu_seconds_left = accounts.gpus.iter().filter_map(|gpu| gpu.seconds_left);
+    gauge!("kvgate_decode_gpu_time_to_limit_seconds")
+        .set(gpu_seconds_left.fold(f64::INFINITY, f64::min));
+    let used_bytes = memory_limit.map_or(accounts.held_bytes, |limit| limit.used_bytes);
+    gauge!("kvgate_decode_charged_bytes").set(used_bytes as f64);
     gauge!("kvgate_decode_tracing").set(u8::from(accounts.is_tracing));
     gauge!("kvgate_decode_limit_bytes")
         .set(or_infinite(memory_limit.map(|limit| limit.limit_bytes)));

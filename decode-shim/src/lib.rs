@@ -62,10 +62,24 @@ pub struct DrainConfig {
     pub memory_limit: Option<u64>,
     /// It asks to drain when the limit is forecast this near.
     pub before: Duration,
+    /// It drains without a gateway's grant when the limit is forecast this near.
+    pub force_before: Duration,
+    /// Whether the audit may pause threads of an engine that grows, to read their Python stacks.
+    pub may_pause: bool,
     /// How long open requests may take to finish.
     pub timeout: Duration,
     /// Where reports are saved.
     pub report_dir: PathBuf,
+}
+
+impl DrainConfig {
+    fn audit_options(&self) -> kvgate_audit::Options {
+        kvgate_audit::Options {
+            mode: Mode::Continuous,
+            memory_limit: self.memory_limit,
+            may_pause: self.may_pause,
+        }
+    }
 }
 
 /// Why a shim cannot start.
@@ -96,7 +110,7 @@ pub struct Shim {
 impl Shim {
     /// Starts the link, and the audit of the engine's process and its descendants.
     pub async fn start(config: Config, pid: u32) -> Result<Arc<Self>, StartError> {
-        let audit = Audit::start(pid, Mode::Continuous, config.drain.memory_limit).await?;
+        let audit = Audit::start(pid, config.drain.audit_options()).await?;
         let secret: [u8; 32] = rand::random();
         let slots = Arc::new(Slots::new(config.slots as usize));
         let service = Arc::new(LinkService::new(&secret, &slots));

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use kvgate_audit::{
-    Accounts, Audit, AuditError, Mode,
+    Accounts, Audit, AuditError,
     render::{headline, rate},
 };
 use kvgate_protocol::shim::Phase;
@@ -51,6 +51,7 @@ impl Shim {
             }
             let inputs = DrainInputs {
                 is_near_oom: is_near_oom(&accounts, self.config.drain.before),
+                is_oom_imminent: is_near_oom(&accounts, self.config.drain.force_before),
                 has_gateway: self.watchers.has_gateway(),
                 is_idle: self.slots.is_idle()
                     && self.others.available_permits() == OTHER_REQUESTS_MAX,
@@ -66,7 +67,7 @@ impl Shim {
     pub async fn on_restarted(&self, pid: u32) -> Result<(), AuditError> {
         tracing::info!(pid, "restarted the engine");
         counter!("kvgate_shim_restarts_total").increment(1);
-        let audit = Audit::start(pid, Mode::Continuous, self.config.drain.memory_limit).await?;
+        let audit = Audit::start(pid, self.config.drain.audit_options()).await?;
         *self.audit.lock() = audit;
         Ok(())
     }
@@ -94,16 +95,20 @@ impl Shim {
     }
 
     async fn log_growth(&self, before: &Accounts, now: &Accounts) {
-        if now.is_tracing && !before.is_tracing {
+        let has_other_growth =
+            now.growing.iter().any(|what| *what != "memory" && !before.growing.contains(what));
+        if has_other_growth || (now.is_tracing && !before.is_tracing) {
             tracing::warn!("the engine's memory is {}", headline(now));
-        } else if before.is_tracing
+        }
+        if before.is_tracing
             && !now.is_tracing
             && let Ok(report) = self.audit().report().await
             && let Some(owner) = report.owners.first()
         {
             let rate = rate(owner.bytes_per_min);
             let advice = report.advice.join(" ");
-            tracing::warn!("{} in {} adds {rate}. {advice}", owner.function, owner.library);
+            let caveat = if owner.uncertain { " (uncertain)" } else { "" };
+            tracing::warn!("{}{caveat} adds {rate}. {advice}", owner.location());
         }
     }
 

@@ -26,6 +26,8 @@ async fn an_operators_drain_takes_the_key_and_shows_in_the_stream() {
         drain: DrainConfig {
             memory_limit: Some(1 << 40),
             before: Duration::ZERO,
+            force_before: Duration::ZERO,
+            may_pause: true,
             timeout: Duration::ZERO,
             report_dir: reports.path().into(),
         },

@@ -44,6 +44,11 @@ impl Document {
         Ok(Self { path: path.into(), text })
     }
 
+    /// The text, for a format other than TOML.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     /// Checks its `version`, and parses the whole.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, FileError> {
         #[derive(Deserialize)]
@@ -71,7 +76,8 @@ impl Document {
     }
 }
 
-/// The text in these bytes: UTF-8, or what their byte order mark says. `None` if they are malformed.
+/// The text in these bytes: UTF-8, or what their byte order mark says. `None` if they are
+/// malformed.
 pub fn decode(bytes: &[u8]) -> Option<String> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     (!is_malformed).then(|| text.into_owned())

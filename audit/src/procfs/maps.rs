@@ -5,9 +5,12 @@ use std::{
     fs::File,
     io::{self, BufRead, BufReader},
     ops::Range,
-    os::unix::ffi::OsStrExt,
-    path::PathBuf,
+    os::unix::{ffi::OsStrExt, fs::OpenOptionsExt},
+    path::{Path, PathBuf},
 };
+
+use super::descriptors::FileId;
+use crate::text::{library_stem, printable};
 
 /// glibc aligns each arena to this size, and reserves all of it.
 const ARENA_BYTES: u64 = 64 << 20;
@@ -21,6 +24,7 @@ pub(crate) enum Kind {
     Stack,
     File,
     Shared,
+    Hugetlb,
     Device,
 }
 
@@ -30,6 +34,14 @@ pub(crate) struct Mapping {
     pub(crate) kind: Kind,
     pub(crate) rss: u64,
     pub(crate) pss: u64,
+    pub(crate) transparent_huge: u64,
+    /// Explicit huge pages that only this process maps, and those that others map too. Neither is
+    /// part of RSS.
+    pub(crate) private_hugetlb: u64,
+    pub(crate) shared_hugetlb: u64,
+    pub(crate) file: FileId,
+    pub(crate) offset: u64,
+    pub(crate) is_nvidia_device: bool,
     pub(crate) is_inaccessible: bool,
     pub(crate) code: Option<Box<Code>>,
 }
@@ -40,6 +52,31 @@ pub(crate) struct Code {
     pub(crate) path: PathBuf,
     pub(crate) inode: u64,
     pub(crate) offset: u64,
+}
+
+impl Code {
+    pub(crate) fn file_name(&self) -> String {
+        printable(&self.path.file_name().unwrap_or_default().to_string_lossy())
+    }
+
+    pub(crate) fn stem(&self) -> &str {
+        library_stem(self.path.file_name().and_then(OsStr::to_str).unwrap_or_default())
+    }
+
+    /// Opens the file that is mapped at `range`. `map_files` works even for a deleted file, but
+    /// needs privilege. The fallback goes through `/proc/PID/root`, because the target may be in
+    /// another mount namespace.
+    pub(crate) fn open(&self, pid: u32, range: &Range<u64>) -> Option<File> {
+        let paths = [
+            format!("/proc/{pid}/map_files/{:x}-{:x}", range.start, range.end).into(),
+            Path::new(&format!("/proc/{pid}/root")).join(self.path.strip_prefix("/").ok()?),
+        ];
+        // Opening a device can have effects, and opening a pipe can block.
+        let mut files = paths.into_iter().filter(|path| path.is_file());
+        files.find_map(|path| {
+            File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()
+        })
+    }
 }
 
 impl Mapping {
@@ -66,10 +103,6 @@ fn parse(mut file: impl BufRead) -> io::Result<Vec<Mapping>> {
     let mut mappings = Vec::<Mapping>::new();
     let mut line = Vec::new();
     while file.read_until(b'\n', &mut line)? > 0 {
-        let size = |rest: &[u8]| {
-            let digits = rest.trim_ascii().strip_suffix(b" kB").unwrap_or_default();
-            integer(digits, 10).unwrap_or(0) << 10
-        };
         match (&line[..], mappings.last_mut()) {
             ([b'R', b's', b's', b':', rest @ ..], Some(mapping)) => mapping.rss = size(rest),
             ([b'P', b's', b's', b':', rest @ ..], Some(mapping)) => mapping.pss = size(rest),
@@ -81,12 +114,35 @@ fn parse(mut file: impl BufRead) -> io::Result<Vec<Mapping>> {
                     mappings.push(mapping);
                 }
             }
+            ([b'A' | b'P' | b'S', ..], Some(mapping)) if !line.ends_with(b" 0 kB\n") => {
+                add_huge_pages(mapping, &line)
+            }
+            ([b'V', b'm', b'F', flags @ ..], Some(mapping))
+                if flags.windows(3).any(|flag| flag == b" ht") =>
+            {
+                mapping.kind = Kind::Hugetlb
+            }
             _ => {}
         }
         line.clear();
     }
     recognize_stacks_and_arenas(&mut mappings);
     Ok(mappings)
+}
+
+fn add_huge_pages(mapping: &mut Mapping, line: &[u8]) {
+    let mut parts = line.splitn(2, |&byte| byte == b':');
+    let field = match parts.next() {
+        Some(b"AnonHugePages" | b"ShmemPmdMapped") => &mut mapping.transparent_huge,
+        Some(b"Private_Hugetlb") => &mut mapping.private_hugetlb,
+        Some(b"Shared_Hugetlb") => &mut mapping.shared_hugetlb,
+        _ => return,
+    };
+    *field += parts.next().map_or(0, size);
+}
+
+fn size(text: &[u8]) -> u64 {
+    integer(text.trim_ascii().strip_suffix(b" kB").unwrap_or_default(), 10).unwrap_or(0) << 10
 }
 
 fn integer(digits: &[u8], radix: u32) -> Option<u64> {
@@ -99,13 +155,27 @@ fn header(line: &[u8]) -> Option<Mapping> {
     let range = integer(ends.next()?, 16)?..integer(ends.next()?, 16)?;
     let permissions = columns.next()?;
     let offset = integer(columns.next()?, 16)?;
-    let inode = integer(columns.nth(1)?, 10)?;
+    let mut numbers = columns.next()?.split(|&byte| byte == b':');
+    let device = rustix::fs::makedev(
+        integer(numbers.next()?, 16)? as u32,
+        integer(numbers.next()?, 16)? as u32,
+    );
+    let inode = integer(columns.next()?, 10)?;
     let path = columns.next().unwrap_or_default().trim_ascii_start();
     let code = (permissions.get(2) == Some(&b'x') && path.starts_with(b"/"))
         .then(|| Box::new(Code { path: OsStr::from_bytes(path).into(), inode, offset }));
     let kind = kind(path, permissions);
     let is_inaccessible = permissions.starts_with(b"---");
-    (!range.is_empty()).then_some(Mapping { range, kind, is_inaccessible, code, rss: 0, pss: 0 })
+    (!range.is_empty()).then_some(Mapping {
+        range,
+        kind,
+        is_inaccessible,
+        code,
+        file: (device, inode),
+        offset,
+        is_nvidia_device: path.starts_with(b"/dev/nvidia"),
+        ..Mapping::default()
+    })
 }
 
 fn kind(path: &[u8], permissions: &[u8]) -> Kind {
@@ -152,6 +222,29 @@ fn recognize_stacks_and_arenas(mappings: &mut [Mapping]) {
 #[cfg(test)]
 mod tests {
     use super::{Kind::*, *};
+
+    #[test]
+    fn huge_pages_of_both_kinds_are_read() {
+        let text = b"\
+200000-600000 rw-p 00000000 00:00 0
+Rss:                4096 kB
+AnonHugePages:      2048 kB
+VmFlags: rd wr mr mw me ac hg
+600000-c00000 rw-s 00000000 00:10 9     /dev/hugepages/pool
+Rss:                   0 kB
+Shared_Hugetlb:     2048 kB
+Private_Hugetlb:    4096 kB
+VmFlags: rd wr sh mr mw me ms de ht
+";
+        let [transparent, explicit] = &parse(&text[..]).unwrap()[..] else {
+            panic!("two are expected")
+        };
+        assert_eq!((transparent.kind, transparent.transparent_huge), (Anonymous, 2 << 20));
+        assert_eq!(
+            (explicit.kind, explicit.private_hugetlb, explicit.shared_hugetlb),
+            (Hugetlb, 4 << 20, 2 << 20)
+        );
+    }
 
     #[test]
     fn mappings_get_their_kinds_and_sizes() {

@@ -1,6 +1,7 @@
 //! What `/proc` and the cgroup files say about a process.
 
 pub(crate) mod cgroup;
+pub(crate) mod descriptors;
 pub(crate) mod maps;
 pub(crate) mod pagemap;
 pub(crate) mod tree;
@@ -8,6 +9,11 @@ pub(crate) mod tree;
 use std::{fs, path::Path};
 
 use crate::text::printable;
+
+/// The size of a base page. It is 64 KiB on many aarch64 hosts.
+pub(crate) fn page_bytes() -> u64 {
+    rustix::param::page_size() as u64
+}
 
 /// Reads a file as text. Invalid UTF-8 is replaced, because a process's name can hold any bytes.
 fn read(path: impl AsRef<Path>) -> Option<String> {
@@ -32,8 +38,10 @@ pub(crate) struct Status {
     pub(crate) anonymous: u64,
     pub(crate) files: u64,
     pub(crate) shared: u64,
-    /// Memory that is swapped out or in hugetlbfs, neither of which is part of RSS.
-    pub(crate) outside_rss: u64,
+    pub(crate) swapped: u64,
+    /// Explicit huge pages, which are not part of RSS.
+    pub(crate) hugetlb: u64,
+    pub(crate) address_space: u64,
     pub(crate) threads: u64,
 }
 
@@ -54,7 +62,9 @@ impl Status {
                 }
                 "RssFile" => status.files = count() << 10,
                 "RssShmem" => status.shared = count() << 10,
-                "VmSwap" | "HugetlbPages" => status.outside_rss += count() << 10,
+                "VmSwap" => status.swapped = count() << 10,
+                "HugetlbPages" => status.hugetlb = count() << 10,
+                "VmSize" => status.address_space = count() << 10,
                 "Threads" => {
                     status.threads = count();
                     break;
@@ -66,7 +76,7 @@ impl Status {
     }
 
     pub(crate) fn held(&self) -> u64 {
-        self.anonymous + self.shared + self.outside_rss
+        self.anonymous + self.shared + self.swapped + self.hugetlb
     }
 
     pub(crate) fn rss(&self) -> u64 {
@@ -78,6 +88,7 @@ impl Status {
 pub(crate) struct Rlimits {
     pub(crate) descriptors: Option<u64>,
     pub(crate) threads: Option<u64>,
+    pub(crate) address_space: Option<u64>,
 }
 
 impl Rlimits {
@@ -86,17 +97,18 @@ impl Rlimits {
         Self {
             descriptors: number(&text, "Max open files"),
             threads: number(&text, "Max processes"),
+            address_space: number(&text, "Max address space"),
         }
     }
 }
 
-pub(crate) fn descriptors(pid: u32) -> Option<u64> {
-    let path = format!("/proc/{pid}/fd");
-    // Since Linux 6.2 the folder's size is the count, which saves listing it.
-    match fs::metadata(&path).ok()?.len() {
-        0 => Some(fs::read_dir(path).ok()?.count() as u64),
-        count => Some(count),
-    }
+/// How many more bytes the kernel can give out in explicit huge pages of the default size.
+pub(crate) fn hugetlb_bytes_left() -> Option<u64> {
+    let info = read("/proc/meminfo")?;
+    let surplus_max = sysctl("vm/nr_overcommit_hugepages")?.unsigned_abs();
+    let surplus_left = surplus_max.saturating_sub(number(&info, "HugePages_Surp:")?);
+    let pages = number(&info, "HugePages_Free:")?.saturating_add(surplus_left);
+    Some(pages.saturating_mul(number(&info, "Hugepagesize:")? << 10))
 }
 
 pub(crate) fn has_other_network(pid: u32) -> bool {

@@ -2,7 +2,8 @@
 
 use std::{fs::File, io, os::unix::fs::FileExt};
 
-pub(crate) const PAGE_BYTES: u64 = 4096;
+use super::page_bytes;
+
 const BLOCK_PAGES: u64 = 64;
 
 /// One page's entry, as in the kernel's `admin-guide/mm/pagemap.rst`.
@@ -44,7 +45,7 @@ impl Pagemap {
 
     /// A page whose entry cannot be read is reported as absent.
     pub(crate) fn page(&mut self, address: u64) -> Page {
-        let page = address / PAGE_BYTES;
+        let page = address / page_bytes();
         let block = page / BLOCK_PAGES;
         let entries = self.entries.as_flattened_mut();
         if self.block.replace(block) != Some(block)

@@ -1,6 +1,6 @@
 //! A process and its descendants.
 
-use std::fs;
+use std::{cmp::Reverse, fs};
 
 use super::read;
 
@@ -9,6 +9,7 @@ pub(crate) const PROCESSES_MAX: usize = 1024;
 /// Columns of `stat`, counted from the one after the name.
 const STATE: usize = 0;
 const MINOR_FAULTS: usize = 7;
+const USER_TIME: usize = 11;
 const START_TIME: usize = 19;
 
 /// The start time tells a process from a later one with the same id.
@@ -59,9 +60,7 @@ impl Tree {
 
     /// The ids of all threads, sorted by their page faults so far, with the most first.
     pub(crate) fn threads(&self) -> Vec<u32> {
-        let faults = |pid, thread| -> Option<u64> {
-            column(&read(format!("/proc/{pid}/task/{thread}/stat"))?, MINOR_FAULTS)?.parse().ok()
-        };
+        let faults = |pid, thread| thread_counter(pid, thread, MINOR_FAULTS);
         let mut all: Vec<_> = self
             .pids()
             .flat_map(|pid| threads(pid).map(move |thread| (faults(pid, thread), thread)))
@@ -69,6 +68,17 @@ impl Tree {
         all.sort_unstable();
         all.into_iter().rev().map(|(_, thread)| thread).collect()
     }
+}
+
+/// The threads of one process, starting with those that have run longest in user mode.
+pub(crate) fn threads_by_cpu_time(pid: u32) -> Vec<u32> {
+    let mut threads: Vec<_> = threads(pid).collect();
+    threads.sort_by_cached_key(|&thread| Reverse(thread_counter(pid, thread, USER_TIME)));
+    threads
+}
+
+fn thread_counter(pid: u32, thread: u32, index: usize) -> Option<u64> {
+    column(&read(format!("/proc/{pid}/task/{thread}/stat"))?, index)?.parse().ok()
 }
 
 fn threads(pid: u32) -> impl Iterator<Item = u32> {

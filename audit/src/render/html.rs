@@ -1,6 +1,6 @@
 //! A page as HTML. It has no script, and loads nothing.
 
-use super::{Content, Page, chart, is_numeric};
+use super::{Content, OwnerStacks, Page, chart, is_numeric};
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en">
@@ -52,8 +52,12 @@ fn table(names: &[&str], rows: &[Vec<String>]) -> String {
     format!("<table>\n{}{body}</table>\n", row("th", names.to_vec()))
 }
 
-fn stack((index, (caption, frames)): (usize, &(String, Vec<String>))) -> String {
+fn stack((index, stacks): (usize, &OwnerStacks)) -> String {
     let open = if index == 0 { " open" } else { "" };
-    let frames = element("pre", &frames.join("\n"));
-    format!("<details{open}>{}{frames}</details>\n", element("summary", caption))
+    let column = |(title, frames): (&str, &[String])| {
+        format!("<div>{}{}</div>", element("h3", title), element("pre", &frames.join("\n")))
+    };
+    let columns: String = stacks.titled().map(column).collect();
+    let caption = element("summary", &stacks.caption);
+    format!("<details{open}>{caption}<div class=\"side-by-side\">{columns}</div></details>\n")
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 use bytesize::ByteSize;
 
 pub use self::{
-    sections::headline,
+    sections::{headline, other_growth},
     terminal::{table, wrapped},
 };
 use crate::{Report, TimelineEntry, Trend};
@@ -43,8 +43,24 @@ pub enum Content {
     Table(Vec<&'static str>, Vec<Vec<String>>),
     /// Paragraphs.
     Notes(Vec<String>),
-    /// Captions, each with its frames.
-    Stacks(Vec<(String, Vec<String>)>),
+    /// The stacks of owners.
+    Stacks(Vec<OwnerStacks>),
+}
+
+/// One owner's stacks, each with the innermost frame first.
+pub struct OwnerStacks {
+    caption: String,
+    python: Vec<String>,
+    native: Vec<String>,
+}
+
+impl OwnerStacks {
+    /// The stacks that have frames, with their titles.
+    fn titled(&self) -> impl Iterator<Item = (&'static str, &[String])> {
+        [("Python", &self.python[..]), ("Native", &self.native[..])]
+            .into_iter()
+            .filter(|(_, frames)| !frames.is_empty())
+    }
 }
 
 impl Page {
@@ -84,7 +100,8 @@ pub fn time(seconds: f64) -> String {
     match seconds {
         ..120.0 => format!("{seconds:.0} s"),
         ..7200.0 => format!("{:.0} min", seconds / 60.0),
-        _ => format!("{:.1} h", seconds / 3600.0),
+        ..172_800.0 => format!("{:.1} h", seconds / 3600.0),
+        _ => format!("{:.0} days", seconds / 86_400.0),
     }
 }
 

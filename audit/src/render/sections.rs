@@ -1,81 +1,198 @@
 //! Turns a report into a headline, tables and notes.
 
-use super::{Content, Section, rate, size, time};
-use crate::{Accounts, Owner, Report, Verdict};
+use super::{Content, OwnerStacks, Section, rate, size, time};
+use crate::{Accounts, Owner, Report, Resource, Ucx, Verdict, report::location};
 
-/// The verdict, in one sentence.
+/// The verdict, with a sentence for each thing that grows.
 pub fn headline(accounts: &Accounts) -> String {
     let held = size(accounts.held_bytes);
-    let trend = accounts.trend;
-    let rate = rate(trend.growth_bytes_per_min);
+    let trend = accounts.memory_trend();
+    let growth = rate(trend.growth_bytes_per_min);
     let window = time(trend.window_seconds);
-    let finding = match trend.verdict {
-        Verdict::Flat => format!("it holds {held}, and has not grown in {window}"),
-        Verdict::Warming => format!("it holds {held}, and growth has slowed to {rate}"),
-        Verdict::Plateau => format!("it grew to {held}, and has stopped"),
-        Verdict::Growing => format!("it holds {held}, and has added {rate} over {window}"),
-        Verdict::Inconclusive => format!("it holds {held}, and a verdict needs more time"),
+    let blind_below =
+        format!("This run could not see growth below {}", rate(trend.detectable_bytes_per_min));
+    let memory = match trend.verdict {
+        Verdict::Flat => format!("it holds {held}, with no growth seen in {window}. {blind_below}"),
+        Verdict::Warming => format!("it holds {held}, and growth has slowed to {growth}"),
+        Verdict::Plateau => format!("it grew to {held}, and has stopped. {blind_below}"),
+        Verdict::Growing => format!("it holds {held}, and has added {growth} over {window}"),
+        Verdict::Inconclusive => format!("it holds {held}, and a verdict on that needs more time"),
     };
-    let forecast = accounts.memory_limit.and_then(|memory_limit| {
-        let limit = size(memory_limit.limit_bytes);
-        let left = time(memory_limit.seconds_left?);
-        Some(format!(". It will reach its limit of {limit} in {left}"))
+    let forecast = accounts.memory_limit.and_then(|limit| {
+        let subject = if limit.is_cgroup { "Its cgroup" } else { "It" };
+        Some(format!(
+            "{subject} will reach its limit of {} in {}",
+            size(limit.limit_bytes),
+            time(limit.seconds_left?)
+        ))
     });
-    format!("{}: {finding}{}", trend.verdict.name(), forecast.unwrap_or_default())
+    let others = other_growth(accounts);
+    // If something else is the reason for the verdict, that comes first.
+    let sentences: Vec<_> = match trend.is_growing() || others.is_empty() {
+        true => [memory].into_iter().chain(forecast).chain(others).collect(),
+        false => others
+            .into_iter()
+            .chain([memory.replacen("it", "In memory it", 1)])
+            .chain(forecast)
+            .collect(),
+    };
+    format!("{}: {}", accounts.trend.verdict.name(), sentences.join(". "))
+}
+
+/// A sentence for each GPU and each resource that grows.
+pub fn other_growth(accounts: &Accounts) -> Vec<String> {
+    let gpus = accounts.gpus.iter().filter_map(|gpu| {
+        let forecast =
+            gpu.seconds_left.map(|seconds| format!(", and will be full in {}", time(seconds)));
+        Some(format!(
+            "GPU {} gains {}{}",
+            gpu.index,
+            rate(gpu.growth_bytes_per_min?),
+            forecast.unwrap_or_default()
+        ))
+    });
+    let resources = accounts.limits.iter().filter_map(|usage| {
+        let forecast = usage.limit.zip(usage.seconds_left).map(|(limit, seconds)| {
+            format!(
+                ", and will reach its limit of {} in {}",
+                amount(usage.resource, limit),
+                time(seconds)
+            )
+        });
+        let added = amount(usage.resource, usage.growth_per_min?.round() as u64);
+        let unit = match usage.resource {
+            Resource::Pinned => "of pinned memory",
+            Resource::AddressSpace => "of address space",
+            Resource::Hugetlb => "of huge pages",
+            counted => counted.name(),
+        };
+        Some(format!(
+            "Process {} adds {added} {unit} a minute{}",
+            usage.pid,
+            forecast.unwrap_or_default()
+        ))
+    });
+    gpus.chain(resources).collect()
+}
+
+fn amount(resource: Resource, value: u64) -> String {
+    if resource.name().ends_with("_bytes") { size(value) } else { value.to_string() }
+}
+
+fn or_dash<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or_else(|| "-".into(), show)
 }
 
 pub(super) fn of(report: &Report) -> Vec<Section> {
     let accounts = &report.accounts;
     [
+        ("Since the earlier report", comparison(report)),
         ("Owners of growth", owners(report)),
+        ("Notes on the owners", owner_notes(report)),
         ("Advice", Content::Notes(report.advice.clone())),
-        ("Stacks", Content::Stacks(report.owners.iter().map(stack).collect())),
+        ("Stacks", Content::Stacks(report.owners.iter().map(stacks).collect())),
         ("Memory", kinds(report)),
         ("Registered regions", regions(accounts)),
         ("Limits", limits(accounts)),
         ("Processes", processes(accounts)),
+        ("UCX", Content::Notes(accounts.ucx.iter().map(ucx).collect())),
         ("Blind spots", Content::Notes(report.blind_spots.clone())),
     ]
     .map(|(title, content)| Section { title, content })
     .into()
 }
 
+fn comparison(report: &Report) -> Content {
+    let Some(comparison) = &report.comparison else { return Content::Notes(Vec::new()) };
+    let trend = report.accounts.trend;
+    let verdicts =
+        format!("all memory: was {}, is {}", comparison.verdict_before, trend.verdict.name());
+    let total = vec![
+        String::new(),
+        rate(comparison.growth_bytes_per_min_before),
+        rate(trend.growth_bytes_per_min),
+        verdicts,
+    ];
+    let owners = comparison.owners.iter().map(|owner| {
+        vec![
+            owner.change.name().into(),
+            or_dash(owner.bytes_per_min_before, rate),
+            or_dash(owner.bytes_per_min, rate),
+            location(&owner.python, &owner.function, &owner.library),
+        ]
+    });
+    Content::Table(vec!["change", "before", "now", "owner"], owners.chain([total]).collect())
+}
+
 fn owners(report: &Report) -> Content {
     let row = |owner: &Owner| {
-        let samples = owner.samples.to_string();
-        let pid = owner.pid.to_string();
-        vec![rate(owner.bytes_per_min), samples, pid, owner.library.clone(), owner.function.clone()]
+        let python = if owner.python.is_empty() { String::new() } else { owner.location() };
+        vec![
+            rate(owner.bytes_per_min),
+            owner.samples.to_string(),
+            owner.pid.to_string(),
+            owner.library.clone(),
+            format!("{}{}", owner.function, if owner.uncertain { " (uncertain)" } else { "" }),
+            python,
+        ]
     };
     let mut rows: Vec<_> = report.owners.iter().map(row).collect();
     if report.unowned_bytes_per_min > 0.0 {
         let rate = rate(report.unowned_bytes_per_min);
-        rows.push([&rate, "-", "-", "no owner found", ""].map(String::from).into());
+        rows.push([&rate, "-", "-", "no owner found", "", ""].map(String::from).into());
     }
-    Content::Table(vec!["rate", "samples", "pid", "library", "function"], rows)
+    let mut columns = vec!["rate", "samples", "pid", "library", "function"];
+    columns.extend(report.owners.iter().any(|owner| !owner.python.is_empty()).then_some("Python"));
+    Content::Table(columns, rows)
 }
 
-fn stack(owner: &Owner) -> (String, Vec<String>) {
-    let caption = format!("{} from {}", rate(owner.bytes_per_min), owner.library);
-    (caption, owner.stack.iter().map(ToString::to_string).collect())
+fn owner_notes(report: &Report) -> Content {
+    let overwritten = report.owners.iter().filter_map(|owner| {
+        let first = owner.first_touched_by.as_ref()?;
+        Some(format!(
+            "{} is named because it wrote last to memory that {first} had touched first. Either \
+             that memory was freed and reused, or it is a buffer that was filled later.",
+            owner.location()
+        ))
+    });
+    let uncertain = report.owners.iter().any(|owner| owner.uncertain).then(|| {
+        "An uncertain owner touched the memory, but the audit could not confirm that it wrote \
+         last. It may have freed the memory for other code to keep."
+            .to_owned()
+    });
+    Content::Notes(overwritten.chain(uncertain).collect())
+}
+
+fn stacks(owner: &Owner) -> OwnerStacks {
+    OwnerStacks {
+        caption: format!("{} from {}", rate(owner.bytes_per_min), owner.library),
+        python: owner.python.iter().map(ToString::to_string).collect(),
+        native: owner.stack.iter().map(ToString::to_string).collect(),
+    }
 }
 
 fn kinds(report: &Report) -> Content {
-    let Accounts { kinds, device_mapped_bytes, .. } = report.accounts;
+    let accounts = &report.accounts;
+    let kinds = accounts.kinds;
     let first = report.timeline.first().map_or(kinds, |entry| entry.kinds);
     let pairs = first.named().into_iter().zip(kinds.named());
+    let label = |name| if name == "shared_unmapped" { "shared, behind descriptors" } else { name };
     let mut rows: Vec<_> = pairs
-        .map(|((name, first), (_, last))| (name, first, last))
+        .map(|((name, first), (_, last))| (label(name), first, last))
         .chain([("all", first.total(), kinds.total())])
         .filter(|&(_, first, last)| first + last > 0)
         .map(|(name, first, last)| vec![name.into(), size(first), size(last)])
         .collect();
-    if device_mapped_bytes > 0 {
-        rows.push(vec!["mapped from devices".into(), "-".into(), size(device_mapped_bytes)]);
-    }
-    if let Some(bytes @ 1..) = report.accounts.registered.pinned_beyond_ledgers_bytes {
-        rows.push(vec!["pinned beyond the ledger".into(), "-".into(), size(bytes.unsigned_abs())]);
-    }
-    Content::Table(vec!["kind", "PSS at first", "PSS at last"], rows)
+    let beyond_ledgers = accounts.registered.pinned_beyond_ledgers_bytes.unwrap_or(0).max(0);
+    let extras = [
+        ("of that, in transparent huge pages", accounts.transparent_huge_bytes),
+        ("on GPUs", accounts.gpu_bytes()),
+        ("mapped from devices", accounts.device_mapped_bytes),
+        ("pinned beyond the ledger", beyond_ledgers.unsigned_abs()),
+    ];
+    let extras = extras.into_iter().filter(|&(_, bytes)| bytes > 0);
+    rows.extend(extras.map(|(name, bytes)| vec![name.into(), "-".into(), size(bytes)]));
+    Content::Table(vec!["kind", "at first", "at last"], rows)
 }
 
 fn regions(accounts: &Accounts) -> Content {
@@ -83,7 +200,7 @@ fn regions(accounts: &Accounts) -> Content {
         vec![
             region.count.to_string(),
             size(region.length),
-            region.age_seconds.map_or_else(|| "-".into(), time),
+            or_dash(region.age_seconds, time),
             region.pid.to_string(),
             region.source.into(),
             region.owner.clone(),
@@ -94,27 +211,63 @@ fn regions(accounts: &Accounts) -> Content {
 }
 
 fn limits(accounts: &Accounts) -> Content {
-    let row = |name: &str, used, limit: Option<u64>, pid: String| {
-        let (name, show): (_, fn(u64) -> String) = match name.strip_suffix("_bytes") {
-            Some(name) => (name, size),
-            None => (name, |count| count.to_string()),
-        };
-        vec![name.into(), show(used), limit.map_or_else(|| "-".into(), show), pid]
-    };
-    let memory_limit = accounts.memory_limit.iter();
-    let memory = memory_limit
-        .map(|limit| row("memory_bytes", limit.used_bytes, Some(limit.limit_bytes), "-".into()));
-    let others = accounts
-        .limits
-        .iter()
-        .map(|usage| row(usage.resource, usage.used, usage.limit, usage.pid.to_string()));
-    Content::Table(vec!["resource", "used", "limit", "pid"], memory.chain(others).collect())
+    let memory = accounts.memory_limit.map(|limit| {
+        let name = if limit.is_cgroup { "memory of the cgroup" } else { "memory" };
+        vec![
+            name.into(),
+            size(limit.used_bytes),
+            size(limit.limit_bytes),
+            "-".into(),
+            or_dash(limit.seconds_left, time),
+        ]
+    });
+    let gpus = accounts.gpus.iter().map(|gpu| {
+        let limit = gpu.free_bytes.map(|free| free.saturating_add(gpu.used_bytes));
+        vec![
+            format!("GPU {}", gpu.index),
+            size(gpu.used_bytes),
+            or_dash(limit, size),
+            "-".into(),
+            or_dash(gpu.seconds_left, time),
+        ]
+    });
+    let resources = accounts.limits.iter().map(|usage| {
+        vec![
+            usage.resource.name().trim_end_matches("_bytes").into(),
+            amount(usage.resource, usage.used),
+            or_dash(usage.limit, |limit| amount(usage.resource, limit)),
+            usage.pid.to_string(),
+            or_dash(usage.seconds_left, time),
+        ]
+    });
+    let rows = memory.into_iter().chain(gpus).chain(resources).collect();
+    Content::Table(vec!["resource", "used", "limit", "pid", "reached in"], rows)
 }
 
 fn processes(accounts: &Accounts) -> Content {
-    let rows = accounts.processes.iter();
-    let rows = rows.map(|process| {
-        vec![process.pid.to_string(), size(process.pss_bytes), process.name.clone()]
+    let has_gpus = !accounts.gpus.is_empty();
+    let rows = accounts.processes.iter().map(|process| {
+        let gpu = has_gpus.then(|| or_dash(process.gpu_bytes, size));
+        [process.pid.to_string(), size(process.pss_bytes)]
+            .into_iter()
+            .chain(gpu)
+            .chain([process.name.clone()])
+            .collect()
     });
-    Content::Table(vec!["pid", "PSS", "name"], rows.collect())
+    let columns =
+        if has_gpus { vec!["pid", "PSS", "GPU", "name"] } else { vec!["pid", "PSS", "name"] };
+    Content::Table(columns, rows.collect())
+}
+
+fn ucx(ucx: &Ucx) -> String {
+    let finding = match (ucx.has_known_leak, &ucx.mitigation) {
+        (Some(false), _) => "That version does not have the known leak".into(),
+        (Some(true), None) => "That version has the known leak".into(),
+        (Some(true), Some(setting)) => {
+            format!("That version has the known leak, but {setting} prevents it")
+        }
+        (None, _) => "Its version could not be read".into(),
+    };
+    let version = ucx.version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
+    format!("Process {} has loaded UCX{version} from {}. {finding}.", ucx.pid, ucx.path)
 }

@@ -1,6 +1,6 @@
 //! A page as plain text.
 
-use super::{Content, Page, is_numeric};
+use super::{Content, OwnerStacks, Page, is_numeric};
 
 const COLUMNS: usize = 96;
 const STACKS_MAX: usize = 3;
@@ -56,8 +56,14 @@ pub fn wrapped(note: &str, columns: usize) -> Vec<String> {
     lines
 }
 
-fn stack((caption, frames): &(String, Vec<String>)) -> Vec<String> {
-    let shown = frames.iter().take(FRAMES_MAX).map(|frame| format!("  {frame}"));
-    let rest = frames.get(FRAMES_MAX).map(|_| format!("  and {} more", frames.len() - FRAMES_MAX));
-    [caption.clone()].into_iter().chain(shown).chain(rest).collect()
+fn stack(stacks: &OwnerStacks) -> Vec<String> {
+    let mut lines = vec![stacks.caption.clone()];
+    for (title, frames) in stacks.titled() {
+        lines.push(format!("  {title}"));
+        lines.extend(frames.iter().take(FRAMES_MAX).map(|frame| format!("    {frame}")));
+        lines.extend(
+            frames.get(FRAMES_MAX).map(|_| format!("    and {} more", frames.len() - FRAMES_MAX)),
+        );
+    }
+    lines
 }

@@ -3,17 +3,13 @@
 //! Files are read and never mapped, because a mapped file that is truncated would raise SIGBUS
 //! here.
 
-use std::{
-    collections::BTreeMap,
-    fs::File,
-    ops::Range,
-    os::unix::{ffi::OsStrExt, fs::OpenOptionsExt},
-    path::Path,
-    rc::Rc,
-};
+use std::{collections::BTreeMap, fs::File, ops::Range, rc::Rc};
 
 use framehop::ExplicitModuleSectionInfo;
-use gimli::{BaseAddresses, EhFrame, EhFrameHdr, NativeEndian, UnwindSection};
+use gimli::{
+    BaseAddresses, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, NativeEndian,
+    UnwindSection, Vendor,
+};
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache, SymbolKind};
 
 use crate::{
@@ -22,6 +18,7 @@ use crate::{
 };
 
 pub(super) type Bytes = Rc<[u8]>;
+type Table<'a> = EndianSlice<'a, NativeEndian>;
 
 struct Section {
     addresses: Range<u64>,
@@ -43,9 +40,8 @@ impl Library {
     /// Loads the unwind tables, and subtracts their size from `budget_bytes`. If the file cannot be
     /// read, the library has only its name.
     pub(super) fn load(pid: u32, mapping: &Mapping, code: &Code, budget_bytes: &mut u64) -> Self {
-        let name = String::from_utf8_lossy(code.path.file_name().unwrap_or_default().as_bytes());
-        let mut library = Self { name: printable(&name), ..Self::default() };
-        let Some(file) = open(pid, &mapping.range, &code.path) else { return library };
+        let mut library = Self { name: code.file_name(), ..Self::default() };
+        let Some(file) = code.open(pid, &mapping.range) else { return library };
         let cache = ReadCache::new(&file);
         let Ok(elf) = object::File::parse(&cache) else { return library };
         let file_range = |(offset, len): (u64, u64)| offset..offset.saturating_add(len);
@@ -116,29 +112,27 @@ impl Library {
 
     /// Finds where the function at `address` starts, from the unwind tables, which stripping keeps.
     fn function_start(&self, address: u64) -> Option<u64> {
+        Some(self.frame_description(address)?.2.initial_address())
+    }
+
+    /// The entry of `.eh_frame` for the function at `address`, with what is needed to evaluate it.
+    pub(super) fn frame_description(
+        &self,
+        address: u64,
+    ) -> Option<(EhFrame<Table<'_>>, BaseAddresses, FrameDescriptionEntry<Table<'_>>)> {
         let frames = self.eh_frame.as_ref()?;
         let index = self.eh_frame_hdr.as_ref()?;
         let bases = BaseAddresses::default()
             .set_eh_frame(frames.addresses.start)
             .set_eh_frame_hdr(index.addresses.start);
         let index = EhFrameHdr::new(&index.data, NativeEndian).parse(&bases, 8).ok()?;
-        let frames = EhFrame::new(&frames.data, NativeEndian);
+        let mut frames = EhFrame::new(&frames.data, NativeEndian);
+        // This only lets gimli accept the instruction for signed return addresses.
+        frames.set_vendor(Vendor::AArch64);
         let entry =
             index.table()?.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset);
-        Some(entry.ok()?.initial_address())
+        Some((frames, bases, entry.ok()?))
     }
-}
-
-/// Opens a mapped file. `map_files` works even for a deleted file, but needs privilege. The
-/// fallback goes through `/proc/PID/root`, because the target may be in another mount namespace.
-fn open(pid: u32, range: &Range<u64>, path: &Path) -> Option<File> {
-    let paths = [
-        format!("/proc/{pid}/map_files/{:x}-{:x}", range.start, range.end).into(),
-        Path::new(&format!("/proc/{pid}/root")).join(path.strip_prefix("/").ok()?),
-    ];
-    // Opening a device can have effects, and opening a pipe can block.
-    let mut files = paths.into_iter().filter(|path| path.is_file());
-    files.find_map(|path| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok())
 }
 
 fn demangle(symbol: &str) -> String {

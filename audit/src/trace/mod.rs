@@ -1,5 +1,8 @@
 //! Finds the owners of growth, from sampled page faults and, where permitted, calls of `mmap`.
 
+mod aarch64;
+mod holders;
+mod inspect;
 mod library;
 mod owners;
 mod pages;
@@ -11,11 +14,14 @@ mod unwind;
 
 use std::{collections::HashMap, io, ops::Range, time::Duration};
 
+pub use self::inspect::{INSPECTION_HELPER_COMMAND, run_inspection_helper};
+pub(crate) use self::inspect::{read_memory, read_word};
 use self::{
-    pages::{Residency, SampledPages, StackUsage},
+    holders::HolderSearch,
+    pages::{Residency, SampledPages, Site, StackUsage},
     period::SamplingPeriod,
     probes::Probes,
-    record::{Probe, Record, Sample},
+    record::{Arch, Probe, Record, Registers, Sample},
     unwind::{Stack, Unwinder},
 };
 use crate::{
@@ -23,7 +29,8 @@ use crate::{
     clock::now,
     procfs::{
         maps::{self, Kind, Mapping},
-        pagemap::{PAGE_BYTES, Pagemap},
+        page_bytes,
+        pagemap::Pagemap,
         sysctl,
         tree::Tree,
     },
@@ -36,6 +43,7 @@ const UNSETTLED_SHARE: f64 = 0.15;
 /// How many samples stand for a mapping that `mmap` populates, which causes no page faults.
 const SAMPLES_PER_MMAP: u64 = 8;
 const OPEN_MMAPS_MAX: usize = 4096;
+const SITES_MAX: usize = 1 << 14;
 
 /// What a trace has found.
 #[derive(Clone, Default)]
@@ -55,10 +63,21 @@ struct Summary {
 struct UnwoundSample {
     probe: Probe,
     pid: u32,
-    thread: u32,
+    site: Site,
+    ip: u64,
     seconds: f64,
     range: Range<u64>,
     stack: Option<Stack>,
+}
+
+/// The sampled faults at one site.
+struct SiteHistory {
+    first_seconds: f64,
+    /// An estimate of all faults there since then.
+    faults: u64,
+    /// The instruction pointer and the stack of the latest sample.
+    ip: u64,
+    stack: Stack,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -69,6 +88,10 @@ struct Counts {
 
 pub(crate) struct Tracer {
     pub(crate) started_at: f64,
+    /// Whether threads may be paused now, to inspect their pages.
+    pub(crate) inspects_pages: bool,
+    holders: HolderSearch,
+    sites: HashMap<Site, SiteHistory>,
     probes: Probes,
     traces_mmap: bool,
     period: SamplingPeriod,
@@ -88,8 +111,8 @@ pub(crate) struct Tracer {
 impl Tracer {
     /// Starts sampling. An error is a sentence for the report's blind spots.
     pub(crate) fn start(tree: &Tree) -> Result<Self, String> {
-        if !cfg!(target_arch = "x86_64") {
-            return Err("No owners: stacks are unwound on x86-64 only.".into());
+        if !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+            return Err("No owners: stacks are unwound only on x86-64 and aarch64.".into());
         }
         let threads = tree.threads();
         let started_at = now();
@@ -98,11 +121,14 @@ impl Tracer {
             Probes::open(&threads, period.current).map_err(|error| explain_failure(&error))?;
         Ok(Self {
             started_at,
+            inspects_pages: false,
+            holders: HolderSearch::new(),
+            sites: HashMap::new(),
             traces_mmap: probes.trace_mmap(&threads).is_ok(),
             probes,
             period,
             period_review: Throttle::new(0.5, 0.02),
-            unwinder: Unwinder::new(),
+            unwinder: Unwinder::new(Arch::NATIVE),
             pages: SampledPages::new(),
             open_mmaps: HashMap::new(),
             last_mappings: HashMap::new(),
@@ -116,7 +142,21 @@ impl Tracer {
     /// Waits up to `time` for perf records, and processes them.
     pub(crate) fn poll(&mut self, time: Duration, tree: &mut Tree) {
         self.probes.wait(time);
+        // The reply is taken first, so that every fault from before it is among the records.
+        let reply = self.holders.take_reply();
         self.drain();
+        if let Some((pid, page)) = reply {
+            self.holders.add_evidence(pid, page, &mut self.pages, &mut self.unwinder);
+        }
+        if self.inspects_pages {
+            let faults_per_second = |site: &Site| {
+                let history = self.sites.get(site);
+                history.map_or(0.0, |history| {
+                    history.faults as f64 / (now() - history.first_seconds).max(1.0)
+                })
+            };
+            self.holders.start_next(&self.summaries[0].usages, faults_per_second);
+        }
         let Some(run) = self.period_review.begin() else { return };
         let before = std::mem::replace(&mut self.reviewed_counts, self.counts);
         let faults = self.counts.faults - before.faults;
@@ -154,25 +194,51 @@ impl Tracer {
         samples.into_iter().for_each(|sample| self.apply(sample));
     }
 
-    fn apply(
-        &mut self,
-        UnwoundSample { probe, pid, thread, seconds, range, stack }: UnwoundSample,
-    ) {
+    fn apply(&mut self, sample: UnwoundSample) {
+        let UnwoundSample { probe, pid, site, ip, seconds, range, stack } = sample;
+        let thread = site.thread;
         self.pages.on_replaced(pid, &range, seconds);
+        self.holders.on_replaced(pid, &range, seconds);
         let bytes = range.end - range.start;
+        // Faults of huge pages are too rare to sample, so each of them counts with its own size.
+        let is_huge = bytes > page_bytes();
         match (probe, stack) {
             (Probe::SampledFault { period }, Some(stack)) => {
-                self.pages.on_sample(pid, range.start, stack, period * bytes, seconds);
+                if self.sites.len() == SITES_MAX {
+                    self.sites.clear();
+                }
+                let new =
+                    || SiteHistory { first_seconds: seconds, faults: 0, ip, stack: stack.clone() };
+                let history = self.sites.entry(site).or_insert_with(new);
+                *history = SiteHistory {
+                    faults: history.faults + period,
+                    ip,
+                    stack: stack.clone(),
+                    ..*history
+                };
+                let weight = if is_huge { bytes } else { period * bytes };
+                self.pages.on_sample(pid, range.start, stack, Some(site), weight, seconds);
+            }
+            // This record has no stack. It takes that of a sample at the same place, or else has
+            // only its innermost frame until its pages are inspected.
+            (Probe::Fault, _) if is_huge => {
+                let stack = match self.sites.get(&site).filter(|history| history.ip == ip) {
+                    Some(history) => history.stack.clone(),
+                    None => {
+                        self.unwinder.unwind(pid, Registers { ip, ..Registers::default() }, &[])
+                    }
+                };
+                self.pages.on_sample(pid, range.start, stack, Some(site), bytes, seconds);
             }
             (Probe::PopulatingMmap, Some(stack)) if self.open_mmaps.len() < OPEN_MMAPS_MAX => {
                 self.open_mmaps.insert(thread, stack);
             }
             (Probe::MmapReturn, _) => {
                 let Some(stack) = self.open_mmaps.remove(&thread) else { return };
-                let stride = (bytes / SAMPLES_PER_MMAP).max(1).next_multiple_of(PAGE_BYTES);
+                let stride = (bytes / SAMPLES_PER_MMAP).max(1).next_multiple_of(page_bytes());
                 for address in range.clone().step_by(stride as usize) {
                     let bytes = stride.min(range.end - address);
-                    self.pages.on_sample(pid, address, stack.clone(), bytes, seconds);
+                    self.pages.on_sample(pid, address, stack.clone(), None, bytes, seconds);
                 }
             }
             _ => {}
@@ -202,6 +268,7 @@ impl Tracer {
                 _ => Residency::Resident,
             }
         });
+        self.holders.recheck(pid, &self.pages);
         self.last_mappings.insert(pid, mappings);
     }
 
@@ -223,13 +290,18 @@ impl Tracer {
     /// while the target was freeing memory to exit.
     pub(crate) fn result(&self, has_ended: bool) -> TraceResult {
         let Summary { usages, minutes } = &self.summaries[usize::from(has_ended)];
-        let addresses = usages.iter().flat_map(|usage| usage.stack.iter().copied()).collect();
+        let evidence = usages.iter().flat_map(|usage| &usage.evidence);
+        let stacks = usages
+            .iter()
+            .map(|usage| &usage.stack)
+            .chain(evidence.map(|evidence| &evidence.last.stack));
+        let addresses = stacks.flat_map(|stack| stack.iter().copied()).collect();
         let owners = owners::rank(usages, &self.unwinder.frames(&addresses), *minutes);
         TraceResult { owners, blind_spots: self.blind_spots() }
     }
 
     fn blind_spots(&self) -> Vec<String> {
-        let mut spots = Vec::new();
+        let mut spots = Vec::from_iter(self.holders.problem.clone());
         let Counts { faults, lost } = self.counts;
         if !self.probes.sees_kernel_faults {
             spots.push(
@@ -273,11 +345,23 @@ impl UnwoundSample {
             Probe::Fault | Probe::SampledFault { .. } => {
                 (sample.address & !(sample.page_bytes - 1), sample.page_bytes)
             }
-            Probe::MmapReturn if registers.ax.cast_signed() > 0 => (registers.ax, registers.si),
+            Probe::MmapReturn if registers.result.cast_signed() > 0 => {
+                (registers.result, registers.second_argument)
+            }
             Probe::MmapReturn | Probe::PopulatingMmap => (0, 0),
         };
-        let stack = probe.has_stack().then(|| unwinder.unwind(sample));
-        Self { probe, pid, thread, seconds, range: start..start.saturating_add(bytes), stack }
+        let stack = probe.has_stack().then(|| unwinder.unwind(pid, registers, sample.stack));
+        let site =
+            Site { thread, stack_pointer: registers.sp, in_kernel: sample.ip != registers.ip };
+        Self {
+            probe,
+            pid,
+            site,
+            ip: registers.ip,
+            seconds,
+            range: start..start.saturating_add(bytes),
+            stack,
+        }
     }
 }
 

@@ -7,14 +7,17 @@
 use std::{
     collections::{BTreeMap, HashMap},
     ops::Range,
+    rc::Rc,
 };
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use super::unwind::Stack;
+use super::{holders::Evidence, unwind::Stack};
 use crate::procfs::maps::{self, Kind, Mapping};
 
 const SAMPLES_MAX: usize = 1 << 15;
+/// Inspected pages are never thinned out, so they have a limit of their own.
+const INSPECTED_MAX: usize = 2048;
 /// The most mappings that are tried as the source, or as the destination, of a move.
 const MOVES_MAX: usize = 16;
 
@@ -26,8 +29,20 @@ pub(super) enum Residency {
     Absent,
 }
 
+/// Where a fault happened. Later faults of the same code in the same thread have the same site.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Site {
+    pub(super) thread: u32,
+    pub(super) stack_pointer: u64,
+    /// Whether the kernel took the fault, inside a system call.
+    pub(super) in_kernel: bool,
+}
+
 struct Sample {
     stack: Stack,
+    /// It is `None` for a page that `mmap` populated, and for one that was only inspected.
+    site: Option<Site>,
+    evidence: Option<Rc<Evidence>>,
     /// The sample's weight: its page's size times the sampling period.
     bytes: u64,
     seconds: f64,
@@ -35,13 +50,32 @@ struct Sample {
 }
 
 /// What one stack has added in one process.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct StackUsage {
     pub(super) pid: u32,
     pub(super) stack: Stack,
     /// The bytes from the window's older half, and from its newer half.
     pub(super) bytes: [u64; 2],
     pub(super) samples: u64,
+    /// The inspected pages from the window.
+    pub(super) evidence: Vec<Rc<Evidence>>,
+    /// The number of those, and of the inspected pages that are too young for the window.
+    pub(super) inspection_count: usize,
+    /// The site of its latest sample, and that sample's time.
+    pub(super) latest_site: Option<Site>,
+    pub(super) latest_seconds: f64,
+}
+
+impl StackUsage {
+    pub(super) fn leaked_bytes(&self) -> u64 {
+        leaked_bytes(self.bytes)
+    }
+}
+
+/// A leak retains pages from both halves of the window. Memory that lives long but is freed in the
+/// end has pages only from the newer half, so the older half caps the estimate.
+pub(super) fn leaked_bytes([older, newer]: [u64; 2]) -> u64 {
+    (older + newer).min(4 * older)
 }
 
 pub(super) struct SampledPages {
@@ -72,10 +106,12 @@ impl SampledPages {
         pid: u32,
         address: u64,
         stack: Stack,
+        site: Option<Site>,
         bytes: u64,
         seconds: f64,
     ) {
-        let mut sample = Sample { stack, bytes, seconds, residency: Residency::Resident };
+        let mut sample =
+            Sample { stack, site, evidence: None, bytes, seconds, residency: Residency::Resident };
         if survives(&mut sample, self.bytes_min, &mut self.rng) {
             self.samples.insert((pid, address), sample);
         }
@@ -83,6 +119,41 @@ impl SampledPages {
             self.bytes_min *= 2;
             self.samples.retain(|_, sample| survives(sample, self.bytes_min, &mut self.rng));
         }
+    }
+
+    /// Adds the evidence on a page. It has no weight, and only says how its stack's weight is
+    /// split.
+    pub(super) fn on_inspected(
+        &mut self,
+        pid: u32,
+        page: u64,
+        evidence: Rc<Evidence>,
+        seconds: f64,
+    ) {
+        let inspected = self.samples.values_mut().filter(|sample| sample.evidence.is_some());
+        let mut inspected: Vec<_> = inspected.collect();
+        if inspected.len() >= INSPECTED_MAX {
+            inspected.swap_remove(self.rng.random_range(..INSPECTED_MAX)).evidence = None;
+            self.samples.retain(|_, sample| sample.bytes > 0 || sample.evidence.is_some());
+        }
+        let stack = Rc::clone(&evidence.first.stack);
+        let weightless = Sample {
+            stack,
+            site: None,
+            evidence: None,
+            bytes: 0,
+            seconds,
+            residency: Residency::Resident,
+        };
+        self.samples.entry((pid, page)).or_insert(weightless).evidence = Some(evidence);
+    }
+
+    /// The inspected pages of one process that are resident.
+    pub(super) fn inspected(&self, pid: u32) -> impl Iterator<Item = (u64, &Evidence)> {
+        self.samples.range(span(pid, &(0..u64::MAX))).filter_map(|(&(_, page), sample)| {
+            let evidence = sample.evidence.as_deref()?;
+            (sample.residency == Residency::Resident).then_some((page, evidence))
+        })
     }
 
     /// Moves samples along with a mapping that `mremap` has moved, which causes no faults. A move
@@ -138,12 +209,20 @@ impl SampledPages {
         let mut usages = HashMap::new();
         let middle = window.start.midpoint(window.end);
         for (&(pid, _), sample) in &self.samples {
-            if sample.residency == Residency::Resident && window.contains(&sample.seconds) {
-                let new =
-                    || StackUsage { pid, stack: sample.stack.clone(), bytes: [0; 2], samples: 0 };
-                let usage = usages.entry((pid, &sample.stack)).or_insert_with(new);
+            if sample.residency != Residency::Resident || sample.seconds < window.start {
+                continue;
+            }
+            let new = || StackUsage { pid, stack: sample.stack.clone(), ..StackUsage::default() };
+            let usage = usages.entry((pid, &sample.stack)).or_insert_with(new);
+            usage.inspection_count += usize::from(sample.evidence.is_some());
+            if sample.site.is_some() && sample.seconds > usage.latest_seconds {
+                usage.latest_site = sample.site;
+                usage.latest_seconds = sample.seconds;
+            }
+            if sample.seconds < window.end {
                 usage.bytes[usize::from(sample.seconds >= middle)] += sample.bytes;
-                usage.samples += 1;
+                usage.samples += u64::from(sample.bytes > 0);
+                usage.evidence.extend(sample.evidence.clone());
             }
         }
         usages.into_values().collect()
@@ -152,8 +231,8 @@ impl SampledPages {
 
 fn survives(sample: &mut Sample, bytes_min: u64, rng: &mut StdRng) -> bool {
     let survives = sample.bytes >= bytes_min || rng.random_range(0..bytes_min) < sample.bytes;
-    sample.bytes = sample.bytes.max(bytes_min);
-    survives
+    sample.bytes = if survives { sample.bytes.max(bytes_min) } else { 0 };
+    survives || sample.evidence.is_some()
 }
 
 /// The anonymous mappings with most RSS that are not just a grown, shrunk or merged form of a
@@ -184,7 +263,7 @@ mod tests {
 
     fn touch(pages: &mut SampledPages, numbers: Range<u64>, code: u64, seconds: f64) {
         for address in numbers.map(|number| number * PAGE) {
-            pages.on_sample(1, address, [code].into(), PAGE, seconds);
+            pages.on_sample(1, address, [code].into(), None, PAGE, seconds);
         }
     }
 

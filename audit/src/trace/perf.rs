@@ -4,7 +4,7 @@
 use std::{
     ffi::CStr,
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
     sync::atomic::{AtomicU64, Ordering},
 };
 
@@ -17,7 +17,11 @@ use perf_event_open_sys::{
     ioctls, perf_event_open,
 };
 
-use crate::procfs::pagemap::PAGE_BYTES;
+use crate::procfs::page_bytes;
+
+/// The signal with which an event pauses a traced thread. A process ignores it by default, so one
+/// that arrives after the tracer has gone does no harm.
+pub(super) const PAUSE_SIGNAL: i32 = libc::SIGURG;
 
 /// The attributes of a disabled event, whose records are stamped by [`crate::clock::now`]'s clock.
 pub(super) fn attributes(kind: u32, config: u64) -> perf_event_attr {
@@ -47,7 +51,7 @@ pub(super) struct Event(OwnedFd);
 
 impl Event {
     /// Opens an event that counts for one thread while it runs on one CPU. Thread 0 means the
-    /// caller.
+    /// caller, and CPU -1 means any.
     pub(super) fn open(mut attributes: perf_event_attr, thread: u32, cpu: i32) -> io::Result<Self> {
         let thread = thread.cast_signed();
         let flags = PERF_FLAG_FD_CLOEXEC.into();
@@ -74,14 +78,40 @@ impl Event {
     pub(super) fn start(&self, ring: &Ring) -> io::Result<()> {
         // SAFETY: the argument is an open descriptor.
         checked(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), ring.as_fd().as_raw_fd()) })?;
+        self.enable()
+    }
+
+    /// Enables the event, and has it send [`PAUSE_SIGNAL`] to `thread` for each sample.
+    pub(super) fn signal_on_sample(&self, thread: u32) -> io::Result<()> {
+        const F_SETSIG: i32 = 10;
+        const F_SETOWN_EX: i32 = 15;
+        const F_OWNER_TID: i32 = 0;
+        let owner = [F_OWNER_TID, thread.cast_signed()];
+        // SAFETY: `owner` has the layout of `f_owner_ex`, and the other arguments are numbers.
+        unsafe {
+            checked(libc::fcntl(self.descriptor(), F_SETOWN_EX, &raw const owner))?;
+            checked(libc::fcntl(self.descriptor(), F_SETSIG, PAUSE_SIGNAL))?;
+            checked(libc::fcntl(self.descriptor(), libc::F_SETFL, libc::O_ASYNC))?;
+        }
+        self.enable()
+    }
+
+    pub(super) fn enable(&self) -> io::Result<()> {
         // SAFETY: the argument is a set of flags.
-        checked(unsafe { ioctls::ENABLE(self.0.as_raw_fd(), 0) })?;
-        Ok(())
+        checked(unsafe { ioctls::ENABLE(self.descriptor(), 0) }).map(drop)
+    }
+
+    pub(super) fn disable(&self) {
+        // SAFETY: the argument is a set of flags.
+        unsafe { ioctls::DISABLE(self.descriptor(), 0) };
+    }
+
+    pub(super) fn descriptor(&self) -> RawFd {
+        self.0.as_raw_fd()
     }
 }
 
-/// The ring buffer for one CPU's records. It belongs to a dummy event on the auditor's own thread,
-/// so that it outlives the target's threads.
+/// A buffer of records.
 pub(super) struct Ring {
     pub(super) cpu: i32,
     owner: Event,
@@ -89,15 +119,24 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    /// `bytes` is a power of two.
+    /// Opens a ring for one CPU's records. It belongs to a dummy event on the auditor's own thread,
+    /// so that it outlives the target's threads.
     pub(super) fn open(cpu: i32, bytes: usize) -> io::Result<Self> {
         let mut attributes = attributes(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY.into());
         attributes.set_exclude_kernel(1);
         attributes.set_watermark(1);
         attributes.__bindgen_anon_2.wakeup_watermark = (bytes / 4) as u32;
-        let owner = Event::open(attributes, 0, cpu)?;
-        let memory = MmapOptions::new().len(PAGE_BYTES as usize + bytes).map_raw(&owner.0)?;
-        Ok(Self { cpu, owner, memory })
+        Ok(Self { cpu, ..Self::of(Event::open(attributes, 0, cpu)?, bytes)? })
+    }
+
+    /// Maps a ring for one event's records. `bytes` is a power of two, and at least a page.
+    pub(super) fn of(owner: Event, bytes: usize) -> io::Result<Self> {
+        let memory = MmapOptions::new().len(page_bytes() as usize + bytes).map_raw(&owner.0)?;
+        Ok(Self { cpu: -1, owner, memory })
+    }
+
+    pub(super) fn event(&self) -> &Event {
+        &self.owner
     }
 
     /// Moves the records that are waiting into `records`.
@@ -110,7 +149,7 @@ impl Ring {
         let tail = unsafe { AtomicU64::from_ptr(&raw mut (*control).data_tail) };
         let from = tail.load(Ordering::Relaxed);
         let to = head.load(Ordering::Acquire);
-        let size = self.memory.len() - PAGE_BYTES as usize;
+        let size = self.memory.len() - page_bytes() as usize;
         let start = from as usize % size;
         let len = (to.wrapping_sub(from) as usize).min(size);
         let before_wrap = len.min(size - start);
@@ -120,7 +159,7 @@ impl Ring {
             // not write until the tail has moved on.
             records.extend_from_slice(unsafe {
                 std::slice::from_raw_parts(
-                    self.memory.as_ptr().add(PAGE_BYTES as usize + offset),
+                    self.memory.as_ptr().add(page_bytes() as usize + offset),
                     len,
                 )
             });

@@ -13,10 +13,9 @@ use rustix::{
 
 use super::{
     perf::{self, Event, Ring},
-    record::{self, Probe, REGISTERS, Record},
+    record::{self, Arch, Probe, Record, STACK_BYTES},
 };
 
-const STACK_BYTES: u32 = 8 << 10;
 const RING_BYTES: RangeInclusive<usize> = 64 << 10..=8 << 20;
 const ALL_RINGS_BYTES_MAX: usize = 64 << 20;
 const EVENTS_MAX: u64 = 1 << 16;
@@ -104,7 +103,7 @@ impl Probes {
         attributes.sample_type |= probe.fields();
         attributes.__bindgen_anon_1.sample_period =
             if let Probe::SampledFault { period } = probe { period } else { 1 };
-        attributes.sample_regs_user = REGISTERS;
+        attributes.sample_regs_user = Arch::NATIVE.register_mask();
         attributes.sample_stack_user = STACK_BYTES;
 
         // The four groups leave half of the descriptors to the rest of the process.
@@ -148,7 +147,7 @@ impl Probes {
         let probe_of = |id| groups().find(|group| group.ids.contains(&id)).map(|group| group.probe);
         for ring in &mut self.rings {
             ring.take(buffer);
-            record::parse(buffer, probe_of).for_each(&mut on_record);
+            record::parse(buffer, Arch::NATIVE, probe_of).for_each(&mut on_record);
         }
     }
 }

@@ -6,10 +6,34 @@ use perf_event_open_sys::bindings::{
     PERF_SAMPLE_TIME,
 };
 
-use crate::procfs::pagemap::PAGE_BYTES;
+use serde::{Deserialize, Serialize};
 
-/// x86-64's AX, SI, BP, SP and IP.
-pub(super) const REGISTERS: u64 = 1 << 0 | 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8;
+use crate::procfs::page_bytes;
+
+/// How much of the stack is copied for a sample.
+pub(super) const STACK_BYTES: u32 = 8 << 10;
+
+/// Both architectures are always compiled, so that each is tested on recorded samples anywhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Arch {
+    X86_64,
+    Aarch64,
+}
+
+impl Arch {
+    pub(super) const NATIVE: Self =
+        if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
+
+    /// The registers in a sample, as numbered in the kernel's `asm/perf_regs.h`.
+    pub(super) fn register_mask(self) -> u64 {
+        match self {
+            // AX, SI, BP, SP and IP.
+            Self::X86_64 => 1 << 0 | 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8,
+            // X0, X1, X29, LR, SP and PC.
+            Self::Aarch64 => 1 << 0 | 1 << 1 | 1 << 29 | 1 << 30 | 1 << 31 | 1 << 32,
+        }
+    }
+}
 
 /// What an event reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,9 +54,9 @@ impl Probe {
             | PERF_SAMPLE_IP
             | PERF_SAMPLE_TID
             | PERF_SAMPLE_TIME
-            | PERF_SAMPLE_ADDR;
-        let registers = if self == Self::Fault { 0 } else { PERF_SAMPLE_REGS_USER };
-        u64::from(common | registers | if self.has_stack() { PERF_SAMPLE_STACK_USER } else { 0 })
+            | PERF_SAMPLE_ADDR
+            | PERF_SAMPLE_REGS_USER;
+        u64::from(common | if self.has_stack() { PERF_SAMPLE_STACK_USER } else { 0 })
     }
 
     pub(super) fn has_stack(self) -> bool {
@@ -40,13 +64,16 @@ impl Probe {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Registers {
     /// A system call's result.
-    pub(super) ax: u64,
+    pub(super) result: u64,
     /// A system call's second argument.
-    pub(super) si: u64,
-    pub(super) bp: u64,
+    pub(super) second_argument: u64,
+    /// The frame pointer.
+    pub(super) fp: u64,
+    /// The link register of aarch64.
+    pub(super) lr: u64,
     pub(super) sp: u64,
     pub(super) ip: u64,
 }
@@ -97,6 +124,7 @@ impl<'a> Reader<'a> {
 /// `probe_of` tells what the event with an id reports.
 pub(super) fn parse(
     records: &[u8],
+    arch: Arch,
     probe_of: impl Fn(u64) -> Option<Probe>,
 ) -> impl Iterator<Item = Record<'_>> {
     let mut rest = Reader(records);
@@ -107,33 +135,35 @@ pub(super) fn parse(
         Some((kind, Reader(rest.bytes(size.checked_sub(8)?)?)))
     });
     framed.filter_map(move |(kind, mut body)| match (kind, body.u64()?) {
-        (PERF_RECORD_SAMPLE, id) => sample(probe_of(id)?, body).map(Record::Sample),
+        (PERF_RECORD_SAMPLE, id) => sample(probe_of(id)?, arch, body).map(Record::Sample),
         (PERF_RECORD_LOST, _) => body.u64().map(Record::Lost),
         _ => None,
     })
 }
 
-fn sample(probe: Probe, mut body: Reader<'_>) -> Option<Sample<'_>> {
+fn sample(probe: Probe, arch: Arch, mut body: Reader<'_>) -> Option<Sample<'_>> {
     let ip = body.u64()?;
     let pid = body.u32()?;
     let thread = body.u32()?;
     let seconds = body.u64()? as f64 / 1e9;
     let address = body.u64()?;
-    let mut registers = Registers::default();
+    body.u64().filter(|&abi| abi == u64::from(PERF_SAMPLE_REGS_ABI_64))?;
+    let registers = Registers {
+        result: body.u64()?,
+        second_argument: body.u64()?,
+        fp: body.u64()?,
+        lr: if arch == Arch::Aarch64 { body.u64()? } else { 0 },
+        sp: body.u64()?,
+        ip: body.u64()?,
+    };
     let mut stack = &[][..];
-    if probe != Probe::Fault {
-        body.u64().filter(|&abi| abi == u64::from(PERF_SAMPLE_REGS_ABI_64))?;
-        let ax = body.u64()?;
-        let si = body.u64()?;
-        registers = Registers { ax, si, bp: body.u64()?, sp: body.u64()?, ip: body.u64()? };
-    }
     if probe.has_stack()
         && let room @ 1.. = body.u64()?
     {
         stack = body.bytes(room as usize)?.get(..body.u64()? as usize)?;
     }
     // Kernels before 5.11 report no page size, and a page that is already unmapped has size 0.
-    let page_bytes = body.u64().filter(|size| size.is_power_of_two()).unwrap_or(PAGE_BYTES);
+    let page_bytes = body.u64().filter(|size| size.is_power_of_two()).unwrap_or_else(page_bytes);
     Some(Sample { probe, pid, thread, seconds, ip, address, page_bytes, registers, stack })
 }
 
@@ -167,13 +197,13 @@ mod tests {
             ip: 0x40,
             address: 0x7000,
             page_bytes: 2 << 20,
-            registers: Registers { ax: 10, si: 11, bp: 12, sp: 13, ip: 14 },
+            registers: Registers { result: 10, second_argument: 11, fp: 12, lr: 0, sp: 13, ip: 14 },
             stack: &[0xff; 8],
         };
-        let records: Vec<_> = parse(&bytes, |_| Some(probe)).collect();
+        let records: Vec<_> = parse(&bytes, Arch::X86_64, |_| Some(probe)).collect();
         assert_eq!(records, [Record::Sample(expected), Record::Lost(3)]);
         for cut in 0..bytes.len() {
-            assert!(parse(&bytes[..cut], |_| Some(probe)).count() < 2);
+            assert!(parse(&bytes[..cut], Arch::X86_64, |_| Some(probe)).count() < 2);
         }
     }
 }

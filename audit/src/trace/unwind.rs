@@ -12,8 +12,9 @@ use framehop::{
 };
 
 use super::{
+    aarch64::Aarch64,
     library::{Bytes, Library},
-    record::Sample,
+    record::{Arch, Registers},
 };
 use crate::{
     Frame,
@@ -42,9 +43,17 @@ struct ProcessCode {
     maps_reload: Throttle,
 }
 
+impl ProcessCode {
+    fn new() -> Self {
+        Self { code: Vec::new(), maps_reload: Throttle::new(0.05, 0.02) }
+    }
+}
+
 pub(super) struct Unwinder {
-    unwinder: UnwinderX86_64<Bytes>,
-    cache: CacheX86_64,
+    arch: Arch,
+    x86_64: UnwinderX86_64<Bytes>,
+    x86_64_cache: CacheX86_64,
+    aarch64: Aarch64,
     processes: HashMap<u32, ProcessCode>,
     /// A library's number is its index here plus 1.
     libraries: Vec<Library>,
@@ -53,10 +62,12 @@ pub(super) struct Unwinder {
 }
 
 impl Unwinder {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(arch: Arch) -> Self {
         Self {
-            unwinder: UnwinderX86_64::new(),
-            cache: CacheX86_64::new(),
+            arch,
+            x86_64: UnwinderX86_64::new(),
+            x86_64_cache: CacheX86_64::new(),
+            aarch64: Aarch64::default(),
             processes: HashMap::new(),
             libraries: Vec::new(),
             numbers: HashMap::new(),
@@ -65,35 +76,28 @@ impl Unwinder {
     }
 
     pub(super) fn on_mappings(&mut self, pid: u32, mappings: &[Mapping]) {
-        if let Some(process) = self.processes.get_mut(&pid) {
-            process.code =
-                mappings.iter().filter(|mapping| mapping.code.is_some()).cloned().collect();
-        }
+        self.processes.entry(pid).or_insert_with(ProcessCode::new).code =
+            mappings.iter().filter(|mapping| mapping.code.is_some()).cloned().collect();
     }
 
     pub(super) fn retain_processes(&mut self, is_alive: impl Fn(u32) -> bool) {
         self.processes.retain(|&pid, _| is_alive(pid));
     }
 
-    pub(super) fn unwind(&mut self, sample: &Sample<'_>) -> Stack {
-        let start = sample.registers;
-        let mut registers = UnwindRegsX86_64::new(start.ip, start.sp, start.bp);
-        let mut read = |address: u64| {
-            let bytes = sample.stack.get(address.checked_sub(start.sp).ok_or(())? as usize..);
-            bytes.and_then(<[u8]>::first_chunk).map(|word| u64::from_ne_bytes(*word)).ok_or(())
+    /// `stack` is a copy of the stack from the stack pointer upwards.
+    pub(super) fn unwind(&mut self, pid: u32, start: Registers, stack: &[u8]) -> Stack {
+        let read = |address: u64| {
+            let bytes = stack.get(address.checked_sub(start.sp)? as usize..)?;
+            bytes.first_chunk().copied().map(u64::from_ne_bytes)
         };
-        let mut addresses = vec![self.code_address(sample.pid, start.ip)];
-        let mut frame = FrameAddress::from_instruction_pointer(addresses[0]);
+        let mut registers = start;
+        let mut addresses = vec![self.code_address(pid, start.ip)];
         while addresses.len() < FRAMES_MAX
-            && let Ok(Some(caller @ 1..)) =
-                self.unwinder.unwind_frame(frame, &mut registers, &mut self.cache, &mut read)
+            && let Some(return_address @ 1..) = self.step(&addresses, &mut registers, read)
         {
             // A return address may lie past the end of its function, so the call's own address is
             // used.
-            let call = self.code_address(sample.pid, caller - 1);
-            let Some(next) = FrameAddress::from_return_address(call + 1) else { break };
-            addresses.push(call);
-            frame = next;
+            addresses.push(self.code_address(pid, return_address - 1));
         }
         while addresses.len() > 1
             && addresses.pop_if(|code_address| *code_address == UNKNOWN_CODE).is_some()
@@ -101,12 +105,37 @@ impl Unwinder {
         addresses.into()
     }
 
+    /// Unwinds the last of `addresses`: changes `registers` to its caller's, and returns the return
+    /// address.
+    fn step(
+        &mut self,
+        addresses: &[CodeAddress],
+        registers: &mut Registers,
+        read: impl Fn(u64) -> Option<u64>,
+    ) -> Option<u64> {
+        let &address = addresses.last()?;
+        if self.arch == Arch::Aarch64 {
+            let library = self.libraries.get((address >> 32).wrapping_sub(1) as usize);
+            return self.aarch64.step(library, address, registers, read);
+        }
+        let frame = match addresses {
+            [_] => FrameAddress::from_instruction_pointer(address),
+            _ => FrameAddress::from_return_address(address + 1)?,
+        };
+        let mut unwound = UnwindRegsX86_64::new(registers.ip, registers.sp, registers.fp);
+        let mut read = |address| read(address).ok_or(());
+        let caller =
+            self.x86_64.unwind_frame(frame, &mut unwound, &mut self.x86_64_cache, &mut read);
+        *registers =
+            Registers { ip: unwound.ip(), sp: unwound.sp(), fp: unwound.bp(), ..*registers };
+        caller.ok()?
+    }
+
     fn code_address(&mut self, pid: u32, address: u64) -> CodeAddress {
         if self.processes.len() >= PROCESSES_MAX && !self.processes.contains_key(&pid) {
             return UNKNOWN_CODE;
         }
-        let new = || ProcessCode { code: Vec::new(), maps_reload: Throttle::new(0.05, 0.02) };
-        let process = self.processes.entry(pid).or_insert_with(new);
+        let process = self.processes.entry(pid).or_insert_with(ProcessCode::new);
         // An unknown address may be in a library that was loaded since the mappings were last read.
         if maps::containing(&process.code, address).is_none()
             && let Some(run) = process.maps_reload.begin()
@@ -130,7 +159,7 @@ impl Unwinder {
                 let name = String::new();
                 let addresses = number << 32..(number + 1) << 32;
                 let module = Module::new(name, addresses, number << 32, library.unwind_tables());
-                self.unwinder.add_module(module);
+                self.x86_64.add_module(module);
                 self.libraries.push(library);
                 self.numbers.entry(code.inode).or_default().push((code.path.clone(), number));
                 number

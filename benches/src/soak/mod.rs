@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvgate_audit::{Accounts, Audit, AuditError, Mode, Point, PssByKind, Trend, Verdict};
+use kvgate_audit::{Accounts, Audit, AuditError, Mode, Point, PssByKind, Resource, Trend, Verdict};
 use serde::Serialize;
 use tokio::time::sleep;
 
@@ -22,6 +22,8 @@ const NEGLIGIBLE_BYTES: f64 = (4 << 20) as f64;
 /// A round counts as growing while idle if its idle rate is at least this share of the overall
 /// rate.
 const IDLE_SHARE_MIN: f64 = 0.5;
+/// How many descriptors, threads or mappings a server may keep for each user of the load.
+const POOLED_PER_USER: f64 = 8.0;
 
 /// The settings of a soak test.
 #[derive(Clone, Debug)]
@@ -46,7 +48,7 @@ pub struct Report {
     /// The trend of what is held at the end of each rest.
     #[serde(flatten)]
     pub trend: Trend,
-    /// Whether the growth needs load. It is `None` unless the verdict is `growing`.
+    /// Whether the growth needs load. It is `None` unless held memory grows.
     pub grows: Option<GrowthPattern>,
     /// What was held before the first round.
     pub held_bytes_before: u64,
@@ -116,15 +118,36 @@ pub enum SoakError {
 
 /// Runs the rounds, and calls `on_done` after each request.
 pub async fn run(config: &Config, on_done: impl Fn()) -> Result<Report, SoakError> {
-    let audit = Audit::start(config.pid, Mode::OnDemand, None).await?;
+    let audit = Audit::start(config.pid, Mode::OnDemand.into()).await?;
     let before = audit.fresh_accounts().await?;
     let mut rounds = Vec::new();
     for number in 1..=config.rounds {
         rounds.push(round(config, &audit, number, &on_done).await?);
     }
     let (trend, grows) = evaluate(&before, &rounds);
-    let audit = audit.report().await?.with_trend(trend);
+    let mut audit = audit.report().await?;
+    ignore_connection_pools(&mut audit.accounts, config.load.users);
+    let audit = audit.with_trend(trend);
+    // The audit's verdict is also `growing` if GPU memory, descriptors or threads grow.
+    let trend = audit.accounts.trend;
     Ok(Report { version: 1, trend, grows, held_bytes_before: before.held_bytes, rounds, audit })
+}
+
+/// A server's pools of connections and threads fill up over several rounds, which is no leak.
+fn ignore_connection_pools(accounts: &mut Accounts, users: usize) {
+    let minutes = accounts.trend.window_seconds / 60.0;
+    for usage in &mut accounts.limits {
+        let is_pooled = matches!(
+            usage.resource,
+            Resource::Descriptors | Resource::Threads | Resource::Mappings
+        );
+        if is_pooled
+            && usage.growth_per_min.unwrap_or(0.0) * minutes < POOLED_PER_USER * users as f64
+        {
+            usage.growth_per_min = None;
+            usage.seconds_left = None;
+        }
+    }
 }
 
 async fn round(

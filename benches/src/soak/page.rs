@@ -2,7 +2,7 @@
 
 use kvgate_audit::{
     Verdict,
-    render::{Content, Page, Section, rate, size},
+    render::{Content, Page, Section, other_growth, rate, size},
 };
 
 use super::{GrowthPattern, Report, Round};
@@ -37,7 +37,7 @@ impl Report {
         let after =
             size(self.rounds.last().map_or(self.held_bytes_before, |round| round.held_bytes));
         let rate = rate(self.trend.growth_bytes_per_min);
-        let finding = match (self.trend.verdict, self.grows) {
+        let finding = match (self.audit.accounts.memory_verdict, self.grows) {
             (_, Some(GrowthPattern::WhileIdle)) => format!("It adds {rate}, even while idle"),
             (_, Some(GrowthPattern::EachRound)) => format!("Each round leaves more behind: {rate}"),
             (Verdict::Flat, _) => "The load leaves next to nothing behind".into(),
@@ -46,7 +46,8 @@ impl Report {
             _ => "A verdict needs more rounds".into(),
         };
         let verdict = self.trend.verdict.name();
-        format!("{verdict}: from {before} to {after} in {rounds} rounds. {finding}")
+        let findings = [vec![finding], other_growth(&self.audit.accounts)].concat().join(". ");
+        format!("{verdict}: from {before} to {after} in {rounds} rounds. {findings}")
     }
 }
 

@@ -11,9 +11,10 @@ use std::{
 
 use anyhow::{Context, bail};
 use kvgate_audit::{
-    Audit, Mode,
+    Audit, Comparison, Mode, Options, SavedReport,
     render::{Page, headline},
 };
+use kvgate_protocol::stored::Document;
 use tokio::time::sleep;
 
 use crate::{
@@ -36,6 +37,14 @@ pub(crate) struct Args {
     /// The limit to forecast against [default: that of the target's cgroup]
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     memory_limit: Option<usize>,
+
+    /// Say which owners have gone, stayed or come since this earlier JSON report
+    #[arg(long, value_name = "FILE")]
+    compare: Option<PathBuf>,
+
+    /// Never pause a thread of the target. Owners are then uncertain, and have no Python stacks
+    #[arg(long)]
+    no_pause: bool,
 
     #[command(flatten)]
     outputs: OutputFlags,
@@ -95,7 +104,13 @@ fn open(path: &Path, truncate: bool) -> anyhow::Result<File> {
     file.with_context(|| format!("cannot write {} (see --html)", path.display()))
 }
 
+fn read_report(path: &Path) -> anyhow::Result<SavedReport> {
+    let document = Document::read(path).context("--compare")?;
+    SavedReport::parse(document.text()).with_context(|| format!("--compare: {}", path.display()))
+}
+
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    let earlier = args.compare.as_deref().map(read_report).transpose()?;
     args.outputs.check_writable()?;
     let mut signals = Signals::catch()?;
     let mut command = child::start(&args.command)?;
@@ -103,8 +118,9 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     service::raise_descriptor_limit();
     let pid = args.pid.or_else(|| command.as_ref()?.id()).context("the command has ended")?;
     let report = async {
-        let limit = args.memory_limit.map(|bytes| bytes as u64);
-        let audit = Audit::start(pid, Mode::OnDemand, limit).await?;
+        let memory_limit = args.memory_limit.map(|bytes| bytes as u64);
+        let options = Options { mode: Mode::OnDemand, memory_limit, may_pause: !args.no_pause };
+        let audit = Audit::start(pid, options).await?;
         tokio::select! {
             () = show_progress(&audit, args.duration) => {}
             () = sleep(args.duration) => {}
@@ -125,7 +141,8 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
             None => child::stop(command, COMMAND_GRACE).await,
         }
     }
-    let report = report?;
+    let mut report = report?;
+    report.comparison = earlier.map(|earlier| Comparison::of(&earlier, &report));
     args.outputs.write(&Page::of(&report), &serde_json::to_string(&report)?)
 }
 

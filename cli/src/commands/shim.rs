@@ -76,6 +76,11 @@ struct DrainFlags {
     #[arg(long, default_value = "5m", value_name = "TIME", value_parser = flags::time_or_zero)]
     drain_before: Duration,
 
+    /// Drain without a gateway's grant when the limit is forecast this near, even as the last
+    /// decode; 0 never does
+    #[arg(long, default_value = "0", value_name = "TIME", value_parser = flags::time_or_zero)]
+    force_drain_before: Duration,
+
     /// How long open requests may take to finish in a drain
     #[arg(long, default_value = "180s", value_name = "TIME", value_parser = flags::time)]
     drain_timeout: Duration,
@@ -83,6 +88,11 @@ struct DrainFlags {
     /// Where each drain's report is saved [default: ~/.local/state/kvgate/reports]
     #[arg(long, value_name = "FOLDER")]
     report_dir: Option<PathBuf>,
+
+    /// Never pause a thread of the engine. Owners of growth are then uncertain, and have no Python
+    /// stacks
+    #[arg(long)]
+    no_pause: bool,
 }
 
 impl DrainFlags {
@@ -95,6 +105,8 @@ impl DrainFlags {
         DrainConfig {
             memory_limit: self.memory_limit.map(|bytes| bytes as u64),
             before: self.drain_before,
+            force_before: self.force_drain_before,
+            may_pause: !self.no_pause,
             timeout: self.drain_timeout,
             report_dir: self.report_dir.unwrap_or_else(default_dir),
         }
@@ -108,6 +120,10 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         "{} is not on loopback, and gRPC there would give anyone the link's key: \
          give --cluster-cert, or allow it with --insecure",
         args.host
+    );
+    ensure!(
+        args.drain.force_drain_before <= args.drain.drain_before,
+        "--force-drain-before must not be longer than --drain-before"
     );
     let admin_key = flags::key("--admin-key", args.admin_key.as_deref())?;
     let metrics = telemetry::start_metrics()?;

@@ -79,7 +79,7 @@ spec:
             - --transport=quic
             - --transport-host=$(POD_IP)
             - --transport-port=8002
-            # The engine's cgroup cannot be seen from here.
+            # For when the engine's cgroup cannot be read through /proc.
             - --memory-limit=$(ENGINE_MEMORY)
             - --report-dir=/reports
             {{- include "kvgate.trust" $ | nindent 12 }}

@@ -64,10 +64,10 @@ pub(super) async fn leak(pid: u32, narrator: Narrator) -> anyhow::Result<Value> 
     narrator.say(&format!(
         "\nDecode leaks on purpose. Auditing it, as `kvgate audit --pid {pid}` would:\n"
     ));
-    let audit = Audit::start(pid, Mode::OnDemand, None).await?;
+    let audit = Audit::start(pid, Mode::OnDemand.into()).await?;
     let mut accounts = audit.accounts();
     let _ = timeout(AUDIT_TIMEOUT, async {
-        accounts.wait_for(|latest| latest.trend.is_growing()).await.is_ok()
+        accounts.wait_for(|latest| latest.memory_trend().is_growing()).await.is_ok()
     })
     .await;
     let report = audit.report().await?;

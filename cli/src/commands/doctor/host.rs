@@ -95,7 +95,7 @@ fn descriptors(limit: Option<u64>) -> Finding {
 /// Audits this process, which shows what an audit of this user's other processes would lack.
 async fn audit() -> Vec<Finding> {
     let report =
-        async { Audit::start(std::process::id(), Mode::OnDemand, None).await?.report().await };
+        async { Audit::start(std::process::id(), Mode::OnDemand.into()).await?.report().await };
     let blind_spots = match report.await {
         Ok(report) => report.blind_spots,
         Err(error) => {

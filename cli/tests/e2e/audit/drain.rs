@@ -13,7 +13,7 @@ const ENGINE: &str = "engine --sim --transport quic --pool 16MiB";
 
 /// Starts a shim with its engine. The engine's port must stay free across restarts, so it listens
 /// on a random loopback address.
-async fn decode(workspace: &Workspace, leaks: bool) -> Process {
+async fn decode(workspace: &Workspace, leaks: bool, flags: &str) -> Process {
     let octet = || rand::random_range(1..255);
     let host = format!("127.{}.{}.{}", octet(), octet(), octet());
     let script = workspace.path(&format!("decode-{host}"));
@@ -23,7 +23,7 @@ async fn decode(workspace: &Workspace, leaks: bool) -> Process {
     fs::write(&script, format!("{leak} exec {} {engine}", workspace.path("kvgate"))).unwrap();
     let shim = Process::start(&format!(
         "shim --port 0 --transport quic --engine {host}:18200 --memory-limit {LIMIT_BYTES} \
-         --report-dir {} -- sh {script}",
+         {flags} --report-dir {} -- sh {script}",
         workspace.path("reports")
     ))
     .await;
@@ -35,7 +35,7 @@ async fn decode(workspace: &Workspace, leaks: bool) -> Process {
 /// again.
 async fn serve_through_restarts(workspace: &Workspace, leaks: [bool; 2]) -> Vec<Process> {
     let prefill = Process::start(&format!("{ENGINE} --role prefill --port 0")).await;
-    let shims = join_all(leaks.map(|leaks| decode(workspace, leaks))).await;
+    let shims = join_all(leaks.map(|leaks| decode(workspace, leaks, ""))).await;
     let urls: Vec<_> = shims.iter().map(|shim| shim.url()).collect();
     let flags = "--kv-connector kvtransfer --disable-retries";
     let gateway = Process::gateway(&[prefill.url()], &urls, flags).await;
@@ -79,6 +79,35 @@ async fn a_decode_that_leaks_is_restarted_before_its_limit_and_no_request_fails(
     assert!(report["held_bytes"].as_u64().unwrap() < LIMIT_BYTES, "{report:#}");
     assert!(mentions(&report["owners"][0]["stack"], "leak_mappings"), "{report:#}");
     assert_eq!(report["kinds"]["registered"], 16 << 20);
+}
+
+#[tokio::test]
+async fn a_lone_decode_is_restarted_only_if_the_operator_allows_it() {
+    let workspace = Workspace::new().await;
+    let prefill = Process::start(&format!("{ENGINE} --role prefill --port 0")).await;
+    let cluster = async |flags| {
+        let shim = decode(&workspace, true, flags).await;
+        let gateway =
+            Process::gateway(&[prefill.url()], &[shim.url()], "--kv-connector kvtransfer").await;
+        (shim, gateway)
+    };
+    let ((allowed, gateway), (forbidden, _its_gateway)) =
+        tokio::join!(cluster("--force-drain-before 20s"), cluster(""));
+    let restarts = async |shim: &Process| {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        shim.metric("kvgate_shim_restarts_total", "").await
+    };
+    until_within(Duration::from_secs(120), 1, async || restarts(&allowed).await).await;
+    until(200, async || gateway.complete(json!({"prompt": "again", "max_tokens": 1})).await.status)
+        .await;
+    until(1, async || forbidden.metric("kvgate_shim_phase", "wants_drain").await).await;
+    assert_eq!(restarts(&forbidden).await, 0);
+    for entry in fs::read_dir(workspace.path("reports")).unwrap() {
+        let path = entry.unwrap().path().with_extension("json");
+        assert!(
+            json(&fs::read_to_string(path).unwrap())["held_bytes"].as_u64().unwrap() < LIMIT_BYTES
+        );
+    }
 }
 
 #[tokio::test]

@@ -42,6 +42,72 @@ async fn leaks_in_a_late_library_thread_child_and_mremap_get_their_owners() {
 }
 
 #[tokio::test]
+async fn reused_memory_belongs_to_its_last_writer_or_else_its_owner_is_uncertain() {
+    let workspace = Workspace::new().await;
+    let mut unpaused = workspace.as_user(&format!("{AUDIT} --no-pause -- ./leaks reused"));
+    let (paused, unpaused) = tokio::join!(audit(&workspace, "reused"), report_of(&mut unpaused));
+    let findings = |report: &Value| {
+        let owner = &report["owners"][0];
+        json!([owner["function"], owner["uncertain"], owner["first_touched_by"]])
+    };
+    let uncertain = json!(["touch_and_free", true, null]);
+    assert_eq!(findings(&unpaused), uncertain, "{unpaused:#}");
+    let found = json!(["leak_reused", false, "touch_and_free in leaks"]);
+    // On aarch64 a last writer cannot be named.
+    assert_eq!(
+        findings(&paused),
+        if cfg!(target_arch = "aarch64") { uncertain } else { found },
+        "{paused:#}"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs transparent huge pages"]
+async fn transparent_huge_pages_get_their_owner_beside_churn() {
+    let report = audit(&Workspace::new().await, "transparent-huge").await;
+    assert_eq!(report["owners"][0]["function"], "leak_transparent_huge_pages", "{report:#}");
+    let growth = report["growth_bytes_per_min"].as_f64().unwrap();
+    assert_near(&report["owners"][0]["bytes_per_min"], growth, 0.5, &report);
+    assert!(report["transparent_huge_bytes"].as_u64() > Some(8 << 20), "{report:#}");
+}
+
+/// Lets the kernel make more explicit huge pages on demand, until it is dropped. That reserves no
+/// memory.
+struct SurplusHugePages {
+    before: String,
+}
+
+impl SurplusHugePages {
+    const SETTING: &str = "/proc/sys/vm/nr_overcommit_hugepages";
+
+    fn allow(count: u64) -> Self {
+        let before = std::fs::read_to_string(Self::SETTING).unwrap();
+        std::fs::write(Self::SETTING, (before.trim().parse::<u64>().unwrap() + count).to_string())
+            .unwrap();
+        Self { before }
+    }
+}
+
+impl Drop for SurplusHugePages {
+    fn drop(&mut self) {
+        std::fs::write(Self::SETTING, &self.before).unwrap();
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn as_root_explicit_huge_pages_get_their_owner_and_a_forecast() {
+    let workspace = Workspace::new().await;
+    let _pool = SurplusHugePages::allow(200);
+    let report = audit(&workspace, "explicit-huge").await;
+    assert_eq!(report["growing"], json!(["memory", "hugetlb_bytes"]), "{report:#}");
+    assert_eq!(report["owners"][0]["function"], "leak_explicit_huge_pages", "{report:#}");
+    assert_near(&report["owners"][0]["bytes_per_min"], LEAK_RATE, 0.5, &report);
+    assert_near(&report["kinds"]["hugetlb"], report["held_bytes"].as_f64().unwrap(), 0.2, &report);
+    assert!(super::limit(&report, "hugetlb_bytes")["seconds_left"].is_number(), "{report:#}");
+}
+
+#[tokio::test]
 async fn churn_owns_nothing_and_hides_no_leak() {
     let workspace = Workspace::new().await;
     let beside = audit(&workspace, "beside-churn").await;

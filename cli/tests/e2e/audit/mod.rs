@@ -1,8 +1,12 @@
 //! `kvgate audit`, the shim's drains and `bench soak`, on programs that really leak.
 
+mod compare;
 mod drain;
+mod gpu;
 mod leaks;
+mod pauses;
 mod regions;
+mod resources;
 mod soak;
 mod ucx_leak;
 
@@ -89,6 +93,11 @@ fn assert_near(figure: &Value, expected: f64, tolerance: f64, report: &Value) {
         (figure.as_f64().unwrap() / expected - 1.0).abs() < tolerance,
         "{expected}: {report:#}"
     );
+}
+
+/// A report's entry in `limits` for one resource.
+fn limit<'a>(report: &'a Value, resource: &str) -> &'a Value {
+    report["limits"].as_array().unwrap().iter().find(|usage| usage["resource"] == resource).unwrap()
 }
 
 fn mentions(list: &Value, words: &str) -> bool {

@@ -49,6 +49,18 @@ async fn growth_with_each_round_is_reported_as_each_round() {
 }
 
 #[tokio::test]
+async fn descriptors_that_leak_make_the_verdict_growing() {
+    let workspace = Workspace::new().await;
+    let engine = Process::start(ENGINE).await;
+    let leak = workspace.command("./leaks descriptors").spawn().unwrap();
+    let report = soak(&engine, leak.id().unwrap(), "--rounds 4 --idle 2s").await;
+    assert_eq!(
+        json!([report["verdict"], report["audit"]["growing"]]),
+        json!(["growing", ["descriptors"]])
+    );
+}
+
+#[tokio::test]
 async fn growth_without_load_is_reported_as_while_idle() {
     let workspace = Workspace::new().await;
     let engine = Process::start(ENGINE).await;

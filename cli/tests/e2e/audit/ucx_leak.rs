@@ -65,6 +65,12 @@ async fn the_invalidation_queue_is_named_also_in_stripped_libraries() {
         assert!(mentions(&owner["stack"], "ucm_munmap") && mentions(&owner["stack"], "main"));
         assert_eq!(mentions(&owner["stack"], "ucs_rcache_unmapped_callback"), has_names);
         assert!(mentions(&report["advice"], "UCX_RCACHE_MAX_UNRELEASED"), "{report:#}");
+        let ucx = json!([
+            report["ucx"][0]["version"],
+            report["ucx"][0]["has_known_leak"],
+            report["ucx"][0]["mitigation"]
+        ]);
+        assert_eq!(ucx, json!(["1.20.0", true, null]), "{report:#}");
         println!("{} and {} of {rate}", report["growth_bytes_per_min"], owner["bytes_per_min"]);
     }
 }
@@ -78,6 +84,11 @@ async fn the_invalidation_queue_is_flat_with_the_cure_and_in_a_newer_version() {
         audit(&workspace, "LD_LIBRARY_PATH=new"),
     );
     assert!(cured.1 == "1.20.0" && newer.1.starts_with("1.22."));
+    assert_eq!(cured.0["ucx"][0]["mitigation"], "UCX_RCACHE_MAX_UNRELEASED=1024");
+    assert_eq!(
+        json!([newer.0["ucx"][0]["version"], newer.0["ucx"][0]["has_known_leak"]]),
+        json!([newer.1, false])
+    );
     for (report, ..) in [cured, newer] {
         let findings = json!([report["verdict"], report["owners"], report["advice"]]);
         assert_eq!(findings, json!(["flat", [], []]), "{report:#}");

@@ -6,6 +6,7 @@
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -13,6 +14,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -21,6 +23,7 @@
 #define VISIBLE __attribute__((noipa))
 
 enum { TICKS = 50, SECONDS = 300, STEP = 64 << 10, CHURN = 2 << 20, PAGE = 4096 };
+enum { HUGE_PAGE = 2 << 20, DESCRIPTORS_MAX = 4096 };
 
 static void (*hoard)(size_t);
 
@@ -68,6 +71,61 @@ VISIBLE void leak_threads(long tick) {
         if (pthread_create(&never_joined, NULL, do_nothing, &tick)) abort();
 }
 
+/* Only this function's pages fault. It frees them, and the next function gets them from malloc. */
+VISIBLE void touch_and_free(void) {
+    static char *volatile block;
+    block = memset(malloc(STEP), 1, STEP);
+    free(block);
+}
+
+VISIBLE void leak_reused(long tick) {
+    static char *volatile kept;
+    (void)tick, touch_and_free();
+    kept = memset(malloc(STEP), 2, STEP);
+    kept[0] = 2;
+}
+
+/* One huge page for each 32 ticks, beside enough churn that few faults are sampled. */
+VISIBLE void leak_transparent_huge_pages(long tick) {
+    churn(tick);
+    if (tick % (HUGE_PAGE / STEP)) return;
+    char *start = map(2 * HUGE_PAGE, 0);
+    start += HUGE_PAGE - (size_t)start % HUGE_PAGE;
+    madvise(start, HUGE_PAGE, MADV_HUGEPAGE);
+    touch(start, HUGE_PAGE);
+}
+
+VISIBLE void leak_explicit_huge_pages(long tick) {
+    if (tick % (HUGE_PAGE / STEP) == 0) touch(map(HUGE_PAGE, MAP_HUGETLB), HUGE_PAGE);
+}
+
+/* The file is deleted and unmapped, so its pages are in no process's RSS. */
+VISIBLE void leak_shared_files(long tick) {
+    int file = open("/dev/shm", O_TMPFILE | O_RDWR, 0600);
+    if ((void)tick, file < 0 || ftruncate(file, STEP)) abort();
+    munmap(touch(mmap(NULL, STEP, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), STEP), STEP);
+}
+
+/* These add one for each tick, and next to no memory. The kernel never merges shared mappings. */
+VISIBLE void leak_untouched_mappings(long tick) {
+    (void)tick, mmap(NULL, PAGE, PROT_READ, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+}
+
+VISIBLE void leak_descriptors(long tick) { (void)tick, open("/dev/null", O_RDONLY); }
+
+static void *sleep_forever(void *unused) { return pause(), unused; }
+
+/* One for each five ticks. */
+VISIBLE void leak_running_threads(long tick) {
+    pthread_t thread;
+    if (tick % 5 == 0 && pthread_create(&thread, NULL, sleep_forever, NULL)) abort();
+}
+
+/* 1.2 MiB a minute. */
+VISIBLE void leak_slowly(long tick) {
+    if (tick % 10 == 0) touch(map(PAGE, 0), PAGE);
+}
+
 VISIBLE void fill_cache(long tick) {
     if (tick < 3 * TICKS) touch(map(4 * STEP, 0), 4 * STEP);
 }
@@ -88,6 +146,7 @@ int main(int argc, char **argv) {
     const char *way = argc > 1 ? argv[1] : "";
     prctl(PR_SET_NAME, "<b>\033[2J");
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){DESCRIPTORS_MAX, DESCRIPTORS_MAX});
     sleep(1);
     if (!strcmp(way, "library") && argc > 2) {
         void *library = dlopen(argv[2], RTLD_NOW);
@@ -106,6 +165,14 @@ int main(int argc, char **argv) {
     else if (!strcmp(way, "threads")) repeat(leak_threads);
     else if (!strcmp(way, "churn")) repeat(churn);
     else if (!strcmp(way, "beside-churn")) repeat(leak_beside_churn);
+    else if (!strcmp(way, "reused")) repeat(leak_reused);
+    else if (!strcmp(way, "transparent-huge")) repeat(leak_transparent_huge_pages);
+    else if (!strcmp(way, "explicit-huge")) repeat(leak_explicit_huge_pages);
+    else if (!strcmp(way, "shared-files")) repeat(leak_shared_files);
+    else if (!strcmp(way, "untouched")) repeat(leak_untouched_mappings);
+    else if (!strcmp(way, "descriptors")) repeat(leak_descriptors);
+    else if (!strcmp(way, "running-threads")) repeat(leak_running_threads);
+    else if (!strcmp(way, "slowly")) repeat(leak_slowly);
     else if (!strcmp(way, "cache")) repeat(fill_cache);
     else return fprintf(stderr, "no way '%s'\n", way), 2;
     return 0;

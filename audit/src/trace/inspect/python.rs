@@ -1,0 +1,86 @@
+//! Reads the Python stack of a paused thread, with py-spy.
+
+use std::{collections::HashMap, io};
+
+use py_spy::{Config, PythonSpy, StackTrace, config::LockingStrategy};
+
+use crate::{PythonFrame, procfs::maps, text::printable, trace::owners::is_interpreter};
+
+const FRAMES_MAX: usize = 32;
+const INTERPRETERS_MAX: usize = 64;
+/// py-spy also reads the threads that keep running, and fails if one changes under it.
+const READ_ATTEMPTS: usize = 3;
+/// Python knows a thread by its `pthread_t`. That equals the thread pointer on x86-64, and lies a
+/// little below it on aarch64.
+const PTHREAD_BYTES_MAX: u64 = 4096;
+
+/// The interpreter of each process. It is `None` for a process that runs no Python.
+#[derive(Default)]
+pub(super) struct Interpreters(HashMap<u32, Option<PythonSpy>>);
+
+impl Interpreters {
+    /// Finds a process's interpreter. That is slow, so it is done before any thread is paused. An
+    /// error is a blind spot for the report.
+    pub(super) fn attach(&mut self, pid: u32) -> Result<(), String> {
+        if self.0.contains_key(&pid) {
+            return Ok(());
+        }
+        if self.0.len() == INTERPRETERS_MAX {
+            self.0.clear();
+        }
+        let mappings = maps::without_sizes(pid).unwrap_or_default();
+        let mut files = mappings.iter().filter_map(|mapping| mapping.code.as_ref());
+        let runs_python = files.any(|code| is_interpreter(&code.file_name()));
+        let config = Config {
+            blocking: LockingStrategy::NonBlocking,
+            full_filenames: true,
+            collect_thread_names: false,
+            ..Config::default()
+        };
+        let spy = runs_python.then(|| PythonSpy::new(pid.cast_signed(), &config)).transpose();
+        let spy = spy.map_err(|error| {
+            format!(
+                "The Python stacks of process {pid} cannot be read ({}).",
+                printable(&error.to_string())
+            )
+        })?;
+        self.0.insert(pid, spy);
+        Ok(())
+    }
+
+    /// The stack of the thread with this thread pointer, with the innermost frame first. It is
+    /// empty if the thread runs no Python.
+    pub(super) fn stack(&mut self, pid: u32, thread_pointer: u64) -> io::Result<Vec<PythonFrame>> {
+        let Some(Some(spy)) = self.0.get_mut(&pid) else { return Ok(Vec::new()) };
+        let is_ours =
+            |trace: &StackTrace| thread_pointer.wrapping_sub(trace.thread_id) < PTHREAD_BYTES_MAX;
+        // Reading only the holder of the GIL is much quicker, and that is usually the paused
+        // thread.
+        spy.config.gil_only = true;
+        if let Some(trace) = spy.get_stack_traces().into_iter().flatten().find(is_ours) {
+            return Ok(frames(&trace));
+        }
+        spy.config.gil_only = false;
+        match (0..READ_ATTEMPTS).find_map(|_| spy.get_stack_traces().ok()) {
+            Some(traces) => {
+                Ok(traces.into_iter().find(is_ours).as_ref().map(frames).unwrap_or_default())
+            }
+            None => {
+                // The process may have executed another program, so its interpreter is found anew.
+                self.0.remove(&pid);
+                Err(io::Error::other("the interpreter's threads could not be read"))
+            }
+        }
+    }
+}
+
+fn frames(trace: &StackTrace) -> Vec<PythonFrame> {
+    let frames = trace.frames.iter().take(FRAMES_MAX);
+    frames
+        .map(|frame| PythonFrame {
+            file: printable(&frame.filename),
+            line: frame.line.max(0).cast_unsigned(),
+            function: printable(&frame.name),
+        })
+        .collect()
+}
