@@ -121,6 +121,8 @@ pub(crate) enum Transport {
     Verbs,
     /// Encrypted, over UDP
     Quic,
+    /// Several TCP connections; with the cluster's certificate, mutual TLS
+    Tcp,
 }
 
 impl Transport {
@@ -130,6 +132,7 @@ impl Transport {
             Self::Ucx => TransportKind::Ucx,
             Self::Verbs => TransportKind::Verbs,
             Self::Quic => TransportKind::Quic,
+            Self::Tcp => TransportKind::Tcp,
         }
     }
 }
@@ -172,9 +175,22 @@ pub(crate) struct LinkFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Transport")]
 pub(crate) struct DialFlags {
-    /// The device for verbs [default: the one with --transport-host's address, or else the first]
+    /// The device for verbs. Reads spread over several, with commas between [default: the one with
+    /// --transport-host's address, or else the first]
     #[arg(long, value_name = "DEVICE[:PORT[:GID_INDEX]]")]
     rdma_device: Option<String>,
+
+    /// The traffic class for verbs; on RoCE v2, the DSCP times four
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    rdma_traffic_class: u8,
+
+    /// The service level for verbs
+    #[arg(long, default_value_t = 0, value_name = "N", value_parser = clap::value_parser!(u8).range(..16))]
+    rdma_service_level: u8,
+
+    /// The index of the partition key for verbs
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    rdma_pkey_index: u16,
 
     /// How long the transport waits for a connection, or for the answer to a message
     #[arg(long, default_value = "5s", value_name = "TIME", value_parser = time)]
@@ -201,6 +217,9 @@ impl DialFlags {
         config.call_timeout = self.transport_timeout;
         config.credentials.clone_from(&tls.link);
         config.rdma_device.clone_from(&self.rdma_device);
+        config.rdma_traffic_class = self.rdma_traffic_class;
+        config.rdma_service_level = self.rdma_service_level;
+        config.rdma_pkey_index = self.rdma_pkey_index;
         if let Some((path, plan)) = &self.faults {
             tracing::warn!(plan = %path.display(), "faults are being injected");
             let faults = config.faults.insert(Faults::new(sites));

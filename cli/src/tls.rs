@@ -27,7 +27,7 @@ pub(crate) struct ClusterFlags {
     #[arg(long, value_name = "NAME")]
     cluster_name: Option<String>,
 
-    /// Allow QUIC and gRPC off loopback without certificates, where anyone who reaches them can use
+    /// Allow QUIC, TCP and gRPC off loopback without certificates, where anyone who reaches them can use
     /// them
     #[arg(long)]
     pub(crate) insecure: bool,

@@ -86,6 +86,21 @@ impl Extents {
         })
     }
 
+    /// The extents of `part` of the stream alone.
+    pub(crate) fn part(&self, part: Range<usize>) -> Self {
+        Self::new(self.slice(part).map(|(_, range)| range), vec![0])
+    }
+
+    /// The first ranges of `part` of the stream, as many as one system call takes, in a region that
+    /// starts at the address `base`.
+    pub(crate) fn iovecs(&self, base: usize, part: Range<usize>) -> Vec<libc::iovec> {
+        let iovec = |(_, range): (_, Range<usize>)| libc::iovec {
+            iov_base: std::ptr::with_exposed_provenance_mut(base.wrapping_add(range.start)),
+            iov_len: range.len(),
+        };
+        self.slice(part).map(iovec).take(libc::UIO_MAXIOV as usize).collect()
+    }
+
     /// The copies that move `part` of the stream, each from an offset in this region to a range in
     /// the region of `other`.
     pub(crate) fn copies_to<'a>(

@@ -62,9 +62,9 @@ impl Layout {
         id as usize * self.stride..id as usize * self.stride + self.page_size
     }
 
-    pub(crate) fn pages(&self, id: u32) -> impl Iterator<Item = Range<usize>> {
+    pub(crate) fn page(&self, id: u32, plane: usize) -> Range<usize> {
         let Range { start, end } = self.in_plane(id);
-        self.planes.iter().map(move |plane| plane + start..plane + end)
+        self.planes[plane] + start..self.planes[plane] + end
     }
 
     pub(crate) fn extents(&self, ids: &[u32]) -> Extents {
@@ -80,7 +80,7 @@ mod tests {
     fn pages_that_adjoin_are_one() {
         assert_eq!(Layout::new(vec![0, 10, 20], 10, 30, 4), Layout::packed(30, 4));
         let by_layer = Layout::new(vec![0, 40, 80], 10, 10, 4);
-        assert_eq!(by_layer.pages(1).collect::<Vec<_>>(), [10..20, 50..60, 90..100]);
+        assert_eq!([0, 1, 2].map(|plane| by_layer.page(1, plane)), [10..20, 50..60, 90..100]);
         assert_eq!((by_layer.required_len(), by_layer.block_size()), (Some(120), 30));
     }
 

@@ -1,5 +1,5 @@
-//! Moves KV-cache blocks between engines, over UCX, RDMA verbs or QUIC, so that a reader gets the
-//! right bytes or an error, and every registered byte has an owner.
+//! Moves KV-cache blocks between engines, over UCX, RDMA verbs, TCP or QUIC, so that a reader gets
+//! the right bytes or an error, and every registered byte has an owner.
 //!
 //! - A [`Ledger`] lists all registered memory, and a [`KernelView`] cross-checks it.
 //! - A [`Node`] registers a [`Pool`] once, [lends](Node::lend) its [`Blocks`] under a lease, and
@@ -32,7 +32,9 @@
 //! # Ok(()) }
 //! ```
 
+mod checksum;
 mod connections;
+mod dialer;
 mod extents;
 mod faults;
 #[cfg(any(test, fuzzing))]
@@ -45,6 +47,7 @@ mod link;
 mod memory;
 mod node;
 mod pool;
+mod threads;
 mod transport;
 
 /// The ledger's synchronization types. The `loom` tests build the ledger with their own.
@@ -54,6 +57,7 @@ mod sync {
     pub(crate) use parking_lot::Mutex;
 }
 
+pub use dialer::Dialer;
 pub use faults::{FaultKind, FaultPlan, FaultRule, FaultSite, Faults, PlanError};
 pub use kernel::{KernelRegion, KernelView};
 pub use layout::Layout;
@@ -64,7 +68,7 @@ pub use ledger::{
 pub use link::{Link, LinkConfig};
 pub use memory::{Memory, MemoryKind};
 pub use node::{Node, NodeConfig, Verify};
-pub use pool::{Adopted, Blocks, Pool, PoolTooSmall, RegisterError};
+pub use pool::{Adopted, BlockIdError, Blocks, Pool, PoolTooSmall, RegisterError};
 pub use transport::{
     Address, Credentials, CredentialsError, PeerId, Reply, Service, TransportError, TransportKind,
 };

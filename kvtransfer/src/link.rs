@@ -1,6 +1,10 @@
 //! A transport with its connections: requests and replies between processes.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use tokio::{runtime::Handle, time::timeout};
@@ -20,17 +24,31 @@ use crate::{
 pub struct LinkConfig {
     /// `None` picks UCX if its library loads, and else QUIC. A named transport never falls back.
     pub transport: Option<TransportKind>,
-    /// Allows QUIC off loopback without credentials: traffic is encrypted, but anyone can connect.
-    /// Also lets a link that listens on loopback, or not at all, dial other hosts.
+    /// Allows QUIC and TCP off loopback without credentials. Anyone can then connect, and TCP is
+    /// not encrypted. Also lets a link that listens on loopback, or not at all, dial other hosts.
     pub insecure: bool,
-    /// Turns on mutual TLS for QUIC, and allows all that `insecure` does. UCX and verbs do not
-    /// encrypt or authenticate.
+    /// Turns on mutual TLS for QUIC and TCP, and allows all that `insecure` does. UCX and verbs do
+    /// not encrypt or authenticate.
     pub credentials: Option<Credentials>,
     /// The timeout for connecting, and for a reply that needs no waiting: 5 s by default.
     pub call_timeout: Duration,
     /// For verbs, `DEVICE[:PORT[:GID_INDEX]]`. What is left open is chosen: the RoCE port that has
     /// the listening address, or else the first active one. UCX has `UCX_NET_DEVICES`.
+    ///
+    /// With several, separated by commas, reads spread over them and survive the loss of one. Each
+    /// is paired with the peer's device at the same place in its list.
     pub rdma_device: Option<String>,
+    /// For verbs: this process's rank on its host. Ranks take equally good ports in turn.
+    pub rank: usize,
+    /// For verbs: the traffic class, which on RoCE v2 is the IP header's byte of DSCP and ECN.
+    pub rdma_traffic_class: u8,
+    /// For verbs: the service level, from 0 to 15.
+    pub rdma_service_level: u8,
+    /// For verbs: the index of the partition key.
+    pub rdma_pkey_index: u16,
+    /// For a node on TCP: further addresses of this host to lend on, with the same port. Reads
+    /// spread over them and survive the loss of one.
+    pub rail_hosts: Vec<IpAddr>,
     /// The faults to inject. By default, none.
     pub faults: Option<Faults>,
 }
@@ -44,6 +62,11 @@ impl Default for LinkConfig {
             credentials: None,
             call_timeout,
             rdma_device: None,
+            rank: 0,
+            rdma_traffic_class: 0,
+            rdma_service_level: 0,
+            rdma_pkey_index: 0,
+            rail_hosts: Vec::new(),
             faults: None,
         }
     }
@@ -96,28 +119,31 @@ impl Link {
     ) -> Result<Self, TransportError> {
         let kind = config.transport.unwrap_or_else(TransportKind::best_available);
         let allows_off_loopback = config.insecure || config.credentials.is_some();
-        let public_address = listen
-            .as_ref()
-            .map(|(address, _)| *address)
-            .filter(|address| !address.ip().is_loopback());
-        match public_address {
-            Some(address) if address.ip().is_unspecified() => {
-                return Err(TransportError::Unspecified);
-            }
-            Some(address) if kind == TransportKind::Quic && !allows_off_loopback => {
-                return Err(TransportError::OffLoopback(address));
-            }
-            _ => {}
+        if !config.rail_hosts.is_empty() && kind != TransportKind::Tcp {
+            let cause = "only tcp takes further hosts: on verbs, list several RDMA devices";
+            return Err(TransportError::Unavailable(kind, cause.into()));
         }
-        let loopback_only = public_address.is_none() && !allows_off_loopback;
-        let rdma_device = config.rdma_device.clone();
+        let mut listens_off_loopback = false;
+        if let Some((main, _)) = &listen {
+            let rails = config.rail_hosts.iter().map(|&host| SocketAddr::new(host, main.port()));
+            for address in rails.chain([*main]).filter(|address| !address.ip().is_loopback()) {
+                if address.ip().is_unspecified() {
+                    return Err(TransportError::Unspecified);
+                }
+                if matches!(kind, TransportKind::Quic | TransportKind::Tcp) && !allows_off_loopback
+                {
+                    return Err(TransportError::OffLoopback(address));
+                }
+                listens_off_loopback = true;
+            }
+        }
+        let loopback_only = !listens_off_loopback && !allows_off_loopback;
         let call_timeout = config.call_timeout;
         let setup = Setup {
             listen,
             moves_blocks,
             loopback_only,
-            rdma_device,
-            credentials: config.credentials.clone(),
+            config: config.clone(),
             ledger: ledger.clone(),
         };
         let transport = match &config.faults {
@@ -210,8 +236,8 @@ impl Link {
         &self.0.ledger
     }
 
-    /// Spawns on the link's runtime. Drop guards need this, since they may run on any thread.
-    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.0.runtime.spawn(task);
+    /// Drop guards spawn on this, since they may run on any thread.
+    pub(crate) fn runtime(&self) -> &Handle {
+        &self.0.runtime
     }
 }

@@ -11,7 +11,8 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     Address, Adopted, Blocks, Digest, Fetch, Issuer, Layout, Ledger, Link, LinkConfig, Memory,
     MemoryKind, Pool, Record, RegisterError, Ticket, TransferError, TransportError, TransportKind,
-    lease::{Lender, Reader},
+    checksum::LenderChecksums,
+    lease::{ControlAddress, ControlService, Lender, Reader},
 };
 
 /// What a reader checks before it hands blocks to its engine.
@@ -58,6 +59,8 @@ impl Default for NodeConfig {
 pub struct Node {
     link: Link,
     address: Address,
+    /// On UCX and verbs, the TCP listener for peers that lack those.
+    control: Option<(Link, ControlAddress)>,
     lender: Arc<Lender>,
     config: NodeConfig,
     _expiry: AbortOnDropHandle<()>,
@@ -70,9 +73,12 @@ impl Node {
         let lender = Arc::new(Lender::new(ttl));
         let (link, address) =
             Link::for_blocks(&config.link, config.listen, lender.clone(), ledger)?;
+        let needs_control = matches!(link.transport(), TransportKind::Ucx | TransportKind::Verbs);
+        let control =
+            needs_control.then(|| listen_for_control(&config, &lender, ledger)).transpose()?;
         let expiring = Arc::clone(&lender);
         let expiry = tokio::spawn(async move { expiring.expire_forever().await });
-        Ok(Self { link, address, lender, config, _expiry: AbortOnDropHandle::new(expiry) })
+        Ok(Self { link, address, control, lender, config, _expiry: AbortOnDropHandle::new(expiry) })
     }
 
     /// The transport in use.
@@ -113,6 +119,7 @@ impl Node {
     /// Holds `blocks`, of a pool of this node, until a reader commits or the lease ends otherwise.
     ///
     /// The lease starts when this returns. If the future is dropped before that, no lease is made.
+    /// Checksums of more than 512 KiB are computed in the background from then on.
     pub async fn lend(&self, blocks: Blocks, tokens: u64, digest: Digest) -> Ticket {
         let ticket = self.issuer().issue(blocks.len() as u32, tokens, digest);
         self.lend_with_ticket(&ticket, blocks).await;
@@ -121,14 +128,15 @@ impl Node {
 
     /// An issuer of this node's tickets, for an engine whose scheduler runs in another process.
     pub fn issuer(&self) -> Issuer {
-        self.lender.issuer(self.address.clone())
+        self.lender.issuer(self.address.clone(), self.control.as_ref().map(|(_, address)| *address))
     }
 
     /// Lends `blocks` under a ticket from this node's [issuer](Self::issuer). If the ticket has
     /// already been released, the blocks are freed at once.
     pub async fn lend_with_ticket(&self, ticket: &Ticket, blocks: Blocks) {
+        let blocks = Arc::new(blocks);
         let checksums = match self.config.verify {
-            Verify::Checksum => Some(blocks.checksums(blocks.len()).await),
+            Verify::Checksum => Some(LenderChecksums::start(&blocks, self.link.runtime())),
             Verify::Lease => None,
         };
         self.lender.offer(ticket, blocks, checksums);
@@ -176,4 +184,22 @@ impl Node {
     pub fn link(&self) -> &Link {
         &self.link
     }
+}
+
+/// Listens on a free TCP port of the node's host, for gateways that have no RDMA device.
+///
+/// Without credentials anyone can connect there, as they can to UCX or verbs. All that they can do
+/// is release a lease whose ticket they have, or ask for its record.
+fn listen_for_control(
+    config: &NodeConfig,
+    lender: &Arc<Lender>,
+    ledger: &Ledger,
+) -> Result<(Link, ControlAddress), TransportError> {
+    let tcp =
+        LinkConfig { transport: Some(TransportKind::Tcp), insecure: true, ..config.link.clone() };
+    let mut wanted = config.listen;
+    wanted.set_port(0);
+    let (link, bound) =
+        Link::listen(&tcp, wanted, Arc::new(ControlService(Arc::clone(lender))), ledger)?;
+    Ok((link, ControlAddress { port: bound.socket().port(), tls: tcp.credentials.is_some() }))
 }

@@ -9,7 +9,6 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
-use twox_hash::XxHash3_64;
 
 use crate::{Layout, TransportError, TransportKind, extents::Extents, ledger::Region};
 
@@ -66,6 +65,24 @@ pub struct PoolTooSmall {
     capacity: usize,
 }
 
+/// Why some blocks of an engine's own memory cannot be taken.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum BlockIdError {
+    /// The memory has no such block.
+    #[error("block {0} is past the end of the pool")]
+    PastTheEnd(u32),
+    /// The list names the block more than once.
+    #[error("block {0} is named twice")]
+    Repeated(u32),
+    /// A read that has not completed is writing to the block.
+    #[error("block {0} is still being read into")]
+    BeingWritten(u32),
+}
+
+/// In place of a block's count of holders: it has one, which is being read into.
+const BEING_WRITTEN: u32 = u32::MAX;
+
 /// A registered region, handed out in blocks. Clones share it.
 #[derive(Clone)]
 pub struct Pool(Arc<Shared>);
@@ -78,6 +95,9 @@ struct Shared {
     /// One permit for each id in `free`. It queues waiters fairly.
     available: Semaphore,
     free: Mutex<Vec<u32>>,
+    /// For each adopted block, how many [`Blocks`] have it. Leases may share a block, as requests
+    /// share a cached prefix, but a read needs it alone.
+    holders: Mutex<Vec<u32>>,
 }
 
 impl Pool {
@@ -86,7 +106,8 @@ impl Pool {
         let allocatable = if is_adopted { 0 } else { layout.blocks() };
         let available = Semaphore::new(allocatable);
         let free = Mutex::new((0..allocatable as u32).rev().collect());
-        Self(Arc::new(Shared { region, layout, is_adopted, available, free }))
+        let holders = Mutex::new(vec![0; layout.blocks() - allocatable]);
+        Self(Arc::new(Shared { region, layout, is_adopted, available, free, holders }))
     }
 
     /// The size of a block, in bytes.
@@ -129,7 +150,7 @@ impl Pool {
 
     fn hand_out(&self, ids: Vec<u32>, guards: Vec<Arc<dyn Send + Sync>>) -> Blocks {
         self.0.region.counts().blocks_in_use.fetch_add(ids.len() as u64, Relaxed);
-        Blocks { pool: self.clone(), ids, guards }
+        Blocks { pool: self.clone(), ids, guards, is_being_written: false }
     }
 }
 
@@ -138,14 +159,38 @@ impl Pool {
 pub struct Adopted(pub(crate) Pool);
 
 impl Adopted {
-    /// The blocks with these ids, to lend or to fetch into. `None` if an id is past the end.
+    /// The blocks with these ids, to lend or to fetch into.
     ///
     /// `guard` is dropped, on any thread, when the engine may use the blocks again: once their
-    /// lease has ended, or once no read can write to them. Until then the engine must not touch
-    /// them.
+    /// lease has ended, or once no read can write to them. Until then the engine must not touch them.
+    ///
+    /// A block may be in several leases at once. A fetch into a block that is also held elsewhere
+    /// fails with [`BlocksShared`](crate::TransferError::BlocksShared).
+    pub fn try_blocks(
+        &self,
+        ids: &[u32],
+        guard: impl Send + Sync + 'static,
+    ) -> Result<Blocks, BlockIdError> {
+        let mut sorted = ids.to_vec();
+        sorted.sort_unstable();
+        if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(BlockIdError::Repeated(pair[0]));
+        }
+        let mut holders = self.0.0.holders.lock();
+        for &id in ids {
+            match holders.get(id as usize) {
+                None => return Err(BlockIdError::PastTheEnd(id)),
+                Some(&BEING_WRITTEN) => return Err(BlockIdError::BeingWritten(id)),
+                Some(_) => {}
+            }
+        }
+        ids.iter().for_each(|&id| holders[id as usize] += 1);
+        Ok(self.0.hand_out(ids.to_vec(), vec![Arc::new(guard)]))
+    }
+
+    /// Like [`Self::try_blocks`], without the cause of a failure.
     pub fn blocks(&self, ids: &[u32], guard: impl Send + Sync + 'static) -> Option<Blocks> {
-        let all_exist = ids.iter().all(|&id| (id as usize) < self.0.capacity());
-        all_exist.then(|| self.0.hand_out(ids.to_vec(), vec![Arc::new(guard)]))
+        self.try_blocks(ids, guard).ok()
     }
 }
 
@@ -154,6 +199,7 @@ pub struct Blocks {
     pool: Pool,
     ids: Vec<u32>,
     guards: Vec<Arc<dyn Send + Sync>>,
+    is_being_written: bool,
 }
 
 impl Blocks {
@@ -193,6 +239,7 @@ impl Blocks {
             pool: self.pool.clone(),
             ids: self.ids.split_off(index),
             guards: self.guards.clone(),
+            is_being_written: false,
         }
     }
 
@@ -222,26 +269,39 @@ impl Blocks {
         self.pool.0.layout.planes()
     }
 
-    fn checksum(&self, index: usize) -> u64 {
-        // SAFETY: whoever has blocks to lend, or has fetched into them, does not write meanwhile.
-        let bytes = |page| unsafe { self.region().memory().slice(page) };
-        let mut pages = self.pool.0.layout.pages(self.ids[index]).map(bytes);
-        let first = XxHash3_64::oneshot(pages.next().unwrap_or_default());
-        pages.fold(first, XxHash3_64::oneshot_with_seed)
+    /// # Safety
+    ///
+    /// Nothing may write to that part of the page while the slice lives.
+    pub(crate) unsafe fn part_of_page(
+        &self,
+        index: usize,
+        plane: usize,
+        part: Range<usize>,
+    ) -> &[u8] {
+        let page = self.pool.0.layout.page(self.ids[index], plane);
+        // SAFETY: the caller excludes writers.
+        unsafe { self.region().memory().slice(page.start + part.start..page.start + part.end) }
     }
 
-    /// The checksum of each of the first `count` blocks. It yields to other tasks after each MiB.
-    pub(crate) async fn checksums(&self, count: usize) -> Vec<u64> {
-        const BYTES_PER_YIELD: usize = 1 << 20;
-        let blocks_per_yield = BYTES_PER_YIELD.div_ceil(self.block_size());
-        let mut checksums = Vec::with_capacity(count);
-        for index in 0..count {
-            checksums.push(self.checksum(index));
-            if checksums.len() % blocks_per_yield == 0 {
-                tokio::task::yield_now().await;
+    /// Keeps others from taking these blocks until [`Self::end_write`]. Returns false, and changes
+    /// nothing, if any of them is already held elsewhere.
+    pub(crate) fn begin_write(&mut self) -> bool {
+        if self.pool.0.is_adopted {
+            let mut holders = self.pool.0.holders.lock();
+            if self.ids.iter().any(|&id| holders[id as usize] != 1) {
+                return false;
             }
+            self.ids.iter().for_each(|&id| holders[id as usize] = BEING_WRITTEN);
+            self.is_being_written = true;
         }
-        checksums
+        true
+    }
+
+    pub(crate) fn end_write(&mut self) {
+        if std::mem::take(&mut self.is_being_written) {
+            let mut holders = self.pool.0.holders.lock();
+            self.ids.iter().for_each(|&id| holders[id as usize] = 1);
+        }
     }
 }
 
@@ -253,10 +313,14 @@ impl fmt::Debug for Blocks {
 
 impl Drop for Blocks {
     fn drop(&mut self) {
+        self.end_write();
         let pool = &self.pool.0;
         let count = self.ids.len();
         pool.region.counts().blocks_in_use.fetch_sub(count as u64, Relaxed);
-        if !pool.is_adopted {
+        if pool.is_adopted {
+            let mut holders = pool.holders.lock();
+            self.ids.iter().for_each(|&id| holders[id as usize] -= 1);
+        } else {
             // In reverse, so that the next owner gets them in order and neighbours still merge.
             pool.free.lock().extend(self.ids.drain(..).rev());
             pool.available.add_permits(count);

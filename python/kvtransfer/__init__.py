@@ -120,7 +120,7 @@ class Node:
 
     def __init__(
         self,
-        transport: Literal["auto", "ucx", "verbs", "quic"] = "auto",
+        transport: Literal["auto", "ucx", "verbs", "tcp", "quic"] = "auto",
         *,
         host: str = "127.0.0.1",
         port: int = 0,
@@ -132,6 +132,11 @@ class Node:
         cluster_key: str | os.PathLike[str] | None = None,
         cluster_ca: str | os.PathLike[str] | None = None,
         rdma_device: str | None = None,
+        rdma_traffic_class: int = 0,
+        rdma_service_level: int = 0,
+        rdma_pkey_index: int = 0,
+        rank: int = 0,
+        rail_hosts: Sequence[str] = (),
         faults: str | os.PathLike[str] | None = None,
         role: Literal["prefill", "decode", "both"] = "both",
     ) -> None:
@@ -147,6 +152,11 @@ class Node:
             "cluster_key": cluster_key,
             "cluster_ca": cluster_ca,
             "rdma_device": rdma_device,
+            "rdma_traffic_class": rdma_traffic_class,
+            "rdma_service_level": rdma_service_level,
+            "rdma_pkey_index": rdma_pkey_index,
+            "rank": rank,
+            "rail_hosts": rail_hosts,
             "faults": faults,
             "role": role,
         }

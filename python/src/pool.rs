@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use kvtransfer::{Adopted, Blocks, Digest, Fetch, Node, Record};
-use pyo3::{exceptions::PyIndexError, prelude::*};
+use kvtransfer::{Adopted, BlockIdError, Blocks, Digest, Fetch, Node, Record};
+use pyo3::{
+    exceptions::{PyIndexError, PyValueError},
+    prelude::*,
+};
 use serde::Serialize;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -72,8 +75,10 @@ impl Pool {
 
 impl Pool {
     fn blocks(&self, ids: &[u32], in_use: InUse) -> PyResult<Blocks> {
-        let past_the_end = || raise::<PyIndexError>("a block is past the end of the pool");
-        self.cache.blocks(ids, in_use).ok_or_else(past_the_end)
+        self.cache.try_blocks(ids, in_use).map_err(|error| match error {
+            BlockIdError::PastTheEnd(_) => raise::<PyIndexError>(error),
+            _ => raise::<PyValueError>(error),
+        })
     }
 
     fn start<F: Future<Output = String> + Send + 'static>(

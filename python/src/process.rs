@@ -7,8 +7,9 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::errors::{Error, TransportError, raise};
 
-/// Enough for a checksum to run beside a transfer.
-const THREADS: usize = 2;
+/// The TCP transport copies on these threads, one for each of its sockets to a peer. They sleep
+/// when there is no transfer.
+const THREADS_MAX: usize = 4;
 
 pub(crate) struct Process {
     pid: u32,
@@ -29,9 +30,11 @@ impl Process {
         if let Some(process) = current.filter(|process| process.is_current()) {
             return Ok(process);
         }
+        let threads =
+            std::thread::available_parallelism().map_or(1, usize::from).clamp(2, THREADS_MAX);
         let mut builder = Builder::new_multi_thread();
         let runtime =
-            builder.worker_threads(THREADS).thread_name("kvtransfer").enable_all().build()?;
+            builder.worker_threads(threads).thread_name("kvtransfer").enable_all().build()?;
         // The engine allocates the memory and decides how much, so the ledger sets no budget.
         let ledger = Ledger::new(u64::MAX);
         let serving = {

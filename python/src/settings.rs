@@ -1,6 +1,10 @@
 //! A node's settings: the keyword arguments of `Node`, and the connector's extra configuration.
 
-use std::{net::ToSocketAddrs, path::PathBuf, time::Duration};
+use std::{
+    net::{IpAddr, ToSocketAddrs},
+    path::PathBuf,
+    time::Duration,
+};
 
 use kvtransfer::{Credentials, FaultSite, NodeConfig, TransportKind, Verify};
 use pyo3::{exceptions::PyValueError, prelude::*};
@@ -24,6 +28,11 @@ pub(crate) struct Settings {
     cluster_key: Option<PathBuf>,
     cluster_ca: Option<PathBuf>,
     rdma_device: Option<String>,
+    rdma_traffic_class: u8,
+    rdma_service_level: u8,
+    rdma_pkey_index: u16,
+    rank: usize,
+    rail_hosts: Vec<String>,
     pub(crate) faults: Option<PathBuf>,
     role: Role,
 }
@@ -35,6 +44,7 @@ enum Transport {
     Ucx,
     Verbs,
     Quic,
+    Tcp,
 }
 
 #[derive(Deserialize)]
@@ -43,6 +53,13 @@ enum Role {
     Prefill,
     Decode,
     Both,
+}
+
+/// The address of `host`, which is the value of `setting`. IPv4 is preferred.
+fn resolve(setting: &str, host: &str) -> PyResult<IpAddr> {
+    let addresses = (host, 0).to_socket_addrs().into_iter().flatten().map(|address| address.ip());
+    let no_address = || raise::<PyValueError>(format!("{setting}: {host:?} has no address"));
+    addresses.min_by_key(IpAddr::is_ipv6).ok_or_else(no_address)
 }
 
 impl Settings {
@@ -73,10 +90,8 @@ impl Settings {
             true => Ok(Duration::from_secs_f64(seconds)),
             false => Err(raise::<PyValueError>(format!("{name} is from 0.01 to {SECONDS_MAX}"))),
         };
-        let addresses = (self.host.as_str(), self.port).to_socket_addrs().into_iter().flatten();
-        let no_address = || raise::<PyValueError>(format!("host: {:?} has no address", self.host));
         let mut config = NodeConfig::default();
-        config.listen = addresses.min_by_key(|address| address.is_ipv6()).ok_or_else(no_address)?;
+        config.listen = (resolve("host", &self.host)?, self.port).into();
         config.lease_ttl = time("lease_seconds", self.lease_seconds)?;
         config.read_timeout = time("read_timeout_seconds", self.read_timeout_seconds)?;
         config.verify = if self.checksums { Verify::Checksum } else { Verify::Lease };
@@ -84,11 +99,18 @@ impl Settings {
         config.link.insecure = self.insecure;
         config.link.credentials = self.credentials().map_err(raise::<PyValueError>)?;
         config.link.rdma_device.clone_from(&self.rdma_device);
+        config.link.rdma_traffic_class = self.rdma_traffic_class;
+        config.link.rdma_service_level = self.rdma_service_level;
+        config.link.rdma_pkey_index = self.rdma_pkey_index;
+        config.link.rank = self.rank;
+        let rail_hosts = self.rail_hosts.iter().map(|host| resolve("rail_hosts", host));
+        config.link.rail_hosts = rail_hosts.collect::<PyResult<_>>()?;
         config.link.transport = match self.transport {
             Transport::Auto => None,
             Transport::Ucx => Some(TransportKind::Ucx),
             Transport::Verbs => Some(TransportKind::Verbs),
             Transport::Quic => Some(TransportKind::Quic),
+            Transport::Tcp => Some(TransportKind::Tcp),
         };
         Ok(config)
     }

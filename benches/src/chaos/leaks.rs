@@ -58,7 +58,11 @@ fn held_by_engine(
 ) -> Vec<(&'static str, u64)> {
     let count =
         |resource| ledger.peers.iter().filter(|peer| peer.resource == resource).count() as u64;
-    let endpoints = count(PeerResource::Endpoint);
+    // On UCX and verbs, the gateway also has a TCP connection to prefill's control address.
+    let transport = ledger.regions.first().map(|pool| pool.transport);
+    let control =
+        ledger.peers.iter().filter(|peer| Some(peer.transport) != transport).count() as u64;
+    let endpoints = count(PeerResource::Endpoint).saturating_sub(control);
     let regions = ledger.regions.len() as u64;
     let live_peers = ENGINES_PER_ROLE as u64 + u64::from(site == FaultSite::Prefill);
     let is_verbs = ledger.regions.iter().any(|region| region.transport == TransportKind::Verbs);
@@ -69,6 +73,7 @@ fn held_by_engine(
         ("reads", ledger.regions.iter().map(|region| region.holders.operation).sum()),
         ("regions", regions.saturating_sub(1 + if is_verbs { endpoints } else { 0 })),
         ("endpoints", endpoints.saturating_sub(live_peers)),
+        ("control connections", control.saturating_sub(u64::from(site == FaultSite::Prefill))),
         ("keys", count(PeerResource::RemoteKey).saturating_sub(endpoints)),
         (
             "regions in dispute with the kernel",

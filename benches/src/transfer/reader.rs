@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
-use kvtransfer::{Blocks, Fetch, Ticket, TransferError, TransportKind};
+use kvtransfer::{Blocks, Fetch, PeerResource, Ticket, TransferError, TransportKind};
 use serde::Serialize;
 use tokio::time::sleep;
 
@@ -122,7 +122,11 @@ impl Reader<'_> {
     async fn leaked(&mut self) -> Result<u64, BenchError> {
         let start = Instant::now();
         loop {
-            let leaked = self.channel.ask::<u64>(Command::OpenResources).await?.saturating_sub(1);
+            // The reader has one endpoint for each rail.
+            let peers = self.bench_node.ledger.snapshot().peers;
+            let own = peers.iter().filter(|peer| peer.resource == PeerResource::Endpoint).count();
+            let leaked =
+                self.channel.ask::<u64>(Command::OpenResources).await?.saturating_sub(own as u64);
             if leaked == 0 || start.elapsed() > DRAIN_TIMEOUT {
                 return Ok(leaked);
             }

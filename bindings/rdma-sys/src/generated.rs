@@ -6,6 +6,8 @@ pub type __u32 = ::std::os::raw::c_uint;
 pub type __u64 = ::std::os::raw::c_ulonglong;
 pub type __be32 = __u32;
 pub type __be64 = __u64;
+pub const IB_UVERBS_QPF_GRH_REQUIRED: ib_uverbs_query_port_flags = 1;
+pub type ib_uverbs_query_port_flags = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub union ibv_gid {
@@ -991,11 +993,12 @@ pub struct Verbs {
     ) -> isize,
     pub ibv_alloc_pd: unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_pd,
     pub ibv_dealloc_pd: unsafe extern "C" fn(pd: *mut ibv_pd) -> ::std::os::raw::c_int,
-    pub ibv_reg_mr: unsafe extern "C" fn(
+    pub ibv_reg_mr_iova2: unsafe extern "C" fn(
         pd: *mut ibv_pd,
         addr: *mut ::std::os::raw::c_void,
         length: usize,
-        access: ::std::os::raw::c_int,
+        iova: u64,
+        access: ::std::os::raw::c_uint,
     ) -> *mut ibv_mr,
     pub ibv_dereg_mr: unsafe extern "C" fn(mr: *mut ibv_mr) -> ::std::os::raw::c_int,
     pub ibv_create_comp_channel:
@@ -1022,6 +1025,12 @@ pub struct Verbs {
         qp: *mut ibv_qp,
         attr: *mut ibv_qp_attr,
         attr_mask: ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+    pub ibv_query_qp: unsafe extern "C" fn(
+        qp: *mut ibv_qp,
+        attr: *mut ibv_qp_attr,
+        attr_mask: ::std::os::raw::c_int,
+        init_attr: *mut ibv_qp_init_attr,
     ) -> ::std::os::raw::c_int,
     pub ibv_destroy_qp: unsafe extern "C" fn(qp: *mut ibv_qp) -> ::std::os::raw::c_int,
 }
@@ -1053,7 +1062,7 @@ impl Verbs {
             unsafe { __library.get(b"_ibv_query_gid_table\0") }.map(|sym| *sym)?;
         let ibv_alloc_pd = unsafe { __library.get(b"ibv_alloc_pd\0") }.map(|sym| *sym)?;
         let ibv_dealloc_pd = unsafe { __library.get(b"ibv_dealloc_pd\0") }.map(|sym| *sym)?;
-        let ibv_reg_mr = unsafe { __library.get(b"ibv_reg_mr\0") }.map(|sym| *sym)?;
+        let ibv_reg_mr_iova2 = unsafe { __library.get(b"ibv_reg_mr_iova2\0") }.map(|sym| *sym)?;
         let ibv_dereg_mr = unsafe { __library.get(b"ibv_dereg_mr\0") }.map(|sym| *sym)?;
         let ibv_create_comp_channel =
             unsafe { __library.get(b"ibv_create_comp_channel\0") }.map(|sym| *sym)?;
@@ -1065,6 +1074,7 @@ impl Verbs {
         let ibv_ack_cq_events = unsafe { __library.get(b"ibv_ack_cq_events\0") }.map(|sym| *sym)?;
         let ibv_create_qp = unsafe { __library.get(b"ibv_create_qp\0") }.map(|sym| *sym)?;
         let ibv_modify_qp = unsafe { __library.get(b"ibv_modify_qp\0") }.map(|sym| *sym)?;
+        let ibv_query_qp = unsafe { __library.get(b"ibv_query_qp\0") }.map(|sym| *sym)?;
         let ibv_destroy_qp = unsafe { __library.get(b"ibv_destroy_qp\0") }.map(|sym| *sym)?;
         Ok(Verbs {
             __library,
@@ -1079,7 +1089,7 @@ impl Verbs {
             _ibv_query_gid_table,
             ibv_alloc_pd,
             ibv_dealloc_pd,
-            ibv_reg_mr,
+            ibv_reg_mr_iova2,
             ibv_dereg_mr,
             ibv_create_comp_channel,
             ibv_destroy_comp_channel,
@@ -1089,6 +1099,7 @@ impl Verbs {
             ibv_ack_cq_events,
             ibv_create_qp,
             ibv_modify_qp,
+            ibv_query_qp,
             ibv_destroy_qp,
         })
     }
@@ -1147,14 +1158,15 @@ impl Verbs {
     pub unsafe fn ibv_dealloc_pd(&self, pd: *mut ibv_pd) -> ::std::os::raw::c_int {
         unsafe { (self.ibv_dealloc_pd)(pd) }
     }
-    pub unsafe fn ibv_reg_mr(
+    pub unsafe fn ibv_reg_mr_iova2(
         &self,
         pd: *mut ibv_pd,
         addr: *mut ::std::os::raw::c_void,
         length: usize,
-        access: ::std::os::raw::c_int,
+        iova: u64,
+        access: ::std::os::raw::c_uint,
     ) -> *mut ibv_mr {
-        unsafe { (self.ibv_reg_mr)(pd, addr, length, access) }
+        unsafe { (self.ibv_reg_mr_iova2)(pd, addr, length, iova, access) }
     }
     pub unsafe fn ibv_dereg_mr(&self, mr: *mut ibv_mr) -> ::std::os::raw::c_int {
         unsafe { (self.ibv_dereg_mr)(mr) }
@@ -1209,6 +1221,15 @@ impl Verbs {
         attr_mask: ::std::os::raw::c_int,
     ) -> ::std::os::raw::c_int {
         unsafe { (self.ibv_modify_qp)(qp, attr, attr_mask) }
+    }
+    pub unsafe fn ibv_query_qp(
+        &self,
+        qp: *mut ibv_qp,
+        attr: *mut ibv_qp_attr,
+        attr_mask: ::std::os::raw::c_int,
+        init_attr: *mut ibv_qp_init_attr,
+    ) -> ::std::os::raw::c_int {
+        unsafe { (self.ibv_query_qp)(qp, attr, attr_mask, init_attr) }
     }
     pub unsafe fn ibv_destroy_qp(&self, qp: *mut ibv_qp) -> ::std::os::raw::c_int {
         unsafe { (self.ibv_destroy_qp)(qp) }

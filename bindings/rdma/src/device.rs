@@ -83,6 +83,7 @@ impl Context {
             is_active: port.state == sys::IBV_PORT_ACTIVE,
             is_ethernet: u32::from(port.link_layer) == sys::IBV_LINK_LAYER_ETHERNET,
             is_roce_v2: entry.gid_type == sys::IBV_GID_TYPE_ROCE_V2,
+            requires_grh: u32::from(port.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0,
         })
     }
 }
@@ -94,10 +95,22 @@ impl Drop for Context {
     }
 }
 
+/// How a device's traffic is marked for the fabric. The defaults are all 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PathSettings {
+    /// The traffic class. On RoCE v2 it is the IP header's byte of DSCP and ECN.
+    pub traffic_class: u8,
+    /// The service level, from 0 to 15.
+    pub service_level: u8,
+    /// The index of the partition key in the port's table.
+    pub pkey_index: u16,
+}
+
 /// One port of an RDMA device. It prints as `DEVICE:PORT:GID_INDEX (GID)`.
 pub struct Device {
     pub(crate) domain: NonNull<sys::ibv_pd>,
     pub(crate) port: Port,
+    pub(crate) path: PathSettings,
     pub(crate) limits: sys::ibv_device_attr,
     pub(crate) context: Context,
 }
@@ -109,10 +122,19 @@ unsafe impl Sync for Device {}
 
 impl Device {
     /// Opens the best port that fits `selection`. On RoCE, that is the one with `own_address`.
-    pub fn open(selection: &Selection, own_address: Option<IpAddr>) -> Result<Arc<Self>, Error> {
+    /// Among equally good ports, `rank` picks one in turn, so that a host's ranks spread out.
+    pub fn open(
+        selection: &Selection,
+        own_address: Option<IpAddr>,
+        rank: usize,
+        path: PathSettings,
+    ) -> Result<Arc<Self>, Error> {
+        if path.service_level > 15 {
+            return Err(Error::Misuse("the RDMA service level is from 0 to 15"));
+        }
         let contexts = Context::open_all()?;
         let ports = contexts.iter().map(Context::ports).collect::<Result<Vec<_>, _>>()?.concat();
-        let port = selection.choose(&ports, own_address)?.clone();
+        let port = selection.choose(&ports, own_address, rank)?.clone();
         let context = contexts.into_iter().find(|context| context.name == port.device);
         let context = context.ok_or(Error::NoDevice)?;
         let verbs = context.verbs;
@@ -123,7 +145,7 @@ impl Device {
         // SAFETY: the context is live.
         let domain =
             check_pointer("make a protection domain", unsafe { verbs.ibv_alloc_pd(handle) })?;
-        Ok(Arc::new(Self { domain, port, limits, context }))
+        Ok(Arc::new(Self { domain, port, path, limits, context }))
     }
 
     pub(crate) fn verbs(&self) -> &'static Verbs {

@@ -37,7 +37,10 @@ pub enum Error {
     Misuse(&'static str),
     /// The peer's memory is not registered under that key, or not there.
     #[error("the peer's device refused the read")]
-    RemoteAccess,
+    RemoteAccess {
+        /// The token of the chain that was refused.
+        chain: u64,
+    },
     /// A work request failed, and the queue pair with it.
     #[error("the queue pair failed: {0}")]
     Completion(String),

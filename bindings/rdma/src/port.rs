@@ -1,7 +1,6 @@
 //! Which device, port and GID to use.
 
 use std::{
-    cmp::Reverse,
     fmt,
     net::{IpAddr, Ipv6Addr},
     str::FromStr,
@@ -29,11 +28,13 @@ pub(crate) struct Port {
     pub(crate) is_active: bool,
     pub(crate) is_ethernet: bool,
     pub(crate) is_roce_v2: bool,
+    /// Whether its packets need a global route header even inside their subnet.
+    pub(crate) requires_grh: bool,
 }
 
 impl Port {
     /// Ranks ports, higher first: the GID of our own address, then InfiniBand, then a routable GID.
-    fn preference(&self, own_address: Option<IpAddr>) -> impl Ord {
+    fn preference(&self, own_address: Option<IpAddr>) -> impl Ord + use<> {
         let address = self.gid.to_canonical();
         let is_routable = self.is_roce_v2 && !self.gid.is_unicast_link_local();
         let is_ours = self.is_roce_v2 && Some(address) == own_address;
@@ -50,11 +51,12 @@ impl fmt::Display for Port {
 }
 
 impl Selection {
-    /// Picks the most preferred active port that matches. Of equal ports, it picks the first.
+    /// Picks among the most preferred active ports that match: the first for rank 0, and so on.
     pub(crate) fn choose<'a>(
         &self,
         ports: &'a [Port],
         own_address: Option<IpAddr>,
+        rank: usize,
     ) -> Result<&'a Port, Error> {
         let matches = |port: &&Port| {
             port.is_active
@@ -62,9 +64,12 @@ impl Selection {
                 && self.port.is_none_or(|number| number == port.number)
                 && self.gid_index.is_none_or(|index| index == port.gid_index)
         };
-        let best =
-            ports.iter().filter(matches).min_by_key(|port| Reverse(port.preference(own_address)));
-        best.ok_or_else(|| match ports {
+        let mut best: Vec<_> = ports.iter().filter(matches).collect();
+        let highest = best.iter().map(|port| port.preference(own_address)).max();
+        best.retain(|port| Some(port.preference(own_address)) == highest);
+        // A port's further GIDs add no bandwidth.
+        best.dedup_by_key(|port| (&port.device, port.number));
+        rank.checked_rem(best.len()).map(|index| best[index]).ok_or_else(|| match ports {
             [] => Error::NoDevice,
             _ => Error::NoMatch {
                 wanted: self.to_string(),
@@ -108,6 +113,7 @@ mod tests {
             is_active: device != "off",
             is_ethernet: true,
             is_roce_v2: gid_index % 2 == 1,
+            requires_grh: false,
         }
     }
 
@@ -121,7 +127,7 @@ mod tests {
             roce("b", 3, "::ffff:192.0.2.2"),
         ];
         let selection: Selection = selection.map(|text| text.parse().unwrap()).unwrap_or_default();
-        let port = selection.choose(&ports, own_address.parse().ok());
+        let port = selection.choose(&ports, own_address.parse().ok(), 0);
         port.map_or_else(|error| error.to_string(), Port::to_string)
     }
 
@@ -130,6 +136,22 @@ mod tests {
         assert_eq!(chosen(None, "192.0.2.2"), "b:1:3 (192.0.2.2)");
         assert_eq!(chosen(None, "127.0.0.1"), "a:1:3 (192.0.2.1)");
         assert_eq!(chosen(Some("a:1:0"), "192.0.2.2"), "a:1:0 (fe80::1)");
+    }
+
+    #[test]
+    fn ranks_take_equal_ports_in_turn_unless_one_has_our_address() {
+        let ports = [
+            roce("a", 3, "::ffff:192.0.2.1"),
+            roce("a", 5, "::ffff:192.0.2.5"),
+            roce("b", 3, "::ffff:192.0.2.2"),
+            roce("c", 1, "fe80::1"),
+        ];
+        let devices = |own_address: &str| {
+            let choose = |rank| Selection::default().choose(&ports, own_address.parse().ok(), rank);
+            [0, 1, 2].map(|rank| &*choose(rank).unwrap().device)
+        };
+        assert_eq!(devices("127.0.0.1"), ["a", "b", "a"]);
+        assert_eq!(devices("192.0.2.2"), ["b", "b", "b"]);
     }
 
     #[test]

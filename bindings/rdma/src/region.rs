@@ -59,10 +59,20 @@ impl Device {
     ) -> Result<Region, Error> {
         let span = buffer.span();
         check_size(span.len() as u64, self.limits.max_mr_size)?;
-        let flags = (sys::IBV_ACCESS_LOCAL_WRITE | access.remote_flags()).cast_signed();
+        // Relaxed ordering raises PCIe bandwidth on some hosts, and a completion still guarantees
+        // the data. The flag is optional: a device or kernel without it ignores it.
+        let flags =
+            sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_RELAXED_ORDERING | access.remote_flags();
+        let start = span.cast();
         // SAFETY: `Buffer` promises that the span is valid, and the region keeps the buffer.
         let handle = unsafe {
-            self.verbs().ibv_reg_mr(self.domain.as_ptr(), span.cast(), span.len(), flags)
+            self.verbs().ibv_reg_mr_iova2(
+                self.domain.as_ptr(),
+                start,
+                span.len(),
+                start as u64,
+                flags,
+            )
         };
         let handle = check_pointer("register memory", handle)?;
         // SAFETY: the library has just made it.

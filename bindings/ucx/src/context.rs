@@ -4,7 +4,7 @@ use std::{ffi::CString, ops::Range, ptr, slice, sync::Arc};
 
 use kvgate_ucx_sys as sys;
 
-use crate::{Error, Library};
+use crate::{Error, Library, report};
 
 /// The UCP features of a context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,6 +13,13 @@ pub enum Features {
     Messages,
     /// Active messages, and remote memory access.
     MessagesAndRma,
+}
+
+/// Whether the value of a setting such as `UCX_TLS` (`all`, `a,b` or `^a,b`) allows the item that
+/// has these `names`.
+pub fn list_allows(list: &str, names: &[&str]) -> bool {
+    let contains = |list: &str| list.split(',').any(|item| item == "all" || names.contains(&item));
+    list.strip_prefix('^').map_or_else(|| contains(list), |excluded| !contains(excluded))
 }
 
 /// A UCX context, which any thread may use.
@@ -28,7 +35,7 @@ unsafe impl Sync for Context {}
 
 impl Context {
     /// Makes a context from the `UCX_*` environment, with `settings` laid over it.
-    pub fn new(features: Features, settings: &[(&str, &str)]) -> Result<Arc<Self>, Error> {
+    pub fn new(features: Features, settings: &[(&str, String)]) -> Result<Arc<Self>, Error> {
         let library = Library::load()?;
         let api = &library.api;
         let rma = if features == Features::MessagesAndRma { sys::UCP_FEATURE_RMA } else { 0 };
@@ -45,9 +52,9 @@ impl Context {
         library.check("read its settings", status)?;
 
         let mut handle = ptr::null_mut();
-        let applied = settings.iter().try_for_each(|&(name, value)| {
-            let name = CString::new(name).unwrap_or_default();
-            let value = CString::new(value).unwrap_or_default();
+        let applied = settings.iter().try_for_each(|(name, value)| {
+            let name = CString::new(*name).unwrap_or_default();
+            let value = CString::new(value.as_str()).unwrap_or_default();
             // SAFETY: `config` is live, and UCX copies both strings.
             let status = unsafe { api.ucp_config_modify(config, name.as_ptr(), value.as_ptr()) };
             library.check("change a setting", status)
@@ -65,8 +72,35 @@ impl Context {
         started.map(|()| Arc::new(Self { library, handle }))
     }
 
+    /// Fails, with the cause, unless this context can move CUDA memory.
+    pub fn check_cuda_support(&self) -> Result<(), Error> {
+        self.library.check_version_for_cuda()?;
+        let field_mask = sys::UCP_ATTR_FIELD_MEMORY_TYPES.into();
+        let mut attributes = sys::ucp_context_attr_t { field_mask, ..Default::default() };
+        // SAFETY: the context is live, and UCX writes only the fields that the mask names.
+        let status = unsafe { self.library.api.ucp_context_query(self.handle, &mut attributes) };
+        self.library.check("list its memory types", status)?;
+        let has_cuda = attributes.memory_types & (1 << sys::UCS_MEMORY_TYPE_CUDA) != 0;
+        if has_cuda { Ok(()) } else { Err(Error::NoCuda) }
+    }
+
+    /// Whether a worker must be polled, because a transport in use raises no events.
+    ///
+    /// That is `srd`, on Amazon's EFA. [`Worker::arm`](crate::Worker::arm) still allows a sleep.
+    pub fn needs_polling(&self) -> bool {
+        // SAFETY: the context is live, and the stream is open during the call.
+        let report = report::capture(|stream| unsafe {
+            self.library.api.ucp_context_print_info(self.handle, stream.cast());
+        });
+        report.contains(" srd/")
+    }
+
     /// Registers `buffer` with every memory domain of the context.
     pub fn map(self: &Arc<Self>, buffer: Arc<dyn Buffer>) -> Result<Mapping, Error> {
+        // A UCX without CUDA would accept the memory here, and fail only when it is read.
+        if buffer.is_cuda() {
+            self.check_cuda_support()?;
+        }
         let span = buffer.span();
         let params = sys::ucp_mem_map_params_t {
             field_mask: (sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
@@ -115,7 +149,7 @@ impl dyn Buffer {
 
 /// Registered memory.
 pub struct Mapping {
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     pub(crate) handle: sys::ucp_mem_h,
     pub(crate) buffer: Arc<dyn Buffer>,
 }

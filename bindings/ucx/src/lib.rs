@@ -4,19 +4,21 @@
 //! Ownership orders teardown. An operation keeps its [`Mapping`] and [`RemoteKey`] until UCX
 //! completes it, a mapping keeps its memory, and everything keeps the [`Context`].
 //!
-//! Peers are trusted: UCX parses their keys unchecked, and lets them reach mapped memory.
+//! Peers are trusted: only the framing of their keys is checked, and they can reach mapped memory.
 #![allow(unsafe_code, reason = "this crate is the boundary to C")]
 
 mod context;
 mod lane;
 mod library;
 mod operation;
+mod packed_key;
 mod pause;
+mod report;
 mod socket_address;
 mod worker;
 
-pub use context::{Buffer, Context, Features, Mapping};
-pub use lane::Lane;
-pub use library::{Error, Library, Version};
+pub use context::{Buffer, Context, Features, Mapping, list_allows};
+pub use lane::{Lane, Lanes};
+pub use library::{Error, LIBRARY_VARIABLE, Library, Version};
 pub use operation::{Get, Payload, RemoteKey};
 pub use worker::{EndpointId, Event, Message, Worker};

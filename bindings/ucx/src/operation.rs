@@ -5,7 +5,7 @@ use std::{cell::Cell, ffi::c_void, ops::Range, ptr, rc::Rc, sync::Arc};
 use kvgate_ucx_sys as sys;
 
 use crate::{
-    EndpointId, Error, Event, Mapping, Worker,
+    EndpointId, Error, Event, Mapping, Worker, packed_key,
     worker::{MESSAGE_ID, Shared},
 };
 
@@ -144,12 +144,9 @@ impl Worker {
     pub fn import_key(&mut self, from: EndpointId, packed: &[u8]) -> Result<Rc<RemoteKey>, Error> {
         let library = self.shared.library();
         let endpoint = self.endpoint(from)?.handle;
-        // A key begins with a bitmap of memory domains and a memory type.
-        if packed.len() <= size_of::<u64>() {
-            return Err(library.error("unpack a key", sys::UCS_ERR_INVALID_PARAM));
-        }
+        let packed = packed_key::checked_and_padded(packed).ok_or(Error::MalformedKey)?;
         let mut handle = ptr::null_mut();
-        // SAFETY: the endpoint is live, and its peer is trusted to have packed these bytes.
+        // SAFETY: the endpoint is live, and the key is framed and padded so that UCX stays in it.
         let status = unsafe {
             library.api.ucp_ep_rkey_unpack(endpoint, packed.as_ptr().cast(), &mut handle)
         };
@@ -168,6 +165,10 @@ impl Worker {
     ) -> Result<(), Error> {
         if !Rc::ptr_eq(&key.shared, &self.shared) {
             return Err(Error::Closed);
+        }
+        // UCX would index the mapping's registrations by this context's memory domains.
+        if !Arc::ptr_eq(&into.context, &self.shared.context) {
+            return Err(Error::ForeignMapping);
         }
         let targets: Vec<_> =
             gets.iter().map(|get| into.address_of(&get.local)).collect::<Result<_, _>>()?;

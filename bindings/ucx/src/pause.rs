@@ -13,6 +13,8 @@ use std::{
     time::Duration,
 };
 
+use crate::Library;
+
 /// The limit on a pause, because the connections of other workers wait during it.
 const PAUSE_MAX: Duration = Duration::from_secs(5);
 const UCS_ASYNC_MODE_THREAD_SPINLOCK: c_int = 1;
@@ -46,23 +48,25 @@ pub(crate) struct Pause {
     ours: UnixStream,
     theirs: UnixStream,
     remove: RemoveHandler,
-    _library: libloading::Library,
 }
 
 impl Pause {
     /// Returns once the thread is blocked, or `None` if the handler cannot be installed.
-    pub(crate) fn begin(PauseSockets { ours, theirs }: PauseSockets) -> Option<Self> {
-        // SAFETY: `libucp` has loaded this library already, and the types are its header's. The
-        // handler is removed before its descriptor is closed.
+    pub(crate) fn begin(
+        library: &Library,
+        PauseSockets { ours, theirs }: PauseSockets,
+    ) -> Option<Self> {
+        // SAFETY: the library is never unloaded, and the types are its header's. The handler is
+        // removed before its descriptor is closed.
         let mut pause = unsafe {
-            let library = libloading::Library::new("libucs.so.0").ok()?;
+            let library = &library.handle;
             let set = *library.get::<SetHandler>("ucs_async_set_event_handler").ok()?;
             let remove = *library.get::<RemoveHandler>("ucs_async_remove_handler").ok()?;
             let mode = UCS_ASYNC_MODE_THREAD_SPINLOCK;
             let none = ptr::null_mut();
             let status =
                 set(mode, theirs.as_raw_fd(), UCS_EVENT_SET_EVREAD, block_event_thread, none, none);
-            (status == 0).then(|| Self { ours, theirs, remove, _library: library })?
+            (status == 0).then(|| Self { ours, theirs, remove })?
         };
         pause.ours.write_all(&[0]).and_then(|()| pause.ours.read_exact(&mut [0])).ok()?;
         Some(pause)

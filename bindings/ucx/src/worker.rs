@@ -15,8 +15,9 @@ use std::{
 use kvgate_ucx_sys as sys;
 
 use crate::{
-    Context, Error, Lane, Library,
+    Context, Error, Lanes, Library, Version,
     pause::{Pause, PauseSockets},
+    report,
     socket_address::{CAddress, port_of},
 };
 
@@ -24,6 +25,9 @@ use crate::{
 pub(crate) const MESSAGE_ID: u32 = 0;
 /// Connection requests past this many endpoints are rejected.
 const ENDPOINTS_MAX: usize = 8192;
+/// Older versions keep a closed socket's pending event until the next progress, and may then give
+/// it to a new socket with the same number, which fails that socket's connection.
+const DROPS_STALE_EVENTS: Version = Version::new(1, 18, 0);
 
 /// Names an endpoint. A worker never uses one twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,7 +66,7 @@ pub(crate) struct Endpoint {
 
 /// What callbacks, keys and operations share with the worker.
 pub(crate) struct Shared {
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     handle: Cell<sys::ucp_worker_h>,
     /// Destroyed together with the worker, and never before: see [`Pause`].
     listener: Cell<sys::ucp_listener_h>,
@@ -89,7 +93,8 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         let _pause = (!self.listener.get().is_null()).then(|| {
-            let pause = self.pause_sockets.take().and_then(Pause::begin);
+            let pause =
+                self.pause_sockets.take().and_then(|sockets| Pause::begin(self.library(), sockets));
             // SAFETY: the listener is live, and `progress` has answered all its requests.
             unsafe { self.library().api.ucp_listener_destroy(self.listener.get()) };
             pause
@@ -243,27 +248,22 @@ impl Worker {
                 api.ucp_request_free(request);
             }
         }
+        if self.shared.library().version() < DROPS_STALE_EVENTS {
+            // SAFETY: the worker is live and belongs to this thread. With no receiver set, arriving
+            // messages are kept for the next `progress`.
+            unsafe { api.ucp_worker_progress(self.shared.handle.get()) };
+        }
     }
 
-    /// The lane for bulk data. The result is final once a message has arrived from the peer.
-    pub fn lane(&self, id: EndpointId) -> Result<Lane, Error> {
+    /// The endpoint's lanes. They are final once a message has arrived from the peer.
+    pub fn lanes(&self, id: EndpointId) -> Result<Lanes, Error> {
         let library = self.shared.library();
         let endpoint = self.endpoint(id)?;
-        let mut text = ptr::null_mut();
-        let mut len = 0;
-        // SAFETY: closing the stream leaves `len` bytes at `text`, which are ours to free.
-        let report = unsafe {
-            let stream = libc::open_memstream(&mut text, &mut len);
-            if stream.is_null() {
-                return Err(library.error("report its lanes", sys::UCS_ERR_NO_MEMORY));
-            }
+        // SAFETY: the endpoint is live, and the stream is open during the call.
+        let report = report::capture(|stream| unsafe {
             library.api.ucp_ep_print_info(endpoint.handle, stream.cast());
-            libc::fclose(stream);
-            let report = String::from_utf8_lossy(borrow(text.cast(), len)).into_owned();
-            libc::free(text.cast());
-            report
-        };
-        Ok(Lane::from_report(&report, library.version()))
+        });
+        Ok(Lanes::from_report(&report, library.version()))
     }
 
     /// Progresses the worker once, and hands arriving messages to `receiver`. Returns whether
@@ -316,6 +316,7 @@ impl Worker {
     pub fn arm(&mut self) -> Result<Option<BorrowedFd<'_>>, Error> {
         if !self.shared.events.borrow().is_empty()
             || !self.shared.deferred_messages.borrow().is_empty()
+            || !self.shared.connection_requests.borrow().is_empty()
         {
             return Ok(None);
         }

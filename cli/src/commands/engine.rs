@@ -111,6 +111,10 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     link: LinkFlags,
+
+    /// With --transport tcp, further addresses of this machine to lend on. Reads spread over them
+    #[arg(long, value_name = "HOST", value_delimiter = ',', value_parser = flags::host, help_heading = "Transport")]
+    transport_rail: Vec<IpAddr>,
 }
 
 #[derive(clap::Args)]
@@ -170,6 +174,7 @@ impl Args {
         };
         let mut node = NodeConfig::default();
         node.link = link;
+        node.link.rail_hosts = self.transport_rail;
         node.listen = self.link.address();
         node.read_timeout = self.kv_read_timeout;
         // An error reply has no record of its transfer, so the gateway asks the lender.

@@ -38,6 +38,11 @@ async fn every_fault_of_the_transport_on_quic() {
 }
 
 #[tokio::test]
+async fn every_fault_of_the_transport_on_tcp() {
+    assert_campaign_passes("transport", "--transport tcp --requests 1600 --users 8").await;
+}
+
+#[tokio::test]
 async fn every_fault_of_a_process_on_quic() {
     assert_campaign_passes("processes", "--transport quic --requests 200 --users 2").await;
 }

@@ -177,10 +177,15 @@ async fn a_cluster_on_mutual_tls_serves_its_own_and_refuses_strangers() {
 }
 
 #[tokio::test]
-async fn a_ticket_is_no_use_on_quic_without_the_clusters_certificate() {
+async fn a_ticket_is_no_use_without_the_clusters_certificate() {
+    tokio::join!(only_a_member_can_read("quic"), only_a_member_can_read("tcp"));
+}
+
+async fn only_a_member_can_read(transport: &str) {
+    let engine = ENGINE.replace("quic", transport);
     let ours = Pki::new();
     let theirs = Pki::new();
-    let prefill = Process::start(&format!("{ENGINE} --role prefill {}", ours.flags(&ours))).await;
+    let prefill = Process::start(&format!("{engine} --role prefill {}", ours.flags(&ours))).await;
     let mut request = crate::support::json(REQUEST);
     request["kv_transfer_params"] = json!({"do_remote_decode": true});
     request["kv_transfer_params"] =
@@ -191,7 +196,7 @@ async fn a_ticket_is_no_use_on_quic_without_the_clusters_certificate() {
         (theirs.flags(&ours), &theirs, 500),
         (ours.flags(&ours), &ours, 200),
     ] {
-        let decode = Process::of(kvgate(&format!("{ENGINE} --role decode {flags}"))).await;
+        let decode = Process::of(kvgate(&format!("{engine} --role decode {flags}"))).await;
         let reply = pki.client(&decode, Some(&ours)).complete(&request).await;
         assert_eq!(reply.status, status, "{flags}: {reply:?}");
     }

@@ -23,8 +23,7 @@ fn tickets(handoff: &Object) -> Option<Vec<Ticket>> {
 
 /// Ends the lease of every rank. `None` if any of them could not be told.
 pub(super) async fn release_tickets(links: &Links, handoff: &Object) -> Option<()> {
-    let release =
-        async |ticket: Ticket| links.to(ticket.address()).ok()?.release(&ticket).await.ok();
+    let release = async |ticket: Ticket| links.release(&ticket).await.ok();
     join_all(tickets(handoff)?.into_iter().map(release)).await.into_iter().collect()
 }
 
@@ -37,11 +36,10 @@ pub(crate) async fn fetch_transfer_records(links: &Links, handoffs: &[Object]) -
 }
 
 async fn fetch_record(links: &Links, ticket: Ticket) -> Option<String> {
-    let link = links.to(ticket.address()).ok()?;
-    let mut record = link.record_of(&ticket).await.ok()?;
+    let mut record = links.record_of(&ticket).await.ok()?;
     if record.is_none() {
         sleep(RECORD_RETRY_PAUSE).await;
-        record = link.record_of(&ticket).await.ok()?;
+        record = links.record_of(&ticket).await.ok()?;
     }
     record.filter(|record| record.len() <= RECORD_BYTES_MAX)
 }

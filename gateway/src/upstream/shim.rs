@@ -26,7 +26,7 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use super::links::Links;
+use super::Links;
 
 /// A cancel that gets no answer is sent this often, since the slot stays taken until one arrives.
 const CANCEL_ATTEMPTS: usize = 6;
@@ -88,7 +88,7 @@ impl ShimLink {
             incarnation: description.incarnation,
             slots: description.slots as usize,
             control,
-            link: links.to(&address)?,
+            link: links.link_to(&address)?,
             address,
             key: LinkKey::new(&description.link_key),
         };

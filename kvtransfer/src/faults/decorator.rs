@@ -157,8 +157,8 @@ impl Connection for FaultyConnection {
             .start_with_fault(fault, runtime)
     }
 
-    fn lane(&self) -> String {
-        self.inner.lane()
+    fn lane(&self, source: &RegionKey, destination: &RegionKey) -> String {
+        self.inner.lane(source, destination)
     }
 
     fn close(&self) {

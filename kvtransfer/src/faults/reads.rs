@@ -38,18 +38,20 @@ impl Read {
                 connection.close();
                 return cancel;
             }
-            FaultKind::FlipBit => self.destination.on_finish(move |destination| {
-                destination
-                    .edit(position..position + 1, |byte| byte[0] ^= 1 << (fault.place >> 61));
-            }),
-            FaultKind::ShortRead => self.destination.on_finish(move |destination| {
-                destination.edit(position..usize::MAX, |part| part.fill(JUNK));
-            }),
+            FaultKind::FlipBit => {
+                let flip = move |byte: &mut [u8]| byte[0] ^= 1 << (fault.place >> 61);
+                self.destination.corrupt_on_arrival(position..position + 1, flip);
+            }
+            FaultKind::ShortRead => {
+                self.destination.corrupt_on_arrival(position..usize::MAX, |part| part.fill(JUNK));
+            }
             FaultKind::StaleKey => {
                 self.key.secret ^= 1;
                 // Cut to the length of a verbs key. UCX would parse a corrupt key of its own length
                 // without any check.
-                self.key.packed = self.key.packed.iter().take(4).map(|byte| !byte).collect();
+                for key in self.key.rail_keys.iter_mut().chain([&mut self.key.packed]) {
+                    *key = key.iter().take(4).map(|byte| !byte).collect();
+                }
             }
             _ => {}
         }
@@ -65,8 +67,7 @@ impl Read {
             && cancelled.run_until_cancelled(sleep(fault.time)).await.is_some()
         {
             let finished = CancellationToken::new();
-            let guard = finished.clone().drop_guard();
-            self.destination.on_finish(|_| drop(guard));
+            self.destination.keep_until_finished(finished.clone().drop_guard());
             let cancel = self.start();
             if finished.run_until_cancelled(cancelled.cancelled()).await.is_some() {
                 cancel();

@@ -2,52 +2,78 @@
 
 use std::{
     ops::Range,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::{runtime::Handle, sync::Semaphore};
 
 use super::{
     Digest, Issuer, Refusal, Ticket,
     record_cache::RecordCache,
     table::LeaseTable,
-    ticket::SecretId,
-    wire::{self, Action, Grant, Request, Response},
+    ticket::{ControlAddress, SecretId},
+    wire::{self, Action, Checksum, Grant, GrantV2, Request, Response},
 };
 use crate::{
     Address, Blocks, PeerId, Reply, Service,
+    checksum::{self, LenderChecksums, legacy},
     ledger::{Holder, Region},
 };
 
 /// A claim can be renewed for this many times the lease's time to live.
 const CLAIM_MAX_TTLS: u32 = 10;
+/// The most requests that may wait for checksums. Others get no response, and are sent again.
+const WAITING_MAX: usize = 16_384;
 
 struct LentBlocks {
     region: Region,
-    blocks: Blocks,
+    /// Shared with the threads that hash them, so that they stay lent until hashing has stopped.
+    blocks: Arc<Blocks>,
     digest: Digest,
-    checksums: Option<Vec<u64>>,
+    checksums: Option<LenderChecksums>,
+}
+
+/// A response, or one that waits for checksums. That gives `None` if the lease ends meanwhile.
+enum Answer {
+    Now(Bytes),
+    Later(Handle, BoxFuture<'static, Option<Bytes>>),
 }
 
 pub(crate) struct Lender {
     incarnation: SecretId,
     ttl: Duration,
-    table: Mutex<LeaseTable<LentBlocks>>,
+    table: Arc<Mutex<LeaseTable<LentBlocks>>>,
     record_cache: Mutex<RecordCache>,
+    waiting: Arc<Semaphore>,
 }
 
 impl Lender {
     pub(crate) fn new(ttl: Duration) -> Self {
-        let table = Mutex::new(LeaseTable::new(ttl, ttl * CLAIM_MAX_TTLS));
-        Self { incarnation: SecretId::random(), ttl, table, record_cache: Mutex::default() }
+        Self {
+            incarnation: SecretId::random(),
+            ttl,
+            table: Arc::new(Mutex::new(LeaseTable::new(ttl, ttl * CLAIM_MAX_TTLS))),
+            record_cache: Mutex::default(),
+            waiting: Arc::new(Semaphore::new(WAITING_MAX)),
+        }
     }
 
-    pub(crate) fn issuer(&self, address: Address) -> Issuer {
-        Issuer { address, incarnation: self.incarnation, ttl_ms: self.ttl.as_millis() as u64 }
+    pub(crate) fn issuer(&self, address: Address, control: Option<ControlAddress>) -> Issuer {
+        let ttl_ms = self.ttl.as_millis() as u64;
+        Issuer { address, incarnation: self.incarnation, ttl_ms, revision: wire::REVISION, control }
     }
 
-    pub(crate) fn offer(&self, ticket: &Ticket, blocks: Blocks, checksums: Option<Vec<u64>>) {
+    pub(crate) fn offer(
+        &self,
+        ticket: &Ticket,
+        blocks: Arc<Blocks>,
+        checksums: Option<LenderChecksums>,
+    ) {
         let region = blocks.region().hold(Holder::Lease);
         let lent = LentBlocks { region, blocks, digest: ticket.digest, checksums };
         self.table.lock().offer(ticket.lease, lent, now());
@@ -63,55 +89,149 @@ impl Lender {
         }
     }
 
-    fn handle_request(&self, peer: PeerId, request: &[u8]) -> Result<Bytes, Refusal> {
-        let Request { incarnation, lease, action } =
-            wire::decode(request).ok_or(Refusal::Malformed)?;
+    fn handle_request(&self, peer: PeerId, request: Request) -> Result<Answer, Refusal> {
+        let Request { incarnation, lease, action } = request;
         if incarnation != self.incarnation {
             return Err(Refusal::Restarted);
         }
         let mut table = self.table.lock();
         let now = now();
-        let mut grant = None;
         match action {
             Action::Claim { claimant, digest, blocks } => {
-                let granting = |lent: &LentBlocks| self.grant(lent, digest, blocks);
-                grant = Some(table.claim(lease, claimant, peer, now, granting)?);
+                return table.claim(lease, claimant, peer, now, |lent| {
+                    self.grant_to_old_reader(lent, digest, to_usize(blocks))
+                });
             }
-            Action::Renew { claimant } => table.renew(lease, claimant, now)?,
+            Action::ClaimV2 { claimant, digest, blocks } => {
+                return table.claim(lease, claimant, peer, now, |lent| {
+                    self.grant_v2(lent, digest, to_usize(blocks))
+                });
+            }
+            Action::GetChecksum { claimant, blocks } => {
+                return table.claim(lease, claimant, peer, now, |lent| {
+                    lent.checksum_when_ready(to_usize(blocks))
+                });
+            }
+            Action::Renew { claimant } => table.renew(lease, claimant, peer, now)?,
             Action::Commit { claimant } => table.commit(lease, claimant, now)?,
             Action::Release { claimant } => table.release(lease, claimant, now),
             Action::Report { record } => self.record_cache.lock().add(lease, record),
             Action::GetRecord => {
-                return Ok(wire::encode(&Response::Ok(self.record_cache.lock().get(lease))));
+                return Ok(Answer::Now(encode(self.record_cache.lock().get(lease))));
             }
         }
-        drop(table);
-        Ok(wire::encode(&Response::Ok(grant)))
+        Ok(Answer::Now(encode(None::<()>)))
     }
 
-    fn grant(&self, lent: &LentBlocks, digest: Digest, blocks: Range<u32>) -> Option<Grant> {
-        let blocks = blocks.start as usize..blocks.end as usize;
-        let matches =
-            digest == lent.digest && !blocks.is_empty() && blocks.end <= lent.blocks.len();
-        matches.then(|| Grant {
+    fn grant(&self, lent: &LentBlocks, digest: Digest, blocks: Range<usize>) -> Option<Grant> {
+        (digest == lent.digest && lent.has(&blocks)).then(|| Grant {
             key: lent.region.key().clone(),
-            checksum: lent.checksums.as_ref().map(|sums| wire::combine(&sums[blocks.clone()])),
+            checksum: None,
             extents: lent.blocks.extents(blocks),
             block_size: lent.blocks.block_size(),
             ttl_ms: self.ttl.as_millis() as u64,
         })
     }
+
+    fn grant_v2(&self, lent: &LentBlocks, digest: Digest, blocks: Range<usize>) -> Option<Answer> {
+        let grant = self.grant(lent, digest, blocks.clone())?;
+        let checksum = match &lent.checksums {
+            None => Checksum::Off,
+            Some(checksums) => match checksums.current.clone().now_or_never().flatten() {
+                Some(sums) => Checksum::Ready(checksum::sum(&sums[blocks])),
+                None => Checksum::Pending,
+            },
+        };
+        let rail_keys = grant.key.rail_keys.clone();
+        Some(Answer::Now(encode(Some(GrantV2 { grant, checksum, rail_keys }))))
+    }
+
+    fn grant_to_old_reader(
+        &self,
+        lent: &LentBlocks,
+        digest: Digest,
+        blocks: Range<usize>,
+    ) -> Option<Answer> {
+        let grant = self.grant(lent, digest, blocks.clone())?;
+        let Some(checksums) = &lent.checksums else {
+            return Some(Answer::Now(encode(Some(grant))));
+        };
+        let response = checksums.legacy.clone().map(move |sums| {
+            let checksum = Some(legacy::combine(&sums?[blocks]));
+            Some(encode(Some(Grant { checksum, ..grant })))
+        });
+        Some(Answer::Later(checksums.runtime.clone(), response.boxed()))
+    }
+
+    fn respond(&self, peer: PeerId, request: Option<Request>, reply: Reply) {
+        let Some(request) = request else { return reply.send(encode_refusal(Refusal::Malformed)) };
+        let lease = request.lease;
+        match self.handle_request(peer, request) {
+            Err(refusal) => reply.send(encode_refusal(refusal)),
+            Ok(Answer::Now(response)) => reply.send(response),
+            Ok(Answer::Later(runtime, response)) => {
+                let Ok(permit) = Arc::clone(&self.waiting).try_acquire_owned() else { return };
+                // Weak, so that a waiting request does not keep the leases of a dropped node.
+                let table = Arc::downgrade(&self.table);
+                runtime.spawn(async move {
+                    let refusal = || Some(encode_refusal(table.upgrade()?.lock().why_ended(lease)));
+                    if let Some(response) = response.await.or_else(refusal) {
+                        reply.send(response);
+                    }
+                    drop(permit);
+                });
+            }
+        }
+    }
+}
+
+impl LentBlocks {
+    fn has(&self, blocks: &Range<usize>) -> bool {
+        !blocks.is_empty() && blocks.end <= self.blocks.len()
+    }
+
+    fn checksum_when_ready(&self, blocks: Range<usize>) -> Option<Answer> {
+        let checksums = self.checksums.as_ref().filter(|_| self.has(&blocks))?;
+        let response =
+            checksums.current.clone().map(|sums| Some(encode(Some(checksum::sum(&sums?[blocks])))));
+        Some(Answer::Later(checksums.runtime.clone(), response.boxed()))
+    }
 }
 
 impl Service for Lender {
     fn call(&self, peer: PeerId, request: Bytes, reply: Reply) {
-        let refuse = |refusal| wire::encode(&Response::<Grant>::Err(refusal));
-        reply.send(self.handle_request(peer, &request).unwrap_or_else(refuse));
+        self.respond(peer, wire::decode(&request), reply);
     }
 
     fn peer_gone(&self, peer: PeerId) {
         self.table.lock().peer_gone(peer);
     }
+}
+
+/// What a lender offers at its control address: releases and records, and no claims.
+pub(crate) struct ControlService(pub(crate) Arc<Lender>);
+
+impl Service for ControlService {
+    fn call(&self, peer: PeerId, request: Bytes, reply: Reply) {
+        let is_offered = |request: &Request| {
+            matches!(request.action, Action::Release { .. } | Action::GetRecord)
+        };
+        self.0.respond(peer, wire::decode(&request).filter(is_offered), reply);
+    }
+
+    fn peer_gone(&self, _: PeerId) {}
+}
+
+fn encode<T: Serialize>(value: Option<T>) -> Bytes {
+    wire::encode(&Response::Ok(value))
+}
+
+fn encode_refusal(refusal: Refusal) -> Bytes {
+    wire::encode(&Response::<()>::Err(refusal))
+}
+
+fn to_usize(blocks: Range<u32>) -> Range<usize> {
+    blocks.start as usize..blocks.end as usize
 }
 
 /// Tokio's clock, which tests can make virtual.

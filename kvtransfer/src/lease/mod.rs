@@ -8,9 +8,10 @@ mod table;
 mod ticket;
 pub(crate) mod wire;
 
-pub(crate) use lender::Lender;
+pub(crate) use lender::{ControlService, Lender};
 pub use reader::{Fetch, TransferError};
 pub(crate) use reader::{Reader, record_of, release};
 pub use record::Record;
 pub use table::Refusal;
+pub(crate) use ticket::ControlAddress;
 pub use ticket::{Digest, Issuer, Ticket};

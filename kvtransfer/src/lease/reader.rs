@@ -12,10 +12,11 @@ use tokio::time::{sleep, timeout};
 use super::{
     Digest, Record, Refusal, Ticket,
     ticket::SecretId,
-    wire::{self, Action, Grant, Request, Response},
+    wire::{self, Action, Checksum, Grant, GrantV2, Request, Response},
 };
 use crate::{
     Blocks, Link, NodeConfig, TransportError, Verify,
+    checksum::{ReaderChecksum, legacy},
     transport::{self, Connection},
 };
 
@@ -57,6 +58,9 @@ pub enum TransferError {
     /// The destination gave too few blocks, or none.
     #[error("there are no blocks to read into")]
     NoRoom,
+    /// A destination block is also lent, or is named twice, so it cannot be written.
+    #[error("a block to read into is also held elsewhere")]
+    BlocksShared,
     /// The bytes that arrived are not those that were lent.
     #[error("the blocks failed their checksum")]
     Checksum,
@@ -75,10 +79,18 @@ impl TransferError {
             Self::Refused(_) => "refused",
             Self::Transport(TransportError::TimedOut) => "timeout",
             Self::Transport(_) => "transport",
-            Self::NoRoom => "no_room",
+            Self::NoRoom | Self::BlocksShared => "no_room",
             Self::Checksum | Self::NoChecksum => "checksum",
         }
     }
+}
+
+/// A finished read, with its checksum on each side.
+struct Received {
+    blocks: Blocks,
+    /// `None` unless the blocks were hashed as they arrived.
+    ours: Option<u64>,
+    theirs: Option<u64>,
 }
 
 /// One transfer. On drop it publishes its record, and releases a lease that it did not commit.
@@ -149,36 +161,43 @@ impl<'a> Reader<'a> {
 
         let mut phase_start = Instant::now();
         let connection = self.link.connection(&ticket.address).await?;
-        let grant = self.claim(&*connection).await?;
+        let granted = self.claim(&*connection).await?;
         self.record.claim = end_phase(&mut phase_start);
 
-        let renewal = Duration::from_millis(grant.ttl_ms / 3).max(Duration::from_millis(1));
+        let renewal = Duration::from_millis(granted.grant.ttl_ms / 3).max(Duration::from_millis(1));
         let link = self.link;
-        let (blocks, checksum) = tokio::select! {
-            read = self.read(&connection, grant, destination, &mut phase_start) => read?,
+        let Received { blocks, mut ours, theirs } = tokio::select! {
+            read = self.read(&connection, granted, destination, &mut phase_start) => read?,
             error = keep_renewed(link, &*connection, ticket, claimant, renewal) => return Err(error),
         };
 
-        // The commit goes first, so that the lender's blocks are free while the checksum runs.
+        // The commit goes first, so that the lender's blocks are free while a legacy checksum runs.
         call::<Grant>(link, &*connection, ticket, Action::Commit { claimant }).await?;
         self.committed = true;
-        if self.config.verify == Verify::Checksum
-            && checksum != Some(wire::combine(&blocks.checksums(self.fetch.blocks.len()).await))
-        {
-            return Err(TransferError::Checksum);
+        if self.config.verify == Verify::Checksum {
+            if self.has_old_lender() {
+                ours = Some(legacy::of_blocks(&blocks, self.fetch.blocks.len()).await);
+            }
+            if ours.is_none() || ours != theirs {
+                return Err(TransferError::Checksum);
+            }
         }
         self.record.commit = end_phase(&mut phase_start);
         Ok(blocks)
     }
 
-    async fn claim(&mut self, connection: &dyn Connection) -> Result<Grant, TransferError> {
-        let Fetch { ticket, digest, ref blocks, .. } = self.fetch;
+    /// Whether the lender is of release 0.1.0, which knows only legacy checksums.
+    fn has_old_lender(&self) -> bool {
+        self.fetch.ticket.revision == 0
+    }
+
+    async fn claim(&mut self, connection: &dyn Connection) -> Result<GrantV2, TransferError> {
+        let ticket = self.fetch.ticket;
         let start = tokio::time::Instant::now();
         let mut backoff = CLAIM_BACKOFF_FIRST;
         let retry_for = ticket.time_to_live().min(self.config.read_timeout);
-        let grant: Grant = loop {
-            let claim = Action::Claim { claimant: self.claimant, digest, blocks: blocks.clone() };
-            match call(self.link, connection, ticket, claim).await {
+        let granted = loop {
+            match self.try_claim(connection).await {
                 Err(TransferError::Refused(Refusal::Unknown))
                     if ticket.promised && start.elapsed() < retry_for => {}
                 answer => break answer?.ok_or(TransportError::Malformed)?,
@@ -186,46 +205,105 @@ impl<'a> Reader<'a> {
             sleep(backoff).await;
             backoff = CLAIM_BACKOFF_MAX.min(backoff * 2);
         };
-        if Some(grant.extents.len()) != grant.block_size.checked_mul(blocks.len())
+        let grant = &granted.grant;
+        if Some(grant.extents.len()) != grant.block_size.checked_mul(self.fetch.blocks.len())
             || !grant.extents.fits(grant.key.len)
         {
             return Err(TransportError::Malformed.into());
         }
-        if self.config.verify == Verify::Checksum && grant.checksum.is_none() {
+        if self.config.verify == Verify::Checksum && granted.checksum == Checksum::Off {
             return Err(TransferError::NoChecksum);
         }
-        self.record.lane = connection.lane();
-        self.record.blocks = blocks.len() as u64;
+        // Until there is a destination, assume that it is the same kind of memory as the source.
+        self.record.lane = connection.lane(&grant.key, &grant.key);
+        self.record.blocks = self.fetch.blocks.len() as u64;
         self.record.bytes = grant.extents.len() as u64;
-        Ok(grant)
+        Ok(granted)
     }
 
-    /// Waits for the destination and reads into it. Returns the blocks and their expected checksum.
+    async fn try_claim(
+        &self,
+        connection: &dyn Connection,
+    ) -> Result<Option<GrantV2>, TransferError> {
+        let Fetch { ticket, digest, blocks, .. } = self.fetch.clone();
+        let claimant = self.claimant;
+        if !self.has_old_lender() {
+            return call(
+                self.link,
+                connection,
+                ticket,
+                Action::ClaimV2 { claimant, digest, blocks },
+            )
+            .await;
+        }
+        let grant =
+            call(self.link, connection, ticket, Action::Claim { claimant, digest, blocks }).await?;
+        Ok(grant.map(|grant: Grant| {
+            let checksum = grant.checksum.map_or(Checksum::Off, Checksum::Ready);
+            GrantV2 { grant, checksum, rail_keys: Vec::new() }
+        }))
+    }
+
+    /// Waits for the destination, reads into it, and gets the lender's checksum.
     async fn read(
         &mut self,
         connection: &Arc<dyn Connection>,
-        mut grant: Grant,
+        mut granted: GrantV2,
         destination: impl Future<Output = Option<Blocks>>,
         phase_start: &mut Instant,
-    ) -> Result<(Blocks, Option<u64>), TransferError> {
+    ) -> Result<Received, TransferError> {
         let blocks = destination.await.filter(|blocks| !blocks.is_empty());
         self.record.wait = end_phase(phase_start);
-        let blocks = blocks.ok_or(TransferError::NoRoom)?;
+        let mut blocks = blocks.ok_or(TransferError::NoRoom)?;
         if blocks.len() < self.fetch.blocks.len() {
             if !self.accepts_suffix {
                 return Err(TransferError::NoRoom);
             }
             self.fetch.blocks.start = self.fetch.blocks.end - blocks.len() as u32;
-            grant = self.claim(&**connection).await?;
+            granted = self.claim(&**connection).await?;
         }
-        if (blocks.block_size(), blocks.planes()) != (grant.block_size, grant.extents.planes()) {
+        let GrantV2 { grant: Grant { mut key, extents, block_size, .. }, checksum, rail_keys } =
+            granted;
+        key.rail_keys = rail_keys;
+        if blocks.block_size() != block_size || blocks.planes() != extents.planes() {
             return Err(TransferError::Mismatch);
         }
-        let count = self.fetch.blocks.len();
-        let read = transport::read(connection, grant.key, grant.extents, blocks, count);
-        let blocks = timeout(self.config.read_timeout, read).await;
+        if !blocks.begin_write() {
+            return Err(TransferError::BlocksShared);
+        }
+        self.record.lane = connection.lane(&key, blocks.region().key());
+        let in_lease = self.fetch.blocks.start as usize..self.fetch.blocks.end as usize;
+        let count = in_lease.len();
+        let hashes_on_arrival = self.config.verify == Verify::Checksum && !self.has_old_lender();
+        let ours = hashes_on_arrival.then(|| ReaderChecksum::new(&blocks, in_lease));
+        let read = transport::read(connection, key, extents, blocks, count, ours);
+        let outcome = timeout(self.config.read_timeout, read).await;
         self.record.read = end_phase(phase_start);
-        Ok((blocks.map_err(TransportError::from)??, grant.checksum))
+        let (blocks, ours) = outcome.map_err(TransportError::from)??;
+        let theirs = match checksum {
+            Checksum::Ready(checksum) => Some(checksum),
+            Checksum::Pending if hashes_on_arrival => self.wait_for_checksum(&**connection).await?,
+            Checksum::Pending | Checksum::Off => None,
+        };
+        Ok(Received { blocks, ours, theirs })
+    }
+
+    /// A busy lender may hash for longer than a call may take, so timeouts are retried. Meanwhile
+    /// the renewals notice if the lender is gone.
+    async fn wait_for_checksum(
+        &self,
+        connection: &dyn Connection,
+    ) -> Result<Option<u64>, TransferError> {
+        let start = tokio::time::Instant::now();
+        loop {
+            let action =
+                Action::GetChecksum { claimant: self.claimant, blocks: self.fetch.blocks.clone() };
+            match call(self.link, connection, self.fetch.ticket, action).await {
+                Err(TransferError::Transport(TransportError::TimedOut))
+                    if start.elapsed() < self.config.read_timeout => {}
+                answer => return answer,
+            }
+        }
     }
 }
 
@@ -240,7 +318,7 @@ impl Drop for Reader<'_> {
         }
         let link = self.link.clone();
         let ticket = self.fetch.ticket.clone();
-        self.link.spawn(async move {
+        self.link.runtime().spawn(async move {
             // If the release is lost, the lease expires by itself.
             if !committed {
                 let _ = release(&link, &ticket, claimant).await;

@@ -26,9 +26,9 @@ pub struct Record {
     pub claim: Duration,
     /// The time until the destination blocks were free.
     pub wait: Duration,
-    /// The time on the wire.
+    /// The time on the wire. The reader hashes the blocks during it.
     pub read: Duration,
-    /// The time for the lender's confirmation, and for the checksum.
+    /// The time for the lender's confirmation, and for its checksum if that was not ready yet.
     pub commit: Duration,
     /// `ok`, `cancelled`, or a [`TransferError::label`](crate::TransferError::label).
     pub outcome: &'static str,

@@ -13,7 +13,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::ticket::SecretId;
-use crate::PeerId;
+use crate::{PeerId, transport::RAILS_MAX};
 
 /// How many ended leases are remembered, to confirm a repeated commit and to name the cause of a
 /// refusal.
@@ -57,7 +57,9 @@ pub enum Refusal {
 
 struct Claim {
     claimant: SecretId,
-    peer: PeerId,
+    /// The connections over which the reader has claimed or renewed: one for each of its rails.
+    /// The claim ends when the last of them closes.
+    peers: Vec<PeerId>,
     /// No renewal reaches past this.
     renewal_limit: Instant,
 }
@@ -120,19 +122,24 @@ impl<T> LeaseTable<T> {
         let renewal_limit = now + self.claim_max;
         let open = self.lease_for(lease, claimant, now)?;
         let granted = grant(&open.held).ok_or(Refusal::Mismatch)?;
-        open.claim.get_or_insert(Claim { claimant, peer, renewal_limit });
-        self.renew(lease, claimant, now).map(|()| granted)
+        open.claim.get_or_insert(Claim { claimant, peers: Vec::new(), renewal_limit });
+        self.renew(lease, claimant, peer, now).map(|()| granted)
     }
 
     pub(crate) fn renew(
         &mut self,
         lease: SecretId,
         claimant: SecretId,
+        peer: PeerId,
         now: Instant,
     ) -> Result<(), Refusal> {
         let wanted = now + self.ttl;
         let open = self.lease_for(lease, claimant, now)?;
-        let deadline = wanted.min(open.claim.as_ref().ok_or(Refusal::NotClaimed)?.renewal_limit);
+        let claim = open.claim.as_mut().ok_or(Refusal::NotClaimed)?;
+        if !claim.peers.contains(&peer) && claim.peers.len() < RAILS_MAX {
+            claim.peers.push(peer);
+        }
+        let deadline = wanted.min(claim.renewal_limit);
         let old = std::mem::replace(&mut open.deadline, deadline);
         self.deadlines.remove(&(old, lease));
         self.deadlines.insert((deadline, lease));
@@ -169,11 +176,25 @@ impl<T> LeaseTable<T> {
     }
 
     pub(crate) fn peer_gone(&mut self, peer: PeerId) {
-        let claimed = |open: &Open<T>| open.claim.as_ref().is_some_and(|claim| claim.peer == peer);
-        let leases: Vec<_> =
-            self.open.iter().filter(|(_, open)| claimed(open)).map(|(&lease, _)| lease).collect();
-        for lease in leases {
+        let mut orphaned = Vec::new();
+        for (&lease, open) in &mut self.open {
+            let Some(claim) = &mut open.claim else { continue };
+            claim.peers.retain(|&other| other != peer);
+            if claim.peers.is_empty() {
+                orphaned.push(lease);
+            }
+        }
+        for lease in orphaned {
             self.end(lease, Ended::Void(Refusal::PeerGone));
+        }
+    }
+
+    /// The refusal for a request that was still waiting when its lease ended.
+    pub(crate) fn why_ended(&self, lease: SecretId) -> Refusal {
+        match self.ended.get(&lease) {
+            Some(Ended::Done { .. }) => Refusal::Committed,
+            Some(Ended::Void(refusal)) => *refusal,
+            None => Refusal::Unknown,
         }
     }
 

@@ -41,6 +41,23 @@ impl fmt::Debug for SecretId {
     }
 }
 
+/// Where a lender on UCX or verbs also takes releases and requests for records: a TCP port on the
+/// host of its address.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct ControlAddress {
+    pub(crate) port: u16,
+    /// Whether the lender has credentials, and so requires mutual TLS there.
+    pub(crate) tls: bool,
+}
+
+impl ControlAddress {
+    pub(crate) fn address_on(self, lender: &Address) -> Address {
+        let mut socket = lender.socket();
+        socket.set_port(self.port);
+        Address::tcp(socket)
+    }
+}
+
 /// The KV metadata of one request. Whoever has it can claim the blocks, or release them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ticket {
@@ -56,6 +73,11 @@ pub struct Ticket {
     /// Set if the ticket was issued before its blocks were lent, so a claim may need retries.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) promised: bool,
+    /// The lender's [revision](super::wire::REVISION). Release 0.1.0 gives none, and ignores this.
+    #[serde(default)]
+    pub(crate) revision: u8,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) control: Option<ControlAddress>,
 }
 
 /// Makes a node's tickets. It can be sent to another process, such as an engine's scheduler.
@@ -64,13 +86,17 @@ pub struct Issuer {
     pub(crate) address: Address,
     pub(crate) incarnation: SecretId,
     pub(crate) ttl_ms: u64,
+    #[serde(default)]
+    pub(crate) revision: u8,
+    #[serde(default)]
+    pub(crate) control: Option<ControlAddress>,
 }
 
 impl Issuer {
     /// Issues a ticket for [`Node::lend_with_ticket`](crate::Node::lend_with_ticket). A reader that
     /// claims before the blocks are lent waits for them.
     pub fn issue(&self, blocks: u32, tokens: u64, digest: Digest) -> Ticket {
-        let Self { address, incarnation, ttl_ms } = self.clone();
+        let Self { address, incarnation, ttl_ms, revision, control } = self.clone();
         let version = super::wire::VERSION;
         let lease = SecretId::random();
         Ticket {
@@ -83,6 +109,8 @@ impl Issuer {
             blocks,
             digest,
             promised: true,
+            revision,
+            control,
         }
     }
 

@@ -10,6 +10,9 @@ use crate::{extents::Extents, ledger::RegionKey};
 
 /// The version of tickets and messages.
 pub(crate) const VERSION: u8 = 1;
+/// Counts the additions within [`VERSION`]. A ticket has its lender's revision, and a reader sends
+/// only the actions of that revision. Revision 1 added `ClaimV2` and `GetChecksum`.
+pub(crate) const REVISION: u8 = 1;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Request {
@@ -18,8 +21,10 @@ pub(crate) struct Request {
     pub(crate) action: Action,
 }
 
+/// Variants are encoded by position, so a new one goes at the end.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Action {
+    /// Answered with a [`Grant`], which has the legacy checksum.
     Claim {
         claimant: SecretId,
         digest: Digest,
@@ -39,9 +44,20 @@ pub(crate) enum Action {
     },
     /// Asks for the record that the reader reported. The response holds it in place of a grant.
     GetRecord,
+    /// Answered with a [`GrantV2`], without waiting for the lender's checksum.
+    ClaimV2 {
+        claimant: SecretId,
+        digest: Digest,
+        blocks: Range<u32>,
+    },
+    /// Answered with the checksum of these blocks, once the lender has computed it.
+    GetChecksum {
+        claimant: SecretId,
+        blocks: Range<u32>,
+    },
 }
 
-/// A claim is answered with a grant, and every other request with none.
+/// The response to a request. Renewals, commits, releases and reports are answered with `None`.
 pub(crate) type Response<T = Grant> = Result<Option<T>, Refusal>;
 
 /// Where the claimed blocks lie.
@@ -50,16 +66,28 @@ pub(crate) struct Grant {
     pub(crate) key: RegionKey,
     pub(crate) extents: Extents,
     pub(crate) block_size: usize,
-    /// The checksum of the claimed blocks, if the lender computes checksums.
+    /// The legacy checksum of the claimed blocks, if the lender computes checksums.
     pub(crate) checksum: Option<u64>,
     /// How long the claim, and each renewal, lasts.
     pub(crate) ttl_ms: u64,
 }
 
-/// Combines the checksums of consecutive blocks into one.
-pub(crate) fn combine(checksums: &[u64]) -> u64 {
-    let bytes: Vec<u8> = checksums.iter().flat_map(|sum| sum.to_le_bytes()).collect();
-    twox_hash::XxHash3_64::oneshot(&bytes)
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GrantV2 {
+    pub(crate) grant: Grant,
+    pub(crate) checksum: Checksum,
+    /// The region's key on each rail after the first.
+    pub(crate) rail_keys: Vec<Bytes>,
+}
+
+/// What a grant says of the claimed blocks' checksum.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Checksum {
+    /// The lender computes none.
+    Off,
+    /// The lender is still hashing. The reader asks for the result after its read.
+    Pending,
+    Ready(u64),
 }
 
 pub(crate) fn encode(message: &impl Serialize) -> Bytes {

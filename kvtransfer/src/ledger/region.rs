@@ -35,9 +35,18 @@ pub(crate) struct RegionKey {
     pub(crate) kind: MemoryKind,
     /// The transport's own key, for reads that bypass the owner.
     pub(crate) packed: Bytes,
+    /// The same for each rail after the first. Old readers do not expect these, so they travel
+    /// beside the key.
+    #[serde(skip)]
+    pub(crate) rail_keys: Vec<Bytes>,
 }
 
 impl RegionKey {
+    /// The transport's own key on `rail`.
+    pub(crate) fn for_rail(&self, rail: usize) -> Option<&[u8]> {
+        [&self.packed].into_iter().chain(&self.rail_keys).nth(rail).map(|key| &key[..])
+    }
+
     /// Where an offset of the region lies in its owner's address space.
     pub(crate) fn at(&self, offset: usize) -> u64 {
         self.address.wrapping_add(offset as u64)
@@ -66,6 +75,7 @@ impl Registered {
             len: memory.len(),
             kind: memory.kind(),
             packed: registration.packed_key(),
+            rail_keys: registration.rail_keys(),
         };
         Self { ledger, id, memory, registration, key, counts: Arc::default() }
     }

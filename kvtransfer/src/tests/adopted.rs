@@ -113,6 +113,40 @@ async fn an_early_release_frees_them_as_they_are_lent(kind: TransportKind) {
     ));
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn leases_may_share_a_block_but_a_read_needs_it_alone() {
+    let prefill = Engine::new(TransportKind::Tcp, BLOCKS, 0);
+    let decode = Engine::new(TransportKind::Tcp, BLOCKS, 100);
+    let lend = async || {
+        prefill.test_node.node.lend(prefill.cache.blocks(&[1, 2], ()).unwrap(), 1, digest(1)).await
+    };
+    let fetch = async |ticket, blocks| {
+        decode.test_node.node.fetch(whole(ticket, 1), async { blocks }).await.0
+    };
+    let tickets = [lend().await, lend().await, lend().await];
+    assert_eq!(decode.cache.try_blocks(&[3, 4, 3], ()).unwrap_err(), BlockIdError::Repeated(3));
+
+    let held_elsewhere = decode.cache.blocks(&[4], ());
+    let refused = fetch(&tickets[0], decode.cache.blocks(&[3, 4], ())).await;
+    assert!(matches!(refused, Err(TransferError::BlocksShared)), "{refused:?}");
+    let mut twice = decode.cache.blocks(&[4], ()).unwrap();
+    twice.append(held_elsewhere.unwrap());
+    assert!(matches!(fetch(&tickets[1], Some(twice)).await, Err(TransferError::BlocksShared)));
+    assert_eq!(decode.pages_of(4), [104, 112, 120]);
+
+    let (connection, mut reads) =
+        misbehaving::intercept_reads(&decode.test_node, &tickets[2]).await;
+    let take_in_mid_read = async {
+        let (key, source, destination) = reads.recv().await.unwrap();
+        assert_eq!(decode.cache.try_blocks(&[4], ()).unwrap_err(), BlockIdError::BeingWritten(4));
+        drop(connection.read(key, source, destination));
+    };
+    let (fetched, ()) =
+        tokio::join!(fetch(&tickets[2], decode.cache.blocks(&[3, 4], ())), take_in_mid_read);
+    assert!(fetched.is_ok() && decode.cache.blocks(&[4], ()).is_some());
+    assert_eq!(decode.pages_of(4), [2, 10, 18]);
+}
+
 #[tokio::test]
 async fn device_memory_is_refused_where_it_cannot_go() {
     let refusal = |verify| {

@@ -14,6 +14,7 @@ for_each_transport!(
     a_range_reads_only_its_blocks,
     concurrent_transfers_do_not_mix,
     a_node_can_fetch_from_itself,
+    a_closed_connection_does_not_harm_the_next,
     a_ticket_serves_one_reader,
     another_prompts_ticket_is_released_unread,
     an_unclaimed_lease_expires,
@@ -75,6 +76,19 @@ async fn concurrent_transfers_do_not_mix(kind: TransportKind) {
 async fn a_node_can_fetch_from_itself(kind: TransportKind) {
     let both = TestNode::new(kind);
     assert_holds(&both.fetch(&both.lend(100, 1).await, 1).await.unwrap(), 1, 0);
+}
+
+/// The new socket usually gets the closed one's number, and must not get its pending events.
+async fn a_closed_connection_does_not_harm_the_next(kind: TransportKind) {
+    let lender = TestNode::new(kind);
+    let reader = TestNode::new(kind);
+    // In the emulated VM, a connection takes up to seconds.
+    let rounds = if crate::kernel::rdma_devices() > 0 { 2 } else { 40 };
+    for round in 0..rounds {
+        let ticket = lender.lend(1, round).await;
+        assert_holds(&reader.fetch(&ticket, round).await.unwrap(), round, 0);
+        reader.node.link().connection(ticket.address()).await.unwrap().close();
+    }
 }
 
 async fn a_ticket_serves_one_reader(kind: TransportKind) {
@@ -259,13 +273,14 @@ async fn garbage_is_refused(kind: TransportKind) {
     let guessed =
         crate::ledger::RegionKey { secret: 1, packed: vec![0x7f; 4].into(), ..key.clone() };
     // UCX's own gets check no range. On those lanes the reader checks it before it starts.
-    let checks_ranges = kind != TransportKind::Ucx || connection().await.lane() == "tcp";
+    let checks_ranges = kind != TransportKind::Ucx || connection().await.lane(&key, &key) == "tcp";
     for (key, block) in
         [(guessed, 0)].into_iter().chain(checks_ranges.then_some((key, POOL_BLOCKS)))
     {
         let source = Extents::of_blocks(&[block], BLOCK);
         let read =
-            crate::transport::read(&connection().await, key, source, reader.filled(1, 9), 1).await;
+            crate::transport::read(&connection().await, key, source, reader.filled(1, 9), 1, None)
+                .await;
         assert!(matches!(read, Err(TransportError::Access)), "{read:?}");
     }
     for garbage in [&[][..], &[1], &[1, 0xff, 0xff, 0xff, 0xff, 0x0f], &[9; 200]] {

@@ -117,6 +117,49 @@ async fn rdma_vm_a_dead_link_fails_reads_drains_and_heals() {
     }
 }
 
+/// The packets that a device has sent.
+fn packets_sent(device: &str) -> u64 {
+    let path = format!("/sys/class/infiniband/{device}/ports/1/hw_counters/sent_pkts");
+    std::fs::read_to_string(path).unwrap().trim().parse().unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the RDMA VM"]
+async fn rdma_vm_a_read_uses_both_devices_and_survives_the_loss_of_either() {
+    let lender = on_device("rxe0,rxe1");
+    let reader = on_device("rxe0,rxe1");
+    assert_eq!(lender.ledger.snapshot().expected_pinned_bytes(), 2 * (8 << 20));
+    reader.until_it_can_fetch_from(&lender).await;
+    let outages = [
+        ("rxe1", "ip link set rdma1 down", "ip link set rdma1 up"),
+        ("rxe0", "ip link set rdma0 down", "ip link set rdma0 up"),
+    ];
+    for (device, outage, repair) in outages {
+        reader.until("both rails", |ledger| ledger.peers.len() == 2).await;
+        let before = ["rxe0", "rxe1"].map(|device| (device, packets_sent(device)));
+        assert_holds(&reader.fetch(&lender.lend(1024, 1).await, 1).await.unwrap(), 1, 0);
+        for (device, before) in before {
+            // A block is one packet.
+            assert!(packets_sent(device) > before + 256, "{device} carried little");
+        }
+
+        let ticket = lender.lend(POOL_BLOCKS, 2).await;
+        let before = packets_sent(device);
+        // On a thread of its own, since the emulated devices keep the runtime's threads busy.
+        let in_mid_read = std::thread::spawn(move || {
+            while packets_sent(device) < before + 100 {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            run(outage);
+            RunOnDrop(repair)
+        });
+        assert_holds(&reader.fetch(&ticket, 2).await.unwrap(), 2, 0);
+        let _repair = in_mid_read.join().unwrap();
+        assert_holds(&reader.fetch(&lender.lend(512, 3).await, 3).await.unwrap(), 3, 0);
+        reader.until("one rail", |ledger| ledger.peers.len() == 1).await;
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs the RDMA VM"]
 async fn rdma_vm_lost_packets_are_sent_again() {

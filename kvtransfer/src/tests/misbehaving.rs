@@ -33,8 +33,8 @@ impl Connection for InterceptingConnection {
         Box::new(|| ())
     }
 
-    fn lane(&self) -> String {
-        self.inner.lane()
+    fn lane(&self, source: &RegionKey, destination: &RegionKey) -> String {
+        self.inner.lane(source, destination)
     }
 
     fn close(&self) {}
@@ -44,7 +44,7 @@ impl Connection for InterceptingConnection {
     }
 }
 
-async fn intercept_reads(
+pub(super) async fn intercept_reads(
     reader: &TestNode,
     ticket: &Ticket,
 ) -> (Arc<dyn Connection>, mpsc::Receiver<InterceptedRead>) {
@@ -65,6 +65,7 @@ async fn blocks_that_were_reused_in_mid_read_are_thrown_away() {
     let reuse_then_read = async {
         let (key, source, destination) = held.recv().await.unwrap();
         lender.node.link().release(&ticket).await.unwrap();
+        lender.until_idle().await;
         let next_request = lender.filled(POOL_BLOCKS, 2);
         drop(connection.read(key, source, destination));
         next_request
@@ -73,25 +74,6 @@ async fn blocks_that_were_reused_in_mid_read_are_thrown_away() {
     assert!(matches!(fetched, Err(TransferError::Refused(Refusal::Released))), "{fetched:?}");
     assert_eq!(reader.ledger.snapshot().kv_bytes_read, 0);
     reader.until_idle().await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn one_flipped_bit_fails_the_checksum() {
-    for flip in [0, 1] {
-        let lender = TestNode::new(TransportKind::Quic);
-        let reader = TestNode::new(TransportKind::Quic);
-        let ticket = lender.lend(2, 1).await;
-        let (_, mut held) = intercept_reads(&reader, &ticket).await;
-        let deliver = async {
-            let (.., mut destination) = held.recv().await.unwrap();
-            let mut bytes = [pattern(1, 0), pattern(1, 1)].concat();
-            bytes[BLOCK + 77] ^= flip;
-            destination.write(0, &bytes).unwrap();
-            destination.finish(Ok(()));
-        };
-        let (fetched, ()) = tokio::join!(reader.fetch(&ticket, 1), deliver);
-        assert_eq!(fetched.err().map(|error| error.label()), (flip == 1).then_some("checksum"));
-    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -195,6 +177,17 @@ async fn nothing_leaves_loopback_unasked() {
     let ticket = Ticket { address: elsewhere, ..test_node.lend(1, 1).await };
     let released = test_node.node.link().release(&ticket).await;
     assert!(matches!(released, Err(TransferError::Transport(TransportError::OffLoopback(_)))));
+}
+
+#[tokio::test]
+async fn tcp_listens_off_loopback_only_when_allowed() {
+    let elsewhere: std::net::IpAddr = "192.0.2.1".parse().unwrap();
+    let config = NodeConfig { link: link_config(TransportKind::Tcp), ..NodeConfig::default() };
+    let mut on_a_rail = config.clone();
+    on_a_rail.link.rail_hosts = vec![elsewhere];
+    for config in [NodeConfig { listen: (elsewhere, 0).into(), ..config }, on_a_rail] {
+        assert!(matches!(TestNode::start(config), Err(TransportError::OffLoopback(_))));
+    }
 }
 
 #[tokio::test]

@@ -1,13 +1,17 @@
 //! One conformance suite for every transport, and the tests that need a transport that misbehaves.
 
 mod adopted;
+mod checksums;
 mod conformance;
+mod control;
 mod devices;
 mod faults;
 mod interleavings;
 mod misbehaving;
+mod rails;
 mod shutdown;
 mod simulation;
+mod ucx;
 
 use std::{
     net::SocketAddr,
@@ -27,6 +31,12 @@ macro_rules! for_each_transport {
             $(#[tokio::test(flavor = "multi_thread")]
             async fn $case() {
                 super::$case(crate::TransportKind::Quic).await;
+            })*
+        }
+        mod tcp {
+            $(#[tokio::test(flavor = "multi_thread")]
+            async fn $case() {
+                super::$case(crate::TransportKind::Tcp).await;
             })*
         }
         mod ucx {

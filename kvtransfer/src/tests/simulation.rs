@@ -81,7 +81,7 @@ impl Connection for Network {
         Box::new(|| ())
     }
 
-    fn lane(&self) -> String {
+    fn lane(&self, _: &RegionKey, _: &RegionKey) -> String {
         "simulated".into()
     }
 

@@ -2,6 +2,7 @@
 
 use std::{fmt, net::SocketAddr, str::FromStr};
 
+use kvgate_ucx::Library;
 use serde::{Deserialize, Serialize};
 
 use super::TransportError;
@@ -17,12 +18,18 @@ pub enum TransportKind {
     Verbs,
     /// Encrypted, over UDP, with no library needed.
     Quic,
+    /// Several TCP connections, with no library needed. Encrypted if the link has credentials.
+    Tcp,
 }
 
 impl TransportKind {
-    /// UCX if its library loads, and else QUIC.
+    /// UCX if its library loads or `KVTRANSFER_UCX_LIBRARY` names one, and else QUIC.
     pub fn best_available() -> Self {
-        if kvgate_ucx::Library::load().is_ok() { Self::Ucx } else { Self::Quic }
+        if Library::chosen_path().is_some() || Library::load().is_ok() {
+            Self::Ucx
+        } else {
+            Self::Quic
+        }
     }
 
     /// The name in flags, addresses and metrics.
@@ -31,6 +38,7 @@ impl TransportKind {
             Self::Ucx => "ucx",
             Self::Verbs => "verbs",
             Self::Quic => "quic",
+            Self::Tcp => "tcp",
         }
     }
 }
@@ -44,7 +52,8 @@ impl fmt::Display for TransportKind {
 /// The SHA-256 of a listener's certificate.
 pub(super) type Fingerprint = [u8; 32];
 
-/// Where a link listens: `ucx://IP:PORT`, `verbs://IP:PORT` or `quic://IP:PORT/FINGERPRINT`.
+/// Where a link listens: `ucx://IP:PORT`, `verbs://IP:PORT`, `tcp://IP:PORT` or
+/// `quic://IP:PORT/FINGERPRINT`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Address {
@@ -54,6 +63,10 @@ pub struct Address {
 }
 
 impl Address {
+    pub(crate) fn tcp(socket: SocketAddr) -> Self {
+        Self { transport: TransportKind::Tcp, socket, fingerprint: None }
+    }
+
     /// The transport that listens there.
     pub fn transport(&self) -> TransportKind {
         self.transport
@@ -68,6 +81,7 @@ impl Address {
         let (transport, socket, fingerprint) = match text.split_once("://")? {
             ("ucx", socket) => (TransportKind::Ucx, socket, None),
             ("verbs", socket) => (TransportKind::Verbs, socket, None),
+            ("tcp", socket) => (TransportKind::Tcp, socket, None),
             ("quic", rest) => {
                 let (socket, fingerprint) = rest.split_once('/')?;
                 (TransportKind::Quic, socket, Some(hex::FromHex::from_hex(fingerprint).ok()?))

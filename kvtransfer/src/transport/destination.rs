@@ -1,8 +1,12 @@
 //! Cancel safety: a read owns its destination, and only its own completion gives that back.
+#![allow(unsafe_code, reason = "a destination is its blocks' only owner")]
 
 use std::{
     ops::Range,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -11,78 +15,215 @@ use tokio::{runtime::Handle, sync::oneshot, time::timeout};
 use super::{Cancel, Connection, TransportError};
 use crate::{
     Blocks, MemoryKind,
+    checksum::ReaderChecksum,
     extents::Extents,
     ledger::{Holder, Region, RegionKey},
+    threads,
 };
 
 /// How long an abandoned read may take to end before its connection is closed. After the same time
 /// again, its blocks are shown as quarantined.
 pub(crate) const CANCEL_GRACE: Duration = Duration::from_secs(2);
 
-type Outcome = Result<Blocks, TransportError>;
-type FinishHook = Box<dyn FnOnce(&mut Destination) + Send + Sync>;
+/// The blocks, and the checksum of what arrived if one was asked for and every byte came once.
+type Outcome = Result<(Blocks, Option<u64>), TransportError>;
+/// How a part of a read ended, and how many of its bytes had arrived.
+pub(super) type PartOutcome = (Result<(), TransportError>, usize);
+type Corruption = (Range<usize>, Box<dyn Fn(&mut [u8]) + Send + Sync>);
 
-/// The destination of a read. A transport keeps it for as long as anything may write there.
-pub(crate) struct Destination {
+/// What the parts of one read share. The read completes when the last reference is released.
+struct Target {
     blocks: Blocks,
     extents: Extents,
     region: Region,
+    checksum: Option<ReaderChecksum>,
+    corruption: OnceLock<Corruption>,
+    result: OnceLock<Result<(), TransportError>>,
     responder: oneshot::Sender<Outcome>,
-    finish_hook: Option<FinishHook>,
+    runtime: Handle,
+}
+
+impl Target {
+    /// # Safety
+    ///
+    /// Nothing else may touch `part` of the stream during the call.
+    unsafe fn edit(&self, part: Range<usize>, mut each: impl FnMut(&mut [u8])) {
+        let memory = self.region.memory();
+        for (_, range) in self.extents.slice(part).filter(|_| memory.kind() == MemoryKind::Host) {
+            // SAFETY: the caller has the range to itself, and one slice lives at a time.
+            each(unsafe { memory.slice_mut(range) });
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The transport must have finished writing to `part` of the stream.
+    unsafe fn on_received(&self, part: Range<usize>) {
+        if let Some((range, corrupt)) = self.corruption.get() {
+            let overlap = part.start.max(range.start)..part.end.min(range.end);
+            // SAFETY: the transport is done with `part`, and none of it has been hashed.
+            unsafe { self.edit(overlap, corrupt) };
+        }
+        if let Some(checksum) = &self.checksum {
+            // SAFETY: a cell is hashed once the transport has finished writing to all its parts.
+            unsafe { checksum.add(&self.blocks, part) };
+        }
+    }
+
+    fn release(self: Arc<Self>) {
+        let Some(Self { mut blocks, region, checksum, result, responder, .. }) =
+            Arc::into_inner(self)
+        else {
+            return;
+        };
+        drop(region);
+        blocks.end_write();
+        let result = result.into_inner().unwrap_or_else(|| Err(stopped()));
+        // If the reader has gone, this drops the blocks, which returns them to their pool.
+        let _ =
+            responder.send(result.map(|()| (blocks, checksum.and_then(ReaderChecksum::finish))));
+    }
+}
+
+/// The destination of a read, or of a part of one. A transport keeps it for as long as anything may
+/// write there, reports each range that has arrived, and then calls [`Self::finish`].
+pub(crate) struct Destination {
+    target: Arc<Target>,
+    extents: Extents,
+    /// Where this part starts in the whole read's stream.
+    start: usize,
+    received: AtomicUsize,
+    /// Set for a part. The result of the whole read goes to the target.
+    part_responder: Option<oneshot::Sender<PartOutcome>>,
+    finish_guard: Option<Box<dyn Send + Sync>>,
 }
 
 impl Destination {
+    fn new(target: Arc<Target>, extents: Extents, start: usize) -> Self {
+        Self {
+            target,
+            extents,
+            start,
+            received: 0.into(),
+            part_responder: None,
+            finish_guard: None,
+        }
+    }
+
     /// Where the bytes go, in the region.
     pub(crate) fn extents(&self) -> &Extents {
         &self.extents
     }
 
     pub(crate) fn region(&self) -> &Region {
-        &self.region
+        &self.target.region
     }
 
-    /// Copies in the bytes that stand at `position` in the stream.
+    /// A destination for `part` of the stream, and the receiver of its outcome.
+    ///
+    /// # Safety
+    ///
+    /// Until the part has finished, nothing else may write to its range.
+    pub(super) unsafe fn part(&self, part: Range<usize>) -> (Self, oneshot::Receiver<PartOutcome>) {
+        let (responder, outcome) = oneshot::channel();
+        let start = self.start + part.start;
+        let destination = Self::new(Arc::clone(&self.target), self.extents.part(part), start);
+        (Self { part_responder: Some(responder), ..destination }, outcome)
+    }
+
+    /// Copies in the bytes that stand at `position` in the stream, and reports them as received.
     pub(crate) fn write(
         &mut self,
         position: usize,
         mut bytes: &[u8],
     ) -> Result<(), TransportError> {
         let end = position.checked_add(bytes.len()).filter(|&end| end <= self.extents.len());
-        self.edit(position..end.ok_or(TransportError::Malformed)?, |part| {
-            let (head, rest) = bytes.split_at(part.len());
-            part.copy_from_slice(head);
+        let part = position..end.ok_or(TransportError::Malformed)?;
+        self.edit(part.clone(), |range| {
+            let (head, rest) = bytes.split_at(range.len());
+            range.copy_from_slice(head);
             bytes = rest;
         });
+        // SAFETY: the copy is over, and `self` is borrowed mutably.
+        unsafe { self.on_received(part) };
         Ok(())
     }
 
     /// Calls `each` on the memory of `part` of the stream, range by range. For GPU memory it does
     /// nothing.
-    #[allow(unsafe_code, reason = "a destination is its blocks' only owner")]
-    pub(crate) fn edit(&mut self, part: Range<usize>, mut each: impl FnMut(&mut [u8])) {
-        let memory = self.region.memory();
-        for (_, range) in self.extents.slice(part).filter(|_| memory.kind() == MemoryKind::Host) {
-            // SAFETY: the range is of its blocks, it is borrowed mutably, and one slice lives at a time.
-            each(unsafe { memory.slice_mut(range) });
-        }
+    pub(crate) fn edit(&mut self, part: Range<usize>, each: impl FnMut(&mut [u8])) {
+        // SAFETY: the range belongs to this destination, which is borrowed mutably.
+        unsafe { self.target.edit(self.in_whole_read(part), each) };
     }
 
-    /// Runs `hook` when the transport has finished, before the reader is told. Only fault injection
-    /// uses this.
-    pub(crate) fn on_finish(&mut self, hook: impl FnOnce(&mut Self) + Send + Sync + 'static) {
-        self.finish_hook = Some(Box::new(hook));
+    /// Reports that `part` has arrived, and hashes it on this thread, whose cache still holds it.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may write to `part` again.
+    pub(super) unsafe fn on_received(&self, part: Range<usize>) {
+        self.received.fetch_add(part.len(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { self.target.on_received(self.in_whole_read(part)) };
+    }
+
+    /// Reports that a device has written `part`. Another thread hashes it, so that the caller can
+    /// keep the device busy.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may write to `part` again.
+    pub(super) unsafe fn on_received_by_device(&self, part: Range<usize>) {
+        self.received.fetch_add(part.len(), Relaxed);
+        if self.target.checksum.is_none() && self.target.corruption.get().is_none() {
+            return;
+        }
+        let target = Arc::clone(&self.target);
+        let part = self.in_whole_read(part);
+        self.target.runtime.spawn(threads::run_hashing(move || {
+            // SAFETY: the caller's promise.
+            unsafe { target.on_received(part) };
+            target.release();
+        }));
+    }
+
+    fn in_whole_read(&self, part: Range<usize>) -> Range<usize> {
+        let len = self.extents.len();
+        self.start + part.start.min(len)..self.start + part.end.min(len)
+    }
+
+    /// For fault injection: applies `corrupt` to the bytes of `part` as they arrive.
+    pub(crate) fn corrupt_on_arrival(
+        &self,
+        part: Range<usize>,
+        corrupt: impl Fn(&mut [u8]) + Send + Sync + 'static,
+    ) {
+        let _ = self.target.corruption.set((self.in_whole_read(part), Box::new(corrupt)));
+    }
+
+    /// For fault injection: keeps `guard` until the transport has finished.
+    pub(crate) fn keep_until_finished(&mut self, guard: impl Send + Sync + 'static) {
+        self.finish_guard = Some(Box::new(guard));
     }
 
     /// Completes the read. The transport must not write to the blocks after this call.
-    pub(crate) fn finish(mut self, outcome: Result<(), TransportError>) {
-        if let Some(hook) = self.finish_hook.take() {
-            hook(&mut self);
+    pub(crate) fn finish(self, result: Result<(), TransportError>) {
+        let Self { target, received, part_responder, .. } = self;
+        match part_responder {
+            Some(responder) => {
+                target.release();
+                let _ = responder.send((result, received.into_inner()));
+            }
+            None => {
+                let _ = target.result.set(result);
+                target.release();
+            }
         }
-        let Self { blocks, region, responder, .. } = self;
-        drop(region);
-        // If the reader has gone, this drops the blocks, which returns them to their pool.
-        let _ = responder.send(outcome.map(|()| blocks));
     }
+}
+
+fn stopped() -> TransportError {
+    TransportError::connection("the transport has stopped")
 }
 
 /// Reads `source` into the first `count` of `blocks`. The future may be dropped at any time.
@@ -92,29 +233,36 @@ pub(crate) async fn read(
     source: Extents,
     blocks: Blocks,
     count: usize,
+    checksum: Option<ReaderChecksum>,
 ) -> Outcome {
-    let (sender, responder) = oneshot::channel();
+    let (responder, completion) = oneshot::channel();
     let block_count = blocks.len() as u64;
     let pool = blocks.pool().clone();
     let extents = blocks.extents(0..count);
-    let region = blocks.region().hold(Holder::Operation);
-    let destination = Destination { blocks, extents, region, responder: sender, finish_hook: None };
-    let cancel = connection.read(key, source, destination);
+    let target = Target {
+        region: blocks.region().hold(Holder::Operation),
+        blocks,
+        extents: extents.clone(),
+        checksum,
+        corruption: OnceLock::new(),
+        result: OnceLock::new(),
+        responder,
+        runtime: Handle::current(),
+    };
+    let cancel = connection.read(key, source, Destination::new(Arc::new(target), extents, 0));
     let connection = Arc::clone(connection);
-    let mut guard = AbandonOnDrop(
-        Some(InFlight { responder, cancel, connection, pool, block_count }),
-        Handle::current(),
-    );
+    let in_flight = InFlight { completion, cancel, connection, pool, block_count };
+    let mut guard = AbandonOnDrop(Some(in_flight), Handle::current());
     let outcome = match &mut guard.0 {
-        Some(in_flight) => (&mut in_flight.responder).await.ok(),
+        Some(in_flight) => (&mut in_flight.completion).await.ok(),
         None => None,
     };
     guard.0 = None;
-    outcome.unwrap_or_else(|| Err(TransportError::connection("the transport has stopped")))
+    outcome.unwrap_or_else(|| Err(stopped()))
 }
 
 struct InFlight {
-    responder: oneshot::Receiver<Outcome>,
+    completion: oneshot::Receiver<Outcome>,
     cancel: Cancel,
     connection: Arc<dyn Connection>,
     pool: crate::Pool,
@@ -126,11 +274,11 @@ impl InFlight {
     /// never freed before the read completes.
     async fn abandon(mut self) {
         (self.cancel)();
-        if timeout(CANCEL_GRACE, &mut self.responder).await.is_ok() {
+        if timeout(CANCEL_GRACE, &mut self.completion).await.is_ok() {
             return;
         }
         self.connection.close();
-        if timeout(CANCEL_GRACE, &mut self.responder).await.is_ok() {
+        if timeout(CANCEL_GRACE, &mut self.completion).await.is_ok() {
             return;
         }
         tracing::warn!(
@@ -139,7 +287,7 @@ impl InFlight {
         );
         let quarantined = &self.pool.region().counts().blocks_quarantined;
         quarantined.fetch_add(self.block_count, Relaxed);
-        let _ = self.responder.await;
+        let _ = self.completion.await;
         quarantined.fetch_sub(self.block_count, Relaxed);
     }
 }

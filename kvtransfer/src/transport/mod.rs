@@ -2,10 +2,16 @@
 
 mod address;
 mod calls;
+mod credentials;
 mod destination;
+mod frame;
 mod heartbeat;
+mod listener;
 mod quic;
-mod ucx;
+mod rails;
+mod tcp;
+mod tls;
+pub(crate) mod ucx;
 mod verbs;
 
 use std::{any::Any, net::SocketAddr, sync::Arc};
@@ -15,10 +21,11 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 pub use self::address::{Address, TransportKind};
+pub use self::credentials::{Credentials, CredentialsError};
 pub(crate) use self::destination::{Destination, read};
-pub use self::quic::{Credentials, CredentialsError};
+pub(crate) use self::rails::RAILS_MAX;
 use crate::{
-    Ledger, MemoryKind,
+    Ledger, LinkConfig, MemoryKind,
     extents::Extents,
     ledger::{Region, RegionKey},
     memory::Memory,
@@ -127,8 +134,7 @@ pub(crate) struct Setup {
     /// Whether the link carries KV blocks. If not, remote memory access stays off.
     pub(crate) moves_blocks: bool,
     pub(crate) loopback_only: bool,
-    pub(crate) rdma_device: Option<String>,
-    pub(crate) credentials: Option<Credentials>,
+    pub(crate) config: LinkConfig,
     pub(crate) ledger: Ledger,
 }
 
@@ -139,6 +145,7 @@ pub(crate) fn start(
     let unavailable = |cause| TransportError::Unavailable(kind, cause);
     Ok(match kind {
         TransportKind::Quic => Box::new(quic::Quic::start(setup).map_err(unavailable)?),
+        TransportKind::Tcp => Box::new(tcp::Tcp::start(setup).map_err(unavailable)?),
         TransportKind::Ucx => Box::new(ucx::Ucx::start(setup).map_err(unavailable)?),
         TransportKind::Verbs => Box::new(verbs::Verbs::start(setup).map_err(unavailable)?),
     })
@@ -171,6 +178,11 @@ pub(crate) trait Transport: Registrar {
 pub(crate) trait Registration: Any + Send + Sync {
     fn packed_key(&self) -> Bytes;
 
+    /// The keys for the rails after the first, where each rail has its own.
+    fn rail_keys(&self) -> Vec<Bytes> {
+        Vec::new()
+    }
+
     /// The number of RDMA devices for which the memory is pinned.
     fn devices(&self) -> u64 {
         0
@@ -178,6 +190,19 @@ pub(crate) trait Registration: Any + Send + Sync {
 
     /// Called once, when no operation is left.
     fn deregister(&mut self) -> Result<(), TransportError>;
+}
+
+/// QUIC and TCP pin nothing: the ledger's own entry is all that a served read needs.
+struct NoRegistration;
+
+impl Registration for NoRegistration {
+    fn packed_key(&self) -> Bytes {
+        Bytes::new()
+    }
+
+    fn deregister(&mut self) -> Result<(), TransportError> {
+        Ok(())
+    }
 }
 
 /// Asks a read to stop. It is over only when its [`Destination`] is finished.
@@ -189,8 +214,8 @@ pub(crate) trait Connection: Send + Sync {
     /// Starts to copy `source`, which must fit the key's region and be as long as the destination.
     fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel;
 
-    /// The name of the lane that carries reads, such as `cma` or `tcp`.
-    fn lane(&self) -> String;
+    /// The name of the lane that carries reads between these two regions, such as `cma` or `tcp`.
+    fn lane(&self, source: &RegionKey, destination: &RegionKey) -> String;
 
     /// Fails every call and read in flight. Each read still completes through its destination.
     fn close(&self);
@@ -223,8 +248,11 @@ impl ServedRead {
 #[cfg(any(test, fuzzing))]
 pub(crate) fn decode_all_frames(bytes: &[u8], ledger: &Ledger) {
     assert!(ServedRead::admit(bytes, ledger).is_none());
-    let _ = (ucx::frame::Frame::decode(bytes), kvgate_rdma::Hello::from_bytes(bytes));
-    let mut decoder = verbs::frame::FrameDecoder::default();
+    let _ = ucx::frame::Frame::decode(bytes);
+    let _ = kvgate_rdma::Hello::from_bytes(bytes);
+    let _ = postcard::from_bytes::<verbs::handshake::Extension>(bytes);
+    let _ = postcard::from_bytes::<tcp::Welcome>(bytes);
+    let mut decoder = frame::FrameDecoder::default();
     for part in bytes.chunks(7) {
         decoder.push(part);
         while let Ok(Some(_)) = decoder.next_frame() {}

@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from .. import Node, Pool
 
-SETTINGS = {*inspect.signature(Node).parameters, "model_id"} - {"role"}
+SETTINGS = {*inspect.signature(Node).parameters, "model_id"} - {"role", "rank"}
 ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 
 
@@ -97,7 +97,11 @@ def _start_node(config: Any, rank: int, is_on_gpu: bool) -> Node:
     transfer, parallel = config.kv_transfer_config, config.parallel_config
     settings = {"checksums": not is_on_gpu, **transfer.kv_connector_extra_config}
     settings.pop("model_id", None)
+    rank += parallel.data_parallel_index * parallel.tensor_parallel_size
+    settings["rank"] = rank
     if settings.get("port"):
-        settings["port"] += parallel.data_parallel_index * parallel.tensor_parallel_size + rank
+        settings["port"] += rank
+    if isinstance(devices := settings.get("rdma_device"), list):
+        settings["rdma_device"] = devices[rank % len(devices)] if devices else None
     settings["role"] = ROLES[transfer.kv_role]
     return Node(**settings)

@@ -1,7 +1,7 @@
 //! `kvgate bench transfer`.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::PathBuf,
     process::Stdio,
 };
@@ -61,6 +61,10 @@ pub(crate) struct Args {
     /// Read from a lender that was started with --listen, and not from a child process
     #[arg(long, value_name = "HOST:PORT", value_parser = flags::socket)]
     connect: Option<SocketAddr>,
+
+    /// With --transport tcp, further addresses of the lender's machine. Reads spread over them
+    #[arg(long, value_name = "HOST", value_delimiter = ',', value_parser = flags::host, conflicts_with = "connect")]
+    transport_rail: Vec<IpAddr>,
 
     /// Draw the runs in this SVG file
     #[arg(long, value_name = "FILE")]
@@ -128,11 +132,11 @@ impl Args {
         let listen =
             (address.map_or(Ipv4Addr::LOCALHOST.into(), |address| address.ip().to_canonical()), 0)
                 .into();
-        Ok(ProcessConfig {
-            link: self.dial.config(&[site])?.0,
-            listen,
-            budget_bytes: self.pool as u64,
-        })
+        let (mut link, _) = self.dial.config(&[site])?;
+        if site == FaultSite::Prefill {
+            link.rail_hosts.clone_from(&self.transport_rail);
+        }
+        Ok(ProcessConfig { link, listen, budget_bytes: self.pool as u64 })
     }
 
     fn configs(&self) -> Result<Vec<Config>, transfer::BenchError> {

@@ -3,17 +3,16 @@
 use std::ops::RangeInclusive;
 
 use kvgate_audit::{Audit, Mode, render::size};
-use kvgate_rdma::{Device, Selection};
+use kvgate_rdma::{Device, PathSettings, Selection};
 use kvgate_ucx::{Library, Version};
 use kvtransfer::KernelView;
 use rustix::process::{Resource, getrlimit};
 
-use super::Finding;
+use super::{Finding, transfer_settings};
 
 /// These versions queue a record of every `munmap`, without bound, in a process that seldom calls
 /// into UCX.
-const LEAKY: RangeInclusive<Version> =
-    Version { major: 1, minor: 17 }..=Version { major: 1, minor: 20 };
+const LEAKY: RangeInclusive<Version> = Version::new(1, 17, 0)..=Version::new(1, 20, u32::MAX);
 const LEAK_WORKAROUND: &str = "UCX_RCACHE_MAX_UNRELEASED";
 /// Two descriptors for each of a few thousand streams.
 const DESCRIPTORS_MIN: u64 = 8192;
@@ -21,7 +20,7 @@ const DESCRIPTORS_MIN: u64 = 8192;
 pub(super) async fn findings() -> Vec<Finding> {
     let has_workaround = std::env::var(LEAK_WORKAROUND)
         .is_ok_and(|value| value.starts_with(|c: char| c.is_ascii_digit()));
-    let device = Device::open(&Selection::default(), None);
+    let device = Device::open(&Selection::default(), None, 0, PathSettings::default());
     let memlock = KernelView::of_process(std::process::id()).memlock_limit_bytes;
     let mut findings = vec![
         ucx(Library::load().map(Library::version), has_workaround),
@@ -37,6 +36,7 @@ pub(super) async fn findings() -> Vec<Finding> {
         locked_memory(memlock, device.is_ok()),
         descriptors(getrlimit(Resource::Nofile).maximum),
     ];
+    findings.extend(transfer_settings::findings());
     findings.extend(audit().await);
     findings
 }
@@ -60,8 +60,8 @@ fn ucx(loaded: Result<Version, kvgate_ucx::Error>, has_workaround: bool) -> Find
         Err(error) => Finding::warn(
             "UCX",
             error.to_string(),
-            "kvtransfer will use QUIC. For shared memory, RDMA or GPU memory, install libucx0, or put UCX's \
-             lib folder in LD_LIBRARY_PATH.",
+            "kvtransfer will use QUIC, and --transport tcp is faster. For shared memory, RDMA or GPU memory, \
+             install UCX, or give the path of its libucp in KVTRANSFER_UCX_LIBRARY.",
         ),
     }
 }
@@ -123,7 +123,7 @@ mod tests {
     #[test]
     fn only_a_leaky_version_without_the_cure_and_a_limit_beside_a_device_are_warned_of() {
         let warns = |minor, has_workaround| {
-            ucx(Ok(Version { major: 1, minor }), has_workaround).advice.is_some()
+            ucx(Ok(Version::new(1, minor, 1)), has_workaround).advice.is_some()
         };
         assert_eq!(
             [13, 16, 17, 20, 22].map(|minor| warns(minor, false)),

@@ -2,6 +2,7 @@
 
 mod host;
 mod pairs;
+mod transfer_settings;
 
 use anyhow::ensure;
 use kvgate_audit::render::wrapped;

@@ -73,6 +73,34 @@ async fn a_peer_that_dies_while_ucx_connects_to_it_crashes_nobody() {
     assert!(one.metric("kvtransfer_transfers_total", "ok").await > 0);
 }
 
+/// UCX installs a SIGHUP handler of its own as it loads, which is at the gateway's first UCX peer.
+#[tokio::test]
+#[ignore = "needs UCX"]
+async fn a_gateway_that_has_loaded_ucx_still_reloads_on_sighup() {
+    let Cluster { gateway, .. } = &Cluster::start("ucx", 1, ["--sim", "--sim", "", ""]).await;
+    gateway.complete(greedy("a prompt", 3)).await.text();
+    gateway.signal(Signal::HUP);
+    let reloads =
+        async || gateway.metrics.get("/metrics").await.body.contains("kvgate_reloads_total{");
+    until(true, reloads).await;
+}
+
+#[tokio::test]
+#[ignore = "needs UCX"]
+async fn settings_made_for_nixl_leave_ucx_peers_reachable() {
+    for (variable, value) in [("UCX_NET_DEVICES", "mlx5_0:1"), ("UCX_TLS", "sm,self")] {
+        let start = |role| {
+            let mut engine =
+                kvgate(&format!("engine --sim --port 0 --transport ucx --role {role}"));
+            engine.env(variable, value);
+            Process::of(engine)
+        };
+        let (prefill, decode) = tokio::join!(start("prefill"), start("decode"));
+        let reply = decode.complete(handed_off(&prefill).await).await;
+        assert!(reply.header("x-kv-transfer").starts_with("outcome=ok"), "{variable}: {reply:?}");
+    }
+}
+
 #[tokio::test]
 async fn the_gateway_logs_and_counts_the_transfer_of_each_attempt() {
     let plan = NamedTempFile::new().unwrap();

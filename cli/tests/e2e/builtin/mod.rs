@@ -27,6 +27,12 @@ macro_rules! on_each_transport {
                 super::$case("quic").await;
             })*
         }
+        mod tcp {
+            $(#[tokio::test]
+            async fn $case() {
+                super::$case("tcp").await;
+            })*
+        }
         mod ucx {
             $(#[tokio::test]
             #[ignore = "needs UCX"]

@@ -4,6 +4,7 @@ use serde_json::Value;
 use tokio::process::Command;
 
 use super::{Cluster, faults, greedy};
+use crate::support::{Process, kvgate};
 
 const POOL: u64 = 4 << 20;
 
@@ -57,6 +58,23 @@ async fn a_cluster_on_ucx_has_its_pools_pinned_for_each_device() {
         // UCX pins buffers of its own besides.
         assert!(kernel["unexplained_bytes"].as_i64().unwrap() >= 0, "{ledger:#}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs the RDMA VM"]
+async fn ucx_connects_when_its_settings_name_only_rdma() {
+    let start = |role| {
+        let flags = format!("--sim --pool {POOL} --transport ucx --transport-timeout 30s");
+        let mut engine = kvgate(&format!("engine --port 0 --role {role} {flags}"));
+        engine.envs([("UCX_NET_DEVICES", "rxe0:1"), ("UCX_TLS", "rc_verbs,ud_verbs")]);
+        Process::of(engine)
+    };
+    let (prefill, decode) = tokio::join!(start("prefill"), start("decode"));
+    let reply = decode.complete(faults::handed_off(&prefill).await).await;
+    assert!(
+        reply.header("x-kv-transfer").starts_with("outcome=ok transport=ucx lane=rc_verbs"),
+        "{reply:?}"
+    );
 }
 
 #[tokio::test]

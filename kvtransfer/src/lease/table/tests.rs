@@ -36,7 +36,7 @@ impl Offered {
     }
 
     fn renew(&mut self, who: SecretId, second: u64) -> Result<(), Refusal> {
-        self.table.renew(LEASE, who, self.at(second))
+        self.table.renew(LEASE, who, PEER, self.at(second))
     }
 
     fn commit(&mut self, who: SecretId, second: u64) -> Result<(), Refusal> {
@@ -81,6 +81,17 @@ fn a_rival_cannot_release_a_claim_but_the_gateway_can() {
     assert!(lease.held());
     lease.table.release(LEASE, None, lease.at(2));
     assert_eq!(lease.commit(READER, 3), Err(Refusal::Released));
+}
+
+#[test]
+fn a_claim_lasts_until_the_last_of_its_readers_rails_is_gone() {
+    let mut lease = Offered::new();
+    lease.claim(READER, 1).unwrap();
+    lease.table.renew(LEASE, READER, PeerId(2), lease.at(1)).unwrap();
+    lease.table.peer_gone(PEER);
+    assert!(lease.held());
+    lease.table.peer_gone(PeerId(2));
+    assert_eq!(lease.commit(READER, 2), Err(Refusal::PeerGone));
 }
 
 #[test]

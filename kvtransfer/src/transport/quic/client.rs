@@ -53,7 +53,7 @@ impl Connection for Client {
         Box::new(move || token.cancel())
     }
 
-    fn lane(&self) -> String {
+    fn lane(&self, _: &RegionKey, _: &RegionKey) -> String {
         "udp".into()
     }
 

@@ -2,7 +2,7 @@
 
 mod client;
 mod config;
-mod credentials;
+
 mod server;
 
 use std::{
@@ -11,14 +11,13 @@ use std::{
     sync::Arc,
 };
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use quinn::{Endpoint, VarInt};
 
-pub use self::credentials::{Credentials, CredentialsError};
 use super::{
-    Address, Connection, Registrar, Registration, Setup, Transport, TransportError, TransportKind,
+    Address, Connection, Credentials, NoRegistration, Registrar, Registration, Setup, Transport,
+    TransportError, TransportKind, tls,
 };
 use crate::{Ledger, memory::Memory};
 
@@ -40,7 +39,8 @@ pub(super) struct Quic {
 
 impl Quic {
     pub(super) fn start(setup: Setup) -> Result<Self, String> {
-        let Setup { listen, credentials, ledger, .. } = setup;
+        let Setup { listen, config, ledger, .. } = setup;
+        let credentials = config.credentials;
         let mut listener = None;
         if let Some((at, service)) = listen {
             let (server, fingerprint) =
@@ -96,7 +96,7 @@ impl Transport for Quic {
             let config = config::client(fingerprint, self.credentials.as_ref())
                 .map_err(TransportError::connection)?;
             let dialer = self.dialer(peer.socket).map_err(TransportError::connection)?;
-            let connecting = dialer.connect_with(config, peer.socket, config::SERVER_NAME);
+            let connecting = dialer.connect_with(config, peer.socket, tls::SERVER_NAME);
             let connection = connecting.map_err(TransportError::connection)?.await;
             let connection = connection.map_err(TransportError::connection)?;
             Ok(Arc::new(client::Client::new(connection, &self.ledger)) as Arc<dyn Connection>)
@@ -110,18 +110,5 @@ impl Drop for Quic {
         for endpoint in self.dialers.get_mut().values().chain(listener) {
             endpoint.close(CLOSED, b"");
         }
-    }
-}
-
-/// QUIC pins nothing: the ledger's own entry is all that a served read needs.
-struct NoRegistration;
-
-impl Registration for NoRegistration {
-    fn packed_key(&self) -> Bytes {
-        Bytes::new()
-    }
-
-    fn deregister(&mut self) -> Result<(), TransportError> {
-        Ok(())
     }
 }

@@ -6,7 +6,6 @@
 
 use std::{
     io,
-    num::NonZero,
     ops::Range,
     sync::{
         Arc,
@@ -22,15 +21,16 @@ use crate::{
     TransportError,
     extents::Extents,
     ledger::RegionKey,
+    threads,
     transport::{Cancel, Destination},
 };
 
 /// More threads would only contend for the memory bus.
 const THREADS_MAX: usize = 4;
-/// How much a thread copies before it checks for a cancel.
-const CHUNK_BYTES: usize = 1 << 20;
-/// The kernel's `UIO_MAXIOV`.
-const RANGES_MAX: usize = 1024;
+/// How much a thread copies at a time. Its cache still holds the chunk when it is hashed.
+const CHUNK_BYTES: usize = 256 << 10;
+/// A read gets one thread for each part of this size.
+const BYTES_PER_THREAD: usize = 2 << 20;
 
 #[derive(Clone)]
 pub(super) struct CmaReader {
@@ -40,7 +40,7 @@ pub(super) struct CmaReader {
 
 impl CmaReader {
     pub(super) fn new() -> Self {
-        let threads = thread::available_parallelism().map_or(1, NonZero::get).min(THREADS_MAX);
+        let threads = threads::cores().min(THREADS_MAX);
         Self { threads: Arc::new(Semaphore::new(threads)), runtime: Handle::current() }
     }
 
@@ -59,7 +59,7 @@ impl CmaReader {
             let Some(Ok(first)) = first else {
                 return destination.finish(Err(TransportError::Cancelled));
             };
-            let more = (1..source.len() / (2 * CHUNK_BYTES))
+            let more = (1..source.len() / BYTES_PER_THREAD)
                 .map_while(|_| Arc::clone(&threads).try_acquire_owned().ok());
             let permits: Vec<_> = more.chain([first]).collect();
             spawn_blocking(move || {
@@ -103,33 +103,38 @@ impl CopyJob<'_> {
             if start >= self.source.len() {
                 return Ok(());
             }
-            self.copy(start..start + CHUNK_BYTES)?;
+            self.copy(start..self.source.len().min(start + CHUNK_BYTES))?;
         }
         Err(TransportError::Cancelled)
     }
 
-    fn copy(&self, part: Range<usize>) -> Result<(), TransportError> {
+    fn copy(&self, mut part: Range<usize>) -> Result<(), TransportError> {
         let base = self.destination.region().memory().address();
-        let element = |address: usize, iov_len| libc::iovec { iov_base: address as _, iov_len };
-        let (remote, local): (Vec<_>, Vec<_>) = (self.source)
-            .copies_to(self.destination.extents(), part)
-            .map(|(from, to)| {
-                (element(self.key.at(from) as usize, to.len()), element(base + to.start, to.len()))
-            })
-            .unzip();
-        for (remote, local) in remote.chunks(RANGES_MAX).zip(local.chunks(RANGES_MAX)) {
-            let count = local.len() as _;
+        while !part.is_empty() {
+            let remote = self.source.iovecs(self.key.address as usize, part.clone());
+            let local = self.destination.extents().iovecs(base, part.clone());
             // SAFETY: the destination owns the local ranges, and no two chunks overlap.
             let copied = unsafe {
-                libc::process_vm_readv(self.pid, local.as_ptr(), count, remote.as_ptr(), count, 0)
+                libc::process_vm_readv(
+                    self.pid,
+                    local.as_ptr(),
+                    local.len() as _,
+                    remote.as_ptr(),
+                    remote.len() as _,
+                    0,
+                )
             };
-            match (usize::try_from(copied), io::Error::last_os_error()) {
-                (Ok(len), _) if len == local.iter().map(|range| range.iov_len).sum::<usize>() => {}
+            // The copy stops where the shorter list ends, or before a page that cannot be read.
+            let copied = match (usize::try_from(copied), io::Error::last_os_error()) {
+                (Ok(len @ 1..), _) => len,
                 (Err(_), error) if error.raw_os_error() != Some(libc::EFAULT) => {
                     return Err(TransportError::connection(error));
                 }
                 _ => return Err(TransportError::Access),
-            }
+            };
+            // SAFETY: the next copy starts after these bytes.
+            unsafe { self.destination.on_received(part.start..part.start + copied) };
+            part.start += copied;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     io,
     net::SocketAddr,
-    os::fd::{BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::Duration,
 };
 
@@ -84,7 +84,7 @@ impl CommandQueue {
     }
 
     /// Returns when there is a command, `worker` is readable, or `time` is up.
-    pub(super) fn sleep(&self, worker: BorrowedFd<'_>, time: Duration) {
+    pub(super) fn sleep(&self, worker: Option<BorrowedFd<'_>>, time: Duration) {
         {
             let mut state = self.state.lock();
             if !state.commands.is_empty() {
@@ -92,8 +92,9 @@ impl CommandQueue {
             }
             state.asleep = true;
         }
-        let mut watched =
-            [PollFd::new(&self.wakeup, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
+        let descriptors = [self.wakeup.as_fd()].into_iter().chain(worker);
+        let mut watched: Vec<_> =
+            descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         // A signal only ends the sleep early.
         let _ = poll(&mut watched, time.try_into().ok().as_ref());
         if !watched[0].revents().is_empty() {

@@ -19,6 +19,7 @@ use super::{
     reads::{ReadRequest, Reads},
     served_reads::ServedReads,
     unpack,
+    wakeup::Wakeup,
 };
 use crate::{
     Ledger, PeerId, PeerResource, Reply, Service, TransportError, TransportKind, kernel,
@@ -78,7 +79,8 @@ impl Driver {
         Ok((driver, socket))
     }
 
-    pub(super) fn run(mut self) {
+    pub(super) fn run(mut self, wakeup: Wakeup) {
+        let mut last_activity = Instant::now();
         let mut commands = VecDeque::new();
         let mut running = true;
         let mut next_heartbeat = Instant::now() + HEARTBEAT_INTERVAL;
@@ -89,14 +91,24 @@ impl Driver {
                 next_heartbeat = now + HEARTBEAT_INTERVAL;
             }
             self.command_queue.take(&mut commands);
+            let had_commands = !commands.is_empty();
             for command in commands.drain(..) {
                 running &= self.handle_command(command);
             }
-            if self.progress() || !running {
+            if self.progress() || had_commands {
+                last_activity = Instant::now();
+                continue;
+            }
+            let idle_for = now.saturating_duration_since(last_activity);
+            if Wakeup::should_spin(idle_for, self.reads.has_gets_in_flight()) {
+                std::thread::yield_now();
                 continue;
             }
             match self.worker.arm() {
-                Ok(Some(events)) => self.command_queue.sleep(events, next_heartbeat - now),
+                Ok(Some(events)) => {
+                    let time = wakeup.longest_sleep(idle_for).min(next_heartbeat - now);
+                    self.command_queue.sleep(wakeup.descriptor(events), time);
+                }
                 Ok(None) => {}
                 Err(error) => {
                     tracing::error!(%error, "the UCX transport has stopped");
@@ -192,11 +204,11 @@ impl Driver {
         let Some(peer) = self.peers.get_mut(&from) else { return };
         peer.heartbeat.on_message();
         if let Some(pending_connect) = peer.pending_connect.take() {
-            let lane = self.worker.lane(from).ok();
-            if lane.as_ref().is_some_and(|lane| lane.name == "tcp") && kernel::rdma_devices() > 0 {
+            let lanes =
+                peer.status.lanes.get_or_init(|| self.worker.lanes(from).unwrap_or_default());
+            if lanes.for_host_memory().name == "tcp" && kernel::rdma_devices() > 0 {
                 tracing::warn!(peer = peer.name, "UCX uses TCP, though this host has RDMA");
             }
-            let _ = lane.map(|lane| peer.status.lane.set(lane));
             let status = Arc::clone(&peer.status);
             let command_queue = Arc::clone(&self.command_queue);
             let _ = pending_connect.send(Ok(OutboundEndpoint { id: from, status, command_queue }));
@@ -277,7 +289,7 @@ impl Driver {
     fn import(&mut self, request: &ReadRequest) -> Result<Option<Rc<RemoteKey>>, TransportError> {
         let ReadRequest { from, ref key, ref destination, .. } = *request;
         let peer = self.peers.get_mut(&from).ok_or_else(TransportError::closed)?;
-        if !peer.status.lane.get().is_some_and(|lane| lane.has_rma)
+        if !peer.status.lanes.get().is_some_and(|lanes| lanes.for_host_memory().has_rma)
             && is_host_memory(key, destination)
         {
             return Ok(None);

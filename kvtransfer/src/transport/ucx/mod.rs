@@ -10,6 +10,7 @@ pub(super) mod frame;
 mod reads;
 mod served_reads;
 mod settings;
+pub(crate) mod wakeup;
 
 use std::{
     any::Any,
@@ -24,13 +25,15 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use kvgate_ucx::{Context, Features, Lane, Library, Mapping};
+use kvgate_ucx::{Context, Features, Lanes, Library, Mapping};
 use tokio::sync::oneshot;
 
 use self::{
     cma::CmaReader,
     command_queue::{Command, CommandQueue},
     driver::Driver,
+    settings::Environment,
+    wakeup::Wakeup,
 };
 use super::{
     Address, Cancel, Connection, Destination, Registrar, Registration, Setup, Transport,
@@ -57,17 +60,19 @@ impl Ucx {
         let version = Library::load().map_err(|error| error.to_string())?.version();
         let features =
             if setup.moves_blocks { Features::MessagesAndRma } else { Features::Messages };
-        let context = Context::new(features, &settings::choose(version, &setup))
-            .map_err(|error| error.to_string())?;
+        let settings = Environment::of_process(version).settings(&setup);
+        let context = Context::new(features, &settings).map_err(|error| error.to_string())?;
+        let wakeup = Wakeup::for_context(&context);
         let command_queue = Arc::new(CommandQueue::new().map_err(|error| error.to_string())?);
 
         let (report, started) = mpsc::sync_channel(1);
-        let for_thread = (Arc::clone(&context), Arc::clone(&command_queue));
+        let thread_context = Arc::clone(&context);
+        let thread_queue = Arc::clone(&command_queue);
         let thread = thread::Builder::new().name("kvtransfer-ucx".into()).spawn(move || {
-            match Driver::new(&for_thread.0, for_thread.1, setup) {
+            match Driver::new(&thread_context, thread_queue, setup) {
                 Ok((driver, socket)) => {
                     let _ = report.send(Ok(socket));
-                    driver.run();
+                    driver.run(wakeup);
                 }
                 Err(error) => drop(report.send(Err(error.to_string()))),
             }
@@ -184,7 +189,7 @@ fn mapping_of(region: &Region) -> Option<&Arc<Mapping>> {
 /// The state of an endpoint, which the driver's thread shares with its users.
 #[derive(Default)]
 struct Status {
-    lane: OnceLock<Lane>,
+    lanes: OnceLock<Lanes>,
     closed: AtomicBool,
 }
 
@@ -228,7 +233,12 @@ impl Connection for Client {
     }
 
     fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel {
-        if self.endpoint.status.lane.get().is_some_and(|lane| lane.name == "cma")
+        if self
+            .endpoint
+            .status
+            .lanes
+            .get()
+            .is_some_and(|lanes| lanes.for_host_memory().name == "cma")
             && is_host_memory(&key, &destination)
             && let Some((_, pid)) = unpack(&key)
         {
@@ -242,8 +252,14 @@ impl Connection for Client {
         Box::new(move || command_queue.post(Command::Cancel(id)))
     }
 
-    fn lane(&self) -> String {
-        self.endpoint.status.lane.get().map_or("unknown", |lane| &lane.name).to_owned()
+    fn lane(&self, source: &RegionKey, destination: &RegionKey) -> String {
+        match self.endpoint.status.lanes.get() {
+            None => "unknown".into(),
+            Some(lanes) if [source.kind, destination.kind] == [MemoryKind::Host; 2] => {
+                lanes.for_host_memory().name
+            }
+            Some(lanes) => lanes.for_gpu_memory(&source.packed, &destination.packed).name,
+        }
     }
 
     fn close(&self) {

@@ -1,10 +1,10 @@
 //! The reads that this worker has started.
 
-use std::{collections::HashMap, rc::Rc};
+use std::{collections::HashMap, ops::Range, rc::Rc};
 
 use kvgate_ucx::{EndpointId, Get, Payload, RemoteKey, Worker};
 
-use super::{frame::Frame, mapping_of};
+use super::{frame::Frame, mapping_of, new_id};
 use crate::{
     TransportError,
     extents::Extents,
@@ -12,11 +12,14 @@ use crate::{
     transport::{Destination, ServedRead},
 };
 
-/// A read is posted in batches, so that a cancel takes effect soon and reads share the lane. With
-/// two batches in flight, the lane stays busy while the next one is posted.
+/// A read is posted in batches, so that a cancel takes effect soon and reads share the lane. With 4
+/// KiB blocks, the batches in flight are 2 MiB: four times what 400 Gbps needs on the wire.
 const BATCH_GETS: usize = 128;
 const BATCH_BYTES: usize = 4 << 20;
-const BATCHES_IN_FLIGHT: usize = 2;
+const BATCHES_IN_FLIGHT: usize = 4;
+
+/// For each batch in flight, by its token: the id of its read, and its part of the stream.
+type Batches = HashMap<u64, (u64, Range<usize>)>;
 
 pub(super) struct ReadRequest {
     pub(super) id: u64,
@@ -37,7 +40,11 @@ struct Read {
 }
 
 impl Read {
-    fn post_batches(&mut self, worker: &mut Worker) -> Result<(), TransportError> {
+    fn post_batches(
+        &mut self,
+        worker: &mut Worker,
+        batches: &mut Batches,
+    ) -> Result<(), TransportError> {
         let Some(key) = &self.remote_key else { return Ok(()) };
         let ReadRequest { id, key: remote, source, destination, .. } = &*self.request;
         let mapping = mapping_of(destination.region()).ok_or(TransportError::Access)?;
@@ -50,8 +57,11 @@ impl Read {
             if gets.is_empty() {
                 return Err(TransportError::Malformed);
             }
-            worker.get(key, mapping, &gets, *id).map_err(TransportError::connection)?;
+            let token = new_id();
+            worker.get(key, mapping, &gets, token).map_err(TransportError::connection)?;
+            let start = self.progress;
             self.progress += gets.iter().map(|get| get.local.len()).sum::<usize>();
+            batches.insert(token, (*id, start..self.progress));
             self.batches_in_flight += 1;
         }
         Ok(())
@@ -59,7 +69,10 @@ impl Read {
 }
 
 #[derive(Default)]
-pub(super) struct Reads(HashMap<u64, Read>);
+pub(super) struct Reads {
+    open: HashMap<u64, Read>,
+    batches: Batches,
+}
 
 impl Reads {
     /// Starts gets if there is an `imported` key, and else asks the owner to serve the read.
@@ -73,7 +86,7 @@ impl Reads {
         let mut read =
             Read { request, remote_key, progress: 0, batches_in_flight: 0, failure: None };
         let started = if read.remote_key.is_some() {
-            read.post_batches(worker)
+            read.post_batches(worker, &mut self.batches)
         } else {
             let ReadRequest { from, key, source, .. } = &mut *read.request;
             let request =
@@ -81,21 +94,27 @@ impl Reads {
             let sent = worker.send(*from, Frame::Read(id).encode(), Payload::Owned(request), None);
             sent.map_err(TransportError::connection)
         };
-        self.0.insert(id, read);
+        self.open.insert(id, read);
         self.record_and_finish(id, started);
     }
 
-    /// Handles a batch's completion. Returns false if `id` does not name a read.
+    /// Handles a batch's completion. Returns false if `token` does not name a batch.
+    #[allow(unsafe_code, reason = "only the driver knows when UCX has finished writing")]
     pub(super) fn on_completed(
         &mut self,
         worker: &mut Worker,
-        id: u64,
+        token: u64,
         outcome: Result<(), TransportError>,
     ) -> bool {
-        let Some(read) = self.0.get_mut(&id) else { return false };
+        let Some((id, part)) = self.batches.remove(&token) else { return false };
+        let Some(read) = self.open.get_mut(&id) else { return true };
         read.batches_in_flight -= 1;
         let outcome = match (outcome, &read.failure) {
-            (Ok(()), None) => read.post_batches(worker),
+            (Ok(()), None) => {
+                // SAFETY: the batch has completed, and no other batch covers its part.
+                unsafe { read.request.destination.on_received_by_device(part) };
+                read.post_batches(worker, &mut self.batches)
+            }
             (outcome, _) => outcome,
         };
         self.record_and_finish(id, outcome);
@@ -118,7 +137,7 @@ impl Reads {
     }
 
     pub(super) fn cancel(&mut self, worker: &mut Worker, id: u64) {
-        if let Some(Read { request, remote_key: None, .. }) = self.0.get(&id) {
+        if let Some(Read { request, remote_key: None, .. }) = self.open.get(&id) {
             // If this is lost, the owner only sends bytes that nobody wants.
             let _ =
                 worker.send(request.from, Frame::Cancel(id).encode(), Payload::Owned(vec![]), None);
@@ -127,30 +146,34 @@ impl Reads {
     }
 
     pub(super) fn on_closed(&mut self, endpoint: EndpointId, error: &TransportError) {
-        let from_there = self.0.values().filter(|read| read.request.from == endpoint);
+        let from_there = self.open.values().filter(|read| read.request.from == endpoint);
         for id in from_there.map(|read| read.request.id).collect::<Vec<_>>() {
             self.record_and_finish(id, Err(error.clone()));
         }
     }
 
+    pub(super) fn has_gets_in_flight(&self) -> bool {
+        !self.batches.is_empty()
+    }
+
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.open.is_empty()
     }
 
     fn served_by(&mut self, from: EndpointId, id: u64) -> Option<&mut Read> {
-        self.0.get_mut(&id).filter(|read| read.request.from == from && read.remote_key.is_none())
+        self.open.get_mut(&id).filter(|read| read.request.from == from && read.remote_key.is_none())
     }
 
     /// Records the result of a step. Completes the read if it is over and no get is still in
     /// flight.
     fn record_and_finish(&mut self, id: u64, step: Result<(), TransportError>) {
-        let Some(read) = self.0.get_mut(&id) else { return };
+        let Some(read) = self.open.get_mut(&id) else { return };
         read.failure = read.failure.take().or(step.err());
         let over =
             read.failure.is_some() || read.progress >= read.request.destination.extents().len();
         if over
             && read.batches_in_flight == 0
-            && let Some(read) = self.0.remove(&id)
+            && let Some(read) = self.open.remove(&id)
         {
             read.request.destination.finish(read.failure.map_or(Ok(()), Err));
         }
@@ -160,6 +183,6 @@ impl Reads {
 impl Drop for Reads {
     fn drop(&mut self) {
         // Leak the reads with gets in flight: UCX may still write to their blocks.
-        self.0.drain().filter(|(_, read)| read.batches_in_flight > 0).for_each(std::mem::forget);
+        self.open.drain().filter(|(_, read)| read.batches_in_flight > 0).for_each(std::mem::forget);
     }
 }

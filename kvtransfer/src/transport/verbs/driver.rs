@@ -1,4 +1,4 @@
-//! The task that owns one queue pair.
+//! The task that owns the queue pairs of one connection.
 
 use std::{
     io,
@@ -17,7 +17,6 @@ use tokio::{
 
 use super::{
     Client, Shared,
-    frame::{Frame, FrameDecoder, SendQueue},
     handshake::Established,
     reads::{ReadRequest, Reads},
 };
@@ -26,6 +25,7 @@ use crate::{
     ledger::PeerGuard,
     transport::{
         calls::{PendingCalls, Responder},
+        frame::{Frame, FrameDecoder, SendQueue},
         heartbeat::{HEARTBEAT_INTERVAL, Heartbeat},
     },
 };
@@ -57,6 +57,8 @@ pub(super) struct Driver {
     service: Option<Arc<dyn Service>>,
     calls: PendingCalls,
     reads: Reads,
+    /// The chain that the peer's device refused, if that is what ended the connection.
+    refused_chain: Option<u64>,
     decoder: FrameDecoder,
     send_queue: SendQueue,
     heartbeat: Heartbeat,
@@ -79,12 +81,14 @@ impl Driver {
         let closed = shared.stop.child_token();
         let handle = Arc::new(Client { commands: sender.clone(), closed: closed.clone() });
         let driver = Self {
+            reads: Reads::new(established.rail),
+            refused_chain: None,
             established,
             commands,
             handle,
             service,
             calls: PendingCalls::default(),
-            reads: Reads::default(),
+
             decoder: FrameDecoder::default(),
             send_queue: SendQueue::default(),
             heartbeat: Heartbeat::default(),
@@ -97,13 +101,17 @@ impl Driver {
         let Err(error) = self.serve().await;
         tracing::debug!(%error, "a verbs connection has ended");
         self.handle.closed.cancel();
-        let Established { pair, messages, socket } = self.established;
-        match pair.close() {
-            Ok(()) => self.reads.fail(&error),
+        let Established { pairs, messages, socket, .. } = self.established;
+        let error = match error {
+            TransportError::Connection(_) => error,
+            other => TransportError::connection(other),
+        };
+        match pairs.close() {
+            Ok(()) => self.reads.fail(&error, self.refused_chain),
             Err(error) => tracing::error!(%error, "quarantined the reads of a queue pair"),
         }
         drop((messages, socket));
-        self.calls.fail(&TransportError::connection(error));
+        self.calls.fail(&error);
         if let Some(service) = &self.service {
             service.peer_gone(PeerId(self.ledger_entry.id()));
         }
@@ -111,7 +119,7 @@ impl Driver {
 
     async fn serve(&mut self) -> Result<std::convert::Infallible, TransportError> {
         let completions =
-            watch(self.established.pair.as_fd()).map_err(TransportError::connection)?;
+            watch(self.established.pairs.as_fd()).map_err(TransportError::connection)?;
         let mut heartbeats = interval_at(Instant::now() + HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
         heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -150,11 +158,11 @@ impl Driver {
         loop {
             let sent = self
                 .established
-                .pair
+                .pairs
                 .send(self.send_queue.parts())
                 .map_err(TransportError::connection)?;
             if sent == 0 {
-                return self.reads.post(&mut self.established.pair);
+                return self.reads.post(&mut self.established.pairs);
             }
             self.send_queue.advance(sent);
         }
@@ -162,11 +170,11 @@ impl Driver {
 
     /// Handles completions. Returns whether the completion queue is now empty.
     fn take_completions(&mut self) -> Result<bool, TransportError> {
-        let polled = self.established.pair.poll(|event| {
+        let polled = self.established.pairs.poll(|event| {
             self.heartbeat.on_message();
             match event {
                 Event::Received(bytes) => self.decoder.push(bytes),
-                Event::ChainDone => self.reads.on_chain_done(),
+                Event::ChainDone(token) => self.reads.on_chain_done(token),
             }
         });
         while let Some((frame, payload)) = self.decoder.next_frame()? {
@@ -181,10 +189,10 @@ impl Driver {
                 (Frame::Call(_), None) => return Err(TransportError::Malformed),
             }
         }
-        polled.map_err(|error| match error {
-            kvgate_rdma::Error::RemoteAccess => TransportError::Access,
-            error => TransportError::connection(error),
-        })
+        if let Err(kvgate_rdma::Error::RemoteAccess { chain }) = polled {
+            self.refused_chain = Some(chain);
+        }
+        polled.map_err(TransportError::connection)
     }
 }
 

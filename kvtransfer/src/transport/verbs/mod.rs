@@ -1,33 +1,33 @@
-//! RDMA without UCX. Each connection is a reliable queue pair, driven by a task that sleeps on its
-//! completion channel. Calls travel as sends, and blocks as one-sided reads.
+//! RDMA without UCX. Each connection is a few reliable queue pairs, driven by a task that sleeps on
+//! their completion channel. Calls travel as sends, and blocks as one-sided reads. With several
+//! devices there is one connection on each, as the [rails](super::rails) to that peer.
 //!
 //! The handshake runs over TCP. That socket stays open, so that each side learns at once when the
 //! other's process ends.
 
 mod driver;
-pub(super) mod frame;
-mod handshake;
+pub(super) mod handshake;
 mod reads;
+#[cfg(test)]
+mod tests;
 
 use std::{any::Any, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use kvgate_rdma::{Access, Device, Selection};
+use kvgate_rdma::{Access, Device, PathSettings, Selection};
 use tokio::{
-    net::{TcpListener, TcpSocket, TcpStream},
-    sync::{Semaphore, mpsc, oneshot},
-    time::{sleep, timeout},
+    net::TcpStream,
+    sync::{mpsc, oneshot},
+    time::timeout,
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use self::{
-    driver::{Command, Driver},
-    handshake::Role,
-};
+use self::driver::{Command, Driver};
 use super::{
     Address, Cancel, Connection, Destination, Registrar, Registration, Service, Setup, Transport,
-    TransportError, TransportKind,
+    TransportError, TransportKind, listener,
+    rails::{RAILS_MAX, Rails},
 };
 use crate::{
     Ledger,
@@ -57,25 +57,18 @@ struct Shared {
 
 impl Verbs {
     pub(super) fn start(setup: Setup) -> Result<Self, String> {
-        let Setup { listen, moves_blocks, rdma_device, ledger, .. } = setup;
-        let selection = rdma_device.as_deref().map(str::parse::<Selection>).transpose();
-        let own_address = listen.as_ref().map(|(at, _)| at.ip());
-        let device = selection
-            .and_then(|selection| Device::open(&selection.unwrap_or_default(), own_address));
-        let device = device.map_err(|error| error.to_string())?;
-        tracing::info!(%device, "started verbs");
-        let access = if moves_blocks { Access::RemoteRead } else { Access::Local };
-        let shared = Shared {
-            pools: DeviceRegistrar { device, access },
-            ledger,
-            stop: CancellationToken::new(),
-        };
+        let devices = open_devices(&setup).map_err(|error| error.to_string())?;
+        let access = if setup.moves_blocks { Access::RemoteRead } else { Access::Local };
+        let pools = DeviceRegistrar { devices, access };
+        let shared = Shared { pools, ledger: setup.ledger, stop: CancellationToken::new() };
 
         let mut address = None;
-        if let Some((at, service)) = listen {
-            let (listener, socket) =
-                bind(at).map_err(|error| format!("cannot listen on {at}: {error}"))?;
-            let accepting = accept(listener, shared.clone(), service);
+        if let Some((wanted, service)) = setup.listen {
+            let (listener, socket) = listener::bind(wanted)?;
+            let serving = shared.clone();
+            let serve =
+                move |socket, from| serving.clone().serve(socket, from, Arc::clone(&service));
+            let accepting = listener::accept_forever(listener, INCOMING_MAX, serve);
             tokio::spawn(shared.stop.clone().run_until_cancelled_owned(accepting));
             address = Some(Address { transport: TransportKind::Verbs, socket, fingerprint: None });
         }
@@ -83,36 +76,58 @@ impl Verbs {
     }
 }
 
-fn bind(at: SocketAddr) -> std::io::Result<(TcpListener, SocketAddr)> {
-    let socket = if at.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(at)?;
-    let bound = socket.local_addr()?;
-    Ok((socket.listen(INCOMING_MAX as u32)?, bound))
+/// One device for each rail. A link that moves no blocks needs only the first.
+fn open_devices(setup: &Setup) -> Result<Vec<Arc<Device>>, kvgate_rdma::Error> {
+    let config = &setup.config;
+    let mut selections = match &config.rdma_device {
+        Some(list) => list.split(',').map(str::parse).collect::<Result<_, _>>()?,
+        None => vec![Selection::default()],
+    };
+    if selections.len() > RAILS_MAX {
+        return Err(kvgate_rdma::Error::Misuse("a link can have 16 RDMA devices at most"));
+    }
+    selections.truncate(if setup.moves_blocks { RAILS_MAX } else { 1 });
+    let own_address = setup.listen.as_ref().map(|(address, _)| address.ip());
+    let path = PathSettings {
+        traffic_class: config.rdma_traffic_class,
+        service_level: config.rdma_service_level,
+        pkey_index: config.rdma_pkey_index,
+    };
+    let open = |selection| {
+        Device::open(selection, own_address, config.rank, path)
+            .inspect(|device| tracing::info!(%device, "started verbs"))
+    };
+    selections.iter().map(open).collect()
 }
 
-async fn accept(listener: TcpListener, shared: Shared, service: Arc<dyn Service>) {
-    let permits = Arc::new(Semaphore::new(INCOMING_MAX));
-    loop {
-        let Ok((socket, from)) = listener.accept().await else {
-            sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let Ok(permit) = Arc::clone(&permits).try_acquire_owned() else { continue };
-        let shared = shared.clone();
-        let service = Arc::clone(&service);
-        tokio::spawn(async move {
-            let established =
-                timeout(HANDSHAKE_TIMEOUT, handshake::perform(socket, Role::Listener, &shared))
-                    .await;
-            match established.unwrap_or(Err(TransportError::TimedOut)) {
-                Ok(established) => {
-                    Driver::new(established, from, &shared, Some(service)).0.run().await
-                }
-                Err(error) => tracing::warn!(%from, %error, "refused a verbs connection"),
-            }
-            drop(permit);
-        });
+impl Shared {
+    fn moves_blocks(&self) -> bool {
+        self.pools.access == Access::RemoteRead
+    }
+
+    fn rail_count(&self) -> usize {
+        self.pools.devices.len()
+    }
+
+    async fn serve(self, socket: TcpStream, from: SocketAddr, service: Arc<dyn Service>) {
+        let established = timeout(HANDSHAKE_TIMEOUT, handshake::accept(socket, &self)).await;
+        match established.unwrap_or(Err(TransportError::TimedOut)) {
+            Ok(established) => Driver::new(established, from, &self, Some(service)).0.run().await,
+            Err(error) => tracing::warn!(%from, %error, "refused a verbs connection"),
+        }
+    }
+
+    /// Connects one rail. Also returns how many rails both sides have.
+    async fn connect(
+        self,
+        peer: SocketAddr,
+        rail: usize,
+    ) -> Result<(Arc<dyn Connection>, usize), TransportError> {
+        let established = handshake::dial(peer, rail, &self).await?;
+        let rail_count = established.rail_count;
+        let (driver, client) = Driver::new(established, peer, &self, None);
+        tokio::spawn(driver.run());
+        Ok((Arc::new(client), rail_count))
     }
 }
 
@@ -122,7 +137,7 @@ impl Registrar for Verbs {
     }
 
     fn devices_max(&self) -> u64 {
-        1
+        self.shared.pools.devices_max()
     }
 
     fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
@@ -140,20 +155,32 @@ impl Transport for Verbs {
         peer: &'a Address,
     ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>> {
         Box::pin(async move {
-            let socket =
-                TcpStream::connect(peer.socket).await.map_err(TransportError::connection)?;
-            let established = handshake::perform(socket, Role::Dialer, &self.shared).await?;
-            let (driver, client) = Driver::new(established, peer.socket, &self.shared, None);
-            tokio::spawn(driver.run());
-            Ok(Arc::new(client) as Arc<dyn Connection>)
+            let shared = self.shared.clone();
+            let peer = peer.socket;
+            // Any rail will do for a start, since the first device may be the one that is down.
+            let mut index = 0;
+            let (first, count) = loop {
+                match shared.clone().connect(peer, index).await {
+                    Err(_) if index + 1 < shared.rail_count() => index += 1,
+                    connected => break connected?,
+                }
+            };
+            if count == 1 {
+                return Ok(first);
+            }
+            let connect = move |index| {
+                let connecting = shared.clone().connect(peer, index);
+                async { Ok(connecting.await?.0) }
+            };
+            Ok(Arc::new(Rails::start(first, index, count, connect).await) as Arc<dyn Connection>)
         })
     }
 }
 
-/// Registers memory with the device.
+/// Registers memory with each of some devices.
 #[derive(Clone)]
 struct DeviceRegistrar {
-    device: Arc<Device>,
+    devices: Vec<Arc<Device>>,
     access: Access,
 }
 
@@ -163,41 +190,58 @@ impl Registrar for DeviceRegistrar {
     }
 
     fn devices_max(&self) -> u64 {
-        1
+        self.devices.len() as u64
     }
 
     fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
-        let Self { device, access } = self.clone();
-        let region = kernel::on_registration_thread(move || device.register(memory, access));
-        let region =
-            region.map_err(TransportError::registration)?.map_err(TransportError::registration)?;
-        Ok(Box::new(VerbsRegistration(Some(Arc::new(region)))))
+        let Self { devices, access } = self.clone();
+        let regions = kernel::on_registration_thread(move || {
+            let register =
+                |device: &Arc<Device>| device.register(memory.clone(), access).map(Arc::new);
+            devices.iter().map(register).collect::<Result<Vec<_>, _>>()
+        });
+        let regions = regions.map_err(TransportError::registration)?;
+        Ok(Box::new(VerbsRegistration(regions.map_err(TransportError::registration)?)))
     }
 }
 
-struct VerbsRegistration(Option<Arc<kvgate_rdma::Region>>);
+/// One region for each rail.
+struct VerbsRegistration(Vec<Arc<kvgate_rdma::Region>>);
+
+impl VerbsRegistration {
+    fn keys(&self) -> impl Iterator<Item = Bytes> {
+        self.0.iter().map(|region| Bytes::copy_from_slice(&region.remote_key().to_be_bytes()))
+    }
+}
 
 impl Registration for VerbsRegistration {
     fn packed_key(&self) -> Bytes {
-        self.0.iter().flat_map(|region| region.remote_key().to_be_bytes()).collect()
+        self.keys().next().unwrap_or_default()
+    }
+
+    fn rail_keys(&self) -> Vec<Bytes> {
+        self.keys().skip(1).collect()
     }
 
     fn devices(&self) -> u64 {
-        1
+        self.0.len() as u64
     }
 
     fn deregister(&mut self) -> Result<(), TransportError> {
-        match self.0.take().and_then(Arc::into_inner) {
+        self.0.drain(..).try_for_each(|region| match Arc::into_inner(region) {
             Some(region) => region.deregister().map_err(TransportError::registration),
             None => Err(TransportError::registration("a queue pair has not finished with it")),
-        }
+        })
     }
 }
 
-/// The device's own region, unless another transport registered it.
-fn device_region(region: &Region) -> Result<&Arc<kvgate_rdma::Region>, TransportError> {
-    let device_region = (region.registration() as &dyn Any).downcast_ref::<VerbsRegistration>();
-    device_region.and_then(|device_region| device_region.0.as_ref()).ok_or(TransportError::Access)
+/// The region as the device of `rail` has it, unless another transport registered it.
+fn device_region(
+    region: &Region,
+    rail: usize,
+) -> Result<&Arc<kvgate_rdma::Region>, TransportError> {
+    let registration = (region.registration() as &dyn Any).downcast_ref::<VerbsRegistration>();
+    registration.and_then(|regions| regions.0.get(rail)).ok_or(TransportError::Access)
 }
 
 struct Client {
@@ -231,7 +275,7 @@ impl Connection for Client {
         Box::new(move || cancelled.cancel())
     }
 
-    fn lane(&self) -> String {
+    fn lane(&self, _: &RegionKey, _: &RegionKey) -> String {
         "rc".into()
     }
 

@@ -1,15 +1,21 @@
-//! The reads of one queue pair. They are posted round-robin, one chain at a time.
+//! The reads of one connection. They are posted round-robin, one chain at a time.
 
-use std::collections::{HashMap, VecDeque};
+use std::{
+    collections::{HashMap, VecDeque},
+    ops::Range,
+};
 
-use kvgate_rdma::{CHAIN_READS_MAX, CHAINS_MAX, QueuePair};
+use kvgate_rdma::{CHAIN_READS_MAX, QueuePairs};
 use tokio_util::sync::CancellationToken;
 
 use super::device_region;
 use crate::{TransportError, extents::Extents, ledger::RegionKey, transport::Destination};
 
-/// The size of a chain: small enough that a cancel takes effect soon and calls are not held up.
-const CHAIN_BYTES: usize = 2 << 20;
+/// Small enough that even a short read spreads over several queue pairs.
+const CHAIN_BYTES: usize = 512 << 10;
+/// Keeps a 400 Gbps link busy for 160 µs, which covers the driver's wake-up. More would only make
+/// a cancel slower.
+const POSTED_BYTES_MAX: usize = 8 << 20;
 
 pub(super) struct ReadRequest {
     pub(super) key: RegionKey,
@@ -22,33 +28,48 @@ struct Read {
     request: Box<ReadRequest>,
     remote_key: u32,
     posted: usize,
-    chains: usize,
+    /// Each chain's token and part of the stream, until it and all earlier ones have completed.
+    chains: VecDeque<(u64, Range<usize>)>,
 }
 
-#[derive(Default)]
 pub(super) struct Reads {
+    rail: usize,
     open: HashMap<u64, Read>,
     /// The reads that have more to post.
     waiting: VecDeque<u64>,
-    /// The read of each chain in flight, in the order in which the chains will complete.
-    in_flight: VecDeque<u64>,
+    /// For each chain's token, the id of its read and its size.
+    in_flight: HashMap<u64, (u64, usize)>,
+    posted_bytes: usize,
     next_id: u64,
 }
 
 impl Reads {
+    pub(super) fn new(rail: usize) -> Self {
+        Self {
+            rail,
+            open: HashMap::new(),
+            waiting: VecDeque::new(),
+            in_flight: HashMap::new(),
+            posted_bytes: 0,
+            next_id: 0,
+        }
+    }
+
     pub(super) fn start(&mut self, request: Box<ReadRequest>) {
-        let Ok(packed) = <[u8; 4]>::try_from(&request.key.packed[..]) else {
+        let Some(Ok(packed)) = request.key.for_rail(self.rail).map(<[u8; 4]>::try_from) else {
             return request.destination.finish(Err(TransportError::Malformed));
         };
         self.next_id += 1;
-        let read = Read { request, remote_key: u32::from_be_bytes(packed), posted: 0, chains: 0 };
-        self.open.insert(self.next_id, read);
+        let remote_key = u32::from_be_bytes(packed);
+        self.open
+            .insert(self.next_id, Read { request, remote_key, posted: 0, chains: VecDeque::new() });
         self.waiting.push_back(self.next_id);
     }
 
-    /// Posts chains until the queue pair is full. After an error, the connection must be closed.
-    pub(super) fn post(&mut self, pair: &mut QueuePair) -> Result<(), TransportError> {
-        while self.in_flight.len() < CHAINS_MAX
+    /// Posts chains until the queue pairs are full. After an error, the connection must be closed.
+    pub(super) fn post(&mut self, pairs: &mut QueuePairs) -> Result<(), TransportError> {
+        while self.posted_bytes < POSTED_BYTES_MAX
+            && pairs.has_room_for_a_chain()
             && let Some(id) = self.waiting.pop_front()
         {
             let Some(read) = self.open.get_mut(&id) else { continue };
@@ -62,30 +83,46 @@ impl Reads {
                 .map(|(from, local)| kvgate_rdma::Read { remote_address: key.at(from), local })
                 .take(CHAIN_READS_MAX)
                 .collect();
-            let region = device_region(destination.region())?;
-            read.posted += chain.iter().map(|part| part.local.len()).sum::<usize>();
-            read.chains += 1;
-            self.in_flight.push_back(id);
+            let region = device_region(destination.region(), self.rail)?;
+            let len = chain.iter().map(|part| part.local.len()).sum();
+            self.next_id += 1;
+            let token = self.next_id;
+            self.in_flight.insert(token, (id, len));
+            self.posted_bytes += len;
+            read.chains.push_back((token, read.posted..read.posted + len));
+            read.posted += len;
             if read.posted < source.len() {
                 self.waiting.push_back(id);
             }
-            pair.read(region, read.remote_key, &chain).map_err(TransportError::connection)?;
+            pairs
+                .read(region, read.remote_key, &chain, token)
+                .map_err(TransportError::connection)?;
         }
         Ok(())
     }
 
-    pub(super) fn on_chain_done(&mut self) {
-        if let Some(id) = self.in_flight.pop_front() {
-            self.open.entry(id).and_modify(|read| read.chains -= 1);
-            self.finish_if_done(id);
+    #[allow(unsafe_code, reason = "only the driver knows when the device has finished writing")]
+    pub(super) fn on_chain_done(&mut self, token: u64) {
+        let Some((id, len)) = self.in_flight.remove(&token) else { return };
+        self.posted_bytes -= len;
+        let Some(read) = self.open.get_mut(&id) else { return };
+        // Chains on different queue pairs complete in any order. They are reported in the stream's
+        // order, so that another rail knows where to go on if this one fails.
+        while let Some((_, part)) =
+            read.chains.pop_front_if(|(token, _)| !self.in_flight.contains_key(token))
+        {
+            // SAFETY: the chain has completed, and no other chain covers its part.
+            unsafe { read.request.destination.on_received_by_device(part) };
         }
+        self.finish_if_done(id);
     }
 
     /// Completes a read if it is fully posted or cancelled, and none of its chains is in flight.
     fn finish_if_done(&mut self, id: u64) {
-        let Some(Read { request, posted, chains: 0, .. }) = self.open.get(&id) else { return };
+        let Some(Read { request, posted, chains, .. }) = self.open.get(&id) else { return };
         let is_whole = *posted == request.source.len();
-        if (is_whole || request.cancelled.is_cancelled())
+        if chains.is_empty()
+            && (is_whole || request.cancelled.is_cancelled())
             && let Some(read) = self.open.remove(&id)
         {
             read.request
@@ -94,21 +131,28 @@ impl Reads {
         }
     }
 
-    /// Fails every read. The queue pair must already be destroyed.
-    pub(super) fn fail(&mut self, error: &TransportError) {
+    /// Fails every read. The queue pairs must already be destroyed.
+    ///
+    /// If the peer's device refused a chain, only that chain's read is to blame.
+    pub(super) fn fail(&mut self, error: &TransportError, refused_chain: Option<u64>) {
+        let refused_read = refused_chain.and_then(|token| self.in_flight.get(&token));
         for (id, read) in self.open.drain() {
-            // Only the oldest chain can have been refused: the others were flushed after it.
-            let was_flushed =
-                matches!(error, TransportError::Access) && self.in_flight.front() != Some(&id);
-            let error = if was_flushed { TransportError::closed() } else { error.clone() };
+            let is_refused = refused_read.is_some_and(|&(refused, _)| refused == id);
+            let error = if is_refused { TransportError::Access } else { error.clone() };
             read.request.destination.finish(Err(error));
         }
+    }
+
+    /// The bytes of the chains in flight.
+    #[cfg(test)]
+    pub(super) fn posted_bytes(&self) -> usize {
+        self.posted_bytes
     }
 }
 
 impl Drop for Reads {
     fn drop(&mut self) {
         // Leak the reads with chains in flight: the device may still write to their blocks.
-        self.open.drain().filter(|(_, read)| read.chains > 0).for_each(std::mem::forget);
+        self.open.drain().filter(|(_, read)| !read.chains.is_empty()).for_each(std::mem::forget);
     }
 }

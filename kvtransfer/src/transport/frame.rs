@@ -1,4 +1,4 @@
-//! Messages in a queue pair's stream of bytes: kind, id, length, payload.
+//! Messages in a stream of bytes, on verbs and TCP: kind, id, length, payload.
 
 use std::collections::VecDeque;
 

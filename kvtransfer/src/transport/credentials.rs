@@ -13,7 +13,8 @@ use rustls::{
 #[error("{0}")]
 pub struct CredentialsError(String);
 
-/// A certificate, and the authority whose certificates are accepted. With these, QUIC is mutual TLS.
+/// A certificate, and the authority whose certificates are accepted. With these, QUIC and TCP use
+/// mutual TLS.
 ///
 /// Names are not checked: whoever the authority has certified is a peer. So give the cluster an
 /// authority of its own.
@@ -40,7 +41,7 @@ impl Credentials {
         let key =
             PrivateKeyDer::from_pem_slice(key).map_err(|_| missing("unencrypted private key"))?;
         let chain = certificates(chain, "certificate")?;
-        let identity = CertifiedKey::from_der(chain, key, &super::config::provider());
+        let identity = CertifiedKey::from_der(chain, key, &super::tls::provider());
         Ok(Self { identity: Arc::new(identity.map_err(unusable)?.into()), roots: Arc::new(roots) })
     }
 }

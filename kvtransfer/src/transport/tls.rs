@@ -1,0 +1,151 @@
+//! The TLS of QUIC and TCP. With credentials it is mutual. Without them, a QUIC listener makes a
+//! new certificate at each start, and its address holds the fingerprint.
+
+use std::{error::Error, sync::Arc};
+
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig,
+    SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
+    server::{ParsedCertificate, WebPkiClientVerifier},
+};
+
+use super::{Credentials, address::Fingerprint};
+
+pub(super) const SERVER_NAME: &str = "kvtransfer";
+/// The ALPN name. It carries the version of the stream format.
+const PROTOCOL: &[u8] = b"kvtransfer/1";
+
+pub(super) type Failure = Box<dyn Error + Send + Sync>;
+
+#[allow(deprecated, reason = "the post-quantum provider would add a long C build")]
+pub(super) fn provider() -> Arc<CryptoProvider> {
+    let mut provider = crypto::ring::default_provider();
+    // The fastest where the CPU has AES instructions, as servers do.
+    provider.cipher_suites = vec![crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
+    Arc::new(provider)
+}
+
+fn fingerprint(certificate: &[u8]) -> Fingerprint {
+    let mut fingerprint = Fingerprint::default();
+    fingerprint.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, certificate).as_ref());
+    fingerprint
+}
+
+pub(super) fn server(
+    credentials: Option<&Credentials>,
+) -> Result<(ServerConfig, Fingerprint), Failure> {
+    let builder = ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?;
+    let (mut tls, fingerprint) = match credentials {
+        Some(Credentials { identity, roots }) => {
+            let clients =
+                WebPkiClientVerifier::builder_with_provider(Arc::clone(roots), provider());
+            let tls = builder.with_client_cert_verifier(clients.build()?);
+            // No certificate is pinned, but a random fingerprint makes the address change with each
+            // restart.
+            (tls.with_cert_resolver(Arc::clone(identity) as _), rand::random())
+        }
+        None => {
+            // rcgen's default, P-384, is far slower in ring, and each handshake would pay for it.
+            let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+            let certificate =
+                rcgen::CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&key)?;
+            let key = PrivatePkcs8KeyDer::from(key.serialize_der());
+            let chain = vec![certificate.der().clone()];
+            let tls = builder.with_no_client_auth().with_single_cert(chain, key.into())?;
+            (tls, fingerprint(certificate.der()))
+        }
+    };
+    tls.alpn_protocols = vec![PROTOCOL.to_vec()];
+    Ok((tls, fingerprint))
+}
+
+/// Trusts the authority of `credentials`, or without them only the `pinned` certificate.
+pub(super) fn client(
+    pinned: Option<Fingerprint>,
+    credentials: Option<&Credentials>,
+) -> Result<ClientConfig, Failure> {
+    let provider = provider();
+    let trust = match (credentials, pinned) {
+        (Some(credentials), _) => Trust::Roots(Arc::clone(&credentials.roots)),
+        (None, Some(fingerprint)) => Trust::Pin(fingerprint),
+        (None, None) => return Err("there is no certificate to trust".into()),
+    };
+    let verifier = Verifier { trust, algorithms: provider.signature_verification_algorithms };
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier));
+    let mut tls = match credentials {
+        Some(credentials) => {
+            builder.with_client_cert_resolver(Arc::clone(&credentials.identity) as _)
+        }
+        None => builder.with_no_client_auth(),
+    };
+    tls.alpn_protocols = vec![PROTOCOL.to_vec()];
+    Ok(tls)
+}
+
+#[derive(Debug)]
+enum Trust {
+    /// Only the certificate with this fingerprint.
+    Pin(Fingerprint),
+    /// Any certificate that one of these authorities has signed.
+    Roots(Arc<RootCertStore>),
+}
+
+/// Accepts a trusted certificate, from a server that proves it has the key.
+#[derive(Debug)]
+struct Verifier {
+    trust: Trust,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        match &self.trust {
+            Trust::Pin(expected) if fingerprint(certificate) == *expected => {}
+            Trust::Pin(_) => return Err(CertificateError::ApplicationVerificationFailure.into()),
+            Trust::Roots(roots) => rustls::client::verify_server_cert_signed_by_trust_anchor(
+                &ParsedCertificate::try_from(certificate)?,
+                roots,
+                intermediates,
+                now,
+                self.algorithms.all,
+            )?,
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Err(rustls::PeerIncompatible::Tls13RequiredForQuic.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
