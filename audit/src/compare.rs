@@ -34,11 +34,18 @@ struct SavedOwner {
 #[derive(Debug, thiserror::Error)]
 pub enum SavedReportError {
     /// It is not JSON, or not a report.
-    #[error("it is not a report of `kvgate audit --json` ({0})")]
-    NotAReport(#[from] serde_json::Error),
+    #[error("it is not a report of `kvgate audit --json` ({})", kvgate_stored::in_plain_words(.0))]
+    NotAReport(serde_json::Error),
     /// A later release has saved it.
     #[error("it has version {0}, and this kvgate reads version {VERSION}")]
     Version(u32),
+}
+
+// Not `#[from]`, which would print serde's own words as the error's source.
+impl From<serde_json::Error> for SavedReportError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::NotAReport(error)
+    }
 }
 
 impl SavedReport {

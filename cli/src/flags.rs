@@ -104,7 +104,7 @@ pub(crate) fn dialects() -> impl TypedValueParser<Value = &'static dyn Dialect> 
 
 /// Also accepts Python's names for levels, as vllm-router does.
 pub(crate) fn log_level(text: &str) -> Result<LevelFilter, String> {
-    match text {
+    match &*text.to_lowercase() {
         "warning" => Ok(LevelFilter::WARN),
         "critical" => Ok(LevelFilter::ERROR),
         _ => text.parse().map_err(|_| "expected off, error, warn, info or debug".into()),

@@ -42,14 +42,15 @@ fn allowed_imports() -> Vec<(&'static str, &'static [&'static str])> {
         ("bindings/ucx", &["kvgate-ucx-sys"]),
         ("bindings/rdma", &["kvgate-rdma-sys"]),
         ("protocol", &[]),
-        ("kvtransfer", &["kvgate-rdma", "kvgate-ucx"]),
-        ("audit", &["kvtransfer"]),
-        ("python", &["kvtransfer"]),
-        ("engine", &["kvgate-protocol", "kvtransfer"]),
+        ("stored", &[]),
+        ("kvtransfer", &["kvgate-rdma", "kvgate-stored", "kvgate-ucx"]),
+        ("audit", &["kvgate-stored", "kvtransfer"]),
+        ("python", &["kvgate-stored", "kvtransfer"]),
+        ("engine", &["kvgate-protocol", "kvgate-stored", "kvtransfer"]),
         ("scheduler", &[]),
-        ("gateway", &["kvgate-protocol", "kvgate-scheduler", "kvtransfer"]),
+        ("gateway", &["kvgate-protocol", "kvgate-scheduler", "kvgate-stored", "kvtransfer"]),
         ("decode-shim", &["kvgate-audit", "kvgate-protocol", "kvtransfer"]),
-        ("benches", &["kvgate-audit", "kvgate-protocol", "kvgate-scheduler", "kvtransfer"]),
+        ("benches", &["kvgate-audit", "kvgate-protocol", "kvgate-scheduler", "kvgate-stored", "kvtransfer"]),
     ]
 }
 

@@ -79,5 +79,5 @@ pub(crate) fn trusting(authority: &Path) -> anyhow::Result<ClientTls> {
 
 fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(kvgate_protocol::stored::decode(&bytes).map_or(bytes, String::into_bytes))
+    Ok(kvgate_stored::decode(&bytes).map_or(bytes, String::into_bytes))
 }

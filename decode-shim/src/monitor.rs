@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use http::StatusCode;
 use kvgate_audit::{
     Accounts, Audit, AuditError,
     render::{headline, rate},
@@ -88,7 +89,8 @@ impl Shim {
     async fn wait_until_engine_is_ready(&self) {
         while !matches!(
             timeout(CONNECT_TIMEOUT, self.engine.get("/health")).await,
-            Ok(Ok(reply)) if reply.status().is_success()
+            // An engine that asks for its key has started. Only gateways have that key.
+            Ok(Ok(reply)) if reply.status().is_success() || reply.status() == StatusCode::UNAUTHORIZED
         ) {
             sleep(if self.slots.is_closed() { FAST_POLL_INTERVAL } else { POLL_INTERVAL }).await;
         }

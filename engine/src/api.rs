@@ -90,7 +90,7 @@ impl Fields {
         serde_json::from_value(value).map_err(|error| {
             ApiError::invalid(format!(
                 "{name}: {}",
-                error.to_string().chars().take(200).collect::<String>()
+                kvgate_stored::in_plain_words(error).chars().take(200).collect::<String>()
             ))
         })
     }

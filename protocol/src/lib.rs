@@ -12,7 +12,6 @@ pub mod reply;
 mod request;
 pub mod shim;
 pub mod sse;
-pub mod stored;
 
 pub use error::{ApiError, Leg};
 pub use key::{Key, KeyDigest, KeyError};

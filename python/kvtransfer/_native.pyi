@@ -35,7 +35,11 @@ class Pending:
 
 class Scheduler:
     def __init__(
-        self, model: str, block_tokens: int, workers: Sequence[tuple[str, str]]
+        self,
+        model: str,
+        block_tokens: int,
+        workers: Sequence[tuple[str, str]],
+        traits: dict[str, str] = ...,
     ) -> None: ...
     def lend(
         self, id: str, tokens: Sequence[int], context: str, blocks: Sequence[int]

@@ -42,7 +42,8 @@ impl Node {
     /// `settings` is JSON.
     #[new]
     fn new(py: Python<'_>, settings: &str) -> PyResult<Self> {
-        let settings: Settings = serde_json::from_str(settings).map_err(raise::<PyValueError>)?;
+        let settings: Settings = serde_json::from_str(settings)
+            .map_err(|error| raise::<PyValueError>(kvgate_stored::in_plain_words(error)))?;
         let process = Process::current()?;
         let mut config = settings.config()?;
         let faults = Faults::new(settings.sites());

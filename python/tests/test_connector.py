@@ -1,4 +1,4 @@
-"""The connector's logic, driven as vLLM's scheduler and workers drive region, with two ranks."""
+"""The connector's logic, driven as vLLM's scheduler and workers drive it, with two ranks."""
 
 import json
 import time
@@ -11,12 +11,14 @@ from kvtransfer import _native
 
 BLOCK_TOKENS, BLOCKS, LAYERS, PAGE = 4, 8, 2, 16
 PROMPT = list(range(10))
+TRAITS = {"weights": "a", "cache packing": "vec"}
 
 
 class Engine:
     """Each page is first filled with `first` + 16 * rank + 8 * layer + block."""
 
-    def __init__(self, first, ranks=2, model="m", **settings):
+    def __init__(self, first, ranks=2, model="m", traits=TRAITS, **settings):
+        self.traits = traits
         self.nodes = [kvtransfer.Node("quic", **settings) for _ in range(ranks)]
         pages = range(LAYERS * BLOCKS * PAGE)
         self.caches = [bytearray(first + 16 * r + i // PAGE for i in pages) for r in range(ranks)]
@@ -26,7 +28,7 @@ class Engine:
             for rank, (node, cache) in enumerate(zip(self.nodes, self.caches, strict=True))
         ]
         handshakes = [(worker.issuer(), "layout") for worker in self.workers]
-        self.scheduler = _native.Scheduler(model, BLOCK_TOKENS, handshakes)
+        self.scheduler = _native.Scheduler(model, BLOCK_TOKENS, handshakes, traits)
         self.results = {kind: Counter() for kind in ("lent", "loaded", "failed", "failed_blocks")}
         self.records = []
 
@@ -49,7 +51,8 @@ class Engine:
         self.until(lambda: self.results[kind][request] == len(self.workers))
 
     def prefill(self, blocks=(5, 2, 3, 7)):
-        return json.dumps({"tickets": json.loads(self.scheduler.lend("r", PROMPT, "", blocks))})
+        tickets = json.loads(self.scheduler.lend("r", PROMPT, "", blocks))
+        return json.dumps({"tickets": tickets} | ({"traits": self.traits} if self.traits else {}))
 
     def load(self, handoff, cached=0, prompt=PROMPT, context=""):
         self.scheduler.claim("r", prompt, context, handoff)
@@ -89,6 +92,15 @@ def test_only_the_missing_blocks_are_read_from_the_same_rank(start):
     assert [record["bytes"] for record in decode.records] == [2 * LAYERS * PAGE] * 2
     assert not decode.results["failed"] and decode.scheduler.loadable("r", 0) == 0
     prefill.until_each_rank("lent")
+
+
+@pytest.mark.parametrize("traits", [({}, TRAITS), (TRAITS, {})], ids=["prefill", "decode"])
+def test_a_side_that_gives_no_traits_as_the_first_release_does_still_transfers(start, traits):
+    prefill, decode = start(0, traits=traits[0]), start(100, traits=traits[1])
+    decode.load(prefill.prefill())
+    prefill.step()
+    decode.until_each_rank("loaded")
+    assert decode.outcomes() == ["ok", "ok"]
 
 
 def test_an_early_claim_waits_for_prefills_next_step(start):
@@ -164,6 +176,8 @@ def test_a_request_that_never_loads_releases_and_is_not_reported(start, end):
     [
         ({"ranks": 1}, {}, "tensor-parallel size of 2, and decode of 1"),
         ({"ranks": 3}, {}, "tensor-parallel size of 2, and decode of 3"),
+        ({"traits": {**TRAITS, "weights": "b"}}, {}, "differ in their weights"),
+        ({"traits": {**TRAITS, "cache packing": "amx"}}, {}, "differ in their cache packing"),
         ({"model": "other"}, {}, "another prompt, model or layout"),
         ({}, {"prompt": PROMPT[::-1]}, "another prompt, model or layout"),
         ({}, {"context": "an adapter"}, "another prompt, model or layout"),

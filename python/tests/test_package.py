@@ -148,7 +148,7 @@ def test_mistakes_are_typed_and_named():
             (IndexError, "past the end", lambda: pool.lend([1], holds=b"")),
             (ValueError, "not a ticket", lambda: pool.read("{}", [0], holds=b"")),
             (kvtransfer.PlanError, "flip_bit", lambda: node.set_faults(plan("kind = 'flip'"))),
-            (ValueError, "unknown variant `udp`", lambda: kvtransfer.Node("udp")),
+            (ValueError, "unknown value `udp`", lambda: kvtransfer.Node("udp")),
             (ValueError, "named twice", lambda: pool.lend([0, 0], holds=b"")),
             (ValueError, "rail_hosts", lambda: kvtransfer.Node("tcp", rail_hosts=[""])),
             (ValueError, "lease_seconds", lambda: kvtransfer.Node(lease_seconds=0)),

@@ -108,7 +108,7 @@ impl FromStr for Plan {
         }
         let faults = text.parse()?;
         let Events { event: events } =
-            toml::from_str(text).map_err(|error| PlanError::Syntax(error.to_string()))?;
+            kvgate_stored::parse_toml(text).map_err(|error| PlanError::Syntax(error.to_string()))?;
         let mut total = 0;
         for (number, event) in (1..).zip(&events) {
             total += u64::from(event.times.max(1));
@@ -135,7 +135,7 @@ mod tests {
     #[test]
     fn an_event_that_makes_no_sense_is_named() {
         for (event, complaint) in [
-            ("kind = 'kil'", "unknown variant `kil`"),
+            ("kind = 'kil'", "unknown value `kil`"),
             ("kind = 'link_down'", "event 1 of the plan: link events"),
             ("kind = 'memlock', size = '1MiB'", "for prefill or decode"),
             ("kind = 'kill', times = 2000", "at most 1024"),

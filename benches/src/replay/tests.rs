@@ -131,12 +131,25 @@ fn a_trace_is_read_as_people_save_it_and_refused_by_line() {
         ),
         (line(0, 1 << 40, &[1]), "line 4: input_length and output_length must be"),
         (line(u64::MAX, 1, &[1]), "line 4: timestamp"),
-        ("{}".into(), "line 4: missing field `timestamp`"),
+        ("{}".into(), "line 4: `timestamp` is missing"),
+        (line(0, 1, &[1]).replace("512", "512.5"), "line 4: input_length must be a whole number"),
     ] {
         let refusal = Trace::parse(&(text.clone() + &bad)).err().unwrap().to_string();
         assert!(refusal.starts_with(words), "{refusal}");
     }
     assert_eq!(Trace::parse("\n").err().unwrap().to_string(), "it has no requests");
+}
+
+#[test]
+fn an_array_and_whole_numbers_with_a_point_read_as_the_clean_trace() {
+    let lines = [line(0, 5, &[1, 2]), line(900, 3, &[1, 2, 3])];
+    let played = |text: &str| serde_json::json!(play(text, &cluster(PolicyKind::CacheAware, 2)));
+    let clean = played(&lines.concat());
+    assert_eq!(played(&format!("\n[\n{}]\n", lines.join(","))), clean);
+    let from_pandas = r#"{"timestamp":0.0,"input_length":1024.0,"output_length":5.0,"hash_ids":[1.0,2.0]}"#;
+    assert_eq!(played(&format!("{from_pandas}\n{}", lines[1])), clean);
+    let refusal = Trace::parse(&format!("[\n{},{{}}]", lines[0].trim_end().to_owned() + "\n"));
+    assert_eq!(refusal.err().unwrap().to_string(), "line 3: `timestamp` is missing");
 }
 
 #[tokio::test]

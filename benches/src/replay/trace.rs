@@ -3,10 +3,9 @@
 use std::{collections::HashSet, fs::File, io::Read, path::Path, time::Duration};
 
 use bytes::Bytes;
-use kvgate_protocol::stored::decode;
+use kvgate_stored::{decode, in_plain_words};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
-use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json, value::RawValue};
 
 pub(super) const BLOCK_TOKENS: u64 = 512;
 /// A space and three letters, which is also what the gateway takes a token to be.
@@ -29,7 +28,6 @@ pub enum TraceError {
     Line(usize, String),
 }
 
-#[derive(Deserialize)]
 pub(super) struct Request {
     timestamp: f64,
     pub(super) input_length: u64,
@@ -41,7 +39,7 @@ pub(super) struct Request {
 pub struct Trace(pub(super) Vec<Request>);
 
 impl Trace {
-    /// Reads JSON lines.
+    /// Reads JSON lines, or one JSON array.
     pub fn read(path: &Path) -> Result<Self, TraceError> {
         let mut bytes = Vec::new();
         File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes)?;
@@ -52,12 +50,19 @@ impl Trace {
     }
 
     pub(super) fn parse(text: &str) -> Result<Self, TraceError> {
-        let lines = text
-            .lines()
-            .zip(1..)
-            .flat_map(|(line, at)| line.split('\r').map(move |part| (part, at)));
-        let requests = lines.filter(|(line, _)| !line.trim().is_empty()).map(|(line, number)| {
-            Request::parse(line).map_err(|problem| TraceError::Line(number, problem))
+        let entries: Vec<_> = if text.trim_start().starts_with('[') {
+            let items: Vec<&RawValue> = serde_json::from_str(text)
+                .map_err(|error| TraceError::Line(error.line(), without_line(&error)))?;
+            items.into_iter().map(RawValue::get).collect()
+        } else {
+            text.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).collect()
+        };
+        let line_of = |entry: &str| {
+            let before = &text[..entry.as_ptr().addr() - text.as_ptr().addr()];
+            1 + before.matches('\n').count()
+        };
+        let requests = entries.into_iter().map(|entry| {
+            Request::parse(entry).map_err(|problem| TraceError::Line(line_of(entry), problem))
         });
         let mut requests = requests.collect::<Result<Vec<_>, _>>()?;
         requests.sort_by(|a, b| a.timestamp.total_cmp(&b.timestamp));
@@ -82,11 +87,33 @@ impl Trace {
     }
 }
 
+fn without_line(error: &serde_json::Error) -> String {
+    in_plain_words(error).replace(&format!("line {} ", error.line()), "")
+}
+
+/// pandas writes `2048.0` for a whole number, and Python's own hashes can be negative.
+fn whole_number(value: &Value) -> Option<i128> {
+    let is_exact = |number: &f64| number.fract() == 0.0 && number.abs() < 2_f64.powi(53);
+    let from_float = || value.as_f64().filter(is_exact).map(|number| number as i128);
+    value.as_number()?.as_i128().or_else(from_float)
+}
+
 impl Request {
-    fn parse(line: &str) -> Result<Self, String> {
-        let mut request: Self =
-            serde_json::from_str(line).map_err(|error| error.to_string().replace("line 1 ", ""))?;
-        let Self { timestamp, input_length, output_length, .. } = request;
+    fn parse(entry: &str) -> Result<Self, String> {
+        let entry: Value = serde_json::from_str(entry).map_err(|error| without_line(&error))?;
+        let member = |name| entry.get(name).ok_or_else(|| format!("`{name}` is missing"));
+        let length = |name| {
+            let tokens = whole_number(member(name)?).and_then(|tokens| u64::try_from(tokens).ok());
+            tokens.ok_or_else(|| format!("{name} must be a whole number of tokens"))
+        };
+        let timestamp = member("timestamp")?.as_f64().unwrap_or(f64::NAN);
+        let input_length = length("input_length")?;
+        let output_length = length("output_length")?;
+        let hash_ids = member("hash_ids")?
+            .as_array()
+            .and_then(|ids| ids.iter().map(|id| Some(whole_number(id)? as u64)).collect())
+            .ok_or("hash_ids must be a list of whole numbers")?;
+        let mut request = Self { timestamp, input_length, output_length, hash_ids };
         if !(0.0..TIMESTAMP_MAX).contains(&timestamp) {
             return Err("timestamp must be a time in milliseconds".into());
         }

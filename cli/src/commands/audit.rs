@@ -14,7 +14,7 @@ use kvgate_audit::{
     Audit, Comparison, Mode, Options, SavedReport,
     render::{Page, headline},
 };
-use kvgate_protocol::stored::Document;
+use kvgate_stored::Document;
 use tokio::time::sleep;
 
 use crate::{

@@ -226,7 +226,7 @@ async fn refusals_name_their_cause() {
             "engine --sim --port 0 --transport verbs --rdma-device none".into(),
             "verbs transport is not available",
         ),
-        ("engine --sim --faults /dev/null".into(), "missing field `version`"),
+        ("engine --sim --faults /dev/null".into(), "`version` is missing"),
         ("chaos --faults no-such-plan".into(), "cannot read the fault plan"),
     ] {
         let stderr = failure_of(kvgate(&arguments)).await;

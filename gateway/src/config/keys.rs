@@ -48,10 +48,10 @@ impl FromStr for Rate {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let rate = text.trim().split_once('/').and_then(|(count, unit)| {
-            let seconds = match unit {
-                "s" => 1,
-                "min" => 60,
-                "h" => 3600,
+            let seconds = match &*unit.to_lowercase() {
+                "s" | "sec" | "second" => 1,
+                "min" | "minute" => 60,
+                "h" | "hour" => 3600,
                 _ => return None,
             };
             Some(Self { count: count.parse().ok()?, period: Duration::from_secs(seconds) })

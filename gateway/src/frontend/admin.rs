@@ -6,6 +6,7 @@ use kvgate_protocol::{
     ApiError,
     http::{Origin, receive},
 };
+use kvgate_stored::in_plain_words;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -58,7 +59,8 @@ async fn read<T: DeserializeOwned>(
 ) -> Result<T, ApiError> {
     check_key(config, request.headers())?;
     let body = receive(request.into_body(), BODY_BYTES_MAX, config.timeouts.client).await?;
-    serde_json::from_slice(&body).map_err(|error| ApiError::invalid(format!("the body: {error}")))
+    serde_json::from_slice(&body)
+        .map_err(|error| ApiError::invalid(format!("the body: {}", in_plain_words(error))))
 }
 
 /// Answers after the worker's first check, so that the caller may then remove the one it replaces.

@@ -3,6 +3,7 @@
 use std::{fs::File, io::Read, path::Path, str::FromStr, time::Duration};
 
 use bytesize::ByteSize;
+use kvgate_stored::{TomlError, decode, parse_toml};
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 const VERSION: u32 = 1;
@@ -169,14 +170,15 @@ impl FaultPlan {
 
     /// The text of a plan's file, of at most 1 MiB.
     pub fn read_file(path: &Path) -> Result<String, PlanError> {
-        let mut text = String::new();
+        let mut bytes = Vec::new();
         File::open(path)
-            .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_string(&mut text))
+            .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
             .map_err(PlanError::Read)?;
-        if text.len() as u64 > FILE_BYTES_MAX {
+        if bytes.len() as u64 > FILE_BYTES_MAX {
             return Err(PlanError::Read(std::io::Error::other("it is larger than 1 MiB")));
         }
-        Ok(text)
+        let not_text = || std::io::Error::other("it is not text: save it as UTF-8");
+        decode(&bytes).ok_or_else(|| PlanError::Read(not_text()))
     }
 }
 
@@ -188,13 +190,13 @@ impl FromStr for FaultPlan {
         struct Versioned {
             version: u32,
         }
-        let syntax = |error: toml::de::Error| PlanError::Syntax(error.to_string());
+        let syntax = |error: TomlError| PlanError::Syntax(error.to_string());
         // Check the version first, or a later format would be reported for its unknown keys.
-        match toml::from_str(text).map_err(syntax)? {
+        match parse_toml(text).map_err(syntax)? {
             Versioned { version: VERSION } => {}
             Versioned { version } => return Err(PlanError::Version(version)),
         }
-        let plan: Self = toml::from_str(text).map_err(syntax)?;
+        let plan: Self = parse_toml(text).map_err(syntax)?;
         for (number, rule) in (1..).zip(&plan.rules) {
             let too_many = (number > RULES_MAX).then_some("a plan has at most 256 faults");
             if let Some(problem) = too_many.or_else(|| rule.validation_error()) {
@@ -224,7 +226,8 @@ mod tests {
         assert_eq!((plan.seed, plan.rules[0].time), (7, Some(Duration::from_millis(20))));
         assert_eq!((plan.rules[0].rate, plan.rules[1].size), (Some(1.0), Some(ByteSize(65536))));
         let windows = format!("\u{feff}{}", PLAN.replace('\n', "\r\n"));
-        for text in [windows, plan.to_string()] {
+        let typed = PLAN.replace("'leak_region'", "'Leak-Region'").replace("every = 3", "Every = 3.0");
+        for text in [windows, typed, plan.to_string()] {
             assert_eq!(text.parse::<FaultPlan>().unwrap(), plan);
         }
     }
@@ -233,9 +236,10 @@ mod tests {
     fn a_mistake_is_named() {
         let cases = [
             ("version = 1", "version = 2\nnews = 1", "has version 2"),
-            ("version = 1", "", "missing field `version`"),
+            ("version = 1", "", "`version` is missing"),
+            ("seed = 7", "seed = -7", "line 2: expected a whole number from 0 to"),
             ("'delay'", "'dely'", "line 4"),
-            ("where", "were", "unknown field `were`"),
+            ("where", "were", "unknown key `were`; the nearest is `where`"),
             ("'decode'", "'decoder'", "expected one of `prefill`"),
             ("rate = 1", "rate = nan", "fault 1 of the plan: `rate` is from 0 to 1"),
             ("every = 3", "every = 0", "fault 2 of the plan: `every`"),

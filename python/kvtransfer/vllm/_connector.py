@@ -32,6 +32,7 @@ class Commands(KVConnectorMetadata):
 class Handshake(KVConnectorHandshakeMetadata):
     issuer: str
     layout: str
+    traits: dict[str, str]
 
 
 def _prompt_of(request: Any) -> tuple[list[int], str] | None:
@@ -56,6 +57,7 @@ class KvTransferConnector(KVConnectorBase_V1):
 
     _cache_hit_source = CacheHitSource.P2P
     _scheduler: _native.Scheduler
+    _traits: dict[str, str]
     _worker: _native.Worker
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
@@ -78,7 +80,10 @@ class KvTransferConnector(KVConnectorBase_V1):
         workers = [(worker.issuer, worker.layout) for _, worker in sorted(metadata.items())]
         block_tokens = self._kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
         model = _setup.model_of(self._vllm_config)
-        self._scheduler = _native.Scheduler(model, block_tokens, workers)
+        self._traits = metadata[0].traits
+        if "weights" not in self._traits:
+            logger.warning("kvtransfer finds no files of weights, so it compares only their name")
+        self._scheduler = _native.Scheduler(model, block_tokens, workers, self._traits)
 
     def on_new_request(self, request: Any) -> None:
         loads = self._kv_transfer_config.is_kv_consumer and _has_flag(request, "do_remote_prefill")
@@ -111,7 +116,7 @@ class KvTransferConnector(KVConnectorBase_V1):
         if not tickets:
             return False, None
         params = {"do_remote_prefill": True, "do_remote_decode": False}
-        return True, {**params, "tickets": json.loads(tickets)}
+        return True, {**params, "tickets": json.loads(tickets), "traits": self._traits}
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_commands()
@@ -127,7 +132,11 @@ class KvTransferConnector(KVConnectorBase_V1):
             self._vllm_config, self._kv_cache_config, kv_caches, rank
         )
         self._worker = _native.Worker(pool._native, rank)
-        self._handshake = Handshake(self._worker.issuer(), layout)
+        is_on_gpu = next(iter(kv_caches.values())).is_cuda
+        traits = (
+            {} if rank else _setup.traits_of(self._vllm_config, self._kv_cache_config, is_on_gpu)
+        )
+        self._handshake = Handshake(self._worker.issuer(), layout, traits)
         logger.info("kvtransfer has registered the KV cache, on %s", self._node.transport)
 
     def get_handshake_metadata(self) -> Handshake | None:

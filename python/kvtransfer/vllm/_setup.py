@@ -2,14 +2,17 @@
 
 import inspect
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
 import vllm
+from huggingface_hub import try_to_load_from_cache
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from .. import Node, Pool
+from .._weights import fingerprint
 
 SETTINGS = {*inspect.signature(Node).parameters, "model_id"} - {"role", "rank"}
 ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
@@ -54,6 +57,35 @@ def model_of(config: Any) -> str:
     )
 
 
+def traits_of(config: Any, cache_config: Any, is_on_gpu: bool) -> dict[str, str]:
+    """What else must be equal on both sides. Release 0.1.0 knows none of these, so they travel
+    beside the digest, and each is compared only if both sides give it."""
+    traits = {"weights": _weights_of(config)}
+    if not is_on_gpu:
+        from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
+
+        spec = cache_config.kv_cache_groups[0].kv_cache_spec
+        traits["cache packing"] = _get_attn_isa(
+            config.model_config.dtype,
+            spec.block_size,
+            spec.head_size,
+            config.cache_config.cache_dtype,
+        )
+    return {name: value for name, value in traits.items() if value}
+
+
+def _weights_of(config: Any) -> str | None:
+    model, loading = config.model_config, config.load_config
+    if loading.load_format == "dummy":
+        return f"dummy, seed {model.seed}"
+    # A model that is streamed from object storage has no local files.
+    name = model.model_weights or model.model
+    if Path(name).exists() or "://" in name:
+        return fingerprint(Path(name))
+    cached = try_to_load_from_cache(name, "config.json", loading.download_dir, model.revision)
+    return fingerprint(Path(cached).parent) if isinstance(cached, str) else None
+
+
 def register(
     config: Any, cache_config: Any, layers: dict[str, Any], rank: int
 ) -> tuple[Node, Pool, str]:
@@ -86,7 +118,7 @@ def register(
         blocks=cache_config.num_blocks,
         owner="vllm-kv-cache",
     )
-    # On a CPU, how a page is packed depends on the instruction set.
+    # This is too coarse for CPUs with AMX, which `traits_of` tells apart. Older peers expect it.
     packing = "cuda" if first.is_cuda else torch.backends.cpu.get_cpu_capability()
     backends = sorted(backend.get_name() for backend in get_current_attn_backends(config))
     layout = [order.name, backends, packing, list(first.shape[1:]), len(planes), page_size]

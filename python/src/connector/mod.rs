@@ -17,7 +17,13 @@ enum Command {
     /// Lend these blocks. Each rank reports the request once, when its lease has ended.
     Lend { tickets: Vec<Ticket>, blocks: Vec<u32> },
     /// Claim a hand-off that has arrived, and renew the claim while its request queues.
-    Claim { tickets: Result<Vec<Ticket>, String>, digests: Vec<Digest>, blocks: u32 },
+    /// With a `conflict` between the two engines, release the hand-off unread.
+    Claim {
+        tickets: Result<Vec<Ticket>, String>,
+        digests: Vec<Digest>,
+        blocks: u32,
+        conflict: Option<String>,
+    },
     /// Read the prompt's last blocks into these. Each rank reports the request once, however the
     /// read ends, when nothing can write to the blocks any more.
     Load { blocks: Vec<u32> },

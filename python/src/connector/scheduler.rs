@@ -1,6 +1,6 @@
 //! The scheduler's side: a state machine that turns vLLM's calls into commands for the workers.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use kvtransfer::{Digest, Issuer, Ticket};
 use pyo3::{exceptions::PyValueError, prelude::*};
@@ -8,6 +8,9 @@ use serde::Deserialize;
 
 use super::Command;
 use crate::errors::{Error, raise};
+
+/// What must be equal in both engines besides the digest, by name.
+type Traits = BTreeMap<String, String>;
 
 struct Rank {
     issuer: Issuer,
@@ -30,6 +33,7 @@ pub(crate) struct Scheduler {
     model: String,
     block_tokens: usize,
     ranks: Vec<Rank>,
+    traits: Traits,
     incoming: HashMap<String, Incoming>,
     commands: Vec<(String, Command)>,
 }
@@ -38,7 +42,8 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     /// `workers` has each rank's issuer and layout.
     #[new]
-    fn new(model: String, block_tokens: usize, workers: Vec<(String, String)>) -> PyResult<Self> {
+    #[pyo3(signature = (model, block_tokens, workers, traits = Traits::new()))]
+    fn new(model: String, block_tokens: usize, workers: Vec<(String, String)>, traits: Traits) -> PyResult<Self> {
         if block_tokens == 0 || workers.is_empty() {
             return Err(raise::<PyValueError>("a scheduler needs a block size and a worker"));
         }
@@ -51,6 +56,7 @@ impl Scheduler {
             model,
             block_tokens,
             ranks: ranks.map_err(raise::<PyValueError>)?,
+            traits,
             incoming: HashMap::new(),
             commands: Vec::new(),
         })
@@ -86,15 +92,19 @@ impl Scheduler {
         #[derive(Deserialize)]
         struct Handoff {
             tickets: Vec<Ticket>,
+            #[serde(default)]
+            traits: Traits,
         }
-        let tickets = serde_json::from_str(handoff).map(|Handoff { tickets }| tickets);
+        let handoff = serde_json::from_str::<Handoff>(handoff);
+        let conflict = handoff.as_ref().ok().and_then(|handoff| self.conflict(&handoff.tickets, &handoff.traits));
+        let tickets = handoff.map(|handoff| handoff.tickets);
         // Replace serde's message, which may quote a lease id.
         let tickets =
             tickets.map_err(|_| "kv_transfer_params holds no tickets of kvtransfer".into());
         let digests = self.digests(&tokens, context);
         let blocks = tokens.len().div_ceil(self.block_tokens) as u32;
         self.incoming.insert(id.clone(), Incoming::Claimed { tokens: tokens.len() });
-        self.commands.push((id, Command::Claim { tickets, digests, blocks }));
+        self.commands.push((id, Command::Claim { tickets, digests, blocks, conflict }));
     }
 
     /// How many tokens can be loaded, beyond the `cached` ones.
@@ -143,6 +153,18 @@ impl Scheduler {
 }
 
 impl Scheduler {
+    /// Why this engine cannot use blocks with these tickets and traits, if it cannot.
+    fn conflict(&self, tickets: &[Ticket], traits: &Traits) -> Option<String> {
+        let theirs = tickets.len();
+        let ours = self.ranks.len();
+        if theirs != ours {
+            return Some(format!("prefill has a tensor-parallel size of {theirs}, and decode of {ours}"));
+        }
+        let mut own_traits = self.traits.iter();
+        let (name, _) = own_traits.find(|&(name, own)| traits.get(name).is_some_and(|other| other != own))?;
+        Some(format!("prefill and decode differ in their {name}"))
+    }
+
     /// The digest for each rank. Prefill and decode each compute these, so the blocks of another
     /// prompt, model or rank are never read.
     fn digests(&self, tokens: &[u32], context: &str) -> Vec<Digest> {

@@ -83,8 +83,8 @@ impl Worker {
         for (id, command) in commands {
             match command {
                 Command::Lend { tickets, blocks } => self.lend(id, tickets, &blocks)?,
-                Command::Claim { tickets, digests, blocks } => {
-                    self.claim(id, tickets, digests, blocks)?
+                Command::Claim { tickets, digests, blocks, conflict } => {
+                    self.claim(id, tickets, digests, blocks, conflict)?
                 }
                 Command::Load { blocks } => {
                     let block_ids =
@@ -120,6 +120,7 @@ impl Worker {
         tickets: Result<Vec<Ticket>, String>,
         digests: Vec<Digest>,
         blocks: u32,
+        conflict: Option<String>,
     ) -> PyResult<()> {
         let (sender, block_ids) = oneshot::channel();
         let cancelled = self.shared.closing.child_token();
@@ -129,7 +130,7 @@ impl Worker {
         let node = self.shared.node()?;
         let cache = self.cache.clone();
         let results = Arc::clone(&self.results);
-        let load = Load { id, rank: self.rank, digests, blocks, node, cancelled };
+        let load = Load { id, rank: self.rank, digests, blocks, conflict, node, cancelled };
         self.shared.spawn(async move {
             let block_ids = block_ids.shared();
             let (in_use, returned) = oneshot::channel::<()>();
@@ -163,6 +164,7 @@ struct Load {
     rank: usize,
     digests: Vec<Digest>,
     blocks: u32,
+    conflict: Option<String>,
     node: Arc<Node>,
     cancelled: CancellationToken,
 }
@@ -177,15 +179,12 @@ impl Load {
             Ok(tickets) => tickets,
             Err(reason) => return ReadResult::failure(&self.id, "mismatch", reason),
         };
-        let theirs = tickets.len();
-        let ours = self.digests.len();
         let own =
-            tickets.get(self.rank).zip(self.digests.get(self.rank)).filter(|_| theirs == ours);
+            tickets.get(self.rank).zip(self.digests.get(self.rank)).filter(|_| self.conflict.is_none());
         let Some((ticket, &digest)) = own else {
-            let share = tickets.iter().skip(self.rank).step_by(ours.max(1)).take(RELEASES_MAX);
+            let share = tickets.iter().skip(self.rank).step_by(self.digests.len().max(1)).take(RELEASES_MAX);
             join_all(share.map(|ticket| self.node.link().release(ticket))).await;
-            let reason =
-                format!("prefill has a tensor-parallel size of {theirs}, and decode of {ours}");
+            let reason = self.conflict.clone().unwrap_or_default();
             return ReadResult::failure(&self.id, "mismatch", reason);
         };
         let fetch = Fetch { request_id: &self.id, ticket, digest, blocks: 0..self.blocks };

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, ffi::OsString, path::PathBuf};
 
 use anyhow::{anyhow, bail};
 use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory, Parser, parser::ValueSource};
-use kvgate_protocol::stored::{Document, unknown_key};
+use kvgate_stored::{Document, normal_word, unknown_key};
 use toml::{Spanned, Value};
 
 use crate::Cli;
@@ -90,9 +90,8 @@ impl Layers {
 
     fn add_file(&mut self, command: &Command, document: &Document) -> anyhow::Result<()> {
         let known = || settings(command).filter(|arg| arg.get_id() != "config");
-        let mut seen = Vec::new();
         for (spelled, value) in document.parse::<BTreeMap<Spanned<String>, Value>>()? {
-            let key = spelled.get_ref().replace('-', "_");
+            let key = spelled.get_ref().clone();
             let failed = |problem: String| document.error_at(spelled.span().start, problem);
             if key == "version" {
                 continue;
@@ -102,10 +101,6 @@ impl Layers {
             };
             let words = entries(arg, value).and_then(|entries| checked(arg, &entries));
             let words = words.map_err(|problem| failed(format!("{key}: {problem}")))?;
-            if seen.contains(&key) {
-                bail!(failed(format!("{key} is set twice")));
-            }
-            seen.push(key.clone());
             self.0.entry(key).or_insert(words);
         }
         Ok(())
@@ -177,11 +172,11 @@ fn checked(arg: &Arg, entries: &[impl AsRef<str>]) -> Result<Vec<OsString>, Stri
     let mut values = Vec::new();
     for entry in entries.iter().map(|entry| entry.as_ref().trim()) {
         match (arg.get_action(), &*entry.to_lowercase()) {
-            (ArgAction::SetTrue, "true" | "1" | "yes" | "on") => values.push("true"),
+            (ArgAction::SetTrue, "true" | "1" | "yes" | "on") => values.push("true".to_owned()),
             (ArgAction::SetTrue, "false" | "0" | "no" | "off") => {}
             (ArgAction::SetTrue, _) => return Err("expected true or false".into()),
-            (ArgAction::Append, _) => values.extend(entry.split_whitespace()),
-            _ => values.push(entry),
+            (ArgAction::Append, _) => values.extend(entry.split_whitespace().map(Into::into)),
+            _ => values.push(choice_like(arg, entry).unwrap_or_else(|| entry.into())),
         }
     }
     let words = words(arg, values.into_iter().map(OsString::from));
@@ -191,6 +186,13 @@ fn checked(arg: &Arg, entries: &[impl AsRef<str>]) -> Result<Vec<OsString>, Stri
     let outcome =
         Command::new("kvgate").no_binary_name(true).arg(alone).try_get_matches_from(&words);
     outcome.map(|_| words).map_err(|error| first_paragraph(&error))
+}
+
+/// The flag's own spelling of a choice such as `Round-Robin`.
+fn choice_like(arg: &Arg, entry: &str) -> Option<String> {
+    let choices = arg.get_possible_values();
+    let mut names = choices.iter().map(|choice| choice.get_name());
+    names.find(|name| normal_word(name) == normal_word(entry)).map(Into::into)
 }
 
 /// clap's error on one line, without its usage.

@@ -98,7 +98,7 @@ async fn a_file_that_is_no_report_is_refused_before_the_audit() {
     for (text, cause) in [
         ("", "it is not a report of `kvgate audit --json`"),
         ("<!doctype html>", "it is not a report"),
-        (r#"{"version": 1, "succeeded": 5}"#, "missing field `verdict`"),
+        (r#"{"version": 1, "succeeded": 5}"#, "`verdict` is missing"),
         (r#"{"version": 2}"#, "it has version 2"),
     ] {
         fs::write(&file, text).unwrap();

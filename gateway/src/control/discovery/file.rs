@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use kvgate_protocol::stored::{Document, FileError};
+use kvgate_stored::{Document, FileError};
 use serde::Deserialize;
 use tokio::time::sleep;
 

@@ -1,7 +1,7 @@
 //! What all sources of workers have in common.
 
 use futures_util::future::BoxFuture;
-use kvgate_protocol::stored::FileError;
+use kvgate_stored::FileError;
 
 use crate::config::WorkerSpec;
 

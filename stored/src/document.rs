@@ -1,4 +1,4 @@
-//! Reads the TOML files that users keep, however their editor saved them. Errors name the line.
+//! A file's text, whichever encoding its editor chose, and its version.
 
 use std::{
     fmt,
@@ -9,6 +9,8 @@ use std::{
 
 use serde::{Deserialize, de::DeserializeOwned};
 use toml::Spanned;
+
+use crate::spelling::{TomlError, parse_toml};
 
 const VERSION: i64 = 1;
 const BYTES_MAX: u64 = 4 << 20;
@@ -55,24 +57,24 @@ impl Document {
         struct Versioned {
             version: Option<Spanned<i64>>,
         }
-        let failed = |error: toml::de::Error| {
-            self.error_at(error.span().map_or(0, |span| span.start), with_hint(error.message()))
-        };
-        match toml::from_str::<Versioned>(&self.text).map_err(failed)?.version {
+        let failed = |error| self.error(error);
+        match parse_toml::<Versioned>(&self.text).map_err(failed)?.version {
             None => Err(self.error_at(0, format!("it must begin with `version = {VERSION}`"))),
             Some(version) if *version.get_ref() != VERSION => {
                 let problem = format!("this kvgate reads version {VERSION}, not {version}");
                 Err(self.error_at(version.span().start, problem))
             }
-            Some(_) => toml::from_str(&self.text).map_err(failed),
+            Some(_) => parse_toml(&self.text).map_err(failed),
         }
     }
 
     /// An error on the line that holds the byte at `offset`.
     pub fn error_at(&self, offset: usize, problem: impl fmt::Display) -> FileError {
-        let line = 1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-        let place = format!("{}, line {line}", self.path.display());
-        FileError { place, problem: problem.to_string() }
+        self.error(TomlError::at(&self.text, offset, problem.to_string()))
+    }
+
+    fn error(&self, TomlError { line, problem }: TomlError) -> FileError {
+        FileError { place: format!("{}, line {line}", self.path.display()), problem }
     }
 }
 
@@ -81,22 +83,4 @@ impl Document {
 pub fn decode(bytes: &[u8]) -> Option<String> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     (!is_malformed).then(|| text.into_owned())
-}
-
-/// The message for an unknown key, with the known one that is most like it.
-pub fn unknown_key<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    let likeness = |other: &str| strsim::jaro_winkler(key, other);
-    match known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) => {
-            format!("unknown key `{}`; the nearest is `{nearest}`", key.escape_debug())
-        }
-        None => format!("unknown key `{}`", key.escape_debug()),
-    }
-}
-
-/// serde lists every field, each between backticks, after the one that it does not know.
-fn with_hint(message: &str) -> String {
-    let Some(rest) = message.strip_prefix("unknown field ") else { return message.to_owned() };
-    let mut names = rest.split('`').skip(1).step_by(2);
-    unknown_key(names.next().unwrap_or_default(), names)
 }
