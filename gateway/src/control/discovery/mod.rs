@@ -2,6 +2,7 @@
 
 mod dns;
 mod file;
+#[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod source;
 
@@ -54,6 +55,12 @@ async fn open_sources(
         let name = format!("dns {} {}", pattern.role.name(), pattern.url.authority());
         sources.push((name, Box::new(dns::DnsName::new(pattern.clone()))));
     }
+    #[cfg(not(feature = "kubernetes"))]
+    if discovery.kubernetes.is_some() {
+        let problem = "this kvgate was built without it: leave out --no-default-features";
+        return Err(DiscoveryError::Kubernetes(problem.into()));
+    }
+    #[cfg(feature = "kubernetes")]
     if let Some(kubernetes) = &discovery.kubernetes {
         for (role, pods) in kubernetes.watch().await? {
             sources.push((format!("kubernetes {}", role.name()), Box::new(pods)));
