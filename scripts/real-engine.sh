@@ -28,10 +28,11 @@ install() (
 
     HF_HOME=$state/hf "$state/env/bin/python" - "$state/model" <<'PYTHON'
 import sys
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
-files = ["*.json", "model.safetensors", "merges.txt"]
-snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", local_dir=sys.argv[1], allow_patterns=files)
+settings = ["config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config"]
+for file in [*(f"{name}.json" for name in settings), "model.safetensors"]:
+    hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file, local_dir=sys.argv[1])
 PYTHON
     touch "$state/installed"
 )

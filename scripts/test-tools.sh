@@ -3,7 +3,7 @@
 
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/kvgate-tools
 python_packages=(pytest==9.2.0 openai==3.76.1 ruff==0.17.8 mypy==2.5.0 numpy==2.4.6 maturin==1.16.0
-    prometheus-client==0.27.0)
+    prometheus-client==0.27.0 anthropic==2.25.0)
 
 step() { printf '\n== %s (at %d s)\n' "$*" $SECONDS; }
 has_library() { [[ $(/sbin/ldconfig -p) == *"$1"* ]]; }

@@ -155,6 +155,24 @@ def test_blocks_are_free_soon_after_a_client_leaves_between_the_legs(gateway, se
     print(f"[free after {seconds_until(lambda: blocks_held() == 0, 2):.2f} s]", end=" ")
 
 
+def test_clients_that_leave_just_after_prefill_raise_no_alarm(gateway, serve):
+    watched = serve("--health-check-interval-secs 250ms")
+    ended = lambda name: metric(watched.metrics_url, name)  # noqa: E731
+    for count, pause in enumerate([0.02, 0.1, 0.2, 0.3], 1):
+        prefills = metric(PREFILL, "vllm:request_success_total")
+        connection = begin(watched.url, f"{count} {FILLER}", max_tokens=500, ignore_eos=True)
+        seconds_until(lambda old=prefills: metric(PREFILL, "vllm:request_success_total") > old)
+        time.sleep(pause)
+        connection.close()
+        seconds_until(lambda count=count: ended("kvgate_releases_total") == count)
+    # Prefill updates its counters only when it computes.
+    for _ in range(4):
+        complete(watched.url, PROMPTS["code"], max_tokens=2)
+    counted = metric(PREFILL, "vllm:nixl_num_notifications_after_expiry_total")
+    assert ended("kvgate_late_reads_total") == 0
+    print(f"[vLLM counted {counted:.0f} reads of blocks that it no longer held]", end=" ")
+
+
 def test_a_decode_that_misses_the_lease_gets_a_new_prefill(serve, stalling, right):
     """The lease does run out here, so this test comes last."""
     gateway = serve("--health-check-interval-secs 1", decode=stalling.url)

@@ -99,6 +99,22 @@ async fn a_bad_file_is_refused_with_its_line_and_without_its_secrets() {
 }
 
 #[tokio::test]
+async fn settings_and_workers_may_be_spelled_as_people_type_them() {
+    let rig = Rig::new("").await;
+    let entry = |mock: &Mock, role| {
+        format!("[[Workers]]\r\nURL = '{}'\r\nworker-type = '{role}'\r\nbootstrap_port = 8998.0\r\n", mock.url())
+    };
+    let entries = entry(&rig.prefill[0], "Prefill") + &entry(&rig.decode[0], "DECODE");
+    let (workers, _) = file_of(format!("\u{feff}version = \"1\"\r\n\r\n{entries}"));
+    let (_file, serve) = file_of(format!(
+        "Version = 1.0\nPort = 0\nprometheus-port = '0'\npolicy = 'Round-Robin'\nKV_CONNECTOR = 'NIXL'\n\
+         queue_size = 2048.0\nlog_level = 'WARNING'\nworkers_file = '{}'",
+        workers.path().display()
+    ));
+    assert_eq!(Process::start(&serve).await.complete(ask("p")).await.text(), answer_to("p"));
+}
+
+#[tokio::test]
 async fn the_manuals_example_is_good() {
     let example =
         include_str!("../../../../docs/configuration.md").split("```toml\n").nth(1).unwrap();

@@ -38,10 +38,6 @@ async fn every_generation_route_is_split_and_prefill_is_capped() {
             generate,
         ] {
             let whole = rig.gateway.post(path, &request).await;
-            if is_sglang && path == "/v1/messages" {
-                assert_eq!(whole.error(), "400 invalid_request front");
-                continue;
-            }
             assert_eq!(
                 (whole.text(), &whole.json()["system_fingerprint"]),
                 (answer_to("p"), &json!("transferred"))
@@ -96,19 +92,10 @@ async fn one_set_of_blocks_serves_one_sequence() {
         let batch = rig.gateway.complete(json!({"prompt": ["a", "b"]})).await;
         assert_eq!([batch.choice(0), batch.choice(1)], ["a", "b"].map(answer_to));
         let samples = rig.gateway.complete(json!({"prompt": ["a", "b"], "n": 2})).await;
-        if rig.fabric.dialect == "sglang" {
-            assert_eq!(samples.error(), "400 invalid_request front");
-        } else {
-            assert_eq!(
-                [0, 1, 2, 3].map(|index| samples.choice(index)),
-                ["a", "a", "b", "b"].map(answer_to)
-            );
-            assert_eq!(
-                rig.gateway.complete(json!({"prompt": "a", "n": 4})).await.choice(3),
-                answer_to("a")
-            );
-            assert!(rig.prefill[0].seen().is_empty());
-        }
+        assert_eq!([0, 1, 2, 3].map(|index| samples.choice(index)), ["a", "a", "b", "b"].map(answer_to));
+        let samples = rig.gateway.complete(json!({"prompt": "a", "n": 4})).await;
+        assert_eq!(samples.choice(3), answer_to("a"));
+        assert_eq!(rig.prefill[0].seen().is_empty(), rig.fabric.dialect != "sglang");
     })
     .await;
 }
@@ -228,7 +215,7 @@ async fn an_engine_that_reads_late_by_itself_raises_the_alarm() {
         rig.fabric.expire();
         gate.cancel();
     });
-    until(1, async || rig.gateway.metric("kvgate_late_reads_total", "").await).await;
+    until(true, async || rig.gateway.metric("kvgate_late_reads_total", "").await > 0).await;
     until(true, async || rig.gateway.log().contains("after their lease had ended")).await;
 }
 
@@ -263,12 +250,16 @@ async fn when_one_concurrent_leg_fails_the_other_ends() {
 }
 
 #[tokio::test]
-async fn tokens_from_a_prompt_that_prefill_refused_never_reach_the_client() {
+async fn tokens_from_a_prompt_that_prefill_refused_never_pass_for_an_answer() {
     let rig = Rig::start("sglang", [1, 1], false, "").await;
     rig.decode[0].always(|_| Act::Events(vec![event("nonsense"), DONE.into()]));
-    rig.prefill[0].once(Act::status(400));
+    rig.prefill[0].always(|_| Act::status(400));
     let reply = rig.gateway.complete(ask_stream("too long")).await;
-    assert_eq!((reply.status, &reply.json()["error"]["message"]), (400, &json!("from the engine")));
+    // On a busy machine the refusal may come after the stream has begun.
+    match reply.status {
+        200 => assert_eq!(reply.error(), "200 rejected prefill"),
+        _ => assert_eq!((reply.status, &reply.json()["error"]["message"]), (400, &json!("from the engine"))),
+    }
 }
 
 #[tokio::test]

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::engines::Fabric;
+use super::engines::{Engine, Fabric};
 
 /// Holds requests until it is cancelled.
 pub(super) type Gate = CancellationToken;
@@ -30,6 +30,8 @@ pub(super) enum Act {
     After(Gate),
     /// That, but the reply is replaced.
     UsualThen(Box<Self>),
+    /// Another act, once the gate opens.
+    Held(Gate, Box<Self>),
     Hang,
     /// Closes the connection with no reply.
     Reset,
@@ -46,6 +48,11 @@ impl Act {
             status,
             json!({"error": {"message": "from the engine", "code": status}}).to_string(),
         )
+    }
+
+    /// The engine does its part of the hand-off, and replies with this.
+    pub(super) fn answers(reply: impl ToString) -> Self {
+        Self::UsualThen(Box::new(Self::Reply(200, reply.to_string())))
     }
 
     /// The engine takes its blocks, and streams what the test sends.
@@ -69,22 +76,24 @@ impl Seen {
         self.headers.get(name).map_or("", |value| value.to_str().unwrap())
     }
 
-    fn is_cleanup(&self) -> bool {
+    pub(super) fn is_cleanup(&self) -> bool {
         self.path == "/abort_request" || self.json["prompt"] == json!([1])
     }
 }
 
 type Rule = Box<dyn Fn(&Seen) -> Act + Send>;
 
+type PageRule = Box<dyn Fn(&str) -> Act + Send>;
+
 struct State {
     fabric: Arc<Fabric>,
-    role: &'static str,
-    model: &'static str,
-    /// The LoRA adapters that it lists after its model.
-    adapters: Mutex<Vec<&'static str>>,
+    engine: Mutex<Engine>,
     seen: Mutex<Vec<Seen>>,
+    /// The paths of the GETs so far.
+    pages: Mutex<Vec<String>>,
     next: Mutex<VecDeque<Act>>,
     rule: Mutex<Rule>,
+    page_rule: Mutex<PageRule>,
     open: AtomicUsize,
 }
 
@@ -96,18 +105,22 @@ pub(super) struct Mock {
 
 impl Mock {
     pub(super) fn start(fabric: &Arc<Fabric>, role: &'static str, model: &'static str) -> Self {
+        Self::of(fabric, Engine::new(role, model))
+    }
+
+    pub(super) fn of(fabric: &Arc<Fabric>, engine: Engine) -> Self {
         let state = Arc::new(State {
             fabric: Arc::clone(fabric),
-            role,
-            model,
-            adapters: Mutex::default(),
+            engine: Mutex::new(engine),
             seen: Mutex::default(),
+            pages: Mutex::default(),
             next: Mutex::default(),
             rule: Mutex::new(Box::new(|_| Act::Usual)),
+            page_rule: Mutex::new(Box::new(|_| Act::Usual)),
             open: AtomicUsize::new(0),
         });
-        let mut mock =
-            Self { state, address: ([127, 0, 0, 1], 0).into(), stop: CancellationToken::new() };
+        let address = ([127, 0, 0, 1], 0).into();
+        let mut mock = Self { state, address, stop: CancellationToken::new() };
         mock.listen();
         mock
     }
@@ -117,10 +130,10 @@ impl Mock {
         let state = Arc::clone(&self.state);
         self.address = listener.address();
         self.stop = CancellationToken::new();
-        let port = self.port();
+        state.engine.lock().unwrap().port = self.port();
         tokio::spawn(
             listener
-                .serve(self.stop.clone(), move |request| handle(Arc::clone(&state), port, request)),
+                .serve(self.stop.clone(), move |request| handle(Arc::clone(&state), request)),
         );
     }
 
@@ -134,7 +147,7 @@ impl Mock {
     }
 
     pub(super) fn url(&self) -> String {
-        format!("http://{}", self.address)
+        format!("http://{}{}", self.address, self.state.engine.lock().unwrap().prefix)
     }
 
     pub(super) fn port(&self) -> u16 {
@@ -142,7 +155,7 @@ impl Mock {
     }
 
     pub(super) fn load_adapter(&self, name: &'static str) {
-        self.state.adapters.lock().unwrap().push(name);
+        self.state.engine.lock().unwrap().adapters.push(name);
     }
 
     /// For the next request that is no clean-up.
@@ -153,6 +166,16 @@ impl Mock {
     /// For all later ones.
     pub(super) fn always(&self, rule: impl Fn(&Seen) -> Act + Send + 'static) {
         *self.state.rule.lock().unwrap() = Box::new(rule);
+    }
+
+    /// For all later GETs, by their path.
+    pub(super) fn on_page(&self, rule: impl Fn(&str) -> Act + Send + 'static) {
+        *self.state.page_rule.lock().unwrap() = Box::new(rule);
+    }
+
+    /// How often this path has been asked for with GET.
+    pub(super) fn asked_for(&self, path: &str) -> usize {
+        self.state.pages.lock().unwrap().iter().filter(|page| *page == path).count()
     }
 
     /// The POSTs so far, without clean-ups.
@@ -174,46 +197,64 @@ impl Mock {
     }
 }
 
-struct Open(Arc<State>);
+/// A POST whose caller is still there.
+struct Open(Arc<State>, Seen);
 
 impl Drop for Open {
     fn drop(&mut self) {
+        self.0.fabric.on_request_ended(&self.1);
         self.0.open.fetch_sub(1, Relaxed);
     }
 }
 
-async fn handle(state: Arc<State>, port: u16, request: Request<Incoming>) -> Response<Body> {
-    let (head, body) = request.into_parts();
-    if head.method == "GET" {
-        let adapters = state.adapters.lock().unwrap();
-        return Response::new(full(state.fabric.page(
-            head.uri.path(),
-            state.model,
-            &adapters,
-            port,
-        )));
+impl State {
+    /// Records a request, and says what the test wants done with it.
+    fn scripted(self: &Arc<Self>, seen: &Seen, is_page: bool) -> (Act, Option<Open>) {
+        if is_page {
+            self.pages.lock().unwrap().push(seen.path.clone());
+            return (self.page_rule.lock().unwrap()(&seen.path), None);
+        }
+        self.seen.lock().unwrap().push(seen.clone());
+        self.open.fetch_add(1, Relaxed);
+        let next = || self.next.lock().unwrap().pop_front();
+        let act = match seen.is_cleanup() {
+            true => Act::Usual,
+            false => next().unwrap_or_else(|| self.rule.lock().unwrap()(seen)),
+        };
+        (act, Some(Open(Arc::clone(self), seen.clone())))
     }
+}
+
+async fn handle(state: Arc<State>, request: Request<Incoming>) -> Response<Body> {
+    let (head, body) = request.into_parts();
+    let engine = state.engine.lock().unwrap().clone();
+    let is_page = head.method == "GET";
     let text =
         String::from_utf8(body.collect().await.unwrap_or_default().to_bytes().into()).unwrap();
     let json = serde_json::from_str(&text).unwrap_or_default();
-    let seen = Seen { path: head.uri.to_string(), headers: head.headers, text, json };
-    state.seen.lock().unwrap().push(seen.clone());
-    state.open.fetch_add(1, Relaxed);
-    let open = Open(Arc::clone(&state));
-
-    let scripted = || {
-        state.next.lock().unwrap().pop_front().unwrap_or_else(|| state.rule.lock().unwrap()(&seen))
+    let path = head.uri.to_string().strip_prefix(engine.prefix).map(str::to_owned);
+    let seen = Seen { path: path.unwrap_or_default(), headers: head.headers, text, json };
+    let (mut act, open) = match engine.key {
+        _ if seen.path.is_empty() => (Act::status(404), None),
+        Some(key) if seen.header("authorization") != format!("Bearer {key}") => {
+            (Act::status(401), None)
+        }
+        _ => state.scripted(&seen, is_page),
     };
-    let mut act = if seen.is_cleanup() { Act::Usual } else { scripted() };
     let chunks = loop {
         act = match act {
-            Act::Usual => state.fabric.serve(state.role, port, &seen).await,
+            Act::Usual if is_page => state.fabric.page(&engine, &seen.path),
+            Act::Usual => state.fabric.serve(&engine, &seen).await,
             Act::After(gate) => {
                 gate.cancelled().await;
                 Act::Usual
             }
             Act::UsualThen(then) => {
-                state.fabric.serve(state.role, port, &seen).await;
+                state.fabric.serve(&engine, &seen).await;
+                *then
+            }
+            Act::Held(gate, then) => {
+                gate.cancelled().await;
                 *then
             }
             Act::Hang => std::future::pending().await,

@@ -1,5 +1,6 @@
 //! The gateway before mocks of stock vLLM and SGLang.
 
+mod clients;
 mod configuration;
 mod dialects;
 mod discovery;
@@ -12,6 +13,8 @@ mod mock;
 mod policies;
 mod queue;
 mod routing;
+mod sglang;
+mod vllm;
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,7 +22,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use self::{
-    engines::{Fabric, answer_to},
+    engines::{Engine, Fabric, answer_to},
     mock::{Act, Gate, Mock},
 };
 use crate::support::{Process, until, until_within};

@@ -1,0 +1,144 @@
+//! What stock engines do with a hand-off, traps included.
+
+mod sglang;
+mod vllm;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, Mutex},
+};
+
+use serde_json::{Value, json};
+
+use super::{
+    DONE, event,
+    mock::{Act, Seen},
+};
+
+pub(super) fn answer_to(prompt: &str) -> String {
+    format!("the answer to {}", json!(prompt))
+}
+
+/// What the engines of one cluster share: the blocks that prefill holds and decode reads.
+pub(super) struct Fabric {
+    pub(super) dialect: &'static str,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The prompt in each set of blocks, by the name that decode asks for.
+    held: HashMap<String, Value>,
+    rooms_used: HashSet<String>,
+    serial: u64,
+    late_reads: u64,
+    expired_leases: u64,
+    /// What would have killed a real engine.
+    casualties: Vec<&'static str>,
+}
+
+impl Fabric {
+    pub(super) fn new(dialect: &'static str) -> Arc<Self> {
+        Arc::new(Self { dialect, state: Mutex::default() })
+    }
+
+    fn state(&self) -> std::sync::MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub(super) fn held(&self) -> usize {
+        self.state().held.len()
+    }
+
+    pub(super) fn casualties(&self) -> Vec<&'static str> {
+        self.state().casualties.clone()
+    }
+
+    /// Ends every lease, as if their time were up.
+    pub(super) fn expire(&self) {
+        let mut state = self.state();
+        state.expired_leases += state.held.drain().count() as u64;
+    }
+
+    /// The answer to a GET.
+    pub(super) fn page(&self, engine: &Engine, path: &str) -> Act {
+        let page = match path {
+            "/health" => Some(String::new()),
+            "/v1/models" => {
+                let mut models = vec![json!({"id": engine.model, "max_model_len": 2048})];
+                let adapters = engine.adapters.iter();
+                models.extend(adapters.map(|name| json!({"id": name, "parent": engine.model})));
+                Some(json!({"object": "list", "data": models}).to_string())
+            }
+            _ if self.dialect == "sglang" => sglang::page(engine, path),
+            _ => self.vllm_page(engine, path),
+        };
+        page.map_or_else(|| Act::status(404), |page| Act::Reply(200, page))
+    }
+
+    pub(super) async fn serve(&self, engine: &Engine, seen: &Seen) -> Act {
+        match self.dialect {
+            "sglang" => self.serve_sglang(engine, seen).await,
+            _ => self.serve_vllm(engine, seen),
+        }
+    }
+}
+
+/// What sets one engine apart from the others.
+#[derive(Clone)]
+pub(super) struct Engine {
+    pub(super) role: &'static str,
+    pub(super) model: &'static str,
+    /// The LoRA adapters that it lists after its model.
+    pub(super) adapters: Vec<&'static str>,
+    /// Its data-parallel ranks. With `None` it reports no number, and takes any rank.
+    pub(super) ranks: Option<u64>,
+    /// With a key, it stands behind a proxy that wants it on every route.
+    pub(super) key: Option<&'static str>,
+    /// The path under which such a proxy serves it.
+    pub(super) prefix: &'static str,
+    pub(super) port: u16,
+}
+
+impl Engine {
+    pub(super) fn new(role: &'static str, model: &'static str) -> Self {
+        Self { role, model, adapters: Vec::new(), ranks: None, key: None, prefix: "", port: 0 }
+    }
+
+    fn lacks_rank(&self, rank: Option<u64>) -> bool {
+        rank.zip(self.ranks).is_some_and(|(rank, ranks)| rank >= ranks)
+    }
+}
+
+/// The prompt of each sequence.
+fn sequences(body: &Value) -> Vec<Value> {
+    let prompt =
+        ["prompt", "messages", "input", "text", "token_ids"].iter().find_map(|name| body.get(name));
+    let prompts = match prompt.cloned().unwrap_or_default() {
+        Value::Array(list) if list.first().is_some_and(Value::is_string) => list,
+        prompt => vec![prompt],
+    };
+    let samples = body["n"].as_u64().unwrap_or(1) as usize;
+    prompts.into_iter().flat_map(|prompt| vec![prompt; samples]).collect()
+}
+
+/// Every choice is computed from the `transferred` KV, whichever prompt that is of.
+fn reply(seen: &Seen, transferred: Option<Value>) -> Act {
+    let texts = sequences(&seen.json)
+        .into_iter()
+        .map(|own| format!("the answer to {}", transferred.as_ref().unwrap_or(&own)));
+    if seen.json["stream"] == true {
+        let end = match &*seen.path {
+            "/v1/messages" => "event: message_stop\ndata: {\"type\":\"message_stop\"}\n\n",
+            "/v1/responses" => {
+                "event: response.completed\ndata: {\"type\":\"response.completed\"}\n\n"
+            }
+            _ => DONE,
+        };
+        return Act::Events(texts.map(|text| event(&text)).chain([end.to_owned()]).collect());
+    }
+    let choices: Vec<_> =
+        texts.enumerate().map(|(index, text)| json!({"index": index, "text": text})).collect();
+    let source = if transferred.is_some() { "transferred" } else { "local" };
+    Act::Reply(200, json!({"choices": choices, "system_fingerprint": source}).to_string())
+}

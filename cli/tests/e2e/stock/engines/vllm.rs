@@ -1,0 +1,136 @@
+//! vLLM 0.32.0. Replies are the recorded ones in `tests/captures`. The hand-offs follow
+//! `nixl/pull_scheduler.py`, `nixl/pull_worker.py` and `mooncake/mooncake_connector.py` under
+//! `distributed/kv_transfer/kv_connector/v1/`, and the ranks follow `v1/engine/input_processor.py`.
+
+use serde_json::{Value, json};
+
+use super::{Act, Engine, Fabric, Seen, reply, sequences};
+use crate::support::{capture, json};
+
+const TENSOR_PARALLEL_SIZE: u64 = 4;
+
+impl Fabric {
+    pub(super) fn vllm_page(&self, engine: &Engine, path: &str) -> Option<String> {
+        let port = engine.port;
+        let state = self.state();
+        match path {
+            "/version" => Some(json!({"version": "0.32.0"}).to_string()),
+            "/query" => {
+                let rank = |rank| json!({"engine_id": format!("{port}-{rank}")});
+                Some(json!({"0": rank(0), "1": rank(1)}).to_string())
+            }
+            "/metrics" => {
+                let line = |name, rank, value| format!("vllm:{name}{{engine=\"{rank}\"}} {value}.0\n");
+                let ranks = 0..engine.ranks.unwrap_or(0);
+                let mut page: String = ranks.map(|rank| line("num_requests_running", rank, 0)).collect();
+                page += &line("nixl_num_notifications_after_expiry_total", 0, state.late_reads);
+                Some(page + &line("nixl_num_kv_expired_reqs_total", 0, state.expired_leases))
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn serve_vllm(&self, engine: &Engine, seen: &Seen) -> Act {
+        let params = params_of(seen);
+        match engine.role {
+            _ if engine.lacks_rank(seen.header("x-data-parallel-rank").parse().ok()) => Act::status(400),
+            "prefill" => self.prefill(engine, seen, params),
+            _ if params["do_remote_prefill"] == true => self.pull(seen, params),
+            _ => reply(seen, None),
+        }
+    }
+
+    /// A Mooncake decode whose caller leaves before it has fetched the blocks has prefill free them.
+    pub(in super::super) fn on_request_ended(&self, seen: &Seen) {
+        if let Some(name) = mooncake_transfer(params_of(seen)).filter(|_| self.dialect == "mooncake") {
+            self.state().held.remove(&name);
+        }
+    }
+
+    fn prefill(&self, engine: &Engine, seen: &Seen, params: &Value) -> Act {
+        let body = &seen.json;
+        let port = engine.port;
+        let sampling = body.get("sampling_params").unwrap_or(body);
+        let limit = ["max_completion_tokens", "max_output_tokens", "max_tokens"]
+            .iter()
+            .find_map(|name| sampling.get(name));
+        if body.get("stream_options").is_some() || sampling.get("min_tokens").is_some() {
+            return Act::status(400);
+        }
+        let mut state = self.state();
+        if limit != Some(&json!(1)) || params["do_remote_decode"] != true {
+            state.casualties.push("prefill was asked for a whole answer");
+        }
+        let mut reply = json(&capture(match &*seen.path {
+            "/v1/messages" => "messages_prefill_only/prefill.response.body",
+            "/v1/responses" => "responses_prefill_only/prefill.response.body",
+            "/v1/chat/completions" => "chat_plain/prefill.response.body",
+            _ => "completions_plain/prefill.response.body",
+        }));
+        state.serial += 1;
+        let name = match self.dialect {
+            "nixl-push" => engine_request_id(seen),
+            "mooncake" => {
+                format!("{}@{port}-{}", params["transfer_id"], seen.header("x-data-parallel-rank"))
+            }
+            _ => state.serial.to_string(),
+        };
+        // Each sequence holds blocks, and the reply names the first one's alone.
+        for (index, prompt) in sequences(body).into_iter().enumerate() {
+            state
+                .held
+                .insert(if index == 0 { name.clone() } else { format!("{name}/{index}") }, prompt);
+        }
+        reply["kv_transfer_params"]["remote_request_id"] = name.into();
+        reply["kv_transfer_params"]["tp_size"] = TENSOR_PARALLEL_SIZE.into();
+        if self.dialect == "mooncake" || body["stream"] == true {
+            reply["kv_transfer_params"] = Value::Null;
+        }
+        Act::Reply(200, reply.to_string())
+    }
+
+    fn pull(&self, seen: &Seen, params: &Value) -> Act {
+        let name = match self.dialect {
+            "mooncake" => mooncake_transfer(params),
+            "nixl-push" => params["remote_request_id"].as_str().map(|_| engine_request_id(seen)),
+            _ => params["remote_request_id"].as_str().map(str::to_owned),
+        };
+        let Some(name) = name else {
+            self.state().casualties.push("decode got incomplete params");
+            return Act::Reset;
+        };
+        let blocks = self.state().held.remove(&name);
+        match blocks {
+            Some(prompt) => reply(seen, Some(prompt)),
+            None if self.dialect == "nixl" => {
+                // Each rank counts the read, and counts that of a one-token request twice.
+                let counts = if seen.is_cleanup() { 2 } else { 1 };
+                self.state().late_reads += counts * params["tp_size"].as_u64().unwrap_or(1);
+                reply(seen, Some(json!("another request")))
+            }
+            None if self.dialect == "mooncake" => {
+                self.state().casualties.push("a sender of prefill waits 480 s for a past transfer");
+                Act::Hang
+            }
+            None => Act::Hang,
+        }
+    }
+}
+
+fn params_of(seen: &Seen) -> &Value {
+    seen.json.get("kv_transfer_params").unwrap_or(&seen.json["vllm_xargs"]["kv_transfer_params"])
+}
+
+fn mooncake_transfer(params: &Value) -> Option<String> {
+    params["remote_engine_id"].as_str().map(|id| format!("{}@{id}", params["transfer_id"]))
+}
+
+fn engine_request_id(seen: &Seen) -> String {
+    match &*seen.path {
+        "/v1/responses" => seen
+            .json
+            .get("request_id")
+            .map_or_else(|| rand::random::<u64>().to_string(), Value::to_string),
+        path => format!("{path}-{}", seen.header("x-request-id")),
+    }
+}

@@ -1,0 +1,70 @@
+//! What is particular to vLLM: releases that do no harm, and its own members in requests and replies.
+
+use super::*;
+
+/// The client leaves when decode has fetched the blocks, and has not yet answered.
+async fn leave_after_the_fetch(rig: &Rig) {
+    rig.decode[0].once(Act::UsualThen(Box::new(Act::Hang)));
+    let fetched = until((1, 0), async || (rig.decode[0].open(), rig.fabric.held()));
+    rig.abandon(ask("p"), fetched).await;
+    until(1, async || rig.gateway.metric("kvgate_releases_total", "").await).await;
+    rig.until_idle().await;
+}
+
+#[tokio::test]
+async fn mooncake_is_never_asked_for_blocks_that_decode_may_have_fetched() {
+    let rig = Rig::start("mooncake", [1, 1], false, "").await;
+    leave_after_the_fetch(&rig).await;
+    assert!(rig.decode[0].cleanups().is_empty());
+}
+
+#[tokio::test]
+async fn a_release_of_blocks_that_decode_has_read_raises_no_alarm() {
+    let rig = Rig::new("--health-check-interval-secs 20ms").await;
+    until(true, async || rig.prefill[0].asked_for("/metrics") > 0).await;
+    leave_after_the_fetch(&rig).await;
+    assert_eq!(rig.decode[0].cleanups().len(), 1);
+    let scrapes = rig.prefill[0].asked_for("/metrics");
+    until(true, async || rig.prefill[0].asked_for("/metrics") > scrapes + 2).await;
+    assert_eq!(rig.gateway.metric("kvgate_late_reads_total", "").await, 0);
+}
+
+#[tokio::test]
+async fn decodes_own_handoff_reaches_no_client_and_the_operator_is_told() {
+    let rig = Rig::new("").await;
+    let params = json!({"remote_host": "10.0.0.7", "remote_block_ids": [1]});
+    let reply = json!({"choices": [{"index": 0, "text": "a"}], "kv_transfer_params": params});
+    rig.decode[0].once(Act::answers(&reply));
+    rig.decode[0].once(Act::Events(vec![format!("data: {reply}\n\n{DONE}")]));
+    for request in [ask("p"), ask_stream("p")] {
+        let reply = rig.gateway.complete(request).await;
+        assert!(reply.text() == "a" && !reply.body.contains("10.0.0.7"), "{reply:?}");
+    }
+    until(true, async || rig.gateway.log().contains("turn bidirectional_kv_xfer off")).await;
+}
+
+#[tokio::test]
+async fn only_tools_that_the_engine_runs_itself_skip_prefill() {
+    let rig = Rig::new("").await;
+    for (kind, source) in [
+        ("function", "transferred"),
+        ("custom", "transferred"),
+        ("namespace", "transferred"),
+        ("code_interpreter", "local"),
+    ] {
+        let request = json!({"input": "p", "tools": [{"type": kind}]});
+        let reply = rig.gateway.post("/v1/responses", request).await;
+        assert_eq!(reply.json()["system_fingerprint"], source, "{kind}");
+    }
+}
+
+#[tokio::test]
+async fn a_request_that_an_operator_aborted_or_a_model_cannot_serve_is_not_run_again() {
+    let rig = Rig::new("").await;
+    let aborted = json!({"choices": [{"index": 0, "text": "a", "finish_reason": "abort"}]});
+    rig.decode[0].once(Act::answers(&aborted));
+    assert_eq!(rig.gateway.complete(ask("p")).await.json(), aborted);
+    rig.decode[0].once(Act::status(501));
+    assert_eq!(rig.gateway.complete(ask("p")).await.status, 501);
+    assert_eq!(rig.decode[0].seen().len(), 2);
+}
