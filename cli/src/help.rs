@@ -43,6 +43,7 @@ Examples:
 pub(crate) const DOCTOR: &str = "\
 Examples:
   kvgate doctor
+  kvgate doctor --config kvgate.toml
   kvgate doctor --prefill http://127.0.0.1:8100 --decode http://127.0.0.1:8200";
 
 pub(crate) const AUDIT: &str = "\

@@ -7,6 +7,7 @@ mod engine_process;
 mod flags;
 mod help;
 mod leak;
+mod log;
 mod metric_help;
 mod output;
 mod service;
@@ -26,7 +27,7 @@ use crate::{
         serve::{self, Layers, vllm_router},
         shim, top,
     },
-    telemetry::LogFormat,
+    log::LogFormat,
 };
 
 /// The front door of LLM clusters that run prefill and decode on separate engines.
@@ -70,7 +71,7 @@ enum Command {
     Top(top::Args),
     /// Check this host, and each pair of workers with a real hand-off
     #[command(after_help = help::DOCTOR)]
-    Doctor(doctor::Args),
+    Doctor(Box<doctor::Args>),
     /// Find out whether a process tree's memory grows, and which code is to blame
     #[command(after_help = help::AUDIT)]
     Audit(audit::Args),
@@ -96,7 +97,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match parse().and_then(|(cli, layers)| run(cli, layers)) {
+    let outcome = parse().and_then(|(cli, layers)| run(cli, layers));
+    log::flush();
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("kvgate: {error:#}"));
@@ -105,8 +108,8 @@ fn main() -> ExitCode {
     }
 }
 
-/// Parses the command line. For `serve` it also returns two sets of settings: the flags alone, and
-/// the flags merged over the environment and the config file.
+/// Parses the command line. For `serve` and `doctor` it also returns two sets of settings: the flags
+/// alone, and the flags merged over the environment and the config file.
 fn parse() -> anyhow::Result<(Cli, [Layers; 2])> {
     // A flag of `serve` may require a setting that is in the config file, so requirements are
     // checked only after the merge.
@@ -115,11 +118,13 @@ fn parse() -> anyhow::Result<(Cli, [Layers; 2])> {
     });
     let matches =
         lenient.try_get_matches().unwrap_or_else(|error| vllm_router::explain(error).exit());
-    let Some(given) = matches.subcommand_matches("serve").map(Layers::given) else {
+    let Some((name @ ("serve" | "doctor"), flags)) = matches.subcommand() else {
         return Ok((Cli::from_arg_matches(&matches)?, Default::default()));
     };
+    let given = Layers::given(flags);
     let running = given.completed()?;
-    Ok((running.parse()?, [given, running]))
+    let cli = if name == "serve" { running.parse()? } else { Cli::from_arg_matches(&matches)? };
+    Ok((cli, [given, running]))
 }
 
 fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyhow::Result<()> {
@@ -132,7 +137,7 @@ fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyh
     output::reserve_stdout()?;
     // `doctor` runs a gateway of its own, whose log would only repeat the findings.
     let is_quiet = matches!(command, Command::Doctor(_)) && log_level <= LevelFilter::INFO;
-    telemetry::start_log(if is_quiet { LevelFilter::OFF } else { log_level }, log_format);
+    log::start(if is_quiet { LevelFilter::OFF } else { log_level }, log_format)?;
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {
@@ -141,7 +146,7 @@ fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyh
             Command::Shim(args) => shim::run(args).await,
             Command::Engine(args) => engine::run(args).await,
             Command::Top(args) => top::run(args).await,
-            Command::Doctor(args) => doctor::run(args).await,
+            Command::Doctor(args) => doctor::run(*args, &layers[1]).await,
             Command::Audit(args) => audit::run(args).await,
             Command::Bench(command) => bench::run(command).await,
             Command::Chaos(args) => chaos::run(args).await,

@@ -50,7 +50,10 @@ fn allowed_imports() -> Vec<(&'static str, &'static [&'static str])> {
         ("scheduler", &[]),
         ("gateway", &["kvgate-protocol", "kvgate-scheduler", "kvgate-stored", "kvtransfer"]),
         ("decode-shim", &["kvgate-audit", "kvgate-protocol", "kvtransfer"]),
-        ("benches", &["kvgate-audit", "kvgate-protocol", "kvgate-scheduler", "kvgate-stored", "kvtransfer"]),
+        (
+            "benches",
+            &["kvgate-audit", "kvgate-protocol", "kvgate-scheduler", "kvgate-stored", "kvtransfer"],
+        ),
     ]
 }
 

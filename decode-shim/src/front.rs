@@ -87,9 +87,13 @@ async fn forward(shim: &Shim, request: Request<Incoming>) -> Result<Response<Bod
     *upstream.uri_mut() = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     *upstream.method_mut() = head.method;
     *upstream.headers_mut() = head.headers;
-    let mut response = shim.engine.send(upstream).await.map_err(|error| {
-        ApiError::new(StatusCode::BAD_GATEWAY, "unreachable", format!("the engine {error}"))
-    })?;
+    let mut response =
+        shim.engine.send(upstream).await.map_err(|error| match error.is_local() {
+            true => ApiError::no_descriptors(),
+            false => {
+                ApiError::new(StatusCode::BAD_GATEWAY, "unreachable", format!("the engine {error}"))
+            }
+        })?;
     strip_hop_by_hop(response.headers_mut());
     Ok(response.map(|body| {
         // The slot is in use until the last byte, or until the client leaves.

@@ -72,6 +72,8 @@ pub struct Config {
     pub recompute: bool,
     /// What every route but `/health` and `/metrics` then needs.
     pub api_key: Option<kvgate_protocol::Key>,
+    /// How long `/health` takes.
+    pub health_delay: Duration,
     /// The transport and the leases.
     pub node: NodeConfig,
 }

@@ -48,7 +48,12 @@ pub(crate) async fn handle(
     let chat = match (request.method().as_str(), request.uri().path()) {
         ("POST", "/v1/completions") => false,
         ("POST", "/v1/chat/completions") => true,
-        ("GET", "/health") => return ok(json!({"status": "ok"})),
+        ("GET", "/health") => {
+            if !engine.config.health_delay.is_zero() {
+                tokio::time::sleep(engine.config.health_delay).await;
+            }
+            return ok(json!({"status": "ok"}));
+        }
         ("GET", "/v1/models") => {
             return ok(json!({"object": "list", "data": [{
                 "id": engine.config.served_name, "object": "model", "created": 0,

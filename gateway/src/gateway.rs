@@ -24,6 +24,17 @@ use crate::{
 /// The source of the workers that the settings name.
 const SETTINGS_SOURCE: &str = "flags";
 
+/// Why a gateway cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    /// A source of workers has a mistake.
+    #[error(transparent)]
+    Discovery(#[from] DiscoveryError),
+    /// The file for the traffic cannot be opened.
+    #[error("cannot write to --record-trace")]
+    Recording(#[source] std::io::Error),
+}
+
 /// A gateway. Clones are the same one.
 #[derive(Clone)]
 pub struct Gateway {
@@ -41,14 +52,15 @@ impl Gateway {
         config: Config,
         listener: Listener,
         stop: CancellationToken,
-    ) -> Result<(Self, impl Future<Output = ()>), DiscoveryError> {
+    ) -> Result<(Self, impl Future<Output = ()>), StartError> {
         let config = Arc::new(config);
         let live_config = Arc::new(ArcSwap::new(Arc::clone(&config)));
         let links = Arc::new(Links::new(config.link.clone()));
         let dispatcher = Arc::new(Dispatcher::new(&config));
         let registry = Arc::new(WorkerRegistry::new(&dispatcher, &config));
         let releaser = Arc::new(Releaser::new(&dispatcher, &links));
-        let proxy = Arc::new(Proxy::new(&dispatcher, &releaser, &config));
+        let proxy =
+            Arc::new(Proxy::new(&dispatcher, &releaser, &config).map_err(StartError::Recording)?);
         let frontend = Arc::new(Frontend::new(&config, &registry, proxy));
 
         let mut background = JoinSet::new();

@@ -25,9 +25,10 @@ mod upstream;
 
 pub use self::{
     config::{
-        ClientKey, Config, Discovery, Keys, Kubernetes, KvEventPorts, Rate, Timeouts, TraceConfig,
-        WorkerSpec,
+        ClientKey, Config, Discovery, Keys, Kubernetes, KvEventPorts, Rate, RecordingConfig,
+        Timeouts, TraceConfig, WorkerSpec,
     },
-    control::DiscoveryError,
-    gateway::Gateway,
+    control::{DiscoveryError, check_sources},
+    gateway::{Gateway, StartError},
+    upstream::LATENCY_BUCKETS,
 };

@@ -1,15 +1,22 @@
 //! A cache of one connection for each peer, which reconnects with back-off.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use crate::{Address, TransportError, transport::Connection};
 
 const PEERS_MAX: usize = 4096;
 const BACKOFF_FIRST: Duration = Duration::from_millis(20);
 const BACKOFF_MAX: Duration = Duration::from_secs(1);
+
+/// A closed connection keeps its buffers until it is dropped, which happens at the next sweep.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 type ConnectResult = Result<Arc<dyn Connection>, TransportError>;
 
@@ -51,7 +58,36 @@ impl State {
 type Slot = Arc<tokio::sync::Mutex<State>>;
 
 #[derive(Default)]
-pub(crate) struct Connections(Mutex<HashMap<Address, Slot>>);
+struct Peers {
+    slots: HashMap<Address, Slot>,
+    has_sweeper: bool,
+}
+
+impl Peers {
+    /// Forgets the peers whose connection has closed or whose back-off is over.
+    fn sweep(&mut self) {
+        let now = Instant::now();
+        self.slots.retain(|_, slot| {
+            Arc::strong_count(slot) > 1
+                || slot.try_lock().is_ok_and(|state| state.cached_result(now).is_some())
+        });
+    }
+}
+
+async fn sweep_until_empty(peers: Weak<Mutex<Peers>>) {
+    loop {
+        sleep(SWEEP_INTERVAL).await;
+        let Some(peers) = peers.upgrade() else { return };
+        let mut peers = peers.lock();
+        peers.sweep();
+        if peers.slots.is_empty() {
+            return *peers = Peers::default();
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Connections(Arc<Mutex<Peers>>);
 
 impl Connections {
     /// Returns the open connection to `peer`, and awaits `connect` only if there is none.
@@ -71,25 +107,23 @@ impl Connections {
     }
 
     fn slot(&self, peer: &Address) -> Result<Slot, TransportError> {
-        let mut slots = self.0.lock();
-        if let Some(slot) = slots.get(peer) {
+        let mut peers = self.0.lock();
+        if let Some(slot) = peers.slots.get(peer) {
             return Ok(Arc::clone(slot));
         }
-        // Forget the peers whose connection has closed or whose back-off is over.
-        let now = Instant::now();
-        slots.retain(|_, slot| {
-            Arc::strong_count(slot) > 1
-                || slot.try_lock().is_ok_and(|state| state.cached_result(now).is_some())
-        });
-        if slots.len() >= PEERS_MAX {
+        peers.sweep();
+        if peers.slots.len() >= PEERS_MAX {
             return Err(TransportError::Busy);
         }
-        Ok(Arc::clone(slots.entry(peer.clone()).or_default()))
+        if !std::mem::replace(&mut peers.has_sweeper, true) {
+            tokio::spawn(sweep_until_empty(Arc::downgrade(&self.0)));
+        }
+        Ok(Arc::clone(peers.slots.entry(peer.clone()).or_default()))
     }
 
     #[cfg(test)]
     pub(crate) fn replace(&self, peer: &Address, with: Arc<dyn Connection>) {
-        self.0.lock().insert(peer.clone(), Arc::new(State::Connected(with).into()));
+        self.0.lock().slots.insert(peer.clone(), Arc::new(State::Connected(with).into()));
     }
 }
 
@@ -112,5 +146,9 @@ mod tests {
             tokio::time::advance(Duration::from_millis(10)).await;
         }
         assert_eq!(attempts, [0, 20, 60, 140, 300, 620, 1260, 2260, 3260]);
+
+        // No other peer has to come for this one to be forgotten.
+        sleep(2 * SWEEP_INTERVAL).await;
+        assert_eq!(connections.0.lock().slots.capacity(), 0);
     }
 }

@@ -8,6 +8,8 @@ use serde_json::json;
 
 use crate::http::{Body, json_response};
 
+const NO_DESCRIPTORS: &str = "no_descriptors";
+
 /// Where a request failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -73,6 +75,12 @@ impl ApiError {
         Self::new(StatusCode::NOT_FOUND, "unknown_model", "no such model is served: see /v1/models")
     }
 
+    /// A 503 from a service that cannot open another connection.
+    pub fn no_descriptors() -> Self {
+        let message = "this service has run out of file descriptors: raise its limit on open files";
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, NO_DESCRIPTORS, message)
+    }
+
     /// The same error, on another leg.
     #[must_use]
     pub fn on(self, leg: Leg) -> Self {
@@ -103,6 +111,9 @@ impl ApiError {
             response
                 .headers_mut()
                 .insert(header::RETRY_AFTER, self.retry_after.unwrap_or(1).into());
+        }
+        if self.cause == NO_DESCRIPTORS {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         if self.status == StatusCode::UNAUTHORIZED {
             let scheme = HeaderValue::from_static("Bearer");

@@ -55,6 +55,8 @@ pub enum SkipReason {
     Short,
     /// No prefill worker is available.
     NoPrefill,
+    /// Decode's transfers keep failing, so that it would compute the prompt in any case.
+    BrokenLink,
 }
 
 impl SkipReason {
@@ -64,6 +66,7 @@ impl SkipReason {
             Self::Request => "request",
             Self::Short => "short",
             Self::NoPrefill => "no_prefill",
+            Self::BrokenLink => "broken_link",
         }
     }
 }

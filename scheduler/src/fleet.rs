@@ -9,8 +9,8 @@ use crate::{
     ids::{Role, Time, WorkerId},
     pools::Pools,
     worker::{
-        CheckResult, DrainState, HealthChange, Membership, Model, Peer, Shim, ShimPhase, Worker,
-        WorkerStatus, Workers, may_drain,
+        CheckResult, DrainState, HealthChange, Listing, Membership, Model, Peer, Shim, ShimPhase,
+        Worker, WorkerStatus, Workers, may_drain,
     },
 };
 
@@ -113,11 +113,21 @@ impl Fleet {
         [Role::Prefill, Role::Decode].into_iter().filter(has_unchecked).collect()
     }
 
-    /// Sets what a worker lists in `/v1/models`.
+    /// Sets what a worker lists in `/v1/models`, which is nothing if it will not tell.
     pub fn set_models(&mut self, id: WorkerId, models: Vec<Model>) {
-        if let Some(worker) = self.workers.get_mut(id).filter(|worker| worker.models != models) {
+        self.set_listing(id, Listing::Answered, models);
+    }
+
+    /// A worker is up, but has failed to say what it serves.
+    pub fn on_listing_failed(&mut self, id: WorkerId) {
+        self.set_listing(id, Listing::Failed, Vec::new());
+    }
+
+    fn set_listing(&mut self, id: WorkerId, listing: Listing, models: Vec<Model>) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            self.pools_are_stale |= worker.listing != listing || worker.models != models;
+            worker.listing = listing;
             worker.models = models;
-            self.pools_are_stale = true;
         }
     }
 
@@ -229,6 +239,29 @@ impl Fleet {
                 prefill.health.on_handoff_failure(decode_id, false, now, cool_down);
             }
         }
+    }
+
+    /// Takes the outcome of the transfer for a request that was answered. After a failure, decode
+    /// has computed the prompt.
+    pub fn on_transfer(
+        &mut self,
+        prefill: WorkerId,
+        decode: WorkerId,
+        outcome: Outcome,
+        now: Time,
+    ) {
+        let Some([_, decode]) = self.workers.get_disjoint_mut([prefill, decode]) else { return };
+        match outcome {
+            Outcome::Success => decode.pairs.on_transferred(prefill),
+            Outcome::Failure => decode.pairs.on_recomputed(prefill, now, self.config.cool_down),
+        }
+    }
+
+    /// Whether no other available worker could take this worker's requests.
+    pub fn is_last_of_its_role(&mut self, id: WorkerId) -> bool {
+        self.refresh_pools();
+        let Some(role) = self.workers.get(id).map(|worker| worker.role) else { return false };
+        !self.in_pool_of(id, role).any(|(other, worker)| other != id && worker.is_available())
     }
 
     /// A hand-off of `tokens` took `elapsed` until decode's first event.

@@ -21,7 +21,7 @@ enum Tier {
     Good,
     /// It has failed this request.
     Tried,
-    /// Its breaker is open, or that of its pair.
+    /// Its breaker is open, or that of its pair, or it has failed its last check.
     Failing,
     StandIn,
 }
@@ -43,7 +43,10 @@ impl View<'_> {
             None
         } else if !worker.is_available() {
             worker.can_stand_in().then_some(Tier::StandIn)
-        } else if !worker.health.breaker_allows(self.now) || !(self.pair_allows)(id, worker) {
+        } else if worker.health.is_suspect()
+            || !worker.health.breaker_allows(self.now)
+            || !(self.pair_allows)(id, worker)
+        {
             Some(Tier::Failing)
         } else if self.request.tried.contains(&id) {
             Some(Tier::Tried)
@@ -159,6 +162,9 @@ impl Placement {
                     self.pick(group, Role::Prefill, &view, &|id| view.tier(id) == Some(tier))
                 });
                 match load {
+                    Some(load) if pairs.would_recompute(load.worker, now) => {
+                        return Ok(Prefill::Skipped(SkipReason::BrokenLink));
+                    }
                     Some(load) => (load.worker, Prefill::On(take(fleet, load, now))),
                     None if config.routing.decode_without_prefill => {
                         return Ok(Prefill::Skipped(SkipReason::NoPrefill));

@@ -8,7 +8,7 @@ use crate::{
     decision::Refusal,
     ids::{ModelKey, Role, WorkerId},
     policy::{Policy, Target},
-    worker::{Worker, Workers},
+    worker::{Listing, Worker, Workers},
 };
 
 /// The workers that can serve a request for some model.
@@ -76,6 +76,8 @@ pub(crate) struct Pools {
     pub(crate) pools: Vec<Pool>,
     scopes: HashMap<ModelKey, Scope>,
     pool_of: HashMap<WorkerId, usize>,
+    /// The role of a worker that is in no pool, because it is up and its models are unknown.
+    unplaced: Option<Role>,
 }
 
 impl Pools {
@@ -83,6 +85,10 @@ impl Pools {
     pub(crate) fn scope(&self, model: Option<ModelKey>) -> Result<Scope, Refusal> {
         match model.and_then(|model| self.scopes.get(&model)) {
             Some(&scope) => Ok(scope),
+            // The name may be that of the worker whose models are unknown.
+            None if let Some(role) = self.unplaced.filter(|_| model.is_some()) => {
+                Err(Refusal::NoWorker(role))
+            }
             None if self.pools.len() == 1 => Ok(Scope::default()),
             None if model.is_some() => Err(Refusal::UnknownModel),
             None => Err(Refusal::ModelRequired),
@@ -107,6 +113,9 @@ impl Pools {
             self.pool_of.extend(members.iter().map(|&(id, _)| (id, index)));
             self.add_scopes(index, &members);
         }
+        let mut asked = workers.iter().filter(|(_, worker)| worker.listing != Listing::NotAsked);
+        let unplaced = asked.find(|(id, _)| !self.pool_of.contains_key(id));
+        self.unplaced = unplaced.map(|(_, worker)| worker.role);
     }
 
     fn add_scopes(&mut self, pool: usize, members: &[(WorkerId, &Worker)]) {
@@ -149,9 +158,45 @@ impl Listings {
 
 type Members<'a> = Vec<(WorkerId, &'a Worker)>;
 
+/// What to do with the workers of one role whose models are unknown. Some engines answer to any
+/// name, so a guess could give a client the wrong model's answer.
+#[derive(Clone, Copy)]
+enum Unlisted {
+    /// Nothing suggests that the fleet has several models.
+    Admit,
+    /// The other role's workers list their models, so those that have failed to will soon.
+    AwaitFailed,
+    /// Other workers of the role list their models.
+    Exclude,
+}
+
+impl Unlisted {
+    fn of(workers: &Workers, role: Role) -> Self {
+        let of_role = || workers.values().filter(|worker| worker.role == role);
+        if of_role().any(|worker| !worker.models.is_empty()) {
+            Self::Exclude
+        } else if of_role().count() > 1 && workers.values().any(|worker| !worker.models.is_empty())
+        {
+            Self::AwaitFailed
+        } else {
+            Self::Admit
+        }
+    }
+
+    fn admits(self, worker: &Worker) -> bool {
+        match self {
+            Self::Admit => true,
+            Self::AwaitFailed => worker.listing != Listing::Failed,
+            Self::Exclude => !worker.models.is_empty(),
+        }
+    }
+}
+
 /// The members of each pool, in the order in which they joined.
 fn partition(workers: &Workers) -> Vec<(Option<ModelKey>, Members<'_>)> {
-    let mut all: Members<'_> = workers.iter().collect();
+    let unlisted = [Role::Prefill, Role::Decode].map(|role| Unlisted::of(workers, role));
+    let is_placed = |worker: &Worker| unlisted[worker.role as usize].admits(worker);
+    let mut all: Members<'_> = workers.iter().filter(|(_, worker)| is_placed(worker)).collect();
     all.sort_unstable_by_key(|(_, worker)| worker.serial);
     let names = BaseNames::of(workers);
     let has_several_models = |role| {

@@ -33,7 +33,7 @@ pub struct Totals {
     pub queued: usize,
     /// The requests that hold room at a decode worker.
     pub running: usize,
-    /// The bytes of the bodies that are charged.
+    /// The bytes of the requests and replies that are charged.
     pub buffered_bytes: usize,
 }
 
@@ -43,6 +43,9 @@ pub struct Scheduler {
     placement: Placement,
     queue: Queue,
     budget: Budget,
+    /// Large replies have a budget of their own, so that clients who do not read theirs keep no
+    /// other request out.
+    replies: Budget,
     actions: VecDeque<Action>,
     arrivals: u64,
     unfinished: usize,
@@ -61,6 +64,7 @@ impl Scheduler {
             fleet: Fleet::new(config),
             queue: Queue::default(),
             budget: Budget::default(),
+            replies: Budget::default(),
             actions: VecDeque::new(),
             arrivals: 0,
             unfinished: 0,
@@ -81,7 +85,7 @@ impl Scheduler {
             open: self.unfinished - self.queue.len(),
             queued: self.queue.len(),
             running: self.running,
-            buffered_bytes: self.budget.bytes(),
+            buffered_bytes: self.budget.bytes() + self.replies.bytes(),
         }
     }
 
@@ -149,6 +153,21 @@ impl Scheduler {
     pub fn release_body(&mut self, id: RequestId) {
         self.budget.release(id);
         self.serve_buffers();
+    }
+
+    /// Charges a request for its reply so far. If that is refused, ask again after a release.
+    pub fn buffer_reply(&mut self, id: RequestId, reply: Upload) -> bool {
+        let fits =
+            self.replies.fit(id, reply, self.fleet.config.limits.buffered_bytes) == Fit::Fits;
+        if fits {
+            self.replies.charge(id, reply);
+        }
+        fits
+    }
+
+    /// The request's reply has been sent, or given up.
+    pub fn release_reply(&mut self, id: RequestId) {
+        self.replies.release(id);
     }
 
     /// Finds workers for one attempt at a request. `None` if it has to wait.

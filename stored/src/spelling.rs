@@ -110,7 +110,8 @@ mod tests {
         bootstrap_port: u16,
     }
 
-    const CLEAN: &str = "[[workers]]\nworker_type = 'prefill'\nname = 'A-1'\nbootstrap_port = 8998\n";
+    const CLEAN: &str =
+        "[[workers]]\nworker_type = 'prefill'\nname = 'A-1'\nbootstrap_port = 8998\n";
 
     #[test]
     fn the_usual_spellings_read_as_the_clean_file() {

@@ -1,6 +1,13 @@
 //! Two prefill engines, two decode engines behind their shims, and a gateway, on one fault plan.
 
-use std::{ffi::OsString, net::Ipv4Addr, path::PathBuf, time::Duration};
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::{self, Read, Seek, SeekFrom},
+    net::Ipv4Addr,
+    path::PathBuf,
+    time::Duration,
+};
 
 use kvgate_protocol::http::Client;
 use kvtransfer::{FaultPlan, FaultSite};
@@ -25,6 +32,7 @@ pub(super) struct Cluster<'a> {
     pub(super) faults: u64,
     pub(super) crashes: Vec<String>,
     pub(super) folder: TempDir,
+    log_bytes_read: u64,
 }
 
 impl<'a> Cluster<'a> {
@@ -64,7 +72,15 @@ impl<'a> Cluster<'a> {
             });
         }
         let gateway = client(GATEWAY_PORT)?;
-        Ok(Self { config, processes, gateway, faults: 0, crashes: Vec::new(), folder })
+        Ok(Self {
+            config,
+            processes,
+            gateway,
+            faults: 0,
+            crashes: Vec::new(),
+            folder,
+            log_bytes_read: 0,
+        })
     }
 
     /// Puts a plan in force, and waits until every running process says that it has its seed.
@@ -136,6 +152,16 @@ impl<'a> Cluster<'a> {
         std::mem::take(&mut self.faults)
     }
 
+    /// What the gateway has logged since this was last asked.
+    pub(super) fn take_gateway_log(&mut self) -> io::Result<String> {
+        let Some(gateway) = self.processes.last() else { return Ok(String::new()) };
+        let mut file = File::open(&gateway.log)?;
+        let mut bytes = Vec::new();
+        file.seek(SeekFrom::Start(self.log_bytes_read))?;
+        self.log_bytes_read += file.read_to_end(&mut bytes)? as u64;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
     /// The gateway goes first, so that its log does not end in failures.
     pub(super) async fn stop(&mut self) {
         for process in self.processes.iter_mut().rev() {
@@ -174,18 +200,19 @@ impl Config {
                 format!(
                     "serve --port {GATEWAY_PORT} --prometheus-port {port} --kv-connector kvtransfer \
                      {} --policy random --kv-lease {p3} --health-check-interval-secs {p1} \
-                     --connect-timeout {p2} \
+                     --health-check-timeout-secs {p1} --connect-timeout {p2} \
                      --queue-timeout-secs {p4} --first-token-timeout {p8} --token-gap-timeout {p8} \
                      --request-timeout-secs {p20}",
                     workers.collect::<String>(),
                 )
             }
         };
+        let log = if site == FaultSite::Gateway { "--log-format json" } else { "--log-level warn" };
         let device = match site {
             FaultSite::Decode | FaultSite::Shim => self.rdma_devices.last(),
             _ => self.rdma_devices.first(),
         };
         let device = device.map(|name| format!("--rdma-device={name}")).unwrap_or_default();
-        format!("{own} {device} --transport-timeout {p1} --log-level warn")
+        format!("{own} {device} --transport-timeout {p1} {log}")
     }
 }

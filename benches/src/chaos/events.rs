@@ -10,6 +10,7 @@ use tokio::time::sleep;
 use super::{
     ChaosError,
     cluster::Cluster,
+    packets::DroppedPackets,
     plan::{Event, EventKind},
 };
 
@@ -23,10 +24,16 @@ impl Cluster<'_> {
         let target = self.pick(rng, |site| event.site.is_none_or(|wanted| wanted == site));
         let interface = event.interface.as_deref().unwrap_or_default();
         let mut outage = None;
+        let mut dropped_packets = None;
         match event.kind {
             EventKind::Kill => self.end(target, Signal::KILL).await,
             EventKind::Restart => self.end(target, Signal::TERM).await,
             EventKind::Stop => self.processes[target].signal(Signal::STOP),
+            EventKind::DropPackets => {
+                let begun = self.processes[target].pid().map(DroppedPackets::begin).transpose();
+                dropped_packets = begun.map_err(ChaosError::DropPackets)?;
+            }
+            EventKind::SlowChecks => self.restart_with_slow_checks(target).await?,
             EventKind::Memlock => {
                 let limit = event.size.map_or(0, |size| size.0);
                 let mut wrapper = vec!["prlimit".to_owned(), format!("--memlock={limit}")];
@@ -48,9 +55,22 @@ impl Cluster<'_> {
         }
         self.faults += 1;
         sleep(event.time).await;
-        drop(outage);
+        drop((outage, dropped_packets));
+        if event.kind == EventKind::SlowChecks {
+            self.end(target, Signal::TERM).await;
+        }
         self.processes[target].signal(Signal::CONT);
         self.restart_stopped().await
+    }
+
+    /// The engine then answers its checks after their limit, which is the patience.
+    async fn restart_with_slow_checks(&mut self, target: usize) -> Result<(), ChaosError> {
+        self.end(target, Signal::TERM).await;
+        let delay = self.config.patience.mul_f64(1.4).as_millis();
+        self.processes[target].arguments.push(format!("--health-delay={delay}ms").into());
+        let restarted = self.restart_stopped().await;
+        self.processes[target].arguments.pop();
+        restarted
     }
 
     /// An engine registers only as it starts, so one is started again under the plan in force.

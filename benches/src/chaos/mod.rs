@@ -6,6 +6,8 @@
 mod cluster;
 mod events;
 mod leaks;
+mod log;
+mod packets;
 mod plan;
 mod process;
 mod report;
@@ -30,6 +32,7 @@ use tokio::{
 use self::{
     cluster::Cluster,
     leaks::Holdings,
+    log::LogReview,
     plan::{Event, EventKind},
     traffic::{Traffic, Verdict},
 };
@@ -44,6 +47,8 @@ const RECOVERY_STREAK: u32 = 8;
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(60);
 /// More than a transport takes to give up a silent peer.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(14);
+/// How long a request may go without an answer after the gateway has given its worker up.
+const WAIT_MAX: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A campaign.
@@ -85,6 +90,9 @@ pub enum ChaosError {
     /// `ip` or `tc` refused.
     #[error("`{0}` failed: {1}")]
     Link(String, String),
+    /// The kernel keeps this process from its child's sockets.
+    #[error("drop_packets needs Linux 5.6 and the right to trace a child process: {0}")]
+    DropPackets(io::Error),
     /// A file or a process could not be made.
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -95,6 +103,14 @@ struct Script {
     name: String,
     rules: Vec<FaultRule>,
     events: Vec<Event>,
+}
+
+impl Script {
+    fn leaves_a_healthy_pair(&self) -> bool {
+        let hits_one_worker =
+            |event: &Event| event.site.is_some_and(|site| site != FaultSite::Gateway);
+        self.rules.is_empty() && matches!(&self.events[..], [event] if hits_one_worker(event))
+    }
 }
 
 impl Plan {
@@ -158,8 +174,20 @@ pub async fn run(config: &Config, on_phase: impl Fn(&Phase)) -> Result<Report, C
         recovered = campaign.recover(&mut tally).await?;
         let leaks = campaign.new_leaks().await?;
         tally.leaked = leaks.values().sum();
+        let review = LogReview::of(&campaign.cluster.take_gateway_log()?);
+        tally.logged = review.requests;
+        tally.unexplained = review.unexplained;
         total.add(tally);
-        phases.push(Phase { fault: script.name.clone(), tally, leaks });
+        let wait = review.longest_wait.filter(|_| script.leaves_a_healthy_pair());
+        let waited_too_long = wait > Some(WAIT_MAX.max(config.patience * 6));
+        let longest_wait_ms = wait.map(|wait| wait.as_millis() as u64);
+        phases.push(Phase {
+            fault: script.name.clone(),
+            tally,
+            leaks,
+            longest_wait_ms,
+            waited_too_long,
+        });
         phases.last().into_iter().for_each(&on_phase);
     }
     let mut cluster = campaign.cluster;

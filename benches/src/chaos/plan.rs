@@ -7,10 +7,11 @@ use kvtransfer::{FaultPlan, FaultSite, PlanError};
 use serde::Deserialize;
 
 /// The plans that are built in, by name.
-pub const PLANS: [(&str, &str); 5] = [
+pub const PLANS: [(&str, &str); 6] = [
     ("everything", include_str!("../../plans/everything.toml")),
     ("transport", include_str!("../../plans/transport.toml")),
     ("processes", include_str!("../../plans/processes.toml")),
+    ("workers", include_str!("../../plans/workers.toml")),
     ("fabric", include_str!("../../plans/fabric.toml")),
     ("leak", include_str!("../../plans/leak.toml")),
 ];
@@ -56,6 +57,8 @@ pub(super) enum EventKind {
     Memlock,
     LinkDown,
     PacketLoss,
+    DropPackets,
+    SlowChecks,
 }
 
 impl Event {
@@ -67,11 +70,13 @@ impl Event {
             EventKind::Memlock => "memlock",
             EventKind::LinkDown => "link_down",
             EventKind::PacketLoss => "packet_loss",
+            EventKind::DropPackets => "drop_packets",
+            EventKind::SlowChecks => "slow_checks",
         }
     }
 
     fn flaw(&self) -> Option<&'static str> {
-        use EventKind::{LinkDown, Memlock, PacketLoss};
+        use EventKind::{LinkDown, Memlock, PacketLoss, SlowChecks};
         let is_on_link = matches!(self.kind, LinkDown | PacketLoss);
         let is_on_engine = matches!(self.site, Some(FaultSite::Prefill | FaultSite::Decode));
         let flaws = [
@@ -84,6 +89,7 @@ impl Event {
             (self.rate.is_some_and(|rate| !(0.0..=1.0).contains(&rate)), "`rate` is from 0 to 1"),
             ((self.kind == Memlock) != self.size.is_some(), "memlock alone takes a `size`"),
             (self.kind == Memlock && !is_on_engine, "memlock is for prefill or decode"),
+            (self.kind == SlowChecks && !is_on_engine, "slow_checks is for prefill or decode"),
             (self.time > TIME_MAX, "`time` is at most an hour"),
         ];
         flaws.into_iter().find_map(|(is_so, flaw)| is_so.then_some(flaw))
@@ -107,8 +113,8 @@ impl FromStr for Plan {
             event: Vec<Event>,
         }
         let faults = text.parse()?;
-        let Events { event: events } =
-            kvgate_stored::parse_toml(text).map_err(|error| PlanError::Syntax(error.to_string()))?;
+        let Events { event: events } = kvgate_stored::parse_toml(text)
+            .map_err(|error| PlanError::Syntax(error.to_string()))?;
         let mut total = 0;
         for (number, event) in (1..).zip(&events) {
             total += u64::from(event.times.max(1));
@@ -126,10 +132,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_named_plans_open_and_everything_holds_the_two_that_it_names() {
-        let [all, transport, processes, ..] = PLANS.map(|(_, text)| text.parse::<Plan>().unwrap());
+    fn the_named_plans_open_and_everything_holds_the_three_that_it_names() {
+        let [all, transport, processes, workers, ..] =
+            PLANS.map(|(_, text)| text.parse::<Plan>().unwrap());
         assert_eq!(all.faults.rules, [transport.faults.rules, processes.faults.rules].concat());
-        assert_eq!(format!("{:?}", all.events), format!("{:?}", processes.events));
+        assert_eq!(
+            format!("{:?}", all.events),
+            format!("{:?}", [processes.events, workers.events].concat())
+        );
     }
 
     #[test]

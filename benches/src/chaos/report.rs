@@ -39,6 +39,11 @@ pub struct Phase {
     pub tally: Tally,
     /// What was still held after the healing.
     pub leaks: BTreeMap<String, u64>,
+    /// While a healthy pair was left: the longest that a request went without an answer after the
+    /// gateway had given its worker up.
+    pub longest_wait_ms: Option<u64>,
+    /// Whether that fails the campaign.
+    pub waited_too_long: bool,
 }
 
 /// Counts. Each request is one of answered, failed, abandoned or wrong.
@@ -60,6 +65,10 @@ pub struct Tally {
     pub wrong_answers: u64,
     /// Leases, blocks, regions, endpoints, slots and counts that were never given back.
     pub leaked: u64,
+    /// The requests in the gateway's log.
+    pub logged: u64,
+    /// Of those, the ones whose phases do not add up, or that leave a failed attempt unnamed.
+    pub unexplained: u64,
 }
 
 impl Tally {
@@ -83,16 +92,26 @@ impl Tally {
         self.abandoned += other.abandoned;
         self.wrong_answers += other.wrong_answers;
         self.leaked += other.leaked;
+        self.logged += other.logged;
+        self.unexplained += other.unexplained;
     }
 }
 
 impl Report {
     /// Why the campaign failed. It passed if there is nothing.
     pub fn failures(&self) -> Vec<String> {
-        let Tally { wrong_answers, leaked, .. } = self.total;
+        let Tally { wrong_answers, leaked, unexplained, .. } = self.total;
         let mut failures = self.crashes.clone();
         failures.extend((wrong_answers > 0).then(|| format!("{wrong_answers} wrong answers")));
         failures.extend((leaked > 0).then(|| format!("{leaked} leaks")));
+        failures.extend(
+            (unexplained > 0)
+                .then(|| format!("{unexplained} log lines that do not explain their request")),
+        );
+        let slow = self.phases.iter().filter(|phase| phase.waited_too_long);
+        failures.extend(
+            slow.map(|phase| format!("under {}, a request waited for a lost worker", phase.fault)),
+        );
         failures.extend((!self.recovered).then(|| "requests did not succeed after healing".into()));
         failures
     }

@@ -146,7 +146,8 @@ fn an_array_and_whole_numbers_with_a_point_read_as_the_clean_trace() {
     let played = |text: &str| serde_json::json!(play(text, &cluster(PolicyKind::CacheAware, 2)));
     let clean = played(&lines.concat());
     assert_eq!(played(&format!("\n[\n{}]\n", lines.join(","))), clean);
-    let from_pandas = r#"{"timestamp":0.0,"input_length":1024.0,"output_length":5.0,"hash_ids":[1.0,2.0]}"#;
+    let from_pandas =
+        r#"{"timestamp":0.0,"input_length":1024.0,"output_length":5.0,"hash_ids":[1.0,2.0]}"#;
     assert_eq!(played(&format!("{from_pandas}\n{}", lines[1])), clean);
     let refusal = Trace::parse(&format!("[\n{},{{}}]", lines[0].trim_end().to_owned() + "\n"));
     assert_eq!(refusal.err().unwrap().to_string(), "line 3: `timestamp` is missing");

@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A TOML file, or one of: everything, transport, processes, fabric, leak
+    /// A TOML file, or one of: everything, transport, processes, workers, fabric, leak
     #[arg(long, default_value = "everything", value_name = "PLAN", value_parser = parse_plan)]
     faults: Plan,
 
@@ -113,6 +113,11 @@ fn print_header(seed: u32, transport: TransportKind) {
 
 fn print_phase(phase: &Phase) {
     print_row(&phase.fault, phase.tally);
+    if let Some(millis) = phase.longest_wait_ms {
+        output::line(format_args!(
+            "  requests at the lost worker were answered or failed within {millis} ms"
+        ));
+    }
     for (what, count) in &phase.leaks {
         output::line(format_args!("  leaked: {count} {what}"));
     }

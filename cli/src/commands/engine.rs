@@ -82,6 +82,10 @@ pub(crate) struct Args {
     #[arg(long, default_value = "30s", value_name = "TIME", value_parser = flags::time)]
     queue_timeout: Duration,
 
+    /// Answer /health only after this time, to rehearse a sick worker
+    #[arg(long, default_value = "0s", value_name = "TIME", value_parser = flags::time_or_zero)]
+    health_delay: Duration,
+
     /// How long lent blocks wait for their claim, and then for each renewal
     #[arg(long, default_value = "30s", value_name = "TIME", value_parser = flags::time)]
     kv_lease: Duration,
@@ -189,6 +193,7 @@ impl Args {
             block_tokens: self.block_tokens,
             max_sequences: self.max_sequences,
             queue_timeout: self.queue_timeout,
+            health_delay: self.health_delay,
             recompute: self.on_transfer_failure == OnFailure::Recompute,
             api_key: flags::key("--api-key", self.api_key.as_deref())?,
             node,

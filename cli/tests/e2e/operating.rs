@@ -77,6 +77,28 @@ async fn doctor_tells_a_good_pair_from_a_mismatched_one_and_says_what_to_do() {
     until(0, async || prefill.metric("kvtransfer_leases", "").await).await;
 }
 
+#[tokio::test]
+async fn a_pair_whose_link_keeps_breaking_is_marked_and_left_alone() {
+    let plan = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&plan, "version = 1\nfault = [{kind = 'queue_pair_error'}]").unwrap();
+    let prefill = Process::start(ENGINE).await;
+    let decode = Process::start(&format!("{ENGINE} --faults {}", plan.path().display())).await;
+    let flags = "--kv-connector kvtransfer --health-check-interval-secs 1h";
+    let gateway = Process::gateway(&[prefill.url()], &[decode.url()], flags).await;
+    let request = json!({"prompt": "p".repeat(99), "max_tokens": 2, "temperature": 0});
+    let right = prefill.complete(&request).await.text();
+    for _ in 0..20 {
+        assert_eq!(gateway.complete(&request).await.text(), right);
+    }
+    assert_eq!(decode.metric("kvtransfer_transfers_total", "").await, 3);
+    assert_eq!(gateway.metric("kvgate_prefills_skipped_total", "broken_link").await, 17);
+    assert_eq!(gateway.metric("kvgate_worker_pairs_open", "").await, 1);
+    assert_eq!(
+        gateway.get("/workers").await.json()["workers"][1]["pairs"][0]["why"],
+        "recomputing"
+    );
+}
+
 /// Ten conversations of three turns, half of whose blocks could hit.
 fn trace() -> tempfile::NamedTempFile {
     let line = |index: u64| {
@@ -132,7 +154,10 @@ async fn a_live_replay_through_the_gateway_hits_as_the_virtual_one_does() {
     let ports = std::iter::repeat_with(|| rand::random_range(20_000..28_000_u16));
     let first = { ports }.find(|&first| (first..first + 4).all(is_free)).unwrap();
     let urls = Vec::from_iter((first..first + 4).map(|port| format!("127.0.0.1:{port}")));
-    let gateway = Process::gateway(&urls[..3], &urls[3..], "").await;
+    let recorded = tempfile::NamedTempFile::new().unwrap();
+    let recorded_path = recorded.path().display();
+    let gateway =
+        Process::gateway(&urls[..3], &urls[3..], &format!("--record-trace {recorded_path}")).await;
     let trace = trace();
     let report: Value = json_of(kvgate(&format!(
         "bench replay --json --trace {} --url {} --workers-from-port {first} --prefill-workers 3 --decode-workers 1 --speed 4",
@@ -141,4 +166,9 @@ async fn a_live_replay_through_the_gateway_hits_as_the_virtual_one_does() {
     )))
     .await;
     assert_eq!((&report["requests"], &report["prefix_hit_rate"]), (&30.into(), &0.5.into()));
+
+    // What the gateway has recorded hits as often. It also has the replay's one probe.
+    until(31, async || std::fs::read_to_string(&recorded).unwrap().lines().count()).await;
+    let again = json_of(kvgate(&format!("bench replay --json --trace {recorded_path}"))).await;
+    assert!((again["prefix_hit_rate"].as_f64().unwrap() - 0.5).abs() < 0.02, "{again}");
 }

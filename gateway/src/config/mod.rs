@@ -1,9 +1,10 @@
 //! A gateway's settings.
 
 mod keys;
+mod rate;
 mod workers;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use http::{HeaderName, Uri};
@@ -12,8 +13,10 @@ use kvgate_protocol::{
     http::{ClientTls, Origin},
 };
 
+pub(crate) use self::rate::Bucket;
 pub use self::{
-    keys::{ClientKey, Keys, Rate},
+    keys::{ClientKey, Keys},
+    rate::Rate,
     workers::{Discovery, Kubernetes, WorkerSpec},
 };
 
@@ -41,6 +44,8 @@ pub struct Config {
     pub retries: u32,
     /// How often a healthy worker is checked.
     pub health_interval: Duration,
+    /// A check that takes longer is missed.
+    pub health_timeout: Duration,
     /// The largest request body, in bytes.
     pub payload_bytes: usize,
     /// Who may call, and which key the workers are sent.
@@ -49,6 +54,8 @@ pub struct Config {
     pub worker_tls: Option<ClientTls>,
     /// Where spans go, if anywhere.
     pub traces: Option<TraceConfig>,
+    /// Where the traffic is recorded, if anywhere.
+    pub recording: Option<RecordingConfig>,
     /// For the links to shims and lenders, each of which takes its peer's transport.
     pub link: kvtransfer::LinkConfig,
     /// The bounds on time.
@@ -73,6 +80,17 @@ pub struct TraceConfig {
     pub path: Uri,
     /// The share of requests that are traced, of those whose client has not decided.
     pub sample_ratio: f64,
+}
+
+/// Where the traffic is recorded, for `bench replay`.
+#[derive(Clone)]
+pub struct RecordingConfig {
+    /// The file, which is added to.
+    pub path: PathBuf,
+    /// Recording stops when the file has this size.
+    pub bytes_max: u64,
+    /// The key of the hashes. By default it is random.
+    pub key: Option<String>,
 }
 
 /// The bounds on time.

@@ -21,12 +21,27 @@ pub struct WorkerSpec {
     pub kv_events_port: Option<u16>,
     /// Where it replays them.
     pub kv_replay_port: Option<u16>,
+    /// Whether it is to get no new requests.
+    #[serde(default, alias = "drain", alias = "draining")]
+    pub drained: bool,
 }
 
 impl WorkerSpec {
     /// With the usual ports.
     pub fn new(role: Role, url: Origin) -> Self {
-        Self { url, role, bootstrap_port: None, kv_events_port: None, kv_replay_port: None }
+        Self {
+            url,
+            role,
+            bootstrap_port: None,
+            kv_events_port: None,
+            kv_replay_port: None,
+            drained: false,
+        }
+    }
+
+    /// A worker stays the same worker when it is drained or resumed.
+    pub(crate) fn without_drain(&self) -> Self {
+        Self { drained: false, ..self.clone() }
     }
 
     pub(crate) fn is_same_server(&self, other: &Self) -> bool {

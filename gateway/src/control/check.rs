@@ -1,6 +1,6 @@
 //! One health check: whether a worker is up, what it serves, and whether it has a shim.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, io::ErrorKind, sync::Arc};
 
 use bytes::Bytes;
 use http::{Response, StatusCode, header};
@@ -19,7 +19,6 @@ use crate::{
     upstream::{Links, ListedModel, ShimError, ShimLink, Worker, WorkerInfo},
 };
 
-pub(super) const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 /// vLLM has a series of this gauge for each data-parallel rank.
 const VLLM_RANK_METRIC: &str = "vllm:num_requests_running";
 const RANKS_MAX: usize = 1024;
@@ -36,16 +35,28 @@ pub(super) enum CheckError {
     Bootstrap(u16),
     #[error("it refuses this gateway: see --api-key and --cluster-cert")]
     Unauthorized,
-    #[error("it did not answer in time")]
+    #[error("it did not answer within --health-check-timeout-secs")]
     Timeout,
 }
 
 impl CheckError {
-    pub(super) fn result(&self) -> CheckResult {
-        match self {
-            Self::Unreachable(ClientError::Connect(_)) => CheckResult::Refused,
-            _ => CheckResult::Missed,
-        }
+    /// `None` if the fault is the gateway's own. With `has_served`, the worker has answered requests
+    /// during the check.
+    pub(super) fn result(&self, has_served: bool) -> Option<CheckResult> {
+        use ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        let silent = if has_served { CheckResult::Busy } else { CheckResult::Missed };
+        Some(match self {
+            Self::Unreachable(error) if error.is_local() => return None,
+            Self::Unreachable(ClientError::Connect(error)) => match error.kind() {
+                TimedOut | HostUnreachable | NetworkUnreachable => silent,
+                _ => CheckResult::Refused,
+            },
+            Self::Timeout => silent,
+            // An engine that is shutting down in order answers 503, and its shim 502.
+            Self::Status(_, status) if matches!(status.as_u16(), 500 | 504) => CheckResult::Missed,
+            Self::Unreachable(_) => CheckResult::Missed,
+            _ => CheckResult::Declined,
+        })
     }
 }
 
@@ -55,18 +66,16 @@ pub(super) struct Check<'a> {
     pub(super) links: &'a Links,
     /// Whether another engine may have come up at this address since the last good check.
     pub(super) may_be_new: bool,
+    /// Whether that is certain, because its port was closed.
+    pub(super) was_gone: bool,
 }
 
 impl Check<'_> {
-    pub(super) async fn run(&self) -> Result<WorkerInfo, CheckError> {
-        timeout(CHECK_TIMEOUT, self.ask()).await.unwrap_or(Err(CheckError::Timeout))
-    }
-
     async fn get(&self, path: &'static str) -> Result<Response<Bytes>, ClientError> {
         self.worker.client.get_with(path, self.config.keys.engine.as_ref()).await
     }
 
-    async fn ask(&self) -> Result<WorkerInfo, CheckError> {
+    pub(super) async fn run(&self) -> Result<WorkerInfo, CheckError> {
         let client = &self.worker.client;
         let mut info = self.worker.info.read().clone();
         let health = self.health(info.shim.is_some()).await?;
@@ -75,13 +84,22 @@ impl Check<'_> {
             (Some(incarnation), Some(known)) if known.incarnation == *incarnation => Some(known),
             (Some(_), _) => Some(Arc::new(ShimLink::connect(client, self.links).await?)),
         };
-        info.models = self.models().await?.unwrap_or(info.models);
+        if self.was_gone {
+            info.models = Arc::default();
+        }
+        let listed = self.models().await?;
+        info.awaits_models = listed.is_none() && info.models.is_empty();
+        info.models = listed.filter(|models| !models.is_empty()).unwrap_or(info.models);
 
         // An engine that restarts comes back with a new id, so this is asked at each check.
         if self.worker.role() == Role::Prefill && self.config.dialect.traits().needs_engine_id {
             let port = self.worker.bootstrap_port();
-            let bootstrap = Client::new(client.origin().with_port(port), CHECK_TIMEOUT);
-            let ids = bootstrap.get("/query").await.ok().and_then(|reply| engine_ids(reply.body()));
+            let bootstrap =
+                Client::new(client.origin().with_port(port), self.config.health_timeout);
+            let ids = match bootstrap.get("/query").await {
+                Err(error) if error.is_local() => return Err(error.into()),
+                reply => reply.ok().and_then(|reply| engine_ids(reply.body())),
+            };
             info.engine_ids =
                 ids.filter(|ids| !ids.is_empty()).ok_or(CheckError::Bootstrap(port))?;
             info.ranks = Some(info.engine_ids.len().min(RANKS_MAX) as u32);
@@ -122,19 +140,25 @@ impl Check<'_> {
         })
     }
 
-    /// `None` if the worker will not tell, as when it wants a key that only clients have.
+    /// `None` if the worker has failed to tell. The list is empty if the worker will not tell, as
+    /// when it wants a key that only clients have.
     async fn models(&self) -> Result<Option<Arc<[ListedModel]>>, CheckError> {
         #[derive(Deserialize)]
         struct List {
             data: Vec<ListedModel>,
         }
-        let Ok(reply) = self.get("/v1/models").await else { return Ok(None) };
+        let reply = timeout(self.config.health_timeout / 2, self.get("/v1/models")).await;
+        let Ok(Ok(reply)) = reply else { return Ok(None) };
+        if reply.status().is_server_error() || reply.status() == StatusCode::TOO_MANY_REQUESTS {
+            return Ok(None);
+        }
         let has_key = self.config.keys.engine.is_some();
         let wants_certificate = || reply.body().windows(14).any(|word| word == b"no_certificate");
         if reply.status() == StatusCode::UNAUTHORIZED && (has_key || wants_certificate()) {
             return Err(CheckError::Unauthorized);
         }
-        Ok(serde_json::from_slice::<List>(reply.body()).ok().map(|list| list.data.into()))
+        let list = serde_json::from_slice::<List>(reply.body());
+        Ok(Some(list.map(|list| list.data.into()).unwrap_or_default()))
     }
 
     /// An engine refuses a rank that it lacks, and prefill and decode often have different numbers.

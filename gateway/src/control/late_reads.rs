@@ -6,15 +6,13 @@ use std::{
 };
 
 use kvgate_protocol::{
-    Key,
     dialect::{EXPIRED_LEASES_METRIC, LATE_READS_METRIC},
     prometheus::Scrape,
 };
 use kvgate_scheduler::WorkerStatus;
 use tokio::time::timeout;
 
-use super::check::CHECK_TIMEOUT;
-use crate::upstream::Worker;
+use crate::{config::Config, upstream::Worker};
 
 /// An engine's page of metrics is large, so an idle worker is scraped at only one check in this many.
 const CHECKS_PER_IDLE_SCRAPE: u32 = 6;
@@ -38,7 +36,7 @@ impl LateReadWatcher {
         &mut self,
         worker: &Worker,
         status: &WorkerStatus,
-        key: Option<&Key>,
+        config: &Config,
     ) {
         let is_idle = self.requests_total == status.requests_total && status.leases == 0;
         self.requests_total = status.requests_total;
@@ -47,8 +45,8 @@ impl LateReadWatcher {
             return;
         }
         self.checks_until_scrape = CHECKS_PER_IDLE_SCRAPE;
-        let Ok(Ok(page)) = timeout(CHECK_TIMEOUT, worker.client.get_with("/metrics", key)).await
-        else {
+        let page = worker.client.get_with("/metrics", config.keys.engine.as_ref());
+        let Ok(Ok(page)) = timeout(config.health_timeout, page).await else {
             return;
         };
         let scrape = Scrape::of(page.body(), &[LATE_READS_METRIC, EXPIRED_LEASES_METRIC]);

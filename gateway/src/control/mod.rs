@@ -7,5 +7,5 @@ mod late_reads;
 mod monitor;
 mod shim_watcher;
 
-pub use self::discovery::DiscoveryError;
+pub use self::discovery::{DiscoveryError, check_sources};
 pub(crate) use self::{discovery::start_discovery, monitor::Monitors};

@@ -2,16 +2,20 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    pin::pin,
     sync::{Arc, LazyLock},
     time::Duration,
 };
 
 use kvgate_scheduler::{CheckResult, HealthChange, Model, ModelKey, PolicyKind, Role, Shim};
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until, timeout_at};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    check::Check, kv_events::Subscription, late_reads::LateReadWatcher, shim_watcher::ShimWatcher,
+    check::{Check, CheckError},
+    kv_events::Subscription,
+    late_reads::LateReadWatcher,
+    shim_watcher::ShimWatcher,
 };
 use crate::{
     config::{Config, LiveConfig},
@@ -25,6 +29,8 @@ const RECHECK_INTERVAL: Duration = Duration::from_millis(250);
 const EAGER_RECHECKS: u32 = 40;
 /// Checks are made in this many batches an interval, since waking up costs more than a check.
 const BATCHES: u32 = 16;
+/// A check is given up after this many times its limit, and the next takes a new connection.
+const TIMEOUTS_PER_CHECK: u32 = 3;
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What all monitors share.
@@ -76,6 +82,7 @@ impl Monitors {
             shared: self.clone(),
             worker,
             failures: 0,
+            was_gone: false,
             late_reads: LateReadWatcher::default(),
             shim_watcher: None,
             kv_events: None,
@@ -87,8 +94,10 @@ impl Monitors {
 struct Monitor {
     shared: Monitors,
     worker: Arc<Worker>,
-    /// The checks that have failed in a row.
+    /// The checks in a row that have failed, or have left its models unknown.
     failures: u32,
+    /// Whether its port has been closed since its last good check.
+    was_gone: bool,
     late_reads: LateReadWatcher,
     shim_watcher: Option<ShimWatcher>,
     kv_events: Option<Subscription>,
@@ -101,7 +110,6 @@ impl Monitor {
         loop {
             let config = self.shared.config.load_full();
             self.check(&config).await;
-            self.worker.on_checked();
             let interval = config.health_interval;
             let pause = RECHECK_INTERVAL * self.failures.saturating_sub(EAGER_RECHECKS).max(1);
             let earliest = Instant::now() + pause.min(interval);
@@ -114,42 +122,72 @@ impl Monitor {
         }
     }
 
+    /// A check that is late counts as missed each time that its limit passes, but it goes on: a late
+    /// answer still shows that the worker is alive.
     async fn check(&mut self, config: &Config) {
-        let may_be_new = self.failures > 0 || !self.worker.is_checked();
-        let outcome = Check { worker: &self.worker, config, links: &self.shared.links, may_be_new }
-            .run()
-            .await;
-        let problem = outcome.as_ref().err().map(ToString::to_string);
-        self.worker.problem.lock().clone_from(&problem);
-        let result = match outcome {
-            Ok(info) => {
-                self.failures = 0;
-                self.apply(info, config);
-                CheckResult::Passed
+        let worker = Arc::clone(&self.worker);
+        let links = Arc::clone(&self.shared.links);
+        let may_be_new = self.failures > 0 || !worker.is_checked();
+        let check =
+            Check { worker: &worker, config, links: &links, may_be_new, was_gone: self.was_gone };
+        let began = Instant::now().into_std();
+        let mut running = pin!(check.run());
+        for _ in 0..TIMEOUTS_PER_CHECK {
+            worker.liveness.take_has_served();
+            match timeout(config.health_timeout, &mut running).await {
+                Ok(Ok(info)) => {
+                    worker.liveness.on_check_passed(began);
+                    return self.on_passed(info, config).await;
+                }
+                Ok(Err(error)) => return self.on_failed(&error),
+                Err(_) => self.on_failed(&CheckError::Timeout),
             }
-            Err(error) => {
-                self.failures = self.failures.saturating_add(1);
-                error.result()
-            }
-        };
-        let worker = &self.worker;
-        let role = worker.role().name();
-        match self.shared.dispatcher.update_fleet(|fleet, _| fleet.on_check(worker.id, result)) {
-            Some(HealthChange::Up) => tracing::info!(worker = %worker.url, "a {role} worker is up"),
-            Some(HealthChange::Down) => {
-                let problem = problem.unwrap_or_default();
-                tracing::warn!(worker = %worker.url, "a {role} worker is down: {problem}");
-            }
-            None => {}
         }
-        if result == CheckResult::Passed
-            && worker.role() == Role::Prefill
+    }
+
+    async fn on_passed(&mut self, info: WorkerInfo, config: &Config) {
+        self.failures = if info.awaits_models { self.failures.saturating_add(1) } else { 0 };
+        self.was_gone = false;
+        self.apply(info, config);
+        self.report(CheckResult::Passed, None);
+        let worker = &self.worker;
+        if worker.role() == Role::Prefill
             && config.dialect.traits().counts_late_reads
             && let Some(status) =
                 self.shared.dispatcher.with_fleet(|fleet, now| fleet.status(worker.id, now))
         {
-            self.late_reads.after_check(worker, &status, config.keys.engine.as_ref()).await;
+            self.late_reads.after_check(worker, &status, config).await;
         }
+    }
+
+    fn on_failed(&mut self, error: &CheckError) {
+        self.failures = self.failures.saturating_add(1);
+        match error.result(self.worker.liveness.take_has_served()) {
+            Some(result) => {
+                self.was_gone |= result == CheckResult::Refused;
+                self.report(result, Some(error.to_string()));
+            }
+            None => self.worker.on_checked(),
+        }
+    }
+
+    fn report(&self, result: CheckResult, problem: Option<String>) {
+        let worker = &self.worker;
+        let role = worker.role().name();
+        worker.problem.lock().clone_from(&problem);
+        let change =
+            self.shared.dispatcher.update_fleet(|fleet, _| fleet.on_check(worker.id, result));
+        worker.on_checked();
+        let Some(change) = change else { return };
+        let is_lost = change == HealthChange::Lost;
+        match problem.filter(|_| change != HealthChange::Up) {
+            None => tracing::info!(worker = %worker.url, "a {role} worker is up"),
+            Some(problem) => {
+                let moves_requests = is_lost;
+                tracing::warn!(worker = %worker.url, moves_requests, "a {role} worker is down: {problem}");
+            }
+        }
+        worker.liveness.set_lost(is_lost);
     }
 
     /// Passes on what a good check has found.
@@ -159,7 +197,7 @@ impl Monitor {
             name: ModelKey::of(&model.id),
             is_adapter: model.parent.is_some(),
         });
-        let models = models.collect();
+        let models = (!info.awaits_models).then(|| models.collect());
         let ranks = info.ranks;
         let shim = info
             .shim
@@ -167,7 +205,10 @@ impl Monitor {
             .map(|shim| Shim { slots: shim.slots, incarnation: shim.incarnation.clone() });
         *worker.info.write() = info;
         self.shared.dispatcher.update_fleet(|fleet, _| {
-            fleet.set_models(worker.id, models);
+            match models {
+                Some(models) => fleet.set_models(worker.id, models),
+                None => fleet.on_listing_failed(worker.id),
+            }
             fleet.set_ranks(worker.id, ranks);
             fleet.set_shim(worker.id, shim);
         });

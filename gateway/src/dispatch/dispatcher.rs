@@ -30,6 +30,8 @@ pub(crate) struct Dispatcher {
     state: Mutex<State>,
     started: Instant,
     has_waiters: Notify,
+    /// Wakes the replies that wait for room in their budget.
+    pub(super) reply_room: Notify,
     /// For guards that are dropped outside any runtime.
     runtime: Handle,
 }
@@ -62,6 +64,7 @@ impl Dispatcher {
             state: Mutex::new(state),
             started: Instant::now(),
             has_waiters: Notify::new(),
+            reply_room: Notify::new(),
             runtime: Handle::current(),
         }
     }

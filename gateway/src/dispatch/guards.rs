@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kvgate_scheduler::{Load, Outcome, RequestId};
+use kvgate_scheduler::{Load, Outcome, RequestId, Upload};
 
 use super::dispatcher::Dispatcher;
 use crate::upstream::{ShimSlot, Worker};
@@ -13,9 +13,47 @@ pub(crate) struct BodyGuard {
     pub(super) request: RequestId,
 }
 
+impl BodyGuard {
+    /// The guard for the same request's reply.
+    pub(crate) fn reply_guard(&self) -> ReplyGuard {
+        ReplyGuard { dispatcher: Arc::clone(&self.dispatcher), request: self.request }
+    }
+}
+
 impl Drop for BodyGuard {
     fn drop(&mut self) {
         self.dispatcher.update(|state, _| state.scheduler.release_body(self.request));
+    }
+}
+
+/// A request's reply, in the budget of buffered replies.
+pub(crate) struct ReplyGuard {
+    dispatcher: Arc<Dispatcher>,
+    request: RequestId,
+}
+
+impl ReplyGuard {
+    /// Waits until there is room for the reply so far. Meanwhile the rest stays with its worker.
+    pub(crate) async fn buffer(&self, reply: Upload) {
+        let Self { dispatcher, request } = self;
+        loop {
+            let room = dispatcher.reply_room.notified();
+            if dispatcher.update(|state, _| state.scheduler.buffer_reply(*request, reply)) {
+                break;
+            }
+            room.await;
+        }
+        // A reply of unknown length holds others back until it is whole.
+        if reply.received >= reply.expected {
+            dispatcher.reply_room.notify_waiters();
+        }
+    }
+}
+
+impl Drop for ReplyGuard {
+    fn drop(&mut self) {
+        self.dispatcher.update(|state, _| state.scheduler.release_reply(self.request));
+        self.dispatcher.reply_room.notify_waiters();
     }
 }
 
@@ -39,6 +77,7 @@ impl LoadGuard {
 
     /// The worker has served its leg.
     pub(crate) fn on_success(&self) {
+        self.worker.liveness.on_served();
         let worker = self.worker.id;
         self.dispatcher.with_fleet(|fleet, now| fleet.on_outcome(worker, Outcome::Success, now));
     }
@@ -114,6 +153,7 @@ impl DecodeSlot {
     /// The answer is complete.
     pub(crate) fn on_success(&self) {
         let Some(prefill) = &self.prefill else { return self.load.on_success() };
+        self.worker().liveness.on_served();
         self.load.dispatcher.with_fleet(|fleet, now| {
             fleet.on_pair_outcome(prefill.id, self.worker().id, Outcome::Success, now);
         });

@@ -8,7 +8,7 @@ use std::{
 };
 
 use kvgate_protocol::http::{Client, ClientTls, Origin};
-use kvgate_scheduler::{Role, WorkerStatus};
+use kvgate_scheduler::{Role, WorkerId, WorkerStatus};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -33,6 +33,8 @@ struct State {
     by_source: BTreeMap<String, Vec<WorkerSpec>>,
     /// In the order in which they joined.
     workers: Vec<Arc<Worker>>,
+    /// The workers that their source says are drained.
+    drained_at_source: HashSet<WorkerId>,
 }
 
 impl WorkerRegistry {
@@ -70,9 +72,25 @@ impl WorkerRegistry {
         self.dispatcher.with_fleet(|fleet, now| fleet.status(worker.id, now))
     }
 
-    /// An operator takes a worker out of service, or puts it back.
-    pub(crate) fn set_drained(&self, worker: &Worker, is_drained: bool) {
-        self.dispatcher.update_fleet(|fleet, _| fleet.set_drained(worker.id, is_drained));
+    /// An operator takes a worker out of service, or puts it back. Returns a warning, if one is due.
+    pub(crate) fn set_drained(
+        &self,
+        worker: &Worker,
+        is_drained: bool,
+        by: &str,
+    ) -> Option<String> {
+        let was_last = self.dispatcher.update_fleet(|fleet, _| {
+            let was_last = fleet.is_available(worker.id) && fleet.is_last_of_its_role(worker.id);
+            fleet.set_drained(worker.id, is_drained);
+            was_last
+        });
+        let role = worker.role().name();
+        let what = if is_drained { "drained" } else { "resumed" };
+        tracing::info!(worker = %worker.url, by, "a {role} worker is {what}");
+        let warning = format!("this was the last available {role} worker of its model");
+        (is_drained && was_last)
+            .then_some(warning)
+            .inspect(|warning| tracing::warn!(worker = %worker.url, "{warning}"))
     }
 
     /// Waits until a worker has been added or removed. There may be only one caller.
@@ -101,8 +119,9 @@ impl WorkerRegistry {
     }
 
     fn follow_sources(&self, state: &mut State) {
-        let State { by_source, workers } = state;
-        let named = named_workers(by_source);
+        let State { by_source, workers, drained_at_source } = state;
+        let stated = named_workers(by_source);
+        let named: Vec<_> = stated.iter().map(|spec| spec.without_drain()).collect();
         let known: HashSet<_> = workers.iter().map(|worker| &worker.spec).collect();
         let newcomers: Vec<_> = named.iter().filter(|&spec| !known.contains(spec)).collect();
         workers.extend(newcomers.into_iter().map(|spec| self.add(spec)));
@@ -114,6 +133,19 @@ impl WorkerRegistry {
             self.dispatcher.update_fleet(|fleet, _| fleet.set_named(|id| staying.contains(&id)));
         for worker in workers.iter().filter(|worker| leaving.contains(&worker.id)) {
             tracing::info!(worker = %worker.url, "a {} worker leaves", worker.role().name());
+        }
+        let drained = stated.iter().filter(|spec| spec.drained);
+        let drained: HashSet<_> = drained.map(|spec| spec.without_drain()).collect();
+        // Only a change counts, so that the admin routes can overrule a source.
+        for worker in workers.iter().filter(|worker| staying.contains(&worker.id)) {
+            let is_drained = drained.contains(&worker.spec);
+            let has_changed = match is_drained {
+                true => drained_at_source.insert(worker.id),
+                false => drained_at_source.remove(&worker.id),
+            };
+            if has_changed {
+                self.set_drained(worker, is_drained, "its source");
+            }
         }
         self.changes.notify_one();
     }
@@ -140,6 +172,7 @@ impl WorkerRegistry {
         });
         if !removed.is_empty() {
             registered.workers.retain(|worker| !removed.contains(&worker.id));
+            registered.drained_at_source.retain(|id| !removed.contains(id));
             self.changes.notify_one();
         }
     }

@@ -40,8 +40,10 @@ pub(super) async fn handle(
         }
         ("POST", "/workers") => add(registry, read(config, request).await?).await?,
         ("DELETE", "/workers") => remove(registry, read(config, request).await?)?,
-        ("POST", "/workers/drain") => set_drained(registry, read(config, request).await?, true)?,
-        ("POST", "/workers/resume") => set_drained(registry, read(config, request).await?, false)?,
+        ("POST", path @ ("/workers/drain" | "/workers/resume")) => {
+            let is_drained = path == "/workers/drain";
+            return set_drained(registry, read(config, request).await?, is_drained);
+        }
         _ => return Err(ApiError::no_route()),
     };
     Ok(describe_workers(registry, &registry.at(&origin)))
@@ -92,10 +94,20 @@ fn set_drained(
     registry: &WorkerRegistry,
     WorkerUrl { url }: WorkerUrl,
     is_drained: bool,
-) -> Result<Origin, ApiError> {
+) -> Result<Value, ApiError> {
     let workers = registry.at(&url);
-    workers.iter().for_each(|worker| registry.set_drained(worker, is_drained));
-    (!workers.is_empty()).then_some(url).ok_or_else(|| unknown_worker("there is no such worker"))
+    if workers.is_empty() {
+        return Err(unknown_worker("there is no such worker"));
+    }
+    let warnings = workers
+        .iter()
+        .filter_map(|worker| registry.set_drained(worker, is_drained, "the admin route"));
+    let warnings: Vec<_> = warnings.collect();
+    let mut reply = describe_workers(registry, &workers);
+    if !warnings.is_empty() {
+        reply["warning"] = warnings.join("; ").into();
+    }
+    Ok(reply)
 }
 
 fn unknown_worker(message: &'static str) -> ApiError {

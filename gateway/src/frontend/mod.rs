@@ -5,9 +5,7 @@ mod clients;
 mod pages;
 mod redact;
 mod routes;
+mod series;
 mod status;
 
-pub(crate) use self::{
-    routes::Frontend,
-    status::{describe_workers, render_worker_series},
-};
+pub(crate) use self::{routes::Frontend, series::render_worker_series, status::describe_workers};

@@ -3,17 +3,21 @@
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use http::{Method, Request, Response, StatusCode};
+use http::{HeaderMap, Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use kvgate_protocol::{
     ApiError, Route,
-    http::{Body, BodyReader, json_response},
+    http::{Body, BodyReader, ClientAddress, json_response},
 };
 use kvgate_scheduler::Role;
 use serde_json::{Value, json};
 
 use super::{admin, clients::Clients, pages};
-use crate::{config::Config, dispatch::WorkerRegistry, proxy::Proxy};
+use crate::{
+    config::Config,
+    dispatch::WorkerRegistry,
+    proxy::{Caller, Proxy},
+};
 
 pub(crate) struct Frontend {
     settings: ArcSwap<Settings>,
@@ -24,6 +28,15 @@ pub(crate) struct Frontend {
 struct Settings {
     config: Arc<Config>,
     clients: Clients,
+}
+
+impl Settings {
+    /// Checks the client's key and rate, before the body is read.
+    fn admit(&self, headers: &HeaderMap, caller: &mut Caller) -> Result<(), ApiError> {
+        let Some(client) = self.clients.identify(headers)? else { return Ok(()) };
+        caller.key = Some(Arc::clone(&client.key));
+        client.take_request()
+    }
 }
 
 impl Frontend {
@@ -51,18 +64,28 @@ impl Frontend {
         let config = &settings.config;
         let path = request.uri().path();
         let route = Route::of(path).filter(|_| request.method() == Method::POST);
+        let address = request.extensions().get().map(|&ClientAddress(address)| address);
+        let mut caller = Caller { address, key: None };
         if (route.is_some() || pages::is_workers_page(path))
-            && let Some(refusal) = settings.clients.refusal(request.headers())
+            && let Err(error) = settings.admit(request.headers(), &mut caller)
         {
-            return refusal;
+            metrics::counter!("kvgate_refused_total", "cause" => error.cause).increment(1);
+            caller.log_refusal(path, &error);
+            return error.response();
         }
         let Some(route) = route else {
+            let uri = request.uri().clone();
             // Boxed, so that the future of every generation request does not carry this one.
             let answer = Box::pin(self.answer(config, request)).await;
-            return answer.unwrap_or_else(|error| error.response());
+            return answer.unwrap_or_else(|error| {
+                if uri.path() != "/readiness" {
+                    caller.log_refusal(uri.path(), &error);
+                }
+                error.response()
+            });
         };
         let reader = |body| BodyReader::new(body, config.payload_bytes, config.timeouts.client);
-        self.proxy.serve(config, route, request.map(reader)).await
+        self.proxy.serve(config, route, caller, request.map(reader)).await
     }
 
     /// The routes that the gateway answers itself.

@@ -20,8 +20,11 @@ use kvgate_protocol::{
 };
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{failure::Failure, guard::Handoff, inbound::Inbound, reply::read_whole};
-use crate::{dispatch::DecodeSlot, upstream::ShimSlot};
+use super::{failure::Failure, guard::Handoff, inbound::Inbound, reply::read_answer};
+use crate::{
+    dispatch::{DecodeSlot, ReplyGuard},
+    upstream::ShimSlot,
+};
 
 /// Comments before the first event are keep-alives, which an operator has turned on for the proxies
 /// between us and the client. They are held back this long, or up to this size, in case the engine's
@@ -30,7 +33,8 @@ const PREAMBLE_TIME_MAX: Duration = Duration::from_secs(1);
 const PREAMBLE_BYTES_MAX: usize = 4096;
 
 pub(crate) enum Content {
-    Whole(Bytes),
+    /// A large reply has a guard.
+    Whole(Bytes, Option<ReplyGuard>),
     Stream(EventStream),
 }
 
@@ -84,7 +88,9 @@ pub(crate) async fn run_decode(
         if head.status().is_success() && is_event_stream(head.headers()) {
             return first_event(head).await;
         }
-        Ok(read_whole(Leg::Decode, head).await?.map(Content::Whole))
+        Ok(read_answer(head, &inbound.budget)
+            .await?
+            .map(|(bytes, guard)| Content::Whole(bytes, guard)))
     };
     // A reply that is not streamed shows nothing until its last token, so only the request's own
     // timeout applies to it.

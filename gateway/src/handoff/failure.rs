@@ -26,6 +26,8 @@ pub(crate) enum Blame {
     Load,
     /// The engine had closed an idle connection, and never received the request.
     StaleConnection,
+    /// The gateway lacks something that may soon be free.
+    Gateway,
 }
 
 impl From<ApiError> for Failure {
@@ -56,6 +58,9 @@ impl Failure {
 
     pub(super) fn connection(leg: Leg, error: &ClientError) -> Self {
         let (cause, blame) = match error {
+            _ if error.is_local() => {
+                return Self::Error(ApiError::no_descriptors(), Blame::Gateway);
+            }
             ClientError::Connect(_) => ("unreachable", Blame::Worker),
             ClientError::Stale => ("stale_connection", Blame::StaleConnection),
             ClientError::Broken(_) | ClientError::Body(_) => ("broken", Blame::Worker),
@@ -70,6 +75,11 @@ impl Failure {
     pub(crate) fn too_slow(leg: Leg) -> Self {
         let status = StatusCode::GATEWAY_TIMEOUT;
         Self::of_worker(leg, status, "first_token_timeout", "gave no token in time", blame_for(leg))
+    }
+
+    pub(crate) fn worker_lost(leg: Leg) -> Self {
+        let what = "stopped answering, and was taken out";
+        Self::of_worker(leg, StatusCode::BAD_GATEWAY, "worker_down", what, Blame::Worker)
     }
 
     pub(super) fn lease_missed() -> Self {

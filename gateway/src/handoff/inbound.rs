@@ -22,7 +22,7 @@ pub(crate) struct Inbound {
     /// As the workers get them.
     pub(crate) headers: HeaderMap,
     pub(super) path: Uri,
-    _budget: BodyGuard,
+    pub(super) budget: BodyGuard,
 }
 
 impl Inbound {
@@ -46,7 +46,7 @@ impl Inbound {
             id: id.to_owned(),
             headers,
             path: head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default(),
-            _budget: budget,
+            budget,
         }
     }
 

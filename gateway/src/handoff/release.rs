@@ -30,6 +30,7 @@ const TASKS_MAX: usize = 32_768;
 const AT_ONCE_MAX: usize = 64;
 const ATTEMPTS: usize = 2;
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
+const DECODE_ABORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Time for a decode worker to notice that its request was dropped. If it read on after the release,
 /// it could put another request's KV into its prefix cache.
 const ABORT_DELAY: Duration = Duration::from_millis(200);
@@ -56,6 +57,10 @@ impl Releaser {
 
     pub(crate) fn links(&self) -> &Links {
         &self.links
+    }
+
+    pub(crate) fn dispatcher(&self) -> &Dispatcher {
+        &self.dispatcher
     }
 
     /// Runs a task that a shutdown waits for. Past the limit, the task is dropped.
@@ -157,7 +162,8 @@ async fn abort_both_legs(lease: &Lease) -> Option<()> {
         read_whole(leg_of(worker.role()), worker.client.send(request).await.ok()?).await.ok()
     };
     // Only prefill's answer counts: it holds the blocks, and decode may be the one that failed.
-    let (prefill, _) = tokio::join!(abort(lease.prefill()), abort(lease.sent_to.as_ref()?));
+    let decode = timeout(DECODE_ABORT_TIMEOUT, abort(lease.sent_to.as_ref()?));
+    let (prefill, _) = tokio::join!(abort(lease.prefill()), decode);
     prefill.map(drop)
 }
 

@@ -1,25 +1,73 @@
 //! A worker's reply that is not streamed.
 
 use bytes::Bytes;
-use http::Response;
+use http::{Response, response::Parts};
+use hyper::body::Body;
 use kvgate_protocol::{
     Leg,
-    http::{Download, collect, strip_hop_by_hop},
+    http::{BodyError, Download, collect, collect_paced, strip_hop_by_hop},
     reply,
 };
+use kvgate_scheduler::Upload;
 
 use super::failure::Failure;
+use crate::dispatch::{BodyGuard, ReplyGuard};
 
 /// Replies with `logprobs` or embeddings can be large.
 const REPLY_BYTES_MAX: usize = 256 << 20;
+
+/// A reply up to this size fits into the buffer that each client's connection may have.
+const UNCHARGED_BYTES_MAX: usize = 64 << 10;
 
 /// Reads the whole reply, and passes it if it is a success, both by its status and by its content.
 pub(super) async fn read_whole(
     leg: Leg,
     reply: Response<Download>,
 ) -> Result<Response<Bytes>, Failure> {
-    let (mut head, body) = reply.into_parts();
-    let body = collect(body, REPLY_BYTES_MAX).await;
+    let (head, body) = reply.into_parts();
+    checked(leg, head, collect(body, REPLY_BYTES_MAX).await)
+}
+
+/// The same for decode's answer. A large one is read only when the budget has room for it.
+pub(super) async fn read_answer(
+    reply: Response<Download>,
+    budget: &BodyGuard,
+) -> Result<Response<(Bytes, Option<ReplyGuard>)>, Failure> {
+    let length = reply.body().size_hint().exact().map(|length| length as usize);
+    if length.is_some_and(|length| !(UNCHARGED_BYTES_MAX..=REPLY_BYTES_MAX).contains(&length)) {
+        return Ok(read_whole(Leg::Decode, reply).await?.map(|bytes| (bytes, None)));
+    }
+    let guard = budget.reply_guard();
+    let (head, body) = reply.into_parts();
+    let body = Box::pin(read_charged(body, length, &guard)).await;
+    Ok(checked(Leg::Decode, head, body)?.map(|bytes| (bytes, Some(guard))))
+}
+
+async fn read_charged(
+    body: Download,
+    length: Option<usize>,
+    guard: &ReplyGuard,
+) -> Result<Bytes, BodyError> {
+    let charge = |received, expected| async move {
+        if received >= UNCHARGED_BYTES_MAX {
+            guard.buffer(Upload { received, expected }).await;
+        }
+    };
+    if let Some(length) = length {
+        charge(length, length).await;
+        return collect(body, REPLY_BYTES_MAX).await;
+    }
+    let bytes =
+        collect_paced(body, REPLY_BYTES_MAX, |received| charge(received, REPLY_BYTES_MAX)).await?;
+    charge(bytes.len(), bytes.len()).await;
+    Ok(bytes)
+}
+
+fn checked(
+    leg: Leg,
+    mut head: Parts,
+    body: Result<Bytes, BodyError>,
+) -> Result<Response<Bytes>, Failure> {
     let body = body.map_err(|error| Failure::connection(leg, &error.into()))?;
     strip_hop_by_hop(&mut head.headers);
     if head.status.is_success() {

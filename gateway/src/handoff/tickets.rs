@@ -29,17 +29,29 @@ pub(super) async fn release_tickets(links: &Links, handoff: &Object) -> Option<(
 
 /// The records of these hand-offs' transfers. vLLM's replies have no place for a record, so each
 /// rank of decode leaves its record with its lender.
-pub(crate) async fn fetch_transfer_records(links: &Links, handoffs: &[Object]) -> Vec<String> {
-    let tickets = handoffs.iter().filter_map(tickets).flatten();
-    let fetches = tickets.map(|ticket| timeout(RECORD_TIMEOUT, fetch_record(links, ticket)));
-    join_all(fetches).await.into_iter().flatten().flatten().collect()
+///
+/// Each hand-off has an entry for each lender that answered, which is `None` if it has no record.
+pub(crate) async fn fetch_transfer_records(
+    links: &Links,
+    handoffs: &[Object],
+) -> Vec<Vec<Option<String>>> {
+    let of_handoff = async |handoff| {
+        let tickets = tickets(handoff).into_iter().flatten();
+        let fetches = tickets.map(|ticket| timeout(RECORD_TIMEOUT, fetch_record(links, ticket)));
+        join_all(fetches).await.into_iter().flatten().flatten().collect()
+    };
+    let mut records = Vec::new();
+    for handoff in handoffs {
+        records.push(of_handoff(handoff).await);
+    }
+    records
 }
 
-async fn fetch_record(links: &Links, ticket: Ticket) -> Option<String> {
+async fn fetch_record(links: &Links, ticket: Ticket) -> Option<Option<String>> {
     let mut record = links.record_of(&ticket).await.ok()?;
     if record.is_none() {
         sleep(RECORD_RETRY_PAUSE).await;
         record = links.record_of(&ticket).await.ok()?;
     }
-    record.filter(|record| record.len() <= RECORD_BYTES_MAX)
+    Some(record).filter(|record| record.as_ref().is_none_or(|text| text.len() <= RECORD_BYTES_MAX))
 }

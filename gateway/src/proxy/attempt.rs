@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::{BoxFuture, Either, select};
+use futures_util::future::{BoxFuture, Either, FutureExt, select};
 use http::Response;
 use kvgate_protocol::{
     Leg, Route,
@@ -14,15 +14,17 @@ use kvgate_protocol::{
 };
 use kvgate_scheduler::{PrefillNeed, RoutingRequest};
 use metrics::counter;
-use tokio::time::{sleep, timeout, timeout_at};
+use tokio::time::{error::Elapsed, sleep, timeout, timeout_at};
 
 use super::{
+    phases::Phase,
     record::RequestRecord,
     traces::{Span, SpanKind},
 };
 use crate::{
     dispatch::{Assigned, AssignedPrefill, DecodeSlot, DispatchError, Dispatcher, RequestPermit},
     handoff::{Blame, Content, Failure, Handoff, Inbound, PrefillLeg, Releaser, run_decode},
+    upstream::{Worker, leg_of},
 };
 
 /// A retry that goes back to the same worker should not reach it in the same instant.
@@ -34,6 +36,10 @@ const FREE_RETRIES: u32 = 2;
 /// When the legs run together, decode's first event waits this long for prefill's reply. A prefill
 /// that refuses a prompt does so at once, and its decode may still generate nonsense.
 const PREFILL_REPLY_GRACE: Duration = Duration::from_millis(50);
+
+/// A reply that is not streamed does not show when decode has fetched its blocks. It is taken to
+/// have them if prefill was alive this long after the hand-off.
+const TRANSFER_TIME_MAX: Duration = Duration::from_secs(2);
 
 /// What lasts from one attempt to the next.
 pub(super) struct Attempts<'a> {
@@ -70,12 +76,21 @@ impl Attempts<'_> {
         let mut earlier_error = None;
         loop {
             self.record.attempts += 1;
-            let failure = match self.attempt().await {
+            let assigned = self.wait_for_workers().await;
+            let had_workers = assigned.is_ok();
+            let outcome = match assigned {
+                Ok(assigned) => self.attempt(assigned).await,
+                Err(failure) => Err(failure),
+            };
+            let failure = match outcome {
                 Ok(answer) => return Ok(answer),
                 Err(failure) => failure,
             };
             if let Some(start) = self.record.decode_began.take() {
                 self.record.span("decode", start, Some(failure.cause()));
+            }
+            if let Failure::Error(error, _) = &failure {
+                self.record.on_attempt_failed(error, had_workers);
             }
             let (error, blame) = match failure {
                 // That no worker is left tells the client less than how the last one failed.
@@ -90,9 +105,7 @@ impl Attempts<'_> {
                 free_retries -= 1;
             } else if retries > 0 {
                 retries -= 1;
-                let paused = Instant::now();
                 sleep(RETRY_PAUSE).await;
-                self.record.queue += paused.elapsed();
             } else {
                 return Err(error.into());
             }
@@ -103,12 +116,8 @@ impl Attempts<'_> {
         }
     }
 
-    async fn attempt(&mut self) -> Result<Answer, Failure> {
-        let queued = Instant::now();
-        let assigned = self.wait_for_workers().await;
-        self.record.queue += queued.elapsed();
-        self.record.span("slot", queued, assigned.as_ref().err().map(Failure::cause));
-        let Assigned { decode: mut slot, prefill } = assigned?;
+    async fn attempt(&mut self, assigned: Assigned) -> Result<Answer, Failure> {
+        let Assigned { decode: mut slot, prefill } = assigned;
         self.record.decode_worker = Some(Arc::clone(slot.worker()));
 
         let leg = match prefill {
@@ -136,6 +145,7 @@ impl Attempts<'_> {
     }
 
     async fn wait_for_workers(&mut self) -> Result<Assigned, Failure> {
+        let queued = self.record.phases.enter(Phase::Queue);
         let assigned = loop {
             self.handoff.take_if(|handoff| handoff.is_expired());
             let Some(handoff) = &self.handoff else {
@@ -150,13 +160,15 @@ impl Attempts<'_> {
                 break assigned;
             }
         };
-        assigned.map_err(|error| match error {
+        let assigned = assigned.map_err(|error| match error {
             DispatchError::Refused(error) => error.into(),
             DispatchError::ShimFailed(worker) => {
                 self.record.decode_worker = worker;
                 Failure::shim_failed(Blame::Worker)
             }
-        })
+        });
+        self.record.span("slot", queued, assigned.as_ref().err().map(Failure::cause));
+        assigned
     }
 
     /// Without `leg`, decode gets the hand-off of an earlier attempt, or computes the prompt itself.
@@ -165,15 +177,31 @@ impl Attempts<'_> {
         leg: Option<PrefillLeg>,
         slot: &mut DecodeSlot,
     ) -> Result<(Response<Content>, PrefillOutcome), Failure> {
-        if let Some(leg) = leg {
+        let decode = Arc::clone(slot.worker());
+        let prefill = slot.prefill.clone();
+        if let Some((leg, prefill)) = leg.zip(prefill.as_ref()) {
             let limit = self.inbound.config.timeouts.first_token;
-            let start = Instant::now();
-            let prefilled = within(limit, leg.in_turn(self.releaser)).await;
+            let start = self.record.phases.enter(Phase::Prefill);
+            let prefilled = tokio::select! {
+                biased;
+                prefilled = timeout(limit, leg.in_turn(self.releaser)) => prefilled.unwrap_or_else(too_slow),
+                failure = until_lost(prefill) => Err(failure),
+            };
             self.record.on_prefilled(start, prefilled.as_ref().err());
             self.handoff = prefilled?;
         }
-        let began = *self.record.decode_began.insert(Instant::now());
-        let reply = run_decode(&self.inbound, slot, self.handoff.as_mut()).await;
+        let began = *self.record.decode_began.insert(self.record.phases.enter(Phase::Decode));
+        let lender = prefill.filter(|_| self.handoff.is_some());
+        let is_streamed = self.inbound.request.is_streamed();
+        // A hand-off is not sent to a worker that is lost already, so that another can have it.
+        let reply = tokio::select! {
+            biased;
+            failure = until_lost(&decode) => Err(failure),
+            failure = until_blocks_are_lost(lender.as_deref(), began, is_streamed) => Err(failure),
+            reply = run_decode(&self.inbound, slot, self.handoff.as_mut()) => reply,
+        };
+        self.handoff
+            .take_if(|handoff| handoff.sent().is_none() && handoff.prefill().liveness.is_lost());
         // A hand-off that was sent is never used again: its blocks may be another request's by now.
         let Some(handoff) = self.handoff.take_if(|handoff| handoff.sent().is_some()) else {
             return Ok((reply?, PrefillOutcome::Done(Correction::default())));
@@ -192,6 +220,7 @@ impl Attempts<'_> {
     ) {
         let Some(sent) = handoff.sent() else { return };
         self.record.handoff = Some(sent - handoff.created());
+        self.record.phases.reassign_until(sent, Phase::Handoff);
         if let Some(trace) = self.record.trace() {
             let offer = Span::since("offer", SpanKind::Internal, began);
             trace.add(Span { length: sent - began, ..offer });
@@ -216,9 +245,13 @@ impl Attempts<'_> {
         slot: &mut DecodeSlot,
     ) -> Result<(Response<Content>, PrefillOutcome), Failure> {
         let (mut handoff, prefill) = leg.together(self.releaser, slot.worker())?;
-        let start = *self.record.decode_began.insert(Instant::now());
-        let mut prefill = Box::pin(within(self.inbound.config.timeouts.first_token, prefill));
-        let mut decode = Box::pin(run_decode(&self.inbound, slot, Some(&mut handoff)));
+        let start = *self.record.decode_began.insert(self.record.phases.enter(Phase::Prefill));
+        let prefill = timeout(self.inbound.config.timeouts.first_token, prefill);
+        let prefill = prefill.map(|prefilled| prefilled.unwrap_or_else(too_slow));
+        let mut prefill = Box::pin(unless_lost(Arc::clone(handoff.prefill()), prefill));
+        let decode_worker = Arc::clone(slot.worker());
+        let decode = run_decode(&self.inbound, slot, Some(&mut handoff));
+        let mut decode = Box::pin(unless_lost(decode_worker, decode));
         let (prefilled, reply) = match select(&mut prefill, &mut decode).await {
             Either::Left((prefilled, _)) => (Some(prefilled), None),
             Either::Right((reply, _)) => {
@@ -229,6 +262,7 @@ impl Attempts<'_> {
                 (timeout(grace, &mut prefill).await.ok(), Some(reply))
             }
         };
+        self.record.phases.enter(Phase::Decode);
         let prefill = match prefilled {
             Some(prefilled) => {
                 self.record.on_prefilled(start, prefilled.as_ref().err());
@@ -251,7 +285,7 @@ impl Attempts<'_> {
         let decode = self.record.decode_worker.as_deref();
         let Some(worker) = (if leg == Leg::Prefill { prefill } else { decode }) else { return };
         match blame {
-            Blame::Final | Blame::StaleConnection => return,
+            Blame::Final | Blame::StaleConnection | Blame::Gateway => return,
             Blame::Load => {}
             Blame::Worker => self.dispatcher.on_failure(worker, None),
             Blame::Pair => {
@@ -263,9 +297,37 @@ impl Attempts<'_> {
     }
 }
 
-async fn within<T>(
-    limit: Duration,
-    prefill: impl Future<Output = Result<T, Failure>>,
+fn too_slow<T>(_: Elapsed) -> Result<T, Failure> {
+    Err(Failure::too_slow(Leg::Prefill))
+}
+
+async fn until_lost(worker: &Worker) -> Failure {
+    worker.liveness.until_lost().await;
+    Failure::worker_lost(leg_of(worker.role()))
+}
+
+async fn unless_lost<T>(
+    worker: Arc<Worker>,
+    leg: impl Future<Output = Result<T, Failure>>,
 ) -> Result<T, Failure> {
-    timeout(limit, prefill).await.unwrap_or_else(|_| Err(Failure::too_slow(Leg::Prefill)))
+    tokio::select! {
+        biased;
+        outcome = leg => outcome,
+        failure = until_lost(&worker) => Err(failure),
+    }
+}
+
+/// Ends if the prefill worker is lost while decode may still be waiting for its blocks.
+async fn until_blocks_are_lost(
+    prefill: Option<&Worker>,
+    sent: Instant,
+    is_streamed: bool,
+) -> Failure {
+    if let Some(prefill) = prefill {
+        let failure = until_lost(prefill).await;
+        if is_streamed || !prefill.liveness.was_alive_after(sent + TRANSFER_TIME_MAX) {
+            return failure;
+        }
+    }
+    std::future::pending().await
 }

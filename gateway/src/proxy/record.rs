@@ -2,16 +2,20 @@
 
 use std::{
     fmt,
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
 use http::{HeaderMap, StatusCode};
-use kvgate_protocol::{Route, http::request_id, json::Object};
-use metrics::{counter, histogram};
+use kvgate_protocol::{ApiError, Leg, Route, http::request_id, json::Object};
+use metrics::{Histogram, counter, histogram};
 use tracing::field::display;
 
 use super::{
+    caller::{Caller, may_log_refusal},
+    phases::{Millis, Phase, Phases},
+    recorder::{HashedPrompt, Recorder},
+    tokens::TokenCounts,
     traces::{Exporter, Span, SpanKind, Trace},
     transfers,
 };
@@ -24,15 +28,20 @@ use crate::{
 pub(super) struct RequestRecord {
     pub(super) id: String,
     pub(super) route: Route,
+    pub(super) caller: Caller,
+    pub(super) model: Option<Box<str>>,
     pub(super) arrived: Instant,
     /// `ok`, `rejected` by an engine, `client_left`, or an error's cause.
     pub(super) outcome: &'static str,
+    /// Where the error happened.
+    leg: Option<Leg>,
     pub(super) status: Option<StatusCode>,
     pub(super) attempts: u32,
+    failed_attempts: Vec<FailedAttempt>,
     pub(super) prefill_worker: Option<Arc<Worker>>,
     pub(super) decode_worker: Option<Arc<Worker>>,
-    /// The time in the queue, and between attempts.
-    pub(super) queue: Duration,
+    pub(super) phases: Phases,
+    /// The last prefill leg, even if it ran beside decode's or its attempt failed.
     pub(super) prefill: Option<Duration>,
     /// From prefill's reply until decode's request goes out.
     pub(super) handoff: Option<Duration>,
@@ -40,11 +49,23 @@ pub(super) struct RequestRecord {
     first_token: Option<Duration>,
     /// When the last attempt's decode leg began, unless it failed.
     pub(super) decode_began: Option<Instant>,
+    pub(super) tokens: TokenCounts,
+    pub(super) recording: Option<Box<(HashedPrompt, Arc<Recorder>)>>,
     /// Decode's records of its transfers, one for each rank and attempt.
     transfers: Vec<String>,
     unrecorded: Option<Box<UnrecordedTransfers>>,
     tracing: Option<Box<(Trace, Arc<Exporter>)>>,
-    total: Option<Duration>,
+    /// Set if the request ended before this record is logged.
+    ended: Option<Instant>,
+}
+
+#[derive(Clone)]
+struct FailedAttempt {
+    prefill: Option<Arc<Worker>>,
+    decode: Option<Arc<Worker>>,
+    leg: Leg,
+    cause: &'static str,
+    time: Duration,
 }
 
 /// Hand-offs that reached a decode worker, and whose records are with their lenders. The log line
@@ -53,12 +74,23 @@ pub(super) struct RequestRecord {
 struct UnrecordedTransfers {
     releaser: Arc<Releaser>,
     handoffs: Vec<Object>,
+    /// The attempt that the last of them belongs to.
+    attempt: u32,
+}
+
+/// Looking a histogram up costs more than recording in it.
+macro_rules! record_time {
+    ($name:literal, $time:expr) => {{
+        static HISTOGRAM: LazyLock<Histogram> = LazyLock::new(|| histogram!($name));
+        Option::<Duration>::from($time).inspect(|&time| HISTOGRAM.record(time));
+    }};
 }
 
 impl RequestRecord {
     /// If the request is traced, `headers` get its `traceparent`.
     pub(super) fn new(
         route: Route,
+        caller: Caller,
         headers: &mut HeaderMap,
         exporter: Option<&Arc<Exporter>>,
     ) -> Self {
@@ -66,24 +98,31 @@ impl RequestRecord {
             let trace = Trace::begin(headers, || exporter.samples())?;
             Some(Box::new((trace, Arc::clone(exporter))))
         });
+        let arrived = Instant::now();
         Self {
             id: request_id(headers),
             route,
-            arrived: Instant::now(),
+            caller,
+            model: None,
+            arrived,
             outcome: "client_left",
+            leg: None,
             status: None,
             attempts: 0,
+            failed_attempts: Vec::new(),
             prefill_worker: None,
             decode_worker: None,
-            queue: Duration::ZERO,
+            phases: Phases::new(arrived),
             prefill: None,
             handoff: None,
             first_token: None,
             decode_began: None,
+            tokens: TokenCounts::default(),
+            recording: None,
             transfers: Vec::new(),
             unrecorded: None,
             tracing,
-            total: None,
+            ended: None,
         }
     }
 
@@ -113,7 +152,8 @@ impl RequestRecord {
     }
 
     pub(super) fn on_first_token(&mut self) {
-        histogram!("kvgate_ttft_seconds").record(*self.first_token.insert(self.arrived.elapsed()));
+        self.first_token = Some(self.arrived.elapsed());
+        record_time!("kvgate_ttft_seconds", self.first_token);
     }
 
     /// The prefill leg that began at `start` has ended.
@@ -122,30 +162,85 @@ impl RequestRecord {
         self.span("prefill", start, failure.map(Failure::cause));
     }
 
+    /// Without `had_workers`, the workers in this record are those of an earlier attempt.
+    pub(super) fn on_attempt_failed(&mut self, error: &ApiError, had_workers: bool) {
+        self.failed_attempts.push(FailedAttempt {
+            prefill: self.prefill_worker.clone().filter(|_| had_workers),
+            decode: self
+                .decode_worker
+                .clone()
+                .filter(|_| had_workers || error.cause == "shim_failed"),
+            leg: error.leg,
+            cause: error.cause,
+            time: self.phases.fail_attempt(),
+        });
+    }
+
+    pub(super) fn on_error(&mut self, error: &ApiError) {
+        self.outcome = error.cause;
+        self.leg = Some(error.leg);
+    }
+
     /// A decode worker was sent this `kvtransfer` hand-off, so there will be a record of it.
     pub(super) fn expect_transfer(&mut self, handoff: Object, releaser: &Arc<Releaser>) {
-        let new = || UnrecordedTransfers { releaser: Arc::clone(releaser), handoffs: Vec::new() };
-        self.unrecorded.get_or_insert_with(|| Box::new(new())).handoffs.push(handoff);
+        let mut handoffs =
+            self.unrecorded.take().map(|earlier| earlier.handoffs).unwrap_or_default();
+        handoffs.push(handoff);
+        let releaser = Arc::clone(releaser);
+        self.unrecorded =
+            Some(Box::new(UnrecordedTransfers { releaser, handoffs, attempt: self.attempts }));
     }
 
     /// The built-in engine puts the record of the last hand-off on its reply.
     pub(super) fn add_transfer(&mut self, record: &str) {
         self.transfers.push(record.into());
-        if let Some(unrecorded) = &mut self.unrecorded {
+        if let Some(mut unrecorded) = self.unrecorded.take() {
             unrecorded.handoffs.pop();
+            unrecorded.attempt = 0;
+            self.report_transfer(&unrecorded.releaser, &[Some(record.into())]);
+            self.unrecorded = Some(unrecorded);
         }
+    }
+
+    /// Tells the scheduler whether decode answered from the blocks, or computed the prompt.
+    fn report_transfer(&self, releaser: &Releaser, records: &[Option<String>]) {
+        if let (Some(prefill), Some(decode), Some(outcome)) =
+            (&self.prefill_worker, &self.decode_worker, transfers::overall_outcome(records))
+        {
+            let dispatcher = releaser.dispatcher();
+            dispatcher
+                .with_fleet(|fleet, now| fleet.on_transfer(prefill.id, decode.id, outcome, now));
+        }
+    }
+
+    async fn fetch_transfers(mut self, unrecorded: Box<UnrecordedTransfers>) {
+        let UnrecordedTransfers { releaser, handoffs, attempt } = *unrecorded;
+        let fetched = fetch_transfer_records(releaser.links(), &handoffs).await;
+        if let Some(last) =
+            fetched.last().filter(|_| self.outcome == "ok" && attempt == self.attempts)
+        {
+            self.report_transfer(&releaser, last);
+        }
+        self.transfers.splice(..0, fetched.into_iter().flatten().flatten());
     }
 
     /// The phases so far, as a `Server-Timing` header.
     pub(super) fn server_timing(&self) -> String {
-        let queue = Millis(self.queue);
+        use fmt::Write;
+        let queue = Millis(self.phases.spent(Phase::Queue));
         let prefill = Millis(self.prefill.unwrap_or_default());
         let handoff = Millis(self.handoff.unwrap_or_default());
-        format!("queue;dur={queue}, prefill;dur={prefill}, handoff;dur={handoff}")
+        let mut header = String::with_capacity(64);
+        let _ = write!(header, "queue;dur={queue}, prefill;dur={prefill}, handoff;dur={handoff}");
+        header
     }
 
     fn error(&self) -> Option<&'static str> {
         (!matches!(self.outcome, "ok" | "rejected" | "client_left")).then_some(self.outcome)
+    }
+
+    fn is_answered(&self) -> bool {
+        self.status.is_some_and(|status| status.is_success())
     }
 
     fn export_trace(&mut self, total: Duration) {
@@ -167,14 +262,42 @@ impl RequestRecord {
         self.transfers.iter().for_each(|record| transfers::count(record));
         counter!("kvgate_requests_total", "route" => self.route.name(), "outcome" => self.outcome)
             .increment(1);
-        histogram!("kvgate_request_seconds").record(total);
-        histogram!("kvgate_queue_seconds").record(self.queue);
-        self.prefill.inspect(|&time| histogram!("kvgate_prefill_seconds").record(time));
-        self.handoff.inspect(|&time| histogram!("kvgate_handoff_seconds").record(time));
+        record_time!("kvgate_request_seconds", total);
+        record_time!("kvgate_queue_seconds", self.phases.spent(Phase::Queue));
+        record_time!("kvgate_prefill_seconds", self.prefill);
+        record_time!("kvgate_handoff_seconds", self.handoff);
+    }
+
+    fn count_at_workers(&self, total: Duration) {
+        let model = self.model.as_deref();
+        let output_tokens = self.tokens.output();
+        if let Some(prefill) = &self.prefill_worker {
+            prefill.update_stats(model, |stats| {
+                stats.prefill.add(self.prefill);
+                stats.prompt_tokens += self.tokens.prompt();
+            });
+        }
+        let Some(decode) = &self.decode_worker else { return };
+        let is_whole = self.outcome == "ok";
+        let later_tokens = u32::try_from(output_tokens.saturating_sub(1)).unwrap_or(u32::MAX);
+        let generating =
+            self.first_token.filter(|_| is_whole).map(|first| total.saturating_sub(first));
+        decode.update_stats(model, |stats| {
+            stats.first_token.add(self.first_token);
+            stats.per_token.add(generating.and_then(|time| time.checked_div(later_tokens)));
+            stats.request.add(is_whole.then_some(total));
+            stats.prompt_tokens += self.tokens.prompt();
+            stats.output_tokens += output_tokens;
+        });
     }
 
     fn log(&self, total: Duration) {
-        let millis = |time: Option<Duration>| time.map(|time| display(Millis(time)));
+        let is_refusal = self.error().is_some() && self.decode_worker.is_none();
+        let Some(unlogged) = (if is_refusal { may_log_refusal() } else { Some(0) }) else { return };
+        let millis = |time: Duration| display(Millis(time));
+        let spent =
+            |phase| Some(self.phases.spent(phase)).filter(|time| !time.is_zero()).map(millis);
+        let is_answered = self.is_answered();
         tracing::info!(
             id = self.id,
             route = %self.route.name(),
@@ -183,45 +306,65 @@ impl RequestRecord {
             attempts = self.attempts,
             prefill = self.prefill_worker.as_ref().map(|worker| display(&worker.url)),
             decode = self.decode_worker.as_ref().map(|worker| display(&worker.url)),
-            queue_ms = millis(Some(self.queue)),
-            prefill_ms = millis(self.prefill),
-            handoff_ms = millis(self.handoff),
-            ttft_ms = millis(self.first_token),
-            total_ms = millis(Some(total)),
+            leg = self.leg.map(|leg| display(leg.name())),
+            model = self.model.as_deref(),
+            client = self.caller.address.map(display),
+            key = self.caller.key_name(),
+            prompt_tokens = is_answered.then(|| self.tokens.prompt()),
+            output_tokens = is_answered.then(|| self.tokens.output()),
+            tokens_estimated = (is_answered && self.tokens.are_estimated()).then_some(true),
+            read_ms = spent(Phase::Read),
+            queue_ms = millis(self.phases.spent(Phase::Queue)),
+            failed_ms = spent(Phase::Failed),
+            prefill_ms = spent(Phase::Prefill),
+            handoff_ms = spent(Phase::Handoff),
+            decode_ms = spent(Phase::Decode),
+            ttft_ms = self.first_token.map(millis),
+            total_ms = millis(total),
+            failed_attempts = (!self.failed_attempts.is_empty()).then(|| display(self.failed_attempts_json())),
             transfer = (!self.transfers.is_empty()).then(|| self.transfers.join("; ")),
+            logged_after_seconds = self.ended.map(|ended| ended.elapsed().as_millis() as f64 / 1e3),
+            unlogged_refusals = (unlogged > 0).then_some(unlogged),
             "request"
         );
+    }
+
+    fn failed_attempts_json(&self) -> serde_json::Value {
+        let url = |worker: &Option<Arc<Worker>>| worker.as_ref().map(|worker| worker.url.clone());
+        let entries = self.failed_attempts.iter().map(|attempt| {
+            serde_json::json!({
+                "prefill": url(&attempt.prefill),
+                "decode": url(&attempt.decode),
+                "leg": attempt.leg.name(),
+                "cause": attempt.cause,
+                "ms": (attempt.time.as_micros() / 10) as f64 / 100.0,
+            })
+        });
+        entries.collect()
     }
 }
 
 impl Drop for RequestRecord {
     fn drop(&mut self) {
-        let total = *self.total.get_or_insert_with(|| self.arrived.elapsed());
+        let ended = self.ended.unwrap_or_else(|| self.phases.enter(Phase::Read));
         if let Some(start) = self.decode_began.take() {
             self.span("decode", start, self.error());
         }
         if let Some(unrecorded) = self.unrecorded.take().filter(|owed| !owed.handoffs.is_empty()) {
             // The copy is logged in place of this record, when its task drops it.
             let mut copy = self.clone();
-            return Arc::clone(&unrecorded.releaser).spawn(async move {
-                let fetched =
-                    fetch_transfer_records(unrecorded.releaser.links(), &unrecorded.handoffs);
-                copy.transfers.splice(..0, fetched.await);
-                drop(copy);
-            });
+            copy.ended = Some(ended);
+            return Arc::clone(&unrecorded.releaser).spawn(copy.fetch_transfers(unrecorded));
+        }
+        let total = ended - self.arrived;
+        if self.is_answered() {
+            self.count_at_workers(total);
+            if let Some((prompt, recorder)) = self.recording.as_deref() {
+                recorder.record(prompt, self.tokens.output());
+            }
         }
         self.export_trace(total);
-        self.count(total);
         self.log(total);
-    }
-}
-
-/// Milliseconds with two decimals, without the cost of formatting a float.
-struct Millis(Duration);
-
-impl fmt::Display for Millis {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let hundredths = self.0.as_micros() as u64 / 10;
-        write!(f, "{}.{:02}", hundredths / 100, hundredths % 100)
+        self.count(total);
     }
 }

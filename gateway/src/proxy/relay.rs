@@ -5,6 +5,7 @@ use std::{
     io,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -19,6 +20,9 @@ use crate::{
     dispatch::{DecodeSlot, RequestPermit},
     handoff::{EventStream, Failure},
 };
+
+/// A stream ends when it has been silent for this long, and its worker is lost.
+const LOST_WORKER_POLL: Duration = Duration::from_secs(1);
 
 pub(super) struct Relay {
     /// `None` once there is nothing more to relay.
@@ -44,9 +48,12 @@ impl Relay {
         slot: DecodeSlot,
         prefill: PrefillOutcome,
         stall: StallTimer,
-        record: RequestRecord,
+        mut record: RequestRecord,
         permit: RequestPermit,
     ) -> Self {
+        if let PrefillOutcome::Done(correction) = &prefill {
+            record.tokens.prompt_by_prefill = correction.prompt_tokens();
+        }
         Self {
             stream: Some(stream),
             is_complete: false,
@@ -85,6 +92,9 @@ impl Relay {
         let now = Instant::now();
         self.stall.on_events(&found, now);
         if found.has_data {
+            self.slot.worker().liveness.on_served();
+            self.record.tokens.events += found.outputs;
+            self.record.tokens.usage.read(&events);
             match self.last_event.replace(now) {
                 Some(last) => self.gaps.record(now - last),
                 None => self.record.on_first_token(),
@@ -104,8 +114,8 @@ impl Relay {
     /// Ends the stream, and returns the error event for the client.
     fn fail(&mut self, leg: Leg, cause: &'static str, message: &'static str) -> Bytes {
         self.stream = None;
-        self.record.outcome = cause;
         let error = ApiError::new(StatusCode::BAD_GATEWAY, cause, message).on(leg);
+        self.record.on_error(&error);
         error.event(self.record.route.names_events())
     }
 
@@ -120,18 +130,32 @@ impl Relay {
         Some(self.fail(Leg::Prefill, failure?, "the prefill worker failed after decode had begun"))
     }
 
-    fn poll_stall(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    /// Returns the cause and the message, if the silent stream is to end.
+    fn poll_stall(&mut self, cx: &mut Context<'_>) -> Poll<(&'static str, &'static str)> {
         let mut deadline = self.stall.deadline(Instant::now);
-        let alarm = self.alarm.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
+        let due = |deadline: Instant| deadline.min(Instant::now() + LOST_WORKER_POLL);
+        let alarm = self.alarm.get_or_insert_with(|| Box::pin(sleep_until(due(deadline))));
         loop {
-            if alarm.is_elapsed() || deadline < alarm.deadline() {
+            if deadline < alarm.deadline() {
                 alarm.as_mut().reset(deadline);
             }
             ready!(alarm.as_mut().poll(cx));
-            if self.stall.has_stalled(Instant::now(), || self.slot.is_healthy()) {
-                return Poll::Ready(());
+            let now = Instant::now();
+            if self.slot.worker().liveness.is_lost() && self.stall.silence(now) >= LOST_WORKER_POLL
+            {
+                return Poll::Ready((
+                    "worker_down",
+                    "the decode worker stopped answering in mid-stream",
+                ));
+            }
+            if self.stall.has_stalled(now, || self.slot.is_healthy()) {
+                return Poll::Ready((
+                    "token_gap_timeout",
+                    "the decode worker fell silent in mid-stream",
+                ));
             }
             deadline = self.stall.deadline(Instant::now);
+            alarm.as_mut().reset(due(deadline));
         }
     }
 
@@ -152,10 +176,7 @@ impl Relay {
                     None => continue,
                 },
                 Poll::Ready(_) => ("stream_broken", "the decode worker's stream broke off"),
-                Poll::Pending => {
-                    ready!(self.poll_stall(cx));
-                    ("token_gap_timeout", "the decode worker fell silent in mid-stream")
-                }
+                Poll::Pending => ready!(self.poll_stall(cx)),
             };
             if self.is_complete {
                 return Poll::Ready(None);

@@ -1,6 +1,7 @@
 //! Takes a request in, has it attempted, and turns the outcome into a response.
 
 use std::{
+    io,
     pin::{Pin, pin},
     sync::Arc,
     time::Instant,
@@ -19,12 +20,16 @@ use tokio::time::{Sleep, sleep_until};
 
 use super::{
     attempt::{Answer, Attempts, PrefillOutcome},
+    caller::{Caller, shortened},
+    phases::Phase,
     record::RequestRecord,
+    recorder::Recorder,
     relay::Relay,
     routing::{add_cache_reports, needs_cache_reports, routing_request},
     samples::merge_samples,
     stall::StallTimer,
     traces::Exporter,
+    whole::LargeReply,
 };
 use crate::{
     config::Config,
@@ -38,6 +43,7 @@ pub(crate) struct Proxy {
     dispatcher: Arc<Dispatcher>,
     releaser: Arc<Releaser>,
     exporter: Option<Arc<Exporter>>,
+    recorder: Option<Arc<Recorder>>,
 }
 
 impl Proxy {
@@ -45,12 +51,13 @@ impl Proxy {
         dispatcher: &Arc<Dispatcher>,
         releaser: &Arc<Releaser>,
         config: &Config,
-    ) -> Self {
-        Self {
+    ) -> io::Result<Self> {
+        Ok(Self {
             dispatcher: Arc::clone(dispatcher),
             releaser: Arc::clone(releaser),
             exporter: config.traces.clone().map(Exporter::start),
-        }
+            recorder: config.recording.as_ref().map(Recorder::start).transpose()?.map(Arc::new),
+        })
     }
 
     /// Waits for what goes on after requests have ended: releases, log lines and traces.
@@ -59,16 +66,21 @@ impl Proxy {
         if let Some(exporter) = &self.exporter {
             exporter.flush().await;
         }
+        if let Some(recorder) = &self.recorder {
+            recorder.flush().await;
+        }
     }
 
     pub(crate) async fn serve(
         self: &Arc<Self>,
         config: &Arc<Config>,
         route: Route,
+        caller: Caller,
         request: Request<BodyReader>,
     ) -> Response<Body> {
         let (mut head, body) = request.into_parts();
-        let mut record = RequestRecord::new(route, &mut head.headers, self.exporter.as_ref());
+        let mut record =
+            RequestRecord::new(route, caller, &mut head.headers, self.exporter.as_ref());
         let deadline = record.arrived + config.timeouts.request;
         let mut timer = pin!(sleep_until(deadline.into()));
         let planned = until(timer.as_mut(), async {
@@ -111,6 +123,12 @@ impl Proxy {
     ) -> Result<(Answer, RequestPermit), Failure> {
         let inbound = Arc::new(Inbound::new(config, head, request, &record.id, budget));
         let mut routing = routing_request(&inbound);
+        record.model = inbound.request.model().map(|name| shortened(&name).into());
+        record.tokens.prompt_by_size = routing.prompt.tokens();
+        if let Some(recorder) = self.recorder.as_ref().filter(|_| record.route.generates()) {
+            let prompt = recorder.hash(&inbound.request);
+            record.recording = prompt.map(|prompt| Box::new((prompt, Arc::clone(recorder))));
+        }
         if needs_cache_reports(&inbound) {
             let start = Instant::now();
             Box::pin(add_cache_reports(&self.dispatcher, &inbound, &mut routing)).await;
@@ -206,11 +224,10 @@ async fn read_body(
 ) -> Result<Bytes, ApiError> {
     while !body.is_finished() {
         body.read_more().await?;
-        let queued = Instant::now();
+        record.phases.enter(Phase::Queue);
         let upload = Upload { received: body.received(), expected: body.expected() };
-        let charged = permit.buffer(upload).await;
-        record.queue += queued.elapsed();
-        charged?;
+        permit.buffer(upload).await?;
+        record.phases.enter(Phase::Read);
     }
     Ok(body.into_bytes())
 }
@@ -230,7 +247,7 @@ fn respond(
             (*response).map(full)
         }
         Err(Failure::Error(error, _)) => {
-            record.outcome = error.cause;
+            record.on_error(&error);
             record.status = Some(error.status);
             error.response()
         }
@@ -252,17 +269,26 @@ fn pass_on(
     if let Some(transfer) = head.headers.get(RECORD_HEADER).and_then(|value| value.to_str().ok()) {
         record.add_transfer(transfer);
     }
-    let body = match (content, prefill) {
-        (Content::Stream(stream), prefill) => {
+    let body = match content {
+        Content::Stream(stream) => {
             let stall = StallTimer::new(&config.timeouts, may_hide_output);
             Body::new(Relay::new(stream, slot, prefill, stall, record, permit))
         }
-        (Content::Whole(bytes), prefill) => {
-            record.outcome = "ok";
+        Content::Whole(bytes, guard) => {
             slot.on_success();
-            match prefill {
-                PrefillOutcome::Done(mut correction) => full(correction.reply(bytes)),
-                PrefillOutcome::Pending(_) => full(bytes),
+            let bytes = match prefill {
+                PrefillOutcome::Done(mut correction) => correction.reply(bytes),
+                PrefillOutcome::Pending(_) => bytes,
+            };
+            record.tokens.usage.read(&bytes);
+            match guard.filter(|_| !bytes.is_empty()) {
+                Some(guard) => {
+                    Body::new(LargeReply { unsent: bytes, record, _guards: (guard, permit) })
+                }
+                None => {
+                    record.outcome = "ok";
+                    full(bytes)
+                }
             }
         }
     };

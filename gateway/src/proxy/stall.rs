@@ -33,7 +33,7 @@ impl StallTimer {
     }
 
     pub(super) fn on_events(&mut self, found: &Events, now: Instant) {
-        if found.has_output {
+        if found.outputs > 0 {
             self.first_token = None;
         }
         if found.has_data {
@@ -50,6 +50,11 @@ impl StallTimer {
             None => (self.sign_of_life.unwrap_or(since) + self.token_gap)
                 .min(since + self.hidden_output),
         }
+    }
+
+    /// How long the worker has sent no event.
+    pub(super) fn silence(&self, now: Instant) -> Duration {
+        self.silent_since.map_or(Duration::ZERO, |since| now - since)
     }
 
     /// An engine that may be hiding its output is alive for as long as it passes its health checks.

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use kvgate_scheduler::Outcome;
 use kvtransfer::Record;
 use metrics::{counter, histogram};
 
@@ -18,6 +19,19 @@ fn value<'a>(record: &'a str, key: &str) -> Option<&'a str> {
 fn outcome(record: &str) -> &'static str {
     let outcome = value(record, "outcome");
     Record::OUTCOMES.into_iter().find(|&known| Some(known) == outcome).unwrap_or("other")
+}
+
+/// How a hand-off's transfer went, from its ranks' records. A rank that has left no record could
+/// not reach its lender. `None` if nothing is known, or the link was not at fault.
+pub(super) fn overall_outcome(records: &[Option<String>]) -> Option<Outcome> {
+    let mut outcomes = records.iter().map(|record| record.as_deref().map_or("transport", outcome));
+    if outcomes
+        .clone()
+        .any(|outcome| !matches!(outcome, "ok" | "cancelled" | "no_room" | "expired"))
+    {
+        return Some(Outcome::Failure);
+    }
+    outcomes.any(|outcome| outcome == "ok").then_some(Outcome::Success)
 }
 
 fn lane(record: &str) -> &'static str {

@@ -12,7 +12,12 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{kv_cache::KvCache, shim::ShimLink};
+use super::{
+    kv_cache::KvCache,
+    liveness::Liveness,
+    shim::ShimLink,
+    stats::{ModelStats, WorkerStats},
+};
 use crate::config::WorkerSpec;
 
 /// An entry of a worker's `/v1/models`.
@@ -28,6 +33,8 @@ pub(crate) struct ListedModel {
 pub(crate) struct WorkerInfo {
     /// The base model comes first. Empty if the worker would not tell.
     pub(crate) models: Arc<[ListedModel]>,
+    /// Whether its models are unknown because asking for them has failed.
+    pub(crate) awaits_models: bool,
     pub(crate) shim: Option<Arc<ShimLink>>,
     /// Its number of data-parallel ranks, if it has been asked and has told.
     pub(crate) ranks: Option<u32>,
@@ -60,6 +67,8 @@ pub(crate) struct Worker {
     /// Our releases of blocks that a decode may have read already, times the tensor-parallel ranks
     /// that each reads from. The engine counts such reads as late ones.
     pub(crate) repeated_reads: AtomicU64,
+    pub(crate) liveness: Liveness,
+    stats: Mutex<WorkerStats>,
     first_check: CancellationToken,
     check_requests: Notify,
 }
@@ -77,6 +86,8 @@ impl Worker {
             kv_cache: Mutex::default(),
             late_reads: AtomicU64::new(0),
             repeated_reads: AtomicU64::new(0),
+            liveness: Liveness::default(),
+            stats: Mutex::default(),
             first_check: CancellationToken::new(),
             check_requests: Notify::new(),
         }
@@ -102,6 +113,22 @@ impl Worker {
             }
             None => Rank { number: index, engine_id: None },
         }
+    }
+
+    pub(crate) fn cached_blocks(&self) -> Option<u64> {
+        self.kv_cache.lock().as_ref().map(|cache| cache.len() as u64)
+    }
+
+    pub(crate) fn stats(&self) -> WorkerStats {
+        self.stats.lock().clone()
+    }
+
+    /// A name that the worker does not list counts as its base model, so no client can add a label.
+    pub(crate) fn update_stats(&self, model: Option<&str>, update: impl FnOnce(&mut ModelStats)) {
+        let info = self.info.read();
+        let listed = info.models.iter().find(|listed| Some(&*listed.id) == model);
+        let name = listed.or(info.models.first()).map_or("unknown", |listed| &listed.id);
+        update(self.stats.lock().of(name));
     }
 
     pub(crate) fn is_checked(&self) -> bool {

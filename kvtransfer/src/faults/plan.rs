@@ -226,7 +226,8 @@ mod tests {
         assert_eq!((plan.seed, plan.rules[0].time), (7, Some(Duration::from_millis(20))));
         assert_eq!((plan.rules[0].rate, plan.rules[1].size), (Some(1.0), Some(ByteSize(65536))));
         let windows = format!("\u{feff}{}", PLAN.replace('\n', "\r\n"));
-        let typed = PLAN.replace("'leak_region'", "'Leak-Region'").replace("every = 3", "Every = 3.0");
+        let typed =
+            PLAN.replace("'leak_region'", "'Leak-Region'").replace("every = 3", "Every = 3.0");
         for text in [windows, typed, plan.to_string()] {
             assert_eq!(text.parse::<FaultPlan>().unwrap(), plan);
         }

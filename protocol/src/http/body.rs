@@ -18,6 +18,10 @@ use crate::ApiError;
 /// After its first pause's worth of time, an upload must keep up this many bytes a second.
 const UPLOAD_RATE_MIN: f64 = 65_536.0;
 
+/// A body of unknown length that grows past this gets address space for its limit, so that it is
+/// never copied again. Pages that it does not fill cost no memory.
+const COPIED_BYTES_MAX: usize = 256 << 10;
+
 /// The body of any response of ours. An error, from a body that is relayed, cuts the connection.
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 
@@ -117,10 +121,20 @@ pub enum BodyError {
 }
 
 /// Reads a whole body of at most `limit` bytes.
-pub async fn collect(mut body: Download, limit: usize) -> Result<Bytes, BodyError> {
+pub async fn collect(body: Download, limit: usize) -> Result<Bytes, BodyError> {
+    collect_paced(body, limit, |_| std::future::ready(())).await
+}
+
+/// The same, but after each piece it waits for `pace`, which gets the number of bytes so far.
+pub async fn collect_paced<F: Future<Output = ()>>(
+    mut body: Download,
+    limit: usize,
+    pace: impl Fn(usize) -> F,
+) -> Result<Bytes, BodyError> {
     let mut whole = Gathered::new(body.size_hint(), limit)?;
     while let Some(frame) = body.frame().await {
         whole.add(&frame?)?;
+        pace(whole.bytes.len()).await;
     }
     Ok(whole.bytes.into())
 }
@@ -221,6 +235,10 @@ impl Gathered {
         let data = frame.data_ref().map_or(&[][..], |data| data);
         if data.len() > self.limit - self.bytes.len() {
             return Err(BodyError::TooLarge(self.limit));
+        }
+        if self.bytes.len() + data.len() > self.bytes.capacity().max(COPIED_BYTES_MAX) {
+            // If there is not that much address space, the vector grows as usual.
+            let _ = self.bytes.try_reserve_exact(self.limit - self.bytes.len());
         }
         self.bytes.extend_from_slice(data);
         Ok(())

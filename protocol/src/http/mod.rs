@@ -3,17 +3,19 @@
 mod body;
 mod client;
 mod headers;
+mod http2;
 mod origin;
 mod server;
 mod tls;
 
 pub use body::{
-    Body, BodyError, BodyReader, Pieces, collect, full, json_response, metrics_response, receive,
+    Body, BodyError, BodyReader, Pieces, collect, collect_paced, full, json_response,
+    metrics_response, receive,
 };
 pub use client::{Call, Client, ClientError, Download, Socket};
 pub use headers::{REQUEST_ID, is_event_stream, request_id, set_header, strip_hop_by_hop};
 pub use origin::{Origin, OriginError};
-pub use server::{CLIENT_TIMEOUT, Listener};
+pub use server::{CLIENT_TIMEOUT, ClientAddress, Listener};
 pub use tls::{ClientTls, Identity, ServerTls, TlsError};
 
 /// Renders the process's metrics in Prometheus's text format.

@@ -4,22 +4,19 @@ use std::{
     convert::Infallible,
     io,
     net::SocketAddr,
+    os::fd::AsFd,
     pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Request, Response, StatusCode};
-use hyper::{
-    body::Incoming,
-    server::conn::{http1, http2},
-    service::Service,
-};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper::{body::Incoming, server::conn::http1, service::Service};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
@@ -28,7 +25,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Body, Origin, ServerTls, tls::HTTP2};
+use super::{Body, Origin, ServerTls, http2, tls::HTTP2};
 use crate::ApiError;
 
 /// How long, by default, a client may take over its headers, pause in its body, or sit idle.
@@ -41,8 +38,11 @@ const BACKLOG: u32 = 4096;
 const TASKS_PER_STEP: usize = 64;
 /// Bounds a request's headers, and what is buffered for a client that reads slowly.
 const BUFFER_BYTES_MAX: usize = 64 << 10;
-/// A client that takes no data for this long is cut off, and what it held is freed.
-const UNREAD_TIMEOUT_MS: u32 = 60_000;
+const UNREAD_TIMEOUT_MAX: Duration = Duration::from_secs(60);
+
+/// Where a request came from. Each request has it among its extensions.
+#[derive(Clone, Copy, Debug)]
+pub struct ClientAddress(pub SocketAddr);
 
 /// A bound TCP port.
 pub struct Listener {
@@ -61,7 +61,7 @@ impl Listener {
         socket.set_reuseaddr(true)?;
         // Accepted sockets inherit these.
         socket.set_nodelay(true)?;
-        rustix::net::sockopt::set_tcp_user_timeout(&socket, UNREAD_TIMEOUT_MS)?;
+        set_unread_timeout(&socket, CLIENT_TIMEOUT)?;
         socket.bind(address)?;
         let socket = socket.listen(BACKLOG)?;
         Ok(Self {
@@ -77,6 +77,8 @@ impl Listener {
     /// Replaces [`CLIENT_TIMEOUT`].
     #[must_use]
     pub fn with_client_timeout(self, client_timeout: Duration) -> Self {
+        // The option was accepted when the port was bound.
+        let _ = set_unread_timeout(&self.socket, client_timeout);
         Self { client_timeout, ..self }
     }
 
@@ -115,11 +117,11 @@ impl Listener {
         H: Fn(Request<Incoming>) -> F + Send + Sync + 'static,
         F: Future<Output = Response<Body>> + Send + 'static,
     {
-        let handler = Handler(Arc::new(move |request| Box::pin(handler(request).map(Ok))));
+        let answer: Arc<AnswerFn> = Arc::new(move |request| Box::pin(handler(request).map(Ok)));
         let connections = TaskTracker::new();
         while let Some(accepted) = stop.run_until_cancelled(self.socket.accept()).await {
             match accepted {
-                Ok((stream, _)) if connections.len() < CONNECTIONS_MAX => {
+                Ok((stream, client)) if connections.len() < CONNECTIONS_MAX => {
                     // A child token, so that connections do not all take one lock at each poll.
                     let visit = Visit {
                         patience: self.client_timeout,
@@ -127,7 +129,7 @@ impl Listener {
                         tls: self.tls.clone(),
                         _open: Counted::new(&self.open),
                     };
-                    let handler = handler.clone();
+                    let handler = Handler { answer: Arc::clone(&answer), client };
                     let load =
                         |runtime: &&Handle| runtime.metrics().num_alive_tasks() / TASKS_PER_STEP;
                     match self.runtimes.iter().min_by_key(load) {
@@ -168,16 +170,22 @@ impl Drop for Counted {
 /// Boxed, so that its memory is freed when the response begins, not kept with the connection.
 type Answer = BoxFuture<'static, Result<Response<Body>, Infallible>>;
 
-#[derive(Clone)]
-struct Handler(Arc<dyn Fn(Request<Incoming>) -> Answer + Send + Sync>);
+type AnswerFn = dyn Fn(Request<Incoming>) -> Answer + Send + Sync;
+
+/// Answers the requests of one connection.
+struct Handler {
+    answer: Arc<AnswerFn>,
+    client: SocketAddr,
+}
 
 impl Service<Request<Incoming>> for Handler {
     type Response = Response<Body>;
     type Error = Infallible;
     type Future = Answer;
 
-    fn call(&self, request: Request<Incoming>) -> Answer {
-        (self.0)(request)
+    fn call(&self, mut request: Request<Incoming>) -> Answer {
+        request.extensions_mut().insert(ClientAddress(self.client));
+        (self.answer)(request)
     }
 }
 
@@ -229,15 +237,16 @@ async fn tls_connection(
     }
 }
 
-fn health_only(handler: Handler) -> Handler {
-    Handler(Arc::new(move |request| {
+fn health_only(Handler { answer, client }: Handler) -> Handler {
+    let answer: Arc<AnswerFn> = Arc::new(move |request| {
         if request.method().is_safe() && request.uri().path() == "/health" {
-            return handler.call(request);
+            return answer(request);
         }
         let message = "this port needs a client certificate";
         let refusal = ApiError::new(StatusCode::UNAUTHORIZED, "no_certificate", message);
         Box::pin(std::future::ready(Ok(refusal.response())))
-    }))
+    });
+    Handler { answer, client }
 }
 
 async fn http1_connection(
@@ -264,24 +273,18 @@ async fn http2_connection(
     stop: CancellationToken,
     handler: Handler,
 ) {
-    let used = Arc::new(AtomicBool::new(false));
-    let mark = Arc::clone(&used);
-    let marking = Handler(Arc::new(move |request| {
-        mark.store(true, Relaxed);
-        handler.call(request)
-    }));
-    let mut served = http2::Builder::new(TokioExecutor::new())
-        .timer(TokioTimer::new())
-        .keep_alive_interval(Duration::from_secs(30))
-        .max_send_buf_size(BUFFER_BYTES_MAX)
-        .serve_connection(TokioIo::new(stream), marking);
-    // hyper would wait for ever for the rest of the preface.
-    let first_request = stop.run_until_cancelled(timeout(patience, &mut served)).await;
-    if matches!(first_request, Some(Ok(_))) || !used.load(Relaxed) {
-        return;
-    }
-    if stop.run_until_cancelled(&mut served).await.is_none() {
-        Pin::new(&mut served).graceful_shutdown();
-        let _ = (&mut served).await;
-    }
+    let unread = unread_timeout(patience);
+    let limits = http2::Limits { idle: patience, unread, send_buffer_bytes: BUFFER_BYTES_MAX };
+    http2::serve(stream, limits, stop, move |request| handler.call(request)).await;
+}
+
+/// A client that takes no data for this long is cut off, and what it held is freed.
+fn unread_timeout(client_timeout: Duration) -> Duration {
+    (6 * client_timeout).min(UNREAD_TIMEOUT_MAX)
+}
+
+/// Accepted sockets inherit it from the listener.
+fn set_unread_timeout(socket: impl AsFd, client_timeout: Duration) -> io::Result<()> {
+    let millis = unread_timeout(client_timeout).as_millis() as u32;
+    Ok(rustix::net::sockopt::set_tcp_user_timeout(socket, millis)?)
 }

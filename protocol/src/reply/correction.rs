@@ -5,7 +5,7 @@ use std::sync::{LazyLock, Once};
 use bytes::Bytes;
 use memchr::memmem::Finder;
 
-use super::prompt_data::PromptData;
+use super::{prompt_data::PromptData, usage::Usage};
 use crate::{
     ClientRequest,
     json::{self, Edit, Object},
@@ -50,6 +50,13 @@ impl Correction {
                 .into()
         });
         Self { counts, prompt_data: PromptData::of(request, reply).map(Box::new) }
+    }
+
+    /// Prefill's count of the prompt's tokens.
+    pub fn prompt_tokens(&self) -> Option<u64> {
+        let mut usage = Usage::default();
+        usage.read(self.counts.as_deref()?);
+        usage.prompt_tokens()
     }
 
     /// Corrects a whole JSON reply.

@@ -90,8 +90,8 @@ pub(crate) struct Choice {
 pub struct Events {
     /// Whether there is more than comments.
     pub has_data: bool,
-    /// Whether there is more than the events that open a stream before the engine has begun.
-    pub has_output: bool,
+    /// How many have data, without `[DONE]` and those that open a stream before the engine has begun.
+    pub outputs: u64,
     /// Whether the stream's proper end is among them.
     pub is_complete: bool,
     /// The first failure, and where its event ends.
@@ -131,7 +131,7 @@ impl Events {
                 }
                 Line::Data(at) => {
                     found.has_data = true;
-                    found.has_output |= !is_opening_event;
+                    found.outputs += u64::from(!is_opening_event);
                     failed = failed.or_else(|| failure(&events[at]));
                 }
                 Line::Name(at) => {
@@ -190,7 +190,7 @@ mod tests {
         );
         assert_eq!(
             Events::inspect(events.as_bytes()),
-            Events { has_data: true, has_output: true, ..Events::default() }
+            Events { has_data: true, outputs: 2, ..Events::default() }
         );
     }
 }

@@ -3,9 +3,11 @@
 mod correction;
 mod failure;
 mod prompt_data;
+mod usage;
 
 pub(crate) use self::failure::Choice;
 pub use self::{
     correction::Correction,
     failure::{Events, Failure, failure},
+    usage::Usage,
 };

@@ -43,7 +43,12 @@ impl Scheduler {
     /// `workers` has each rank's issuer and layout.
     #[new]
     #[pyo3(signature = (model, block_tokens, workers, traits = Traits::new()))]
-    fn new(model: String, block_tokens: usize, workers: Vec<(String, String)>, traits: Traits) -> PyResult<Self> {
+    fn new(
+        model: String,
+        block_tokens: usize,
+        workers: Vec<(String, String)>,
+        traits: Traits,
+    ) -> PyResult<Self> {
         if block_tokens == 0 || workers.is_empty() {
             return Err(raise::<PyValueError>("a scheduler needs a block size and a worker"));
         }
@@ -96,7 +101,10 @@ impl Scheduler {
             traits: Traits,
         }
         let handoff = serde_json::from_str::<Handoff>(handoff);
-        let conflict = handoff.as_ref().ok().and_then(|handoff| self.conflict(&handoff.tickets, &handoff.traits));
+        let conflict = handoff
+            .as_ref()
+            .ok()
+            .and_then(|handoff| self.conflict(&handoff.tickets, &handoff.traits));
         let tickets = handoff.map(|handoff| handoff.tickets);
         // Replace serde's message, which may quote a lease id.
         let tickets =
@@ -158,10 +166,13 @@ impl Scheduler {
         let theirs = tickets.len();
         let ours = self.ranks.len();
         if theirs != ours {
-            return Some(format!("prefill has a tensor-parallel size of {theirs}, and decode of {ours}"));
+            return Some(format!(
+                "prefill has a tensor-parallel size of {theirs}, and decode of {ours}"
+            ));
         }
         let mut own_traits = self.traits.iter();
-        let (name, _) = own_traits.find(|&(name, own)| traits.get(name).is_some_and(|other| other != own))?;
+        let (name, _) =
+            own_traits.find(|&(name, own)| traits.get(name).is_some_and(|other| other != own))?;
         Some(format!("prefill and decode differ in their {name}"))
     }
 

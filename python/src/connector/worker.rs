@@ -179,10 +179,16 @@ impl Load {
             Ok(tickets) => tickets,
             Err(reason) => return ReadResult::failure(&self.id, "mismatch", reason),
         };
-        let own =
-            tickets.get(self.rank).zip(self.digests.get(self.rank)).filter(|_| self.conflict.is_none());
+        let own = tickets
+            .get(self.rank)
+            .zip(self.digests.get(self.rank))
+            .filter(|_| self.conflict.is_none());
         let Some((ticket, &digest)) = own else {
-            let share = tickets.iter().skip(self.rank).step_by(self.digests.len().max(1)).take(RELEASES_MAX);
+            let share = tickets
+                .iter()
+                .skip(self.rank)
+                .step_by(self.digests.len().max(1))
+                .take(RELEASES_MAX);
             join_all(share.map(|ticket| self.node.link().release(ticket))).await;
             let reason = self.conflict.clone().unwrap_or_default();
             return ReadResult::failure(&self.id, "mismatch", reason);

@@ -19,6 +19,10 @@ impl Breaker {
         self.open_until.is_none_or(|until| now >= until)
     }
 
+    pub(crate) fn has_failures(&self) -> bool {
+        self.failures > 0
+    }
+
     pub(crate) fn is_open(&self) -> bool {
         self.open_until.is_some()
     }

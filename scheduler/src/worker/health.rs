@@ -13,8 +13,12 @@ const MISSES_TO_GO_DOWN: u32 = 3;
 pub enum CheckResult {
     /// The worker is well.
     Passed,
-    /// It answered badly, or not in time.
+    /// It answered that it takes no new work, or it does not let this gateway in.
+    Declined,
+    /// It answered with a failure, or not in time.
     Missed,
+    /// It did not answer in time, but it went on serving requests meanwhile.
+    Busy,
     /// Nothing listens at its address.
     Refused,
 }
@@ -24,14 +28,17 @@ pub enum CheckResult {
 pub enum HealthChange {
     /// It gets requests from now on.
     Up,
-    /// It gets none until it passes a check.
+    /// It gets none until it passes a check. It may be shutting down in order, so its open requests
+    /// go on.
     Down,
+    /// It is down, and its open requests are not going to be answered.
+    Lost,
 }
 
 #[derive(Default)]
 pub(crate) struct Health {
-    is_checked: bool,
-    is_up: bool,
+    /// `None` before its first check.
+    state: Option<HealthChange>,
     /// The checks that it has failed in a row.
     misses: u32,
     /// Counts the failures that are this worker's own.
@@ -46,11 +53,16 @@ pub(crate) struct Health {
 
 impl Health {
     pub(crate) fn is_checked(&self) -> bool {
-        self.is_checked
+        self.state.is_some()
     }
 
     pub(crate) fn is_up(&self) -> bool {
-        self.is_up
+        self.state == Some(HealthChange::Up)
+    }
+
+    /// Whether it has failed its last check. Other workers are preferred until it passes one.
+    pub(crate) fn is_suspect(&self) -> bool {
+        self.misses > 0
     }
 
     pub(crate) fn is_breaker_open(&self) -> bool {
@@ -62,16 +74,20 @@ impl Health {
     }
 
     pub(crate) fn on_check(&mut self, result: CheckResult) -> Option<HealthChange> {
-        let before = self.is_checked.then_some(self.is_up);
-        self.is_checked = true;
-        self.misses = if result == CheckResult::Passed { 0 } else { self.misses.saturating_add(1) };
-        self.is_up = match result {
-            CheckResult::Passed => true,
-            CheckResult::Missed => self.is_up && self.misses < MISSES_TO_GO_DOWN,
-            CheckResult::Refused => false,
+        self.misses = match result {
+            CheckResult::Passed | CheckResult::Busy => 0,
+            _ => self.misses.saturating_add(1),
         };
-        let change = if self.is_up { HealthChange::Up } else { HealthChange::Down };
-        (before != Some(self.is_up)).then_some(change)
+        let has_missed_too_many = self.misses >= MISSES_TO_GO_DOWN;
+        let state = match result {
+            CheckResult::Passed => HealthChange::Up,
+            CheckResult::Busy if self.state == Some(HealthChange::Lost) => HealthChange::Up,
+            CheckResult::Refused => HealthChange::Down,
+            CheckResult::Declined if has_missed_too_many => HealthChange::Down,
+            CheckResult::Missed if has_missed_too_many => HealthChange::Lost,
+            _ => self.state.unwrap_or(HealthChange::Down),
+        };
+        (self.state.replace(state) != Some(state)).then_some(state)
     }
 
     pub(crate) fn on_request(&mut self, now: Time, cool_down: Duration) {
@@ -104,5 +120,24 @@ impl Health {
         self.handoff_breaker.on_failure(now, cool_down);
         let first_partner = *self.first_partner.get_or_insert(partner);
         self.fails_with_several |= is_only_partner || partner != first_partner;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{CheckResult::*, HealthChange::*, *};
+
+    fn changes(results: &[CheckResult]) -> Vec<HealthChange> {
+        let mut health = Health::default();
+        results.iter().filter_map(|&result| health.on_check(result)).collect()
+    }
+
+    #[test]
+    fn only_a_worker_that_neither_answers_nor_serves_is_lost() {
+        assert_eq!(changes(&[Passed, Missed, Missed, Missed, Passed]), [Up, Lost, Up]);
+        assert_eq!(changes(&[Passed, Missed, Missed, Busy, Missed, Missed]), [Up]);
+        assert_eq!(changes(&[Passed, Declined, Declined, Declined, Busy]), [Up, Down]);
+        assert_eq!(changes(&[Passed, Refused, Refused, Refused]), [Up, Down]);
+        assert_eq!(changes(&[Missed, Passed]), [Down, Up]);
     }
 }

@@ -32,6 +32,17 @@ pub struct Model {
     pub is_adapter: bool,
 }
 
+/// How the last request for a worker's models went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Listing {
+    /// The worker has never been up.
+    NotAsked,
+    /// It gave a list, or it keeps its list from this gateway.
+    Answered,
+    /// It may do better soon.
+    Failed,
+}
+
 /// Whether the sources of discovery still name a worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Membership {
@@ -51,6 +62,7 @@ pub(crate) struct Worker {
     pub(crate) role: Role,
     /// Empty while they are unknown.
     pub(crate) models: Vec<Model>,
+    pub(crate) listing: Listing,
     pub(crate) reported_ranks: Option<u32>,
     pub(crate) membership: Membership,
     pub(crate) is_drained_by_operator: bool,
@@ -88,6 +100,7 @@ impl Worker {
             serial,
             role,
             models: Vec::new(),
+            listing: Listing::NotAsked,
             reported_ranks: None,
             membership: Membership::Named,
             is_drained_by_operator: false,

@@ -21,6 +21,8 @@ const OVERHEAD_TOKENS: u64 = 1024;
 pub enum PairProblem {
     /// Its hand-offs keep failing.
     Failing,
+    /// Its transfers keep failing, and decode computes the prompts instead.
+    Recomputing,
     /// They take far longer than the decode worker's other hand-offs.
     Slow,
 }
@@ -30,6 +32,7 @@ impl PairProblem {
     pub fn name(self) -> &'static str {
         match self {
             Self::Failing => "failing",
+            Self::Recomputing => "recomputing",
             Self::Slow => "slow",
         }
     }
@@ -46,6 +49,8 @@ pub(crate) struct Pairs {
 #[derive(Default)]
 struct Pair {
     breaker: Breaker,
+    /// Counts the failed transfers of requests that were answered all the same.
+    link: Breaker,
     slow_run: u32,
     slow_until: Option<Time>,
 }
@@ -58,6 +63,7 @@ impl Pair {
     fn problem(&self, now: Time) -> Option<PairProblem> {
         match self.breaker.is_open() {
             true => Some(PairProblem::Failing),
+            false if self.link.is_open() => Some(PairProblem::Recomputing),
             false => self.is_slow(now).then_some(PairProblem::Slow),
         }
     }
@@ -70,7 +76,21 @@ impl Pairs {
 
     pub(crate) fn allows(&self, prefill: WorkerId, now: Time) -> bool {
         let pair = self.troubled.get(&prefill);
-        pair.is_none_or(|pair| pair.breaker.allows(now) && !pair.is_slow(now))
+        pair.is_none_or(|pair| {
+            pair.breaker.allows(now) && pair.link.allows(now) && !pair.is_slow(now)
+        })
+    }
+
+    pub(crate) fn would_recompute(&self, prefill: WorkerId, now: Time) -> bool {
+        self.troubled.get(&prefill).is_some_and(|pair| !pair.link.allows(now))
+    }
+
+    pub(crate) fn on_recomputed(&mut self, prefill: WorkerId, now: Time, cool_down: Duration) {
+        self.troubled.entry(prefill).or_default().link.on_failure(now, cool_down);
+    }
+
+    pub(crate) fn on_transferred(&mut self, prefill: WorkerId) {
+        self.troubled.entry(prefill).and_modify(|pair| pair.link.on_success());
     }
 
     pub(crate) fn avoided(&self, now: Time) -> Vec<(WorkerId, PairProblem)> {
@@ -83,7 +103,10 @@ impl Pairs {
     }
 
     pub(crate) fn on_request(&mut self, prefill: WorkerId, now: Time, cool_down: Duration) {
-        self.troubled.entry(prefill).and_modify(|pair| pair.breaker.on_request(now, cool_down));
+        if let Some(pair) = self.troubled.get_mut(&prefill) {
+            pair.breaker.on_request(now, cool_down);
+            pair.link.on_request(now, cool_down);
+        }
     }
 
     pub(crate) fn on_failure(&mut self, prefill: WorkerId, now: Time, cool_down: Duration) {
@@ -92,7 +115,9 @@ impl Pairs {
 
     pub(crate) fn on_success(&mut self, prefill: WorkerId) {
         match self.troubled.get_mut(&prefill) {
-            Some(pair) if pair.slow_run > 0 => pair.breaker.on_success(),
+            Some(pair) if pair.slow_run > 0 || pair.link.has_failures() => {
+                pair.breaker.on_success()
+            }
             Some(_) => drop(self.troubled.remove(&prefill)),
             None => {}
         }

@@ -3,13 +3,17 @@
 mod host;
 mod pairs;
 mod transfer_settings;
+mod worker_flags;
 
 use anyhow::ensure;
 use kvgate_audit::render::wrapped;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::output::{self, printable};
+use crate::{
+    commands::serve::Layers,
+    output::{self, printable},
+};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -18,7 +22,7 @@ pub(crate) struct Args {
     json: bool,
 
     #[command(flatten)]
-    workers: pairs::WorkerFlags,
+    workers: worker_flags::WorkerFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -74,8 +78,8 @@ impl Finding {
     }
 }
 
-pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
-    let config = args.workers.config()?;
+pub(crate) async fn run(args: Args, layers: &Layers) -> anyhow::Result<()> {
+    let config = args.workers.config(layers)?;
     let mut findings = Vec::new();
     let mut report = |finding: Finding| {
         if !args.json {

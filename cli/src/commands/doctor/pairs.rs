@@ -8,7 +8,7 @@ use http::{Request, header};
 use kvgate_gateway::{Config, Gateway};
 use kvgate_protocol::{
     Key,
-    dialect::{Dialect, Release},
+    dialect::Release,
     http::{Client, Listener, RenderMetrics, collect},
     prometheus::Scrape,
 };
@@ -19,8 +19,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::Finding;
 use crate::{
-    commands::serve,
-    flags::{self, DialFlags},
     telemetry,
     workers::{Worker, Workers},
 };
@@ -30,50 +28,6 @@ const REPLY_BYTES_MAX: usize = 1 << 20;
 const PROMPT_NUMBERS: usize = 100;
 /// A request is counted once the record of its transfer has been fetched.
 const COUNTED_WITHIN: Duration = Duration::from_secs(3);
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Workers")]
-pub(super) struct WorkerFlags {
-    /// A prefill worker, and for SGLang or Mooncake its bootstrap port. Repeat for more
-    #[arg(long, requires = "decode", num_args = 1..=2, value_names = ["URL", "BOOTSTRAP_PORT"], action = clap::ArgAction::Append)]
-    prefill: Vec<String>,
-
-    /// A decode worker, or its shim. Repeat for more
-    #[arg(long, requires = "prefill", value_name = "URL")]
-    decode: Vec<String>,
-
-    /// The engines' P/D protocol
-    #[arg(long, default_value = "nixl", value_name = "DIALECT", value_parser = flags::dialects())]
-    kv_connector: &'static dyn Dialect,
-
-    /// The workers' API key
-    #[arg(long, env = "KVGATE_API_KEY", hide_env_values = true, value_name = "KEY")]
-    api_key: Option<String>,
-
-    /// How long each request may take
-    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = flags::time)]
-    timeout: Duration,
-
-    #[command(flatten)]
-    dial: DialFlags,
-}
-
-impl WorkerFlags {
-    /// The settings of a gateway in front of these workers, or `None` if no worker was given.
-    pub(super) fn config(&self) -> anyhow::Result<Option<Config>> {
-        if self.prefill.is_empty() {
-            return Ok(None);
-        }
-        let prefill = self.prefill.iter().map(|value| format!("--prefill={value}"));
-        let flags = prefill.chain(self.decode.iter().map(|url| format!("--decode={url}")));
-        let mut config = serve::config_of(flags, &self.dial)?;
-        config.dialect = self.kv_connector;
-        config.retries = 0;
-        config.timeouts.request = self.timeout;
-        config.keys.engine = flags::key("--api-key", self.api_key.as_deref())?;
-        Ok(Some(config))
-    }
-}
 
 struct PairChecker {
     config: Config,
@@ -95,6 +49,10 @@ pub(super) async fn check(
     let checker = PairChecker { config, gateway: client, metrics };
 
     let Workers { mut workers } = serde_json::from_value(gateway.workers())?;
+    if workers.is_empty() {
+        let advice = "Check the workers file, the DNS names or the pods' labels.";
+        report(Finding::fail("Workers", "their sources name none", advice));
+    }
     for worker in &workers {
         report(health(worker));
         checker.admin("/workers/drain", worker).await?;

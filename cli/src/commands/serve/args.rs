@@ -65,6 +65,18 @@ pub(crate) struct Args {
     #[arg(long, default_value = "1", value_name = "SHARE", value_parser = ratio)]
     pub(super) trace_sample_ratio: f64,
 
+    /// Add the traffic to this file for `bench replay`, as keyed hashes and no text
+    #[arg(long, value_name = "FILE")]
+    pub(super) record_trace: Option<PathBuf>,
+
+    /// Recording stops when that file has this size
+    #[arg(long, default_value = "256MiB", value_name = "SIZE", value_parser = flags::size)]
+    pub(super) record_trace_size: usize,
+
+    /// The key of its hashes. Give replicas one key, so that their files can be joined [default: random]
+    #[arg(long, value_name = "KEY")]
+    pub(super) record_trace_key: Option<String>,
+
     /// Accepted from vllm-router's command lines: requests are always split
     #[arg(long)]
     pub(super) vllm_pd_disaggregation: bool,
@@ -134,7 +146,7 @@ pub(super) struct RoutingFlags {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Discovery")]
-pub(super) struct DiscoveryFlags {
+pub(crate) struct DiscoveryFlags {
     /// A TOML file of workers, which is followed as it changes
     #[arg(long, value_name = "FILE")]
     pub(super) workers_file: Option<PathBuf>,
@@ -187,8 +199,9 @@ pub(super) struct SecurityFlags {
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub(super) tls_key: Option<PathBuf>,
 
-    /// A key that clients may use, and perhaps its own rate. With any, each request needs one
-    #[arg(long, num_args = 1..=2, value_names = ["KEY", "RATE"], action = ArgAction::Append)]
+    /// A key that clients may use, and perhaps its own rate and its name in the log. With any, each
+    /// request needs one
+    #[arg(long, num_args = 1..=3, value_names = ["KEY", "RATE", "name=NAME"], action = ArgAction::Append)]
     pub(super) client_key: Vec<String>,
 
     /// The rate of each key that has none of its own, such as 600/min [default: no limit]
@@ -278,6 +291,10 @@ pub(super) struct FailureFlags {
     /// How often a healthy worker is checked, and how long a breaker stays open
     #[arg(long, default_value = "5s", value_name = "TIME", value_parser = flags::time)]
     pub(super) health_check_interval_secs: Duration,
+
+    /// How long a check may take. A worker that misses three, and serves nothing meanwhile, is down
+    #[arg(long, default_value = "5s", value_name = "TIME", value_parser = flags::time)]
+    pub(super) health_check_timeout_secs: Duration,
 
     /// How long open requests may go on after SIGTERM
     #[arg(long, default_value = "180s", value_name = "TIME", value_parser = flags::time_or_zero)]

@@ -3,7 +3,8 @@
 use anyhow::{Context, ensure};
 use http::Uri;
 use kvgate_gateway::{
-    ClientKey, Config, Discovery, Keys, Kubernetes, KvEventPorts, Timeouts, TraceConfig, WorkerSpec,
+    ClientKey, Config, Discovery, Keys, Kubernetes, KvEventPorts, RecordingConfig, Timeouts,
+    TraceConfig, WorkerSpec,
 };
 use kvgate_protocol::{
     Key,
@@ -29,7 +30,29 @@ impl Args {
         link: LinkConfig,
         worker_tls: Option<ClientTls>,
     ) -> anyhow::Result<Settings> {
-        let Self { routing, limits, failure, security, .. } = self;
+        let gateway = self.gateway(link, worker_tls)?;
+        let security = &self.security;
+        let identity = tls::identity(security.tls_cert.as_deref(), security.tls_key.as_deref())?;
+        let tls = identity.map(|identity| ServerTls::new(&identity, None)).transpose();
+        let metrics_key = flags::key("--metrics-key", security.metrics_key.as_deref())?;
+        Ok(Settings { gateway, tls: tls.context("--tls-cert or --tls-key")?, metrics_key })
+    }
+
+    pub(super) fn names_workers(&self) -> bool {
+        let sources = &self.discovery;
+        let lists = [&self.decode, &sources.prefill_dns, &sources.decode_dns];
+        !self.prefill.is_empty()
+            || lists.iter().any(|list| !list.is_empty())
+            || sources.workers_file.is_some()
+            || sources.service_discovery
+    }
+
+    pub(super) fn gateway(
+        &self,
+        link: LinkConfig,
+        worker_tls: Option<ClientTls>,
+    ) -> anyhow::Result<Config> {
+        let Self { routing, limits, failure, .. } = self;
         let gateway = Config {
             workers: self.workers()?,
             discovery: self.discovery()?,
@@ -44,9 +67,15 @@ impl Args {
             kv_lease: self.kv_lease,
             retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },
             health_interval: failure.health_check_interval_secs,
+            health_timeout: failure.health_check_timeout_secs,
             keys: self.keys()?,
             worker_tls,
             traces: self.otlp_traces_endpoint.as_ref().map(|url| self.traces(url)).transpose()?,
+            recording: self.record_trace.clone().map(|path| RecordingConfig {
+                path,
+                bytes_max: self.record_trace_size as u64,
+                key: self.record_trace_key.clone(),
+            }),
             link,
             timeouts: Timeouts {
                 client: limits.client_timeout,
@@ -58,10 +87,7 @@ impl Args {
             },
         };
         check_workers_can_come(&gateway)?;
-        let identity = tls::identity(security.tls_cert.as_deref(), security.tls_key.as_deref())?;
-        let tls = identity.map(|identity| ServerTls::new(&identity, None)).transpose();
-        let metrics_key = flags::key("--metrics-key", security.metrics_key.as_deref())?;
-        Ok(Settings { gateway, tls: tls.context("--tls-cert or --tls-key")?, metrics_key })
+        Ok(gateway)
     }
 
     fn dialect(&self) -> &'static dyn Dialect {
@@ -158,6 +184,12 @@ impl Args {
         let flags = &self.security;
         let mut clients = Vec::<ClientKey>::new();
         for value in &flags.client_key {
+            if let Some(name) = value.strip_prefix("name=") {
+                let client =
+                    clients.last_mut().context("--client-key takes a key before its name")?;
+                client.name = name.into();
+                continue;
+            }
             // A key in base64 may have a slash too, but no rate begins with anything but its count.
             let is_rate = value.split_once('/').is_some_and(|(count, unit)| {
                 count.parse::<u64>().is_ok() && unit.len() <= "minutes".len()
@@ -170,7 +202,8 @@ impl Args {
                 None => {
                     ensure!(!is_rate, "--client-key takes a key before its rate");
                     let key = value.parse().context("--client-key")?;
-                    clients.push(ClientKey { key, rate: flags.client_rate_limit });
+                    let name = format!("key-{}", clients.len() + 1);
+                    clients.push(ClientKey { key, name, rate: flags.client_rate_limit });
                 }
             }
         }

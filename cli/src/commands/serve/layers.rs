@@ -2,13 +2,18 @@
 //!
 //! All three become flags, so that one parser checks them, and a new flag needs no more code.
 
-use std::{collections::BTreeMap, ffi::OsString, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::OsString,
+    path::PathBuf,
+};
 
 use anyhow::{anyhow, bail};
 use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory, Parser, parser::ValueSource};
 use kvgate_stored::{Document, normal_word, unknown_key};
 use toml::{Spanned, Value};
 
+use super::Args;
 use crate::Cli;
 
 /// These flags are actions, and not settings.
@@ -35,6 +40,7 @@ const FIXED: &[&str] = &[
     "kv_events_port",
     "kv_replay_port",
     "otlp_",
+    "record_trace",
     "trace_",
     "cluster_",
     "insecure",
@@ -48,7 +54,7 @@ const FIXED: &[&str] = &[
 pub(crate) struct Layers(BTreeMap<String, Vec<OsString>>);
 
 impl Layers {
-    /// The flags on the command line of `serve`.
+    /// Those flags on a command line that `serve` has.
     pub(crate) fn given(matches: &ArgMatches) -> Self {
         let command = serve();
         let given = command.get_arguments().filter_map(|arg| {
@@ -108,18 +114,26 @@ impl Layers {
 
     /// Puts back what only a restart can change, and returns its keys.
     pub(crate) fn keep_fixed(&mut self, running: &Self) -> Vec<String> {
-        let mut keys: Vec<_> = self.0.keys().chain(running.0.keys()).cloned().collect();
-        keys.retain(|key| {
-            FIXED.iter().any(|prefix| key.starts_with(prefix))
-                && self.0.get(key) != running.0.get(key)
-        });
-        keys.sort();
-        keys.dedup();
+        let mut keys = self.differences(running);
+        keys.retain(|key| FIXED.iter().any(|prefix| key.starts_with(prefix)));
         for key in &keys {
             self.0.remove(key);
             self.0.extend(running.0.get(key).map(|words| (key.clone(), words.clone())));
         }
         keys
+    }
+
+    /// The keys whose values differ.
+    pub(super) fn differences(&self, other: &Self) -> Vec<String> {
+        let keys: BTreeSet<_> = self.0.keys().chain(other.0.keys()).collect();
+        keys.into_iter().filter(|&key| self.0.get(key) != other.0.get(key)).cloned().collect()
+    }
+
+    pub(super) fn serve_args(&self) -> anyhow::Result<Args> {
+        let crate::Command::Serve(args) = self.parse()?.command else {
+            bail!("these are no flags of serve")
+        };
+        Ok(*args)
     }
 
     pub(crate) fn parse(&self) -> anyhow::Result<Cli> {
@@ -196,7 +210,7 @@ fn choice_like(arg: &Arg, entry: &str) -> Option<String> {
 }
 
 /// clap's error on one line, without its usage.
-pub(super) fn first_paragraph(error: &clap::Error) -> String {
+fn first_paragraph(error: &clap::Error) -> String {
     let text = error.to_string();
     let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
     lines.map(str::trim).collect::<Vec<_>>().join(" ").replace(" <value>", "")

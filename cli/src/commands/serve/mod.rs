@@ -8,27 +8,28 @@ pub(crate) mod vllm_router;
 
 use std::sync::Arc;
 
-use anyhow::{anyhow, bail};
+use anyhow::{Context, ensure};
 use arc_swap::ArcSwap;
-use clap::Parser;
 use http::{Request, Response, StatusCode};
-use kvgate_gateway::{Config, Gateway};
+use kvgate_gateway::{Config, Gateway, check_sources};
 use kvgate_protocol::{
     ApiError,
     http::{Body, RenderMetrics, json_response, metrics_response},
 };
 use kvtransfer::FaultSite;
+use rustix::fs::{Access, access};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::{args::Args, layers::Layers};
+pub(crate) use self::{
+    args::{Args, DiscoveryFlags},
+    layers::Layers,
+};
 use self::{
     config::Settings,
     reload::{Files, Reloader},
 };
 use crate::{
-    Cli, Command,
-    flags::DialFlags,
     output,
     service::{self, Signals},
     telemetry, threads,
@@ -43,6 +44,7 @@ pub(crate) async fn run(args: Args, [given, running]: [Layers; 2]) -> anyhow::Re
     let (link, cluster) = args.dial.config(&[FaultSite::Gateway])?;
     let settings = args.settings(link, cluster.client)?;
     if args.check {
+        check(&args, &settings.gateway).await?;
         output::line("The settings are good.");
         return Ok(());
     }
@@ -89,17 +91,37 @@ pub(crate) async fn run(args: Args, [given, running]: [Layers; 2]) -> anyhow::Re
     Ok(())
 }
 
-/// The settings that these flags give, with no file or variable under them.
-pub(crate) fn config_of(
-    flags: impl Iterator<Item = String>,
-    dial: &DialFlags,
-) -> anyhow::Result<Config> {
-    let words = ["kvgate".into(), "serve".into()].into_iter().chain(flags);
-    let cli =
-        Cli::try_parse_from(words).map_err(|error| anyhow!(layers::first_paragraph(&error)))?;
-    let Command::Serve(args) = cli.command else { bail!("these are no flags of serve") };
-    let (link, cluster) = dial.config(&[FaultSite::Gateway])?;
-    Ok(args.settings(link, cluster.client)?.gateway)
+/// Finds the mistakes that a start would find after reading the settings. The ports may be in use,
+/// since the gateway that these settings are for may be running.
+async fn check(args: &Args, config: &Config) -> anyhow::Result<()> {
+    check_sources(&config.discovery).await?;
+    for (host, flag) in [(args.host, "--host"), (args.prometheus_host, "--prometheus-host")] {
+        service::bind((host, 0).into(), flag)?;
+    }
+    let share_address = args.host == args.prometheus_host
+        || args.host.is_unspecified()
+        || args.prometheus_host.is_unspecified();
+    ensure!(
+        args.port == 0 || args.port != args.prometheus_port || !share_address,
+        "--port and --prometheus-port are the same"
+    );
+    if let Some(recording) = &config.recording {
+        let path = std::path::absolute(&recording.path)?;
+        let existing = if path.exists() { &path } else { path.parent().unwrap_or(&path) };
+        ensure!(!path.is_dir(), "--record-trace is a folder");
+        access(existing, Access::WRITE_OK).context("cannot write to --record-trace")?;
+    }
+    Ok(())
+}
+
+/// The gateway that these settings describe. `None` if they name no worker and no source of workers.
+pub(crate) fn gateway_config(layers: &Layers) -> anyhow::Result<Option<Config>> {
+    let args = layers.serve_args()?;
+    if !args.names_workers() {
+        return Ok(None);
+    }
+    let (link, cluster) = args.dial.config(&[FaultSite::Gateway])?;
+    args.gateway(link, cluster.client).map(Some)
 }
 
 /// The routes of the metrics port.

@@ -2,13 +2,12 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 use arc_swap::ArcSwap;
 use kvgate_gateway::Gateway;
 use tokio::{signal::unix::Signal, time::timeout};
 
 use super::{Args, Layers, config::Settings};
-use crate::Command;
 
 /// Polling also sees a file that is replaced, or reached by a link, as a mounted `ConfigMap` is.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -51,7 +50,10 @@ impl Reloader {
                 self.files = last.clone();
                 let outcome = self.reload();
                 match &outcome {
-                    Ok(()) => tracing::info!("the settings are reloaded"),
+                    // Only the names, since values may be keys.
+                    Ok(changed) => {
+                        tracing::info!(changed = changed.join(", "), "the settings are reloaded")
+                    }
                     Err(error) => tracing::error!("keeping the old settings: {error:#}"),
                 }
                 let outcome = if outcome.is_ok() { "ok" } else { "refused" };
@@ -60,18 +62,26 @@ impl Reloader {
         }
     }
 
-    fn reload(&mut self) -> anyhow::Result<()> {
+    /// Returns the names of the settings that have changed.
+    fn reload(&mut self) -> anyhow::Result<Vec<String>> {
         let mut layers = self.given.completed()?;
         let fixed = layers.keep_fixed(&self.running);
-        let Command::Serve(args) = layers.parse()?.command else {
-            bail!("these are no flags of serve")
-        };
+        let args = layers.serve_args()?;
         let old = self.settings.load();
         let files = Files::of(&args);
         let mut new = args.settings(old.gateway.link.clone(), old.gateway.worker_tls.clone())?;
         ensure!(
             new.tls.is_some() == old.tls.is_some(),
             "TLS is turned on or off only by a restart"
+        );
+        // A file that was cut short is often still good TOML.
+        ensure!(
+            old.gateway.keys.clients.is_empty() || !new.gateway.keys.clients.is_empty(),
+            "it has no client_key, which would let anyone in. Only a restart turns the keys off"
+        );
+        ensure!(
+            old.metrics_key.is_none() || new.metrics_key.is_some(),
+            "it has no metrics_key, which would let anyone in. Only a restart turns the key off"
         );
         if let (Some(listening), Some(newer)) = (&old.tls, &new.tls) {
             listening.replace(newer);
@@ -86,6 +96,8 @@ impl Reloader {
         if !files.0.iter().map(|file| &file.0).eq(self.files.0.iter().map(|file| &file.0)) {
             self.files = files;
         }
-        Ok(())
+        let changed = layers.differences(&self.running);
+        self.running = layers;
+        Ok(changed)
     }
 }

@@ -62,8 +62,10 @@ async fn no_steering_field_or_header_reaches_an_engine_on_any_route() {
 async fn a_coding_agents_changing_first_block_keeps_its_prefill_worker() {
     let rig = Rig::start("nixl", [4, 1], false, "--prefill-policy cache_aware").await;
     for turn in 1..=12 {
-        let billing = format!("x-anthropic-billing-header: cc_version=2.1; cch={};", 7919 * turn * turn);
-        let system = json!([{"type": "text", "text": billing}, {"type": "text", "text": "Be brief."}]);
+        let billing =
+            format!("x-anthropic-billing-header: cc_version=2.1; cch={};", 7919 * turn * turn);
+        let system =
+            json!([{"type": "text", "text": billing}, {"type": "text", "text": "Be brief."}]);
         let messages = json!([{"role": "user", "content": "and so on ".repeat(200 * turn)}]);
         let request = json!({"system": system, "messages": messages, "max_tokens": 8});
         assert_eq!(rig.gateway.post("/v1/messages", request).await.status, 200);
@@ -77,9 +79,10 @@ async fn an_image_counts_as_its_patches_and_not_as_its_bytes() {
         let content = json!([{"type": "image_url", "image_url": {"url": url}}]);
         json!({"messages": [{"role": "user", "content": content}]})
     };
-    for (least_tokens, url, source) in
-        [(500, "https://example.com/a.png".to_owned(), "transferred"), (5000, "A".repeat(100_000), "local")]
-    {
+    for (least_tokens, url, source) in [
+        (500, "https://example.com/a.png".to_owned(), "transferred"),
+        (5000, "A".repeat(100_000), "local"),
+    ] {
         let rig = Rig::new(&format!("--prefill-min-tokens {least_tokens}")).await;
         let reply = rig.gateway.post("/v1/chat/completions", with_image(&url)).await;
         assert_eq!(reply.json()["system_fingerprint"], source);
@@ -89,8 +92,10 @@ async fn an_image_counts_as_its_patches_and_not_as_its_bytes() {
 async fn behind_a_proxy(key: Option<&'static str>, prefix: &'static str, flags: &str) {
     for (dialect, shimmed) in [("nixl", false), ("nixl", true), ("sglang", false)] {
         let fabric = Fabric::new(dialect);
-        let mock = |role| vec![Mock::of(&fabric, Engine { key, prefix, ..Engine::new(role, "smol") })];
-        let rig = Rig::of(Arc::clone(&fabric), mock("prefill"), mock("decode"), shimmed, flags).await;
+        let mock =
+            |role| vec![Mock::of(&fabric, Engine { key, prefix, ..Engine::new(role, "smol") })];
+        let rig =
+            Rig::of(Arc::clone(&fabric), mock("prefill"), mock("decode"), shimmed, flags).await;
         assert_eq!(rig.gateway.get("/readiness").await.status, 200);
         assert_eq!(rig.gateway.get("/v1/models").await.json()["data"][0]["id"], "smol");
         rig.assert_serves("p").await;

@@ -102,7 +102,10 @@ async fn a_bad_file_is_refused_with_its_line_and_without_its_secrets() {
 async fn settings_and_workers_may_be_spelled_as_people_type_them() {
     let rig = Rig::new("").await;
     let entry = |mock: &Mock, role| {
-        format!("[[Workers]]\r\nURL = '{}'\r\nworker-type = '{role}'\r\nbootstrap_port = 8998.0\r\n", mock.url())
+        format!(
+            "[[Workers]]\r\nURL = '{}'\r\nworker-type = '{role}'\r\nbootstrap_port = 8998.0\r\n",
+            mock.url()
+        )
     };
     let entries = entry(&rig.prefill[0], "Prefill") + &entry(&rig.decode[0], "DECODE");
     let (workers, _) = file_of(format!("\u{feff}version = \"1\"\r\n\r\n{entries}"));

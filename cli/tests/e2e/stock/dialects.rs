@@ -92,7 +92,10 @@ async fn one_set_of_blocks_serves_one_sequence() {
         let batch = rig.gateway.complete(json!({"prompt": ["a", "b"]})).await;
         assert_eq!([batch.choice(0), batch.choice(1)], ["a", "b"].map(answer_to));
         let samples = rig.gateway.complete(json!({"prompt": ["a", "b"], "n": 2})).await;
-        assert_eq!([0, 1, 2, 3].map(|index| samples.choice(index)), ["a", "a", "b", "b"].map(answer_to));
+        assert_eq!(
+            [0, 1, 2, 3].map(|index| samples.choice(index)),
+            ["a", "a", "b", "b"].map(answer_to)
+        );
         let samples = rig.gateway.complete(json!({"prompt": "a", "n": 4})).await;
         assert_eq!(samples.choice(3), answer_to("a"));
         assert_eq!(rig.prefill[0].seen().is_empty(), rig.fabric.dialect != "sglang");
@@ -258,7 +261,10 @@ async fn tokens_from_a_prompt_that_prefill_refused_never_pass_for_an_answer() {
     // On a busy machine the refusal may come after the stream has begun.
     match reply.status {
         200 => assert_eq!(reply.error(), "200 rejected prefill"),
-        _ => assert_eq!((reply.status, &reply.json()["error"]["message"]), (400, &json!("from the engine"))),
+        _ => assert_eq!(
+            (reply.status, &reply.json()["error"]["message"]),
+            (400, &json!("from the engine"))
+        ),
     }
 }
 

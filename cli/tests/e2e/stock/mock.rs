@@ -132,8 +132,7 @@ impl Mock {
         self.stop = CancellationToken::new();
         state.engine.lock().unwrap().port = self.port();
         tokio::spawn(
-            listener
-                .serve(self.stop.clone(), move |request| handle(Arc::clone(&state), request)),
+            listener.serve(self.stop.clone(), move |request| handle(Arc::clone(&state), request)),
         );
     }
 

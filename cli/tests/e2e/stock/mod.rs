@@ -5,6 +5,7 @@ mod configuration;
 mod dialects;
 mod discovery;
 mod engines;
+mod explaining;
 mod failure;
 mod fidelity;
 mod kv_events;
@@ -14,6 +15,8 @@ mod policies;
 mod queue;
 mod routing;
 mod sglang;
+mod sickness;
+mod slow_clients;
 mod vllm;
 
 use std::{sync::Arc, time::Duration};

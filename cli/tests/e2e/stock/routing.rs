@@ -138,6 +138,7 @@ async fn a_request_leaves_one_log_line_and_its_metrics() {
     rig.decode[0].once(Act::UsualThen(Box::new(Act::Events(vec![event("a"), DONE.into()]))));
     rig.gateway.send(head, ask_stream("private words")).await.rest().await;
     rig.until_idle().await;
+    until(true, async || rig.gateway.log().contains(" request ")).await;
     let log = rig.gateway.log();
     let lines: Vec<_> = log.lines().filter(|line| line.contains(" request ")).collect();
     assert!(

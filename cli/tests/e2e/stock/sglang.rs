@@ -9,9 +9,12 @@ async fn rig(flags: &str) -> Rig {
 
 async fn with_ranks(dialect: &'static str, prefill: u64, decode: u64) -> Rig {
     let fabric = Fabric::new(dialect);
-    let mock = |role, ranks| vec![Mock::of(&fabric, Engine { ranks: Some(ranks), ..Engine::new(role, "smol") })];
+    let mock = |role, ranks| {
+        vec![Mock::of(&fabric, Engine { ranks: Some(ranks), ..Engine::new(role, "smol") })]
+    };
     let flags = "--intra-node-data-parallel-size 2 --disable-retries";
-    Rig::of(Arc::clone(&fabric), mock("prefill", prefill), mock("decode", decode), false, flags).await
+    Rig::of(Arc::clone(&fabric), mock("prefill", prefill), mock("decode", decode), false, flags)
+        .await
 }
 
 #[tokio::test]
@@ -91,7 +94,8 @@ async fn samples_are_split_and_merged_and_one_that_fails_fails_all() {
         assert_eq!([0, 1, 2].map(|index| reply.choice(index)), ["p"; 3].map(answer_to));
         assert_eq!(reply.body.matches("[DONE]").count(), usize::from(stream));
     }
-    let mut seeds = Vec::from_iter(rig.decode[0].seen().iter().map(|seen| seen.json["seed"].as_u64()));
+    let mut seeds =
+        Vec::from_iter(rig.decode[0].seen().iter().map(|seen| seen.json["seed"].as_u64()));
     seeds.sort_unstable();
     assert_eq!(seeds, [7, 7, 8, 8, 9, 9].map(Some));
 
@@ -126,7 +130,8 @@ async fn prefills_rows_of_routed_experts_replace_decodes_zeros() {
     let [prefills, decodes, merged] = ["AQEB", "AAAAAgIC", "AQEBAgIC"];
     let on_generate = |rows| json!({"text": "a", "meta_info": {"routed_experts": rows}});
     let on_chat = |rows| json!({"choices": [{"index": 0}], "sglext": {"routed_experts": rows}});
-    let routes: [(_, &dyn Fn(_) -> Value); 2] = [("/generate", &on_generate), ("/v1/chat/completions", &on_chat)];
+    let routes: [(_, &dyn Fn(_) -> Value); 2] =
+        [("/generate", &on_generate), ("/v1/chat/completions", &on_chat)];
     for (path, reply_with) in routes {
         rig.prefill[0].once(Act::answers(reply_with(prefills)));
         rig.decode[0].once(Act::answers(reply_with(decodes)));
@@ -151,7 +156,9 @@ fn content(value: &Value, path: &str, found: &mut Vec<String>) {
     const COMPARED: [&str; 6] = ["text", "content", "delta", "tokens", "logprob", "text_offset"];
     match value {
         Value::Object(members) => {
-            members.iter().for_each(|(name, value)| content(value, &format!("{path}/{name}"), found));
+            members
+                .iter()
+                .for_each(|(name, value)| content(value, &format!("{path}/{name}"), found));
         }
         Value::Array(items) => items.iter().for_each(|item| content(item, path, found)),
         _ if path.contains("cached") || !COMPARED.iter().any(|name| path.contains(name)) => {}

@@ -83,6 +83,7 @@ impl Pods {
             bootstrap_port: BOOTSTRAP_PORT.into_iter().find_map(port),
             kv_events_port: port("kvgate/kv-events-port"),
             kv_replay_port: port("kvgate/kv-replay-port"),
+            drained: false,
         })
     }
 

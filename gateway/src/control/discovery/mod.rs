@@ -44,6 +44,11 @@ pub(crate) async fn start_discovery(
     Ok(())
 }
 
+/// Finds the mistakes in the sources of workers that would keep a gateway from starting.
+pub async fn check_sources(discovery: &Discovery) -> Result<(), DiscoveryError> {
+    open_sources(discovery).await.map(drop)
+}
+
 async fn open_sources(
     discovery: &Discovery,
 ) -> Result<Vec<(String, Box<dyn Source>)>, DiscoveryError> {

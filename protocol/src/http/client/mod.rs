@@ -56,6 +56,14 @@ pub enum ClientError {
     Body(#[from] BodyError),
 }
 
+impl ClientError {
+    /// Whether this process lacks descriptors or memory, which is no fault of the server.
+    pub fn is_local(&self) -> bool {
+        let lacks = [libc::EMFILE, libc::ENFILE, libc::ENOBUFS, libc::ENOMEM];
+        matches!(self, Self::Connect(error) if error.raw_os_error().is_some_and(|code| lacks.contains(&code)))
+    }
+}
+
 /// Calls one server, and keeps some idle connections to it. Clones share them.
 #[derive(Clone)]
 pub struct Client(Arc<Pool>);

@@ -36,7 +36,8 @@ impl Fabric {
             return Act::Reply(200, "{}".into());
         }
         let rank = body["routed_dp_rank"].as_u64();
-        let room = body["bootstrap_room"].as_u64().filter(|_| body["bootstrap_host"] == "127.0.0.1");
+        let room =
+            body["bootstrap_room"].as_u64().filter(|_| body["bootstrap_host"] == "127.0.0.1");
         let Some(room) = room.filter(|_| !engine.lacks_rank(rank)) else { return Act::status(400) };
         if body["n"].as_u64() > Some(1) {
             self.state().casualties.push("several samples shared one room");

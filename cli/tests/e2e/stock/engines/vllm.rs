@@ -20,9 +20,11 @@ impl Fabric {
                 Some(json!({"0": rank(0), "1": rank(1)}).to_string())
             }
             "/metrics" => {
-                let line = |name, rank, value| format!("vllm:{name}{{engine=\"{rank}\"}} {value}.0\n");
+                let line =
+                    |name, rank, value| format!("vllm:{name}{{engine=\"{rank}\"}} {value}.0\n");
                 let ranks = 0..engine.ranks.unwrap_or(0);
-                let mut page: String = ranks.map(|rank| line("num_requests_running", rank, 0)).collect();
+                let mut page: String =
+                    ranks.map(|rank| line("num_requests_running", rank, 0)).collect();
                 page += &line("nixl_num_notifications_after_expiry_total", 0, state.late_reads);
                 Some(page + &line("nixl_num_kv_expired_reqs_total", 0, state.expired_leases))
             }
@@ -33,7 +35,9 @@ impl Fabric {
     pub(super) fn serve_vllm(&self, engine: &Engine, seen: &Seen) -> Act {
         let params = params_of(seen);
         match engine.role {
-            _ if engine.lacks_rank(seen.header("x-data-parallel-rank").parse().ok()) => Act::status(400),
+            _ if engine.lacks_rank(seen.header("x-data-parallel-rank").parse().ok()) => {
+                Act::status(400)
+            }
             "prefill" => self.prefill(engine, seen, params),
             _ if params["do_remote_prefill"] == true => self.pull(seen, params),
             _ => reply(seen, None),
@@ -42,7 +46,9 @@ impl Fabric {
 
     /// A Mooncake decode whose caller leaves before it has fetched the blocks has prefill free them.
     pub(in super::super) fn on_request_ended(&self, seen: &Seen) {
-        if let Some(name) = mooncake_transfer(params_of(seen)).filter(|_| self.dialect == "mooncake") {
+        if let Some(name) =
+            mooncake_transfer(params_of(seen)).filter(|_| self.dialect == "mooncake")
+        {
             self.state().held.remove(&name);
         }
     }

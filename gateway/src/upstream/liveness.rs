@@ -1,0 +1,61 @@
+//! What a worker's monitor and its open requests tell each other about whether it is alive.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Instant,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+#[derive(Default)]
+pub(crate) struct Liveness {
+    has_served: AtomicBool,
+    is_lost: AtomicBool,
+    losses: Notify,
+    /// When the last check began that it passed.
+    last_passed: Mutex<Option<Instant>>,
+}
+
+impl Liveness {
+    /// The worker has sent a reply or an event.
+    pub(crate) fn on_served(&self) {
+        // Reading first keeps threads from writing to one cache line at every token.
+        if !self.has_served.load(Relaxed) {
+            self.has_served.store(true, Relaxed);
+        }
+    }
+
+    /// Whether it has served anything since this was last asked.
+    pub(crate) fn take_has_served(&self) -> bool {
+        self.has_served.swap(false, Relaxed)
+    }
+
+    pub(crate) fn on_check_passed(&self, began: Instant) {
+        *self.last_passed.lock() = Some(began);
+    }
+
+    pub(crate) fn was_alive_after(&self, time: Instant) -> bool {
+        self.last_passed.lock().is_some_and(|passed| passed >= time)
+    }
+
+    /// A worker is lost while the scheduler does not expect it to answer its open requests.
+    pub(crate) fn set_lost(&self, is_lost: bool) {
+        self.is_lost.store(is_lost, Relaxed);
+        self.losses.notify_waiters();
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        self.is_lost.load(Relaxed)
+    }
+
+    pub(crate) async fn until_lost(&self) {
+        loop {
+            let changed = self.losses.notified();
+            if self.is_lost() {
+                return;
+            }
+            changed.await;
+        }
+    }
+}
