@@ -55,6 +55,12 @@ from_conda_forge() {
     micromamba create -y -q -p "$folder" -c conda-forge "${@:2}" && echo "$packages" >"$folder/installed"
 }
 
+# The standard library for aarch64, of the version that rustc has, and a C compiler for `ring`.
+install_aarch64_tools() {
+    from_conda_forge aarch64 "rust-std-aarch64-unknown-linux-gnu=$(rustc --version | cut -d' ' -f2)" --no-deps || return 1
+    command -v aarch64-linux-gnu-gcc >/dev/null || apt_install gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+}
+
 # Unpacked, since installing it would start a server. conda-forge's build has no promtool.
 install_prometheus() {
     [[ ! -x $tools/prometheus/usr/bin/promtool ]] || return 0

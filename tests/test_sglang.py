@@ -134,15 +134,14 @@ def test_samples_are_merged(gateway, single):
     assert (texts, usage.completion_tokens) == ([single["chat"]] * 2, 16)
 
 
-def logprobs_in(value, is_inside=False):
+def logprobs_in(value, path=""):
+    """Each number among the log probabilities, with the names that lead to it."""
     if isinstance(value, dict):
-        members = sorted(value.items())
-        return [
-            found for name, item in members for found in logprobs_in(item, "logprob" in name or is_inside)
-        ]
+        members = value.items()
+        return [found for name, item in members for found in logprobs_in(item, f"{path}/{name}")]
     if isinstance(value, list):
-        return [found for item in value for found in logprobs_in(item, is_inside)]
-    return [value] if is_inside and isinstance(value, int | float) else []
+        return [found for item in value for found in logprobs_in(item, path)]
+    return [(path, value)] if "logprob" in path and isinstance(value, int | float) else []
 
 
 def test_the_prompts_log_probabilities_equal_a_single_servers(gateway, single):
@@ -150,7 +149,9 @@ def test_the_prompts_log_probabilities_equal_a_single_servers(gateway, single):
         found = []
         for text in (reply_to(gateway.url + path, body), right):
             events = [line[6:] for line in text.splitlines() if line.startswith("data: {")]
-            found.append(logprobs_in([json.loads(event) for event in events or [text]]))
+            numbers = logprobs_in([json.loads(event) for event in events or [text]])
+            # Streams differ in how many tokens an event holds.
+            found.append([number for _, number in sorted(numbers, key=lambda entry: entry[0])])
         assert len(found[1]) > 10 and found[0] == pytest.approx(found[1], abs=1e-3), body
 
 
@@ -162,10 +163,11 @@ def test_pages_and_refusals(gateway):
         fetch(f"{gateway.url}/v1/score", {"query": "a", "items": ["b"]})
 
 
-def open_requests():
-    """Of both engines, in any queue, by their schedulers' own count."""
-    loads = [load for url in (PREFILL, DECODE) for load in json.loads(fetch(f"{url}/get_load"))]
-    return sum(load["num_reqs"] for load in loads)
+def held():
+    """The requests and tokens in both engines, by their schedulers' own count."""
+    pages = [json.loads(fetch(f"{url}/v1/loads")) for url in (PREFILL, DECODE)]
+    counts = ("num_running_reqs", "num_waiting_reqs", "num_used_tokens")
+    return sum(load[count] for page in pages for load in page["loads"] for count in counts)
 
 
 ENDLESS = {"model": "smol", "temperature": 0, "max_tokens": 1500, "ignore_eos": True}
@@ -193,9 +195,9 @@ def test_a_client_that_leaves_frees_both_legs(gateway, path, body, stream):
     left = lambda: metric(gateway.metrics_url, "kvgate_requests_total", "client_left")  # noqa: E731
     before = left()
     connection = post(gateway.url + path, {**body, "stream": stream})
-    seconds_until(lambda: open_requests() > 0)
+    seconds_until(lambda: held() > 0)
     connection.close()
-    print(f"[free after {seconds_until(lambda: open_requests() == 0, 15):.2f} s]", end=" ")
+    print(f"[free after {seconds_until(lambda: held() == 0, 15):.2f} s]", end=" ")
     seconds_until(lambda: left() == before + 1)
 
 

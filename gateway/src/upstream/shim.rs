@@ -18,15 +18,13 @@ use kvgate_protocol::{
         Offer, Reserve, ShimClient, WatchRequest,
     },
 };
-use kvtransfer::{Address, Link, TransportError};
+use kvtransfer::{Address, Dialer as Links, Link, TransportError};
 use tokio::{runtime::Handle, time::sleep};
 use tonic::{
     Status, Streaming,
     codegen::Service,
     transport::{Channel, Endpoint},
 };
-
-use super::Links;
 
 /// A cancel that gets no answer is sent this often, since the slot stays taken until one arrives.
 const CANCEL_ATTEMPTS: usize = 6;

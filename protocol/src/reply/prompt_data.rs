@@ -99,9 +99,21 @@ fn merge_meta_info(prefill: &[u8], decode: &mut Vec<u8>) -> Option<()> {
         let merged = lists.map(|(first, rest)| json::list(first.into_iter().chain(rest)));
         Edit::Set(name, merged.unwrap_or_else(|| value.into()).into())
     });
-    let merged = decode_meta.splice(&Vec::from_iter(edits)).into_bytes();
+    let first_entries = prefill_meta.members().filter_map(|(name, value)| {
+        Some(Edit::Set(name, with_first_entry(name, value, &decode_meta)?.into()))
+    });
+    let merged = decode_meta.splice(&Vec::from_iter(edits.chain(first_entries))).into_bytes();
     json::replace(decode, &["meta_info"], &merged);
     Some(())
+}
+
+/// Prefill generates the first token, and passes only part of what it knows about it on to decode,
+/// whose list then begins with `null`.
+fn with_first_entry(name: &str, prefill_list: &[u8], decode_meta: &Object) -> Option<Vec<u8>> {
+    let mut entries = json::items(decode_meta.get(name).filter(|_| name.starts_with("output_"))?)?;
+    let first = entries.first_mut().filter(|first| **first == b"null")?;
+    *first = json::items(prefill_list)?.first()?;
+    Some(json::list(entries))
 }
 
 /// The value is an array in base64, with a row for each token. Prefill's rows replace decode's first

@@ -1,5 +1,7 @@
 //! What is particular to SGLang: ranks, samples, aborts, checks and the prompt's data.
 
+use std::collections::BTreeMap;
+
 use super::*;
 use crate::support::{capture, json};
 
@@ -152,7 +154,8 @@ async fn a_workers_pages_are_served_without_addresses_and_secrets() {
 }
 
 /// All that a client reads of a reply, without what differs between two runs.
-fn content(value: &Value, path: &str, found: &mut Vec<String>) {
+/// Values are joined by their path, since streams differ in how many tokens an event holds.
+fn content(value: &Value, path: &str, found: &mut BTreeMap<String, String>) {
     const COMPARED: [&str; 6] = ["text", "content", "delta", "tokens", "logprob", "text_offset"];
     match value {
         Value::Object(members) => {
@@ -161,10 +164,17 @@ fn content(value: &Value, path: &str, found: &mut Vec<String>) {
                 .for_each(|(name, value)| content(value, &format!("{path}/{name}"), found));
         }
         Value::Array(items) => items.iter().for_each(|item| content(item, path, found)),
-        _ if path.contains("cached") || !COMPARED.iter().any(|name| path.contains(name)) => {}
-        // Log probabilities differ in their last digits.
-        Value::Number(number) if number.is_f64() => found.push(format!("{path} a number")),
-        _ => found.push(format!("{path} {value}")),
+        _ if path.contains("cache")
+            || path.ends_with("/index")
+            || !COMPARED.iter().any(|name| path.contains(name)) => {}
+        _ if path.ends_with("/type")
+            || (value.is_null() && !path.contains("logprobs/") && !path.contains("meta_info")) => {}
+        _ => found.entry(path.into()).or_default().push_str(&match value {
+            Value::String(text) => text.clone(),
+            // Log probabilities differ in their last digits.
+            Value::Number(number) if number.is_f64() => format!("{:.1},", number.as_f64().unwrap()),
+            _ => format!("{value},"),
+        }),
     }
 }
 
@@ -185,7 +195,7 @@ async fn recorded_legs_add_up_to_what_a_single_server_replied() {
         let [ours, singles] = [reply.body, body("single")].map(|text| {
             let events = text.lines().filter_map(|line| line.strip_prefix("data: "));
             let chunks = if is_stream { events.collect() } else { vec![&*text] };
-            let mut found = Vec::new();
+            let mut found = BTreeMap::new();
             for chunk in chunks.into_iter().filter(|&chunk| chunk != "[DONE]") {
                 content(&json(chunk), "", &mut found);
             }
