@@ -114,6 +114,7 @@ impl DrainFlags {
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    let metrics = telemetry::start_metrics()?;
     let (link, tls) = args.link.config(&[FaultSite::Shim])?;
     ensure!(
         args.host.is_loopback() || link.insecure || tls.server.is_some(),
@@ -126,7 +127,6 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         "--force-drain-before must not be longer than --drain-before"
     );
     let admin_key = flags::key("--admin-key", args.admin_key.as_deref())?;
-    let metrics = telemetry::start_metrics()?;
     let listener = service::bind((args.host, args.port).into(), "--port")?.with_tls(tls.server);
     let port = args.find_engine.then(|| args.engine.port());
     let found = match port {
