@@ -68,6 +68,12 @@ def test_every_query_of_the_dashboard_returns_data(query):
     assert len(query("up == 1")) == 4
 
 
+def test_kedas_query_gives_one_number(query):
+    expression = re.search(r"query: (.*)", (DEPLOY / "keda.yaml").read_text())[1]
+    model = query("kvgate_pool_workers")[0]["metric"]["model"]
+    assert [it["value"][1] for it in query(expression.replace("MODEL", model))] == ["1"]
+
+
 def test_the_leak_and_the_slow_lane_raise_their_alerts_and_nothing_else_does(query):
     def alerts():
         return {it["metric"]["alertname"] for it in query("ALERTS")}

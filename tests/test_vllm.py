@@ -29,7 +29,7 @@ from servers import (
 LEASE_SECONDS = 12
 MODES = {
     "nixl": {"CONNECTOR": "NixlConnector"},
-    "nixl-push": {"CONNECTOR": "NixlPushConnector", "UCX_TLS": "sm,tcp,self"},
+    "nixl-push": {"CONNECTOR": "NixlPushConnector"},
 }
 
 

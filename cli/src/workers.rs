@@ -11,6 +11,8 @@ pub(crate) struct Workers {
 pub(crate) struct Worker {
     pub(crate) url: String,
     pub(crate) worker_type: String,
+    pub(crate) revision: Option<String>,
+    pub(crate) kv_connector: Option<String>,
     pub(crate) is_healthy: bool,
     pub(crate) problem: Option<String>,
     pub(crate) state: String,
@@ -41,5 +43,9 @@ pub(crate) struct Memory {
 impl Worker {
     pub(crate) fn is_prefill(&self) -> bool {
         self.worker_type == "prefill"
+    }
+
+    pub(crate) fn is_regular(&self) -> bool {
+        self.worker_type == "regular"
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     config::{Config, LiveConfig},
     control::{DiscoveryError, Monitors, start_discovery},
     dispatch::{Dispatcher, WorkerRegistry},
-    frontend::{Frontend, describe_workers, render_worker_series},
+    frontend::{Frontend, describe_workers, publish_demand, render_worker_series},
     handoff::Releaser,
     proxy::Proxy,
     upstream::Links,
@@ -113,6 +113,7 @@ impl Gateway {
         gauge!("kvgate_requests_open").set(totals.open as f64);
         gauge!("kvgate_requests_queued").set(totals.queued as f64);
         gauge!("kvgate_buffered_bytes").set(totals.buffered_bytes as f64);
+        publish_demand(&self.dispatcher);
         render_worker_series(&self.registry)
     }
 }

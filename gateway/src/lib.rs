@@ -25,7 +25,7 @@ mod upstream;
 
 pub use self::{
     config::{
-        ClientKey, Config, Discovery, Keys, Kubernetes, KvEventPorts, Rate, RecordingConfig,
+        ClientKey, Config, Discovery, Keys, Kubernetes, KvEventPorts, RecordingConfig, Tenancy,
         Timeouts, TraceConfig, WorkerSpec,
     },
     control::{DiscoveryError, check_sources},

@@ -16,6 +16,12 @@ pub struct KeyError;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct KeyDigest([u8; 32]);
 
+impl AsRef<[u8]> for KeyDigest {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 impl KeyDigest {
     fn of(key: &[u8]) -> Self {
         let mut bytes = [0; 32];

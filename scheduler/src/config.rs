@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use crate::{ids::Role, policy::PolicyKind};
+use crate::{
+    ids::{ModelKey, Role},
+    policy::PolicyKind,
+};
 
 /// The scheduler's settings. All of them may change while it runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,6 +18,8 @@ pub struct Config {
     pub ranks: u32,
     /// How long an open breaker waits before it lets one request try.
     pub cool_down: Duration,
+    /// The models whose demand is counted before any worker has listed them.
+    pub expected_models: Vec<ModelKey>,
 }
 
 impl Default for Config {
@@ -24,6 +29,7 @@ impl Default for Config {
             routing: Routing::default(),
             ranks: 1,
             cool_down: Duration::from_secs(5),
+            expected_models: Vec::new(),
         }
     }
 }
@@ -39,7 +45,7 @@ pub struct Limits {
     pub queue_timeout: Duration,
     /// The bodies of all requests whose answer has not begun, in bytes.
     pub buffered_bytes: usize,
-    /// The requests that one decode worker is given at once.
+    /// The requests that one decode or regular worker is given at once.
     pub decode_slots: usize,
 }
 
@@ -62,6 +68,8 @@ pub struct Routing {
     pub prefill: PolicyKind,
     /// The policy for decode workers.
     pub decode: PolicyKind,
+    /// The policy for regular workers.
+    pub regular: PolicyKind,
     /// The memory that each role may spend on remembering prompts.
     pub index_bytes: usize,
     /// Prefill is skipped if decode lacks fewer of the prompt's tokens than this.
@@ -76,12 +84,13 @@ impl Routing {
         match role {
             Role::Prefill => self.prefill,
             Role::Decode => self.decode,
+            Role::Regular => self.regular,
         }
     }
 
-    /// The policies of all roles.
-    pub fn policies(&self) -> [PolicyKind; 2] {
-        [self.prefill, self.decode]
+    /// The policies of all roles, in the order of [`Role::ALL`].
+    pub fn policies(&self) -> [PolicyKind; 3] {
+        [self.prefill, self.decode, self.regular]
     }
 }
 
@@ -90,6 +99,7 @@ impl Default for Routing {
         Self {
             prefill: PolicyKind::CacheAware,
             decode: PolicyKind::LeastLoad,
+            regular: PolicyKind::CacheAware,
             index_bytes: 64 << 20,
             prefill_min_tokens: 0,
             decode_without_prefill: false,

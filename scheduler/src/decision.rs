@@ -1,5 +1,7 @@
 //! What comes out of the scheduler.
 
+use std::time::Duration;
+
 use crate::ids::{RequestId, Role, WorkerId};
 
 /// Something for the driver to do.
@@ -57,6 +59,8 @@ pub enum SkipReason {
     NoPrefill,
     /// Decode's transfers keep failing, so that it would compute the prompt in any case.
     BrokenLink,
+    /// The worker is a regular one.
+    Regular,
 }
 
 impl SkipReason {
@@ -67,6 +71,7 @@ impl SkipReason {
             Self::Short => "short",
             Self::NoPrefill => "no_prefill",
             Self::BrokenLink => "broken_link",
+            Self::Regular => "regular",
         }
     }
 }
@@ -103,6 +108,16 @@ impl Load {
 pub enum Refusal {
     /// It would have to wait, and the queue is full.
     QueueFull,
+    /// The queue was full, and a request of a higher class or of a smaller tenant took its place.
+    Shed,
+    /// It would have to wait this long, which is past its deadline.
+    TooLate(Duration),
+    /// Its tenant is over its rate of requests, for this long.
+    OverRequestRate(Duration),
+    /// Its tenant is over its rate of tokens, for this long.
+    OverTokenRate(Duration),
+    /// Its tenant has as many requests open as it may.
+    TooManyOpen,
     /// It waited too long under the gateway's own limits, on requests or on bytes.
     QueueTimeout,
     /// It waited too long for a decode worker with room.

@@ -6,11 +6,11 @@ use twox_hash::XxHash3_64;
 
 use crate::{
     config::Config,
-    ids::{Role, Time, WorkerId},
-    pools::Pools,
+    ids::{ModelKey, Role, Time, WorkerId},
+    pools::{Group, Pool, Pools},
     worker::{
-        CheckResult, DrainState, HealthChange, Listing, Membership, Model, Peer, Shim, ShimPhase,
-        Worker, WorkerStatus, Workers, may_drain,
+        CheckResult, DrainState, EngineLoad, HealthChange, Listing, Membership, Model, Pairing,
+        Peer, Shim, ShimPhase, Worker, WorkerStatus, Workers, may_drain,
     },
 };
 
@@ -21,6 +21,17 @@ pub enum Outcome {
     Success,
     /// It failed.
     Failure,
+}
+
+/// The kinds of worker that a model has.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WorkerKinds {
+    /// Regular workers.
+    pub regular: bool,
+    /// Decode workers that can also compute a prompt.
+    pub decode: bool,
+    /// Decode workers that cannot.
+    pub decode_needing_prefill: bool,
 }
 
 /// All workers. Change it through [`Scheduler::update_fleet`](crate::Scheduler::update_fleet).
@@ -49,7 +60,7 @@ impl Fleet {
 
     pub(crate) fn set_config(&mut self, config: Config) {
         if config.routing.policies() != self.config.routing.policies() {
-            self.pools = Pools::default();
+            self.pools.models.clear();
         }
         self.config = config;
         self.pools_are_stale = true;
@@ -110,7 +121,7 @@ impl Fleet {
         let has_unchecked = |role: &Role| {
             self.workers.values().any(|worker| worker.role == *role && !worker.health.is_checked())
         };
-        [Role::Prefill, Role::Decode].into_iter().filter(has_unchecked).collect()
+        Role::ALL.into_iter().filter(has_unchecked).collect()
     }
 
     /// Sets what a worker lists in `/v1/models`, which is nothing if it will not tell.
@@ -137,6 +148,52 @@ impl Fleet {
             self.pools_are_stale |= worker.reported_ranks != ranks;
             worker.reported_ranks = ranks;
         }
+    }
+
+    /// Sets a worker's dialect and revision.
+    pub fn set_pairing(&mut self, id: WorkerId, pairing: Pairing) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            self.pools_are_stale |= worker.pairing != pairing;
+            worker.pairing = pairing;
+        }
+    }
+
+    /// Takes an engine's report on its load, or `None` if it has given none.
+    pub fn on_engine_load(&mut self, id: WorkerId, load: Option<EngineLoad>) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            worker.room.on_engine_load(load);
+        }
+    }
+
+    /// The kinds of worker that serve a model.
+    pub fn kinds_for(&mut self, model: Option<ModelKey>) -> WorkerKinds {
+        self.refresh_pools();
+        let Ok(scope) = self.pools.scope(model) else { return WorkerKinds::default() };
+        let model = &self.pools.models[scope.model];
+        let has_pool = |needs_prefill| {
+            model.pools.iter().any(|pool| pool.pairing.needs_prefill == needs_prefill)
+        };
+        WorkerKinds {
+            regular: !model.regular.targets.is_empty(),
+            decode: has_pool(false),
+            decode_needing_prefill: has_pool(true),
+        }
+    }
+
+    /// Whether some request could be served: by a regular worker, or by a pool that has both roles.
+    pub fn can_serve(&mut self) -> bool {
+        self.refresh_pools();
+        let is_up =
+            |group: &Group| group.targets.iter().any(|target| self.is_available(target.worker));
+        let is_whole = |pool: &Pool| {
+            let may_skip =
+                self.config.routing.decode_without_prefill && !pool.pairing.needs_prefill;
+            is_up(&pool.decode) && (may_skip || is_up(&pool.prefill))
+        };
+        self.pools
+            .models
+            .iter()
+            .any(|model| is_up(&model.regular) || model.pools.iter().any(is_whole))
     }
 
     /// Sets a decode worker's shim, if it has one.
@@ -179,7 +236,7 @@ impl Fleet {
     fn peers(&mut self, id: WorkerId) -> Vec<Peer> {
         self.refresh_pools();
         let order = |id| self.workers[id].room.shim.as_ref().map(|shim| &shim.incarnation);
-        let others = self.in_pool_of(id, Role::Decode).filter(|&(other, _)| other != id);
+        let others = self.in_pool_of(id, self.workers[id].role).filter(|&(other, _)| other != id);
         let peers = others.map(|(other, worker)| Peer {
             drain: worker.drain,
             is_available: worker.is_available(),
@@ -189,9 +246,9 @@ impl Fleet {
     }
 
     fn in_pool_of(&self, id: WorkerId, role: Role) -> impl Iterator<Item = (WorkerId, &Worker)> {
-        let pool = self.pools.pool_of(id);
+        let pool = self.pools.place_of(id);
         let workers = self.workers.iter();
-        workers.filter(move |&(id, worker)| worker.role == role && self.pools.pool_of(id) == pool)
+        workers.filter(move |&(id, worker)| worker.role == role && self.pools.place_of(id) == pool)
     }
 
     /// Takes the outcome of a leg for which this worker alone answers.
@@ -201,7 +258,7 @@ impl Fleet {
             (Outcome::Failure, _) => worker.health.on_failure(now, self.config.cool_down),
             // A prefill's own reply does not show that decode can read its blocks.
             (Outcome::Success, Role::Prefill) => worker.health.on_success(),
-            (Outcome::Success, Role::Decode) => {
+            (Outcome::Success, Role::Decode | Role::Regular) => {
                 worker.health.on_success();
                 worker.health.on_handoff_success();
             }

@@ -10,7 +10,7 @@ slotmap::new_key_type! {
     pub struct WorkerId;
 }
 
-/// Names a request. Ids rise in the order of arrival, which is also the order of the queue.
+/// Names a request. Ids rise in the order of arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(crate) u64);
 
@@ -33,14 +33,26 @@ pub enum Role {
     Prefill,
     /// Generates the answer.
     Decode,
+    /// Does both, with no hand-off.
+    #[serde(alias = "plain")]
+    Regular,
 }
 
 impl Role {
+    /// All of them.
+    pub const ALL: [Self; 3] = [Self::Prefill, Self::Decode, Self::Regular];
+
+    /// Whether such a worker generates answers.
+    pub fn generates(self) -> bool {
+        self != Self::Prefill
+    }
+
     /// The name in settings, logs and metrics.
     pub fn name(self) -> &'static str {
         match self {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
+            Self::Regular => "regular",
         }
     }
 }

@@ -9,6 +9,7 @@
 mod budget;
 mod config;
 mod decision;
+mod demand;
 mod fleet;
 mod ids;
 mod placement;
@@ -16,8 +17,10 @@ mod policy;
 mod pools;
 mod prompt;
 mod queue;
+mod quotas;
 mod request;
 mod scheduler;
+mod tenant;
 mod worker;
 
 pub use self::{
@@ -26,14 +29,18 @@ pub use self::{
     decision::{
         Action, Assignment, Decision, Load, Prefill, Refusal, SkipReason, SlotReply, SlotRequest,
     },
-    fleet::{Fleet, Outcome},
+    demand::Demand,
+    fleet::{Fleet, Outcome, WorkerKinds},
     ids::{ModelKey, RequestId, Role, Time, WorkerId},
     policy::PolicyKind,
     prompt::Prompt,
+    quotas::Bucket,
     request::{CacheReport, PrefillNeed, RoutingRequest},
     scheduler::{Scheduler, TICK, Totals},
+    tenant::{Class, Quota, Rate, Sender, TenantKey},
     worker::{
-        CheckResult, DrainState, HealthChange, Model, PairProblem, Shim, ShimPhase, WorkerStatus,
+        CheckResult, DrainState, EngineLoad, HealthChange, Model, PairProblem, Pairing, Shim,
+        ShimPhase, WorkerStatus,
     },
 };
 

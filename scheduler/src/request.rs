@@ -1,8 +1,11 @@
 //! What the scheduler knows of a request.
 
+use std::time::Duration;
+
 use crate::{
     ids::{ModelKey, WorkerId},
     prompt::Prompt,
+    tenant::Sender,
 };
 
 /// What a request needs from its workers, and what the policies choose them by.
@@ -18,6 +21,12 @@ pub struct RoutingRequest {
     pub cache_reports: Vec<CacheReport>,
     /// Whether it needs a prefill worker.
     pub prefill: PrefillNeed,
+    /// Its tenant and its class.
+    pub sender: Sender,
+    /// How long it is willing to wait, if that is less than the queue's limit.
+    pub max_wait: Option<Duration>,
+    /// The worker that has the stored response which it follows.
+    pub pinned: Option<WorkerId>,
     /// Whether it has had workers before. A retry goes ahead of new requests.
     pub is_retry: bool,
     /// The workers that have failed it. They get it again only if no other worker could.
@@ -30,8 +39,10 @@ pub enum PrefillNeed {
     /// It does, unless the settings let decode compute this prompt.
     #[default]
     Wanted,
-    /// Decode serves it alone.
+    /// One worker must serve it alone.
     None,
+    /// It does not run the model, so that even a decode that needs a prefill can serve it.
+    NoModel,
     /// This worker has computed the prompt for an earlier attempt, and still holds the blocks.
     DoneBy(WorkerId),
 }

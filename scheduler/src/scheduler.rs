@@ -14,11 +14,14 @@ use crate::{
     budget::{Budget, Fit, Upload},
     config::Config,
     decision::{Action, Assignment, Decision, Load, Refusal, SlotReply, SlotRequest},
+    demand::{self, Demand},
     fleet::Fleet,
     ids::{ModelKey, RequestId, Role, Time, WorkerId},
     placement::Placement,
     queue::{Line, Need, Queue, Waiter},
+    quotas::Quotas,
     request::RoutingRequest,
+    tenant::{Quota, Sender, TenantKey},
 };
 
 /// While requests are queued, the driver calls [`Scheduler::on_tick`] this often.
@@ -31,6 +34,8 @@ pub struct Totals {
     pub open: usize,
     /// The requests in the queue.
     pub queued: usize,
+    /// Of those, the new ones that wait for workers, in the order of [`Class::ALL`](crate::Class::ALL).
+    pub queued_by_class: [usize; 3],
     /// The requests that hold room at a decode worker.
     pub running: usize,
     /// The bytes of the requests and replies that are charged.
@@ -42,6 +47,7 @@ pub struct Scheduler {
     fleet: Fleet,
     placement: Placement,
     queue: Queue,
+    pub(crate) quotas: Quotas,
     budget: Budget,
     /// Large replies have a budget of their own, so that clients who do not read theirs keep no
     /// other request out.
@@ -63,6 +69,7 @@ impl Scheduler {
             placement: Placement::new(&config.routing, seed),
             fleet: Fleet::new(config),
             queue: Queue::default(),
+            quotas: Quotas::default(),
             budget: Budget::default(),
             replies: Budget::default(),
             actions: VecDeque::new(),
@@ -84,9 +91,21 @@ impl Scheduler {
         Totals {
             open: self.unfinished - self.queue.len(),
             queued: self.queue.len(),
+            queued_by_class: self.queue.len_by_class(),
             running: self.running,
             buffered_bytes: self.budget.bytes() + self.replies.bytes(),
         }
+    }
+
+    /// The demand for each role of each model that is or was served.
+    pub fn demand(&mut self, now: Time) -> Vec<Demand> {
+        self.refresh_pools();
+        demand::of(&self.fleet, &self.queue, now)
+    }
+
+    /// Forgets idle tenants. Call it now and then.
+    pub fn sweep(&mut self, now: Time) {
+        self.quotas.sweep(now);
     }
 
     /// The workers.
@@ -116,14 +135,47 @@ impl Scheduler {
     }
 
     /// Gives a new request its place in the order, before its body is read.
-    pub fn arrive(&mut self) -> Result<RequestId, Refusal> {
+    pub fn arrive(&mut self, sender: Sender) -> Result<RequestId, Refusal> {
         let limits = &self.fleet.config.limits;
-        if self.unfinished >= limits.requests.saturating_add(limits.queue) {
+        if self.unfinished >= limits.requests.saturating_add(limits.queue) && !self.shed_for(sender)
+        {
             return Err(Refusal::QueueFull);
         }
         self.unfinished += 1;
         self.arrivals += 1;
         Ok(RequestId(self.arrivals))
+    }
+
+    /// Counts a call of any kind against its tenant's rates.
+    pub fn take_request(
+        &mut self,
+        tenant: TenantKey,
+        quota: Quota,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        self.quotas.take_request(tenant, quota, now)
+    }
+
+    /// [`Self::arrive`], for a request whose tokens and whose being open count against a quota.
+    pub fn arrive_with_quota(
+        &mut self,
+        sender: Sender,
+        quota: Quota,
+    ) -> Result<RequestId, Refusal> {
+        if !self.quotas.may_open(sender.tenant, quota) {
+            return Err(Refusal::TooManyOpen);
+        }
+        let id = self.arrive(sender)?;
+        self.quotas.open(id, sender.tenant, quota);
+        Ok(id)
+    }
+
+    /// Refuses a queued request that has less of a claim than a newcomer, if there is one.
+    fn shed_for(&mut self, newcomer: Sender) -> bool {
+        let Some(victim) = self.queue.victim_for(newcomer) else { return false };
+        self.queue.remove(victim);
+        self.wake(victim, Decision::Refused(Refusal::Shed));
+        true
     }
 
     /// Charges a request for its body so far. `None` if it has to wait before it reads on.
@@ -177,24 +229,47 @@ impl Scheduler {
         request: &RoutingRequest,
         now: Time,
     ) -> Option<Decision> {
+        self.try_schedule(id, request, now)
+            .unwrap_or_else(|refusal| Some(Decision::Refused(refusal)))
+    }
+
+    fn try_schedule(
+        &mut self,
+        id: RequestId,
+        request: &RoutingRequest,
+        now: Time,
+    ) -> Result<Option<Decision>, Refusal> {
         self.refresh_pools();
-        let line = match self.line_of(request) {
-            Ok(line) => line,
-            Err(refusal) => return Some(Decision::Refused(refusal)),
-        };
-        let deadline = self.deadline(now);
-        if request.is_retry || self.queue.line(line).next().is_none() {
-            match self.take_decode(request, now) {
-                Ok(Some(decode)) => return self.start(id, request, decode, deadline, now),
-                Ok(None) => {}
-                Err(refusal) => return Some(Decision::Refused(refusal)),
+        let scope = self.fleet.pools.scope_for(request);
+        self.fleet.pools.on_request(request.model, scope.ok(), now);
+        let scope = scope?;
+        if !request.is_retry {
+            self.quotas.take_prompt(id, request.prompt.tokens, now)?;
+        }
+        let timeout = self.fleet.config.limits.queue_timeout;
+        let deadline = now.saturating_add(timeout.min(request.max_wait.unwrap_or(timeout)));
+        if request.is_retry || self.queue.next_of(scope).is_none() {
+            let may_start = self.may_start();
+            if let Some(decode) =
+                self.placement.take_decode(&mut self.fleet, scope, request, may_start, now)?
+            {
+                return Ok(self.start(id, request, decode, deadline, now));
             }
         }
-        if !request.is_retry && self.is_queue_full() {
-            return Some(Decision::Refused(Refusal::QueueFull));
+        if !request.is_retry {
+            // The estimate is rough, so the queue's own limit must be missed by far.
+            let limit = request.max_wait.unwrap_or(Duration::MAX).min(timeout.saturating_mul(2));
+            if let Some(wait) =
+                self.queue.expected_wait(scope, request.sender).filter(|&wait| wait > limit)
+            {
+                return Err(Refusal::TooLate(wait));
+            }
+            if self.is_queue_full() && !self.shed_for(request.sender) {
+                return Err(Refusal::QueueFull);
+            }
         }
-        self.queue.insert(id, Waiter { need: Need::Workers(request.clone()), line, deadline });
-        None
+        self.requeue(id, request.clone(), deadline);
+        Ok(None)
     }
 
     /// Ends a request's wait without a decision. It keeps its place if it is scheduled again.
@@ -210,7 +285,8 @@ impl Scheduler {
 
     /// Gives a worker's room back.
     pub fn release(&mut self, load: Load, now: Time) {
-        let frees_slot = load.role == Role::Decode;
+        let frees_slot =
+            load.role.generates() || self.fleet.workers[load.worker].room.is_limited_by_engine();
         self.give_back(load);
         if frees_slot {
             self.serve_workers(now);
@@ -218,7 +294,9 @@ impl Scheduler {
     }
 
     /// The request has ended. Its loads and its body are released apart from this.
-    pub fn finish(&mut self, id: RequestId, now: Time) {
+    pub fn finish(&mut self, id: RequestId, output_tokens: u64, now: Time) {
+        self.queue.on_finished(id, output_tokens);
+        self.quotas.close(id, output_tokens, now);
         self.cancel_wait(id, now);
         self.unfinished -= 1;
     }
@@ -246,11 +324,10 @@ impl Scheduler {
     /// The available workers of a role that could serve a request for `model`.
     pub fn workers_for(&mut self, model: Option<ModelKey>, role: Role) -> Vec<WorkerId> {
         self.refresh_pools();
-        let Fleet { pools, workers, .. } = &mut self.fleet;
+        let Fleet { pools, workers, .. } = &self.fleet;
         let Ok(scope) = pools.scope(model) else { return Vec::new() };
-        let targets = pools.pools[scope.pool].group_mut(role).targets.iter();
-        let ids = targets.filter(|target| target.rank == 0).map(|target| target.worker);
-        ids.filter(|&id| workers[id].is_available() && scope.includes(&workers[id])).collect()
+        let ids = pools.models[scope.model].workers(role);
+        ids.filter(|&id| workers[id].is_available() && scope.includes(id, &workers[id])).collect()
     }
 
     /// Takes a shim's answer to an [`Action::ReserveSlot`].
@@ -286,11 +363,17 @@ impl Scheduler {
     fn hand_out_slot(&mut self, worker: WorkerId, now: Time) -> bool {
         let oldest = self.queue.line(Line::Shim(worker)).next();
         if let Some(id) = oldest
-            && let Some(Waiter { need: Need::ShimSlot(request, decode), .. }) =
+            && let Some(Waiter { need: Need::ShimSlot(request, decode), deadline, .. }) =
                 self.queue.remove(id)
         {
-            let decision = self.assign(&request, decode, true, now);
-            self.wake(id, decision);
+            match self.assign(&request, decode, true, now) {
+                // Its pool has lost its last prefill worker meanwhile, and another pool may do.
+                Decision::Refused(_) if self.fleet.can_serve() => {
+                    self.requeue(id, request, deadline);
+                    return false;
+                }
+                decision => self.wake(id, decision),
+            }
             return true;
         }
         self.fleet.workers[worker].room.has_spare_slot = true;
@@ -332,8 +415,8 @@ impl Scheduler {
         }
     }
 
-    /// Retries go first. Then new requests go in the order of their arrival, and a line is left as
-    /// soon as its first request has to wait.
+    /// Retries go first. Then the lines' next requests go by class and by arrival, and a line is left
+    /// as soon as its next request has to wait.
     fn serve_workers(&mut self, now: Time) {
         if self.queue.len() == 0 {
             return;
@@ -342,12 +425,12 @@ impl Scheduler {
         for id in Vec::from_iter(self.queue.line(Line::Retry)) {
             self.try_waiter(id, now);
         }
-        let head = |queue: &Queue, line| Some(Reverse((queue.line(line).next()?, line)));
+        let head = |queue: &Queue, scope| Some(Reverse((queue.next_of(scope)?, scope)));
         let mut heads: BinaryHeap<_> =
-            self.queue.decode_lines().filter_map(|line| head(&self.queue, line)).collect();
-        while let Some(Reverse((id, line))) = heads.pop() {
+            self.queue.scopes().filter_map(|scope| head(&self.queue, scope)).collect();
+        while let Some(Reverse(((_, id), scope))) = heads.pop() {
             if self.try_waiter(id, now) {
-                heads.extend(head(&self.queue, line));
+                heads.extend(head(&self.queue, scope));
             }
         }
     }
@@ -358,11 +441,12 @@ impl Scheduler {
         let Some(Waiter { need: Need::Workers(request), .. }) = self.queue.get(id) else {
             return false;
         };
-        let taken = self.fleet.pools.scope(request.model).and_then(|scope| {
+        let taken = self.fleet.pools.scope_for(request).and_then(|scope| {
             self.placement.take_decode(&mut self.fleet, scope, request, may_start, now)
         });
         let Some(taken) = taken.transpose() else { return false };
-        let Some(Waiter { need: Need::Workers(request), deadline, .. }) = self.queue.remove(id)
+        let Some(Waiter { need: Need::Workers(request), deadline, .. }) =
+            self.queue.take_turn(id, now)
         else {
             return false;
         };
@@ -372,16 +456,6 @@ impl Scheduler {
         };
         self.actions.extend(decision.map(|decision| Action::Wake(id, decision)));
         true
-    }
-
-    fn take_decode(
-        &mut self,
-        request: &RoutingRequest,
-        now: Time,
-    ) -> Result<Option<Load>, Refusal> {
-        let scope = self.fleet.pools.scope(request.model)?;
-        let may_start = self.may_start();
-        self.placement.take_decode(&mut self.fleet, scope, request, may_start, now)
     }
 
     /// Goes on with a request that has room at `decode`. `None` if it needs the shim's answer first.
@@ -414,12 +488,7 @@ impl Scheduler {
         takes_shim_slot: bool,
         now: Time,
     ) -> Decision {
-        // The pools may have changed while the shim was asked.
-        let scope = self.fleet.pools.scope(request.model).and_then(|scope| {
-            let is_in_pool = self.fleet.pools.pool_of(decode.worker) == Some(scope.pool);
-            is_in_pool.then_some(scope).ok_or(Refusal::NoWorker(Role::Decode))
-        });
-        let prefill = scope.and_then(|scope| {
+        let prefill = self.fleet.pools.scope_for(request).and_then(|scope| {
             self.placement.take_prefill(&mut self.fleet, scope, request, &decode, now)
         });
         match prefill {
@@ -433,7 +502,7 @@ impl Scheduler {
 
     fn give_back(&mut self, load: Load) {
         self.fleet.workers[load.worker].room.remove(&load);
-        self.running -= usize::from(load.role == Role::Decode);
+        self.running -= usize::from(load.role.generates());
     }
 
     /// Puts a request back at its place. It has been let in, so the queue's limit does not apply.
@@ -453,7 +522,7 @@ impl Scheduler {
             return;
         }
         self.placement.on_pools_changed(&self.fleet);
-        let waiting = self.queue.decode_lines().flat_map(|line| self.queue.line(line));
+        let waiting = self.queue.new_requests().map(|(id, ..)| id);
         for id in Vec::from_iter(waiting) {
             if let Some(Waiter { need: Need::Workers(request), deadline, .. }) =
                 self.queue.remove(id)
@@ -469,7 +538,7 @@ impl Scheduler {
     }
 
     fn line_of(&self, request: &RoutingRequest) -> Result<Line, Refusal> {
-        let scope = self.fleet.pools.scope(request.model)?;
+        let scope = self.fleet.pools.scope_for(request)?;
         Ok(if request.is_retry { Line::Retry } else { Line::Decode(scope) })
     }
 

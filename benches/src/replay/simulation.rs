@@ -9,7 +9,7 @@ use std::{
 use kvgate_protocol::{ClientRequest, Route, json::JsonError};
 use kvgate_scheduler::{
     self as scheduler, Action, CacheReport, CheckResult, Decision, Load, PolicyKind, Prompt,
-    RequestId, Role, RoutingRequest, Scheduler, TICK, WorkerId,
+    RequestId, Role, RoutingRequest, Scheduler, Sender, TICK, WorkerId,
 };
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
@@ -212,7 +212,7 @@ impl<'a> Run<'a> {
                 }
             });
         let Replica { scheduler, queued, .. } = &mut self.replicas[replica];
-        let Ok(id) = scheduler.arrive() else { return };
+        let Ok(id) = scheduler.arrive(Sender::default()) else { return };
         match scheduler.schedule(id, with_reports.as_ref().unwrap_or(routing), self.now) {
             Some(decision) => self.on_decision(replica, id, request, decision),
             None => drop(queued.insert(id, request)),
@@ -248,7 +248,7 @@ impl<'a> Run<'a> {
 
     fn on_decision(&mut self, replica: usize, id: RequestId, request: usize, decision: Decision) {
         let Decision::Assigned(assignment) = decision else {
-            return self.replicas[replica].scheduler.finish(id, self.now);
+            return self.replicas[replica].scheduler.finish(id, 0, self.now);
         };
         let prefill = match assignment.prefill {
             scheduler::Prefill::On(load) => Some(load),
@@ -311,7 +311,7 @@ impl<'a> Run<'a> {
         self.times.add(first_token, elapsed, request.output_length);
         let scheduler = &mut self.replicas[running.replica].scheduler;
         scheduler.release(running.decode, self.now);
-        scheduler.finish(running.id, self.now);
+        scheduler.finish(running.id, 0, self.now);
         self.take_actions(running.replica);
     }
 

@@ -195,6 +195,62 @@ async fn bench_load_counts_tokens_and_failures() {
     assert_eq!(json(&String::from_utf8_lossy(&output.stdout))["failed"]["HTTP 404"], 10);
 }
 
+/// The flags of the examples in vllm-router's README (commit 03e9af5), with loopback for their hosts.
+#[tokio::test]
+async fn vllm_routers_examples_are_taken_or_refused_by_name() {
+    let regular =
+        |flags| format!("--worker-urls http://localhost:8080 http://localhost:8081 {flags}");
+    let split = |flags| {
+        format!(
+            "--policy consistent_hash --vllm-pd-disaggregation --prefill http://127.0.0.1:8081 --prefill http://127.0.0.1:8082 \
+             --decode http://127.0.0.1:8083 --decode http://127.0.0.1:8084 --host 127.0.0.1 --port 8090 \
+             --intra-node-data-parallel-size 1 {flags}"
+        )
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let kubeconfig = folder.path().join("config");
+    let cluster = "clusters: [{name: c, cluster: {server: 'http://127.0.0.1:1'}}]";
+    std::fs::write(
+        &kubeconfig,
+        format!(
+            "{cluster}\ncontexts: [{{name: c, context: {{cluster: c}}}}]\ncurrent-context: c\n"
+        ),
+    )
+    .unwrap();
+    for flags in [
+        regular("--policy consistent_hash --intra-node-data-parallel-size 8"),
+        regular("--prometheus-host 0.0.0.0 --prometheus-port 9000"),
+        split(""),
+        split("--kv-connector mooncake"),
+        "--service-discovery --selector app=vllm-worker role=inference --service-discovery-namespace default".into(),
+    ] {
+        let mut command = kvgate(&format!("serve --check {flags}"));
+        command.env("KUBECONFIG", &kubeconfig);
+        assert_eq!(crate::support::output_of(command).await, "The settings are good.\n", "{flags}");
+    }
+    for (flags, name) in [
+        (
+            "--vllm-pd-disaggregation --vllm-discovery-address 0.0.0.0:30001".into(),
+            "--vllm-discovery-address",
+        ),
+        ("--api-key-validation-urls http://localhost/user".into(), "--api-key-validation-urls"),
+        (
+            regular("--retry-max-retries 3 --retry-initial-backoff-ms 100"),
+            "--retry-initial-backoff-ms",
+        ),
+        (regular("--cb-failure-threshold 5 --cb-success-threshold 2"), "--cb-failure-threshold"),
+        (regular("--request-id-headers x-trace-id x-request-id"), "--request-id-headers"),
+        (regular("--policy sticky_least_loaded"), "sticky_least_loaded"),
+    ] {
+        let stderr = failure_of(kvgate(&format!("serve --check {flags}"))).await;
+        assert!(
+            stderr.contains(&format!("{name} is a"))
+                && stderr.contains("of vllm-router that kvgate does not have: "),
+            "{stderr}"
+        );
+    }
+}
+
 #[tokio::test]
 async fn refusals_name_their_cause() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
@@ -207,6 +263,9 @@ async fn refusals_name_their_cause() {
         (serve("--admin-key secret --client-key secret"), "must not be a client's key"),
         (serve("--service-discovery"), "go together"),
         ("serve --prefill 127.0.0.1:1".into(), "there is no decode worker"),
+        (serve("--client-key secret class=urgent"), "class: expected interactive, default or bulk"),
+        (serve("--model-alias a=b a=c"), "a stands for two models"),
+        (serve("--cors-allowed-origins example.com"), "such as https://"),
         ("top --url 127.0.0.1:1".into(), "--prometheus-port"),
         ("bench replay --trace /dev/null".into(), "/dev/null: it has no requests"),
         (serve("--prefill 127.0.0.1:2 99999"), "is no port"),

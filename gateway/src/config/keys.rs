@@ -2,8 +2,7 @@
 
 use http::HeaderMap;
 use kvgate_protocol::Key;
-
-use super::rate::Rate;
+use kvgate_scheduler::{Class, Quota};
 
 /// Who may call, and which key the workers are sent.
 #[derive(Clone, Debug)]
@@ -34,6 +33,8 @@ pub struct ClientKey {
     pub key: Key,
     /// What the log calls it.
     pub name: String,
-    /// Its rate limit, if it has one.
-    pub rate: Option<Rate>,
+    /// The highest class that it may ask for.
+    pub class: Class,
+    /// What it may ask, or what each of its tenants may.
+    pub quota: Quota,
 }

@@ -1,10 +1,10 @@
 //! A gateway's settings.
 
 mod keys;
-mod rate;
+mod tenants;
 mod workers;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use http::{HeaderName, Uri};
@@ -13,10 +13,9 @@ use kvgate_protocol::{
     http::{ClientTls, Origin},
 };
 
-pub(crate) use self::rate::Bucket;
 pub use self::{
     keys::{ClientKey, Keys},
-    rate::Rate,
+    tenants::Tenancy,
     workers::{Discovery, Kubernetes, WorkerSpec},
 };
 
@@ -30,8 +29,18 @@ pub struct Config {
     pub workers: Vec<WorkerSpec>,
     /// Where more are found.
     pub discovery: Discovery,
-    /// The engines' P/D protocol.
+    /// The P/D protocol of the workers whose source names no other.
     pub dialect: &'static dyn Dialect,
+    /// Further names that clients may use, each with the model that it stands for.
+    pub aliases: BTreeMap<String, String>,
+    /// The models that have gauges before any worker has listed them.
+    pub expected_models: Vec<String>,
+    /// The origins whose pages may call from a browser, or `*`.
+    pub cors_origins: Vec<String>,
+    /// How requests are told apart by tenant and by class.
+    pub tenancy: Tenancy,
+    /// How often a busy engine's load is read, if at all.
+    pub engine_load_interval: Option<Duration>,
     /// The limits on work, and how workers are chosen.
     pub scheduler: kvgate_scheduler::Config,
     /// The header that names a session. Without it, the body's `user` does.

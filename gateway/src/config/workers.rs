@@ -2,9 +2,31 @@
 
 use std::path::PathBuf;
 
-use kvgate_protocol::http::Origin;
+use kvgate_protocol::{dialect, http::Origin};
 use kvgate_scheduler::Role;
+use kvgate_stored::normal_word;
 use serde::Deserialize;
+
+/// The name of a dialect that exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "String")]
+pub struct DialectName(usize);
+
+impl TryFrom<String> for DialectName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let names = dialect::ALL.map(|dialect| dialect.traits().name);
+        let position = names.iter().position(|known| normal_word(known) == normal_word(&name));
+        position.map(Self).ok_or_else(|| format!("expected one of {}", names.join(", ")))
+    }
+}
+
+impl DialectName {
+    pub(crate) fn dialect(self) -> &'static dyn dialect::Dialect {
+        dialect::ALL[self.0]
+    }
+}
 
 /// A worker, as a source names it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
@@ -12,9 +34,14 @@ use serde::Deserialize;
 pub struct WorkerSpec {
     /// Its HTTP server, or its shim's.
     pub url: Origin,
-    /// Prefill or decode.
+    /// Prefill, decode or regular.
     #[serde(rename = "worker_type")]
     pub role: Role,
+    /// A prefill and a decode worker are paired only if their revisions are equal.
+    #[serde(default, deserialize_with = "revision")]
+    pub revision: Option<String>,
+    /// Its P/D protocol, if that is not the gateway's usual one.
+    pub kv_connector: Option<DialectName>,
     /// Where SGLang and Mooncake listen for their peers.
     pub bootstrap_port: Option<u16>,
     /// Where it publishes KV events.
@@ -26,12 +53,28 @@ pub struct WorkerSpec {
     pub drained: bool,
 }
 
+/// People write `revision = 2` as well.
+fn revision<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected text or a whole number")]
+    enum Revision {
+        Text(String),
+        Number(u64),
+    }
+    Ok(Option::deserialize(deserializer)?.map(|revision| match revision {
+        Revision::Text(text) => text,
+        Revision::Number(number) => number.to_string(),
+    }))
+}
+
 impl WorkerSpec {
     /// With the usual ports.
     pub fn new(role: Role, url: Origin) -> Self {
         Self {
             url,
             role,
+            revision: None,
+            kv_connector: None,
             bootstrap_port: None,
             kv_events_port: None,
             kv_replay_port: None,
@@ -65,10 +108,10 @@ pub struct Discovery {
 pub struct Kubernetes {
     /// By default, all namespaces.
     pub namespace: Option<String>,
-    /// The label selector of the prefill pods.
-    pub prefill: String,
-    /// The label selector of the decode pods.
-    pub decode: String,
+    /// Each role that is looked for, with the label selector of its pods.
+    pub selectors: Vec<(Role, String)>,
+    /// The label whose value is a pod's revision.
+    pub revision_label: String,
     /// The port of a pod that has no `kvgate/port` annotation.
     pub port: u16,
     /// Whether pods speak TLS, if they have no `kvgate/scheme` annotation.

@@ -92,7 +92,7 @@ impl Check<'_> {
         info.models = listed.filter(|models| !models.is_empty()).unwrap_or(info.models);
 
         // An engine that restarts comes back with a new id, so this is asked at each check.
-        if self.worker.role() == Role::Prefill && self.config.dialect.traits().needs_engine_id {
+        if self.worker.role() == Role::Prefill && self.worker.dialect.traits().needs_engine_id {
             let port = self.worker.bootstrap_port();
             let bootstrap =
                 Client::new(client.origin().with_port(port), self.config.health_timeout);
@@ -113,7 +113,7 @@ impl Check<'_> {
 
     /// SGLang's `/health` generates a token, and takes a second or more. Its `/ready` does not.
     async fn health(&self, had_shim: bool) -> Result<Response<Bytes>, CheckError> {
-        let is_sglang = self.config.dialect.traits().engine == Engine::Sglang;
+        let is_sglang = self.worker.dialect.traits().engine == Engine::Sglang;
         let mut path = if is_sglang { "/ready" } else { "/health" };
         let mut reply = self.get(path).await?;
         let may_hide_shim =
@@ -170,7 +170,7 @@ impl Check<'_> {
             #[serde(default)]
             dp_size: usize,
         }
-        let ranks = match self.config.dialect.traits().engine {
+        let ranks = match self.worker.dialect.traits().engine {
             Engine::Sglang => {
                 let info: ServerInfo =
                     serde_json::from_slice(self.get("/server_info").await.ok()?.body()).ok()?;

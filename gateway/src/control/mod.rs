@@ -2,6 +2,7 @@
 
 mod check;
 mod discovery;
+mod engine_load;
 mod kv_events;
 mod late_reads;
 mod monitor;

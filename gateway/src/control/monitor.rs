@@ -7,12 +7,14 @@ use std::{
     time::Duration,
 };
 
+use kvgate_protocol::dialect::Engine;
 use kvgate_scheduler::{CheckResult, HealthChange, Model, ModelKey, PolicyKind, Role, Shim};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     check::{Check, CheckError},
+    engine_load,
     kv_events::Subscription,
     late_reads::LateReadWatcher,
     shim_watcher::ShimWatcher,
@@ -72,6 +74,7 @@ impl Monitors {
                 _ = upkeep.tick() => {
                     registry.workers().iter().for_each(|worker| worker.client.close_idle());
                     registry.remove_drained_workers();
+                    self.dispatcher.forget_idle_tenants();
                 }
             }
         }
@@ -85,7 +88,8 @@ impl Monitors {
             was_gone: false,
             late_reads: LateReadWatcher::default(),
             shim_watcher: None,
-            kv_events: None,
+            kv_events: Vec::new(),
+            engine_load: None,
         };
         AbortOnDropHandle::new(tokio::spawn(monitor.run()))
     }
@@ -100,7 +104,9 @@ struct Monitor {
     was_gone: bool,
     late_reads: LateReadWatcher,
     shim_watcher: Option<ShimWatcher>,
-    kv_events: Option<Subscription>,
+    /// One for each data-parallel rank, or none.
+    kv_events: Vec<Subscription>,
+    engine_load: Option<AbortOnDropHandle<()>>,
 }
 
 impl Monitor {
@@ -152,7 +158,7 @@ impl Monitor {
         self.report(CheckResult::Passed, None);
         let worker = &self.worker;
         if worker.role() == Role::Prefill
-            && config.dialect.traits().counts_late_reads
+            && worker.dialect.traits().counts_late_reads
             && let Some(status) =
                 self.shared.dispatcher.with_fleet(|fleet, now| fleet.status(worker.id, now))
         {
@@ -203,6 +209,10 @@ impl Monitor {
             .shim
             .as_ref()
             .map(|shim| Shim { slots: shim.slots, incarnation: shim.incarnation.clone() });
+        if worker.info.read().models != info.models {
+            let base_models = info.models.iter().filter(|model| model.parent.is_none());
+            self.shared.dispatcher.add_model_names(base_models.map(|model| &model.id));
+        }
         *worker.info.write() = info;
         self.shared.dispatcher.update_fleet(|fleet, _| {
             match models {
@@ -212,13 +222,22 @@ impl Monitor {
             fleet.set_ranks(worker.id, ranks);
             fleet.set_shim(worker.id, shim);
         });
-        if worker.role() == Role::Decode {
+        if worker.role().generates() {
             ShimWatcher::renew(&mut self.shim_watcher, &self.shared.dispatcher, worker);
         }
-        if config.scheduler.routing.policy(worker.role()) != PolicyKind::KvAware {
-            self.kv_events = None;
-        } else if self.kv_events.is_none() {
-            self.kv_events = Some(Subscription::start(worker, config.kv_event_ports));
+        let follows_events = config.scheduler.routing.policy(worker.role()) == PolicyKind::KvAware
+            && worker.dialect.traits().engine == Engine::Vllm;
+        let ranks = if follows_events { ranks.unwrap_or(config.scheduler.ranks) } else { 0 };
+        self.kv_events.truncate(ranks as usize);
+        let missing = self.kv_events.len() as u32..ranks;
+        self.kv_events
+            .extend(missing.map(|rank| Subscription::start(worker, rank, config.kv_event_ports)));
+        if config.engine_load_interval.is_some()
+            && self.engine_load.as_ref().is_none_or(AbortOnDropHandle::is_finished)
+        {
+            let Monitors { config, dispatcher, .. } = self.shared.clone();
+            let task = engine_load::follow(config, dispatcher, Arc::clone(worker));
+            self.engine_load = Some(AbortOnDropHandle::new(tokio::spawn(task)));
         }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use kvgate_scheduler::{
-    Action, Decision, Fleet, ModelKey, Outcome, Prefill, RequestId, Role, RoutingRequest,
+    Action, Decision, Demand, Fleet, ModelKey, Outcome, Prefill, RequestId, Role, RoutingRequest,
     Scheduler, SlotReply, SlotRequest, TICK, Time, Totals, WorkerId,
 };
 use parking_lot::Mutex;
@@ -26,6 +26,8 @@ use crate::{
 /// How long a full shim may keep a [`SlotRequest::WhenFree`] before it answers.
 const SLOT_WAIT: Duration = Duration::from_secs(1);
 
+const MODEL_NAMES_MAX: usize = 4096;
+
 pub(crate) struct Dispatcher {
     state: Mutex<State>,
     started: Instant,
@@ -39,6 +41,8 @@ pub(crate) struct Dispatcher {
 pub(super) struct State {
     pub(super) scheduler: Scheduler,
     pub(super) workers: HashMap<WorkerId, Arc<Worker>>,
+    /// The scheduler knows models only by their hashes.
+    model_names: HashMap<ModelKey, String>,
     waiters: HashMap<RequestId, Waiter>,
     /// The slot whose grant the scheduler is being told of.
     granted_slot: Option<ShimSlot>,
@@ -56,20 +60,24 @@ impl Dispatcher {
         let state = State {
             scheduler: Scheduler::new(config.scheduler.clone(), rand::random()),
             workers: HashMap::new(),
+            model_names: HashMap::new(),
             waiters: HashMap::new(),
             granted_slot: None,
             slot_ttl: slot_ttl(config),
         };
-        Self {
+        let dispatcher = Self {
             state: Mutex::new(state),
             started: Instant::now(),
             has_waiters: Notify::new(),
             reply_room: Notify::new(),
             runtime: Handle::current(),
-        }
+        };
+        dispatcher.add_model_names(&config.expected_models);
+        dispatcher
     }
 
     pub(crate) fn reload(self: &Arc<Self>, config: &Config) {
+        self.add_model_names(&config.expected_models);
         self.update(|state, now| {
             state.slot_ttl = slot_ttl(config);
             state.scheduler.set_config(config.scheduler.clone(), now);
@@ -78,6 +86,38 @@ impl Dispatcher {
 
     pub(crate) fn totals(&self) -> Totals {
         self.state.lock().scheduler.totals()
+    }
+
+    pub(crate) fn add_model_names<'a>(&self, names: impl IntoIterator<Item = &'a String>) {
+        let known = &mut self.state.lock().model_names;
+        let room = MODEL_NAMES_MAX.saturating_sub(known.len());
+        known.extend(names.into_iter().take(room).map(|name| (ModelKey::of(name), name.clone())));
+    }
+
+    /// See [`Scheduler::demand`]. Each comes with its model's name.
+    pub(crate) fn demand(self: &Arc<Self>) -> Vec<(String, Demand)> {
+        self.update(|state, now| {
+            let all = state.scheduler.demand(now).into_iter();
+            let name =
+                |model: Option<_>| model.and_then(|model| state.model_names.get(&model)).cloned();
+            all.map(|demand| (name(demand.model).unwrap_or_else(|| "unknown".into()), demand))
+                .collect()
+        })
+    }
+
+    pub(crate) fn forget_idle_tenants(&self) {
+        self.state.lock().scheduler.sweep(self.started.elapsed());
+    }
+
+    /// The decode and regular workers, including those that drain or are down.
+    pub(crate) fn generating_workers(&self) -> Vec<Arc<Worker>> {
+        self.state
+            .lock()
+            .workers
+            .values()
+            .filter(|worker| worker.role().generates())
+            .cloned()
+            .collect()
     }
 
     /// Tells the scheduler what has happened to its workers.

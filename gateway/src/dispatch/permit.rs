@@ -1,11 +1,12 @@
 //! A request's place at the scheduler, and its waits in the queue.
 
-use std::{future::poll_fn, sync::Arc};
+use std::{future::poll_fn, sync::Arc, time::Duration};
 
 use http::StatusCode;
 use kvgate_protocol::{ApiError, Leg};
 use kvgate_scheduler::{
-    Decision, Prefill, Refusal, RequestId, RoutingRequest, Scheduler, SkipReason, Time, Upload,
+    Decision, Prefill, Quota, Refusal, RequestId, RoutingRequest, Scheduler, Sender, SkipReason,
+    Time, Upload,
 };
 
 use super::{
@@ -18,6 +19,8 @@ use crate::upstream::{ShimSlot, Worker, leg_of};
 pub(crate) struct RequestPermit {
     dispatcher: Arc<Dispatcher>,
     id: RequestId,
+    /// The length of its answer, which its tenant is charged for.
+    pub(crate) output_tokens: u64,
 }
 
 /// The workers for one attempt.
@@ -45,9 +48,28 @@ pub(crate) enum DispatchError {
 type Granted = Result<Option<Assigned>, DispatchError>;
 
 impl RequestPermit {
-    pub(crate) fn arrive(dispatcher: &Arc<Dispatcher>) -> Result<Self, ApiError> {
-        let id = dispatcher.update(|state, _| state.scheduler.arrive()).map_err(error_of)?;
-        Ok(Self { dispatcher: Arc::clone(dispatcher), id })
+    /// Counts a call of any kind against its tenant's rates.
+    pub(crate) fn take_request(
+        dispatcher: &Arc<Dispatcher>,
+        sender: Sender,
+        quota: Quota,
+    ) -> Result<(), ApiError> {
+        dispatcher
+            .update(|state, now| state.scheduler.take_request(sender.tenant, quota, now))
+            .map_err(error_of)
+    }
+
+    pub(crate) fn arrive(
+        dispatcher: &Arc<Dispatcher>,
+        sender: Sender,
+        quota: Option<Quota>,
+    ) -> Result<Self, ApiError> {
+        let arrived = dispatcher.update(|state, _| match quota {
+            Some(quota) => state.scheduler.arrive_with_quota(sender, quota),
+            None => state.scheduler.arrive(sender),
+        });
+        let id = arrived.map_err(error_of)?;
+        Ok(Self { dispatcher: Arc::clone(dispatcher), id, output_tokens: 0 })
     }
 
     /// The guard for all that [`Self::buffer`] is going to charge.
@@ -125,7 +147,8 @@ impl RequestPermit {
 
 impl Drop for RequestPermit {
     fn drop(&mut self) {
-        self.dispatcher.update(|state, now| state.scheduler.finish(self.id, now));
+        self.dispatcher
+            .update(|state, now| state.scheduler.finish(self.id, self.output_tokens, now));
     }
 }
 
@@ -140,8 +163,29 @@ impl Drop for Wait<'_> {
 
 fn error_of(refusal: Refusal) -> ApiError {
     let too_many = |cause, message| ApiError::new(StatusCode::TOO_MANY_REQUESTS, cause, message);
+    let after = |wait: Duration, error| {
+        let seconds = u32::try_from(wait.as_secs() + 1).unwrap_or(u32::MAX);
+        ApiError { retry_after: Some(seconds), ..error }
+    };
     match refusal {
         Refusal::QueueFull => too_many("queue_full", "the queue is full"),
+        Refusal::Shed => too_many(
+            "shed",
+            "the queue is full, and a request of a higher class or of a tenant with fewer waiting took this one's place",
+        ),
+        Refusal::TooLate(wait) => after(
+            wait,
+            too_many("too_late", "the request would wait in the queue past its deadline"),
+        ),
+        Refusal::OverRequestRate(wait) => {
+            after(wait, too_many("rate_limited", "this tenant is over its rate of requests"))
+        }
+        Refusal::OverTokenRate(wait) => {
+            after(wait, too_many("token_limited", "this tenant is over its rate of tokens"))
+        }
+        Refusal::TooManyOpen => {
+            too_many("too_many_open", "this tenant has as many requests open as it may")
+        }
         Refusal::QueueTimeout => {
             too_many("queue_timeout", "the request waited too long in the queue")
         }

@@ -7,8 +7,11 @@ use std::{
     time::Duration,
 };
 
-use kvgate_protocol::http::{Client, ClientTls, Origin};
-use kvgate_scheduler::{Role, WorkerId, WorkerStatus};
+use kvgate_protocol::{
+    dialect::{Dialect, Engine},
+    http::{Client, ClientTls, Origin},
+};
+use kvgate_scheduler::{Pairing, Role, WorkerId, WorkerStatus};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -22,6 +25,7 @@ pub(crate) const WORKERS_MAX: usize = 8192;
 
 pub(crate) struct WorkerRegistry {
     dispatcher: Arc<Dispatcher>,
+    usual_dialect: &'static dyn Dialect,
     connect_timeout: Duration,
     worker_tls: Option<ClientTls>,
     state: Mutex<State>,
@@ -41,6 +45,7 @@ impl WorkerRegistry {
     pub(crate) fn new(dispatcher: &Arc<Dispatcher>, config: &Config) -> Self {
         Self {
             dispatcher: Arc::clone(dispatcher),
+            usual_dialect: config.dialect,
             connect_timeout: config.timeouts.connect,
             worker_tls: config.worker_tls.clone(),
             state: Mutex::default(),
@@ -48,7 +53,7 @@ impl WorkerRegistry {
         }
     }
 
-    /// The prefill workers and then the decode workers, each in the order in which they joined.
+    /// By role, and then in the order in which they joined.
     pub(crate) fn workers(&self) -> Vec<Arc<Worker>> {
         let mut workers = self.state.lock().workers.clone();
         workers.sort_by_key(|worker| worker.role() as u8);
@@ -66,6 +71,11 @@ impl WorkerRegistry {
             workers.retain(|worker| worker.role() == role && fleet.is_available(worker.id));
         });
         workers
+    }
+
+    /// Whether some request could be served.
+    pub(crate) fn can_serve(&self) -> bool {
+        self.dispatcher.with_fleet(|fleet, _| fleet.can_serve())
     }
 
     pub(crate) fn status(&self, worker: &Worker) -> Option<WorkerStatus> {
@@ -154,9 +164,15 @@ impl WorkerRegistry {
         let name = format!("{} {}", spec.role.name(), spec.url);
         let client =
             Client::with_tls(spec.url.clone(), self.connect_timeout, self.worker_tls.clone());
+        let dialect = spec.kv_connector.map_or(self.usual_dialect, |name| name.dialect());
+        let traits = dialect.traits();
+        let revision = spec.revision.as_deref().unwrap_or_default();
+        let pairing = Pairing::new(traits.name, revision, traits.engine == Engine::Sglang);
         self.dispatcher.update(|state, _| {
-            let id = state.scheduler.fleet_mut().add_worker(&name, spec.role);
-            let worker = Arc::new(Worker::new(id, spec.clone(), client));
+            let fleet = state.scheduler.fleet_mut();
+            let id = fleet.add_worker(&name, spec.role);
+            fleet.set_pairing(id, pairing);
+            let worker = Arc::new(Worker::new(id, spec.clone(), dialect, client));
             state.workers.insert(id, Arc::clone(&worker));
             worker
         })

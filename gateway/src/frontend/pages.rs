@@ -1,4 +1,4 @@
-//! The pages about models and servers, which the gateway gets from its decode workers.
+//! The pages about models and servers, which the gateway gets from its decode and regular workers.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -36,7 +36,7 @@ pub(super) async fn answer(
     headers: &HeaderMap,
 ) -> Result<Response<Body>, ApiError> {
     let asker = Asker { config, headers };
-    let workers = registry.available(Role::Decode);
+    let workers = [Role::Decode, Role::Regular].map(|role| registry.available(role)).concat();
     let (status, page) = match path.strip_prefix(MODELS) {
         None => {
             let (status, mut page) = asker.ask_any(workers, path).await.ok_or_else(no_answer)?;
@@ -64,7 +64,7 @@ pub(super) async fn answer(
 
 fn no_answer() -> ApiError {
     let status = StatusCode::SERVICE_UNAVAILABLE;
-    ApiError::new(status, "no_worker", "no decode worker gave that page").on(Leg::Decode)
+    ApiError::new(status, "no_worker", "no worker gave that page").on(Leg::Decode)
 }
 
 /// Asks with the key that the client's requests would carry.
@@ -100,7 +100,19 @@ impl Asker<'_> {
                 .find(|(status, _)| status.is_client_error())
                 .ok_or_else(no_answer);
         }
-        Ok((StatusCode::OK, json!({"object": "list", "data": merged})))
+        let aliases = self.config.aliases.iter().filter_map(|(alias, model)| {
+            let mut entry = merged.iter().copied().find(|entry| entry["id"] == *model)?.clone();
+            entry["id"] = alias.as_str().into();
+            Some(entry)
+        });
+        let is_shadowed = |entry: &Value| {
+            entry["id"].as_str().is_some_and(|name| self.config.aliases.contains_key(name))
+        };
+        let listed = merged.iter().filter(|entry| !is_shadowed(entry)).map(|&entry| entry.clone());
+        Ok((
+            StatusCode::OK,
+            json!({"object": "list", "data": Vec::from_iter(listed.chain(aliases))}),
+        ))
     }
 
     /// The first success among the workers' answers, or else a refusal.

@@ -12,11 +12,17 @@ use kvgate_protocol::{
 use kvgate_scheduler::Role;
 use serde_json::{Value, json};
 
-use super::{admin, clients::Clients, pages};
+use super::{
+    admin,
+    broadcast::Broadcast,
+    clients::{Clients, max_wait},
+    cors::Cors,
+    pages,
+};
 use crate::{
     config::Config,
     dispatch::WorkerRegistry,
-    proxy::{Caller, Proxy},
+    proxy::{Caller, Proxy, stored_response_id},
 };
 
 pub(crate) struct Frontend {
@@ -31,11 +37,8 @@ struct Settings {
 }
 
 impl Settings {
-    /// Checks the client's key and rate, before the body is read.
-    fn admit(&self, headers: &HeaderMap, caller: &mut Caller) -> Result<(), ApiError> {
-        let Some(client) = self.clients.identify(headers)? else { return Ok(()) };
-        caller.key = Some(Arc::clone(&client.key));
-        client.take_request()
+    fn new(config: &Arc<Config>) -> Self {
+        Self { config: Arc::clone(config), clients: Clients::new(config) }
     }
 }
 
@@ -45,14 +48,12 @@ impl Frontend {
         registry: &Arc<WorkerRegistry>,
         proxy: Arc<Proxy>,
     ) -> Self {
-        let clients = Clients::new(&config.keys.clients, None);
-        let settings = ArcSwap::from_pointee(Settings { config: Arc::clone(config), clients });
+        let settings = ArcSwap::from_pointee(Settings::new(config));
         Self { settings, registry: Arc::clone(registry), proxy }
     }
 
     pub(crate) fn reload(&self, config: &Arc<Config>) {
-        let clients = Clients::new(&config.keys.clients, Some(&self.settings.load().clients));
-        self.settings.store(Arc::new(Settings { config: Arc::clone(config), clients }));
+        self.settings.store(Arc::new(Settings::new(config)));
     }
 
     pub(crate) fn proxy(&self) -> &Proxy {
@@ -61,14 +62,37 @@ impl Frontend {
 
     pub(crate) async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
         let settings = self.settings.load_full();
+        let cors = Cors::of(&settings.config.cors_origins, request.headers());
+        if let Some(answer) = cors.as_ref().and_then(|cors| cors.preflight(&request)) {
+            return answer;
+        }
+        let mut response = self.route(&settings, request).await;
+        cors.inspect(|cors| cors.apply(response.headers_mut()));
+        response
+    }
+
+    /// Checks the client's key and rates, before the body is read.
+    fn admit(
+        &self,
+        settings: &Settings,
+        headers: &HeaderMap,
+        caller: &mut Caller,
+    ) -> Result<(), ApiError> {
+        settings.clients.identify(headers, caller)?;
+        caller.max_wait = max_wait(headers);
+        self.proxy.take_request(caller)
+    }
+
+    async fn route(&self, settings: &Settings, request: Request<Incoming>) -> Response<Body> {
         let config = &settings.config;
         let path = request.uri().path();
         let route = Route::of(path).filter(|_| request.method() == Method::POST);
         let address = request.extensions().get().map(|&ClientAddress(address)| address);
-        let mut caller = Caller { address, key: None };
-        if (route.is_some() || pages::is_workers_page(path))
-            && let Err(error) = settings.admit(request.headers(), &mut caller)
-        {
+        let mut caller = Caller { address, ..Caller::default() };
+        let is_for_clients = route.is_some()
+            || pages::is_workers_page(path)
+            || stored_response_id(request.method(), path).is_some();
+        if is_for_clients && let Err(error) = self.admit(settings, request.headers(), &mut caller) {
             metrics::counter!("kvgate_refused_total", "cause" => error.cause).increment(1);
             caller.log_refusal(path, &error);
             return error.response();
@@ -76,7 +100,7 @@ impl Frontend {
         let Some(route) = route else {
             let uri = request.uri().clone();
             // Boxed, so that the future of every generation request does not carry this one.
-            let answer = Box::pin(self.answer(config, request)).await;
+            let answer = Box::pin(self.answer(config, &caller, request)).await;
             return answer.unwrap_or_else(|error| {
                 if uri.path() != "/readiness" {
                     caller.log_refusal(uri.path(), &error);
@@ -88,15 +112,24 @@ impl Frontend {
         self.proxy.serve(config, route, caller, request.map(reader)).await
     }
 
-    /// The routes that the gateway answers itself.
+    /// The routes that are not scheduled.
     async fn answer(
         &self,
         config: &Config,
+        caller: &Caller,
         request: Request<Incoming>,
     ) -> Result<Response<Body>, ApiError> {
+        if let Some(id) =
+            stored_response_id(request.method(), request.uri().path()).map(str::to_owned)
+        {
+            return self.proxy.forward_stored(config, caller, &id, request.into_parts().0).await;
+        }
         let reply = match (request.method().as_str(), request.uri().path()) {
             ("GET" | "HEAD", "/health" | "/liveness") => json!({"status": "ok"}),
-            ("GET" | "HEAD", "/readiness") => self.readiness(config)?,
+            ("GET" | "HEAD", "/readiness") => self.readiness()?,
+            ("POST", path) if let Some(broadcast) = Broadcast::of(path) => {
+                return broadcast.send(&self.registry, config, request).await;
+            }
             ("GET", path) if pages::is_workers_page(path) => {
                 return pages::answer(&self.registry, config, path, request.headers()).await;
             }
@@ -105,13 +138,18 @@ impl Frontend {
         Ok(json_response(StatusCode::OK, &reply))
     }
 
-    fn readiness(&self, config: &Config) -> Result<Value, ApiError> {
-        let prefill = self.registry.available(Role::Prefill).len();
-        let decode = self.registry.available(Role::Decode).len();
-        if decode == 0 || (prefill == 0 && !config.scheduler.routing.decode_without_prefill) {
-            let message = format!("{prefill} prefill and {decode} decode workers are available");
+    fn readiness(&self) -> Result<Value, ApiError> {
+        let [prefill, decode, regular] = Role::ALL.map(|role| self.registry.available(role).len());
+        if !self.registry.can_serve() {
+            let why = if prefill.min(decode) > 0 {
+                ", but no two have the same model, dialect and revision"
+            } else {
+                ""
+            };
+            let message =
+                format!("{prefill} prefill and {decode} decode workers are available{why}");
             return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_worker", message));
         }
-        Ok(json!({"status": "ready", "prefill": prefill, "decode": decode}))
+        Ok(json!({"status": "ready", "prefill": prefill, "decode": decode, "regular": regular}))
     }
 }

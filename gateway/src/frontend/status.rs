@@ -32,7 +32,10 @@ fn describe(worker: &Worker, status: &WorkerStatus, urls: &HashMap<WorkerId, &st
     json!({
         "url": worker.url,
         "worker_type": worker.role().name(),
+        "revision": worker.spec.revision,
+        "kv_connector": worker.dialect.traits().name,
         "is_healthy": status.is_healthy,
+        "limited_by_engine": status.is_limited_by_engine,
         "problem": *worker.problem.lock(),
         "load": status.requests,
         "leases": status.leases,

@@ -80,7 +80,7 @@ pub(crate) async fn run_decode(
     let reply = async {
         let head = match handoff {
             Some(handoff) => send_with_handoff(handoff, slot).await?,
-            None => send_alone(inbound, slot).await.map_err(failed)?,
+            None => send_alone(inbound, slot).await?,
         };
         if let Some(shim_slot) = slot.shim_slot.take() {
             shim_slot.mark_used();
@@ -101,14 +101,11 @@ pub(crate) async fn run_decode(
     timeout(limit, reply).await.map_err(|_| Failure::too_slow(Leg::Decode))?
 }
 
-async fn send_alone(
-    inbound: &Inbound,
-    slot: &DecodeSlot,
-) -> Result<Response<Download>, ClientError> {
-    let body = inbound.request.body.bytes().clone().into();
+async fn send_alone(inbound: &Inbound, slot: &DecodeSlot) -> Result<Response<Download>, Failure> {
+    let body = inbound.body_for(slot.worker())?.bytes().clone().into();
     let mut request = inbound.upstream(body, &inbound.id, slot.rank());
     set_header(request.headers_mut(), SLOT_HEADER, slot.shim_slot.as_ref().map(ShimSlot::name));
-    slot.worker().client.start(request).await?.await
+    slot.worker().client.start(request).await.map_err(failed)?.await.map_err(failed)
 }
 
 async fn send_with_handoff(
@@ -116,11 +113,13 @@ async fn send_with_handoff(
     slot: &DecodeSlot,
 ) -> Result<Response<Download>, Failure> {
     let lease = handoff.lease().ok_or_else(Failure::lease_missed)?;
-    let Inbound { config, request, .. } = &*lease.inbound;
     // A stock engine keeps the lease alive only once it has the request. A stream's headers show that.
-    let is_stock = config.dialect.traits().release != Release::Ticket;
-    let head_deadline = (is_stock && request.is_streamed()).then_some(lease.deadline);
-    let request = lease.decode_request(&request.body, slot.shim_slot.as_ref(), slot.rank()).await?;
+    let is_stock = slot.worker().dialect.traits().release != Release::Ticket;
+    let head_deadline = (is_stock && lease.inbound.request.is_streamed()).then_some(lease.deadline);
+    let request = {
+        let body = lease.inbound.body_for(slot.worker())?;
+        lease.decode_request(&body, slot.shim_slot.as_ref(), slot.rank()).await?
+    };
 
     let call = slot.worker().client.start(request).await.map_err(failed)?;
     // Connecting takes time too.

@@ -1,18 +1,19 @@
 //! The client's request, kept until the answer begins so that it can be sent again.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, request::Parts};
 use kvgate_protocol::{
-    ClientRequest,
+    ApiError, ClientRequest, Route,
     dialect::RANK_HEADER,
     http::{Pieces, REQUEST_ID, set_header, strip_hop_by_hop},
+    json::{Edit, Object},
     shim::SLOT_HEADER,
     strip_internal_headers,
 };
 use kvgate_scheduler::ModelKey;
 
-use crate::{config::Config, dispatch::BodyGuard};
+use crate::{config::Config, dispatch::BodyGuard, upstream::Worker};
 
 pub(crate) struct Inbound {
     /// The settings that the request began with. A reload does not change them.
@@ -25,6 +26,17 @@ pub(crate) struct Inbound {
     pub(super) budget: BodyGuard,
 }
 
+/// A client's headers, without what is meant for the gateway and what only a gateway may set.
+pub(crate) fn headers_for_workers(config: &Config, mut headers: HeaderMap) -> HeaderMap {
+    config.keys.swap_for_workers(&mut headers);
+    strip_hop_by_hop(&mut headers);
+    strip_internal_headers(&mut headers);
+    headers.remove(SLOT_HEADER);
+    headers.remove(RANK_HEADER);
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers
+}
+
 impl Inbound {
     pub(crate) fn new(
         config: &Arc<Config>,
@@ -33,18 +45,11 @@ impl Inbound {
         id: &str,
         budget: BodyGuard,
     ) -> Self {
-        let mut headers = head.headers;
-        config.keys.swap_for_workers(&mut headers);
-        strip_hop_by_hop(&mut headers);
-        strip_internal_headers(&mut headers);
-        headers.remove(SLOT_HEADER);
-        headers.remove(RANK_HEADER);
-        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         Self {
             config: Arc::clone(config),
             request,
             id: id.to_owned(),
-            headers,
+            headers: headers_for_workers(config, head.headers),
             path: head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default(),
             budget,
         }
@@ -52,6 +57,20 @@ impl Inbound {
 
     pub(crate) fn model(&self) -> Option<ModelKey> {
         self.request.model().map(|name| ModelKey::of(&name))
+    }
+
+    /// The body for the worker that generates. A response that may be stored gets an id that leads
+    /// back to this worker, unless the client has chosen one.
+    pub(super) fn body_for(&self, worker: &Worker) -> Result<Cow<'_, Object>, ApiError> {
+        let ClientRequest { route, body } = &self.request;
+        if *route != Route::Responses
+            || body.get("store") == Some(b"false")
+            || body.get("request_id").is_some()
+        {
+            return Ok(Cow::Borrowed(body));
+        }
+        let id = Edit::Set("request_id", format!("\"resp_{:032x}\"", worker.nonce()).into());
+        Ok(Cow::Owned(Object::parse(body.splice(&[id]).into_bytes())?))
     }
 
     /// A request to a worker, with the client's path and headers.

@@ -15,7 +15,7 @@ pub(crate) use self::{
     decode::{Content, EventStream, run_decode},
     failure::{Blame, Failure},
     guard::Handoff,
-    inbound::Inbound,
+    inbound::{Inbound, headers_for_workers},
     prefill::PrefillLeg,
     release::Releaser,
     tickets::fetch_transfer_records,

@@ -21,7 +21,10 @@ use super::{
     release::Releaser,
     reply::read_whole,
 };
-use crate::{dispatch::LoadGuard, upstream::Worker};
+use crate::{
+    dispatch::{DecodeSlot, LoadGuard},
+    upstream::Worker,
+};
 
 /// A hand-off must be sent while a sixth of its lease is left. That is how long vLLM's decode may
 /// take to send its first heartbeat.
@@ -42,17 +45,17 @@ impl PrefillLeg {
     pub(crate) fn new(
         inbound: &Arc<Inbound>,
         load: LoadGuard,
-        decode_rank: Option<u32>,
+        decode: &DecodeSlot,
     ) -> Result<Self, ApiError> {
-        let dialect = inbound.config.dialect;
         let worker = load.worker();
+        let dialect = worker.dialect;
         let rank = worker.rank(load.rank());
         let pair = Pair {
-            nonce: rand::random(),
+            nonce: decode.worker().nonce(),
             prefill_host: worker.spec.url.host(),
             bootstrap_port: worker.bootstrap_port(),
             prefill_rank: rank.number,
-            decode_rank,
+            decode_rank: decode.rank(),
             engine_id: rank.engine_id.as_deref(),
         };
         let Legs { prefill, handoff: planned, abort } = dialect.legs(&inbound.request, &pair)?;
@@ -77,7 +80,7 @@ impl PrefillLeg {
         Detached::new(releaser, |abandoned| async move {
             let (bytes, reply) = call(&load, request, &abandoned).await?;
             let reply = reply.ok_or_else(not_an_object)?;
-            let Some(members) = inbound.config.dialect.handoff(planned, &reply) else {
+            let Some(members) = load.worker().dialect.handoff(planned, &reply) else {
                 metrics::counter!("kvgate_handoffs_absent_total").increment(1);
                 return Ok(None);
             };

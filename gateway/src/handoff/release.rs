@@ -95,7 +95,7 @@ impl Releaser {
 
     /// Returns the outcome, as the metric names it.
     async fn try_release(&self, lease: &Lease) -> &'static str {
-        let how = lease.inbound.config.dialect.traits().release;
+        let how = lease.prefill().dialect.traits().release;
         let is_by_decode = !matches!(how, Release::Ticket | Release::Abort);
         match how {
             Release::CappedDecode if !lease.is_untouched => return "skipped",

@@ -9,10 +9,10 @@ use futures_util::future::{BoxFuture, Either, FutureExt, select};
 use http::Response;
 use kvgate_protocol::{
     Leg, Route,
-    dialect::{Plan, Release},
+    dialect::{Engine, Release},
     reply::Correction,
 };
-use kvgate_scheduler::{PrefillNeed, RoutingRequest};
+use kvgate_scheduler::{PrefillNeed, RoutingRequest, SkipReason};
 use metrics::counter;
 use tokio::time::{error::Elapsed, sleep, timeout, timeout_at};
 
@@ -48,7 +48,8 @@ pub(super) struct Attempts<'a> {
     pub(super) permit: &'a RequestPermit,
     pub(super) record: &'a mut RequestRecord,
     pub(super) inbound: Arc<Inbound>,
-    pub(super) plan: Plan,
+    /// What it needs when it has no hand-off.
+    pub(super) prefill_need: PrefillNeed,
     pub(super) routing: RoutingRequest,
     /// A hand-off that no decode worker has seen. A retry can use it without prefilling again.
     pub(super) handoff: Option<Handoff>,
@@ -123,12 +124,12 @@ impl Attempts<'_> {
         let leg = match prefill {
             AssignedPrefill::On(load) => {
                 self.record.prefill_worker = Some(Arc::clone(load.worker()));
-                Some(PrefillLeg::new(&self.inbound, load, slot.rank())?)
+                Some(PrefillLeg::new(&self.inbound, load, &slot)?)
             }
             AssignedPrefill::Done => None,
             AssignedPrefill::Skipped(reason) => {
                 self.record.prefill_worker = None;
-                if self.inbound.request.route.generates() {
+                if reason != SkipReason::Regular && self.inbound.request.route.generates() {
                     counter!("kvgate_prefills_skipped_total", "why" => reason.name()).increment(1);
                 }
                 None
@@ -136,7 +137,7 @@ impl Attempts<'_> {
         };
         slot.prefill.clone_from(&self.record.prefill_worker);
         let (reply, prefill) = match leg {
-            Some(leg) if self.plan == Plan::Together => {
+            Some(leg) if slot.worker().dialect.traits().engine == Engine::Sglang => {
                 Box::pin(self.together(leg, &mut slot)).await?
             }
             leg => self.in_turn(leg, &mut slot).await?,
@@ -149,15 +150,18 @@ impl Attempts<'_> {
         let assigned = loop {
             self.handoff.take_if(|handoff| handoff.is_expired());
             let Some(handoff) = &self.handoff else {
-                let is_split = self.plan != Plan::DecodeAlone;
-                self.routing.prefill =
-                    if is_split { PrefillNeed::Wanted } else { PrefillNeed::None };
+                self.routing.prefill = self.prefill_need;
                 break self.permit.schedule(&self.routing).await;
             };
             self.routing.prefill = PrefillNeed::DoneBy(handoff.prefill().id);
             let wait = timeout_at(handoff.deadline().into(), self.permit.schedule(&self.routing));
-            if let Ok(assigned) = Box::pin(wait).await {
-                break assigned;
+            match Box::pin(wait).await {
+                // The hand-off's pool has no decode worker left. Another pool may have.
+                Ok(Err(DispatchError::Refused(error))) if error.cause == "no_worker" => {
+                    self.handoff = None
+                }
+                Ok(assigned) => break assigned,
+                Err(_) => {}
             }
         };
         let assigned = assigned.map_err(|error| match error {
@@ -230,7 +234,7 @@ impl Attempts<'_> {
         if has_event && self.inbound.request.route != Route::Responses {
             slot.on_first_event(sent.elapsed(), self.routing.prompt.tokens());
         }
-        if self.inbound.config.dialect.traits().release == Release::Ticket
+        if slot.worker().dialect.traits().release == Release::Ticket
             && let Some(members) = handoff.members()
         {
             self.record.expect_transfer(members, self.releaser);

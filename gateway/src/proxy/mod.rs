@@ -3,6 +3,7 @@
 mod attempt;
 mod caller;
 mod phases;
+mod plan;
 mod record;
 mod recorder;
 mod relay;
@@ -10,9 +11,14 @@ mod routing;
 mod samples;
 mod serve;
 mod stall;
+mod stored;
 mod tokens;
 mod traces;
 mod transfers;
 mod whole;
 
-pub(crate) use self::{caller::Caller, serve::Proxy};
+pub(crate) use self::{
+    caller::{Caller, Tenant},
+    serve::Proxy,
+    stored::stored_response_id,
+};

@@ -8,6 +8,7 @@ use std::{
 
 use http::{HeaderMap, StatusCode};
 use kvgate_protocol::{ApiError, Leg, Route, http::request_id, json::Object};
+use kvgate_scheduler::Class;
 use metrics::{Histogram, counter, histogram};
 use tracing::field::display;
 
@@ -266,6 +267,22 @@ impl RequestRecord {
         record_time!("kvgate_queue_seconds", self.phases.spent(Phase::Queue));
         record_time!("kvgate_prefill_seconds", self.prefill);
         record_time!("kvgate_handoff_seconds", self.handoff);
+        static BY_CLASS: LazyLock<[Histogram; 3]> = LazyLock::new(|| {
+            Class::ALL
+                .map(|class| histogram!("kvgate_class_queue_seconds", "class" => class.name()))
+        });
+        BY_CLASS[self.caller.class as usize].record(self.phases.spent(Phase::Queue));
+    }
+
+    fn count_for_tenant(&self) {
+        let Some(tenant) = &self.caller.tenant else { return };
+        let label = tenant.label();
+        let outcome = if self.is_answered() { "answered" } else { "unanswered" };
+        counter!("kvgate_tenant_requests_total", "tenant" => Arc::clone(&label), "outcome" => outcome).increment(1);
+        if self.is_answered() {
+            counter!("kvgate_tenant_tokens_total", "tenant" => label)
+                .increment(self.tokens.prompt().saturating_add(self.tokens.output()));
+        }
     }
 
     fn count_at_workers(&self, total: Duration) {
@@ -310,6 +327,8 @@ impl RequestRecord {
             model = self.model.as_deref(),
             client = self.caller.address.map(display),
             key = self.caller.key_name(),
+            tenant = self.caller.tenant_name(),
+            class = (self.caller.class != Class::Default).then(|| display(self.caller.class.name())),
             prompt_tokens = is_answered.then(|| self.tokens.prompt()),
             output_tokens = is_answered.then(|| self.tokens.output()),
             tokens_estimated = (is_answered && self.tokens.are_estimated()).then_some(true),
@@ -365,6 +384,7 @@ impl Drop for RequestRecord {
         }
         self.export_trace(total);
         self.log(total);
+        self.count_for_tenant();
         self.count(total);
     }
 }

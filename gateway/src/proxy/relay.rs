@@ -39,7 +39,7 @@ pub(super) struct Relay {
     gaps: Histogram,
     slot: DecodeSlot,
     record: RequestRecord,
-    _permit: RequestPermit,
+    permit: RequestPermit,
 }
 
 impl Relay {
@@ -65,7 +65,7 @@ impl Relay {
             gaps: histogram!("kvgate_inter_token_seconds"),
             slot,
             record,
-            _permit: permit,
+            permit,
         }
     }
 
@@ -184,6 +184,12 @@ impl Relay {
             self.slot.on_failure();
             return Poll::Ready(Some(self.fail(Leg::Decode, cause, message)));
         }
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.permit.output_tokens = self.record.tokens.output();
     }
 }
 

@@ -4,45 +4,62 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use http::{Method, Request, Uri};
 use kvgate_protocol::{Route, http::collect};
-use kvgate_scheduler::{CacheReport, PolicyKind, Prompt, Role, RoutingRequest};
+use kvgate_scheduler::{CacheReport, PolicyKind, Prompt, Role, RoutingRequest, WorkerKinds};
 use rand::seq::IndexedRandom;
 use serde::Deserialize;
 use tokio::time::timeout;
 use twox_hash::XxHash3_64;
 
+use super::caller::Caller;
 use crate::{
     dispatch::Dispatcher,
     handoff::Inbound,
-    upstream::{Worker, chain_hashes, chain_seed},
+    upstream::{KvCache, Worker, chain_hashes, chain_seed},
 };
 
 /// If tokenizing takes longer, a guess at the caches is the better deal.
 const TOKENIZE_TIMEOUT: Duration = Duration::from_secs(1);
 const REPLY_BYTES_MAX: usize = 32 << 20;
 
-pub(super) fn routing_request(inbound: &Inbound) -> RoutingRequest {
+/// The roles that the request's model has, with their policies. A model with no workers yet may get any.
+fn policies(inbound: &Inbound, kinds: WorkerKinds) -> impl Iterator<Item = (Role, PolicyKind)> {
+    let has_pools = kinds.decode || kinds.decode_needing_prefill || !kinds.regular;
+    let roles = Role::ALL
+        .into_iter()
+        .filter(move |&role| if role == Role::Regular { kinds.regular } else { has_pools });
+    roles.map(|role| (role, inbound.config.scheduler.routing.policy(role)))
+}
+
+pub(super) fn routing_request(
+    inbound: &Inbound,
+    kinds: WorkerKinds,
+    caller: &Caller,
+) -> RoutingRequest {
     let Inbound { config, request, headers, .. } = inbound;
-    let policies = config.scheduler.routing.policies();
-    let reads_prompt = policies.iter().any(|policy| policy.reads_prompt());
+    let reads_prompt = policies(inbound, kinds).any(|(_, policy)| policy.reads_prompt());
     let prompt = match reads_prompt && request.route.generates() {
         true => Prompt::hashed(request.prompt_seeds(), &request.prompt_parts()),
         false => Prompt::measured(&request.prompt_parts()),
     };
-    let session = policies.contains(&PolicyKind::ConsistentHash).then(|| {
-        let header = headers.get(&config.session_header).map(|value| value.as_bytes());
-        header.or_else(|| request.body.get("user")).map(XxHash3_64::oneshot)
-    });
+    let session = policies(inbound, kinds)
+        .any(|(_, policy)| policy == PolicyKind::ConsistentHash)
+        .then(|| {
+            let header = headers.get(&config.session_header).map(|value| value.as_bytes());
+            header.or_else(|| request.body.get("user")).map(XxHash3_64::oneshot)
+        });
     RoutingRequest {
         model: inbound.model(),
         prompt,
         session: session.flatten(),
+        sender: caller.sender(),
+        max_wait: caller.max_wait,
         ..RoutingRequest::default()
     }
 }
 
-pub(super) fn needs_cache_reports(inbound: &Inbound) -> bool {
+pub(super) fn needs_cache_reports(inbound: &Inbound, kinds: WorkerKinds) -> bool {
     inbound.request.route.generates()
-        && inbound.config.scheduler.routing.policies().contains(&PolicyKind::KvAware)
+        && policies(inbound, kinds).any(|(_, policy)| policy == PolicyKind::KvAware)
 }
 
 /// Adds what each worker's KV events say that it holds of the prompt. That takes the prompt's
@@ -52,12 +69,12 @@ pub(super) async fn add_cache_reports(
     inbound: &Inbound,
     routing: &mut RoutingRequest,
 ) {
-    let roles = [Role::Prefill, Role::Decode].into_iter();
+    let roles = Role::ALL.into_iter();
     let roles =
         roles.filter(|&role| inbound.config.scheduler.routing.policy(role) == PolicyKind::KvAware);
     let mut workers: Vec<_> =
         roles.flat_map(|role| dispatcher.workers_for(routing.model, role)).collect();
-    workers.retain(|worker| worker.kv_cache.lock().is_some());
+    workers.retain(|worker| !worker.kv_caches.lock().is_empty());
     let Some(tokenizer) = workers.choose(&mut rand::rng()) else { return };
     let tokens = timeout(TOKENIZE_TIMEOUT, tokenize(tokenizer, inbound)).await.ok().flatten();
     let source = if tokens.is_some() { "events" } else { "guess" };
@@ -70,18 +87,22 @@ pub(super) async fn add_cache_reports(
     };
     let seed = chain_seed(inbound.request.model().filter(|name| is_adapter(name)).as_deref());
     let mut hashes_by_block_size = HashMap::new();
-    let report = |worker: &Arc<Worker>| {
-        let block_size = worker.kv_cache.lock().as_ref()?.block_size();
-        // The prompt is hashed outside the cache's lock.
+    for worker in workers {
+        let block_size =
+            worker.kv_caches.lock().values().map(KvCache::block_size).max().unwrap_or(0);
+        // The prompt is hashed outside the caches' lock.
         let hashes = hashes_by_block_size
             .entry(block_size)
             .or_insert_with(|| chain_hashes(seed, &tokens, block_size));
-        let cache = worker.kv_cache.lock();
-        let cache = cache.as_ref()?;
-        let cached = cache.cached(hashes);
-        Some(CacheReport { worker: worker.id, rank: 0, cached, is_complete: cache.is_complete() })
-    };
-    routing.cache_reports = workers.iter().filter_map(report).collect();
+        routing.cache_reports.extend(worker.kv_caches.lock().iter().map(|(&rank, cache)| {
+            CacheReport {
+                worker: worker.id,
+                rank,
+                cached: cache.cached(hashes),
+                is_complete: cache.is_complete(),
+            }
+        }));
+    }
     routing.prompt.set_tokens(tokens.len() as u64);
 }
 

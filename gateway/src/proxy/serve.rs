@@ -15,19 +15,21 @@ use kvgate_protocol::{
     dialect::{Plan, RECORD_HEADER},
     http::{Body, BodyReader, REQUEST_ID, full, set_header},
 };
-use kvgate_scheduler::Upload;
+use kvgate_scheduler::{ModelKey, PrefillNeed, Quota, Upload, WorkerKinds};
 use tokio::time::{Sleep, sleep_until};
 
 use super::{
     attempt::{Answer, Attempts, PrefillOutcome},
     caller::{Caller, shortened},
     phases::Phase,
+    plan::plan,
     record::RequestRecord,
     recorder::Recorder,
     relay::Relay,
     routing::{add_cache_reports, needs_cache_reports, routing_request},
     samples::merge_samples,
     stall::StallTimer,
+    stored,
     traces::Exporter,
     whole::LargeReply,
 };
@@ -71,6 +73,23 @@ impl Proxy {
         }
     }
 
+    /// Counts a call of any kind against its tenant's rates.
+    pub(crate) fn take_request(&self, caller: &Caller) -> Result<(), ApiError> {
+        let Some(quota) = caller.quota() else { return Ok(()) };
+        RequestPermit::take_request(&self.dispatcher, caller.sender(), quota)
+    }
+
+    /// Passes a call about a stored response to the worker that has it.
+    pub(crate) async fn forward_stored(
+        &self,
+        config: &Config,
+        caller: &Caller,
+        id: &str,
+        head: Parts,
+    ) -> Result<Response<Body>, ApiError> {
+        stored::forward(&self.dispatcher, config, caller, id, head).await
+    }
+
     pub(crate) async fn serve(
         self: &Arc<Self>,
         config: &Arc<Config>,
@@ -84,8 +103,8 @@ impl Proxy {
         let deadline = record.arrived + config.timeouts.request;
         let mut timer = pin!(sleep_until(deadline.into()));
         let planned = until(timer.as_mut(), async {
-            let admitted = self.admit(body, &mut record).await?;
-            Ok((config.dialect.plan(&admitted.request)?, admitted))
+            let admitted = self.admit(config, body, &mut record).await?;
+            Ok((plan(&admitted.request, admitted.kinds, config.dialect)?, admitted))
         });
         let outcome = match planned.await {
             Ok((Plan::Split(samples), admitted)) => {
@@ -103,44 +122,67 @@ impl Proxy {
 
     async fn admit(
         &self,
+        config: &Config,
         body: BodyReader,
         record: &mut RequestRecord,
     ) -> Result<Admitted, ApiError> {
-        let permit = RequestPermit::arrive(&self.dispatcher)?;
+        let permit =
+            RequestPermit::arrive(&self.dispatcher, record.caller.sender(), record.caller.quota())?;
         let budget = permit.body_guard();
         let bytes = read_body(body, &permit, record).await;
         record.span("queue", record.arrived, bytes.as_ref().err().map(|error| error.cause));
-        Ok(Admitted { request: ClientRequest::parse(record.route, bytes?)?, permit, budget })
+        let mut request = ClientRequest::parse(record.route, bytes?)?;
+        if !config.aliases.is_empty()
+            && let Some(model) = request.model().and_then(|name| config.aliases.get(&*name))
+        {
+            request = request.with_model(model)?;
+        }
+        Ok(Admitted { kinds: self.kinds_for(&request), request, permit, budget })
+    }
+
+    fn kinds_for(&self, request: &ClientRequest) -> WorkerKinds {
+        let model = request.model().map(|name| ModelKey::of(&name));
+        self.dispatcher.with_fleet(|fleet, _| fleet.kinds_for(model))
     }
 
     async fn attempt(
         &self,
         config: &Arc<Config>,
         head: Parts,
-        Admitted { request, permit, budget }: Admitted,
+        Admitted { request, kinds, permit, budget }: Admitted,
         plan: Plan,
         record: &mut RequestRecord,
     ) -> Result<(Answer, RequestPermit), Failure> {
         let inbound = Arc::new(Inbound::new(config, head, request, &record.id, budget));
-        let mut routing = routing_request(&inbound);
+        let mut routing = routing_request(&inbound, kinds, &record.caller);
+        if let Some(id) = stored::previous_response_id(&inbound.request) {
+            let owner =
+                Box::pin(stored::find_owner(&self.dispatcher, config, &id, &inbound.headers));
+            routing.pinned = owner.await.map(|worker| worker.id);
+        }
         record.model = inbound.request.model().map(|name| shortened(&name).into());
         record.tokens.prompt_by_size = routing.prompt.tokens();
         if let Some(recorder) = self.recorder.as_ref().filter(|_| record.route.generates()) {
             let prompt = recorder.hash(&inbound.request);
             record.recording = prompt.map(|prompt| Box::new((prompt, Arc::clone(recorder))));
         }
-        if needs_cache_reports(&inbound) {
+        if needs_cache_reports(&inbound, kinds) {
             let start = Instant::now();
             Box::pin(add_cache_reports(&self.dispatcher, &inbound, &mut routing)).await;
             record.span("tokenize", start, None);
         }
+        let prefill_need = match plan {
+            _ if record.route == Route::Tokenizer => PrefillNeed::NoModel,
+            Plan::DecodeAlone => PrefillNeed::None,
+            _ => PrefillNeed::Wanted,
+        };
         let attempts = Attempts {
             dispatcher: &self.dispatcher,
             releaser: &self.releaser,
             permit: &permit,
             record,
             inbound,
-            plan,
+            prefill_need,
             routing,
             handoff: None,
         };
@@ -169,7 +211,8 @@ impl Proxy {
             async move {
                 let timer = pin!(sleep_until((record.arrived + config.timeouts.request).into()));
                 let served = async {
-                    let admitted = proxy.admit_sample(original, samples, sample).await?;
+                    let admitted =
+                        proxy.admit_sample(original, &record.caller, samples, sample).await?;
                     proxy.attempt(&config, head, admitted, Plan::Together, &mut record).await
                 };
                 let outcome = until(timer, served).await;
@@ -183,20 +226,26 @@ impl Proxy {
     async fn admit_sample(
         &self,
         original: Arc<ClientRequest>,
+        caller: &Caller,
         samples: Samples,
         sample: usize,
     ) -> Result<Admitted, ApiError> {
-        let permit = RequestPermit::arrive(&self.dispatcher)?;
+        // The request as a whole has been let in under the limit on open requests.
+        let quota = caller.quota().map(|quota| Quota { open: None, ..quota });
+        let permit = RequestPermit::arrive(&self.dispatcher, caller.sender(), quota)?;
         let budget = permit.body_guard();
         let size = original.body.bytes().len();
         permit.buffer(Upload { received: size, expected: size }).await?;
-        Ok(Admitted { request: samples.request(&original, sample)?, permit, budget })
+        let request = samples.request(&original, sample)?;
+        Ok(Admitted { kinds: self.kinds_for(&request), request, permit, budget })
     }
 }
 
 /// A request whose body has been read and charged.
 struct Admitted {
     request: ClientRequest,
+    /// The kinds of worker that its model has.
+    kinds: WorkerKinds,
     permit: RequestPermit,
     budget: BodyGuard,
 }
@@ -261,7 +310,7 @@ fn pass_on(
     config: &Config,
     answer: Answer,
     mut record: RequestRecord,
-    permit: RequestPermit,
+    mut permit: RequestPermit,
 ) -> Response<Body> {
     let Answer { reply, slot, prefill, may_hide_output } = answer;
     let (head, content) = reply.into_parts();
@@ -281,6 +330,7 @@ fn pass_on(
                 PrefillOutcome::Pending(_) => bytes,
             };
             record.tokens.usage.read(&bytes);
+            permit.output_tokens = record.tokens.output();
             match guard.filter(|_| !bytes.is_empty()) {
                 Some(guard) => {
                     Body::new(LargeReply { unsent: bytes, record, _guards: (guard, permit) })

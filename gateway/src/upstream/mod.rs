@@ -13,5 +13,5 @@ pub(crate) use self::{
     kv_cache::{KvCache, chain_hashes, chain_seed},
     shim::{ShimError, ShimLink, ShimSlot},
     stats::{Latencies, ModelStats},
-    worker::{ListedModel, Worker, WorkerInfo, leg_of},
+    worker::{ListedModel, Worker, WorkerInfo, leg_of, tag_of_response},
 };

@@ -6,11 +6,17 @@ use std::{
     sync::{Arc, atomic::AtomicU64},
 };
 
-use kvgate_protocol::{Leg, dialect::DEFAULT_BOOTSTRAP_PORT, http::Client, shim::Accounts};
+use kvgate_protocol::{
+    Leg,
+    dialect::{DEFAULT_BOOTSTRAP_PORT, Dialect},
+    http::Client,
+    shim::Accounts,
+};
 use kvgate_scheduler::{Role, WorkerId};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
+use twox_hash::XxHash3_64;
 
 use super::{
     kv_cache::KvCache,
@@ -54,14 +60,17 @@ pub(crate) struct Worker {
     pub(crate) spec: WorkerSpec,
     /// `spec.url` as text.
     pub(crate) url: String,
+    /// A hash of that, which begins the ids of its stored responses.
+    pub(crate) tag: u32,
+    pub(crate) dialect: &'static dyn Dialect,
     pub(crate) client: Client,
     pub(crate) info: RwLock<WorkerInfo>,
     /// Why its last check failed.
     pub(crate) problem: Mutex<Option<String>>,
     /// Its shim's last report on the engine's memory.
     pub(crate) memory: Mutex<Option<Accounts>>,
-    /// What it has cached, while its KV events are followed.
-    pub(crate) kv_cache: Mutex<Option<KvCache>>,
+    /// What each data-parallel rank has cached, while its KV events are followed.
+    pub(crate) kv_caches: Mutex<BTreeMap<u32, KvCache>>,
     /// Reads of its blocks after their lease had ended.
     pub(crate) late_reads: AtomicU64,
     /// Our releases of blocks that a decode may have read already, times the tensor-parallel ranks
@@ -74,16 +83,24 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub(crate) fn new(id: WorkerId, spec: WorkerSpec, client: Client) -> Self {
+    pub(crate) fn new(
+        id: WorkerId,
+        spec: WorkerSpec,
+        dialect: &'static dyn Dialect,
+        client: Client,
+    ) -> Self {
+        let url = spec.url.to_string();
         Self {
             id,
-            url: spec.url.to_string(),
+            tag: XxHash3_64::oneshot(url.as_bytes()) as u32,
+            url,
+            dialect,
             spec,
             client,
             info: RwLock::default(),
             problem: Mutex::default(),
             memory: Mutex::default(),
-            kv_cache: Mutex::default(),
+            kv_caches: Mutex::default(),
             late_reads: AtomicU64::new(0),
             repeated_reads: AtomicU64::new(0),
             liveness: Liveness::default(),
@@ -116,7 +133,17 @@ impl Worker {
     }
 
     pub(crate) fn cached_blocks(&self) -> Option<u64> {
-        self.kv_cache.lock().as_ref().map(|cache| cache.len() as u64)
+        self.kv_caches
+            .lock()
+            .values()
+            .map(|cache| cache.len() as u64)
+            .reduce(|sum, blocks| sum + blocks)
+    }
+
+    /// A random number for one request to this worker. Written as 32 hexadecimal digits after
+    /// `resp_`, it is an id from which [`tag_of_response`] reads the worker's tag.
+    pub(crate) fn nonce(&self) -> u128 {
+        u128::from(self.tag) << 96 | rand::random::<u128>() >> 32
     }
 
     pub(crate) fn stats(&self) -> WorkerStats {
@@ -154,10 +181,15 @@ impl Worker {
     }
 }
 
+pub(crate) fn tag_of_response(id: &str) -> Option<u32> {
+    let digits = id.strip_prefix("resp_").filter(|digits| digits.len() == 32)?;
+    Some((u128::from_str_radix(digits, 16).ok()? >> 96) as u32)
+}
+
 /// The leg that a worker of this role serves.
 pub(crate) fn leg_of(role: Role) -> Leg {
     match role {
         Role::Prefill => Leg::Prefill,
-        Role::Decode => Leg::Decode,
+        Role::Decode | Role::Regular => Leg::Decode,
     }
 }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     ApiError,
-    json::{JsonError, Object},
+    json::{Edit, JsonError, Object},
 };
 
 /// The POST routes that clients may use.
@@ -104,6 +104,12 @@ impl ClientRequest {
         let value = self.body.get("model")?;
         let borrowed = serde_json::from_slice::<&str>(value).map(Cow::Borrowed);
         borrowed.or_else(|_| serde_json::from_slice::<String>(value).map(Cow::Owned)).ok()
+    }
+
+    /// The same request, for another model.
+    pub fn with_model(&self, name: &str) -> Result<Self, JsonError> {
+        let edit = Edit::Set("model", serde_json::Value::from(name).to_string().into());
+        Ok(Self { route: self.route, body: Object::parse(self.body.splice(&[edit]).into_bytes())? })
     }
 
     /// What sets its prompt's cache apart from that of an equal prompt.

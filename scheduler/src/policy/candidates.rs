@@ -3,7 +3,7 @@
 use rand::rngs::SmallRng;
 use twox_hash::XxHash3_64;
 
-use super::prefix_index::PrefixIndex;
+use super::prefix_index::{PrefixIndex, tag};
 use crate::{
     ids::{Role, WorkerId},
     prompt::Prompt,
@@ -31,6 +31,11 @@ impl Target {
             _ => XxHash3_64::oneshot_with_seed(worker_key, &rank.to_le_bytes()),
         };
         Self { worker, rank, key }
+    }
+
+    /// What the prefix index knows it by.
+    pub(crate) fn tag(&self) -> u32 {
+        tag(self.key)
     }
 }
 
@@ -70,7 +75,7 @@ impl Pick {
     pub(crate) fn work(self, role: Role, prompt: &Prompt) -> u64 {
         match role {
             Role::Prefill => PREFILL_OVERHEAD + prompt.tokens.saturating_sub(self.cached),
-            Role::Decode => DECODE_OVERHEAD + prompt.tokens,
+            Role::Decode | Role::Regular => DECODE_OVERHEAD + prompt.tokens,
         }
     }
 }

@@ -103,6 +103,15 @@ impl PrefixIndex {
         }
     }
 
+    /// The target that last got the longest known prefix, unless many requests share that prefix.
+    pub(crate) fn deepest_holder(&self, blocks: &[Block]) -> Option<u32> {
+        let known = blocks
+            .iter()
+            .map_while(|block| self.young.get(&block.hash).or_else(|| self.old.get(&block.hash)));
+        let deepest = known.last().filter(|entry| entry.uses_at(self.epoch) < USES_IF_CROWDED)?;
+        Some(deepest.holders[0])
+    }
+
     /// Notes that a prompt goes to `holder`.
     pub(super) fn record(&mut self, blocks: &[Block], holder: u32) {
         self.requests_in_epoch += 1;

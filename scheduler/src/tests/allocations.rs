@@ -45,13 +45,13 @@ fn a_request_that_finds_room_allocates_nothing() {
         let mut allocations_of_a_hundred = || {
             let before = ALLOCATIONS.get();
             for _ in 0..100 {
-                let id = rig.scheduler.arrive().unwrap();
+                let id = rig.scheduler.arrive(Sender::default()).unwrap();
                 rig.scheduler.buffer(id, Upload { received: 9, expected: 9 }, rig.now);
                 let decision = rig.scheduler.schedule(id, &request, rig.now);
                 let Some(Decision::Assigned(assignment)) = decision else { panic!() };
                 rig.scheduler.release_body(id);
                 rig.release(assignment);
-                rig.scheduler.finish(id, rig.now);
+                rig.scheduler.finish(id, 0, rig.now);
             }
             ALLOCATIONS.get() - before
         };

@@ -1,4 +1,6 @@
 mod allocations;
+mod fleets;
 mod rig;
 mod scenarios;
 mod simulation;
+mod tenants;

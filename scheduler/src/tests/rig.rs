@@ -46,14 +46,14 @@ impl Rig {
     }
 
     pub(super) fn submit(&mut self, request: &RoutingRequest) -> (RequestId, Option<Decision>) {
-        let id = self.scheduler.arrive().unwrap();
+        let id = self.scheduler.arrive(request.sender).unwrap();
         (id, self.scheduler.schedule(id, request, self.now))
     }
 
     /// Serves a request that need not wait, and returns its prefill and its decode worker.
     pub(super) fn serve(&mut self, request: &RoutingRequest) -> Result<[WorkerId; 2], Refusal> {
         let (id, decision) = self.submit(request);
-        self.scheduler.finish(id, self.now);
+        self.scheduler.finish(id, 0, self.now);
         match decision {
             Some(Decision::Assigned(assignment)) => Ok(self.release(assignment)),
             Some(Decision::Refused(refusal)) => Err(refusal),

@@ -101,7 +101,8 @@ fn a_worker_that_leaves_stands_in_until_its_replacement_is_checked() {
 #[test]
 fn slow_uploads_hold_only_what_has_come_and_never_wait_for_each_other() {
     let mut rig = Rig::new(|config| config.limits.buffered_bytes = 100);
-    let [first, second, third, small] = [(); 4].map(|()| rig.scheduler.arrive().unwrap());
+    let [first, second, third, small] =
+        [(); 4].map(|()| rig.scheduler.arrive(Sender::default()).unwrap());
     let mut fits = |id, received, expected| {
         rig.scheduler.buffer(id, Upload { received, expected }, Time::ZERO).is_some()
     };

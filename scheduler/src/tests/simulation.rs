@@ -125,7 +125,9 @@ impl Simulation {
     }
 
     fn arrive(&mut self) {
-        let Ok(id) = self.scheduler.arrive() else { return self.count("refused on arrival") };
+        let Ok(id) = self.scheduler.arrive(Sender::default()) else {
+            return self.count("refused on arrival");
+        };
         let model = *MODELS.choose(&mut self.rng).unwrap();
         let size = self.rng.random_range(1..900);
         let text = vec![self.rng.random_range(0..4); size];
@@ -202,7 +204,7 @@ impl Simulation {
 
     fn finish(&mut self, id: RequestId) {
         let request = self.requests.remove(&id).unwrap();
-        self.scheduler.finish(id, self.now);
+        self.scheduler.finish(id, 0, self.now);
         self.scheduler.release_body(id);
         self.release(request.stage);
     }

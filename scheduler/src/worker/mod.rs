@@ -7,13 +7,14 @@ mod pairs;
 mod room;
 
 use slotmap::SlotMap;
+use twox_hash::XxHash3_64;
 
 pub(crate) use self::drains::{Peer, may_drain};
 pub use self::{
     drains::{DrainState, ShimPhase},
     health::{CheckResult, HealthChange},
     pairs::PairProblem,
-    room::Shim,
+    room::{EngineLoad, Shim},
 };
 use self::{health::Health, pairs::Pairs, room::Room};
 use crate::{
@@ -30,6 +31,24 @@ pub struct Model {
     pub name: ModelKey,
     /// Whether it is a LoRA adapter, and not a name of the base model.
     pub is_adapter: bool,
+}
+
+/// What a prefill and a decode worker must have in common, besides their model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Pairing {
+    pub(crate) key: u64,
+    pub(crate) needs_prefill: bool,
+}
+
+impl Pairing {
+    /// With `needs_prefill`, a decode worker of this dialect cannot compute a prompt.
+    pub fn new(dialect: &str, revision: &str, needs_prefill: bool) -> Self {
+        let key = XxHash3_64::oneshot_with_seed(
+            XxHash3_64::oneshot(dialect.as_bytes()),
+            revision.as_bytes(),
+        );
+        Self { key, needs_prefill }
+    }
 }
 
 /// How the last request for a worker's models went.
@@ -63,6 +82,7 @@ pub(crate) struct Worker {
     /// Empty while they are unknown.
     pub(crate) models: Vec<Model>,
     pub(crate) listing: Listing,
+    pub(crate) pairing: Pairing,
     pub(crate) reported_ranks: Option<u32>,
     pub(crate) membership: Membership,
     pub(crate) is_drained_by_operator: bool,
@@ -83,6 +103,8 @@ pub struct WorkerStatus {
     pub is_draining: bool,
     /// Whether it is avoided because its requests keep failing.
     pub is_breaker_open: bool,
+    /// Whether its engine says that it is full, or has just said so.
+    pub is_limited_by_engine: bool,
     /// Its open requests.
     pub requests: usize,
     /// The requests that it has been given so far.
@@ -101,6 +123,7 @@ impl Worker {
             role,
             models: Vec::new(),
             listing: Listing::NotAsked,
+            pairing: Pairing::default(),
             reported_ranks: None,
             membership: Membership::Named,
             is_drained_by_operator: false,
@@ -140,6 +163,7 @@ impl Worker {
             is_healthy: self.health.is_up(),
             is_draining: self.is_drained() || self.membership != Membership::Named,
             is_breaker_open: self.health.is_breaker_open(),
+            is_limited_by_engine: self.room.is_limited_by_engine(),
             requests: self.room.requests,
             requests_total: self.room.requests_total,
             leases: self.room.leases,

@@ -1,6 +1,27 @@
 //! What a worker has been given, and whether it can take more.
 
-use crate::decision::Load;
+use crate::{decision::Load, ids::Role};
+
+/// An engine is full when more requests than this wait at each of its ranks. A few waiting requests
+/// keep it busy between two reports, and a decode counts those whose blocks are on their way.
+const WAITING_MAX: usize = 8;
+/// It is also full when any request waits and this share of its KV cache is in use.
+const KV_USAGE_MAX: f64 = 0.95;
+/// A prefill worker is saturated with one prompt being computed and one waiting.
+const PREFILL_SLOTS: usize = 2;
+
+/// What an engine says about its load, which includes other replicas' requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct EngineLoad {
+    /// The requests that it is computing.
+    pub running: usize,
+    /// The requests in its own queue.
+    pub waiting: usize,
+    /// The share of its KV cache that is in use.
+    pub kv_usage: f64,
+    /// Its data-parallel ranks.
+    pub ranks: usize,
+}
 
 /// The shim that stands before a decode worker.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +40,9 @@ pub(crate) struct Room {
     pub(crate) leases: usize,
     /// The tokens that the open requests weigh, by data-parallel rank.
     work: Vec<u64>,
+    engine: Option<EngineLoad>,
+    /// While its engine is full, or has just been: the most requests that it is given.
+    engine_limit: Option<usize>,
     pub(crate) shim: Option<Shim>,
     /// The shim has refused a slot, since other replicas use it too. While this is set, exactly one
     /// [`SlotRequest::WhenFree`](crate::SlotRequest) is on its way.
@@ -29,8 +53,56 @@ pub(crate) struct Room {
 
 impl Room {
     pub(crate) fn has_slot(&self, decode_slots: usize) -> bool {
-        let slots = self.shim.as_ref().map_or(decode_slots, |shim| shim.slots.min(decode_slots));
-        self.requests < slots && (!self.is_shim_full || self.has_spare_slot)
+        self.requests < self.slots(decode_slots)
+            && self.engine_has_room()
+            && (!self.is_shim_full || self.has_spare_slot)
+    }
+
+    fn slots(&self, decode_slots: usize) -> usize {
+        self.shim.as_ref().map_or(decode_slots, |shim| shim.slots.min(decode_slots))
+    }
+
+    pub(crate) fn engine_has_room(&self) -> bool {
+        self.engine_limit.is_none_or(|limit| self.requests < limit)
+    }
+
+    pub(crate) fn is_limited_by_engine(&self) -> bool {
+        self.engine_limit.is_some()
+    }
+
+    /// The limit is in this replica's own requests, so that each one that ends makes room for the
+    /// next without waiting for a report. It is lifted step by step, or the whole queue would move
+    /// into the engine, where its order can no longer change.
+    pub(crate) fn on_engine_load(&mut self, load: Option<EngineLoad>) {
+        self.engine = load;
+        self.engine_limit = load.and_then(|load| {
+            let allowed =
+                if load.kv_usage >= KV_USAGE_MAX { 0 } else { WAITING_MAX * load.ranks.max(1) };
+            if load.waiting > allowed {
+                return Some(self.requests.saturating_sub(load.waiting - allowed));
+            }
+            let is_in_use = |&limit: &usize| 2 * self.requests >= limit;
+            let step = if load.waiting == 0 {
+                (self.requests / 4).max(WAITING_MAX)
+            } else {
+                allowed - load.waiting
+            };
+            self.engine_limit.filter(is_in_use).map(|_| self.requests + step)
+        });
+    }
+
+    pub(crate) fn waiting_in_engine(&self) -> u64 {
+        self.engine.map_or(0, |load| load.waiting as u64)
+    }
+
+    /// 1 if it is just full, by its slots, by its KV cache or by its engine's queue.
+    pub(crate) fn saturation(&self, role: Role, decode_slots: usize) -> f64 {
+        let slots = if role.generates() { self.slots(decode_slots) } else { PREFILL_SLOTS };
+        let load = self.engine.unwrap_or_default();
+        let by_queue = self
+            .engine_limit
+            .map_or(0.0, |_| 1.0 + load.waiting as f64 / load.running.max(1) as f64);
+        (self.requests as f64 / slots.max(1) as f64).max(load.kv_usage).max(by_queue)
     }
 
     pub(crate) fn work(&self, rank: u32) -> u64 {

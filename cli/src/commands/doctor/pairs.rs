@@ -8,7 +8,7 @@ use http::{Request, header};
 use kvgate_gateway::{Config, Gateway};
 use kvgate_protocol::{
     Key,
-    dialect::Release,
+    dialect::{self, Release},
     http::{Client, Listener, RenderMetrics, collect},
     prometheus::Scrape,
 };
@@ -58,15 +58,33 @@ pub(super) async fn check(
         checker.admin("/workers/drain", worker).await?;
     }
     workers.retain(|worker| worker.is_healthy);
+    for worker in workers.extract_if(.., |worker| worker.is_regular()) {
+        checker.admin("/workers/resume", &worker).await?;
+        report(checker.serve_alone(&worker).await);
+        checker.admin("/workers/drain", &worker).await?;
+    }
     let (prefills, decodes): (Vec<_>, Vec<_>) =
         workers.iter().partition(|worker| worker.is_prefill());
     for prefill in &prefills {
-        let partners: Vec<_> =
+        let mut partners: Vec<_> =
             decodes.iter().filter(|decode| common_model(prefill, decode).is_some()).collect();
         if partners.is_empty() && !decodes.is_empty() {
             let advice =
                 "Give prefill and decode the same model, and the same --served-model-name.";
             report(Finding::fail(&prefill.url, "no decode worker serves its model", advice));
+        }
+        let had_partners = !partners.is_empty();
+        partners.retain(|decode| {
+            decode.revision == prefill.revision && decode.kv_connector == prefill.kv_connector
+        });
+        if had_partners && partners.is_empty() {
+            let advice =
+                "Start a decode worker of the same revision and dialect, or remove this one.";
+            report(Finding::warn(
+                &prefill.url,
+                "no decode worker has its revision and dialect",
+                advice,
+            ));
         }
         for decode in partners {
             let pair = [*prefill, *decode];
@@ -157,6 +175,18 @@ impl PairChecker {
         }
     }
 
+    async fn serve_alone(&self, worker: &Worker) -> Finding {
+        let mut body = json!({"prompt": "One, two,", "max_tokens": 4});
+        worker.models.first().inspect(|&model| body["model"] = model.as_str().into());
+        let start = Instant::now();
+        match self.post(&self.gateway, "/v1/completions", None, &body).await {
+            Ok(_) => {
+                Finding::ok(&worker.url, format!("answered in {} ms", start.elapsed().as_millis()))
+            }
+            Err(error) => Finding::fail(&worker.url, format!("{error:#}"), "Read its log."),
+        }
+    }
+
     async fn hand_off(&self, prefill: &Worker, decode: &Worker) -> Finding {
         // Use a new prompt each time, so that no prefix cache can replace the transfer.
         let numbers = rand::rng().random_iter::<u8>().take(PROMPT_NUMBERS);
@@ -172,7 +202,9 @@ impl PairChecker {
         let added = self.counted_since(&before).await;
 
         let subject = format!("{} to {}", prefill.url, decode.url);
-        let traits = self.config.dialect.traits();
+        let mut dialects = dialect::ALL.into_iter().map(|dialect| dialect.traits());
+        let traits = dialects.find(|traits| Some(traits.name) == prefill.kv_connector.as_deref());
+        let traits = traits.unwrap_or(self.config.dialect.traits());
         let connector = format!(
             "Start both engines with the connector for --kv-connector {}, or name theirs.",
             traits.name

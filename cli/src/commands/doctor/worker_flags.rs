@@ -26,6 +26,10 @@ pub(super) struct WorkerFlags {
     #[arg(long, value_name = "URL")]
     decode: Vec<String>,
 
+    /// Regular workers
+    #[arg(long, num_args = 1.., value_name = "URL", action = clap::ArgAction::Append)]
+    worker_urls: Vec<String>,
+
     /// The engines' P/D protocol
     #[arg(long, default_value = "nixl", value_name = "DIALECT", value_parser = flags::dialects())]
     kv_connector: &'static dyn Dialect,
@@ -52,6 +56,8 @@ impl WorkerFlags {
         config.retries = 0;
         config.timeouts.request = self.timeout;
         config.keys.clients.clear();
+        config.tenancy.tenant_header = None;
+        config.engine_load_interval = None;
         config.traces = None;
         config.recording = None;
         // Every request is to make a hand-off.

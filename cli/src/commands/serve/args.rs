@@ -4,9 +4,8 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use clap::ArgAction;
 use http::{HeaderName, Uri};
-use kvgate_gateway::Rate;
 use kvgate_protocol::{dialect::Dialect, http::Origin};
-use kvgate_scheduler::PolicyKind;
+use kvgate_scheduler::{PolicyKind, Rate};
 
 use crate::flags;
 
@@ -35,6 +34,10 @@ pub(crate) struct Args {
     /// A decode worker, or its shim. Repeat for more
     #[arg(long, value_name = "URL")]
     pub(super) decode: Vec<Origin>,
+
+    /// Regular workers, which serve whole requests, alone or beside prefill and decode
+    #[arg(long, num_args = 1.., value_name = "URL", action = ArgAction::Append)]
+    pub(super) worker_urls: Vec<Origin>,
 
     /// The engines' P/D protocol [default: nixl, or sglang with --pd-disaggregation]
     #[arg(long, value_name = "DIALECT", value_parser = flags::dialects())]
@@ -77,7 +80,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "KEY")]
     pub(super) record_trace_key: Option<String>,
 
-    /// Accepted from vllm-router's command lines: requests are always split
+    /// Accepted from vllm-router's command lines; it changes nothing
     #[arg(long)]
     pub(super) vllm_pd_disaggregation: bool,
 
@@ -95,6 +98,9 @@ pub(crate) struct Args {
     pub(super) security: SecurityFlags,
 
     #[command(flatten)]
+    pub(super) tenants: TenantFlags,
+
+    #[command(flatten)]
     pub(super) limits: LimitFlags,
 
     #[command(flatten)]
@@ -107,7 +113,7 @@ pub(crate) struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Routing")]
 pub(super) struct RoutingFlags {
-    /// How workers of both roles are chosen [default: cache_aware for prefill, least_load for decode]
+    /// How workers of every role are chosen [default: least_load for decode, and else cache_aware]
     #[arg(long, value_parser = flags::policies())]
     pub(super) policy: Option<PolicyKind>,
 
@@ -135,13 +141,22 @@ pub(super) struct RoutingFlags {
     #[arg(long, default_value_t = 5558, value_name = "PORT")]
     pub(super) kv_replay_port: u16,
 
-    /// Skip prefill if the decode worker lacks fewer of the prompt's tokens than this
+    /// Skip prefill if the decode worker lacks fewer of the prompt's tokens than this. Regular workers
+    /// beside a pool take the prompts below it, or else those below 256
     #[arg(long, default_value = "0", value_name = "N", value_parser = flags::count_or_zero)]
     pub(super) prefill_min_tokens: usize,
 
     /// Let decode serve alone while no prefill worker is available
     #[arg(long)]
     pub(super) decode_without_prefill: bool,
+
+    /// Another name by which clients may ask for a model. Repeat for more
+    #[arg(long, num_args = 1.., value_name = "ALIAS=MODEL", action = ArgAction::Append)]
+    pub(super) model_alias: Vec<String>,
+
+    /// A model that has gauges for an autoscaler before any worker has listed it. Repeat for more
+    #[arg(long, value_name = "MODEL")]
+    pub(super) expect_model: Vec<String>,
 }
 
 #[derive(clap::Args)]
@@ -159,6 +174,10 @@ pub(crate) struct DiscoveryFlags {
     #[arg(long, value_name = "URL")]
     pub(super) decode_dns: Vec<Origin>,
 
+    /// The same for regular workers
+    #[arg(long, value_name = "URL")]
+    pub(super) worker_dns: Vec<Origin>,
+
     /// Find workers among the pods of Kubernetes
     #[arg(long)]
     pub(super) service_discovery: bool,
@@ -171,9 +190,17 @@ pub(crate) struct DiscoveryFlags {
     #[arg(long, num_args = 1.., value_name = "KEY=VALUE", action = ArgAction::Append)]
     pub(super) decode_selector: Vec<String>,
 
-    /// Labels that both must have
+    /// The labels of regular workers' pods
+    #[arg(long, num_args = 1.., value_name = "KEY=VALUE", action = ArgAction::Append)]
+    pub(super) worker_selector: Vec<String>,
+
+    /// Labels that all pods must have. With no other selector, these pods are regular workers
     #[arg(long, num_args = 1.., value_name = "KEY=VALUE", action = ArgAction::Append)]
     pub(super) selector: Vec<String>,
+
+    /// The label that holds a pod's revision. Prefill and decode are paired only within a revision
+    #[arg(long, default_value = "disaggregatedset.x-k8s.io/revision", value_name = "NAME")]
+    pub(super) revision_label: String,
 
     /// The pods' namespace [default: all]
     #[arg(long, value_name = "NAME")]
@@ -199,26 +226,59 @@ pub(super) struct SecurityFlags {
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub(super) tls_key: Option<PathBuf>,
 
-    /// A key that clients may use, and perhaps its own rate and its name in the log. With any, each
-    /// request needs one
-    #[arg(long, num_args = 1..=3, value_names = ["KEY", "RATE", "name=NAME"], action = ArgAction::Append)]
+    /// A key that clients may use. With any, each request needs one. Its options are a RATE of
+    /// requests, name=NAME, class=CLASS, tokens=RATE and open=N
+    #[arg(long, num_args = 1..=6, value_names = ["KEY", "OPTION"], action = ArgAction::Append)]
     pub(super) client_key: Vec<String>,
 
-    /// The rate of each key that has none of its own, such as 600/min [default: no limit]
-    #[arg(long, value_name = "RATE")]
-    pub(super) client_rate_limit: Option<Rate>,
+    /// The origins whose pages may call from a browser, such as https://chat.example.com, or *
+    #[arg(long, num_args = 1.., value_name = "ORIGIN", value_parser = web_origin, action = ArgAction::Append)]
+    pub(super) cors_allowed_origins: Vec<String>,
 
     /// The workers' own API key, which is sent to them in place of the client's
     #[arg(long, value_name = "KEY")]
     pub(super) api_key: Option<String>,
 
-    /// The key for adding, removing and draining workers. Without it, those routes are off
+    /// The key for adding, removing and draining workers, and for calls to all engines. Without it, those routes are off
     #[arg(long, value_name = "KEY")]
     pub(super) admin_key: Option<String>,
 
     /// The key that the metrics port then needs
     #[arg(long, value_name = "KEY")]
     pub(super) metrics_key: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Tenants")]
+pub(super) struct TenantFlags {
+    /// The header with which a request asks for its class: interactive, default or bulk
+    #[arg(long, default_value = "x-kvgate-priority", value_name = "NAME")]
+    pub(super) priority_header_name: HeaderName,
+
+    /// Take each request's tenant from a header. Use it only behind a proxy that sets that header
+    #[arg(long)]
+    pub(super) trust_tenant_header: bool,
+
+    /// That header
+    #[arg(long, default_value = "x-llm-d-inference-fairness-id", value_name = "NAME")]
+    pub(super) tenant_header_name: HeaderName,
+
+    /// Each tenant's rate of requests, such as 600/min, unless its key has its own [default: no limit]
+    #[arg(long, value_name = "RATE")]
+    pub(super) client_rate_limit: Option<Rate>,
+
+    /// The same for the tokens of its prompts and answers together, such as 200000/min
+    #[arg(long, value_name = "RATE")]
+    pub(super) client_token_limit: Option<Rate>,
+
+    /// The same for the requests that it has open or queued
+    #[arg(long, value_name = "N", value_parser = flags::count)]
+    pub(super) client_open_limit: Option<usize>,
+
+    /// How often a busy engine's load is read, so that requests wait here while it is full; 0 is never
+    /// [default: 1s with --trust-tenant-header or a key that has a class, and else 0]
+    #[arg(long, value_name = "TIME", value_parser = flags::time_or_zero)]
+    pub(super) engine_load_interval: Option<Duration>,
 }
 
 #[derive(clap::Args)]
@@ -240,7 +300,7 @@ pub(super) struct LimitFlags {
     #[arg(long, default_value = "1GiB", value_name = "SIZE", value_parser = flags::size)]
     pub(super) max_buffered_size: usize,
 
-    /// The most requests that this gateway gives one decode worker at once
+    /// The most requests that this gateway gives one decode or regular worker at once
     #[arg(long, default_value = "4096", value_name = "N", value_parser = flags::count)]
     pub(super) decode_slots: usize,
 
@@ -299,6 +359,16 @@ pub(super) struct FailureFlags {
     /// How long open requests may go on after SIGTERM
     #[arg(long, default_value = "180s", value_name = "TIME", value_parser = flags::time_or_zero)]
     pub(super) shutdown_grace_period_secs: Duration,
+}
+
+/// As a browser sends it, which is without a slash at the end.
+fn web_origin(text: &str) -> Result<String, &'static str> {
+    let origin = text.trim_end_matches('/');
+    let has_only_host =
+        origin.split_once("://").is_some_and(|(_, host)| !host.contains(['/', '*']));
+    (origin == "*" || has_only_host)
+        .then(|| origin.into())
+        .ok_or("expected * or an origin, such as https://chat.example.com")
 }
 
 fn ratio(text: &str) -> Result<f64, &'static str> {

@@ -1,17 +1,19 @@
 //! From flags to the gateway's settings.
 
-use anyhow::{Context, ensure};
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, bail, ensure};
 use http::Uri;
 use kvgate_gateway::{
-    ClientKey, Config, Discovery, Keys, Kubernetes, KvEventPorts, RecordingConfig, Timeouts,
-    TraceConfig, WorkerSpec,
+    Config, Discovery, Keys, Kubernetes, KvEventPorts, RecordingConfig, Timeouts, TraceConfig,
+    WorkerSpec,
 };
 use kvgate_protocol::{
     Key,
     dialect::{self, Dialect, Engine},
     http::{ClientTls, ServerTls},
 };
-use kvgate_scheduler::{Limits, PolicyKind, Role, Routing};
+use kvgate_scheduler::{Class, Limits, ModelKey, PolicyKind, Role, Routing};
 use kvtransfer::LinkConfig;
 
 use super::Args;
@@ -40,7 +42,13 @@ impl Args {
 
     pub(super) fn names_workers(&self) -> bool {
         let sources = &self.discovery;
-        let lists = [&self.decode, &sources.prefill_dns, &sources.decode_dns];
+        let lists = [
+            &self.decode,
+            &self.worker_urls,
+            &sources.prefill_dns,
+            &sources.decode_dns,
+            &sources.worker_dns,
+        ];
         !self.prefill.is_empty()
             || lists.iter().any(|list| !list.is_empty())
             || sources.workers_file.is_some()
@@ -53,7 +61,13 @@ impl Args {
         worker_tls: Option<ClientTls>,
     ) -> anyhow::Result<Config> {
         let Self { routing, limits, failure, .. } = self;
+        let keys = self.keys()?;
         let gateway = Config {
+            aliases: self.aliases()?,
+            expected_models: routing.expect_model.clone(),
+            cors_origins: self.security.cors_allowed_origins.clone(),
+            tenancy: self.tenancy(),
+            engine_load_interval: self.engine_load_interval(&keys),
             workers: self.workers()?,
             discovery: self.discovery()?,
             dialect: self.dialect(),
@@ -68,7 +82,7 @@ impl Args {
             retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },
             health_interval: failure.health_check_interval_secs,
             health_timeout: failure.health_check_timeout_secs,
-            keys: self.keys()?,
+            keys,
             worker_tls,
             traces: self.otlp_traces_endpoint.as_ref().map(|url| self.traces(url)).transpose()?,
             recording: self.record_trace.clone().map(|path| RecordingConfig {
@@ -116,26 +130,37 @@ impl Args {
             }
         }
         workers.extend(self.decode.iter().map(|url| WorkerSpec::new(Role::Decode, url.clone())));
+        workers
+            .extend(self.worker_urls.iter().map(|url| WorkerSpec::new(Role::Regular, url.clone())));
         Ok(workers)
     }
 
     fn discovery(&self) -> anyhow::Result<Discovery> {
         let flags = &self.discovery;
-        let names = [(Role::Prefill, &flags.prefill_dns), (Role::Decode, &flags.decode_dns)];
-        let dns = names.into_iter().flat_map(|(role, urls)| {
+        let names = [&flags.prefill_dns, &flags.decode_dns, &flags.worker_dns];
+        let dns = Role::ALL.into_iter().zip(names).flat_map(|(role, urls)| {
             urls.iter().map(move |url| WorkerSpec::new(role, url.clone()))
         });
-        let selects =
-            [&flags.prefill_selector, &flags.decode_selector].map(|labels| !labels.is_empty());
+        let own_labels = [&flags.prefill_selector, &flags.decode_selector, &flags.worker_selector];
+        let [prefill, decode, regular] = own_labels.map(|labels| !labels.is_empty());
+        // As in vllm-router, `--selector` alone finds regular workers.
+        let regular =
+            regular || (flags.service_discovery && !prefill && !flags.selector.is_empty());
+        ensure!(prefill == decode, "--prefill-selector and --decode-selector go together");
         ensure!(
-            selects == [flags.service_discovery; 2],
-            "--service-discovery, --prefill-selector and --decode-selector go together"
+            flags.service_discovery == (prefill || regular),
+            "--service-discovery and the selectors go together: give --selector for regular workers, or --prefill-selector and --decode-selector"
         );
-        let labels = |own: &[String]| [&flags.selector, own].concat().join(",");
+        let selectors = Role::ALL
+            .into_iter()
+            .zip(own_labels)
+            .filter(|&(role, _)| if role == Role::Regular { regular } else { prefill });
         let kubernetes = flags.service_discovery.then(|| Kubernetes {
             namespace: flags.service_discovery_namespace.clone(),
-            prefill: labels(&flags.prefill_selector),
-            decode: labels(&flags.decode_selector),
+            selectors: selectors
+                .map(|(role, own)| (role, [&flags.selector[..], own].concat().join(",")))
+                .collect(),
+            revision_label: flags.revision_label.clone(),
             port: flags.service_discovery_port,
             is_tls: flags.service_discovery_tls,
         });
@@ -155,6 +180,12 @@ impl Args {
             routing: self.routing()?,
             ranks: self.intra_node_data_parallel_size as u32,
             cool_down: self.failure.health_check_interval_secs,
+            expected_models: self
+                .routing
+                .expect_model
+                .iter()
+                .map(|name| ModelKey::of(name))
+                .collect(),
         })
     }
 
@@ -163,60 +194,62 @@ impl Args {
         let routing = Routing {
             prefill: flags.prefill_policy.or(flags.policy).unwrap_or(PolicyKind::CacheAware),
             decode: flags.decode_policy.or(flags.policy).unwrap_or(PolicyKind::LeastLoad),
+            regular: flags.policy.unwrap_or(PolicyKind::CacheAware),
             index_bytes: flags.prefix_index_size,
             prefill_min_tokens: flags.prefill_min_tokens as u64,
             decode_without_prefill: flags.decode_without_prefill,
         };
         let is_sglang = self.dialect().traits().engine == Engine::Sglang;
         ensure!(
-            !is_sglang || (routing.prefill_min_tokens == 0 && !routing.decode_without_prefill),
+            !is_sglang
+                || !(routing.decode_without_prefill
+                    || (routing.prefill_min_tokens > 0 && !self.names_regular_workers())),
             "SGLang's decode cannot serve alone: leave out --prefill-min-tokens and --decode-without-prefill"
         );
         ensure!(
-            ![routing.prefill, routing.decode].contains(&PolicyKind::KvAware)
-                || (!is_sglang && self.intra_node_data_parallel_size == 1),
-            "kv_aware follows vLLM workers of one data-parallel rank: use cache_aware"
+            !routing.policies().contains(&PolicyKind::KvAware) || !is_sglang,
+            "kv_aware follows vLLM workers: use cache_aware"
+        );
+        ensure!(
+            !routing.policies().contains(&PolicyKind::KvAware)
+                || usize::from(flags.kv_events_port.abs_diff(flags.kv_replay_port))
+                    >= self.intra_node_data_parallel_size
+                || self.intra_node_data_parallel_size == 1,
+            "vLLM adds each rank's number to its ports for KV events: set --kv-events-port and --kv-replay-port further apart"
         );
         Ok(routing)
     }
 
-    fn keys(&self) -> anyhow::Result<Keys> {
-        let flags = &self.security;
-        let mut clients = Vec::<ClientKey>::new();
-        for value in &flags.client_key {
-            if let Some(name) = value.strip_prefix("name=") {
-                let client =
-                    clients.last_mut().context("--client-key takes a key before its name")?;
-                client.name = name.into();
-                continue;
-            }
-            // A key in base64 may have a slash too, but no rate begins with anything but its count.
-            let is_rate = value.split_once('/').is_some_and(|(count, unit)| {
-                count.parse::<u64>().is_ok() && unit.len() <= "minutes".len()
-            });
-            match clients.last_mut().filter(|_| is_rate) {
-                Some(client) => {
-                    client.rate =
-                        Some(value.parse().map_err(anyhow::Error::msg).context("--client-key")?);
-                }
-                None => {
-                    ensure!(!is_rate, "--client-key takes a key before its rate");
-                    let key = value.parse().context("--client-key")?;
-                    let name = format!("key-{}", clients.len() + 1);
-                    clients.push(ClientKey { key, name, rate: flags.client_rate_limit });
-                }
-            }
+    fn names_regular_workers(&self) -> bool {
+        let sources = &self.discovery;
+        !(self.worker_urls.is_empty()
+            && sources.worker_dns.is_empty()
+            && sources.worker_selector.is_empty())
+    }
+
+    fn aliases(&self) -> anyhow::Result<BTreeMap<String, String>> {
+        let mut aliases = BTreeMap::new();
+        for entry in &self.routing.model_alias {
+            let names = entry
+                .split_once('=')
+                .filter(|(alias, model)| !alias.is_empty() && !model.is_empty());
+            let (alias, model) =
+                names.with_context(|| format!("--model-alias {entry}: expected ALIAS=MODEL"))?;
+            let earlier = aliases.insert(alias.to_owned(), model.to_owned());
+            ensure!(
+                earlier.is_none_or(|earlier| earlier == model),
+                "--model-alias: {alias} stands for two models"
+            );
         }
-        ensure!(
-            flags.client_rate_limit.is_none() || !clients.is_empty(),
-            "--client-rate-limit needs --client-key"
-        );
-        let admin = flags::key("--admin-key", flags.admin_key.as_deref())?;
-        ensure!(
-            !clients.iter().any(|client| Some(&client.key) == admin.as_ref()),
-            "--admin-key must not be a client's key"
-        );
-        Ok(Keys { clients, admin, engine: flags::key("--api-key", flags.api_key.as_deref())? })
+        Ok(aliases)
+    }
+
+    /// Requests must wait at the gateway for classes and tenants to have any effect.
+    fn engine_load_interval(&self, keys: &Keys) -> Option<Duration> {
+        let has_classes = keys.clients.iter().any(|client| client.class != Class::Default);
+        let usual =
+            (has_classes || self.tenants.trust_tenant_header).then_some(Duration::from_secs(1));
+        self.tenants.engine_load_interval.or(usual).filter(|interval| !interval.is_zero())
     }
 
     fn traces(&self, url: &Uri) -> anyhow::Result<TraceConfig> {
@@ -233,16 +266,18 @@ impl Args {
 
 fn check_workers_can_come(config: &Config) -> anyhow::Result<()> {
     let Discovery { file, dns, kubernetes } = &config.discovery;
-    let may_bring_any = file.is_some() || kubernetes.is_some() || config.keys.admin.is_some();
-    for role in [Role::Prefill, Role::Decode] {
-        let is_optional = role == Role::Prefill && config.scheduler.routing.decode_without_prefill;
-        ensure!(
-            may_bring_any
-                || is_optional
-                || config.workers.iter().chain(dns).any(|worker| worker.role == role),
-            "there is no {0} worker: give --{0} URL, or see Discovery in --help",
-            role.name()
-        );
+    if file.is_some() || kubernetes.is_some() || config.keys.admin.is_some() {
+        return Ok(());
     }
-    Ok(())
+    let [prefill, decode, regular] =
+        Role::ALL.map(|role| config.workers.iter().chain(dns).any(|worker| worker.role == role));
+    let lacking = match (prefill, decode) {
+        (false, false) if !regular => bail!(
+            "there is no worker: give --worker-urls, or --prefill and --decode, or see Discovery in --help"
+        ),
+        (true, false) => "decode",
+        (false, true) if !config.scheduler.routing.decode_without_prefill => "prefill",
+        _ => return Ok(()),
+    };
+    bail!("there is no {lacking} worker: give --{lacking} URL, or see Discovery in --help")
 }

@@ -2,6 +2,7 @@
 
 mod args;
 mod config;
+mod keys;
 mod layers;
 mod reload;
 pub(crate) mod vllm_router;

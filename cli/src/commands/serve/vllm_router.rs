@@ -3,10 +3,10 @@
 use clap::error::{ContextKind, Error, ErrorKind};
 
 /// The flags of vllm-router 0.1.17 that `serve` does not take, or their beginnings.
-const LACKING: [(&[&str], &str); 10] = [
+const LACKING: [(&[&str], &str); 11] = [
     (
-        &["--worker-urls", "--mini-lb", "--enable-igw"],
-        "name the workers with --prefill and --decode",
+        &["--mini-lb", "--enable-igw"],
+        "leave it out; one gateway serves any mix of models and workers",
     ),
     (&["--vllm-discovery-address"], "workers do not register themselves; see Discovery in --help"),
     (
@@ -45,19 +45,21 @@ const LACKING: [(&[&str], &str); 10] = [
     (&["--rate-limit-"], "each client's key has its own rate; see --client-rate-limit"),
     (&["--log-dir"], "the log goes to stderr"),
     (
-        &[
-            "--enable-program-",
-            "--program-scheduling-",
-            "--wasm-",
-            "--request-id-headers",
-            "--cors-",
-        ],
-        "leave it out",
+        &["--request-id-headers"],
+        "a request's id is its x-request-id header, and other headers reach the workers unchanged",
     ),
+    (&["--enable-program-", "--program-scheduling-", "--wasm-"], "leave it out"),
 ];
 
 /// Replaces clap's "unexpected argument" if the argument is one of those.
 pub(crate) fn explain(error: Error) -> Error {
+    if error
+        .get(ContextKind::InvalidValue)
+        .is_some_and(|value| value.to_string() == "sticky_least_loaded")
+    {
+        let message = "sticky_least_loaded is a policy of vllm-router that kvgate does not have: consistent_hash also keeps a session on one worker\n";
+        return Error::raw(ErrorKind::InvalidValue, message);
+    }
     let flag =
         error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
     let Some(flag) = flag.map(ToString::to_string) else { return error };

@@ -38,7 +38,8 @@ pub(super) fn of(url: &Origin, earlier: &Sample, now: &Sample, rows: usize) -> V
         vec![Line::new(Tone::Head, format!("kvgate at {url}, over the last {seconds:.0} s"))];
     lines.extend(summary(now, &now.series.since(&earlier.series), seconds.max(1e-3)));
 
-    let tables = [pairs(&now.workers), memory(&now.workers), workers(&now.workers)];
+    let tables =
+        [pairs(&now.workers), memory(&now.workers), pools(&now.series), workers(&now.workers)];
     let tables: Vec<_> = tables.into_iter().filter(|(_, rows)| !rows.is_empty()).collect();
     for (index, (names, mut entries)) in tables.iter().cloned().enumerate() {
         // Each table takes a blank line and a header. The rows that it does not need go to the next table.
@@ -102,6 +103,23 @@ fn summary(now: &Sample, window: &Scrape, seconds: f64) -> Vec<Line> {
         Line::new(tone(&transfers), format!("Transfers    {}", rates(&transfers))),
         Line::new(Tone::Plain, format!("KV moved     {lanes}")),
     ];
+    let by_class = now.series.by("kvgate_class_requests_queued", "class");
+    let by_class = Vec::from_iter(by_class.iter().map(|(class, count)| format!("{count} {class}")));
+    lines.extend((!by_class.is_empty()).then(|| {
+        Line::new(
+            Tone::Plain,
+            format!(
+                "Queue        {}; wait {}",
+                by_class.join(", "),
+                spread("kvgate_queue_seconds")
+            ),
+        )
+    }));
+    let tenants = window.by("kvgate_tenant_tokens_total", "tenant");
+    lines.extend((!tenants.is_empty()).then(|| {
+        let busiest = list(&tenants, &|tenant, rate| format!("{rate:.0} {tenant:.12}"));
+        Line::new(Tone::Plain, format!("Tokens/s     {busiest}"))
+    }));
     let late = now.series.sum("kvgate_late_reads_total").unwrap_or(0.0);
     lines.extend((late > 0.0).then(|| {
         Line::new(Tone::Bad, format!("Late reads   {late}: answers may have been wrong"))
@@ -140,6 +158,27 @@ fn workers(workers: &[Worker]) -> Table {
         (matches!(state, "down" | "failing"), cells.into())
     });
     (&["WORKER", "ROLE", "STATE", "LOAD", "LEASES", ""], rows.collect())
+}
+
+fn pools(series: &Scrape) -> Table {
+    let value = |name, labels: &Vec<_>| {
+        let sample = series.samples(name).find(|sample| sample.labels == *labels);
+        sample.map_or(0.0, |sample| sample.value)
+    };
+    let mut rows = Vec::from_iter(series.samples("kvgate_pool_workers").filter_map(|pool| {
+        let wanted = value("kvgate_pool_workers_wanted", &pool.labels);
+        let cells = vec![
+            name(pool.label("model")?),
+            pool.label("role")?.into(),
+            pool.value.to_string(),
+            wanted.to_string(),
+            value("kvgate_pool_requests_waiting", &pool.labels).to_string(),
+            format!("{:.0}%", 100.0 * value("kvgate_pool_saturation", &pool.labels)),
+        ];
+        (pool.value + wanted > 0.0).then_some((wanted > pool.value, cells))
+    }));
+    rows.sort_by(|left, right| left.1.cmp(&right.1));
+    (&["MODEL", "ROLE", "WORKERS", "WANTED", "WAITING", "SATURATION"], rows)
 }
 
 fn pairs(workers: &[Worker]) -> Table {

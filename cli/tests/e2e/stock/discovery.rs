@@ -21,7 +21,7 @@ async fn urls(gateway: &Process) -> Vec<String> {
 }
 
 /// Runs `change` while four users ask, none of whom may fail.
-async fn under_load(gateway: &Process, change: impl Future<Output = ()>) {
+pub(super) async fn under_load(gateway: &Process, change: impl Future<Output = ()>) {
     let is_over = Cell::new(false);
     let user = async || {
         while !is_over.get() {

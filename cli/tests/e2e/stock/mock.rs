@@ -149,6 +149,10 @@ impl Mock {
         format!("http://{}{}", self.address, self.state.engine.lock().unwrap().prefix)
     }
 
+    pub(super) fn role(&self) -> &'static str {
+        self.state.engine.lock().unwrap().role
+    }
+
     pub(super) fn port(&self) -> u16 {
         self.address.port()
     }

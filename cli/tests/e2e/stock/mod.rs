@@ -8,6 +8,7 @@ mod engines;
 mod explaining;
 mod failure;
 mod fidelity;
+mod fleets;
 mod kv_events;
 mod limits;
 mod mock;
@@ -17,6 +18,7 @@ mod routing;
 mod sglang;
 mod sickness;
 mod slow_clients;
+mod tenants;
 mod vllm;
 
 use std::{sync::Arc, time::Duration};

@@ -24,7 +24,7 @@ const WATCH_SECONDS: u32 = 60;
 
 impl Kubernetes {
     /// Finds the API server as `kubectl` does, or from inside a pod.
-    pub(super) async fn watch(&self) -> Result<[(Role, Pods); 2], DiscoveryError> {
+    pub(super) async fn watch(&self) -> Result<Vec<(Role, Pods)>, DiscoveryError> {
         let client = kube::Client::try_default().await.map_err(|error| {
             DiscoveryError::Kubernetes(format!("set KUBECONFIG, or run in a pod: {error}"))
         })?;
@@ -32,7 +32,7 @@ impl Kubernetes {
             Some(namespace) => Api::namespaced(client, namespace),
             None => Api::all(client),
         };
-        Ok([(Role::Prefill, &self.prefill), (Role::Decode, &self.decode)].map(|(role, labels)| {
+        let watches = self.selectors.iter().map(|&(role, ref labels)| {
             let config = watcher::Config::default().labels(labels).timeout(WATCH_SECONDS);
             let pods = Pods {
                 events: watcher(api.clone(), config).boxed(),
@@ -43,7 +43,8 @@ impl Kubernetes {
                 has_failed: false,
             };
             (role, pods)
-        }))
+        });
+        Ok(watches.collect())
     }
 }
 
@@ -77,9 +78,16 @@ impl Pods {
             port("kvgate/port").unwrap_or(self.settings.port),
         );
         let is_tls = pod.annotations().get("kvgate/scheme").map(|scheme| scheme == "https");
+        // With a guess at its dialect, a pod could be paired with one that cannot read its blocks.
+        let dialect = pod.annotations().get("kvgate/kv-connector").cloned().map(TryInto::try_into);
+        let warn = |problem: &_| {
+            tracing::warn!(pod = pod.name_any(), "it is left out: kvgate/kv-connector: {problem}")
+        };
         Some(WorkerSpec {
             url: Origin::from(address).with_tls(is_tls.unwrap_or(self.settings.is_tls)),
             role: self.role,
+            revision: pod.labels().get(&self.settings.revision_label).cloned(),
+            kv_connector: dialect.transpose().inspect_err(warn).ok()?,
             bootstrap_port: BOOTSTRAP_PORT.into_iter().find_map(port),
             kv_events_port: port("kvgate/kv-events-port"),
             kv_replay_port: port("kvgate/kv-replay-port"),

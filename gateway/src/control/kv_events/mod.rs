@@ -18,34 +18,43 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 /// The sequence number that ends a replay.
 const END: u64 = u64::MAX;
 
-/// Keeps a worker's `kv_cache` up to date until it is dropped.
+/// Keeps one rank's entry in a worker's `kv_caches` up to date until it is dropped.
 pub(super) struct Subscription {
     worker: Arc<Worker>,
+    rank: u32,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Subscription {
-    pub(super) fn start(worker: &Arc<Worker>, usual: KvEventPorts) -> Self {
-        let address = |port: Option<u16>, usual| {
-            worker.client.origin().with_port(port.unwrap_or(usual)).authority()
+    pub(super) fn start(worker: &Arc<Worker>, rank: u32, usual: KvEventPorts) -> Self {
+        // vLLM adds the rank to both ports.
+        let address = |port: Option<u16>, usual: u16| {
+            let port = port.unwrap_or(usual).saturating_add(rank as u16);
+            worker.client.origin().with_port(port).authority()
         };
         let feed = Feed {
+            rank,
             worker: Arc::clone(worker),
             events: address(worker.spec.kv_events_port, usual.publish),
             replay: address(worker.spec.kv_replay_port, usual.replay),
         };
-        Self { worker: Arc::clone(worker), _task: AbortOnDropHandle::new(tokio::spawn(feed.run())) }
+        Self {
+            worker: Arc::clone(worker),
+            rank,
+            _task: AbortOnDropHandle::new(tokio::spawn(feed.run())),
+        }
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        *self.worker.kv_cache.lock() = None;
+        self.worker.kv_caches.lock().remove(&self.rank);
     }
 }
 
 struct Feed {
     worker: Arc<Worker>,
+    rank: u32,
     events: String,
     replay: String,
 }
@@ -56,7 +65,7 @@ impl Feed {
         loop {
             let Err(error) = self.follow().await;
             // The engine may have restarted, with an empty cache and its numbers from zero.
-            let had_begun = self.worker.kv_cache.lock().take().is_some();
+            let had_begun = self.worker.kv_caches.lock().remove(&self.rank).is_some();
             if had_begun || !std::mem::replace(&mut has_warned, true) {
                 let events = &self.events;
                 tracing::warn!(worker = %self.worker.url, "no KV events from {events}, so its cache is guessed: {error}");
@@ -68,7 +77,7 @@ impl Feed {
     async fn follow(&self) -> io::Result<std::convert::Infallible> {
         let mut socket = timeout(STEP_TIMEOUT, Socket::connect(&self.events, "SUB")).await??;
         socket.send(&[&[zmtp::SUBSCRIBE]]).await?;
-        *self.worker.kv_cache.lock() = Some(KvCache::default());
+        self.worker.kv_caches.lock().insert(self.rank, KvCache::default());
         self.catch_up().await;
         loop {
             let (sequence, batch) = numbered(socket.receive().await?)?;
@@ -100,7 +109,7 @@ impl Feed {
     }
 
     fn with_cache<T: Default>(&self, work: impl FnOnce(&mut KvCache) -> T) -> T {
-        self.worker.kv_cache.lock().as_mut().map(work).unwrap_or_default()
+        self.worker.kv_caches.lock().get_mut(&self.rank).map(work).unwrap_or_default()
     }
 }
 

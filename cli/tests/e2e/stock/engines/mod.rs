@@ -30,6 +30,8 @@ struct State {
     /// The prompt in each set of blocks, by the name that decode asks for.
     held: HashMap<String, Value>,
     rooms_used: HashSet<String>,
+    /// Each stored response's id, with the port of the engine that has it.
+    stored: HashSet<(String, u16)>,
     serial: u64,
     late_reads: u64,
     expired_leases: u64,

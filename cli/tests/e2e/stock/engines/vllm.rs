@@ -1,6 +1,7 @@
 //! vLLM 0.32.0. Replies are the recorded ones in `tests/captures`. The hand-offs follow
 //! `nixl/pull_scheduler.py`, `nixl/pull_worker.py` and `mooncake/mooncake_connector.py` under
 //! `distributed/kv_transfer/kv_connector/v1/`, and the ranks follow `v1/engine/input_processor.py`.
+//! Stored responses follow `entrypoints/openai/responses/serving.py`.
 
 use serde_json::{Value, json};
 
@@ -28,19 +29,40 @@ impl Fabric {
                 page += &line("nixl_num_notifications_after_expiry_total", 0, state.late_reads);
                 Some(page + &line("nixl_num_kv_expired_reqs_total", 0, state.expired_leases))
             }
-            _ => None,
+            _ => {
+                let id = path.strip_prefix("/v1/responses/")?;
+                state.stored.contains(&(id.into(), port)).then(|| json!({"id": id}).to_string())
+            }
         }
     }
 
     pub(super) fn serve_vllm(&self, engine: &Engine, seen: &Seen) -> Act {
         let params = params_of(seen);
-        match engine.role {
+        let previous = seen.json["previous_response_id"].as_str();
+        if previous.is_some_and(|id| !self.state().stored.contains(&(id.into(), engine.port))) {
+            return Act::status(404);
+        }
+        let act = match engine.role {
             _ if engine.lacks_rank(seen.header("x-data-parallel-rank").parse().ok()) => {
                 Act::status(400)
             }
             "prefill" => self.prefill(engine, seen, params),
             _ if params["do_remote_prefill"] == true => self.pull(seen, params),
             _ => reply(seen, None),
+        };
+        match act {
+            Act::Reply(200, body)
+                if seen.path == "/v1/responses" && seen.json["store"] != false =>
+            {
+                let id = seen.json["request_id"]
+                    .as_str()
+                    .map_or_else(|| format!("resp_{:016x}", rand::random::<u64>()), Into::into);
+                let mut response = json(&body);
+                response["id"] = id.as_str().into();
+                self.state().stored.insert((id, engine.port));
+                Act::Reply(200, response.to_string())
+            }
+            act => act,
         }
     }
 

@@ -37,6 +37,7 @@ pub async fn run(mut args: Args) -> Result<()> {
     scenario.requests = args.optional("requests")?.unwrap_or(scenario.requests);
     scenario.delay = args.optional("delay-ms")?.map_or(scenario.delay, Duration::from_millis);
     scenario.message_bytes = args.optional("message-bytes")?.unwrap_or(scenario.message_bytes);
+    scenario.tenants = args.optional("tenants")?;
     let settle = Duration::from_secs(args.optional("settle-secs")?.unwrap_or(0));
     args.finish()?;
 
@@ -100,7 +101,9 @@ async fn user(
     let mut client = Client::new(address);
     let mut outcomes = Vec::new();
     for index in 0..scenario.requests {
-        let prompt = conversation.prompt(user_id * scenario.requests + index);
+        let number = user_id * scenario.requests + index;
+        let prompt = conversation.prompt(number);
+        client.tenant = scenario.tenants.and_then(|tenants| number.checked_rem(tenants));
         match time::timeout_at(deadline, client.request(prompt, &scenario)).await {
             Ok(outcome) => outcomes.push(outcome),
             Err(_) => {

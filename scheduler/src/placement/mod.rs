@@ -1,0 +1,189 @@
+//! Chooses a request's workers, one role at a time.
+
+mod options;
+mod view;
+
+use rand::{SeedableRng, rngs::SmallRng, seq::IteratorRandom};
+
+use self::{options::Choice, view::View};
+use crate::{
+    config::Routing,
+    decision::{Load, Prefill, Refusal, SkipReason},
+    fleet::Fleet,
+    ids::{Role, Time, WorkerId},
+    policy::{Candidates, Context, PrefixIndex, Target},
+    pools::{Group, Scope},
+    request::{PrefillNeed, RoutingRequest},
+    worker::Worker,
+};
+
+/// The state that the policies of all pools share.
+pub(crate) struct Placement {
+    rng: SmallRng,
+    /// By role.
+    indexes: [PrefixIndex; 3],
+    /// Kept between requests, so that a request does not allocate.
+    choices: Vec<Choice>,
+}
+
+impl Placement {
+    pub(crate) fn new(routing: &Routing, seed: u64) -> Self {
+        Self {
+            rng: SmallRng::seed_from_u64(seed),
+            indexes: Role::ALL.map(|_| PrefixIndex::new(routing.index_bytes)),
+            choices: Vec::new(),
+        }
+    }
+
+    /// A role whose policy and index size stay the same keeps what it has learnt.
+    pub(crate) fn set_routing(&mut self, old: &Routing, new: &Routing) {
+        for (role, index) in Role::ALL.into_iter().zip(&mut self.indexes) {
+            if old.policy(role) != new.policy(role) || old.index_bytes != new.index_bytes {
+                *index = PrefixIndex::new(new.index_bytes);
+            }
+        }
+    }
+
+    pub(crate) fn on_pools_changed(&mut self, fleet: &Fleet) {
+        for (role, index) in Role::ALL.into_iter().zip(&mut self.indexes) {
+            let groups = fleet.pools.models.iter().flat_map(|model| model.groups(role));
+            index.set_targets(groups.map(|group| group.targets.len()).sum());
+        }
+    }
+
+    /// Takes room at a decode or a regular worker. `None` if the request has to wait, as it does
+    /// without `may_start`.
+    pub(crate) fn take_decode(
+        &mut self,
+        fleet: &mut Fleet,
+        scope: Scope,
+        request: &RoutingRequest,
+        may_start: bool,
+        now: Time,
+    ) -> Result<Option<Load>, Refusal> {
+        let Fleet { config, workers, pools, .. } = fleet;
+        let model = &mut pools.models[scope.model];
+        let view = View { workers, scope, request, now, pair_allows: &|_, _| true };
+        options::find(&mut self.choices, model, &view, &config.routing)?;
+        if !may_start {
+            return Ok(None);
+        }
+        if self.choices.len() > 1 {
+            let index = &self.indexes[Role::Prefill as usize];
+            options::sort(&mut self.choices, model, &view, &config.routing, index, &mut self.rng);
+        }
+        let load = (0..self.choices.len()).find_map(|position| {
+            let choice = Some(self.choices[position]).filter(|choice| !choice.is_held)?;
+            let (role, group, prefills) = match choice.pool.map(|pool| &mut model.pools[pool]) {
+                Some(pool) => (Role::Decode, &mut pool.decode, &pool.prefill.targets[..]),
+                None => (Role::Regular, &mut model.regular, &[][..]),
+            };
+            let pair_allows = |_, decode: &Worker| view.can_pair(decode, prefills);
+            let view = View { pair_allows: &pair_allows, ..view };
+            let is_eligible = |id| {
+                workers[id].room.has_slot(config.limits.decode_slots)
+                    && view.tier(id) == Some(choice.tier)
+            };
+            self.pick(group, role, &view, &is_eligible)
+        });
+        Ok(load.map(|load| take(fleet, load, now)))
+    }
+
+    /// Decides who computes the prompt of a request that has room at `decode`.
+    pub(crate) fn take_prefill(
+        &mut self,
+        fleet: &mut Fleet,
+        scope: Scope,
+        request: &RoutingRequest,
+        decode: &Load,
+        now: Time,
+    ) -> Result<Prefill, Refusal> {
+        let Fleet { config, workers, pools, .. } = fleet;
+        // The pools may have changed while a shim was asked.
+        let place = pools.place_of(decode.worker).filter(|place| place.model == scope.model);
+        let Some(pool) = place.ok_or(Refusal::NoWorker(Role::Decode))?.pool else {
+            return Ok(Prefill::Skipped(SkipReason::Regular));
+        };
+        let pool = &mut pools.models[scope.model].pools[pool];
+        let may_skip = !pool.pairing.needs_prefill;
+        let lacking = request.prompt.tokens.saturating_sub(decode.cached);
+        let (partner, prefill) = match request.prefill {
+            PrefillNeed::None | PrefillNeed::NoModel => {
+                return Ok(Prefill::Skipped(SkipReason::Request));
+            }
+            PrefillNeed::DoneBy(partner) => (partner, Prefill::Done),
+            PrefillNeed::Wanted if may_skip && lacking < config.routing.prefill_min_tokens => {
+                return Ok(Prefill::Skipped(SkipReason::Short));
+            }
+            PrefillNeed::Wanted => {
+                let group = &mut pool.prefill;
+                let pairs = &workers[decode.worker].pairs;
+                let pair_allows = |prefill, _: &Worker| pairs.allows(prefill, now);
+                let view = View { workers, scope, request, now, pair_allows: &pair_allows };
+                let load = view.best_tier(&group.targets).and_then(|tier| {
+                    self.pick(group, Role::Prefill, &view, &|id| view.tier(id) == Some(tier))
+                });
+                match load {
+                    Some(load) if pairs.would_recompute(load.worker, now) => {
+                        return Ok(Prefill::Skipped(SkipReason::BrokenLink));
+                    }
+                    Some(load) => (load.worker, Prefill::On(take(fleet, load, now))),
+                    None if may_skip && config.routing.decode_without_prefill => {
+                        return Ok(Prefill::Skipped(SkipReason::NoPrefill));
+                    }
+                    None => return Err(Refusal::NoWorker(Role::Prefill)),
+                }
+            }
+        };
+        fleet.workers[decode.worker].pairs.on_request(partner, now, fleet.config.cool_down);
+        Ok(prefill)
+    }
+
+    /// Any decode worker of the best tier that could take the request's hand-off, whether it has
+    /// room or not.
+    pub(crate) fn any_decode(
+        &mut self,
+        fleet: &Fleet,
+        scope: Scope,
+        request: &RoutingRequest,
+        now: Time,
+    ) -> Option<WorkerId> {
+        let PrefillNeed::DoneBy(prefill) = request.prefill else { return None };
+        let place = fleet.pools.place_of(prefill)?;
+        let targets = &fleet.pools.models[place.model].pools[place.pool?].decode.targets;
+        let pair_allows = |_, decode: &Worker| decode.pairs.allows(prefill, now);
+        let view = View { workers: &fleet.workers, scope, request, now, pair_allows: &pair_allows };
+        let tier = view.best_tier(targets)?;
+        let workers = targets.iter().map(|target| target.worker);
+        workers.filter(|&id| view.tier(id) == Some(tier)).choose(&mut self.rng)
+    }
+
+    fn pick(
+        &mut self,
+        group: &mut Group,
+        role: Role,
+        view: &View<'_>,
+        is_eligible: &dyn Fn(WorkerId) -> bool,
+    ) -> Option<Load> {
+        let Group { targets, policy } = group;
+        let candidates = Candidates {
+            targets,
+            is_eligible: &|index| is_eligible(targets[index].worker),
+            load: &|index| view.workers[targets[index].worker].room.work(targets[index].rank),
+        };
+        let index = &mut self.indexes[role as usize];
+        let mut context = Context { request: view.request, index, rng: &mut self.rng };
+        let pick = policy.pick(&candidates, &mut context)?;
+        let Target { worker, rank, .. } = targets[pick.index];
+        let work = pick.work(role, &view.request.prompt);
+        Some(Load { worker, role, rank, ranks: 1, work, cached: pick.cached })
+    }
+}
+
+fn take(fleet: &mut Fleet, mut load: Load, now: Time) -> Load {
+    let worker = &mut fleet.workers[load.worker];
+    load.ranks = worker.ranks(&fleet.config);
+    worker.room.add(&load);
+    worker.health.on_request(now, fleet.config.cool_down);
+    load
+}

@@ -1,0 +1,47 @@
+//! The models that the fleet has served or is expected to, including those with no worker left.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::ids::{ModelKey, Role, Time};
+
+const MODELS_MAX: usize = 256;
+const NAMES_MAX: usize = 4096;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct KnownModel {
+    /// By role, whether it has had such a worker.
+    pub(crate) roles: [bool; 3],
+    pub(crate) last_request: Option<Time>,
+}
+
+#[derive(Default)]
+pub(crate) struct Catalog {
+    /// By the first name that its workers list. `None` stands for workers that list nothing.
+    pub(crate) models: BTreeMap<Option<ModelKey>, KnownModel>,
+    first_name_of: HashMap<ModelKey, ModelKey>,
+}
+
+impl Catalog {
+    pub(crate) fn add(&mut self, model: Option<ModelKey>, role: Option<Role>) {
+        if self.models.len() < MODELS_MAX || self.models.contains_key(&model) {
+            let known = self.models.entry(model).or_default();
+            role.inspect(|&role| known.roles[role as usize] = true);
+        }
+    }
+
+    pub(crate) fn add_name(&mut self, name: ModelKey, first_name: ModelKey) {
+        if self.first_name_of.len() < NAMES_MAX {
+            self.first_name_of.insert(name, first_name);
+        }
+    }
+
+    pub(crate) fn model_named(&self, name: ModelKey) -> Option<ModelKey> {
+        self.first_name_of.get(&name).copied()
+    }
+
+    pub(crate) fn on_request(&mut self, model: Option<ModelKey>, now: Time) {
+        if let Some(known) = self.models.get_mut(&model) {
+            known.last_request = Some(now);
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! Sorts the workers into pools. The prefill and decode workers of one pool have the same model,
+//! dialect and revision, so any of them can be paired. A model's regular workers stand beside its pools.
+
+mod catalog;
+mod partition;
+
+use std::collections::HashMap;
+
+use self::{catalog::Catalog, partition::Members};
+use crate::{
+    config::Config,
+    decision::Refusal,
+    ids::{ModelKey, Role, Time, WorkerId},
+    policy::{Policy, Target},
+    request::{PrefillNeed, RoutingRequest},
+    worker::{Listing, Pairing, Worker, Workers},
+};
+
+/// The workers that can serve some request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Scope {
+    /// An index into [`Pools::models`].
+    pub(crate) model: usize,
+    /// Set if only some of the model's prefill workers list the name, as with a LoRA adapter.
+    prefill_must_list: Option<ModelKey>,
+    decode_must_list: Option<ModelKey>,
+    /// Set if the request can have no prefill leg, and some decode workers cannot do without one.
+    must_serve_alone: bool,
+    /// The one worker that may generate the answer.
+    only: Option<WorkerId>,
+}
+
+impl Scope {
+    /// Whether this worker of the model is in the scope.
+    pub(crate) fn includes(&self, id: WorkerId, worker: &Worker) -> bool {
+        let lists = |name| worker.models.iter().any(|model| model.name == name);
+        match worker.role {
+            Role::Prefill => self.prefill_must_list.is_none_or(lists),
+            Role::Decode if self.must_serve_alone && worker.pairing.needs_prefill => false,
+            _ => self.only.is_none_or(|only| only == id) && self.decode_must_list.is_none_or(lists),
+        }
+    }
+}
+
+/// Workers of one role, with the policy that chooses among them.
+pub(crate) struct Group {
+    pub(crate) targets: Vec<Target>,
+    pub(crate) policy: Box<dyn Policy>,
+}
+
+impl Group {
+    fn new(role: Role, config: &Config) -> Self {
+        Self { targets: Vec::new(), policy: config.routing.policy(role).build() }
+    }
+}
+
+pub(crate) struct Pool {
+    pub(crate) pairing: Pairing,
+    pub(crate) prefill: Group,
+    pub(crate) decode: Group,
+}
+
+/// All workers of one base model.
+pub(crate) struct ModelWorkers {
+    /// Identifies the model when the workers are sorted again, so that its policies keep their state.
+    base_model: Option<ModelKey>,
+    /// The first name that they list.
+    pub(crate) name: Option<ModelKey>,
+    pub(crate) pools: Vec<Pool>,
+    pub(crate) regular: Group,
+}
+
+impl ModelWorkers {
+    pub(crate) fn groups(&self, role: Role) -> impl Iterator<Item = &Group> {
+        let pools = self.pools.iter().filter(move |_| role != Role::Regular);
+        let groups =
+            pools.map(move |pool| if role == Role::Prefill { &pool.prefill } else { &pool.decode });
+        groups.chain((role == Role::Regular).then_some(&self.regular))
+    }
+
+    /// Each worker once, however many ranks it has.
+    pub(crate) fn workers(&self, role: Role) -> impl Iterator<Item = WorkerId> {
+        let targets = self.groups(role).flat_map(|group| &group.targets);
+        targets.filter(|target| target.rank == 0).map(|target| target.worker)
+    }
+
+    fn set_members(&mut self, members: &Members<'_>, config: &Config) {
+        self.pools.retain(|pool| {
+            members
+                .iter()
+                .any(|(_, worker)| worker.role != Role::Regular && worker.pairing == pool.pairing)
+        });
+        self.groups_mut().for_each(|group| group.targets.clear());
+        for &(id, worker) in members {
+            let targets = (0..worker.ranks(config)).map(|rank| Target::new(id, worker.key, rank));
+            self.group_for(worker, config).targets.extend(targets);
+        }
+        // Round robin then goes through the workers before it comes to any worker's next rank.
+        self.groups_mut().for_each(|group| group.targets.sort_by_key(|target| target.rank));
+        let first_name = |generates| {
+            let mut workers =
+                members.iter().filter(|(_, worker)| worker.role.generates() == generates);
+            workers.find_map(|(_, worker)| worker.base_names().next())
+        };
+        self.name = first_name(true).or_else(|| first_name(false));
+    }
+
+    fn groups_mut(&mut self) -> impl Iterator<Item = &mut Group> {
+        let groups = self.pools.iter_mut().flat_map(|pool| [&mut pool.prefill, &mut pool.decode]);
+        groups.chain([&mut self.regular])
+    }
+
+    fn pool_for(&self, worker: &Worker) -> Option<usize> {
+        self.pools
+            .iter()
+            .position(|pool| worker.role != Role::Regular && pool.pairing == worker.pairing)
+    }
+
+    fn group_for(&mut self, worker: &Worker, config: &Config) -> &mut Group {
+        if worker.role == Role::Regular {
+            return &mut self.regular;
+        }
+        let index = self.pool_for(worker).unwrap_or_else(|| {
+            let [prefill, decode] =
+                [Role::Prefill, Role::Decode].map(|role| Group::new(role, config));
+            self.pools.push(Pool { pairing: worker.pairing, prefill, decode });
+            self.pools.len() - 1
+        });
+        let pool = &mut self.pools[index];
+        if worker.role == Role::Prefill { &mut pool.prefill } else { &mut pool.decode }
+    }
+}
+
+/// Where a worker belongs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) model: usize,
+    /// `None` for a regular worker.
+    pub(crate) pool: Option<usize>,
+}
+
+#[derive(Default)]
+pub(crate) struct Pools {
+    pub(crate) models: Vec<ModelWorkers>,
+    pub(crate) catalog: Catalog,
+    scopes: HashMap<ModelKey, Scope>,
+    places: HashMap<WorkerId, Place>,
+    /// The role of a worker that has no place, because it is up and its models are unknown.
+    unplaced: Option<Role>,
+}
+
+impl Pools {
+    /// With one model, any name passes: SGLang ignores it, and vLLM may load an adapter by it.
+    pub(crate) fn scope(&self, name: Option<ModelKey>) -> Result<Scope, Refusal> {
+        if let Some(&scope) = name.and_then(|name| self.scopes.get(&name)) {
+            return Ok(scope);
+        }
+        // The name may be that of a model with no worker left, or of a worker that has not listed it.
+        let known = name.and_then(|name| self.catalog.model_named(name));
+        let is_served =
+            |model| self.models.iter().any(|workers| workers.name.is_none_or(|name| name == model));
+        let is_gone = known.is_some_and(|model| !is_served(model));
+        match name {
+            Some(_) if let Some(role) = self.unplaced => Err(Refusal::NoWorker(role)),
+            _ if is_gone || (known.is_some() && self.models.len() > 1) => {
+                Err(Refusal::NoWorker(Role::Decode))
+            }
+            _ if self.models.len() == 1 => Ok(Scope::default()),
+            Some(_) => Err(Refusal::UnknownModel),
+            None => Err(Refusal::ModelRequired),
+        }
+    }
+
+    pub(crate) fn scope_for(&self, request: &RoutingRequest) -> Result<Scope, Refusal> {
+        let mut scope = match request.pinned {
+            None => self.scope(request.model)?,
+            Some(id) => {
+                let place = self.place_of(id).ok_or(Refusal::NoWorker(Role::Decode))?;
+                Scope { model: place.model, only: Some(id), ..Scope::default() }
+            }
+        };
+        scope.must_serve_alone = request.prefill == PrefillNeed::None
+            && self.models[scope.model].pools.iter().any(|pool| pool.pairing.needs_prefill);
+        Ok(scope)
+    }
+
+    pub(crate) fn place_of(&self, worker: WorkerId) -> Option<Place> {
+        self.places.get(&worker).copied()
+    }
+
+    /// Notes the demand for a model, whether it has workers or not.
+    pub(crate) fn on_request(&mut self, name: Option<ModelKey>, scope: Option<Scope>, now: Time) {
+        let served = scope.and_then(|scope| self.models[scope.model].name);
+        let model = served.or_else(|| self.catalog.model_named(name?));
+        self.catalog.on_request(model, now);
+    }
+
+    /// Sorts the workers again. There is always at least one model afterwards.
+    pub(crate) fn rebuild(&mut self, workers: &Workers, config: &Config) {
+        let mut earlier: HashMap<_, _> =
+            self.models.drain(..).map(|model| (model.base_model, model)).collect();
+        self.scopes.clear();
+        self.places.clear();
+        for (index, (base_model, members)) in partition::by_model(workers).into_iter().enumerate() {
+            let mut model = earlier.remove(&base_model).unwrap_or_else(|| ModelWorkers {
+                base_model,
+                name: None,
+                pools: Vec::new(),
+                regular: Group::new(Role::Regular, config),
+            });
+            model.set_members(&members, config);
+            for &(id, worker) in &members {
+                self.places.insert(id, Place { model: index, pool: model.pool_for(worker) });
+                self.catalog.add(model.name, Some(worker.role));
+                let names = worker.base_names().filter_map(|name| Some((name, model.name?)));
+                names.for_each(|(name, first)| self.catalog.add_name(name, first));
+            }
+            self.models.push(model);
+            self.add_scopes(index, &members);
+        }
+        for &name in &config.expected_models {
+            self.catalog.add(Some(self.catalog.model_named(name).unwrap_or(name)), None);
+            self.catalog.add_name(name, self.catalog.model_named(name).unwrap_or(name));
+        }
+        self.catalog.add(None, None);
+        let mut asked = workers.iter().filter(|(_, worker)| worker.listing != Listing::NotAsked);
+        let unplaced = asked.find(|(id, _)| !self.places.contains_key(id));
+        self.unplaced = unplaced.map(|(_, worker)| worker.role);
+    }
+
+    fn add_scopes(&mut self, model: usize, members: &Members<'_>) {
+        let [prefill, decode] = [false, true].map(|generates| Listings::of(members, generates));
+        for &name in decode.by_name.keys() {
+            self.scopes.entry(name).or_insert(Scope {
+                model,
+                prefill_must_list: prefill.is_partial(name).then_some(name),
+                decode_must_list: decode.is_partial(name).then_some(name),
+                ..Scope::default()
+            });
+        }
+    }
+}
+
+/// How many prefill workers, or how many of the others, list each name.
+#[derive(Default)]
+struct Listings {
+    by_name: HashMap<ModelKey, usize>,
+    /// The workers that list anything.
+    workers: usize,
+}
+
+impl Listings {
+    fn of(members: &Members<'_>, generates: bool) -> Self {
+        let mut listings = Self::default();
+        for (_, worker) in members.iter().filter(|(_, worker)| worker.role.generates() == generates)
+        {
+            listings.workers += usize::from(!worker.models.is_empty());
+            for model in &worker.models {
+                *listings.by_name.entry(model.name).or_default() += 1;
+            }
+        }
+        listings
+    }
+
+    fn is_partial(&self, name: ModelKey) -> bool {
+        self.by_name.get(&name).is_some_and(|&count| count < self.workers)
+    }
+}

@@ -1,0 +1,120 @@
+//! Regular workers, revisions, what engines report, and the demand for each model.
+
+use std::time::Duration;
+
+use super::rig::{Rig, asking, base};
+use crate::*;
+
+fn add_pool(rig: &mut Rig, revision: &str, counts: [usize; 2]) -> Vec<WorkerId> {
+    let roles = [Role::Prefill, Role::Decode].into_iter().zip(counts);
+    let ids: Vec<_> = roles
+        .flat_map(|(role, count)| vec![role; count])
+        .map(|role| rig.add(role, &[base("a")]))
+        .collect();
+    rig.update(|fleet| {
+        ids.iter().for_each(|&id| fleet.set_pairing(id, Pairing::new("nixl", revision, false)))
+    });
+    ids
+}
+
+fn of_length(tokens: usize) -> RoutingRequest {
+    RoutingRequest { prompt: Prompt::measured(&[(&vec![b'x'; 4 * tokens], None)]), ..asking("a") }
+}
+
+/// The worker that generates, for a request that stays open.
+fn assign(rig: &mut Rig, request: &RoutingRequest) -> Option<WorkerId> {
+    match rig.submit(request).1? {
+        Decision::Assigned(assignment) => Some(assignment.decode.worker()),
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn revisions_never_pair_and_share_the_traffic_by_their_scarcer_role() {
+    let mut rig = Rig::new(|_| {});
+    let old = add_pool(&mut rig, "old", [2, 9]);
+    let new = add_pool(&mut rig, "new", [1, 1]);
+    add_pool(&mut rig, "without a prefill", [0, 1]);
+    let mut to_new = 0;
+    for _ in 0..2000 {
+        let pair = rig.serve(&asking("a")).unwrap();
+        assert!([&old, &new].iter().any(|pool| pair.iter().all(|id| pool.contains(id))));
+        to_new += u32::from(new.contains(&pair[0]));
+    }
+    // The old pool has 2 of 3 prefills, and the new one 1 of 11 decodes: 12 requests in 100.
+    assert!((190..290).contains(&to_new), "{to_new}");
+    rig.update(|fleet| [old[0], old[1], new[1]].map(|id| fleet.set_drained(id, true)));
+    assert!(rig.serve(&asking("a")).is_err() && !rig.update(Fleet::can_serve));
+}
+
+#[test]
+fn a_conversation_stays_with_its_revision() {
+    let mut rig = Rig::new(|config| config.routing.prefill = PolicyKind::CacheAware);
+    add_pool(&mut rig, "old", [1, 1]);
+    add_pool(&mut rig, "new", [1, 1]);
+    for user in 0..20 {
+        let pairs = [1, 2, 3, 4].map(|turn| {
+            let prompt = Prompt::hashed([].into_iter(), &[(&vec![user; 2000 * turn], None)]);
+            rig.serve(&RoutingRequest { prompt, ..asking("a") }).unwrap()
+        });
+        assert_eq!(pairs, [pairs[0]; 4]);
+    }
+}
+
+#[test]
+fn regular_workers_take_what_suits_them_and_the_overflow() {
+    let mut rig = Rig::new(|config| config.limits.decode_slots = 3);
+    let decode = add_pool(&mut rig, "", [1, 1])[1];
+    let regular = rig.add(Role::Regular, &[base("a")]);
+    let alone = RoutingRequest { prefill: PrefillNeed::None, ..of_length(5000) };
+    assert_eq!(
+        [of_length(10), alone].map(|request| assign(&mut rig, &request)),
+        [Some(regular); 2]
+    );
+    let long = [(); 5].map(|()| assign(&mut rig, &of_length(5000)));
+    assert_eq!(long, [Some(decode), Some(decode), Some(decode), Some(regular), None]);
+}
+
+#[test]
+fn a_full_engine_holds_requests_in_the_queue_and_gets_them_back_step_by_step() {
+    let mut rig = Rig::new(|_| {});
+    let worker = rig.add(Role::Regular, &[base("a")]);
+    let report = |rig: &mut Rig, waiting| {
+        let load = EngineLoad { running: 10, waiting, kv_usage: 0.5, ranks: 1 };
+        rig.update(|fleet| fleet.on_engine_load(worker, Some(load)));
+        rig.actions().len()
+    };
+    report(&mut rig, 50);
+    assert!((0..40).all(|_| assign(&mut rig, &asking("a")).is_none()));
+    assert_eq!([50, 0, 5, 9].map(|waiting| report(&mut rig, waiting)), [0, 8, 3, 0]);
+    rig.update(|fleet| fleet.on_engine_load(worker, None));
+    assert_eq!(rig.actions().len(), 29);
+}
+
+#[test]
+fn a_model_without_workers_is_refused_and_still_shows_its_demand() {
+    let mut rig = Rig::new(|config| {
+        config.limits.decode_slots = 2;
+        config.expected_models = vec![ModelKey::of("new")];
+    });
+    let [kept, gone] = ["a", "b"].map(|name| rig.add(Role::Regular, &[base(name)]));
+    (0..6).for_each(|_| _ = assign(&mut rig, &of_length(100)));
+    rig.update(|fleet| fleet.set_named(|id| id == kept));
+    assert_eq!(rig.update(Fleet::remove_drained_workers), [gone]);
+    let demand = |rig: &mut Rig, name| {
+        let all = rig.scheduler.demand(rig.now).into_iter();
+        let of_model = { all }.find(|demand| {
+            demand.model == Some(ModelKey::of(name)) && demand.role == Role::Regular
+        });
+        of_model
+            .map(|demand| (demand.requests_waiting, demand.tokens_waiting, demand.workers_wanted))
+            .unwrap()
+    };
+    assert_eq!([demand(&mut rig, "a"), demand(&mut rig, "b")], [(4, 400, 4), (0, 0, 0)]);
+    for name in ["b", "new"] {
+        assert_eq!(rig.serve(&asking(name)), Err(Refusal::NoWorker(Role::Decode)));
+        assert_eq!(demand(&mut rig, name), (0, 0, 1));
+    }
+    rig.now += Duration::from_secs(121);
+    assert_eq!(demand(&mut rig, "b"), (0, 0, 0));
+}
