@@ -61,9 +61,9 @@ pub(super) async fn dial(
     let mut socket = connect().await?;
     let count = if shared.moves_blocks() { QUEUE_PAIRS_FOR_BLOCKS } else { 1 };
     let preparing = shared.clone();
-    let (prepared, messages) =
-        blocking(move || prepare(&preparing, rail, count, Access::Local)).await?;
-    let mut ours = Greeting { hello: prepared.hello(), rails: Some((rail, shared.rail_count())) };
+    // A tuple drops in order, so on any failure the pairs let go of their buffers first.
+    let prepared = blocking(move || prepare(&preparing, rail, count, Access::Local)).await?;
+    let mut ours = Greeting { hello: prepared.0.hello(), rails: Some((rail, shared.rail_count())) };
     let mut theirs = exchange(&mut socket, &ours).await;
     if theirs.is_err() && rail == 0 {
         ours.rails = None;
@@ -73,7 +73,7 @@ pub(super) async fn dial(
     let Greeting { hello, rails } = theirs?;
     let rail_count = rails.map_or(1, |(_, count)| count).min(shared.rail_count()).max(rail + 1);
     // The buffers move along, so that they outlive the pairs even if this future is dropped.
-    let (pairs, messages) = blocking(move || connect_pairs((prepared, messages), &hello)).await?;
+    let (pairs, messages) = blocking(move || connect_pairs(prepared, &hello)).await?;
     Ok(Established { pairs, messages, socket, rail, rail_count })
 }
 
