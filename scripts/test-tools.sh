@@ -55,9 +55,9 @@ from_conda_forge() {
     micromamba create -y -q -p "$folder" -c conda-forge "${@:2}" && echo "$packages" >"$folder/installed"
 }
 
-# The standard library for aarch64, of the version that rustc has, and a C compiler for `ring`.
+# The newest Rust whose standard library for aarch64 conda-forge has, and a C compiler for `ring`.
 install_aarch64_tools() {
-    from_conda_forge aarch64 "rust-std-aarch64-unknown-linux-gnu=$(rustc --version | cut -d' ' -f2)" --no-deps || return 1
+    from_conda_forge aarch64 rust=1.94.0 rust-std-{x86_64,aarch64}-unknown-linux-gnu=1.94.0 --no-deps || return 1
     command -v aarch64-linux-gnu-gcc >/dev/null || apt_install gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 }
 
