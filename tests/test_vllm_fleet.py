@@ -34,7 +34,7 @@ def gateways(right, kvgate):
     serve = (
         f"serve --port 0 --prometheus-port 0 --prefill {PREFILL} --decode {DECODE} "
         f"--worker-urls {SINGLE} --prefill-min-tokens 100 --admin-key sesame "
-        "--engine-load-interval 1s"
+        "--wait-for-full-engines"
     )
     yield kvgate(serve), kvgate(serve)
     real_vllm("down")

@@ -20,6 +20,8 @@ pub struct Config {
     pub cool_down: Duration,
     /// The models whose demand is counted before any worker has listed them.
     pub expected_models: Vec<ModelKey>,
+    /// Whether requests wait in the queue while their engines say that they are full.
+    pub waits_for_full_engines: bool,
 }
 
 impl Default for Config {
@@ -30,6 +32,7 @@ impl Default for Config {
             ranks: 1,
             cool_down: Duration::from_secs(5),
             expected_models: Vec::new(),
+            waits_for_full_engines: false,
         }
     }
 }
@@ -76,6 +79,24 @@ pub struct Routing {
     pub prefill_min_tokens: u64,
     /// Whether decode serves alone while no prefill worker is available.
     pub decode_without_prefill: bool,
+    /// With these, a decode worker computes the prompts that it can without missing them.
+    pub targets: Targets,
+}
+
+/// The latencies that requests should have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Targets {
+    /// The time to the first token.
+    pub ttft: Option<Duration>,
+    /// The time for each later one.
+    pub tpot: Option<Duration>,
+}
+
+impl Targets {
+    /// Whether there is any.
+    pub fn are_set(self) -> bool {
+        self != Self::default()
+    }
 }
 
 impl Routing {
@@ -86,6 +107,11 @@ impl Routing {
             Role::Decode => self.decode,
             Role::Regular => self.regular,
         }
+    }
+
+    /// Whether choices for this role are better with the engines' reports on their load.
+    pub fn heeds_engine_load(&self, role: Role) -> bool {
+        self.policy(role).reads_prompt() || (role == Role::Decode && self.targets.are_set())
     }
 
     /// The policies of all roles, in the order of [`Role::ALL`].
@@ -103,6 +129,7 @@ impl Default for Routing {
             index_bytes: 64 << 20,
             prefill_min_tokens: 0,
             decode_without_prefill: false,
+            targets: Targets::default(),
         }
     }
 }

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use crate::ids::{RequestId, Role, WorkerId};
+use crate::{
+    ids::{RequestId, Role, Time, WorkerId},
+    policy::PickReason,
+};
 
 /// Something for the driver to do.
 #[derive(Debug)]
@@ -59,6 +62,10 @@ pub enum SkipReason {
     NoPrefill,
     /// Decode's transfers keep failing, so that it would compute the prompt in any case.
     BrokenLink,
+    /// Decode holds the conversation, and the rest fits between two of its tokens.
+    Cached,
+    /// Prefill's queue would make the first token late, and decode has time to spare.
+    Slack,
     /// The worker is a regular one.
     Regular,
 }
@@ -71,6 +78,8 @@ impl SkipReason {
             Self::Short => "short",
             Self::NoPrefill => "no_prefill",
             Self::BrokenLink => "broken_link",
+            Self::Cached => "cached",
+            Self::Slack => "slack",
             Self::Regular => "regular",
         }
     }
@@ -89,12 +98,19 @@ pub struct Load {
     pub(crate) work: u64,
     /// The prompt's tokens that the rank is thought to have cached.
     pub(crate) cached: u64,
+    pub(crate) reason: PickReason,
+    pub(crate) since: Time,
 }
 
 impl Load {
     /// The worker.
     pub fn worker(&self) -> WorkerId {
         self.worker
+    }
+
+    /// Why the policy picked it.
+    pub fn reason(&self) -> PickReason {
+        self.reason
     }
 
     /// The data-parallel rank, counted from 0, if the worker has several.

@@ -6,8 +6,9 @@ use twox_hash::XxHash3_64;
 
 use crate::{
     config::Config,
+    decision::Load,
     ids::{ModelKey, Role, Time, WorkerId},
-    pools::{Group, Pool, Pools},
+    pools::{Group, Place, Pool, Pools},
     worker::{
         CheckResult, DrainState, EngineLoad, HealthChange, Listing, Membership, Model, Pairing,
         Peer, Shim, ShimPhase, Worker, WorkerStatus, Workers, may_drain,
@@ -161,7 +162,7 @@ impl Fleet {
     /// Takes an engine's report on its load, or `None` if it has given none.
     pub fn on_engine_load(&mut self, id: WorkerId, load: Option<EngineLoad>) {
         if let Some(worker) = self.workers.get_mut(id) {
-            worker.room.on_engine_load(load);
+            worker.room.on_engine_load(load, self.config.waits_for_full_engines);
         }
     }
 
@@ -334,6 +335,26 @@ impl Fleet {
             && let Some(decode) = self.workers.get_mut(decode)
         {
             decode.pairs.on_first_event(prefill, elapsed, tokens, now, self.config.cool_down);
+        }
+    }
+
+    /// A prefill worker has computed the prompt of this load.
+    pub fn on_prefilled(&mut self, load: &Load, now: Time) {
+        let Some(worker) = self.workers.get_mut(load.worker) else { return };
+        // It could not begin before it had finished the prompt before.
+        let began = load.since.max(std::mem::replace(&mut worker.pace.last_prefilled, now));
+        if self.config.routing.targets.are_set()
+            && let Some(Place { model, pool: Some(pool) }) = self.pools.place_of(load.worker)
+            && let Some(model) = self.pools.models.get_mut(model)
+        {
+            model.pools[pool].speed.add(load.work, now.saturating_sub(began));
+        }
+    }
+
+    /// A stream of this worker has ended, with this mean time for each token after its first.
+    pub fn on_token_time(&mut self, id: WorkerId, time: Duration) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            worker.pace.on_token_time(time);
         }
     }
 

@@ -25,14 +25,14 @@ mod worker;
 
 pub use self::{
     budget::Upload,
-    config::{Config, Limits, Routing},
+    config::{Config, Limits, Routing, Targets},
     decision::{
         Action, Assignment, Decision, Load, Prefill, Refusal, SkipReason, SlotReply, SlotRequest,
     },
     demand::Demand,
     fleet::{Fleet, Outcome, WorkerKinds},
     ids::{ModelKey, RequestId, Role, Time, WorkerId},
-    policy::PolicyKind,
+    policy::{PickReason, PolicyKind},
     prompt::Prompt,
     quotas::Bucket,
     request::{CacheReport, PrefillNeed, RoutingRequest},

@@ -9,12 +9,15 @@ use std::{
 
 use futures_util::{StreamExt, stream};
 use kvgate_protocol::{Key, http::Origin};
+use kvgate_scheduler::Targets;
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use serde_json::json;
 use tokio::time::{sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Model, Report, Times, Trace,
+    Model, Report, Trace,
+    report::Times,
     workers::{MODEL, Workers},
 };
 use crate::{
@@ -30,8 +33,10 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Where and how to play.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The endpoint.
-    pub url: Origin,
+    /// The endpoints, at least one. Each request takes one of them by chance.
+    pub urls: Vec<Origin>,
+    /// What goodput is measured by.
+    pub targets: Targets,
     /// By default, the first model that the endpoint lists.
     pub model: Option<String>,
     /// A bearer token.
@@ -77,14 +82,16 @@ pub async fn run(
     config: &Config,
     on_done: impl Fn(),
 ) -> Result<(Report, BTreeMap<String, u64>), LiveError> {
-    let endpoint = Arc::new(Endpoint::new(&config.url, config.api_key.as_ref(), config.timeout));
-    let (model, workers) = prepare(config, &endpoint).await?;
+    let endpoint = |url| Arc::new(Endpoint::new(url, config.api_key.as_ref(), config.timeout));
+    let endpoints = Vec::from_iter(config.urls.iter().map(endpoint));
+    let (model, workers) = prepare(config, &endpoints).await?;
+    let choices = SmallRng::seed_from_u64(1).random_iter::<u32>();
     let start = Instant::now();
     let speed = config.workers.as_ref().map_or(1.0, |workers| workers.speed);
-    let due = stream::iter(&trace.0).map(|request| async {
+    let due = stream::iter(trace.0.iter().zip(choices)).map(async |(request, choice)| {
         let due = start + request.arrival(config.load * speed);
         sleep_until(due.into()).await;
-        let endpoint = Arc::clone(&endpoint);
+        let endpoint = Arc::clone(&endpoints[choice as usize % endpoints.len()]);
         let body = request.body(&model);
         let limit = config.timeout;
         let ask = async move {
@@ -95,7 +102,7 @@ pub async fn run(
             .unwrap_or_else(|error| Err(error.to_string()))
     });
 
-    let mut times = Times::default();
+    let mut times = Times::new(config.targets);
     let mut failed = BTreeMap::new();
     let mut usage = [0, 0];
     let mut outcomes = due.buffer_unordered(OPEN_MAX);
@@ -117,6 +124,7 @@ pub async fn run(
     }
     let mut report = Report::of(
         trace,
+        config.load,
         &workers.map(|workers| workers.take_tallies()).unwrap_or_default(),
         times,
     );
@@ -129,23 +137,26 @@ pub async fn run(
 
 async fn prepare(
     config: &Config,
-    endpoint: &Endpoint,
+    endpoints: &[Arc<Endpoint>],
 ) -> Result<(String, Option<Workers>), LiveError> {
     let Some(Modelled { first_port, counts, model, speed }) = config.workers else {
-        let model = endpoint.model(config.model.as_deref(), config.timeout).await?;
+        let model = endpoints[0].model(config.model.as_deref(), config.timeout).await?;
         return Ok((model, None));
     };
     let workers = Workers::start(first_port, counts, model, speed)?;
     let start = Instant::now();
     let probe =
         json!({"model": MODEL, "max_tokens": 1, "messages": [{"role": "user", "content": "?"}]});
-    while let Err(cause) =
-        with_timeout(config.timeout, endpoint.chat(probe.to_string().into(), false, start)).await
-    {
-        if start.elapsed() > GATEWAY_PATIENCE {
-            return Err(LiveError::NoGateway(config.url.clone(), cause));
+    for (endpoint, url) in endpoints.iter().zip(&config.urls) {
+        while let Err(cause) =
+            with_timeout(config.timeout, endpoint.chat(probe.to_string().into(), false, start))
+                .await
+        {
+            if start.elapsed() > GATEWAY_PATIENCE {
+                return Err(LiveError::NoGateway(url.clone(), cause));
+            }
+            sleep(POLL_INTERVAL).await;
         }
-        sleep(POLL_INTERVAL).await;
     }
     // A gateway serves as soon as it has one worker of each role. The rest need their checks too.
     sleep(8 * POLL_INTERVAL).await;

@@ -10,11 +10,13 @@ use crate::plot::{COLOURS, FONT};
 /// A title, and a run's figure.
 type Panel = (&'static str, fn(&Report) -> Option<f64>);
 
-const PANELS: [Panel; 4] = [
+const PANELS: [Panel; 6] = [
     ("prefix hit rate, %", |run| Some(run.prefix_hit_rate? * 100.0)),
     ("first token, p50, ms", |run| run.ttft_p50_ms),
     ("first token, p99, ms", |run| run.ttft_p99_ms),
     ("each later token, p99, ms", |run| run.tpot_p99_ms),
+    ("goodput, %", |run| Some(run.goodput? * 100.0)),
+    ("capacity, % of the trace's load", |run| Some(run.capacity_load? * 100.0)),
 ];
 
 /// The runs, as SVG.
@@ -31,8 +33,12 @@ fn distinct<T: PartialEq>(runs: &[Report], of: impl Fn(&Report) -> T) -> Vec<T> 
     })
 }
 
-fn shape(run: &Report) -> String {
-    run.prefill_workers.zip(run.decode_workers).map_or("live".into(), |(p, d)| format!("{p}:{d}"))
+/// A run's place on the horizontal axis: its shape, and its load if the runs were given several.
+fn place(run: &Report, runs: &[Report]) -> String {
+    let shape = run.shape().unwrap_or_else(|| "live".into());
+    let has_several_loads =
+        run.capacity_load.is_none() && runs.iter().any(|other| other.load != run.load);
+    if has_several_loads { format!("{shape} at {}", run.load) } else { shape }
 }
 
 fn draw(svg: &mut String, runs: &[Report]) -> Result<(), Box<dyn Error>> {
@@ -45,7 +51,12 @@ fn draw(svg: &mut String, runs: &[Report]) -> Result<(), Box<dyn Error>> {
         legend.draw(&Circle::new((x, 22), 6, colour.filled()))?;
         legend.draw(&Text::new(policy.unwrap_or("live"), (x + 12, 16), (FONT, 17)))?;
     }
-    for (area, figure) in charts.split_evenly((2, 2)).iter().zip(PANELS) {
+    let panels =
+        PANELS.into_iter().filter(|(_, figure)| runs.iter().any(|run| figure(run).is_some()));
+    let panels = Vec::from_iter(panels);
+    for (area, figure) in
+        charts.split_evenly((panels.len().div_ceil(2).max(1), 2)).iter().zip(panels)
+    {
         panel(area, runs, figure)?;
     }
     Ok(page.present()?)
@@ -56,6 +67,7 @@ fn panel(
     runs: &[Report],
     (title, figure): Panel,
 ) -> Result<(), Box<dyn Error>> {
+    let shape = |run: &Report| place(run, runs);
     let shapes = distinct(runs, shape);
     let top = runs.iter().filter_map(figure).fold(1.0, f64::max) * 1.1;
     let mut chart = ChartBuilder::on(area)

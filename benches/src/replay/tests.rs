@@ -1,4 +1,6 @@
-use kvgate_scheduler::{Config, PolicyKind};
+use std::time::Duration;
+
+use kvgate_scheduler::{Config, PolicyKind, Targets};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use serde_json::json;
 
@@ -13,7 +15,12 @@ fn line(timestamp: u64, output_length: u64, ids: &[u64]) -> String {
 fn cluster(policy: PolicyKind, prefill_workers: usize) -> Cluster {
     let model = Model {
         prefill_tokens_per_s: 5120.0,
+        prefill_overhead: Duration::ZERO,
+        attention_tokens: None,
+        chunk_tokens: None,
         cache_tokens: None,
+        decode_cache_tokens: 0,
+        kv_tokens: None,
         transfer_tokens_per_s: 512_000.0,
         step: Duration::from_millis(10),
         step_per_million_tokens: Duration::ZERO,
@@ -23,8 +30,9 @@ fn cluster(policy: PolicyKind, prefill_workers: usize) -> Cluster {
     scheduler.routing.index_bytes = 8 << 20;
     Cluster {
         scheduler,
-        prefill_workers,
-        decode_workers: 1,
+        shape: Shape { prefill: prefill_workers, decode: 1, regular: 0 },
+        engine_load_interval: Some(Duration::from_secs(1)),
+        targets: Targets::default(),
         replicas: 1,
         model,
         load: 1.0,
@@ -68,6 +76,117 @@ fn requests_wait_in_the_gateways_queue_for_a_decode_slot() {
     assert_eq!(play(&trace, &cluster).refused, 2);
 }
 
+fn millis(count: u64) -> Option<Duration> {
+    Some(Duration::from_millis(count))
+}
+
+#[test]
+fn attention_and_decodes_memory_and_cache_change_the_time_to_first_token() {
+    // The first request holds its decode from 200 ms to 1,202 ms. The second is computed by 400 ms.
+    let trace = line(0, 100, &[1, 2]) + &line(300, 1, &[1, 2, 3]);
+    let times = |change: fn(&mut Model)| {
+        let mut cluster = cluster(PolicyKind::RoundRobin, 1);
+        change(&mut cluster.model);
+        let report = play(&trace, &cluster);
+        (
+            report.ttft_computing_ms.unwrap() * 2.0,
+            report.ttft_p99_ms.unwrap().round(),
+            report.decode_peak_kv_tokens.unwrap(),
+        )
+    };
+    let is_near = |seen: (f64, f64, u64), right: (f64, f64, u64)| {
+        assert!(
+            (seen.0 - right.0).abs() < 0.01 && (seen.1, seen.2) == (right.1, right.2),
+            "{seen:?}"
+        )
+    };
+    is_near(times(|_| {}), (305.0, 212.0, 2661));
+    is_near(times(|model| model.decode_cache_tokens = 9999), (303.0, 212.0, 2661));
+    is_near(times(|model| model.kv_tokens = Some(2000)), (305.0, 915.0, 1537));
+    // Their mean contexts are 512 and 1,280 tokens, so they cost 1.5 and 2.25 times as much.
+    is_near(times(|model| model.attention_tokens = Some(1024)), (530.0, 312.0, 2661));
+}
+
+#[test]
+fn a_regular_worker_slows_its_streams_for_a_prompt_and_chunks_delay_that_prompt() {
+    // The second prompt takes 400 ms, and comes while the first answer takes 100 steps of 10 ms.
+    let trace = line(0, 101, &[1]) + &line(300, 1, &[2, 3, 4, 5]);
+    let mut cluster = Cluster {
+        shape: Shape { regular: 1, ..Shape::default() },
+        ..cluster(PolicyKind::RoundRobin, 0)
+    };
+    let mut times = |chunk_tokens| {
+        cluster.model.chunk_tokens = chunk_tokens;
+        let report = play(&trace, &cluster);
+        [report.ttft_p99_ms, report.tpot_p99_ms].map(|time| time.unwrap().round())
+    };
+    assert_eq!([times(None), times(Some(128))], [[410.0, 14.0], [560.0, 14.0]]);
+}
+
+#[test]
+fn capacity_and_the_smallest_cluster_are_those_of_a_steady_stream() {
+    // Ten requests a second, each of which takes a prefill 300 ms.
+    let trace = String::from_iter((0..400).map(|index| line(100 * index, 2, &[index, 1, 2])));
+    let trace = Trace::parse(&trace).unwrap();
+    let simulator = Simulator::new(&trace).unwrap();
+    let mut cluster = cluster(PolicyKind::RoundRobin, 6);
+    cluster.scheduler.routing.regular = PolicyKind::RoundRobin;
+    cluster.targets = Targets { ttft: millis(400), tpot: millis(50) };
+    let report = simulator.run_at_capacity(&cluster);
+    assert!(
+        (1.96..2.04).contains(&report.capacity_load.unwrap())
+            && report.prefill_utilisation > Some(0.95),
+        "{report:?}"
+    );
+    assert_eq!(
+        simulator.smallest_shapes(&cluster),
+        [Shape { prefill: 3, decode: 1, regular: 0 }, Shape { regular: 4, ..Shape::default() }]
+    );
+
+    let overloaded = simulator.run(&Cluster { load: 3.0, ..cluster.clone() });
+    assert!(
+        report.overloaded == Some(false)
+            && overloaded.overloaded == Some(true)
+            && overloaded.goodput < Some(0.1)
+    );
+    assert!(overloaded.ttft_queueing_ms > Some(3000.0));
+    cluster.targets.ttft = millis(200);
+    assert_eq!(
+        (
+            simulator.run_at_capacity(&cluster).capacity_load,
+            simulator.smallest_shapes(&cluster).len()
+        ),
+        (Some(0.0), 0)
+    );
+}
+
+#[test]
+fn decode_takes_prompts_from_a_late_prefill_without_slowing_a_stream_past_its_target() {
+    let trace = conversations();
+    let mut cluster = cluster(PolicyKind::CacheAware, 2);
+    cluster.shape.decode = 16;
+    cluster.targets = Targets { ttft: millis(1000), tpot: millis(12) };
+    let without = play(&trace, &cluster);
+    cluster.scheduler.routing.targets = cluster.targets;
+    let with = play(&trace, &cluster);
+    assert!(
+        with.goodput.unwrap() > without.goodput.unwrap() + 0.1 && with.tpot_p99_ms <= Some(12.0),
+        "{with:?} {without:?}"
+    );
+}
+
+#[test]
+fn a_curve_is_fitted_and_one_that_bends_down_becomes_a_line() {
+    let points = |of: fn(f64) -> f64| [512.0, 1024.0, 2048.0, 4096.0, 8192.0].map(|x| (x, of(x)));
+    let fitted = fit::curve(&points(|x| 0.02 + 1e-4 * x + 3e-9 * x * x));
+    assert!(
+        std::iter::zip(fitted, [0.02, 1e-4, 3e-9])
+            .all(|(seen, right)| (seen / right - 1.0).abs() < 1e-6),
+        "{fitted:?}"
+    );
+    assert!(fit::curve(&points(f64::sqrt))[2] == 0.0);
+}
+
 #[test]
 fn a_full_cache_drops_the_end_of_its_oldest_prompt() {
     let mut cluster = cluster(PolicyKind::RoundRobin, 1);
@@ -93,21 +212,23 @@ fn conversations() -> String {
 }
 
 #[test]
-fn cache_aware_nears_one_cache_and_stays_balanced_alone_and_as_two_replicas() {
+fn cache_aware_nears_one_cache_and_stays_balanced_alone_and_as_eight_replicas() {
     let trace = Trace::parse(&conversations()).unwrap();
     let simulator = Simulator::new(&trace).unwrap();
     let share = |policy, replicas| {
         let report = simulator.run(&Cluster { replicas, ..cluster(policy, 8) });
+        // Each replica has to learn by itself that the system prompts are shared.
+        let imbalance_max = if replicas == 1 { 1.25 } else { 1.5 };
         assert!(
-            report.imbalance.unwrap() <= 1.25 && report.requests == trace.requests(),
+            report.imbalance.unwrap() <= imbalance_max && report.requests == trace.requests(),
             "{report:?}"
         );
         report.prefix_hit_rate.unwrap() / report.ideal_hit_rate
     };
     assert!(share(PolicyKind::RoundRobin, 1) < 0.7);
     for policy in [PolicyKind::CacheAware, PolicyKind::KvAware] {
-        let shares = [share(policy, 1), share(policy, 2)];
-        assert!(shares[0] >= 0.9 && shares[1] >= 0.85, "{policy:?}: {shares:?}");
+        let shares = [share(policy, 1), share(policy, 8)];
+        assert!(shares[0] >= 0.9 && shares[1] >= 0.95 * shares[0], "{policy:?}: {shares:?}");
     }
 }
 

@@ -1,6 +1,6 @@
 //! Traces in Mooncake's format, and the prompts that stand in for their hashes.
 
-use std::{collections::HashSet, fs::File, io::Read, path::Path, time::Duration};
+use std::{collections::HashSet, fs::File, io::Read, path::Path, sync::OnceLock, time::Duration};
 
 use bytes::Bytes;
 use kvgate_stored::{decode, in_plain_words};
@@ -10,6 +10,8 @@ use serde_json::{Value, json, value::RawValue};
 pub(super) const BLOCK_TOKENS: u64 = 512;
 /// A space and three letters, which is also what the gateway takes a token to be.
 pub(super) const TOKEN_BYTES: usize = 4;
+/// Common words, each of which is one token to the usual tokenizers.
+const WORDS: &[u8; 32 * TOKEN_BYTES] = b" the and for are but not you all any can had her was one our out day get has him his how man new now old see two way who did its";
 const FILE_BYTES_MAX: u64 = 1 << 30;
 const TOKENS_MAX: u64 = 1 << 22;
 const TIMESTAMP_MAX: f64 = 1e13;
@@ -35,8 +37,8 @@ pub(super) struct Request {
     pub(super) hash_ids: Vec<u64>,
 }
 
-/// Requests, by their time of arrival, of which the first is zero.
-pub struct Trace(pub(super) Vec<Request>);
+/// Requests, by their time of arrival, of which the first is zero. It also keeps their ideal hit rate.
+pub struct Trace(pub(super) Vec<Request>, OnceLock<f64>);
 
 impl Trace {
     /// Reads JSON lines, or one JSON array.
@@ -68,7 +70,7 @@ impl Trace {
         requests.sort_by(|a, b| a.timestamp.total_cmp(&b.timestamp));
         let start = requests.first().ok_or(TraceError::File("it has no requests"))?.timestamp;
         requests.iter_mut().for_each(|request| request.timestamp -= start);
-        Ok(Self(requests))
+        Ok(Self(requests, OnceLock::new()))
     }
 
     /// How many requests it has.
@@ -79,11 +81,14 @@ impl Trace {
     /// Keeps the first `count`.
     pub fn truncate(&mut self, count: usize) {
         self.0.truncate(count.max(1));
+        self.1.take();
     }
 
     pub(super) fn ideal_hit_rate(&self) -> f64 {
         let blocks = self.0.iter().flat_map(|request| &request.hash_ids);
-        1.0 - blocks.clone().collect::<HashSet<_>>().len() as f64 / blocks.count() as f64
+        *self.1.get_or_init(|| {
+            1.0 - blocks.clone().collect::<HashSet<_>>().len() as f64 / blocks.count() as f64
+        })
     }
 }
 
@@ -137,6 +142,12 @@ impl Request {
         Ok(request)
     }
 
+    /// A request whose prompt no cache has.
+    pub(super) fn random(input_length: u64, output_length: u64) -> Self {
+        let hash_ids = (0..input_length.div_ceil(BLOCK_TOKENS)).map(|_| rand::random()).collect();
+        Self { timestamp: 0.0, input_length, output_length, hash_ids }
+    }
+
     pub(super) fn arrival(&self, speed: f64) -> Duration {
         Duration::from_secs_f64(self.timestamp / 1e3 / speed)
     }
@@ -150,11 +161,11 @@ impl Request {
         )
         .into_bytes();
         let end = body.len() + self.input_length as usize * TOKEN_BYTES;
+        let (words, _) = WORDS.as_chunks::<TOKEN_BYTES>();
         for &id in &self.hash_ids {
             let mut rng = SmallRng::seed_from_u64(id);
             for _ in 0..BLOCK_TOKENS {
-                // Three letters from `a` to `p`.
-                body.extend(((rng.next_u32() & 0x000f_0f0f) + 0x2061_6161).to_be_bytes());
+                body.extend_from_slice(&words[rng.next_u32() as usize % words.len()]);
             }
         }
         body.truncate(end);

@@ -17,7 +17,7 @@ use http_body_util::StreamBody;
 use hyper::body::{Frame, Incoming};
 use kvgate_protocol::{
     ApiError,
-    http::{Body, CLIENT_TIMEOUT, Listener, json_response, receive, set_header},
+    http::{Body, CLIENT_TIMEOUT, Listener, json_response, metrics_response, receive, set_header},
 };
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -27,8 +27,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use twox_hash::XxHash3_64;
 
 use super::{
-    Model, Tally,
-    model::Prefill,
+    Model,
+    cache::PrefixCache,
+    report::Tally,
     trace::{BLOCK_TOKENS, TOKEN_BYTES},
 };
 
@@ -48,7 +49,9 @@ struct Worker {
     model: Model,
     speed: f64,
     /// Only a prefill worker has this: its cache, and when its queue ends.
-    prefill: Option<Mutex<(Prefill, Instant)>>,
+    prefill: Option<Mutex<(PrefixCache, Instant)>>,
+    /// The prompts that it is computing, or that wait for that.
+    prompts: AtomicU64,
     tokens_held: AtomicU64,
 }
 
@@ -94,9 +97,15 @@ impl Workers {
         for index in 0..prefills + decodes {
             let port = u16::try_from(usize::from(first_port) + index).map_err(io::Error::other)?;
             let listener = Listener::bind((Ipv4Addr::LOCALHOST, port).into())?;
-            let prefill =
-                (index < prefills).then(|| Mutex::new((Prefill::new(model), Instant::now())));
-            let worker = Arc::new(Worker { model, speed, prefill, tokens_held: AtomicU64::new(0) });
+            let prefill = (index < prefills)
+                .then(|| Mutex::new((PrefixCache::new(model.cache_tokens), Instant::now())));
+            let worker = Arc::new(Worker {
+                model,
+                speed,
+                prefill,
+                prompts: AtomicU64::new(0),
+                tokens_held: AtomicU64::new(0),
+            });
             workers.prefills.extend((index < prefills).then(|| Arc::clone(&worker)));
             // Some gateways keep idle connections for long, and do not expect them to be closed.
             let listener = listener.with_client_timeout(Duration::from_secs(3600));
@@ -124,6 +133,14 @@ impl Worker {
         let body = receive(body, BODY_BYTES_MAX, CLIENT_TIMEOUT).await?;
         let reply = match head.uri.path() {
             "/health" | "/health_generate" => json!({}),
+            "/metrics" => {
+                let prompts = self.prompts.load(Relaxed);
+                let running = prompts.min(1);
+                let waiting = prompts - running;
+                return Ok(metrics_response(format!(
+                    "vllm:num_requests_running {running}\nvllm:num_requests_waiting {waiting}\n"
+                )));
+            }
             "/version" => json!({"version": "0.32.0"}),
             "/v1/models" => json!({"object": "list", "data": [
                 {"id": MODEL, "object": "model", "owned_by": "vllm", "root": MODEL, "max_model_len": 1 << 23}
@@ -147,7 +164,14 @@ impl Worker {
             "usage": {"prompt_tokens": tokens, "completion_tokens": outputs, "total_tokens": tokens + u64::from(outputs)},
         });
         if let Some((cached, end)) = self.enqueue(&prompt, tokens) {
-            sleep_until(end).await;
+            // The prompt is computed even if its client leaves.
+            let worker = Arc::clone(&self);
+            worker.prompts.fetch_add(1, Relaxed);
+            let computed = tokio::spawn(async move {
+                sleep_until(end).await;
+                worker.prompts.fetch_sub(1, Relaxed);
+            });
+            let _ = computed.await;
             reply["usage"]["prompt_tokens_details"] = json!({"cached_tokens": cached});
             reply["kv_transfer_params"] = json!({"do_remote_prefill": true, "remote_engine_id": MODEL,
                 "remote_block_ids": [[0]], "remote_request_id": "0", "remote_host": "127.0.0.1", "remote_port": 0});
@@ -172,7 +196,8 @@ impl Worker {
             Some(*hash)
         };
         let blocks: Vec<_> = starts.scan(0, chain).collect();
-        let (cached, time) = prefill.begin(&blocks, tokens);
+        let cached = prefill.begin(&blocks, tokens);
+        let time = self.model.prefill_time(cached, tokens);
         prefill.store(&blocks);
         *busy_until = Instant::now().max(*busy_until) + time.div_f64(self.speed);
         Some((cached, *busy_until))

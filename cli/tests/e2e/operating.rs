@@ -132,6 +132,7 @@ async fn replay_compares_policies_and_ratios() {
     let rows: Vec<_> = table
         .lines()
         .skip(3)
+        .take_while(|line| !line.is_empty())
         .map(|row| Vec::from_iter(row.split_whitespace().take(3)).join(" "))
         .collect();
     assert_eq!(
@@ -145,6 +146,37 @@ async fn replay_compares_policies_and_ratios() {
     );
     let svg = std::fs::read_to_string(plot).unwrap();
     assert!(svg.contains("3:1") && svg.contains("cache_aware"));
+}
+
+#[tokio::test]
+async fn a_fitted_worker_sizes_a_cluster() {
+    let engine = Process::start("engine --sim --port 0 --transport quic").await;
+    let fitted =
+        output_of(kvgate(&format!("bench fit --url {} --prompt-tokens 64", engine.url()))).await;
+    let trace = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(
+        &trace,
+        r#"{"timestamp": 0, "input_length": 9, "output_length": 2, "hash_ids": [1]}"#,
+    )
+    .unwrap();
+    let replay = |flags| {
+        kvgate(&format!("bench replay --trace {} {fitted} {flags}", trace.path().display()))
+    };
+    let sized = output_of(replay("--ttft-slo 1h --smallest")).await;
+    assert!(
+        sized.ends_with("meets the targets at load 1.00 has 1 regular workers.\n")
+            && sized.contains("1:1"),
+        "{sized}"
+    );
+    let run = json_of(replay("--json --tpot-slo 1h --capacity")).await;
+    assert_eq!([&run["goodput"], &run["capacity_load"]], [1.0, 1e4]);
+    let grid = json_of(replay("--json --grid --prefill-workers 0,1,2 --decode-workers 0,1 --regular-workers 0,3 --load 1,2")).await;
+    assert_eq!(grid["runs"].as_array().unwrap().len(), 10);
+    assert!(
+        crate::support::failure_of(replay("--capacity"))
+            .await
+            .contains("need --ttft-slo or --tpot-slo")
+    );
 }
 
 #[tokio::test]

@@ -39,7 +39,7 @@ pub struct Config {
     pub cors_origins: Vec<String>,
     /// How requests are told apart by tenant and by class.
     pub tenancy: Tenancy,
-    /// How often a busy engine's load is read, if at all.
+    /// How often an engine's load is read where it is needed, if at all.
     pub engine_load_interval: Option<Duration>,
     /// The limits on work, and how workers are chosen.
     pub scheduler: kvgate_scheduler::Config,

@@ -1,6 +1,6 @@
 //! Reads how busy an engine is from its metrics. That includes what other replicas have given it.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kvgate_protocol::{dialect::Engine, prometheus::Scrape};
 use kvgate_scheduler::EngineLoad;
@@ -18,20 +18,34 @@ const VLLM_GAUGES: [&str; 3] =
 const SGLANG_GAUGES: [&str; 3] =
     ["sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"];
 
-/// Runs for as long as the settings ask for it. An idle worker is read only as often as it is checked.
+/// In a larger fleet the time between readings grows, so that their cost stays the same.
+const WORKERS_AT_FULL_RATE: usize = 128;
+/// A gateway that has had no request for this long reads only what its gauges need.
+const IDLE_AFTER: Duration = Duration::from_secs(60);
+
+/// The time between readings, if the settings have any use for this worker's load.
+pub(super) fn interval_for(worker: &Worker, config: &Config) -> Option<Duration> {
+    let scheduler = &config.scheduler;
+    config.engine_load_interval.filter(|_| {
+        scheduler.waits_for_full_engines || scheduler.routing.heeds_engine_load(worker.role())
+    })
+}
+
+/// Runs for as long as the settings ask for it.
 pub(super) async fn follow(config: LiveConfig, dispatcher: Arc<Dispatcher>, worker: Arc<Worker>) {
     let mut next_idle_read = Instant::now();
-    while let Some(interval) = config.load().engine_load_interval {
+    loop {
         let config = config.load_full();
-        let status = dispatcher.with_fleet(|fleet, now| fleet.status(worker.id, now));
-        let is_busy =
-            status.is_some_and(|status| status.requests > 0 || status.is_limited_by_engine);
-        if is_busy || Instant::now() >= next_idle_read {
+        let Some(interval) = interval_for(&worker, &config) else { break };
+        let is_active = dispatcher.has_had_request_within(IDLE_AFTER);
+        if is_active || Instant::now() >= next_idle_read {
             next_idle_read = Instant::now() + config.health_interval;
-            let load = read(&worker, &config).await;
+            let is_wanted = is_active || config.scheduler.waits_for_full_engines;
+            let load = if is_wanted { read(&worker, &config).await } else { None };
             dispatcher.update_fleet(|fleet, _| fleet.on_engine_load(worker.id, load));
         }
-        sleep(interval).await;
+        sleep(interval * dispatcher.worker_count().div_ceil(WORKERS_AT_FULL_RATE).max(1) as u32)
+            .await;
     }
     dispatcher.update_fleet(|fleet, _| fleet.on_engine_load(worker.id, None));
 }
@@ -52,7 +66,7 @@ fn parse(engine: Engine, page: &[u8]) -> Option<EngineLoad> {
             sample.label("priority").is_none_or(str::is_empty)
                 && sample.label("pp_rank").is_none_or(|rank| rank == "0")
         });
-        let mut by_rank = std::collections::BTreeMap::new();
+        let mut by_rank = BTreeMap::new();
         for sample in samples {
             by_rank
                 .entry(sample.label("engine").or(sample.label("dp_rank")))

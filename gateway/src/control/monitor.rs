@@ -232,7 +232,7 @@ impl Monitor {
         let missing = self.kv_events.len() as u32..ranks;
         self.kv_events
             .extend(missing.map(|rank| Subscription::start(worker, rank, config.kv_event_ports)));
-        if config.engine_load_interval.is_some()
+        if engine_load::interval_for(worker, config).is_some()
             && self.engine_load.as_ref().is_none_or(AbortOnDropHandle::is_finished)
         {
             let Monitors { config, dispatcher, .. } = self.shared.clone();

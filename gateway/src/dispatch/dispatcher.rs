@@ -43,6 +43,7 @@ pub(super) struct State {
     pub(super) workers: HashMap<WorkerId, Arc<Worker>>,
     /// The scheduler knows models only by their hashes.
     model_names: HashMap<ModelKey, String>,
+    pub(super) last_arrival: Option<Time>,
     waiters: HashMap<RequestId, Waiter>,
     /// The slot whose grant the scheduler is being told of.
     granted_slot: Option<ShimSlot>,
@@ -61,6 +62,7 @@ impl Dispatcher {
             scheduler: Scheduler::new(config.scheduler.clone(), rand::random()),
             workers: HashMap::new(),
             model_names: HashMap::new(),
+            last_arrival: None,
             waiters: HashMap::new(),
             granted_slot: None,
             slot_ttl: slot_ttl(config),
@@ -103,6 +105,16 @@ impl Dispatcher {
             all.map(|demand| (name(demand.model).unwrap_or_else(|| "unknown".into()), demand))
                 .collect()
         })
+    }
+
+    pub(crate) fn has_had_request_within(&self, time: Duration) -> bool {
+        let state = self.state.lock();
+        !state.waiters.is_empty()
+            || state.last_arrival.is_some_and(|last| self.started.elapsed() < last + time)
+    }
+
+    pub(crate) fn worker_count(&self) -> usize {
+        self.state.lock().workers.len()
     }
 
     pub(crate) fn forget_idle_tenants(&self) {

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kvgate_scheduler::{Load, Outcome, RequestId, Upload};
+use kvgate_scheduler::{Load, Outcome, PickReason, RequestId, Role, Upload};
 
 use super::dispatcher::Dispatcher;
 use crate::upstream::{ShimSlot, Worker};
@@ -79,7 +79,17 @@ impl LoadGuard {
     pub(crate) fn on_success(&self) {
         self.worker.liveness.on_served();
         let worker = self.worker.id;
-        self.dispatcher.with_fleet(|fleet, now| fleet.on_outcome(worker, Outcome::Success, now));
+        self.dispatcher.with_fleet(|fleet, now| {
+            fleet.on_outcome(worker, Outcome::Success, now);
+            if let Some(load) = self.load.as_ref().filter(|_| self.worker.role() == Role::Prefill) {
+                fleet.on_prefilled(load, now);
+            }
+        });
+    }
+
+    /// Why the policy picked the worker.
+    pub(crate) fn reason(&self) -> Option<PickReason> {
+        self.load.as_ref().map(Load::reason)
     }
 
     /// This prefill worker now holds blocks for a hand-off.
@@ -148,6 +158,15 @@ impl DecodeSlot {
         self.load.dispatcher.with_fleet(|fleet, now| {
             fleet.on_first_event(prefill.id, self.worker().id, elapsed, tokens, now);
         });
+    }
+
+    pub(crate) fn reason(&self) -> Option<PickReason> {
+        self.load.reason()
+    }
+
+    /// A stream has ended, with this mean time for each token after its first.
+    pub(crate) fn on_token_time(&self, time: Duration) {
+        self.load.dispatcher.with_fleet(|fleet, _| fleet.on_token_time(self.worker().id, time));
     }
 
     /// The answer is complete.

@@ -64,9 +64,12 @@ impl RequestPermit {
         sender: Sender,
         quota: Option<Quota>,
     ) -> Result<Self, ApiError> {
-        let arrived = dispatcher.update(|state, _| match quota {
-            Some(quota) => state.scheduler.arrive_with_quota(sender, quota),
-            None => state.scheduler.arrive(sender),
+        let arrived = dispatcher.update(|state, now| {
+            state.last_arrival = Some(now);
+            match quota {
+                Some(quota) => state.scheduler.arrive_with_quota(sender, quota),
+                None => state.scheduler.arrive(sender),
+            }
         });
         let id = arrived.map_err(error_of)?;
         Ok(Self { dispatcher: Arc::clone(dispatcher), id, output_tokens: 0 })

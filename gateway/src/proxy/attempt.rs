@@ -12,7 +12,7 @@ use kvgate_protocol::{
     dialect::{Engine, Release},
     reply::Correction,
 };
-use kvgate_scheduler::{PrefillNeed, RoutingRequest, SkipReason};
+use kvgate_scheduler::{PrefillNeed, RoutingRequest};
 use metrics::counter;
 use tokio::time::{error::Elapsed, sleep, timeout, timeout_at};
 
@@ -120,6 +120,7 @@ impl Attempts<'_> {
     async fn attempt(&mut self, assigned: Assigned) -> Result<Answer, Failure> {
         let Assigned { decode: mut slot, prefill } = assigned;
         self.record.decode_worker = Some(Arc::clone(slot.worker()));
+        self.record.reasons.on_assigned(self.record.route, &slot, &prefill);
 
         let leg = match prefill {
             AssignedPrefill::On(load) => {
@@ -127,11 +128,8 @@ impl Attempts<'_> {
                 Some(PrefillLeg::new(&self.inbound, load, &slot)?)
             }
             AssignedPrefill::Done => None,
-            AssignedPrefill::Skipped(reason) => {
+            AssignedPrefill::Skipped(_) => {
                 self.record.prefill_worker = None;
-                if reason != SkipReason::Regular && self.inbound.request.route.generates() {
-                    counter!("kvgate_prefills_skipped_total", "why" => reason.name()).increment(1);
-                }
                 None
             }
         };

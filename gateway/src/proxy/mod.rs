@@ -3,6 +3,7 @@
 mod attempt;
 mod caller;
 mod phases;
+mod placement;
 mod plan;
 mod record;
 mod recorder;

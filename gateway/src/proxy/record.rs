@@ -15,6 +15,7 @@ use tracing::field::display;
 use super::{
     caller::{Caller, may_log_refusal},
     phases::{Millis, Phase, Phases},
+    placement::Reasons,
     recorder::{HashedPrompt, Recorder},
     tokens::TokenCounts,
     traces::{Exporter, Span, SpanKind, Trace},
@@ -41,6 +42,7 @@ pub(super) struct RequestRecord {
     failed_attempts: Vec<FailedAttempt>,
     pub(super) prefill_worker: Option<Arc<Worker>>,
     pub(super) decode_worker: Option<Arc<Worker>>,
+    pub(super) reasons: Reasons,
     pub(super) phases: Phases,
     /// The last prefill leg, even if it ran beside decode's or its attempt failed.
     pub(super) prefill: Option<Duration>,
@@ -113,6 +115,7 @@ impl RequestRecord {
             failed_attempts: Vec::new(),
             prefill_worker: None,
             decode_worker: None,
+            reasons: Reasons::default(),
             phases: Phases::new(arrived),
             prefill: None,
             handoff: None,
@@ -155,6 +158,13 @@ impl RequestRecord {
     pub(super) fn on_first_token(&mut self) {
         self.first_token = Some(self.arrived.elapsed());
         record_time!("kvgate_ttft_seconds", self.first_token);
+    }
+
+    /// The mean time for each token after the first, of a stream that took `total` in all.
+    pub(super) fn time_per_token(&self, total: Duration) -> Option<Duration> {
+        let later_tokens =
+            u32::try_from(self.tokens.output().saturating_sub(1)).unwrap_or(u32::MAX);
+        total.saturating_sub(self.first_token?).checked_div(later_tokens)
     }
 
     /// The prefill leg that began at `start` has ended.
@@ -296,12 +306,9 @@ impl RequestRecord {
         }
         let Some(decode) = &self.decode_worker else { return };
         let is_whole = self.outcome == "ok";
-        let later_tokens = u32::try_from(output_tokens.saturating_sub(1)).unwrap_or(u32::MAX);
-        let generating =
-            self.first_token.filter(|_| is_whole).map(|first| total.saturating_sub(first));
         decode.update_stats(model, |stats| {
             stats.first_token.add(self.first_token);
-            stats.per_token.add(generating.and_then(|time| time.checked_div(later_tokens)));
+            stats.per_token.add(self.time_per_token(total).filter(|_| is_whole));
             stats.request.add(is_whole.then_some(total));
             stats.prompt_tokens += self.tokens.prompt();
             stats.output_tokens += output_tokens;
@@ -323,6 +330,9 @@ impl RequestRecord {
             attempts = self.attempts,
             prefill = self.prefill_worker.as_ref().map(|worker| display(&worker.url)),
             decode = self.decode_worker.as_ref().map(|worker| display(&worker.url)),
+            prefill_why = self.reasons.prefill.map(|reason| display(reason.name())),
+            prefill_skipped = self.reasons.skipped.map(|reason| display(reason.name())),
+            decode_why = self.reasons.decode.map(|reason| display(reason.name())),
             leg = self.leg.map(|leg| display(leg.name())),
             model = self.model.as_deref(),
             client = self.caller.address.map(display),

@@ -104,6 +104,9 @@ impl Relay {
             self.is_complete = true;
             self.record.outcome = "ok";
             self.slot.on_success();
+            self.record
+                .time_per_token(self.record.arrived.elapsed())
+                .inspect(|&time| self.slot.on_token_time(time));
         }
         Some(match &mut self.prefill {
             PrefillOutcome::Done(correction) => correction.events(events),

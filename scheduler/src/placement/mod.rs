@@ -1,11 +1,12 @@
 //! Chooses a request's workers, one role at a time.
 
+mod local_prefill;
 mod options;
 mod view;
 
 use rand::{SeedableRng, rngs::SmallRng, seq::IteratorRandom};
 
-use self::{options::Choice, view::View};
+use self::{local_prefill::LocalPrefill, options::Choice, view::View};
 use crate::{
     config::Routing,
     decision::{Load, Prefill, Refusal, SkipReason},
@@ -82,6 +83,7 @@ impl Placement {
             let view = View { pair_allows: &pair_allows, ..view };
             let is_eligible = |id| {
                 workers[id].room.has_slot(config.limits.decode_slots)
+                    && workers[id].pace.reserved_until <= now
                     && view.tier(id) == Some(choice.tier)
             };
             self.pick(group, role, &view, &is_eligible)
@@ -107,6 +109,14 @@ impl Placement {
         let pool = &mut pools.models[scope.model].pools[pool];
         let may_skip = !pool.pairing.needs_prefill;
         let lacking = request.prompt.tokens.saturating_sub(decode.cached);
+        let local = LocalPrefill::assess(
+            config.routing.targets,
+            pool,
+            &workers[decode.worker],
+            decode,
+            lacking,
+            now,
+        );
         let (partner, prefill) = match request.prefill {
             PrefillNeed::None | PrefillNeed::NoModel => {
                 return Ok(Prefill::Skipped(SkipReason::Request));
@@ -114,6 +124,12 @@ impl Placement {
             PrefillNeed::DoneBy(partner) => (partner, Prefill::Done),
             PrefillNeed::Wanted if may_skip && lacking < config.routing.prefill_min_tokens => {
                 return Ok(Prefill::Skipped(SkipReason::Short));
+            }
+            PrefillNeed::Wanted
+                if let Some(local) = local
+                    && let Some(reason) = local.before_prefill() =>
+            {
+                return Ok(compute_on_decode(&mut workers[decode.worker], local, reason, now));
             }
             PrefillNeed::Wanted => {
                 let group = &mut pool.prefill;
@@ -126,6 +142,19 @@ impl Placement {
                 match load {
                     Some(load) if pairs.would_recompute(load.worker, now) => {
                         return Ok(Prefill::Skipped(SkipReason::BrokenLink));
+                    }
+                    Some(load)
+                        if let Some(local) = local
+                            && let Some(reason) = local.instead_of_prefill(
+                                workers[load.worker].room.work(load.rank) + load.work,
+                            ) =>
+                    {
+                        return Ok(compute_on_decode(
+                            &mut workers[decode.worker],
+                            local,
+                            reason,
+                            now,
+                        ));
                     }
                     Some(load) => (load.worker, Prefill::On(take(fleet, load, now))),
                     None if may_skip && config.routing.decode_without_prefill => {
@@ -170,14 +199,37 @@ impl Placement {
             targets,
             is_eligible: &|index| is_eligible(targets[index].worker),
             load: &|index| view.workers[targets[index].worker].room.work(targets[index].rank),
+            foreign_requests: &|index| view.workers[targets[index].worker].room.foreign_requests,
         };
         let index = &mut self.indexes[role as usize];
         let mut context = Context { request: view.request, index, rng: &mut self.rng };
         let pick = policy.pick(&candidates, &mut context)?;
         let Target { worker, rank, .. } = targets[pick.index];
         let work = pick.work(role, &view.request.prompt);
-        Some(Load { worker, role, rank, ranks: 1, work, cached: pick.cached })
+        Some(Load {
+            worker,
+            role,
+            rank,
+            ranks: 1,
+            work,
+            cached: pick.cached,
+            reason: pick.reason,
+            since: view.now,
+        })
     }
+}
+
+fn compute_on_decode(
+    worker: &mut Worker,
+    local: LocalPrefill,
+    reason: SkipReason,
+    now: Time,
+) -> Prefill {
+    worker.pace.computes_until = now + local.time;
+    if local.needs_worker_alone() {
+        worker.pace.reserved_until = now + local.time;
+    }
+    Prefill::Skipped(reason)
 }
 
 fn take(fleet: &mut Fleet, mut load: Load, now: Time) -> Load {

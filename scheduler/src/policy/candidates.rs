@@ -48,6 +48,8 @@ pub(crate) struct Candidates<'a> {
     pub(crate) is_eligible: &'a dyn Fn(usize) -> bool,
     /// The sum of [`Pick::work`] over its open requests.
     pub(crate) load: &'a dyn Fn(usize) -> u64,
+    /// How many requests of other replicas it has, as far as its engine has said.
+    pub(crate) foreign_requests: &'a dyn Fn(usize) -> f64,
 }
 
 /// The request, and the state that the policies of all pools share.
@@ -57,19 +59,53 @@ pub(crate) struct Context<'a> {
     pub(crate) rng: &'a mut SmallRng,
 }
 
+/// Why a policy picked a worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PickReason {
+    /// It has the prompt's beginning.
+    Cached,
+    /// The conversation's or the session's hash names it.
+    Home,
+    /// The worker that would have had one of those reasons is too busy.
+    Overflow,
+    /// It has the least load.
+    Lightest,
+    /// It was its turn, or chance.
+    Any,
+}
+
+impl PickReason {
+    /// All of them.
+    pub const ALL: [Self; 5] =
+        [Self::Cached, Self::Home, Self::Overflow, Self::Lightest, Self::Any];
+
+    /// The name in logs and metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cached => "cached",
+            Self::Home => "home",
+            Self::Overflow => "overflow",
+            Self::Lightest => "lightest",
+            Self::Any => "any",
+        }
+    }
+
+    /// A pick for this reason, of a target that has none of the prompt.
+    pub(super) fn pick(self, index: usize) -> Pick {
+        Pick { index, cached: 0, reason: self }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Pick {
     /// An index into [`Candidates::targets`].
     pub(crate) index: usize,
     /// The prompt's tokens that the target is thought to have cached.
     pub(crate) cached: u64,
+    pub(crate) reason: PickReason,
 }
 
 impl Pick {
-    pub(super) fn uncached(index: usize) -> Self {
-        Self { index, cached: 0 }
-    }
-
     /// What the request adds to the target's load. For prefill that is the tokens to compute, and
     /// for decode one more sequence with its KV.
     pub(crate) fn work(self, role: Role, prompt: &Prompt) -> u64 {

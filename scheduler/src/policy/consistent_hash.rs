@@ -1,5 +1,5 @@
 use super::{
-    candidates::{Candidates, Context, Pick, Policy},
+    candidates::{Candidates, Context, Pick, PickReason, Policy},
     least_load::lightest,
 };
 
@@ -7,11 +7,10 @@ pub(super) struct ConsistentHash;
 
 impl Policy for ConsistentHash {
     fn pick(&mut self, candidates: &Candidates<'_>, context: &mut Context<'_>) -> Option<Pick> {
-        let picked = match context.request.session {
-            Some(session) => rendezvous(candidates, session),
-            None => lightest(candidates, context.rng),
-        };
-        picked.map(Pick::uncached)
+        Some(match context.request.session {
+            Some(session) => PickReason::Home.pick(rendezvous(candidates, session)?),
+            None => PickReason::Lightest.pick(lightest(candidates, context.rng)?),
+        })
     }
 }
 

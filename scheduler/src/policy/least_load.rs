@@ -1,7 +1,7 @@
 use rand::{RngExt, rngs::SmallRng};
 
 use super::{
-    candidates::{Candidates, Context, Pick, Policy},
+    candidates::{Candidates, Context, Pick, PickReason, Policy},
     random::draw,
 };
 
@@ -12,7 +12,7 @@ pub(super) struct LeastLoad;
 
 impl Policy for LeastLoad {
     fn pick(&mut self, candidates: &Candidates<'_>, context: &mut Context<'_>) -> Option<Pick> {
-        lightest(candidates, context.rng).map(Pick::uncached)
+        lightest(candidates, context.rng).map(|index| PickReason::Lightest.pick(index))
     }
 }
 

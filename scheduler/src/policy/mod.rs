@@ -8,8 +8,8 @@ mod power_of_two;
 mod prefix_index;
 mod random;
 mod round_robin;
-mod shares;
 
+pub use self::candidates::PickReason;
 pub(crate) use self::{
     candidates::{Candidates, Context, Policy, Target},
     prefix_index::PrefixIndex,

@@ -1,5 +1,5 @@
 use super::{
-    candidates::{Candidates, Context, Pick, Policy},
+    candidates::{Candidates, Context, Pick, PickReason, Policy},
     random::draw,
 };
 
@@ -11,6 +11,7 @@ impl Policy for PowerOfTwo {
         let is_eligible = &|index| index != first && (candidates.is_eligible)(index);
         let second = draw(&Candidates { is_eligible, ..*candidates }, context.rng);
         let both = second.into_iter().chain([first]);
-        both.min_by_key(|&index| (candidates.load)(index)).map(Pick::uncached)
+        both.min_by_key(|&index| (candidates.load)(index))
+            .map(|index| PickReason::Lightest.pick(index))
     }
 }

@@ -8,11 +8,11 @@ use crate::prompt::Block;
 const HOLDERS_MAX: usize = 4;
 /// The counts of use are halved whenever each worker has had about this many requests.
 const HALF_LIFE: usize = 32;
-/// A prefix reaches this count if it is in over half of one worker's fair share of all requests.
-const USES_IF_COMMON: u16 = 32;
-/// This count is enough if a worker that has the prefix is over its share, as happens with a new
-/// system prompt.
-const USES_IF_CROWDED: u16 = 8;
+/// A prefix reaches this count if it is in over a quarter of one worker's fair share of all requests.
+const USES_IF_COMMON: u16 = 16;
+/// A prefix with this many different continuations belongs to no one conversation. A conversation
+/// has a few too, where a turn was edited or tried again.
+const BRANCHES_IF_SHARED: u8 = 4;
 
 /// Enough of a target's key to find it again. It is never 0, which marks an empty place.
 pub(super) fn tag(key: u64) -> u32 {
@@ -26,6 +26,8 @@ struct Entry {
     uses: u16,
     /// The epoch in which `uses` was last updated.
     epoch: u16,
+    /// How many different blocks have followed it.
+    branches: u8,
 }
 
 impl Entry {
@@ -37,9 +39,11 @@ impl Entry {
 /// What the index knows of one prompt.
 #[derive(Default)]
 pub(super) struct Match {
-    /// The number of leading blocks that so many requests share that every worker should have them.
+    /// The number of leading blocks that several conversations share.
+    pub(super) shared: usize,
+    /// Of those, the number that are asked for so often that every worker should have them.
     pub(super) common: usize,
-    /// Workers by [`tag`], with how many tokens each was sent, if that goes beyond those blocks.
+    /// Workers by [`tag`], with how many tokens each was sent, if that goes beyond the common blocks.
     pub(super) holders: Vec<(u32, u64)>,
 }
 
@@ -74,25 +78,24 @@ impl PrefixIndex {
         self.targets = targets;
     }
 
-    pub(super) fn look_up(
-        &self,
-        blocks: &[Block],
-        is_over_share: impl Fn(u32) -> bool,
-        found: &mut Match,
-    ) {
+    fn known<'a>(&'a self, blocks: &'a [Block]) -> impl Iterator<Item = (&'a Block, &'a Entry)> {
+        blocks.iter().map_while(|block| {
+            Some((block, self.young.get(&block.hash).or_else(|| self.old.get(&block.hash))?))
+        })
+    }
+
+    pub(super) fn look_up(&self, blocks: &[Block], found: &mut Match) {
+        found.shared = 0;
         found.common = 0;
         found.holders.clear();
-        for (depth, block) in blocks.iter().enumerate() {
-            let Some(entry) = self.young.get(&block.hash).or_else(|| self.old.get(&block.hash))
-            else {
-                break;
-            };
-            let uses = entry.uses_at(self.epoch);
-            let is_crowded =
-                || uses >= USES_IF_CROWDED && entry.holders.into_iter().any(&is_over_share);
-            if found.common == depth && (uses >= USES_IF_COMMON || is_crowded()) {
-                found.common += 1;
-                continue;
+        for ((block, entry), depth) in self.known(blocks).zip(1..) {
+            if entry.branches >= BRANCHES_IF_SHARED {
+                found.shared = depth;
+                if entry.uses_at(self.epoch) >= USES_IF_COMMON {
+                    found.common = depth;
+                    found.holders.clear();
+                    continue;
+                }
             }
             for &holder in entry.holders.iter().take_while(|&&holder| holder != 0) {
                 match found.holders.iter_mut().find(|(known, _)| *known == holder) {
@@ -103,12 +106,10 @@ impl PrefixIndex {
         }
     }
 
-    /// The target that last got the longest known prefix, unless many requests share that prefix.
+    /// The target that last got the longest known prefix, unless conversations share that prefix.
     pub(crate) fn deepest_holder(&self, blocks: &[Block]) -> Option<u32> {
-        let known = blocks
-            .iter()
-            .map_while(|block| self.young.get(&block.hash).or_else(|| self.old.get(&block.hash)));
-        let deepest = known.last().filter(|entry| entry.uses_at(self.epoch) < USES_IF_CROWDED)?;
+        let (_, deepest) =
+            self.known(blocks).last().filter(|(_, entry)| entry.branches < BRANCHES_IF_SHARED)?;
         Some(deepest.holders[0])
     }
 
@@ -119,12 +120,16 @@ impl PrefixIndex {
             self.epoch = self.epoch.wrapping_add(1);
             self.requests_in_epoch = 0;
         }
-        for block in blocks {
+        let mut is_known = true;
+        // From the end, so that each block learns whether the one after it is new.
+        for block in blocks.iter().rev() {
             if self.young.len() >= self.entries_max {
                 self.old = std::mem::take(&mut self.young);
             }
             let earlier = || self.old.get(&block.hash).copied().unwrap_or_default();
             let entry = self.young.entry(block.hash).or_insert_with(earlier);
+            let is_next_known = std::mem::replace(&mut is_known, entry.uses > 0);
+            entry.branches = entry.branches.saturating_add((!is_next_known).into());
             entry.uses = entry.uses_at(self.epoch).saturating_add(1);
             entry.epoch = self.epoch;
             let place = entry.holders.iter().position(|&known| known == holder);
@@ -153,10 +158,10 @@ mod tests {
         }
         let look_up = |hash| {
             let mut found = Match::default();
-            index.look_up(&block(hash), |_| false, &mut found);
+            index.look_up(&block(hash), &mut found);
             found
         };
-        assert_eq!(look_up(0).common, 1);
+        assert_eq!(look_up(0).holders, [(5, 64)]);
         assert_eq!(look_up(1).holders, []);
         assert_eq!(look_up(19_999).holders, [(3, 64)]);
     }

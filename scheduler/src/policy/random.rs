@@ -1,6 +1,6 @@
 use rand::{RngExt, rngs::SmallRng, seq::IteratorRandom};
 
-use super::candidates::{Candidates, Context, Pick, Policy};
+use super::candidates::{Candidates, Context, Pick, PickReason, Policy};
 
 /// Most workers are eligible, so a few draws nearly always spare a walk over all of them.
 const DRAWS: usize = 4;
@@ -9,7 +9,7 @@ pub(super) struct Random;
 
 impl Policy for Random {
     fn pick(&mut self, candidates: &Candidates<'_>, context: &mut Context<'_>) -> Option<Pick> {
-        draw(candidates, context.rng).map(Pick::uncached)
+        draw(candidates, context.rng).map(|index| PickReason::Any.pick(index))
     }
 }
 

@@ -1,4 +1,4 @@
-use super::candidates::{Candidates, Context, Pick, Policy};
+use super::candidates::{Candidates, Context, Pick, PickReason, Policy};
 
 #[derive(Default)]
 pub(super) struct RoundRobin {
@@ -14,6 +14,6 @@ impl Policy for RoundRobin {
         let picked =
             (start..count).chain(0..start).find(|&index| (candidates.is_eligible)(index))?;
         self.next = picked + 1;
-        Some(Pick::uncached(picked))
+        Some(PickReason::Any.pick(picked))
     }
 }

@@ -12,6 +12,7 @@ struct Rig {
     rng: SmallRng,
     targets: Vec<Target>,
     loads: Vec<u64>,
+    foreign_requests: Vec<f64>,
     out: Vec<usize>,
 }
 
@@ -29,6 +30,7 @@ impl Rig {
             rng: SmallRng::seed_from_u64(1),
             targets: (0..workers).map(target).collect(),
             loads: vec![0; workers],
+            foreign_requests: vec![0.0; workers],
             out: Vec::new(),
         }
     }
@@ -38,6 +40,7 @@ impl Rig {
             targets: &self.targets,
             is_eligible: &|index| !self.out.contains(&index),
             load: &|index| self.loads[index],
+            foreign_requests: &|index| self.foreign_requests[index],
         };
         let mut context = Context { request, index: &mut self.index, rng: &mut self.rng };
         self.policy.pick(&candidates, &mut context)
@@ -108,7 +111,7 @@ fn a_session_moves_only_when_its_own_worker_goes() {
 }
 
 #[test]
-fn a_shared_system_prompt_favours_no_worker_and_replicas_agree_unless_a_home_is_crowded() {
+fn a_shared_system_prompt_favours_no_worker_and_replicas_agree() {
     let mut one = Rig::new(PolicyKind::CacheAware, 8);
     let mut other = Rig::new(PolicyKind::CacheAware, 8);
     for user in 0..40 {
@@ -124,7 +127,7 @@ fn a_shared_system_prompt_favours_no_worker_and_replicas_agree_unless_a_home_is_
         assert!(third.index == first && third.cached > 5200, "{third:?}");
         used.insert(first);
     }
-    assert!(used.len() == 8 && agreed >= 70, "{used:?} {agreed}");
+    assert!(used.len() == 8 && agreed == 80, "{used:?} {agreed}");
 }
 
 #[test]
@@ -135,6 +138,28 @@ fn a_cache_is_worth_a_short_queue_and_not_a_long_one() {
     assert_eq!(rig.worker(&chat(0, 2)), holder);
     rig.loads[holder] = 100_000;
     assert_ne!(rig.worker(&chat(0, 3)), holder);
+}
+
+#[test]
+fn a_busy_conversation_stays_home_and_replicas_agree_on_where_it_goes_when_it_cannot() {
+    let mut replicas = [(); 3].map(|()| Rig::new(PolicyKind::CacheAware, 8));
+    let home = replicas[0].worker(&chat(0, 1));
+    assert!((2..100).all(|turn| replicas[turn % 2].worker(&chat(0, turn)) == home));
+
+    // The third has just started. Only the engine's report shows that the home is overloaded.
+    let picks = replicas.each_mut().map(|replica| {
+        replica.foreign_requests[home] = 50.0;
+        replica.pick(&chat(0, 100)).unwrap()
+    });
+    assert!(
+        picks[0].index != home && picks[0].reason == PickReason::Overflow && picks == [picks[0]; 3],
+        "{picks:?}"
+    );
+
+    // It is the same worker that they would choose if the home were gone.
+    let mut without_home = Rig::new(PolicyKind::CacheAware, 8);
+    without_home.out = vec![home];
+    assert_eq!(without_home.worker(&chat(0, 101)), picks[0].index);
 }
 
 #[test]

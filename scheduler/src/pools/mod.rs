@@ -13,7 +13,7 @@ use crate::{
     ids::{ModelKey, Role, Time, WorkerId},
     policy::{Policy, Target},
     request::{PrefillNeed, RoutingRequest},
-    worker::{Listing, Pairing, Worker, Workers},
+    worker::{Listing, Pairing, PrefillSpeed, Worker, Workers},
 };
 
 /// The workers that can serve some request.
@@ -58,6 +58,7 @@ pub(crate) struct Pool {
     pub(crate) pairing: Pairing,
     pub(crate) prefill: Group,
     pub(crate) decode: Group,
+    pub(crate) speed: PrefillSpeed,
 }
 
 /// All workers of one base model.
@@ -123,7 +124,12 @@ impl ModelWorkers {
         let index = self.pool_for(worker).unwrap_or_else(|| {
             let [prefill, decode] =
                 [Role::Prefill, Role::Decode].map(|role| Group::new(role, config));
-            self.pools.push(Pool { pairing: worker.pairing, prefill, decode });
+            self.pools.push(Pool {
+                pairing: worker.pairing,
+                prefill,
+                decode,
+                speed: PrefillSpeed::default(),
+            });
             self.pools.len() - 1
         });
         let pool = &mut self.pools[index];

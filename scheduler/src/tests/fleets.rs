@@ -77,7 +77,7 @@ fn regular_workers_take_what_suits_them_and_the_overflow() {
 
 #[test]
 fn a_full_engine_holds_requests_in_the_queue_and_gets_them_back_step_by_step() {
-    let mut rig = Rig::new(|_| {});
+    let mut rig = Rig::new(|config| config.waits_for_full_engines = true);
     let worker = rig.add(Role::Regular, &[base("a")]);
     let report = |rig: &mut Rig, waiting| {
         let load = EngineLoad { running: 10, waiting, kv_usage: 0.5, ranks: 1 };

@@ -3,4 +3,5 @@ mod fleets;
 mod rig;
 mod scenarios;
 mod simulation;
+mod targets;
 mod tenants;

@@ -3,20 +3,24 @@
 mod breaker;
 mod drains;
 mod health;
+mod pace;
 mod pairs;
 mod room;
 
 use slotmap::SlotMap;
 use twox_hash::XxHash3_64;
 
-pub(crate) use self::drains::{Peer, may_drain};
 pub use self::{
     drains::{DrainState, ShimPhase},
     health::{CheckResult, HealthChange},
     pairs::PairProblem,
     room::{EngineLoad, Shim},
 };
-use self::{health::Health, pairs::Pairs, room::Room};
+pub(crate) use self::{
+    drains::{Peer, may_drain},
+    pace::PrefillSpeed,
+};
+use self::{health::Health, pace::Pace, pairs::Pairs, room::Room};
 use crate::{
     config::Config,
     ids::{ModelKey, Role, Time, WorkerId},
@@ -92,6 +96,7 @@ pub(crate) struct Worker {
     /// For a decode worker: how hand-offs from each prefill worker go.
     pub(crate) pairs: Pairs,
     pub(crate) room: Room,
+    pub(crate) pace: Pace,
 }
 
 /// A worker as `/workers` and the metrics show it.
@@ -131,6 +136,7 @@ impl Worker {
             health: Health::default(),
             pairs: Pairs::default(),
             room: Room::default(),
+            pace: Pace::default(),
         }
     }
 

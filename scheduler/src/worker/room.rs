@@ -7,6 +7,8 @@ use crate::{decision::Load, ids::Role};
 const WAITING_MAX: usize = 8;
 /// It is also full when any request waits and this share of its KV cache is in use.
 const KV_USAGE_MAX: f64 = 0.95;
+/// Keeps sums of loads in range, whatever an engine reports.
+const FOREIGN_REQUESTS_MAX: f64 = 1e6;
 /// A prefill worker is saturated with one prompt being computed and one waiting.
 const PREFILL_SLOTS: usize = 2;
 
@@ -41,6 +43,8 @@ pub(crate) struct Room {
     /// The tokens that the open requests weigh, by data-parallel rank.
     work: Vec<u64>,
     engine: Option<EngineLoad>,
+    /// The requests that others had given each rank, at the engine's last report.
+    pub(crate) foreign_requests: f64,
     /// While its engine is full, or has just been: the most requests that it is given.
     engine_limit: Option<usize>,
     pub(crate) shim: Option<Shim>,
@@ -73,9 +77,14 @@ impl Room {
     /// The limit is in this replica's own requests, so that each one that ends makes room for the
     /// next without waiting for a report. It is lifted step by step, or the whole queue would move
     /// into the engine, where its order can no longer change.
-    pub(crate) fn on_engine_load(&mut self, load: Option<EngineLoad>) {
+    pub(crate) fn on_engine_load(&mut self, load: Option<EngineLoad>, may_limit: bool) {
+        let foreign = |load: EngineLoad| {
+            load.running.saturating_add(load.waiting).saturating_sub(self.requests) as f64
+                / load.ranks.max(1) as f64
+        };
+        self.foreign_requests = load.map_or(0.0, foreign).min(FOREIGN_REQUESTS_MAX);
         self.engine = load;
-        self.engine_limit = load.and_then(|load| {
+        self.engine_limit = load.filter(|_| may_limit).and_then(|load| {
             let allowed =
                 if load.kv_usage >= KV_USAGE_MAX { 0 } else { WAITING_MAX * load.ranks.max(1) };
             if load.waiting > allowed {
@@ -107,6 +116,11 @@ impl Room {
 
     pub(crate) fn work(&self, rank: u32) -> u64 {
         self.work.get(rank as usize).copied().unwrap_or(0)
+    }
+
+    /// Whether it has nothing besides the request that it was just given, as far as is known here.
+    pub(crate) fn has_only_one_request(&self) -> bool {
+        self.requests == 1 && self.engine.is_none_or(|load| load.running + load.waiting == 0)
     }
 
     pub(crate) fn is_idle(&self) -> bool {

@@ -1,5 +1,6 @@
 //! `kvgate bench`.
 
+mod fit;
 mod load;
 mod replay;
 mod soak;
@@ -14,7 +15,9 @@ pub(crate) enum Command {
     /// Alternate load and idle, and tell whether a server's memory levels off
     Soak(soak::Args),
     /// Play a trace of requests, to compare policies and size a cluster
-    Replay(replay::Args),
+    Replay(Box<replay::Args>),
+    /// Measure a running worker, and print the flags that make `bench replay` model it
+    Fit(fit::Args),
 }
 
 pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
@@ -22,6 +25,7 @@ pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
         Command::Transfer(args) => transfer::run(args).await,
         Command::Load(args) => load::run(args).await,
         Command::Soak(args) => soak::run(args).await,
-        Command::Replay(args) => replay::run(args).await,
+        Command::Replay(args) => replay::run(*args).await,
+        Command::Fit(args) => fit::run(args).await,
     }
 }

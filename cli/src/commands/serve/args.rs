@@ -150,6 +150,19 @@ pub(super) struct RoutingFlags {
     #[arg(long)]
     pub(super) decode_without_prefill: bool,
 
+    /// The target for the time to the first token. A decode with time to spare then computes prompts
+    /// for which prefill would be late
+    #[arg(long, value_name = "TIME", value_parser = flags::time)]
+    pub(super) ttft_slo: Option<Duration>,
+
+    /// The target for each later token. A decode with open streams computes only prompts that fit in it
+    #[arg(long, value_name = "TIME", value_parser = flags::time)]
+    pub(super) tpot_slo: Option<Duration>,
+
+    /// How often the engines' loads are read, where a policy or the queue needs them; 0 is never
+    #[arg(long, default_value = "1s", value_name = "TIME", value_parser = flags::time_or_zero)]
+    pub(super) engine_load_interval: Duration,
+
     /// Another name by which clients may ask for a model. Repeat for more
     #[arg(long, num_args = 1.., value_name = "ALIAS=MODEL", action = ArgAction::Append)]
     pub(super) model_alias: Vec<String>,
@@ -275,10 +288,10 @@ pub(super) struct TenantFlags {
     #[arg(long, value_name = "N", value_parser = flags::count)]
     pub(super) client_open_limit: Option<usize>,
 
-    /// How often a busy engine's load is read, so that requests wait here while it is full; 0 is never
-    /// [default: 1s with --trust-tenant-header or a key that has a class, and else 0]
-    #[arg(long, value_name = "TIME", value_parser = flags::time_or_zero)]
-    pub(super) engine_load_interval: Option<Duration>,
+    /// Keep requests in the queue while their engines say that they are full. It is on with
+    /// --trust-tenant-header, or if a key has a class
+    #[arg(long)]
+    pub(super) wait_for_full_engines: bool,
 }
 
 #[derive(clap::Args)]

@@ -1,6 +1,6 @@
 //! From flags to the gateway's settings.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, bail, ensure};
 use http::Uri;
@@ -13,7 +13,7 @@ use kvgate_protocol::{
     dialect::{self, Dialect, Engine},
     http::{ClientTls, ServerTls},
 };
-use kvgate_scheduler::{Class, Limits, ModelKey, PolicyKind, Role, Routing};
+use kvgate_scheduler::{Class, Limits, ModelKey, PolicyKind, Role, Routing, Targets};
 use kvtransfer::LinkConfig;
 
 use super::Args;
@@ -67,11 +67,12 @@ impl Args {
             expected_models: routing.expect_model.clone(),
             cors_origins: self.security.cors_allowed_origins.clone(),
             tenancy: self.tenancy(),
-            engine_load_interval: self.engine_load_interval(&keys),
+            engine_load_interval: Some(routing.engine_load_interval)
+                .filter(|interval| !interval.is_zero()),
             workers: self.workers()?,
             discovery: self.discovery()?,
             dialect: self.dialect(),
-            scheduler: self.scheduler()?,
+            scheduler: self.scheduler(&keys)?,
             session_header: routing.session_header.clone(),
             kv_event_ports: KvEventPorts {
                 publish: routing.kv_events_port,
@@ -167,7 +168,7 @@ impl Args {
         Ok(Discovery { file: flags.workers_file.clone(), dns: dns.collect(), kubernetes })
     }
 
-    fn scheduler(&self) -> anyhow::Result<kvgate_scheduler::Config> {
+    fn scheduler(&self, keys: &Keys) -> anyhow::Result<kvgate_scheduler::Config> {
         let flags = &self.limits;
         Ok(kvgate_scheduler::Config {
             limits: Limits {
@@ -178,6 +179,7 @@ impl Args {
                 decode_slots: flags.decode_slots,
             },
             routing: self.routing()?,
+            waits_for_full_engines: self.waits_for_full_engines(keys),
             ranks: self.intra_node_data_parallel_size as u32,
             cool_down: self.failure.health_check_interval_secs,
             expected_models: self
@@ -195,6 +197,7 @@ impl Args {
             prefill: flags.prefill_policy.or(flags.policy).unwrap_or(PolicyKind::CacheAware),
             decode: flags.decode_policy.or(flags.policy).unwrap_or(PolicyKind::LeastLoad),
             regular: flags.policy.unwrap_or(PolicyKind::CacheAware),
+            targets: Targets { ttft: flags.ttft_slo, tpot: flags.tpot_slo },
             index_bytes: flags.prefix_index_size,
             prefill_min_tokens: flags.prefill_min_tokens as u64,
             decode_without_prefill: flags.decode_without_prefill,
@@ -245,11 +248,9 @@ impl Args {
     }
 
     /// Requests must wait at the gateway for classes and tenants to have any effect.
-    fn engine_load_interval(&self, keys: &Keys) -> Option<Duration> {
+    fn waits_for_full_engines(&self, keys: &Keys) -> bool {
         let has_classes = keys.clients.iter().any(|client| client.class != Class::Default);
-        let usual =
-            (has_classes || self.tenants.trust_tenant_header).then_some(Duration::from_secs(1));
-        self.tenants.engine_load_interval.or(usual).filter(|interval| !interval.is_zero())
+        self.tenants.wait_for_full_engines || self.tenants.trust_tenant_header || has_classes
     }
 
     fn traces(&self, url: &Uri) -> anyhow::Result<TraceConfig> {

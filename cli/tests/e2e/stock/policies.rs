@@ -2,6 +2,57 @@
 
 use super::*;
 
+#[tokio::test]
+async fn a_conversation_leaves_a_worker_that_other_replicas_have_overloaded_and_the_log_says_why() {
+    let rig = Rig::start(
+        "nixl",
+        [3, 1],
+        false,
+        "--prefill-policy cache_aware --engine-load-interval 10ms",
+    )
+    .await;
+    let turn = |number: usize| "a river ".repeat(200 * number);
+    rig.assert_serves(&turn(1)).await;
+    rig.assert_serves(&turn(2)).await;
+    let home = rig.prefill.iter().find(|prefill| prefill.seen().len() == 2).unwrap();
+    home.on_page(|path| match path {
+        "/metrics" => Act::Reply(200, "vllm:num_requests_waiting 90\n".into()),
+        _ => Act::Usual,
+    });
+    until(90, async || rig.gateway.metric("kvgate_pool_requests_waiting", "prefill").await).await;
+    rig.assert_serves(&turn(3)).await;
+    assert_eq!(home.seen().len(), 2);
+    for why in ["home", "cached", "overflow"] {
+        assert_eq!(rig.gateway.metric("kvgate_placements_total", why).await, 1);
+        until(true, async || {
+            rig.gateway.log().contains(&format!("prefill_why={why} decode_why=lightest"))
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn with_targets_a_later_turn_is_computed_by_the_decode_that_holds_it() {
+    let rig = Rig::new("--decode-policy cache_aware --ttft-slo 1h --tpot-slo 1h").await;
+    rig.decode[0].once(Act::UsualThen(Box::new(Act::Events(vec![
+        event("a"),
+        event("b"),
+        DONE.into(),
+    ]))));
+    for user in 0..6 {
+        assert_eq!(
+            rig.gateway.complete(ask_stream(&user.to_string().repeat(2000))).await.status,
+            200
+        );
+    }
+    let reply = rig.gateway.complete(ask(&"0".repeat(2200))).await;
+    assert_eq!(
+        (&reply.json()["system_fingerprint"], rig.prefill[0].seen().len()),
+        (&json!("local"), 6)
+    );
+    until(true, async || rig.gateway.log().contains("prefill_skipped=cached")).await;
+}
+
 fn counts(mocks: &[Mock]) -> Vec<usize> {
     let mut counts: Vec<_> = mocks.iter().map(|mock| mock.seen().len()).collect();
     counts.sort_unstable();

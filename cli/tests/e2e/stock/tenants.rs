@@ -168,7 +168,10 @@ async fn a_tenant_is_charged_for_its_answers_and_many_tenants_share_one_label() 
 
 #[tokio::test]
 async fn requests_wait_at_the_gateway_while_their_engine_says_that_it_is_full() {
-    let line = Line::new("--engine-load-interval 20ms --health-check-interval-secs 50ms").await;
+    let line = Line::new(
+        "--wait-for-full-engines --engine-load-interval 20ms --health-check-interval-secs 50ms",
+    )
+    .await;
     line.worker.on_page(|path| match path {
         "/metrics" => Act::Reply(200, "vllm:num_requests_waiting{engine=\"0\"} 40.0\nvllm:num_requests_running{engine=\"0\"} 20.0\n".into()),
         _ => Act::Usual,

@@ -1,0 +1,150 @@
+//! The figures of one play of a trace.
+
+use std::time::Duration;
+
+use kvgate_scheduler::Targets;
+use serde::Serialize;
+
+use super::Trace;
+use crate::Percentiles;
+
+/// One play of a trace. A figure that could not be seen is `None`.
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    /// The version of this format.
+    pub version: u32,
+    /// The policy for prefill and regular workers.
+    pub policy: Option<&'static str>,
+    /// How many there were.
+    pub prefill_workers: Option<usize>,
+    /// How many there were.
+    pub decode_workers: Option<usize>,
+    /// How many there were.
+    pub regular_workers: Option<usize>,
+    /// How many times faster than in the trace requests arrived.
+    pub load: f64,
+    /// Requests that were answered.
+    pub requests: usize,
+    /// Requests that were not.
+    pub refused: usize,
+    /// The share of all requests that met the targets, if there were any.
+    pub goodput: Option<f64>,
+    /// The highest load at which 90% do, if it was looked for. It is 0 if there is no such load.
+    pub capacity_load: Option<f64>,
+    /// Whether over a twentieth of the requests were refused, or still had no token when the last arrived.
+    pub overloaded: Option<bool>,
+    /// The share of the prompts' blocks that were cached where the prompt was computed.
+    pub prefix_hit_rate: Option<f64>,
+    /// The same for one cache without a limit.
+    pub ideal_hit_rate: f64,
+    /// The most uncached tokens that one prefill worker got, over the mean. With no prefill workers,
+    /// it is that of the regular ones.
+    pub imbalance: Option<f64>,
+    /// The median time to the first token.
+    pub ttft_p50_ms: Option<f64>,
+    /// Its 99th percentile.
+    pub ttft_p99_ms: Option<f64>,
+    /// The part of its mean in which a request's own prompt was computed or its KV was moved.
+    pub ttft_computing_ms: Option<f64>,
+    /// The rest of its mean, in which the request waited at the gateway or at a worker.
+    pub ttft_queueing_ms: Option<f64>,
+    /// The median, over requests, of the mean time for each later token.
+    pub tpot_p50_ms: Option<f64>,
+    /// Its 99th percentile.
+    pub tpot_p99_ms: Option<f64>,
+    /// The share of the time in which a prefill worker was computing.
+    pub prefill_utilisation: Option<f64>,
+    /// The share of the time in which a decode or regular worker had any sequence.
+    pub decode_utilisation: Option<f64>,
+    /// The most KV that the running sequences of one such worker held, in tokens.
+    pub decode_peak_kv_tokens: Option<u64>,
+    /// The share of the prompts that a decode worker computed.
+    pub computed_on_decode: Option<f64>,
+}
+
+/// The prompts that one worker computed.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub(super) blocks: usize,
+    pub(super) hits: usize,
+    pub(super) uncached_tokens: u64,
+}
+
+/// The times of the requests that were answered.
+#[derive(Default)]
+pub(super) struct Times {
+    targets: Targets,
+    to_first_token: Vec<Duration>,
+    for_each_token: Vec<Duration>,
+    within_targets: usize,
+}
+
+impl Times {
+    pub(super) fn new(targets: Targets) -> Self {
+        Self { targets, ..Self::default() }
+    }
+
+    /// Both times count from the request's arrival. Returns the time for each later token.
+    pub(super) fn add(
+        &mut self,
+        first_token: Duration,
+        end: Duration,
+        tokens: u64,
+    ) -> Option<Duration> {
+        let per_token =
+            (tokens > 1).then(|| end.saturating_sub(first_token).div_f64((tokens - 1) as f64));
+        let Targets { ttft, tpot } = self.targets;
+        let is_within = ttft.is_none_or(|limit| first_token <= limit)
+            && tpot.is_none_or(|limit| per_token <= Some(limit));
+        self.within_targets += usize::from(is_within);
+        self.to_first_token.push(first_token);
+        self.for_each_token.extend(per_token);
+        per_token
+    }
+}
+
+pub(super) fn share(part: f64, whole: f64) -> Option<f64> {
+    (whole > 0.0).then(|| part / whole)
+}
+
+pub(super) fn imbalance(tallies: &[Tally]) -> Option<f64> {
+    let uncached = tallies.iter().map(|tally| tally.uncached_tokens);
+    share(uncached.clone().max()? as f64 * tallies.len() as f64, uncached.sum::<u64>() as f64)
+}
+
+impl Report {
+    /// The counts of workers, as `8:4` for prefill and decode, `12R` for regular ones, or `8:4+2R`.
+    pub fn shape(&self) -> Option<String> {
+        Some(
+            match (self.prefill_workers?, self.decode_workers?, self.regular_workers.unwrap_or(0)) {
+                (prefill, decode, 0) => format!("{prefill}:{decode}"),
+                (0, 0, regular) => format!("{regular}R"),
+                (prefill, decode, regular) => format!("{prefill}:{decode}+{regular}R"),
+            },
+        )
+    }
+
+    /// The figures that a live replay has too.
+    pub(super) fn of(trace: &Trace, load: f64, tallies: &[Tally], times: Times) -> Self {
+        let requests = times.to_first_token.len();
+        let ttft = Percentiles::of(times.to_first_token);
+        let tpot = Percentiles::of(times.for_each_token);
+        let sum = |of: fn(&Tally) -> usize| tallies.iter().map(of).sum::<usize>() as f64;
+        let goodput = times.within_targets as f64 / trace.requests() as f64;
+        Self {
+            version: 1,
+            load,
+            requests,
+            refused: trace.requests() - requests,
+            goodput: times.targets.are_set().then_some(goodput),
+            prefix_hit_rate: share(sum(|tally| tally.hits), sum(|tally| tally.blocks)),
+            ideal_hit_rate: trace.ideal_hit_rate(),
+            imbalance: imbalance(tallies),
+            ttft_p50_ms: ttft.map(|times| times.p50),
+            ttft_p99_ms: ttft.map(|times| times.p99),
+            tpot_p50_ms: tpot.map(|times| times.p50),
+            tpot_p99_ms: tpot.map(|times| times.p99),
+            ..Self::default()
+        }
+    }
+}

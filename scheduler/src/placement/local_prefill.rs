@@ -1,0 +1,72 @@
+//! Decides whether a decode worker should compute a prompt itself, given the targets for latency.
+//!
+//! Its other streams stand still meanwhile. So it does so only if that pause keeps their next token
+//! within the target, or if it has no other request.
+
+use std::time::Duration;
+
+use crate::{
+    config::Targets,
+    decision::{Load, SkipReason},
+    ids::Time,
+    pools::Pool,
+    worker::Worker,
+};
+
+/// What a decode worker could do for one prompt.
+#[derive(Clone, Copy)]
+pub(super) struct LocalPrefill {
+    targets: Targets,
+    seconds_per_token: f64,
+    /// Until it would have computed the prompt, and any that it has been given before.
+    pub(super) time: Duration,
+    holds_prefix: bool,
+    keeps_pace: bool,
+    is_idle: bool,
+}
+
+impl LocalPrefill {
+    /// `None` without targets, and until the pool's speed is known.
+    pub(super) fn assess(
+        targets: Targets,
+        pool: &Pool,
+        worker: &Worker,
+        decode: &Load,
+        lacking: u64,
+        now: Time,
+    ) -> Option<Self> {
+        let seconds_per_token = pool
+            .speed
+            .seconds_per_token()
+            .filter(|_| targets.are_set() && !pool.pairing.needs_prefill)?;
+        let time = worker.pace.computes_until.saturating_sub(now)
+            + Duration::try_from_secs_f64(lacking as f64 * seconds_per_token).ok()?;
+        let gap = worker.pace.token_time.map(|step| step + time);
+        Some(Self {
+            targets,
+            seconds_per_token,
+            time,
+            holds_prefix: decode.cached > lacking,
+            keeps_pace: gap.zip(targets.tpot).is_some_and(|(gap, limit)| gap <= limit),
+            is_idle: worker.room.has_only_one_request(),
+        })
+    }
+
+    /// A later turn of a conversation then needs neither a prefill nor a transfer.
+    pub(super) fn before_prefill(self) -> Option<SkipReason> {
+        (self.holds_prefix && self.keeps_pace).then_some(SkipReason::Cached)
+    }
+
+    /// `work` is the tokens that the best prefill worker would have to compute until this prompt is done.
+    pub(super) fn instead_of_prefill(self, work: u64) -> Option<SkipReason> {
+        let limit = self.targets.ttft?;
+        let prefill_is_late = work as f64 * self.seconds_per_token > limit.as_secs_f64();
+        (prefill_is_late && self.time <= limit && (self.keeps_pace || self.is_idle))
+            .then_some(SkipReason::Slack)
+    }
+
+    /// Whether a request that joined meanwhile would miss its target, so that none may.
+    pub(super) fn needs_worker_alone(self) -> bool {
+        !self.keeps_pace
+    }
+}

@@ -1,0 +1,81 @@
+//! Where a prompt is computed when there are targets for latency.
+
+use std::time::Duration;
+
+use super::rig::Rig;
+use crate::*;
+
+const MILLI: Duration = Duration::from_millis(1);
+
+fn conversation(user: u8, tokens: usize) -> RoutingRequest {
+    RoutingRequest {
+        prompt: Prompt::hashed([].into_iter(), &[(&vec![user; 4 * tokens], None)]),
+        ..RoutingRequest::default()
+    }
+}
+
+fn assign(rig: &mut Rig, request: &RoutingRequest) -> Option<Assignment> {
+    match rig.submit(request).1? {
+        Decision::Assigned(assignment) => Some(assignment),
+        other => panic!("{other:?}"),
+    }
+}
+
+/// Why prefill is skipped, for a request that stays open.
+fn skip_reason(rig: &mut Rig, request: &RoutingRequest) -> Option<SkipReason> {
+    match assign(rig, request).unwrap().prefill {
+        Prefill::Skipped(reason) => Some(reason),
+        _ => None,
+    }
+}
+
+/// One pair that has computed about 10 tokens in a millisecond, and generates one in 20 ms.
+fn measured_pair() -> (Rig, WorkerId) {
+    let mut rig = Rig::new(|config| {
+        config.routing.decode = PolicyKind::CacheAware;
+        config.routing.targets = Targets { ttft: Some(1000 * MILLI), tpot: Some(50 * MILLI) };
+    });
+    rig.add(Role::Prefill, &[]);
+    let decode = rig.add(Role::Decode, &[]);
+    for user in 0..8 {
+        let assignment = assign(&mut rig, &conversation(user, 2000)).unwrap();
+        let Prefill::On(load) = &assignment.prefill else { panic!() };
+        rig.now += 200 * MILLI;
+        rig.scheduler.fleet_mut().on_prefilled(load, rig.now);
+        rig.release(assignment);
+    }
+    rig.update(|fleet| fleet.on_token_time(decode, 20 * MILLI));
+    (rig, decode)
+}
+
+#[test]
+fn a_later_turn_stays_on_its_decode_only_while_it_fits_between_two_tokens() {
+    let (mut rig, decode) = measured_pair();
+    assert_eq!(skip_reason(&mut rig, &conversation(0, 2150)), Some(SkipReason::Cached));
+    assert_eq!(skip_reason(&mut rig, &conversation(1, 2150)), None, "two at once are too much");
+    rig.now += 100 * MILLI;
+    assert_eq!(skip_reason(&mut rig, &conversation(2, 2600)), None);
+    assert_eq!(skip_reason(&mut rig, &conversation(3, 2150)), Some(SkipReason::Cached));
+    rig.now += 100 * MILLI;
+    rig.update(|fleet| fleet.on_token_time(decode, 45 * MILLI));
+    assert_eq!(skip_reason(&mut rig, &conversation(4, 2150)), None);
+}
+
+#[test]
+fn while_prefill_queues_only_an_idle_decode_takes_a_long_prompt_and_then_no_other_request() {
+    let (mut rig, decode) = measured_pair();
+    let blocker = assign(&mut rig, &conversation(20, 50_000)).unwrap();
+    assert_eq!(skip_reason(&mut rig, &conversation(21, 100)), Some(SkipReason::Slack));
+    assert_eq!(skip_reason(&mut rig, &conversation(22, 5000)), None);
+    assert!(matches!(blocker.prefill, Prefill::On(_)));
+
+    let idle = rig.add(Role::Decode, &[]);
+    rig.update(|fleet| fleet.set_drained(decode, true));
+    assert_eq!(skip_reason(&mut rig, &conversation(23, 5000)), Some(SkipReason::Slack));
+    assert!(assign(&mut rig, &conversation(24, 5000)).is_none());
+    rig.now += 500 * MILLI;
+    rig.scheduler.on_tick(rig.now);
+    assert!(
+        matches!(&rig.actions()[..], [Action::Wake(_, Decision::Assigned(assignment))] if assignment.decode.worker() == idle)
+    );
+}
