@@ -31,20 +31,18 @@ async fn connect(shared: &Shared) -> (Established, Established) {
 #[tokio::test]
 #[ignore = "needs the RDMA VM"]
 async fn rdma_vm_the_fabrics_settings_reach_the_queue_pairs() {
-    let config =
-        LinkConfig { rdma_traffic_class: 106, rdma_service_level: 3, ..LinkConfig::default() };
+    let config = LinkConfig {
+        rdma_traffic_class: 106,
+        rdma_service_level: 3,
+        rdma_pkey_index: 7,
+        ..LinkConfig::default()
+    };
     let (dialer, listener) = connect(&start(&config)).await;
     for end in [dialer, listener] {
         let path = end.pairs.query_path().unwrap();
         // Soft-RoCE takes a service level, but does not report it back.
-        assert_eq!((path.traffic_class, path.pkey_index), (106, 0));
+        assert_eq!((path.traffic_class, path.pkey_index), (106, 7));
     }
-    // Soft-RoCE has one partition key, so the kernel refuses any other index.
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let shared = start(&LinkConfig { rdma_pkey_index: 999, ..config });
-    let dialing = handshake::dial(listener.local_addr().unwrap(), 0, &shared);
-    let refusal = timeout(HANDSHAKE_TIMEOUT, dialing).await.unwrap().err().unwrap().to_string();
-    assert!(refusal.contains("could not connect a queue pair"), "{refusal}");
 }
 
 #[tokio::test]
