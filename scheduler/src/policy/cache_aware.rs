@@ -10,7 +10,10 @@ use super::{
     least_load::lightest,
     prefix_index::{Match, tag},
 };
-use crate::request::CacheReport;
+use crate::{
+    prompt::Block,
+    request::{CacheReport, RoutingRequest},
+};
 
 /// What a conversation's later turns are expected to gain, in tokens, if its first turn goes home.
 const HOME_BONUS: u64 = 1024;
@@ -45,51 +48,84 @@ impl Policy for CacheAware {
         let lightest = lightest(candidates, context.rng)?;
 
         context.index.look_up(&prompt.blocks, &mut self.found);
-        let end_of = |blocks: usize| prompt.blocks[..blocks].last().map_or(0, |block| block.end);
-        let common = end_of(self.found.common);
-        let shared = end_of(self.found.shared);
-        let anchor = prompt.blocks.get(self.found.shared);
-        let anchor_end = anchor.map_or(0, |block| block.end);
-        let anchor = anchor.map(|block| block.hash);
-        let cost = |index, gain| i128::from(load(index)) - i128::from(worth(gain));
-
-        let mut is_known = false;
-        let holders = holders(candidates, &self.found, &context.request.cache_reports, common);
-        let holders = holders.inspect(|pick| is_known |= pick.cached >= anchor_end);
-        let holder = holders
-            .map(|pick| (pick, cost(pick.index, pick.cached - common)))
-            .min_by_key(|&(_, cost)| cost);
-        let home = anchor
-            .filter(|_| !is_known)
-            .and_then(|anchor| rendezvous(candidates, anchor))
-            .map(|index| {
-                // Another replica may well have sent earlier turns there.
-                let gain = HOME_BONUS + prompt.tokens.saturating_sub(shared) / 2;
-                (Pick { index, cached: common, reason: PickReason::Home }, cost(index, gain))
-            });
-        let pick = match holder.into_iter().chain(home).min_by_key(|&(_, cost)| cost) {
-            None => Pick { index: lightest, cached: common, reason: PickReason::Lightest },
-            Some((warm, warm_cost)) if warm_cost <= cost(lightest, 0) => warm,
-            Some((warm, warm_cost)) => {
-                let load_max = load(lightest) + 2 * prompt.tokens.saturating_sub(common);
-                let is_eligible = &|index| {
-                    index != warm.index
-                        && load(index) <= load_max
-                        && (candidates.is_eligible)(index)
-                };
-                let next = anchor.and_then(|anchor| {
-                    rendezvous(&Candidates { is_eligible, ..*candidates }, anchor)
-                });
-                let index = next.unwrap_or(lightest);
-                if warm_cost <= cost(index, 0) {
-                    warm
-                } else {
-                    Pick { index, cached: common, reason: PickReason::Overflow }
-                }
-            }
+        let choice = Choice::new(candidates, context.request, &self.found);
+        let pick = match choice.warmest() {
+            None => choice.cold(lightest, PickReason::Lightest),
+            Some((warm, cost)) => choice.overflow(warm, cost, lightest).unwrap_or(warm),
         };
         context.index.record(&prompt.blocks, tag(candidates.targets[pick.index].key));
         Some(pick)
+    }
+}
+
+/// One prompt, and what is known of it.
+struct Choice<'a> {
+    candidates: &'a Candidates<'a>,
+    request: &'a RoutingRequest,
+    found: &'a Match,
+    /// The tokens that count as cached everywhere.
+    common: u64,
+    /// The tokens that it shares with other conversations.
+    shared: u64,
+    /// The first block that is its conversation's own.
+    anchor: Option<Block>,
+}
+
+impl<'a> Choice<'a> {
+    fn new(candidates: &'a Candidates<'a>, request: &'a RoutingRequest, found: &'a Match) -> Self {
+        let blocks = &request.prompt.blocks;
+        let end_of = |count: usize| blocks[..count].last().map_or(0, |block| block.end);
+        let anchor = blocks.get(found.shared).copied();
+        Self {
+            candidates,
+            request,
+            found,
+            common: end_of(found.common),
+            shared: end_of(found.shared),
+            anchor,
+        }
+    }
+
+    fn cold(&self, index: usize, reason: PickReason) -> Pick {
+        Pick { index, cached: self.common, reason }
+    }
+
+    /// The queue at a target, less the worth of the tokens that it saves.
+    fn cost(&self, index: usize, saved: u64) -> i128 {
+        i128::from((self.candidates.load)(index)) - i128::from(worth(saved))
+    }
+
+    /// The best target that has some of the prompt, or is its home, with its cost.
+    fn warmest(&self) -> Option<(Pick, i128)> {
+        let holders =
+            || holders(self.candidates, self.found, &self.request.cache_reports, self.common);
+        let unseen = self.anchor.filter(|anchor| holders().all(|pick| pick.cached < anchor.end));
+        let home =
+            unseen.and_then(|anchor| rendezvous(self.candidates, anchor.hash)).map(|index| {
+                // Another replica may well have sent earlier turns there.
+                let saved = HOME_BONUS + self.request.prompt.tokens.saturating_sub(self.shared) / 2;
+                (self.cold(index, PickReason::Home), self.cost(index, saved))
+            });
+        let holders =
+            holders().map(|pick| (pick, self.cost(pick.index, pick.cached - self.common)));
+        holders.chain(home).min_by_key(|&(_, cost)| cost)
+    }
+
+    /// Where the prompt goes if `warm` is too busy: to the next target in its ranking that is not
+    /// much busier than the lightest.
+    fn overflow(&self, warm: Pick, warm_cost: i128, lightest: usize) -> Option<Pick> {
+        let is_better = |&index: &usize| self.cost(index, 0) < warm_cost;
+        let Candidates { load, is_eligible, .. } = *self.candidates;
+        let lightest_load = load(Some(lightest).filter(is_better)?);
+        let load_max = lightest_load + 2 * self.request.prompt.tokens.saturating_sub(self.common);
+        let is_eligible =
+            &|index| index != warm.index && load(index) <= load_max && is_eligible(index);
+        let next = self.anchor.and_then(|anchor| {
+            rendezvous(&Candidates { is_eligible, ..*self.candidates }, anchor.hash)
+        });
+        next.or(Some(lightest))
+            .filter(is_better)
+            .map(|index| self.cold(index, PickReason::Overflow))
     }
 }
 
