@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import threading
@@ -36,6 +37,17 @@ STATE = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvgate-to
 
 def real_vllm(*arguments, **environment):
     subprocess.run([REAL_VLLM, *arguments], check=True, env={**os.environ, **environment})
+
+
+def install_plugin(name, folder):
+    """Puts `programs/NAME.py` in `folder`. Returns the variables with which vLLM loads it."""
+    shutil.copy(Path(__file__).parent / "programs" / f"{name}.py", folder)
+    metadata = folder / f"{name}-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+    entry_point = f"[vllm.general_plugins]\n{name} = {name}:register\n"
+    (metadata / "entry_points.txt").write_text(entry_point)
+    return {"PYTHONPATH": str(folder)}
 
 
 def client_of(url):

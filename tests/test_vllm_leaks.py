@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ from pathlib import Path
 import pytest
 from cgroups import Cgroup
 from python_leaks import assert_lines_are_named, audit, marked_line
+from servers import install_plugin
 from test_vllm_audit import DECODE, PREFILL, REAL_VLLM, complete, series
 
 SPARE_DECODE = "http://127.0.0.1:8300"
@@ -81,14 +81,8 @@ def test_the_forecast_follows_files_that_another_process_of_the_cgroup_leaves(sp
 @pytest.fixture
 def start_leaky_decode(cgroup, tmp_path):
     """Starts prefill and a spare decode. Gives a function that starts a decode with the plug-in."""
-    shutil.copy(PLUGIN, tmp_path)
-    metadata = tmp_path / "leaky_plugin-1.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: leaky-plugin\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(
-        "[vllm.general_plugins]\nleak = leaky_plugin:register\n"
-    )
-    leaky = {"PYTHONPATH": str(tmp_path), "KVGATE_TEST_LEAK_SWITCH": str(tmp_path / "switch")}
+    leaky = install_plugin(PLUGIN.stem, tmp_path)
+    leaky["KVGATE_TEST_LEAK_SWITCH"] = str(tmp_path / "switch")
 
     def start():
         command = cgroup.wrap(REAL_VLLM, "up", "decode")

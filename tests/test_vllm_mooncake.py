@@ -1,0 +1,71 @@
+"""The gateway before vLLM's MooncakeConnector, over TCP. Run it with `scripts/test --vllm`."""
+
+import json
+
+import pytest
+from servers import (
+    DECODE,
+    FILLER,
+    PREFILL,
+    PROMPTS,
+    begin,
+    blocks_held,
+    chat,
+    complete,
+    install_plugin,
+    metric,
+    real_vllm,
+    seconds_until,
+    transferred,
+)
+
+
+@pytest.fixture(scope="module")
+def serve(right, kvgate, tmp_path_factory):
+    """Starts both engines. serve(decode) starts a gateway before them."""
+    real_vllm(
+        "up",
+        CONNECTOR="MooncakeConnector",
+        EXTRA=json.dumps({"mooncake_protocol": "tcp"}),
+        MC_FORCE_TCP="1",
+        ARGS_DECODE="--no-enable-prefix-caching",
+        **install_plugin("cpu_device_plugin", tmp_path_factory.mktemp("plugin")),
+    )
+    flags = f"--port 0 --prometheus-port 0 --kv-connector mooncake --prefill {PREFILL}"
+    yield lambda decode=DECODE: kvgate(f"serve {flags} --decode {decode}")
+    real_vllm("down", "prefill", "decode")
+
+
+def test_text_equals_a_single_instances(serve, right):
+    url = serve().url
+    before = transferred()
+    for name in ("short", "long"):
+        assert complete(url, PROMPTS[name]) == [right[name]]
+    assert chat(url) == right["chat"]
+    seconds_until(lambda: transferred() - before > 200)
+    seconds_until(lambda: blocks_held() == 0)
+    print(f"[{transferred() - before:.0f} prompt tokens transferred]", end=" ")
+
+
+def test_blocks_are_free_soon_after_a_client_leaves_while_prefill_runs(serve):
+    gateway = serve()
+    connection = begin(gateway.url, f"early {FILLER * 30}")
+    seconds_until(lambda: metric(gateway.metrics_url, "kvgate_requests_open") == 1)
+    connection.close()
+    seconds_until(lambda: metric(gateway.metrics_url, "kvgate_requests_open") == 0)
+    complete(gateway.url, PROMPTS["code"])
+    print(f"[free after {seconds_until(lambda: blocks_held() == 0, 10):.2f} s]", end=" ")
+
+
+def test_clients_that_leave_after_prefill_do_not_stall_it(serve, right):
+    """A second pull of blocks that are gone holds one of 20 sender tasks for 8 minutes."""
+    url = serve().url
+    for count in range(24):
+        before = transferred()
+        connection = begin(url, f"{count} {PROMPTS['name']}", max_tokens=500, ignore_eos=True)
+        seconds_until(lambda: metric(DECODE, "vllm:num_requests_running") == 1)
+        connection.close()
+        seconds_until(lambda: metric(DECODE, "vllm:num_requests_running") == 0)
+        seconds_until(lambda before=before: transferred() > before)
+    assert complete(url, PROMPTS["name"]) == [right["name"]]
+    seconds_until(lambda: blocks_held() == 0)
