@@ -123,7 +123,8 @@ main() {
     exec)
         (($# > 1)) || usage
         create_namespace
-        exec ip netns exec "$namespace" "${@:2}"
+        # `ip netns exec` would hide the cgroups.
+        exec nsenter --net="/run/netns/$namespace" "${@:2}"
         ;;
     pip)
         install

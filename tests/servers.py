@@ -125,9 +125,9 @@ def cpu_seconds(role):
 
 
 def report_speed(url, seconds_so_far):
-    """Prints the median of five transfers of one prompt, and then what the idle servers use."""
+    """Prints the median of 21 transfers of one prompt, and then what the idle servers use."""
     times = []
-    for _ in range(6):
+    for _ in range(22):
         before = seconds_so_far()
         complete(url, PROMPTS["long"], max_tokens=1, **unseen())
         seconds_until(lambda before=before: seconds_so_far() > before)
