@@ -44,9 +44,8 @@ impl Shim {
             self.log_growth(&last_accounts, &accounts).await;
             if phase != last_phase {
                 log_phase(phase, &accounts);
-                // The report is also saved at the request, in case the engine is killed before the
-                // grant.
-                if matches!(phase, Phase::WantsDrain | Phase::Drained) {
+                // The engine may be killed before the drain is granted.
+                if phase == Phase::WantsDrain {
                     self.save_report(saved_as.get_or_insert_with(reports::new_name)).await;
                 }
             }
@@ -57,7 +56,12 @@ impl Shim {
                 is_idle: self.slots.is_idle()
                     && self.others.available_permits() == OTHER_REQUESTS_MAX,
             };
-            self.slots.advance(phase, drain_state.next(phase, Instant::now(), inputs));
+            let next = drain_state.next(phase, Instant::now(), inputs);
+            // Once /health fails, the engine's processes may be ended while they are being read.
+            if phase == Phase::Draining && next == Phase::Drained {
+                self.save_report(saved_as.get_or_insert_with(reports::new_name)).await;
+            }
+            self.slots.advance(phase, next);
             last_phase = phase;
             last_accounts = accounts;
         }
