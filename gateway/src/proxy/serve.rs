@@ -102,18 +102,20 @@ impl Proxy {
             RequestRecord::new(route, caller, &mut head.headers, self.exporter.as_ref());
         let deadline = record.arrived + config.timeouts.request;
         let mut timer = pin!(sleep_until(deadline.into()));
-        let planned = until(timer.as_mut(), async {
+        let planning = async {
             let admitted = self.admit(config, body, &mut record).await?;
             Ok((plan(&admitted.request, admitted.kinds, config.dialect)?, admitted))
-        });
-        let outcome = match planned.await {
+        };
+        let planned = until(timer.as_mut(), pin!(planning)).await;
+        let outcome = match planned {
             Ok((Plan::Split(samples), admitted)) => {
                 // The samples are charged in its place. If it kept its share, they might never fit.
                 let Admitted { request, .. } = { admitted };
                 return Box::pin(self.serve_samples(config, head, request, samples, record)).await;
             }
             Ok((plan, admitted)) => {
-                until(timer, self.attempt(config, head, admitted, plan, &mut record)).await
+                let attempt = pin!(self.attempt(config, head, admitted, plan, &mut record));
+                until(timer, attempt).await
             }
             Err(failure) => Err(failure),
         };
@@ -215,7 +217,7 @@ impl Proxy {
                         proxy.admit_sample(original, &record.caller, samples, sample).await?;
                     proxy.attempt(&config, head, admitted, Plan::Together, &mut record).await
                 };
-                let outcome = until(timer, served).await;
+                let outcome = until(timer, pin!(served)).await;
                 respond(&config, outcome, record)
             }
         });
@@ -250,9 +252,10 @@ struct Admitted {
     budget: BodyGuard,
 }
 
+/// `served` is borrowed, since an `async fn` holds two copies of a future that it owns.
 async fn until<T>(
     timer: Pin<&mut Sleep>,
-    served: impl Future<Output = Result<T, Failure>>,
+    served: Pin<&mut impl Future<Output = Result<T, Failure>>>,
 ) -> Result<T, Failure> {
     tokio::select! {
         // If a leg's timeout has passed as well, the request's is reported, and no worker is blamed.
