@@ -57,8 +57,12 @@ def test_blocks_are_free_soon_after_a_client_leaves_while_prefill_runs(serve):
     print(f"[free after {seconds_until(lambda: blocks_held() == 0, 10):.2f} s]", end=" ")
 
 
+@pytest.mark.xfail(strict=True, reason="vLLM 0.32.0 pulls again for a cancelled plain request")
 def test_clients_that_leave_after_prefill_do_not_stall_it(serve, right):
-    """A second pull of blocks that are gone holds one of 20 sender tasks for 8 minutes."""
+    """A second pull of blocks that are gone holds one of 20 sender tasks for 8 minutes.
+
+    The gateway causes none. Decode does, in `_with_kv_transfer_rejection_cleanup`.
+    """
     url = serve().url
     for count in range(24):
         before = transferred()
