@@ -22,7 +22,7 @@ from servers import (
 
 @pytest.fixture(scope="module")
 def serve(right, kvgate, tmp_path_factory):
-    """Starts both engines. serve(decode) starts a gateway before them."""
+    """Starts both engines. serve() starts a gateway before them."""
     real_vllm(
         "up",
         CONNECTOR="MooncakeConnector",
@@ -32,7 +32,7 @@ def serve(right, kvgate, tmp_path_factory):
         **install_plugin("cpu_device_plugin", tmp_path_factory.mktemp("plugin")),
     )
     flags = f"--port 0 --prometheus-port 0 --kv-connector mooncake --prefill {PREFILL}"
-    yield lambda decode=DECODE: kvgate(f"serve {flags} --decode {decode}")
+    yield lambda: kvgate(f"serve {flags} --decode {DECODE}")
     real_vllm("down", "prefill", "decode")
 
 
