@@ -343,8 +343,7 @@ impl Fleet {
         let Some(worker) = self.workers.get_mut(load.worker) else { return };
         // It could not begin before it had finished the prompt before.
         let began = load.since.max(std::mem::replace(&mut worker.pace.last_prefilled, now));
-        if self.config.routing.targets.are_set()
-            && let Some(Place { model, pool: Some(pool) }) = self.pools.place_of(load.worker)
+        if let Some(Place { model, pool: Some(pool) }) = self.pools.place_of(load.worker)
             && let Some(model) = self.pools.models.get_mut(model)
         {
             model.pools[pool].speed.add(load.work, now.saturating_sub(began));

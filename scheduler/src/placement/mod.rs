@@ -18,6 +18,9 @@ use crate::{
     worker::Worker,
 };
 
+/// Keeps sums of loads in range, however fast prefill seems to be.
+const OBSERVED_LOAD_MAX: u64 = 1 << 40;
+
 /// The state that the policies of all pools share.
 pub(crate) struct Placement {
     rng: SmallRng,
@@ -86,7 +89,7 @@ impl Placement {
                     && workers[id].pace.reserved_until <= now
                     && view.tier(id) == Some(choice.tier)
             };
-            self.pick(group, role, &view, &is_eligible)
+            self.pick(group, role, &view, &is_eligible, None)
         });
         Ok(load.map(|load| take(fleet, load, now)))
     }
@@ -132,12 +135,14 @@ impl Placement {
                 return Ok(compute_on_decode(&mut workers[decode.worker], local, reason, now));
             }
             PrefillNeed::Wanted => {
+                let seconds_per_token = pool.speed.seconds_per_token();
                 let group = &mut pool.prefill;
                 let pairs = &workers[decode.worker].pairs;
                 let pair_allows = |prefill, _: &Worker| pairs.allows(prefill, now);
                 let view = View { workers, scope, request, now, pair_allows: &pair_allows };
                 let load = view.best_tier(&group.targets).and_then(|tier| {
-                    self.pick(group, Role::Prefill, &view, &|id| view.tier(id) == Some(tier))
+                    let is_eligible = |id| view.tier(id) == Some(tier);
+                    self.pick(group, Role::Prefill, &view, &is_eligible, seconds_per_token)
                 });
                 match load {
                     Some(load) if pairs.would_recompute(load.worker, now) => {
@@ -187,19 +192,27 @@ impl Placement {
         workers.filter(|&id| view.tier(id) == Some(tier)).choose(&mut self.rng)
     }
 
+    /// `seconds_per_token` is the speed of the group's workers, if they are prefill's and it is known.
     fn pick(
         &mut self,
         group: &mut Group,
         role: Role,
         view: &View<'_>,
         is_eligible: &dyn Fn(WorkerId) -> bool,
+        seconds_per_token: Option<f64>,
     ) -> Option<Load> {
         let Group { targets, policy } = group;
+        let room = |index: usize| &view.workers[targets[index].worker].room;
+        let observed_load = |index| {
+            let wait = || room(index).observed_wait(targets[index].rank, view.now).as_secs_f64();
+            seconds_per_token.map_or(0, |seconds| (wait() / seconds) as u64).min(OBSERVED_LOAD_MAX)
+        };
         let candidates = Candidates {
             targets,
             is_eligible: &|index| is_eligible(targets[index].worker),
-            load: &|index| view.workers[targets[index].worker].room.work(targets[index].rank),
-            foreign_requests: &|index| view.workers[targets[index].worker].room.foreign_requests,
+            load: &|index| room(index).work(targets[index].rank),
+            foreign_requests: &|index| room(index).foreign_requests,
+            observed_load: &observed_load,
         };
         let index = &mut self.indexes[role as usize];
         let mut context = Context { request: view.request, index, rng: &mut self.rng };

@@ -39,10 +39,14 @@ impl Policy for CacheAware {
         let prompt = &context.request.prompt;
         let mean = self.mean_prompt_tokens.unwrap_or(prompt.tokens);
         self.mean_prompt_tokens = Some((mean * (MEAN_WINDOW - 1) + prompt.tokens) / MEAN_WINDOW);
-        // Engines do not report how long other replicas' prompts are. Each counts as half a usual one.
         let load = &|index| {
-            (candidates.load)(index)
-                + ((candidates.foreign_requests)(index) * mean as f64 / 2.0) as u64
+            let own = (candidates.load)(index);
+            match (candidates.foreign_requests)(index) {
+                // A wait that our own requests do not explain means that their prompts were evicted.
+                0.0 => own.max((candidates.observed_load)(index)),
+                // Engines do not report how long other replicas' prompts are. Each counts as half a usual one.
+                foreign => own + (foreign * mean as f64 / 2.0) as u64,
+            }
         };
         let candidates = &Candidates { load, ..*candidates };
         let lightest = lightest(candidates, context.rng)?;
@@ -97,18 +101,20 @@ impl<'a> Choice<'a> {
 
     /// The best target that has some of the prompt, or is its home, with its cost.
     fn warmest(&self) -> Option<(Pick, i128)> {
-        let holders =
-            || holders(self.candidates, self.found, &self.request.cache_reports, self.common);
-        let unseen = self.anchor.filter(|anchor| holders().all(|pick| pick.cached < anchor.end));
+        let mut cached_max = 0;
+        let best_holder =
+            holders(self.candidates, self.found, &self.request.cache_reports, self.common)
+                .inspect(|pick| cached_max = cached_max.max(pick.cached))
+                .map(|pick| (pick, self.cost(pick.index, pick.cached - self.common)))
+                .min_by_key(|&(_, cost)| cost);
+        let unseen = self.anchor.filter(|anchor| cached_max < anchor.end);
         let home =
             unseen.and_then(|anchor| rendezvous(self.candidates, anchor.hash)).map(|index| {
                 // Another replica may well have sent earlier turns there.
                 let saved = HOME_BONUS + self.request.prompt.tokens.saturating_sub(self.shared) / 2;
                 (self.cold(index, PickReason::Home), self.cost(index, saved))
             });
-        let holders =
-            holders().map(|pick| (pick, self.cost(pick.index, pick.cached - self.common)));
-        holders.chain(home).min_by_key(|&(_, cost)| cost)
+        best_holder.into_iter().chain(home).min_by_key(|&(_, cost)| cost)
     }
 
     /// Where the prompt goes if `warm` is too busy: to the next target in its ranking that is not

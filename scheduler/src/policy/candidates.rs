@@ -50,6 +50,8 @@ pub(crate) struct Candidates<'a> {
     pub(crate) load: &'a dyn Fn(usize) -> u64,
     /// How many requests of other replicas it has, as far as its engine has said.
     pub(crate) foreign_requests: &'a dyn Fn(usize) -> f64,
+    /// The load that would explain how long its open requests have waited, or 0 if that is unknown.
+    pub(crate) observed_load: &'a dyn Fn(usize) -> u64,
 }
 
 /// The request, and the state that the policies of all pools share.

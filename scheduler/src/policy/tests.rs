@@ -41,6 +41,7 @@ impl Rig {
             is_eligible: &|index| !self.out.contains(&index),
             load: &|index| self.loads[index],
             foreign_requests: &|index| self.foreign_requests[index],
+            observed_load: &|_| 0,
         };
         let mut context = Context { request, index: &mut self.index, rng: &mut self.rng };
         self.policy.pick(&candidates, &mut context)

@@ -49,6 +49,26 @@ fn measured_pair() -> (Rig, WorkerId) {
 }
 
 #[test]
+fn a_conversation_leaves_a_prefill_whose_cached_prompts_wait_as_if_they_were_evicted() {
+    let (mut rig, _) = measured_pair();
+    let mut config = Config::default();
+    config.routing.decode = PolicyKind::RoundRobin;
+    rig.scheduler.set_config(config, rig.now);
+    rig.add(Role::Prefill, &[]);
+    let turn = conversation(30, 20_000);
+    let [home, _] = rig.serve(&turn).unwrap();
+    let prefill_of_next_turn = |rig: &mut Rig| match assign(rig, &turn).unwrap().prefill {
+        Prefill::On(load) => load.worker(),
+        other => panic!("{other:?}"),
+    };
+    for _ in 0..4 {
+        assert_eq!(prefill_of_next_turn(&mut rig), home);
+    }
+    rig.now += 10_000 * MILLI;
+    assert_ne!(prefill_of_next_turn(&mut rig), home);
+}
+
+#[test]
 fn a_later_turn_stays_on_its_decode_only_while_it_fits_between_two_tokens() {
     let (mut rig, decode) = measured_pair();
     assert_eq!(skip_reason(&mut rig, &conversation(0, 2150)), Some(SkipReason::Cached));

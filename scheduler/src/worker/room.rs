@@ -1,6 +1,11 @@
 //! What a worker has been given, and whether it can take more.
 
-use crate::{decision::Load, ids::Role};
+use std::time::Duration;
+
+use crate::{
+    decision::Load,
+    ids::{Role, Time},
+};
 
 /// An engine is full when more requests than this wait at each of its ranks. A few waiting requests
 /// keep it busy between two reports, and a decode counts those whose blocks are on their way.
@@ -11,6 +16,11 @@ const KV_USAGE_MAX: f64 = 0.95;
 const FOREIGN_REQUESTS_MAX: f64 = 1e6;
 /// A prefill worker is saturated with one prompt being computed and one waiting.
 const PREFILL_SLOTS: usize = 2;
+
+/// The wait of fewer requests than this may be one long prompt's, and says little about the queue.
+const QUEUE_MIN: u32 = 3;
+/// A new request waits about twice the mean age of those in a steady queue, and longer in one that grows.
+const WAIT_PER_MEAN_AGE: u32 = 3;
 
 /// What an engine says about its load, which includes other replicas' requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -35,13 +45,22 @@ pub struct Shim {
     pub incarnation: String,
 }
 
+/// The open requests of one data-parallel rank.
+#[derive(Clone, Copy, Default)]
+struct RankLoad {
+    requests: u32,
+    /// The tokens that they weigh.
+    work: u64,
+    /// The sum of the times at which they were sent.
+    sent: Duration,
+}
+
 #[derive(Default)]
 pub(crate) struct Room {
     pub(crate) requests: usize,
     pub(crate) requests_total: u64,
     pub(crate) leases: usize,
-    /// The tokens that the open requests weigh, by data-parallel rank.
-    work: Vec<u64>,
+    by_rank: Vec<RankLoad>,
     engine: Option<EngineLoad>,
     /// The requests that others had given each rank, at the engine's last report.
     pub(crate) foreign_requests: f64,
@@ -115,7 +134,15 @@ impl Room {
     }
 
     pub(crate) fn work(&self, rank: u32) -> u64 {
-        self.work.get(rank as usize).copied().unwrap_or(0)
+        self.by_rank.get(rank as usize).map_or(0, |load| load.work)
+    }
+
+    /// How long a new request would wait at a prefill worker, going by those that wait there now.
+    /// Unlike [`Self::work`], this shows a worker that has evicted the prompts it was thought to have.
+    pub(crate) fn observed_wait(&self, rank: u32, now: Time) -> Duration {
+        let load = self.by_rank.get(rank as usize).filter(|load| load.requests >= QUEUE_MIN);
+        let mean_age = load.map(|load| now.saturating_sub(load.sent / load.requests));
+        mean_age.unwrap_or_default() * WAIT_PER_MEAN_AGE
     }
 
     /// Whether it has nothing besides the request that it was just given, as far as is known here.
@@ -129,16 +156,22 @@ impl Room {
 
     pub(crate) fn add(&mut self, load: &Load) {
         let rank = load.rank as usize;
-        if self.work.len() <= rank {
-            self.work.resize(rank + 1, 0);
+        if self.by_rank.len() <= rank {
+            self.by_rank.resize(rank + 1, RankLoad::default());
         }
-        self.work[rank] += load.work;
+        let total = &mut self.by_rank[rank];
+        total.requests += 1;
+        total.work += load.work;
+        total.sent += load.since;
         self.requests += 1;
         self.requests_total += 1;
     }
 
     pub(crate) fn remove(&mut self, load: &Load) {
-        self.work[load.rank as usize] -= load.work;
+        let total = &mut self.by_rank[load.rank as usize];
+        total.requests -= 1;
+        total.work -= load.work;
+        total.sent -= load.since;
         self.requests -= 1;
     }
 }
