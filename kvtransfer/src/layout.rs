@@ -29,6 +29,22 @@ impl Layout {
         }
     }
 
+    /// Keeps adjacent pages apart, for a part of a cache whose peer may lay the same part out otherwise.
+    pub(crate) fn unmerged(
+        planes: Vec<usize>,
+        page_size: usize,
+        stride: usize,
+        blocks: usize,
+    ) -> Self {
+        Self { planes, page_size, stride, blocks }
+    }
+
+    /// Whether each block has only bytes that the same block has in `whole`, which is packed.
+    pub(crate) fn is_part_of(&self, whole: &Self) -> bool {
+        let fits = |plane: &usize| plane.saturating_add(self.page_size) <= whole.page_size;
+        self.stride == whole.stride && self.planes.iter().all(fits)
+    }
+
     /// Blocks side by side, in one plane.
     pub fn packed(block_size: usize, blocks: usize) -> Self {
         Self::new(vec![0], block_size, block_size, blocks)

@@ -5,6 +5,7 @@
 //! - A [`Node`] registers a [`Pool`] once, [lends](Node::lend) its [`Blocks`] under a lease, and
 //!   [fetches](Node::fetch) those of other nodes. It can also [adopt](Node::adopt) an engine's
 //!   own memory.
+//! - With a [`Shard`] for each rank, blocks move between engines that divide their caches differently.
 //! - A [`Link`] carries plain requests over the same transports.
 //! - [`Faults`] makes a transport fail by a seeded [`FaultPlan`].
 //!
@@ -47,6 +48,7 @@ mod link;
 mod memory;
 mod node;
 mod pool;
+mod shard;
 mod threads;
 mod transport;
 
@@ -61,7 +63,7 @@ pub use dialer::Dialer;
 pub use faults::{FaultKind, FaultPlan, FaultRule, FaultSite, Faults, PlanError};
 pub use kernel::{KernelRegion, KernelView};
 pub use layout::Layout;
-pub use lease::{Digest, Fetch, Issuer, Record, Refusal, Ticket, TransferError};
+pub use lease::{Digest, Fetch, Issuer, Record, Refusal, ShardFetch, Ticket, TransferError};
 pub use ledger::{
     Change, Holders, JournalEntry, Ledger, PeerEntry, PeerResource, RegionEntry, Snapshot,
 };
@@ -69,6 +71,7 @@ pub use link::{Link, LinkConfig};
 pub use memory::{Memory, MemoryKind};
 pub use node::{Node, NodeConfig, Verify};
 pub use pool::{Adopted, BlockIdError, Blocks, Pool, PoolTooSmall, RegisterError};
+pub use shard::{GroupedBlocks, LayerSet, Pages, ShapeError, Shard, Sharding};
 pub use transport::{
     Address, Credentials, CredentialsError, PeerId, Reply, Service, TransportError, TransportKind,
 };

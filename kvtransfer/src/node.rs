@@ -9,10 +9,11 @@ use std::{
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Address, Adopted, Blocks, Digest, Fetch, Issuer, Layout, Ledger, Link, LinkConfig, Memory,
-    MemoryKind, Pool, Record, RegisterError, Ticket, TransferError, TransportError, TransportKind,
+    Address, Adopted, Blocks, Digest, Fetch, GroupedBlocks, Issuer, Layout, Ledger, Link,
+    LinkConfig, Memory, MemoryKind, Pool, Record, RegisterError, Shard, ShardFetch, Ticket,
+    TransferError, TransportError, TransportKind,
     checksum::LenderChecksums,
-    lease::{ControlAddress, ControlService, Lender, Reader},
+    lease::{ControlAddress, ControlService, Lender, LentShard, Reader, fetch_shard},
 };
 
 /// What a reader checks before it hands blocks to its engine.
@@ -139,7 +140,26 @@ impl Node {
             Verify::Checksum => Some(LenderChecksums::start(&blocks, self.link.runtime())),
             Verify::Lease => None,
         };
-        self.lender.offer(ticket, blocks, checksums);
+        self.lender.offer(ticket, blocks, checksums, None);
+    }
+
+    /// Like [`Self::lend_with_ticket`], for readers that may each take only some layers and heads.
+    /// The blocks stay lent until all of those have ended.
+    ///
+    /// Such readers present `digest`, which names the model and the prompt, and no layout.
+    pub fn lend_shard(
+        &self,
+        ticket: &Ticket,
+        shard: &Arc<Shard>,
+        lent: GroupedBlocks,
+        digest: Digest,
+    ) {
+        let blocks = Arc::new(lent.blocks);
+        let hashing = (self.config.verify == Verify::Checksum).then(|| self.link.runtime().clone());
+        let of_whole_blocks = hashing.as_ref().filter(|_| shard.is_uniform());
+        let checksums = of_whole_blocks.map(|runtime| LenderChecksums::start(&blocks, runtime));
+        let shard = LentShard { shard: Arc::clone(shard), counts: lent.counts, digest, hashing };
+        self.lender.offer(ticket, blocks, checksums, Some(shard));
     }
 
     /// The former name of [`Self::lend_with_ticket`].
@@ -173,6 +193,19 @@ impl Node {
         let mut reader = Reader::new(&self.link, &self.config, fetch);
         reader.accepts_suffix = true;
         reader.run(destination).await
+    }
+
+    /// Like [`Self::fetch_last`], from an engine that may divide its cache differently. It reads this
+    /// rank's layers and heads from the ranks that [lent](Self::lend_shard) them, all at once.
+    ///
+    /// Every rank of decode must call this, since a lease waits for all its readers. The record is
+    /// the sum of this rank's reads.
+    pub async fn fetch_shard(
+        &self,
+        fetch: ShardFetch<'_>,
+        destination: impl Future<Output = Option<GroupedBlocks>>,
+    ) -> (Result<Blocks, TransferError>, Record) {
+        fetch_shard(&self.link, &self.config, fetch, destination).await
     }
 
     #[cfg(test)]

@@ -150,7 +150,7 @@ impl Pool {
 
     fn hand_out(&self, ids: Vec<u32>, guards: Vec<Arc<dyn Send + Sync>>) -> Blocks {
         self.0.region.counts().blocks_in_use.fetch_add(ids.len() as u64, Relaxed);
-        Blocks { pool: self.clone(), ids, guards, is_being_written: false }
+        Blocks { pool: self.clone(), ids, guards, is_being_written: false, view: None }
     }
 }
 
@@ -200,6 +200,8 @@ pub struct Blocks {
     ids: Vec<u32>,
     guards: Vec<Arc<dyn Send + Sync>>,
     is_being_written: bool,
+    /// Set if this is only some bytes of blocks that belong to another value, which `guards` keeps.
+    view: Option<Box<Layout>>,
 }
 
 impl Blocks {
@@ -240,7 +242,29 @@ impl Blocks {
             ids: self.ids.split_off(index),
             guards: self.guards.clone(),
             is_being_written: false,
+            view: None,
         }
+    }
+
+    /// The bytes that `layout` selects of some of the blocks. `None` if there are no such bytes.
+    ///
+    /// Views that are read into must not overlap, and `whole` must have begun its write.
+    pub(crate) fn view(whole: &Arc<Self>, blocks: Range<usize>, layout: Layout) -> Option<Self> {
+        let pool = &whole.pool.0;
+        let is_inside = layout.required_len()? <= pool.region.memory().len()
+            && (pool.is_adopted || layout.is_part_of(&pool.layout));
+        let ids = whole.ids.get(blocks).filter(|ids| is_inside && !ids.is_empty())?;
+        Some(Self {
+            pool: whole.pool.clone(),
+            ids: ids.to_vec(),
+            guards: vec![Arc::<Self>::clone(whole)],
+            is_being_written: false,
+            view: Some(Box::new(layout)),
+        })
+    }
+
+    fn layout(&self) -> &Layout {
+        self.view.as_deref().unwrap_or(&self.pool.0.layout)
     }
 
     fn range_of(&self, index: usize) -> Range<usize> {
@@ -250,7 +274,7 @@ impl Blocks {
     }
 
     pub(crate) fn block_size(&self) -> usize {
-        self.pool.block_size()
+        self.layout().block_size()
     }
 
     pub(crate) fn pool(&self) -> &Pool {
@@ -262,11 +286,11 @@ impl Blocks {
     }
 
     pub(crate) fn extents(&self, blocks: Range<usize>) -> Extents {
-        self.pool.0.layout.extents(&self.ids[blocks])
+        self.layout().extents(&self.ids[blocks])
     }
 
     pub(crate) fn planes(&self) -> usize {
-        self.pool.0.layout.planes()
+        self.layout().planes()
     }
 
     /// # Safety
@@ -278,7 +302,7 @@ impl Blocks {
         plane: usize,
         part: Range<usize>,
     ) -> &[u8] {
-        let page = self.pool.0.layout.page(self.ids[index], plane);
+        let page = self.layout().page(self.ids[index], plane);
         // SAFETY: the caller excludes writers.
         unsafe { self.region().memory().slice(page.start + part.start..page.start + part.end) }
     }
@@ -286,7 +310,7 @@ impl Blocks {
     /// Keeps others from taking these blocks until [`Self::end_write`]. Returns false, and changes
     /// nothing, if any of them is already held elsewhere.
     pub(crate) fn begin_write(&mut self) -> bool {
-        if self.pool.0.is_adopted {
+        if self.pool.0.is_adopted && self.view.is_none() {
             let mut holders = self.pool.0.holders.lock();
             if self.ids.iter().any(|&id| holders[id as usize] != 1) {
                 return false;
@@ -313,6 +337,9 @@ impl fmt::Debug for Blocks {
 
 impl Drop for Blocks {
     fn drop(&mut self) {
+        if self.view.is_some() {
+            return;
+        }
         self.end_write();
         let pool = &self.pool.0;
         let count = self.ids.len();

@@ -17,10 +17,10 @@ use super::{
     record_cache::RecordCache,
     table::LeaseTable,
     ticket::{ControlAddress, SecretId},
-    wire::{self, Action, Checksum, Grant, GrantV2, Request, Response},
+    wire::{self, Action, Checksum, Grant, GrantV2, Request, Response, Share},
 };
 use crate::{
-    Address, Blocks, PeerId, Reply, Service,
+    Address, Blocks, PeerId, Reply, Service, Shard,
     checksum::{self, LenderChecksums, legacy},
     ledger::{Holder, Region},
 };
@@ -36,6 +36,18 @@ struct LentBlocks {
     blocks: Arc<Blocks>,
     digest: Digest,
     checksums: Option<LenderChecksums>,
+    shard: Option<LentShard>,
+}
+
+/// What it takes to open shares of a lease.
+pub(crate) struct LentShard {
+    pub(crate) shard: Arc<Shard>,
+    /// How many of the blocks each cache group has.
+    pub(crate) counts: Vec<usize>,
+    /// What the readers of shares must present.
+    pub(crate) digest: Digest,
+    /// Where the shares are hashed, if they are.
+    pub(crate) hashing: Option<Handle>,
 }
 
 /// A response, or one that waits for checksums. That gives `None` if the lease ends meanwhile.
@@ -73,9 +85,10 @@ impl Lender {
         ticket: &Ticket,
         blocks: Arc<Blocks>,
         checksums: Option<LenderChecksums>,
+        shard: Option<LentShard>,
     ) {
         let region = blocks.region().hold(Holder::Lease);
-        let lent = LentBlocks { region, blocks, digest: ticket.digest, checksums };
+        let lent = LentBlocks { region, blocks, digest: ticket.digest, checksums, shard };
         self.table.lock().offer(ticket.lease, lent, now());
     }
 
@@ -111,6 +124,12 @@ impl Lender {
                 return table.claim(lease, claimant, peer, now, |lent| {
                     lent.checksum_when_ready(to_usize(blocks))
                 });
+            }
+            Action::OpenShare(share) => {
+                let whole = lease.share(share.index);
+                let select = |lent: &LentBlocks| lent.share(&share);
+                let lent = table.open_share(whole, share.index, share.count, now, select)?;
+                return Ok(Answer::Now(encode(Some(lent.blocks.len() as u32))));
             }
             Action::Renew { claimant } => table.renew(lease, claimant, peer, now)?,
             Action::Commit { claimant } => table.commit(lease, claimant, now)?,
@@ -186,6 +205,21 @@ impl Lender {
 }
 
 impl LentBlocks {
+    fn share(&self, share: &Share) -> Option<Self> {
+        let lent = self.shard.as_ref().filter(|lent| lent.digest == share.digest)?;
+        let blocks = Arc::new(lent.shard.view(&self.blocks, &lent.counts, &share.selection)?);
+        Some(Self {
+            region: self.region.hold(Holder::Lease),
+            checksums: lent
+                .hashing
+                .as_ref()
+                .map(|runtime| LenderChecksums::start(&blocks, runtime)),
+            blocks,
+            digest: lent.digest,
+            shard: None,
+        })
+    }
+
     fn has(&self, blocks: &Range<usize>) -> bool {
         !blocks.is_empty() && blocks.end <= self.blocks.len()
     }

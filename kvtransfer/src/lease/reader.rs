@@ -12,10 +12,10 @@ use tokio::time::{sleep, timeout};
 use super::{
     Digest, Record, Refusal, Ticket,
     ticket::SecretId,
-    wire::{self, Action, Checksum, Grant, GrantV2, Request, Response},
+    wire::{self, Action, Checksum, Grant, GrantV2, Request, Response, Share},
 };
 use crate::{
-    Blocks, Link, NodeConfig, TransportError, Verify,
+    Blocks, Link, NodeConfig, ShapeError, TransportError, Verify,
     checksum::{ReaderChecksum, legacy},
     transport::{self, Connection},
 };
@@ -49,6 +49,9 @@ pub enum TransferError {
     /// The lent blocks are not those of this request.
     #[error("the ticket is for another prompt, model or layout")]
     Mismatch,
+    /// The two engines' caches do not fit together.
+    #[error(transparent)]
+    Shape(#[from] ShapeError),
     /// The lender said no.
     #[error(transparent)]
     Refused(#[from] Refusal),
@@ -74,7 +77,7 @@ impl TransferError {
     pub fn label(&self) -> &'static str {
         match self {
             Self::Version(_) => "version",
-            Self::Mismatch | Self::Refused(Refusal::Mismatch) => "mismatch",
+            Self::Mismatch | Self::Shape(_) | Self::Refused(Refusal::Mismatch) => "mismatch",
             Self::Refused(Refusal::Expired) => "expired",
             Self::Refused(_) => "refused",
             Self::Transport(TransportError::TimedOut) => "timeout",
@@ -101,34 +104,36 @@ pub(crate) struct Reader<'a> {
     claimant: SecretId,
     /// Whether a destination with too few blocks receives the last blocks of the range.
     pub(crate) accepts_suffix: bool,
+    /// Set if the ticket is of a share, which has to be opened first.
+    share: Option<Share>,
     committed: bool,
     record: Record,
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(link: &'a Link, config: &'a NodeConfig, fetch: Fetch<'a>) -> Self {
-        let record = Record {
-            request_id: fetch.request_id.to_owned(),
-            peer: fetch.ticket.address.socket(),
-            transport: link.transport(),
-            lane: "none".into(),
-            blocks: 0,
-            bytes: 0,
-            claim: Duration::ZERO,
-            wait: Duration::ZERO,
-            read: Duration::ZERO,
-            commit: Duration::ZERO,
-            outcome: "cancelled",
-        };
+        let record = Record::new(fetch.request_id, Some(&fetch.ticket.address), link.transport());
         Self {
             link,
             config,
             fetch,
             claimant: SecretId::random(),
             accepts_suffix: false,
+            share: None,
             committed: false,
             record,
         }
+    }
+
+    pub(crate) fn of_share(mut self, share: Share) -> Self {
+        self.share = Some(share);
+        self.accepts_suffix = true;
+        self
+    }
+
+    /// Releases the lease, and leaves a record with this outcome.
+    pub(crate) fn end_unread(mut self, outcome: &'static str) {
+        self.record.outcome = outcome;
     }
 
     pub(crate) async fn run(
@@ -161,6 +166,10 @@ impl<'a> Reader<'a> {
 
         let mut phase_start = Instant::now();
         let connection = self.link.connection(&ticket.address).await?;
+        if let Some(share) = &self.share {
+            let open = || call(self.link, &*connection, ticket, Action::OpenShare(share.clone()));
+            self.fetch.blocks = 0..self.once_lent(open).await?;
+        }
         let granted = self.claim(&*connection).await?;
         self.record.claim = end_phase(&mut phase_start);
 
@@ -191,20 +200,28 @@ impl<'a> Reader<'a> {
         self.fetch.ticket.revision == 0
     }
 
-    async fn claim(&mut self, connection: &dyn Connection) -> Result<GrantV2, TransferError> {
+    /// Repeats a request for as long as the lender may not yet have lent what its ticket promises.
+    async fn once_lent<T, F>(&self, request: impl Fn() -> F) -> Result<T, TransferError>
+    where
+        F: Future<Output = Result<Option<T>, TransferError>>,
+    {
         let ticket = self.fetch.ticket;
         let start = tokio::time::Instant::now();
         let mut backoff = CLAIM_BACKOFF_FIRST;
         let retry_for = ticket.time_to_live().min(self.config.read_timeout);
-        let granted = loop {
-            match self.try_claim(connection).await {
+        loop {
+            match request().await {
                 Err(TransferError::Refused(Refusal::Unknown))
                     if ticket.promised && start.elapsed() < retry_for => {}
-                answer => break answer?.ok_or(TransportError::Malformed)?,
+                answer => return Ok(answer?.ok_or(TransportError::Malformed)?),
             }
             sleep(backoff).await;
             backoff = CLAIM_BACKOFF_MAX.min(backoff * 2);
-        };
+        }
+    }
+
+    async fn claim(&mut self, connection: &dyn Connection) -> Result<GrantV2, TransferError> {
+        let granted = self.once_lent(|| self.try_claim(connection)).await?;
         let grant = &granted.grant;
         if Some(grant.extents.len()) != grant.block_size.checked_mul(self.fetch.blocks.len())
             || !grant.extents.fits(grant.key.len)
@@ -255,6 +272,10 @@ impl<'a> Reader<'a> {
         let blocks = destination.await.filter(|blocks| !blocks.is_empty());
         self.record.wait = end_phase(phase_start);
         let mut blocks = blocks.ok_or(TransferError::NoRoom)?;
+        // Both sides' blocks end with the prompt, so spare ones would shift every token.
+        if self.share.is_some() && blocks.len() > self.fetch.blocks.len() {
+            return Err(TransferError::Mismatch);
+        }
         if blocks.len() < self.fetch.blocks.len() {
             if !self.accepts_suffix {
                 return Err(TransferError::NoRoom);
@@ -318,10 +339,14 @@ impl Drop for Reader<'_> {
         }
         let link = self.link.clone();
         let ticket = self.fetch.ticket.clone();
+        let whole = self.share.as_ref().map(|share| ticket.of_share(share.index, ticket.digest));
         self.link.runtime().spawn(async move {
             // If the release is lost, the lease expires by itself.
             if !committed {
-                let _ = release(&link, &ticket, claimant).await;
+                // The request has failed, so the lease need not wait for its other readers to come.
+                for ticket in whole.iter().chain([&ticket]) {
+                    let _ = release(&link, ticket, claimant).await;
+                }
             }
             if let Some(record) = record {
                 let _ = connect_and_call::<Grant>(&link, &ticket, Action::Report { record }).await;

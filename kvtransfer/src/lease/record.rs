@@ -1,10 +1,10 @@
 //! What one transfer did.
 
-use std::{fmt, time::Duration};
+use std::{fmt, net::Ipv4Addr, time::Duration};
 
 use metrics::{counter, histogram};
 
-use crate::TransportKind;
+use crate::{Address, TransportKind};
 
 /// The timings and outcome of one transfer, successful or not. It holds no key or lease id.
 #[derive(Clone, Debug)]
@@ -67,6 +67,35 @@ impl Record {
     ];
 
     pub(crate) const OK: &'static str = "ok";
+
+    /// The record of a transfer that has not begun.
+    pub(crate) fn new(request_id: &str, peer: Option<&Address>, transport: TransportKind) -> Self {
+        Self {
+            request_id: request_id.to_owned(),
+            peer: peer.map_or((Ipv4Addr::UNSPECIFIED, 0).into(), Address::socket),
+            transport,
+            lane: "none".into(),
+            blocks: 0,
+            bytes: 0,
+            claim: Duration::ZERO,
+            wait: Duration::ZERO,
+            read: Duration::ZERO,
+            commit: Duration::ZERO,
+            outcome: "cancelled",
+        }
+    }
+
+    /// Adds a read that ran at the same time as the others.
+    pub(crate) fn add(&mut self, read: Self) {
+        self.peer = read.peer;
+        self.lane = read.lane;
+        self.bytes += read.bytes;
+        self.blocks = self.blocks.max(read.blocks);
+        self.claim = self.claim.max(read.claim);
+        self.wait = self.wait.max(read.wait);
+        self.read = self.read.max(read.read);
+        self.commit = self.commit.max(read.commit);
+    }
 
     pub(crate) fn publish(&self) {
         let transport = self.transport.name();

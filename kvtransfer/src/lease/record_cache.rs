@@ -2,7 +2,7 @@
 //!
 //! The gateway gets a transfer's record from here if the engine's reply cannot carry it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use super::ticket::SecretId;
 
@@ -11,7 +11,7 @@ const BYTES_MAX: usize = 256;
 
 #[derive(Default)]
 pub(super) struct RecordCache {
-    by_lease: HashMap<SecretId, String>,
+    by_lease: BTreeMap<SecretId, String>,
     oldest_first: VecDeque<SecretId>,
 }
 
@@ -30,7 +30,21 @@ impl RecordCache {
         self.oldest_first.push_back(lease);
     }
 
+    /// Of a lease with several readers, the record with the worst outcome, and the bytes of all.
     pub(super) fn get(&self, lease: SecretId) -> Option<String> {
-        self.by_lease.get(&lease).cloned()
+        let records = self.by_lease.range(lease.with_shares()).map(|(_, record)| record);
+        let worst = records.clone().max_by_key(|record| match value(record, "outcome=") {
+            Some("ok") => 0,
+            Some("cancelled") => 1,
+            _ => 2,
+        })?;
+        let sizes = records.filter_map(|record| value(record, "bytes=")?.parse().ok());
+        let total = sizes.fold(0, u64::saturating_add);
+        let own = value(worst, "bytes=").unwrap_or_default();
+        Some(worst.replacen(&format!(" bytes={own}"), &format!(" bytes={total}"), 1))
     }
+}
+
+fn value<'a>(record: &'a str, key: &str) -> Option<&'a str> {
+    record.split(' ').find_map(|word| word.strip_prefix(key))
 }

@@ -4,16 +4,19 @@
 //! Offered ──claim──> Claimed ──commit──> Done
 //!    └──────────────────┴──── release, expiry, peer gone ──> Void
 //! ```
+//!
+//! A lease with several readers is not claimed. Each reader opens a share of it, which is a lease of
+//! its own that keeps the same blocks. So the blocks are free when the last share has ended.
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     time::{Duration, Instant},
 };
 
 use serde::{Deserialize, Serialize};
 
 use super::ticket::SecretId;
-use crate::{PeerId, transport::RAILS_MAX};
+use crate::{PeerId, shard::READERS_MAX, transport::RAILS_MAX};
 
 /// How many ended leases are remembered, to confirm a repeated commit and to name the cause of a
 /// refusal.
@@ -68,11 +71,23 @@ struct Open<T> {
     held: T,
     deadline: Instant,
     claim: Option<Claim>,
+    /// Set once a share has been opened.
+    shares: Option<Shares>,
+}
+
+#[derive(Clone, Copy)]
+struct Shares {
+    count: u16,
+    opened: u16,
 }
 
 #[derive(Clone, Copy)]
 enum Ended {
-    Done { claimant: SecretId },
+    Done {
+        claimant: SecretId,
+    },
+    /// All its shares have been opened.
+    Shared,
     Void(Refusal),
 }
 
@@ -80,7 +95,7 @@ enum Ended {
 pub(crate) struct LeaseTable<T> {
     ttl: Duration,
     claim_max: Duration,
-    open: HashMap<SecretId, Open<T>>,
+    open: BTreeMap<SecretId, Open<T>>,
     deadlines: BTreeSet<(Instant, SecretId)>,
     ended: HashMap<SecretId, Ended>,
     ended_order: VecDeque<SecretId>,
@@ -92,7 +107,7 @@ impl<T> LeaseTable<T> {
         Self {
             ttl,
             claim_max,
-            open: HashMap::new(),
+            open: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             ended: HashMap::new(),
             ended_order: VecDeque::new(),
@@ -106,8 +121,38 @@ impl<T> LeaseTable<T> {
             return;
         }
         let deadline = now + self.ttl;
-        self.open.insert(lease, Open { held, deadline, claim: None });
+        self.open.insert(lease, Open { held, deadline, claim: None, shares: None });
         self.deadlines.insert((deadline, lease));
+    }
+
+    /// Opens share number `index` of `count`, which holds what `select` makes of the lease. This can
+    /// be repeated.
+    pub(crate) fn open_share(
+        &mut self,
+        lease: SecretId,
+        index: u16,
+        count: u16,
+        now: Instant,
+        select: impl FnOnce(&T) -> Option<T>,
+    ) -> Result<&T, Refusal> {
+        self.expire(now);
+        let share = lease.share(index);
+        if !self.open.contains_key(&share) && !self.ended.contains_key(&share) {
+            let Some(open) = self.open.get_mut(&lease) else { return Err(self.why_ended(lease)) };
+            if open.claim.is_some() {
+                return Err(Refusal::Taken);
+            }
+            let shares = open.shares.unwrap_or(Shares { count, opened: 0 });
+            let is_expected = index < count && count <= READERS_MAX && count == shares.count;
+            let held =
+                is_expected.then(|| select(&open.held)).flatten().ok_or(Refusal::Mismatch)?;
+            open.shares = Some(Shares { count, opened: shares.opened + 1 });
+            self.offer(share, held, now);
+            if shares.opened + 1 == count {
+                self.end(lease, Ended::Shared);
+            }
+        }
+        self.open.get(&share).map(|open| &open.held).ok_or_else(|| self.why_ended(share))
     }
 
     /// Claims the lease if `grant` accepts what it holds. The same claimant may claim again.
@@ -121,6 +166,9 @@ impl<T> LeaseTable<T> {
     ) -> Result<G, Refusal> {
         let renewal_limit = now + self.claim_max;
         let open = self.lease_for(lease, claimant, now)?;
+        if open.shares.is_some() {
+            return Err(Refusal::Taken);
+        }
         let granted = grant(&open.held).ok_or(Refusal::Mismatch)?;
         open.claim.get_or_insert(Claim { claimant, peers: Vec::new(), renewal_limit });
         self.renew(lease, claimant, peer, now).map(|()| granted)
@@ -165,13 +213,18 @@ impl<T> LeaseTable<T> {
     }
 
     /// Ends a lease. A `reader` can end only an unclaimed lease or its own claim. With `None`, as
-    /// from a gateway, any lease ends.
+    /// from a gateway, any lease ends, and so do all its shares.
     pub(crate) fn release(&mut self, lease: SecretId, reader: Option<SecretId>, now: Instant) {
         self.expire(now);
         if !self.open.contains_key(&lease) && !self.ended.contains_key(&lease) {
             self.remember(lease, Ended::Void(Refusal::Released));
         } else if reader.is_none_or(|reader| self.lease_for(lease, reader, now).is_ok()) {
             self.end(lease, Ended::Void(Refusal::Released));
+        }
+        while reader.is_none()
+            && let Some((&share, _)) = self.open.range(lease.with_shares()).next()
+        {
+            self.end(share, Ended::Void(Refusal::Released));
         }
     }
 
@@ -193,6 +246,7 @@ impl<T> LeaseTable<T> {
     pub(crate) fn why_ended(&self, lease: SecretId) -> Refusal {
         match self.ended.get(&lease) {
             Some(Ended::Done { .. }) => Refusal::Committed,
+            Some(Ended::Shared) => Refusal::Taken,
             Some(Ended::Void(refusal)) => *refusal,
             None => Refusal::Unknown,
         }
@@ -224,7 +278,7 @@ impl<T> LeaseTable<T> {
             Some(open) => Ok(open),
             None => Err(match self.ended.get(&lease) {
                 Some(Ended::Done { claimant }) if *claimant == reader => Refusal::Committed,
-                Some(Ended::Done { .. }) => Refusal::Taken,
+                Some(Ended::Done { .. } | Ended::Shared) => Refusal::Taken,
                 Some(Ended::Void(refusal)) => *refusal,
                 None => Refusal::Unknown,
             }),
@@ -235,6 +289,8 @@ impl<T> LeaseTable<T> {
         let Some(open) = self.open.remove(&lease) else { return };
         self.deadlines.remove(&(open.deadline, lease));
         let how_label = match how {
+            // Its shares are counted as they end.
+            Ended::Shared => return self.remember(lease, how),
             Ended::Done { .. } => "committed",
             Ended::Void(Refusal::Expired) => "expired",
             Ended::Void(Refusal::PeerGone) => "peer_gone",

@@ -1,6 +1,6 @@
 //! Tickets: the KV metadata that a lender hands out and a reader presents.
 
-use std::{fmt, time::Duration};
+use std::{fmt, ops::RangeInclusive, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +32,17 @@ pub(crate) struct SecretId(#[serde(with = "hex")] pub(crate) [u8; 16]);
 impl SecretId {
     pub(crate) fn random() -> Self {
         Self(rand::random())
+    }
+
+    /// The id of one reader's share of this lease. From a share's id, it gives the lease's back.
+    pub(crate) fn share(self, index: u16) -> Self {
+        Self((u128::from_be_bytes(self.0) ^ (u128::from(index) + 1)).to_be_bytes())
+    }
+
+    /// The ids of a lease and of all its shares, which differ only in their last two bytes.
+    pub(crate) fn with_shares(self) -> RangeInclusive<Self> {
+        let id = u128::from_be_bytes(self.0);
+        Self((id & !0xffff).to_be_bytes())..=Self((id | 0xffff).to_be_bytes())
     }
 }
 
@@ -122,6 +133,15 @@ impl Issuer {
 }
 
 impl Ticket {
+    pub(crate) fn has_shares(&self) -> bool {
+        self.revision >= 2
+    }
+
+    /// The ticket of one reader's share, which has at most as many blocks as the lease.
+    pub(crate) fn of_share(&self, index: u16, digest: Digest) -> Self {
+        Self { lease: self.lease.share(index), digest, ..self.clone() }
+    }
+
     /// Where the lender listens.
     pub fn address(&self) -> &Address {
         &self.address

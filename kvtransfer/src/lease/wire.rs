@@ -6,13 +6,13 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Digest, Refusal, ticket::SecretId};
-use crate::{extents::Extents, ledger::RegionKey};
+use crate::{extents::Extents, ledger::RegionKey, shard::Selection};
 
 /// The version of tickets and messages.
 pub(crate) const VERSION: u8 = 1;
 /// Counts the additions within [`VERSION`]. A ticket has its lender's revision, and a reader sends
-/// only the actions of that revision. Revision 1 added `ClaimV2` and `GetChecksum`.
-pub(crate) const REVISION: u8 = 1;
+/// only the actions of that revision. Revision 1 added `ClaimV2` and `GetChecksum`, and 2 `OpenShare`.
+pub(crate) const REVISION: u8 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Request {
@@ -55,6 +55,19 @@ pub(crate) enum Action {
         claimant: SecretId,
         blocks: Range<u32>,
     },
+    /// Makes a part of a lease into a lease of its own, under the request's id. It is answered with
+    /// the number of blocks that the share has.
+    OpenShare(Share),
+}
+
+/// What one of a lease's several readers takes.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Share {
+    pub(crate) index: u16,
+    /// How many readers the lease has.
+    pub(crate) count: u16,
+    pub(crate) digest: Digest,
+    pub(crate) selection: Selection,
 }
 
 /// The response to a request. Renewals, commits, releases and reports are answered with `None`.

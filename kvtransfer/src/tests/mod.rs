@@ -9,6 +9,7 @@ mod faults;
 mod interleavings;
 mod misbehaving;
 mod rails;
+mod shards;
 mod shutdown;
 mod simulation;
 mod ucx;

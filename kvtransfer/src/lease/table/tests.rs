@@ -102,6 +102,55 @@ fn a_mismatch_leaves_the_lease_on_offer() {
     assert_eq!(lease.claim(READER, 2), Ok(()));
 }
 
+/// Each reader opens its share, claims it and ends, in any order and with any repetition.
+#[test]
+fn blocks_are_lent_until_every_share_has_ended_and_no_longer() {
+    for seed in 0..1000 {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let mut lease = Offered::new();
+        let now = lease.at(1);
+        let mut has_ended = [false; 3];
+        while has_ended.contains(&false) {
+            assert!(lease.held(), "seed {seed}");
+            let index = rng.random_range(0..3);
+            let share = LEASE.share(index);
+            let peer = PeerId(index.into());
+            let table = &mut lease.table;
+            let opened = table.open_share(LEASE, index, 3, now, |held| Some(Rc::clone(held)));
+            assert_eq!(opened.is_err(), has_ended[usize::from(index)], "seed {seed}");
+            assert_eq!(table.claim(LEASE, RIVAL, PEER, now, |_| Some(())), Err(Refusal::Taken));
+            if table.claim(share, READER, peer, now, |_| Some(())).is_ok() {
+                match rng.random_range(0..4) {
+                    0 => table.commit(share, READER, now).unwrap(),
+                    1 => table.release(share, Some(READER), now),
+                    2 => table.peer_gone(peer),
+                    _ => continue,
+                }
+                has_ended[usize::from(index)] = true;
+            }
+        }
+        assert!(!lease.held(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_reader_that_never_comes_is_ended_by_the_gateway_or_by_time() {
+    for is_released in [true, false] {
+        let mut lease = Offered::new();
+        let now = lease.at(1);
+        let mut open = |index, count| {
+            lease.table.open_share(LEASE, index, count, now, |held| Some(Rc::clone(held))).err()
+        };
+        assert_eq!(open(0, 2), None);
+        assert_eq!([open(1, 3), open(2, 2)], [Some(Refusal::Mismatch); 2]);
+        match is_released {
+            true => lease.table.release(LEASE, None, now),
+            false => assert_eq!(lease.table.expire(now + TTL), None),
+        }
+        assert!(!lease.held());
+    }
+}
+
 #[test]
 fn ended_leases_are_forgotten_past_a_bound() {
     let mut table = LeaseTable::new(TTL, CLAIM_MAX);
