@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvtransfer::{Adopted, BlockIdError, Blocks, Digest, Fetch, Node, Record};
+use kvtransfer::{Adopted, BlockIdError, Blocks, Digest, Fetch, Node, Record, TransferError};
 use pyo3::{
     exceptions::{PyIndexError, PyValueError},
     prelude::*,
@@ -117,12 +117,20 @@ impl ReadResult {
         destination: impl Future<Output = Option<Blocks>>,
         cancelled: &CancellationToken,
     ) -> Self {
-        let request_id = fetch.request_id;
+        Self::unless_cancelled(fetch.request_id, node.fetch_last(fetch, destination), cancelled)
+            .await
+    }
+
+    pub(crate) async fn unless_cancelled(
+        request_id: &str,
+        fetching: impl Future<Output = (Result<Blocks, TransferError>, Record)>,
+        cancelled: &CancellationToken,
+    ) -> Self {
         tokio::select! {
             // Poll the fetch first, so that even a fetch that is cancelled at once releases its
             // lease.
             biased;
-            (blocks, record) = node.fetch_last(fetch, destination) => Self::new(record, blocks.err().map(|error| error.to_string())),
+            (blocks, record) = fetching => Self::new(record, blocks.err().map(|error| error.to_string())),
             () = cancelled.cancelled() => Self::failure(request_id, "cancelled", "the read was cancelled".into()),
         }
     }

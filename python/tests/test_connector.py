@@ -12,23 +12,50 @@ from kvtransfer import _native
 BLOCK_TOKENS, BLOCKS, LAYERS, PAGE = 4, 8, 2, 16
 PROMPT = list(range(10))
 TRAITS = {"weights": "a", "cache packing": "vec"}
+# What release 0.1.0 puts in the second rank's ticket for this model, layout and prompt.
+FIRST_RELEASES_DIGEST = "a4b1e8afb888d9dfac8b9c523c7eb783e7b7bf4660acd7a528b67e8c03983e26"
+
+
+FULL = {"kind": "full", "block_tokens": BLOCK_TOKENS}
 
 
 class Engine:
-    """Each page is first filled with `first` + 16 * rank + 8 * layer + block."""
+    """Each page is first filled with `first` + 16 * rank + 8 * layer + block.
 
-    def __init__(self, first, ranks=2, model="m", traits=TRAITS, **settings):
-        self.traits = traits
+    With two `groups`, each has one of the layers.
+    """
+
+    def __init__(
+        self, first, ranks=2, model="m", traits=TRAITS, heads=2, groups=(FULL,), **settings
+    ):
         self.nodes = [kvtransfer.Node("quic", **settings) for _ in range(ranks)]
         pages = range(LAYERS * BLOCKS * PAGE)
         self.caches = [bytearray(first + 16 * r + i // PAGE for i in pages) for r in range(ranks)]
         planes = [layer * BLOCKS * PAGE for layer in range(LAYERS)]
-        self.workers = [
-            _native.Worker(node.register(cache, PAGE, planes=planes)._native, rank)
-            for rank, (node, cache) in enumerate(zip(self.nodes, self.caches, strict=True))
+        head_bytes = PAGE // max(heads // ranks, 1)
+        sets = []
+        for group in range(len(groups)):
+            layers = range(group, LAYERS, len(groups))
+            names = {"group": group, "layers": [str(layer) for layer in layers]}
+            pages = {"offsets": [planes[layer] for layer in layers], "stride": PAGE}
+            names |= {"heads": heads, "format": str(head_bytes)}
+            sets.append((names, {**pages, "head_bytes": head_bytes}))
+        pools = [
+            node.register(cache, PAGE, planes=planes)._native
+            for node, cache in zip(self.nodes, self.caches, strict=True)
         ]
-        handshakes = [(worker.issuer(), "layout") for worker in self.workers]
-        self.scheduler = _native.Scheduler(model, BLOCK_TOKENS, handshakes, traits)
+        self.workers = [
+            _native.Worker(pool, rank, ranks, json.dumps(sets)) for rank, pool in enumerate(pools)
+        ]
+        setup = {
+            "model": model,
+            "groups": groups,
+            "sharding": {"tensor_ranks": ranks, "stages": [[names for names, _ in sets]]},
+            "traits": traits,
+            "issuers": [json.loads(worker.issuer()) for worker in self.workers],
+            "whole_layouts": ["layout"] * ranks,
+        }
+        self.scheduler = _native.Scheduler(json.dumps(setup))
         self.results = {kind: Counter() for kind in ("lent", "loaded", "failed", "failed_blocks")}
         self.records = []
 
@@ -50,13 +77,12 @@ class Engine:
     def until_each_rank(self, kind, request="r"):
         self.until(lambda: self.results[kind][request] == len(self.workers))
 
-    def prefill(self, blocks=(5, 2, 3, 7)):
-        tickets = json.loads(self.scheduler.lend("r", PROMPT, "", blocks))
-        return json.dumps({"tickets": tickets} | ({"traits": self.traits} if self.traits else {}))
+    def prefill(self, blocks=((5, 2, 3, 7),)):
+        return self.scheduler.lend("r", PROMPT, "", blocks)
 
-    def load(self, handoff, cached=0, prompt=PROMPT, context=""):
+    def load(self, handoff, cached=0, prompt=PROMPT, context="", blocks=((0, 1, 6),)):
         self.scheduler.claim("r", prompt, context, handoff)
-        self.scheduler.allocated("r", [0, 1, 6], self.scheduler.loadable("r", cached))
+        self.scheduler.allocated("r", blocks, self.scheduler.loadable("r", cached))
 
     def block(self, number):
         return [
@@ -94,13 +120,54 @@ def test_only_the_missing_blocks_are_read_from_the_same_rank(start):
     prefill.until_each_rank("lent")
 
 
-@pytest.mark.parametrize("traits", [({}, TRAITS), (TRAITS, {})], ids=["prefill", "decode"])
-def test_a_side_that_gives_no_traits_as_the_first_release_does_still_transfers(start, traits):
-    prefill, decode = start(0, traits=traits[0]), start(100, traits=traits[1])
-    decode.load(prefill.prefill())
+def test_a_handoff_of_tickets_alone_as_the_first_release_gives_still_transfers(start):
+    prefill, decode = start(0), start(100)
+    tickets = json.loads(prefill.prefill())["tickets"]
+    assert tickets[1]["digest"] == FIRST_RELEASES_DIGEST
+    decode.load(json.dumps({"tickets": tickets}))
     prefill.step()
     decode.until_each_rank("loaded")
     assert decode.outcomes() == ["ok", "ok"]
+
+
+@pytest.mark.parametrize(("lenders", "readers"), [(1, 3), (4, 2)])
+def test_copies_of_a_head_are_read_once_and_unread_ranks_are_released(start, lenders, readers):
+    prefill, decode = start(0, lenders, heads=1), start(100, readers, heads=1)
+    decode.load(prefill.prefill(), cached=8)
+    prefill.step()
+    decode.until_each_rank("loaded")
+    sources = [16 * (rank * lenders // readers) for rank in range(readers)]
+    assert decode.block(6) == [source + page for source in sources for page in (3, 11)]
+    prefill.until_each_rank("lent")
+
+
+def test_one_failed_read_of_several_fails_the_request_and_frees_prefill(start):
+    prefill, decode = start(0, 1, heads=1), start(100, 3, heads=1)
+    decode.nodes[2].set_faults("version = 1\nfault = [{kind = 'flip_bit'}]")
+    decode.load(prefill.prefill())
+    prefill.step()
+    decode.until_each_rank("loaded")
+    assert decode.outcomes() == ["checksum", "ok", "ok"] and decode.results["failed"] == {"r": 1}
+    prefill.until_each_rank("lent")
+
+
+@pytest.mark.parametrize(
+    ("group", "lent", "allocated"),
+    [
+        ({"kind": "window", "block_tokens": BLOCK_TOKENS}, [0, 1, 4], [0, 0, 7]),
+        ({"kind": "state", "scratch_blocks": 1}, [0, 1, 4, 6], [0, 0, 7, 4]),
+    ],
+    ids=["window", "state"],
+)
+def test_only_the_last_blocks_of_a_window_or_a_state_move(start, group, lent, allocated):
+    prefill, decode = (start(first, 1, groups=[FULL, group]) for first in (0, 100))
+    decode.load(prefill.prefill([[5, 2, 3], lent]), blocks=[[2, 1, 6], allocated])
+    prefill.step()
+    decode.until_each_rank("loaded")
+    landed = [decode.block(number) for number in (2, 1, 6, 7, 4)]
+    assert landed == [[5, 110], [2, 109], [3, 114], [107, 12], [104, 112]]
+    assert decode.records[0]["bytes"] == 4 * PAGE
+    prefill.until_each_rank("lent")
 
 
 def test_an_early_claim_waits_for_prefills_next_step(start):
@@ -119,9 +186,9 @@ def test_a_queued_request_keeps_its_lease_alive(start):
     prefill.step()
     decode.step()
     # A later lease that nobody claims runs out first, and is reported with no other work.
-    prefill.scheduler.lend("unclaimed", PROMPT, "", [0, 1, 4])
+    prefill.scheduler.lend("unclaimed", PROMPT, "", [[0, 1, 4]])
     prefill.until_each_rank("lent", "unclaimed")
-    decode.scheduler.allocated("r", [0, 1, 6], len(PROMPT))
+    decode.scheduler.allocated("r", [[0, 1, 6]], len(PROMPT))
     decode.until_each_rank("loaded")
     assert decode.outcomes() == ["ok", "ok"]
 
@@ -165,7 +232,7 @@ def test_a_request_that_never_loads_releases_and_is_not_reported(start, end):
     if end == "aborted":
         decode.scheduler.finished("r")
     else:
-        decode.scheduler.allocated("r", [0, 1, 6], 0)
+        decode.scheduler.allocated("r", [[0, 1, 6]], 0)
     decode.until(lambda: len(decode.records) == 2)
     prefill.until_each_rank("lent")
     assert not decode.results["loaded"]
@@ -174,8 +241,8 @@ def test_a_request_that_never_loads_releases_and_is_not_reported(start, end):
 @pytest.mark.parametrize(
     ("engine", "load", "words"),
     [
-        ({"ranks": 1}, {}, "tensor-parallel size of 2, and decode of 1"),
-        ({"ranks": 3}, {}, "tensor-parallel size of 2, and decode of 3"),
+        ({"ranks": 1}, {}, "stored as 2 heads of 16 in prefill, and as 2 heads of 8 in decode"),
+        ({"ranks": 3, "heads": 3}, {}, "and as 3 heads of 16 in decode"),
         ({"traits": {**TRAITS, "weights": "b"}}, {}, "differ in their weights"),
         ({"traits": {**TRAITS, "cache packing": "amx"}}, {}, "differ in their cache packing"),
         ({"model": "other"}, {}, "another prompt, model or layout"),
@@ -199,11 +266,11 @@ def test_a_handoff_without_tickets_fails_once_its_request_waits(start, handoff):
     decode.step()
     decode.step()
     assert not decode.results["loaded"]
-    decode.scheduler.allocated("r", [0, 1, 6], len(PROMPT))
+    decode.scheduler.allocated("r", [[0, 1, 6]], len(PROMPT))
     decode.until_each_rank("failed")
     assert set(decode.results["failed_blocks"]) == {0, 1, 6}
 
 
 def test_a_prompt_that_lacks_blocks_is_not_lent(start):
     scheduler = start(0).scheduler
-    assert scheduler.lend("r", PROMPT, "", [1, 2]) is None and not scheduler.has_commands()
+    assert scheduler.lend("r", PROMPT, "", [[1, 2]]) is None and not scheduler.has_commands()

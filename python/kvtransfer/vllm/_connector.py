@@ -4,19 +4,20 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorTransferResults,
+    SupportsHMA,
 )
 from vllm.logger import init_logger
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
 from .. import Node, _native
-from . import _setup
+from . import _cache, _setup
 from ._stats import Metrics, Stats
 
 # vLLM prints only the loggers under its own name.
@@ -31,7 +32,8 @@ class Commands(KVConnectorMetadata):
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
     issuer: str
-    layout: str
+    sets: list[dict[str, Any]]
+    whole_layout: str | None
     traits: dict[str, str]
 
 
@@ -52,17 +54,25 @@ def _has_flag(request: Any, leg: str) -> bool:
     return isinstance(params, dict) and params.get(leg) is True
 
 
-class KvTransferConnector(KVConnectorBase_V1):
+def _drop_last_tokens(request: Any, count: int) -> None:
+    """vLLM has no call for this. Its own connectors change the same fields."""
+    del request.prompt_token_ids[-count:]
+    del request._all_token_ids[-count:]
+    request.num_prompt_tokens -= count
+    request.max_tokens = 1
+
+
+class KvTransferConnector(KVConnectorBase_V1, SupportsHMA):
     """vLLM makes one for its scheduler, and one for each worker."""
 
     _cache_hit_source = CacheHitSource.P2P
     _scheduler: _native.Scheduler
-    _traits: dict[str, str]
     _worker: _native.Worker
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _setup.check_supported(vllm_config, kv_cache_config)
+        self._tokens_left_to_decode = _cache.tokens_left_to_decode(vllm_config, kv_cache_config)
         self._node: Node | None = None
         self._handshake: Handshake | None = None
         self._failed_blocks: set[int] = set()
@@ -76,20 +86,50 @@ class KvTransferConnector(KVConnectorBase_V1):
 
     # The scheduler's side.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
-        workers = [(worker.issuer, worker.layout) for _, worker in sorted(metadata.items())]
-        block_tokens = self._kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
-        model = _setup.model_of(self._vllm_config)
-        self._traits = metadata[0].traits
-        if "weights" not in self._traits:
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], Handshake]
+    ) -> None:
+        """`metadata` is by pipeline stage and tensor-parallel rank."""
+        workers = [worker for _, worker in sorted(metadata.items())]
+        tensor_ranks = self._vllm_config.parallel_config.tensor_parallel_size
+        stages = [worker.sets for worker in workers[::tensor_ranks]]
+        layouts = [worker.whole_layout for worker in workers]
+        has_whole_blocks = len(stages) == 1 and all(layouts)
+        if "weights" not in workers[0].traits:
             logger.warning("kvtransfer finds no files of weights, so it compares only their name")
-        self._scheduler = _native.Scheduler(model, block_tokens, workers, self._traits)
+        setup = {
+            "model": _setup.model_of(self._vllm_config),
+            "groups": _cache.groups_of(self._kv_cache_config),
+            "sharding": {"tensor_ranks": tensor_ranks, "stages": stages},
+            "traits": workers[0].traits,
+            "issuers": [json.loads(worker.issuer) for worker in workers],
+            "whole_layouts": layouts if has_whole_blocks else None,
+        }
+        self._scheduler = _native.Scheduler(json.dumps(setup))
 
     def on_new_request(self, request: Any) -> None:
+        prompt = _prompt_of(request)
+        # With prompt log probabilities, decode loads nothing, and prefill needs the whole prompt.
+        left = 0 if request.get_skip_reading_prefix_cache() else self._tokens_left_to_decode
+        if self._lends(request) and left:
+            if prompt and len(prompt[0]) > left:
+                _drop_last_tokens(request, left)
+            else:
+                request.kv_transfer_params["do_remote_decode"] = False
         loads = self._kv_transfer_config.is_kv_consumer and _has_flag(request, "do_remote_prefill")
-        if loads and (prompt := _prompt_of(request)):
+        if loads and prompt and len(prompt[0]) > left:
+            tokens, context = prompt
             handoff = json.dumps(request.kv_transfer_params, default=str)
-            self._scheduler.claim(request.request_id, *prompt, handoff)
+            self._scheduler.claim(
+                request.request_id, tokens[: len(tokens) - left], context, handoff
+            )
+
+    def _lends(self, request: Any) -> bool:
+        return self._kv_transfer_config.is_kv_producer and _has_flag(request, "do_remote_decode")
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        """A load fills every group, so vLLM must not zero any of their blocks meanwhile."""
+        return tuple(range(len(self._kv_cache_config.kv_cache_groups)))
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -99,24 +139,22 @@ class KvTransferConnector(KVConnectorBase_V1):
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._scheduler.awaits_blocks(request.request_id):
-            (ids,) = blocks.get_block_ids()
+            ids = blocks.get_block_ids()
             self._scheduler.allocated(request.request_id, ids, num_external_tokens)
 
-    def request_finished(
-        self, request: Any, block_ids: list[int]
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         self._scheduler.finished(request.request_id)
         is_whole = request.status in (
             RequestStatus.FINISHED_LENGTH_CAPPED,
             RequestStatus.FINISHED_STOPPED,
         )
-        lends = self._kv_transfer_config.is_kv_producer and _has_flag(request, "do_remote_decode")
-        prompt = _prompt_of(request) if lends and is_whole else None
-        tickets = prompt and self._scheduler.lend(request.request_id, *prompt, block_ids)
-        if not tickets:
+        prompt = _prompt_of(request) if self._lends(request) and is_whole else None
+        handoff = prompt and self._scheduler.lend(request.request_id, *prompt, block_ids)
+        if not handoff:
             return False, None
-        params = {"do_remote_prefill": True, "do_remote_decode": False}
-        return True, {**params, "tickets": json.loads(tickets), "traits": self._traits}
+        return True, {"do_remote_prefill": True, "do_remote_decode": False, **json.loads(handoff)}
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_commands()
@@ -127,16 +165,17 @@ class KvTransferConnector(KVConnectorBase_V1):
     # A worker's side.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        rank = get_tensor_model_parallel_rank()
-        self._node, pool, layout = _setup.register(
-            self._vllm_config, self._kv_cache_config, kv_caches, rank
-        )
-        self._worker = _native.Worker(pool._native, rank)
+        config, cache_config = self._vllm_config, self._kv_cache_config
+        tensor_ranks = config.parallel_config.tensor_parallel_size
+        rank = get_pp_group().rank_in_group * tensor_ranks + get_tensor_model_parallel_rank()
         is_on_gpu = next(iter(kv_caches.values())).is_cuda
-        traits = (
-            {} if rank else _setup.traits_of(self._vllm_config, self._kv_cache_config, is_on_gpu)
-        )
-        self._handshake = Handshake(self._worker.issuer(), layout, traits)
+        cache = _cache.RankCache(config, cache_config, kv_caches)
+        self._node = _setup.start_node(config, rank, is_on_gpu)
+        pool = cache.register(self._node)
+        self._worker = _native.Worker(pool._native, rank, tensor_ranks, json.dumps(cache.sets))
+        traits = {} if rank else _setup.traits_of(config, cache_config, is_on_gpu)
+        sets = [layer_set for layer_set, _ in cache.sets]
+        self._handshake = Handshake(self._worker.issuer(), sets, cache.whole_layout(), traits)
         logger.info("kvtransfer has registered the KV cache, on %s", self._node.transport)
 
     def get_handshake_metadata(self) -> Handshake | None:
@@ -164,7 +203,9 @@ class KvTransferConnector(KVConnectorBase_V1):
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         results = json.loads(self._worker.take_results())
-        self._failed_blocks.update(results["failed_blocks"])
+        # With several groups, vLLM takes failures by request alone, and raises an error for blocks.
+        if len(self._kv_cache_config.kv_cache_groups) == 1:
+            self._failed_blocks.update(results["failed_blocks"])
         for record in results["records"]:
             request_id, error = record.pop("request_id"), record.pop("error")
             if record["outcome"] not in ("ok", "cancelled"):

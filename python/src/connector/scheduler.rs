@@ -2,20 +2,40 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use kvtransfer::{Digest, Issuer, Ticket};
+use kvtransfer::{Digest, Issuer, Sharding, Ticket};
 use pyo3::{exceptions::PyValueError, prelude::*};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use super::Command;
+use super::{
+    BlockIds, Command, Method,
+    groups::{Group, blocks_of},
+};
 use crate::errors::{Error, raise};
 
 /// What must be equal in both engines besides the digest, by name.
 type Traits = BTreeMap<String, String>;
 
-struct Rank {
-    issuer: Issuer,
-    /// A description of the rank's cache layout, which goes into its digests.
-    layout: String,
+/// What the workers have told the scheduler.
+#[derive(Deserialize)]
+struct Setup {
+    /// All that decides a prompt's KV in every rank.
+    model: String,
+    groups: Vec<Group>,
+    sharding: Sharding,
+    traits: Traits,
+    /// By rank.
+    issuers: Vec<Issuer>,
+    /// A description of each rank's blocks, if they can also be read whole. It goes into its digests.
+    whole_layouts: Option<Vec<String>>,
+}
+
+/// The members of `kv_transfer_params` that are ours. Release 0.1.0 gives only the tickets.
+#[derive(Serialize, Deserialize)]
+struct Handoff {
+    tickets: Vec<Ticket>,
+    #[serde(default)]
+    traits: Traits,
+    sharding: Option<Sharding>,
 }
 
 /// A request that came with a hand-off.
@@ -30,44 +50,24 @@ enum Incoming {
 
 #[pyclass(module = "kvtransfer._native")]
 pub(crate) struct Scheduler {
-    model: String,
-    block_tokens: usize,
-    ranks: Vec<Rank>,
-    traits: Traits,
+    setup: Setup,
     incoming: HashMap<String, Incoming>,
     commands: Vec<(String, Command)>,
 }
 
 #[pymethods]
 impl Scheduler {
-    /// `workers` has each rank's issuer and layout.
+    /// `setup` is JSON.
     #[new]
-    #[pyo3(signature = (model, block_tokens, workers, traits = Traits::new()))]
-    fn new(
-        model: String,
-        block_tokens: usize,
-        workers: Vec<(String, String)>,
-        traits: Traits,
-    ) -> PyResult<Self> {
-        if block_tokens == 0 || workers.is_empty() {
-            return Err(raise::<PyValueError>("a scheduler needs a block size and a worker"));
+    fn new(setup: &str) -> PyResult<Self> {
+        let setup: Setup = serde_json::from_str(setup).map_err(raise::<PyValueError>)?;
+        if setup.issuers.is_empty() || setup.issuers.len() != setup.sharding.ranks() {
+            return Err(raise::<PyValueError>("a scheduler needs a worker for each rank"));
         }
-        let rank = |(issuer, layout): (String, _)| {
-            Ok(Rank { issuer: serde_json::from_str(&issuer)?, layout })
-        };
-        let ranks = workers.into_iter().map(rank).collect::<serde_json::Result<_>>();
-
-        Ok(Self {
-            model,
-            block_tokens,
-            ranks: ranks.map_err(raise::<PyValueError>)?,
-            traits,
-            incoming: HashMap::new(),
-            commands: Vec::new(),
-        })
+        Ok(Self { setup, incoming: HashMap::new(), commands: Vec::new() })
     }
 
-    /// Prefill has finished a prompt. Returns its tickets, or `None` if its blocks are not held.
+    /// Prefill has finished a prompt. Returns its hand-off, or `None` if its blocks are not held.
     ///
     /// `context` is what decides the KV besides the tokens: adapter, salt, images.
     fn lend(
@@ -75,44 +75,37 @@ impl Scheduler {
         id: String,
         tokens: Vec<u32>,
         context: &str,
-        mut blocks: Vec<u32>,
+        blocks: BlockIds,
     ) -> PyResult<Option<String>> {
-        let count = tokens.len().div_ceil(self.block_tokens);
-        if !(1..=blocks.len()).contains(&count) {
-            return Ok(None);
-        }
-        blocks.truncate(count);
-        let issue = |(rank, digest): (&Rank, _)| {
-            rank.issuer.issue(count as u32, tokens.len() as u64, digest)
+        let Setup { groups, sharding, traits, issuers, .. } = &self.setup;
+        let Some(blocks) = blocks_of(groups, &blocks, 0..tokens.len()) else { return Ok(None) };
+        let count = blocks.iter().map(Vec::len).sum::<usize>() as u32;
+        let digest = self.digest(&tokens, context);
+        let whole = self.whole_block_digests(digest);
+        let issue = |(rank, issuer): (usize, &Issuer)| {
+            let digest = whole.as_ref().map_or(digest, |(digests, _)| digests[rank]);
+            issuer.issue(count, tokens.len() as u64, digest)
         };
-        let tickets: Vec<_> =
-            self.ranks.iter().zip(self.digests(&tokens, context)).map(issue).collect();
-        let json = serde_json::to_string(&tickets).map_err(raise::<Error>)?;
-        self.commands.push((id, Command::Lend { tickets, blocks }));
+        let tickets = issuers.iter().enumerate().map(issue).collect();
+        let handoff = Handoff { tickets, traits: traits.clone(), sharding: Some(sharding.clone()) };
+        let json = serde_json::to_string(&handoff).map_err(raise::<Error>)?;
+        self.commands.push((id, Command::Lend { tickets: handoff.tickets, blocks, digest }));
         Ok(Some(json))
     }
 
     /// Claims the hand-off of a new request. An unusable hand-off becomes a failed load.
     fn claim(&mut self, id: String, tokens: Vec<u32>, context: &str, handoff: &str) {
-        #[derive(Deserialize)]
-        struct Handoff {
-            tickets: Vec<Ticket>,
-            #[serde(default)]
-            traits: Traits,
-        }
-        let handoff = serde_json::from_str::<Handoff>(handoff);
-        let conflict = handoff
-            .as_ref()
-            .ok()
-            .and_then(|handoff| self.conflict(&handoff.tickets, &handoff.traits));
-        let tickets = handoff.map(|handoff| handoff.tickets);
-        // Replace serde's message, which may quote a lease id.
-        let tickets =
-            tickets.map_err(|_| "kv_transfer_params holds no tickets of kvtransfer".into());
-        let digests = self.digests(&tokens, context);
-        let blocks = tokens.len().div_ceil(self.block_tokens) as u32;
+        // Serde's message is not passed on, since it may quote a lease id.
+        let handoff = serde_json::from_str::<Handoff>(handoff).ok();
+        let method = match &handoff {
+            Some(handoff) => self.method(handoff, &tokens, context),
+            None => Err("kv_transfer_params holds no tickets of kvtransfer".into()),
+        };
+        let ranks = self.setup.issuers.len();
+        let method = method.unwrap_or_else(|reason| Method::Release { ranks, reason });
+        let tickets = handoff.map(|handoff| handoff.tickets).unwrap_or_default();
         self.incoming.insert(id.clone(), Incoming::Claimed { tokens: tokens.len() });
-        self.commands.push((id, Command::Claim { tickets, digests, blocks, conflict }));
+        self.commands.push((id, Command::Claim { tickets, method }));
     }
 
     /// How many tokens can be loaded, beyond the `cached` ones.
@@ -130,17 +123,16 @@ impl Scheduler {
 
     /// vLLM has allocated `blocks` for the request, and waits for the KV of its last `external`
     /// tokens.
-    fn allocated(&mut self, id: String, blocks: Vec<u32>, external: usize) {
+    fn allocated(&mut self, id: String, blocks: BlockIds, external: usize) {
         let Some(&Incoming::Claimed { tokens }) = self.incoming.get(&id) else { return };
         if external == 0 {
             return self.finished(id);
         }
-        let cached = tokens.saturating_sub(external);
-        let missing = blocks.get(cached / self.block_tokens..tokens.div_ceil(self.block_tokens));
-        // Part of a block cannot be loaded, and a load into no blocks fails.
-        let missing = missing.filter(|_| cached.is_multiple_of(self.block_tokens));
+        // A load into no blocks fails.
+        let missing =
+            blocks_of(&self.setup.groups, &blocks, tokens.saturating_sub(external)..tokens);
         self.incoming.insert(id.clone(), Incoming::Loading);
-        self.commands.push((id, Command::Load { blocks: missing.unwrap_or_default().to_vec() }));
+        self.commands.push((id, Command::Load { blocks: missing.unwrap_or_default() }));
     }
 
     /// The request is over, however it ended.
@@ -161,30 +153,47 @@ impl Scheduler {
 }
 
 impl Scheduler {
-    /// Why this engine cannot use blocks with these tickets and traits, if it cannot.
-    fn conflict(&self, tickets: &[Ticket], traits: &Traits) -> Option<String> {
-        let theirs = tickets.len();
-        let ours = self.ranks.len();
-        if theirs != ours {
-            return Some(format!(
-                "prefill has a tensor-parallel size of {theirs}, and decode of {ours}"
-            ));
+    /// How to read a hand-off, or why this engine cannot.
+    fn method(&self, handoff: &Handoff, tokens: &[u32], context: &str) -> Result<Method, String> {
+        let Setup { sharding, traits, .. } = &self.setup;
+        let differs =
+            |name: &&String| handoff.traits.get(*name).is_some_and(|other| *other != traits[*name]);
+        if let Some(name) = traits.keys().find(differs) {
+            return Err(format!("prefill and decode differ in their {name}"));
         }
-        let mut own_traits = self.traits.iter();
-        let (name, _) =
-            own_traits.find(|&(name, own)| traits.get(name).is_some_and(|other| other != own))?;
-        Some(format!("prefill and decode differ in their {name}"))
+        let digest = self.digest(tokens, context);
+        let is_alike = handoff.tickets.len() == sharding.ranks()
+            && handoff.sharding.as_ref().is_none_or(|theirs| theirs == sharding);
+        if is_alike && let Some((digests, block_tokens)) = self.whole_block_digests(digest) {
+            return Ok(Method::WholeBlocks {
+                digests,
+                blocks: tokens.len().div_ceil(block_tokens) as u32,
+            });
+        }
+        let prefill = handoff.sharding.clone().ok_or(
+            "prefill runs release 0.1.0, so decode needs the same number of ranks and one cache group",
+        )?;
+        Ok(Method::Shards { digest, prefill, decode: sharding.clone() })
     }
 
-    /// The digest for each rank. Prefill and decode each compute these, so the blocks of another
-    /// prompt, model or rank are never read.
-    fn digests(&self, tokens: &[u32], context: &str) -> Vec<Digest> {
+    /// Prefill and decode each compute this, so the blocks of another prompt or model are never read.
+    fn digest(&self, tokens: &[u32], context: &str) -> Digest {
         let tokens: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
-        let prompt = Digest::of([self.model.as_bytes(), context.as_bytes(), &tokens]);
-        let of_rank = |(index, rank): (usize, &Rank)| {
-            let place = serde_json::json!([prompt, index, self.ranks.len(), self.block_tokens]);
-            Digest::of([place.to_string().as_bytes(), rank.layout.as_bytes()])
+        Digest::of([self.setup.model.as_bytes(), context.as_bytes(), &tokens])
+    }
+
+    /// If whole blocks can be read: for each rank, a digest that also names the rank and its layout,
+    /// and the tokens in a block.
+    fn whole_block_digests(&self, prompt: Digest) -> Option<(Vec<Digest>, usize)> {
+        let [Group::Full { block_tokens: block_tokens @ 1.. }] = self.setup.groups[..] else {
+            return None;
         };
-        self.ranks.iter().enumerate().map(of_rank).collect()
+        let ranks = self.setup.issuers.len();
+        let layouts = self.setup.whole_layouts.as_ref().filter(|layouts| layouts.len() == ranks)?;
+        let of_rank = |(rank, layout): (usize, &String)| {
+            let place = serde_json::json!([prompt, rank, ranks, block_tokens]);
+            Digest::of([place.to_string().as_bytes(), layout.as_bytes()])
+        };
+        Some((layouts.iter().enumerate().map(of_rank).collect(), block_tokens))
     }
 }

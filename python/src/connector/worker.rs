@@ -3,24 +3,20 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use futures_util::{FutureExt, future::join_all};
-use kvtransfer::{Adopted, Digest, Fetch, Node, Ticket};
+use futures_util::FutureExt;
+use kvtransfer::{Adopted, Digest, GroupedBlocks, Shard, Ticket};
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyValueError, prelude::*};
 use serde::Serialize;
 use tokio::sync::oneshot;
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::DropGuard;
 
-use super::Command;
+use super::{BlockIds, Command, Method, load::Load};
 use crate::{
     errors::{Error, raise},
     node::Shared,
     pool::{Pool, ReadResult},
 };
-
-/// The most tickets that one rank releases when prefill has another number of ranks. Any others
-/// expire by themselves.
-const RELEASES_MAX: usize = 256;
 
 /// What has happened since vLLM last asked.
 #[derive(Default, Serialize)]
@@ -36,7 +32,7 @@ struct Results {
 }
 
 struct Claim {
-    block_ids: Option<oneshot::Sender<Vec<u32>>>,
+    block_ids: Option<oneshot::Sender<BlockIds>>,
     _cancel_on_drop: DropGuard,
 }
 
@@ -45,6 +41,7 @@ pub(crate) struct Worker {
     shared: Arc<Shared>,
     cache: Adopted,
     rank: usize,
+    shard: Arc<Shard>,
     claims: HashMap<String, Claim>,
     results: Arc<Mutex<Results>>,
 }
@@ -60,15 +57,19 @@ impl Drop for ReportLeaseEnd {
 
 #[pymethods]
 impl Worker {
+    /// `sets` is the JSON of this rank's sets of layers, each with its pages.
     #[new]
-    fn new(pool: &Pool, rank: usize) -> Self {
-        Self {
+    fn new(pool: &Pool, rank: usize, tensor_ranks: u32, sets: &str) -> PyResult<Self> {
+        let sets = serde_json::from_str(sets).map_err(raise::<PyValueError>)?;
+        let shard = Shard::new(rank, tensor_ranks, sets).map_err(raise::<PyValueError>)?;
+        Ok(Self {
             shared: Arc::clone(&pool.shared),
             cache: pool.cache.clone(),
             rank,
+            shard: Arc::new(shard),
             claims: HashMap::new(),
             results: Arc::default(),
-        }
+        })
     }
 
     /// For the scheduler to make this rank's tickets with.
@@ -82,10 +83,10 @@ impl Worker {
             serde_json::from_str(commands).map_err(raise::<PyValueError>)?;
         for (id, command) in commands {
             match command {
-                Command::Lend { tickets, blocks } => self.lend(id, tickets, &blocks)?,
-                Command::Claim { tickets, digests, blocks, conflict } => {
-                    self.claim(id, tickets, digests, blocks, conflict)?
+                Command::Lend { tickets, blocks, digest } => {
+                    self.lend(id, &tickets, &blocks, digest)?
                 }
+                Command::Claim { tickets, method } => self.claim(id, tickets, method)?,
                 Command::Load { blocks } => {
                     let block_ids =
                         self.claims.get_mut(&id).and_then(|claim| claim.block_ids.take());
@@ -105,23 +106,24 @@ impl Worker {
 }
 
 impl Worker {
-    fn lend(&self, id: String, tickets: Vec<Ticket>, blocks: &[u32]) -> PyResult<()> {
-        let blocks = self.cache.blocks(blocks, ReportLeaseEnd(id, Arc::clone(&self.results)));
-        if let Some((ticket, blocks)) = tickets.into_iter().nth(self.rank).zip(blocks) {
+    fn lend(
+        &self,
+        id: String,
+        tickets: &[Ticket],
+        blocks: &BlockIds,
+        digest: Digest,
+    ) -> PyResult<()> {
+        let blocks =
+            take_blocks(&self.cache, blocks, ReportLeaseEnd(id, Arc::clone(&self.results)));
+        if let Some((ticket, blocks)) = tickets.get(self.rank).cloned().zip(blocks) {
             let node = self.shared.node()?;
-            self.shared.spawn(async move { node.lend_with_ticket(&ticket, blocks).await });
+            let shard = Arc::clone(&self.shard);
+            self.shared.spawn(async move { node.lend_shard(&ticket, &shard, blocks, digest) });
         }
         Ok(())
     }
 
-    fn claim(
-        &mut self,
-        id: String,
-        tickets: Result<Vec<Ticket>, String>,
-        digests: Vec<Digest>,
-        blocks: u32,
-        conflict: Option<String>,
-    ) -> PyResult<()> {
+    fn claim(&mut self, id: String, tickets: Vec<Ticket>, method: Method) -> PyResult<()> {
         let (sender, block_ids) = oneshot::channel();
         let cancelled = self.shared.closing.child_token();
         let claim =
@@ -130,12 +132,14 @@ impl Worker {
         let node = self.shared.node()?;
         let cache = self.cache.clone();
         let results = Arc::clone(&self.results);
-        let load = Load { id, rank: self.rank, digests, blocks, conflict, node, cancelled };
+        let shard = Arc::clone(&self.shard);
+        let load = Load { id, rank: self.rank, shard, tickets, method, node, cancelled };
         self.shared.spawn(async move {
             let block_ids = block_ids.shared();
             let (in_use, returned) = oneshot::channel::<()>();
-            let destination = block_ids.clone().map(move |ids| cache.blocks(&ids.ok()?, in_use));
-            let read_result = load.run(tickets, destination).await;
+            let destination =
+                block_ids.clone().map(move |ids| take_blocks(&cache, &ids.ok()?, in_use));
+            let read_result = load.run(destination).await;
             // Wait until no read can write to the blocks, since vLLM will reuse them.
             let _ = returned.await;
             // A claim can fail while its request still queues. Report the failure only once vLLM
@@ -149,7 +153,7 @@ impl Worker {
             if let Some(Ok(blocks)) = block_ids {
                 if !read_result.is_ok() {
                     results.failed.push(load.id.clone());
-                    results.failed_blocks.extend(blocks);
+                    results.failed_blocks.extend(blocks.concat());
                 }
                 results.loaded.push(load.id);
             }
@@ -159,41 +163,11 @@ impl Worker {
     }
 }
 
-struct Load {
-    id: String,
-    rank: usize,
-    digests: Vec<Digest>,
-    blocks: u32,
-    conflict: Option<String>,
-    node: Arc<Node>,
-    cancelled: CancellationToken,
-}
-
-impl Load {
-    async fn run(
-        &self,
-        tickets: Result<Vec<Ticket>, String>,
-        destination: impl Future<Output = Option<kvtransfer::Blocks>>,
-    ) -> ReadResult {
-        let tickets = match tickets {
-            Ok(tickets) => tickets,
-            Err(reason) => return ReadResult::failure(&self.id, "mismatch", reason),
-        };
-        let own = tickets
-            .get(self.rank)
-            .zip(self.digests.get(self.rank))
-            .filter(|_| self.conflict.is_none());
-        let Some((ticket, &digest)) = own else {
-            let share = tickets
-                .iter()
-                .skip(self.rank)
-                .step_by(self.digests.len().max(1))
-                .take(RELEASES_MAX);
-            join_all(share.map(|ticket| self.node.link().release(ticket))).await;
-            let reason = self.conflict.clone().unwrap_or_default();
-            return ReadResult::failure(&self.id, "mismatch", reason);
-        };
-        let fetch = Fetch { request_id: &self.id, ticket, digest, blocks: 0..self.blocks };
-        ReadResult::of_fetch(&self.node, fetch, destination, &self.cancelled).await
-    }
+fn take_blocks(
+    cache: &Adopted,
+    ids: &BlockIds,
+    guard: impl Send + Sync + 'static,
+) -> Option<GroupedBlocks> {
+    let blocks = cache.blocks(&ids.concat(), guard)?;
+    Some(GroupedBlocks { blocks, counts: ids.iter().map(Vec::len).collect() })
 }
