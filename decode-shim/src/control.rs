@@ -67,7 +67,7 @@ impl shim::Shim for Control {
             let (shim, phases, _) = &mut state;
             let _ = timeout(WATCH_INTERVAL, phases.changed()).await;
             let phase = *phases.borrow_and_update();
-            Some((Ok(message(phase, &shim.accounts())), state))
+            Some((Ok(message(phase, shim)), state))
         });
         Ok(Response::new(stream.take_until(dismissed.clone().cancelled_owned()).boxed()))
     }
@@ -82,8 +82,10 @@ impl shim::Shim for Control {
     }
 }
 
-fn message(phase: Phase, accounts: &kvgate_audit::Accounts) -> Accounts {
+fn message(phase: Phase, shim: &Shim) -> Accounts {
+    let accounts = shim.accounts();
     Accounts {
+        is_drain_ending: shim.is_drain_ending.load(std::sync::atomic::Ordering::Relaxed),
         phase: phase.into(),
         verdict: accounts.trend.verdict.name().into(),
         growth_bytes_per_min: accounts.trend.growth_bytes_per_min,

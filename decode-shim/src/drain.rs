@@ -13,6 +13,9 @@ const WITHDRAW_AFTER: Duration = Duration::from_secs(30);
 /// When no gateway has watched the shim for this long, it drains without waiting for a grant.
 const NO_GATEWAY_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// How long before the end of a drain gateways are told to move their streams, if it is long enough.
+const MOVE_NOTICE: Duration = Duration::from_secs(15);
+
 /// Whether memory is forecast to run out within `notice`. Growth below half the limit does not
 /// count, because it may be a warm-up.
 pub(crate) fn is_near_oom(accounts: &Accounts, notice: Duration) -> bool {
@@ -42,6 +45,11 @@ pub(crate) struct DrainState {
 impl DrainState {
     pub(crate) fn new(now: Instant, drain_timeout: Duration) -> Self {
         Self { drain_timeout, near_oom_at: None, watched_at: now, draining_since: None }
+    }
+
+    pub(crate) fn is_ending(&self, now: Instant) -> bool {
+        let patience = self.drain_timeout - MOVE_NOTICE.min(self.drain_timeout / 2);
+        self.draining_since.is_some_and(|since| now - since >= patience)
     }
 
     /// Returns the next phase. The caller passes in the current one, because an operator's request

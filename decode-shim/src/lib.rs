@@ -103,6 +103,7 @@ pub struct Shim {
     /// For the requests that need no slot.
     others: Arc<Semaphore>,
     watchers: Watchers,
+    is_drain_ending: std::sync::atomic::AtomicBool,
     description: Description,
     link: Link,
 }
@@ -132,6 +133,7 @@ impl Shim {
             slots,
             others: Arc::new(Semaphore::new(OTHER_REQUESTS_MAX)),
             watchers: Watchers::new(),
+            is_drain_ending: false.into(),
             description,
             link,
             config,

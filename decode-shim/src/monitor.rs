@@ -1,6 +1,9 @@
 //! Monitors the engine's memory accounts: logs growth, and takes the shim through a drain.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
 
 use http::StatusCode;
 use kvgate_audit::{
@@ -28,6 +31,7 @@ impl Shim {
         // Loading a model looks like a leak, so the readings from before the engine was ready are
         // dropped.
         let _ = self.audit().reset_trend().await;
+        self.is_drain_ending.store(false, Relaxed);
         self.slots.advance(Phase::Drained, Phase::Serving);
 
         let mut drain_state = DrainState::new(Instant::now(), self.config.drain.timeout);
@@ -57,6 +61,7 @@ impl Shim {
                     && self.others.available_permits() == OTHER_REQUESTS_MAX,
             };
             let next = drain_state.next(phase, Instant::now(), inputs);
+            self.is_drain_ending.store(drain_state.is_ending(Instant::now()), Relaxed);
             // Once /health fails, the engine's processes may be ended while they are being read.
             if phase == Phase::Draining && next == Phase::Drained {
                 self.save_report(saved_as.get_or_insert_with(reports::new_name)).await;

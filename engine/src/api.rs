@@ -1,11 +1,15 @@
 //! OpenAI's completion and chat requests, checked and tokenized.
 
 use kvgate_protocol::ApiError;
-use kvtransfer::Ticket;
+use kvtransfer::{Sharding, Ticket};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{Engine, Role, handoff::Prompt, sampler::Sampling};
+use crate::{
+    Engine, Role,
+    handoff::{Handoff, Prompt},
+    sampler::Sampling,
+};
 
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 const CHOICES_MAX: usize = 128;
@@ -35,7 +39,7 @@ const UNSUPPORTED: [&str; 15] = [
 pub(crate) enum Leg {
     Whole,
     Prefill,
-    Decode(Box<Ticket>),
+    Decode(Box<Handoff>),
 }
 
 /// A request that can be run.
@@ -49,6 +53,7 @@ pub(crate) struct GenerationRequest {
     pub(crate) ignore_eos: bool,
     pub(crate) stream: bool,
     pub(crate) include_usage: bool,
+    pub(crate) return_token_ids: bool,
     pub(crate) leg: Leg,
 }
 
@@ -73,12 +78,15 @@ struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct TransferParams {
     do_remote_decode: Option<bool>,
     do_remote_prefill: Option<bool>,
     /// One for each rank, and this engine has one.
-    tickets: Option<[Box<Ticket>; 1]>,
+    tickets: Option<[Ticket; 1]>,
+    sharding: Option<Sharding>,
+    /// As in vLLM, these take the place of a chat's messages.
+    prompt_token_ids: Option<Vec<u32>>,
 }
 
 /// The request's members. Each is taken by name, so that an error can name it.
@@ -134,10 +142,11 @@ impl GenerationRequest {
         fields.refuse_unsupported()?;
 
         let samples: usize = fields.take("n")?.unwrap_or(1);
-        let distinct = if chat {
-            vec![chat_prompt(engine, &mut fields)?]
-        } else {
-            prompts(engine, &mut fields)?
+        let mut params: TransferParams = fields.take("kv_transfer_params")?.unwrap_or_default();
+        let distinct = match params.prompt_token_ids.take() {
+            Some(tokens) if chat => vec![tokens],
+            None if chat => vec![chat_prompt(engine, &mut fields)?],
+            _ => prompts(engine, &mut fields)?,
         };
         let choices = distinct.len().saturating_mul(samples);
         require((1..=CHOICES_MAX).contains(&choices), "a request can have 1 to 128 choices")?;
@@ -155,7 +164,7 @@ impl GenerationRequest {
         require(max_tokens > 0, "max_tokens: it must be at least 1")?;
         let stream = fields.take("stream")?.unwrap_or(false);
         let options: Option<StreamOptions> = fields.take("stream_options")?;
-        let leg = leg(engine.config.role, fields.take("kv_transfer_params")?)?;
+        let leg = leg(engine.config.role, params)?;
         require(choices == 1 || matches!(leg, Leg::Whole), "a hand-off serves one choice only")?;
         require(!(stream && matches!(leg, Leg::Prefill)), "a prefill leg cannot be streamed")?;
         Ok(Self {
@@ -167,9 +176,18 @@ impl GenerationRequest {
             ignore_eos: fields.take("ignore_eos")?.unwrap_or(false),
             stream,
             include_usage: options.and_then(|options| options.include_usage).unwrap_or(false),
+            return_token_ids: fields.take("return_token_ids")?.unwrap_or(false),
             leg,
         })
     }
+}
+
+/// The text of a request to `/detokenize`.
+pub(crate) fn detokenize(engine: &Engine, body: &[u8]) -> Result<String, ApiError> {
+    let fields = serde_json::from_slice(body)
+        .map_err(|_| ApiError::invalid("the body is not a JSON object"))?;
+    let tokens: Vec<u32> = Fields(fields).take("tokens")?.unwrap_or_default();
+    Ok(engine.text.decode_all(&tokens)?)
 }
 
 fn prompts(engine: &Engine, fields: &mut Fields) -> Result<Vec<Vec<u32>>, ApiError> {
@@ -240,17 +258,15 @@ fn stops(fields: &mut Fields) -> Result<Vec<String>, ApiError> {
     require(fits, "stop: give up to 16 strings, of 1 to 256 bytes").map(|()| stops)
 }
 
-fn leg(role: Role, params: Option<TransferParams>) -> Result<Leg, ApiError> {
-    let Some(TransferParams { do_remote_decode, do_remote_prefill, tickets }) = params else {
-        return Ok(Leg::Whole);
-    };
+fn leg(role: Role, params: TransferParams) -> Result<Leg, ApiError> {
+    let TransferParams { do_remote_decode, do_remote_prefill, tickets, sharding, .. } = params;
     match (do_remote_decode == Some(true), do_remote_prefill == Some(true), tickets) {
         (false, false, _) => Ok(Leg::Whole),
         (true, false, _) => require(role != Role::Decode, "a decode engine was sent a prefill leg")
             .map(|()| Leg::Prefill),
-        (false, true, Some([ticket])) => {
+        (false, true, Some(tickets)) => {
             require(role != Role::Prefill, "a prefill engine was sent a decode leg")?;
-            Ok(Leg::Decode(ticket))
+            Ok(Leg::Decode(Box::new(Handoff { tickets, sharding })))
         }
         _ => Err(ApiError::invalid(
             "kv_transfer_params: give do_remote_decode, or else do_remote_prefill with tickets",

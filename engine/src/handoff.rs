@@ -1,8 +1,50 @@
 //! The engine's use of `kvtransfer`: prefill lends a prompt's blocks, and decode fetches them.
 
-use kvtransfer::{Blocks, Digest, Fetch, Record, Ticket, TransferError};
+use std::sync::Arc;
 
-use crate::Engine;
+use kvtransfer::{
+    Blocks, Digest, Fetch, GroupedBlocks, LayerSet, Pages, Record, ShapeError, Shard, ShardFetch,
+    Sharding, Ticket, TransferError,
+};
+use serde_json::{Value, json};
+
+use crate::{Config, Engine};
+
+/// What prefill tells decode.
+pub(crate) struct Handoff {
+    pub(crate) tickets: [Ticket; 1],
+    /// Set if the lease may have several readers.
+    pub(crate) sharding: Option<Sharding>,
+}
+
+/// This engine has one rank. To rehearse several readers, it describes each token of a block as a
+/// layer, and puts those layers in several sets. Each set takes a read of its own.
+pub(crate) struct Pieces {
+    sharding: Sharding,
+    shard: Arc<Shard>,
+}
+
+impl Pieces {
+    pub(crate) fn new(config: &Config, token_bytes: usize) -> Result<Self, ShapeError> {
+        let set = |first| {
+            let tokens = (first..config.block_tokens).step_by(config.kv_readers);
+            let layers = tokens.clone().map(|token| token.to_string()).collect();
+            let offsets = tokens.map(|token| token * token_bytes).collect();
+            let pages = Pages {
+                offsets,
+                head_bytes: token_bytes,
+                stride: token_bytes * config.block_tokens,
+            };
+            (LayerSet { group: 0, layers, heads: 1, format: "token".into() }, pages)
+        };
+        let sets: Vec<_> = (0..config.kv_readers.min(config.block_tokens)).map(set).collect();
+        let stages = vec![sets.iter().map(|(set, _)| set.clone()).collect()];
+        Ok(Self {
+            sharding: Sharding { tensor_ranks: 1, stages },
+            shard: Arc::new(Shard::new(0, 1, sets)?),
+        })
+    }
+}
 
 /// A prompt, with all else that decides its KV.
 #[derive(Clone)]
@@ -25,10 +67,29 @@ impl Engine {
         ])
     }
 
-    /// Lends the blocks that hold the prompt, and frees the rest.
-    pub(crate) async fn lend(&self, prompt: &Prompt, mut blocks: Blocks) -> Ticket {
-        drop(blocks.split_off(self.blocks_for(prompt.tokens.len())));
-        self.node.lend(blocks, prompt.tokens.len() as u64, self.digest(prompt)).await
+    /// Lends the blocks that hold the prompt, and frees the rest. Returns the `kv_transfer_params`.
+    pub(crate) async fn lend(&self, prompt: &Prompt, mut blocks: Blocks) -> Value {
+        let count = self.blocks_for(prompt.tokens.len());
+        drop(blocks.split_off(count));
+        let tokens = prompt.tokens.len() as u64;
+        let digest = self.digest(prompt);
+        let mut params = json!({"do_remote_prefill": true, "do_remote_decode": false});
+        let ticket = match &self.pieces {
+            None => self.node.lend(blocks, tokens, digest).await,
+            Some(Pieces { sharding, shard }) => {
+                let ticket = self.node.issuer().issue(count as u32, tokens, digest);
+                self.node.lend_shard(
+                    &ticket,
+                    shard,
+                    GroupedBlocks { blocks, counts: vec![count] },
+                    digest,
+                );
+                params["sharding"] = json!(sharding);
+                ticket
+            }
+        };
+        params["tickets"] = json!([ticket]);
+        params
     }
 
     /// Fetches the prompt's KV into the blocks that `destination` yields.
@@ -36,12 +97,21 @@ impl Engine {
         &self,
         request_id: &str,
         prompt: &Prompt,
-        ticket: &Ticket,
+        handoff: &Handoff,
         destination: impl Future<Output = Option<Blocks>>,
     ) -> (Result<Blocks, TransferError>, Record) {
-        let blocks = 0..self.blocks_for(prompt.tokens.len()) as u32;
-        self.node
-            .fetch(Fetch { request_id, ticket, digest: self.digest(prompt), blocks }, destination)
-            .await
+        let count = self.blocks_for(prompt.tokens.len());
+        let digest = self.digest(prompt);
+        let Handoff { tickets, sharding } = handoff;
+        let Some((prefill, Pieces { sharding: decode, shard })) =
+            sharding.as_ref().zip(self.pieces.as_ref())
+        else {
+            let fetch = Fetch { request_id, ticket: &tickets[0], digest, blocks: 0..count as u32 };
+            return self.node.fetch(fetch, destination).await;
+        };
+        let fetch = ShardFetch { request_id, tickets, digest, prefill, decode, shard };
+        let destination =
+            async { Some(GroupedBlocks { blocks: destination.await?, counts: vec![count] }) };
+        self.node.fetch_shard(fetch, destination).await
     }
 }

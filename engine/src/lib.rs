@@ -64,6 +64,8 @@ pub struct Config {
     pub pool_bytes: u64,
     /// The tokens in a block.
     pub block_tokens: usize,
+    /// Among how many readers a hand-off's lease is divided, as it is among the ranks of vLLM.
+    pub kv_readers: usize,
     /// The most sequences that may run or wait. More get a 503.
     pub max_sequences: usize,
     /// How long a sequence may wait for blocks before it gets a 503.
@@ -93,6 +95,9 @@ pub enum StartError {
     /// The pool would hold no block.
     #[error("the KV pool is smaller than one block of {0} bytes")]
     PoolTooSmall(usize),
+    /// Its blocks cannot be divided among readers.
+    #[error(transparent)]
+    Shape(#[from] kvtransfer::ShapeError),
     /// A thread or a socket could not be made.
     #[error(transparent)]
     Io(#[from] std::io::Error),
@@ -106,6 +111,8 @@ pub struct Engine {
     ledger: Ledger,
     node: Node,
     pool: Pool,
+    /// Set if leases have several readers.
+    pieces: Option<handoff::Pieces>,
     scheduler: Scheduler,
     sequence_permits: Arc<Semaphore>,
     prompt_tokens_computed: Arc<AtomicU64>,
@@ -127,6 +134,8 @@ impl Engine {
         let pool = node.pool("kv-pool", block_size, blocks)?;
         model_info.context = model_info.context.min(blocks * config.block_tokens);
 
+        let pieces = (config.kv_readers > 1)
+            .then(|| handoff::Pieces::new(&config, model_info.bytes_per_token));
         let prompt_tokens_computed = Arc::default();
         let scheduler =
             Scheduler::start(forward, &pool, &config, Arc::clone(&prompt_tokens_computed))?;
@@ -138,6 +147,7 @@ impl Engine {
             ledger,
             node,
             pool,
+            pieces: pieces.transpose()?,
             scheduler,
             sequence_permits,
             prompt_tokens_computed,

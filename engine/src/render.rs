@@ -5,6 +5,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use bytes::Bytes;
 use serde_json::{Value, json};
 
+use crate::{api::GenerationRequest, sequence::Piece};
+
 /// Builds the replies and stream events of one request.
 pub(crate) struct ResponseBuilder {
     id: String,
@@ -39,17 +41,27 @@ impl ResponseBuilder {
     /// One event of a stream. The first event of each choice names the role.
     pub(crate) fn event(
         &self,
-        index: usize,
-        text: &str,
+        task: &GenerationRequest,
+        piece: &Piece,
         first: bool,
         reason: Option<&str>,
     ) -> Bytes {
+        let Piece { choice: index, text, token_ids } = piece;
         let delta = if first {
             json!({"role": "assistant", "content": text})
         } else {
             json!({"content": text})
         };
-        event(&self.wrap("chat.completion.chunk", vec![self.choice(index, "delta", delta, reason)]))
+        let mut chunk =
+            self.wrap("chat.completion.chunk", vec![self.choice(*index, "delta", delta, reason)]);
+        if task.return_token_ids {
+            chunk["choices"][0]["token_ids"] = json!(token_ids);
+            if first {
+                let place = if self.chat { &mut chunk } else { &mut chunk["choices"][0] };
+                place["prompt_token_ids"] = json!(task.prompts[*index].tokens);
+            }
+        }
+        event(&chunk)
     }
 
     pub(crate) fn usage_event(&self, completion_tokens: usize) -> Bytes {

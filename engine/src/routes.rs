@@ -24,7 +24,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Engine,
-    api::GenerationRequest,
+    api::{self, GenerationRequest},
     render::ResponseBuilder,
     sequence::{Output, Sequence, model_failed},
 };
@@ -48,6 +48,11 @@ pub(crate) async fn handle(
     let chat = match (request.method().as_str(), request.uri().path()) {
         ("POST", "/v1/completions") => false,
         ("POST", "/v1/chat/completions") => true,
+        ("POST", "/detokenize") => {
+            let body = receive(request.into_body(), BODY_BYTES_MAX, CLIENT_TIMEOUT).await;
+            let text = body.and_then(|body| api::detokenize(&engine, &body));
+            return text.map_or_else(|error| error.response(), |text| ok(json!({"prompt": text})));
+        }
         ("GET", "/health") => {
             if !engine.config.health_delay.is_zero() {
                 tokio::time::sleep(engine.config.health_delay).await;
@@ -162,10 +167,10 @@ impl Running {
         while unfinished > 0 {
             match self.outputs.recv().await.ok_or_else(model_failed)? {
                 Output::Started(_) => {}
-                Output::Text { choice, text } => choices[choice].0 += &text,
+                Output::Text(piece) => choices[piece.choice].0 += &piece.text,
                 Output::Finished(finish) => {
-                    choices[finish.choice].0 += &finish.text;
-                    choices[finish.choice].1 = finish.reason;
+                    choices[finish.last.choice].0 += &finish.last.text;
+                    choices[finish.last.choice].1 = finish.reason;
                     unfinished -= 1;
                     tokens += finish.tokens;
                     to_lend = finish.blocks;
@@ -176,9 +181,7 @@ impl Running {
         let mut reply = self.response_builder.whole(&choices, tokens);
         // Lend last, so that a caller who disconnects earlier leaves no lease behind.
         if let Some(blocks) = to_lend {
-            let ticket = engine.lend(&self.task.prompts[0], blocks).await;
-            reply["kv_transfer_params"] =
-                json!({"do_remote_prefill": true, "do_remote_decode": false, "tickets": [ticket]});
+            reply["kv_transfer_params"] = engine.lend(&self.task.prompts[0], blocks).await;
         }
         Ok(json_response(StatusCode::OK, &reply))
     }
@@ -212,14 +215,14 @@ impl Events {
         while self.unfinished > 0 {
             match outputs.recv().await.unwrap_or_else(|| Output::Failed(model_failed())) {
                 Output::Started(_) => {}
-                Output::Text { choice, text } => {
-                    return Some(response_builder.event(choice, &text, first(choice), None));
+                Output::Text(piece) => {
+                    return Some(response_builder.event(task, &piece, first(piece.choice), None));
                 }
                 Output::Finished(end) => {
                     let mut events = vec![response_builder.event(
-                        end.choice,
-                        &end.text,
-                        first(end.choice),
+                        task,
+                        &end.last,
+                        first(end.last.choice),
                         Some(end.reason),
                     )];
                     self.unfinished -= 1;

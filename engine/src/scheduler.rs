@@ -122,7 +122,7 @@ impl Runner {
             batch.push(Chunk {
                 tokens: &state.tokens[start..*computed],
                 start,
-                prompt_len: state.prompt_len,
+                prompt: &state.tokens[..state.prompt_len],
                 wants_logits: count == pending,
                 kv: Kv::new(blocks, self.block_tokens),
             });

@@ -16,22 +16,26 @@ use crate::{
 
 /// Blocks are taken for at least this many tokens ahead. More are added one at a time.
 const HEADROOM_TOKENS: usize = 128;
+const CONTEXT_TOKENS: usize = 4;
 
 pub(crate) enum Output {
     /// The sequence has its blocks, after this transfer if there was one.
     Started(Option<Record>),
-    Text {
-        choice: usize,
-        text: String,
-    },
+    Text(Piece),
     Finished(Finish),
     Failed(ApiError),
 }
 
-pub(crate) struct Finish {
+/// The next text of a choice, and the tokens since its last piece.
+#[derive(Default)]
+pub(crate) struct Piece {
     pub(crate) choice: usize,
-    /// The last of the text.
     pub(crate) text: String,
+    pub(crate) token_ids: Vec<u32>,
+}
+
+pub(crate) struct Finish {
+    pub(crate) last: Piece,
     pub(crate) reason: &'static str,
     pub(crate) tokens: usize,
     /// The blocks that a prefill leg lends.
@@ -59,11 +63,12 @@ impl Sequence<'_> {
 
     async fn generate(&self) -> Result<Finish, ApiError> {
         let Self { engine, task, choice, .. } = *self;
-        let tokens = task.prompts[choice].tokens.clone();
+        let prompt = &task.prompts[choice].tokens;
+        let len_max = prompt.len().saturating_add(task.max_tokens).min(engine.model_info.context);
         let state = Box::new(SequenceState {
-            prompt_len: tokens.len(),
-            len_max: tokens.len().saturating_add(task.max_tokens).min(engine.model_info.context),
-            tokens,
+            prompt_len: prompt.len(),
+            len_max,
+            tokens: prompt.clone(),
             end_tokens: if task.ignore_eos {
                 Vec::new()
             } else {
@@ -78,25 +83,37 @@ impl Sequence<'_> {
         let lends = matches!(task.leg, Leg::Prefill);
         let mut filter = StopFilter::new(if lends { &[] } else { &task.stops });
         let mut detokenizer = Detokenizer::default();
+        // Some tokenizers drop a space at the start of a text, so decoding begins inside the prompt.
+        for &token in &prompt[prompt.len().saturating_sub(CONTEXT_TOKENS)..] {
+            engine.text.decode(&mut detokenizer, token)?;
+        }
         let mut tokens = 0;
+        let mut piece = Piece { choice, ..Piece::default() };
         loop {
             match steps.recv().await.ok_or_else(model_failed)? {
                 Step::Token(token) => {
                     tokens += 1;
                     let (text, stopped) =
                         filter.push(&engine.text.decode(&mut detokenizer, token)?);
+                    piece.text += &text;
+                    piece.token_ids.push(token);
                     if stopped {
-                        return Ok(Finish { choice, text, reason: "stop", tokens, blocks: None });
+                        return Ok(Finish { last: piece, reason: "stop", tokens, blocks: None });
                     }
-                    if !text.is_empty() {
-                        self.send(Output::Text { choice, text }).await;
+                    // As in vLLM, the last id comes with the finish reason. So a stream that breaks
+                    // before that always has a token left to generate.
+                    let waits_for_finish =
+                        task.return_token_ids && prompt.len() + tokens == len_max;
+                    if !piece.text.is_empty() && !waits_for_finish {
+                        let next = Piece { choice, ..Piece::default() };
+                        self.send(Output::Text(std::mem::replace(&mut piece, next))).await;
                     }
                 }
                 Step::Finished(blocks, at_end_token) => {
                     let reason = if at_end_token { "stop" } else { "length" };
-                    let text = filter.flush();
+                    piece.text += &filter.flush();
                     let blocks = lends.then_some(blocks);
-                    return Ok(Finish { choice, text, reason, tokens, blocks });
+                    return Ok(Finish { last: piece, reason, tokens, blocks });
                 }
                 Step::Preempted(state) => {
                     metrics::counter!("kvgate_engine_preemptions_total").increment(1);
@@ -110,11 +127,11 @@ impl Sequence<'_> {
     /// The sequence's first blocks, and how many tokens have their KV there.
     async fn prompt_blocks(&self, state: &SequenceState) -> Result<(Blocks, usize), ApiError> {
         let mut failed_transfer = None;
-        if let Leg::Decode(ticket) = &self.task.leg {
+        if let Leg::Decode(handoff) = &self.task.leg {
             let prompt = &self.task.prompts[self.choice];
             let (fetched, record) = self
                 .engine
-                .fetch(self.request_id, prompt, ticket, self.allocate_blocks(state))
+                .fetch(self.request_id, prompt, handoff, self.allocate_blocks(state))
                 .await;
             match fetched {
                 Ok(blocks) => {

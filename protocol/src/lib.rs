@@ -10,6 +10,7 @@ mod key;
 pub mod prometheus;
 pub mod reply;
 mod request;
+pub mod resume;
 pub mod shim;
 pub mod sse;
 

@@ -39,16 +39,28 @@ pub(crate) struct Budget {
     bodies: HashMap<RequestId, Upload>,
     bytes: usize,
     unfinished_bytes: usize,
+    /// What open streams keep in order to be resumed. Bodies get the rest of the limit.
+    transcript_bytes: usize,
 }
 
 impl Budget {
     pub(crate) fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes + self.transcript_bytes
+    }
+
+    /// Streams last long, so they may keep only half of the limit, and new requests always get in.
+    pub(crate) fn resize_transcript(&mut self, from: usize, to: usize, limit: usize) -> bool {
+        let total = self.transcript_bytes - from + to;
+        let fits = to <= from || (total <= limit / 2 && total + self.bytes <= limit);
+        if fits {
+            self.transcript_bytes = total;
+        }
+        fits
     }
 
     pub(crate) fn fit(&self, request: RequestId, upload: Upload, limit: usize) -> Fit {
         // A body that is larger than the whole budget passes when it is alone.
-        let limit = limit.max(upload.expected);
+        let limit = limit.saturating_sub(self.transcript_bytes).max(upload.expected);
         let own = self.bodies.get(&request);
         let others = self.bytes - own.map_or(0, |own| own.received);
         let unfinished_others = self.unfinished_bytes - own.map_or(0, |own| own.unfinished_bytes());

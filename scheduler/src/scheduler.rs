@@ -207,6 +207,15 @@ impl Scheduler {
         self.serve_buffers();
     }
 
+    /// Changes the charge for what one stream keeps in order to be resumed. False if there is no room.
+    pub fn resize_transcript(&mut self, from: usize, to: usize) -> bool {
+        let fits = self.budget.resize_transcript(from, to, self.fleet.config.limits.buffered_bytes);
+        if to < from {
+            self.serve_buffers();
+        }
+        fits
+    }
+
     /// Charges a request for its reply so far. If that is refused, ask again after a release.
     pub fn buffer_reply(&mut self, id: RequestId, reply: Upload) -> bool {
         let fits =

@@ -145,6 +145,14 @@ impl<'a> Cluster<'a> {
         self.processes[index].end(signal).await;
     }
 
+    pub(super) async fn all_workers_are_in_use(&self) -> Result<bool, ChaosError> {
+        let Some(gateway) = self.processes.last() else { return Ok(false) };
+        let Some(metrics) = gateway.metrics().await else { return Ok(false) };
+        Ok(metrics.sum("kvgate_worker_healthy")? == 2 * ENGINES_PER_ROLE as u64
+            && metrics.sum("kvgate_worker_breaker_open")? == 0
+            && metrics.sum("kvgate_worker_pairs_open")? == 0)
+    }
+
     pub(super) async fn take_faults(&mut self) -> u64 {
         for process in &mut self.processes {
             self.faults += process.new_faults().await;
@@ -185,12 +193,14 @@ impl Config {
         let transport = format!("--port {port} --transport {}", self.transport);
         let own = match site {
             FaultSite::Prefill | FaultSite::Decode => format!(
-                "engine {transport} --role {} --sim --sim-token-size 256 --sim-step-time 0s \
+                "engine {transport} --role {} --sim --sim-token-size 256 --sim-step-time {}ms \
                  --pool 2MiB --kv-lease {p3} --kv-read-timeout {p1} --queue-timeout {p4} \
-                 --verify {} --on-transfer-failure {}",
+                 --verify {} --on-transfer-failure {} --kv-readers {}",
                 site.name(),
+                u8::from(self.resumes),
                 if self.checksums { "checksum" } else { "lease" },
                 if number == 1 { "recompute" } else { "fail" },
+                self.readers,
             ),
             FaultSite::Shim => format!("shim {transport} --engine {}", url(port - per_role)),
             _ => {
@@ -202,8 +212,9 @@ impl Config {
                      {} --policy random --kv-lease {p3} --health-check-interval-secs {p1} \
                      --health-check-timeout-secs {p1} --connect-timeout {p2} \
                      --queue-timeout-secs {p4} --first-token-timeout {p8} --token-gap-timeout {p8} \
-                     --request-timeout-secs {p20}",
+                     --request-timeout-secs {p20} --resume-max {}",
                     workers.collect::<String>(),
+                    if self.resumes { 3 } else { 0 },
                 )
             }
         };

@@ -14,6 +14,8 @@ pub(super) struct LogReview {
     pub(super) requests: u64,
     /// Those whose phases do not add up, or that have a failed attempt without its cause.
     pub(super) unexplained: u64,
+    /// Those whose stream went on at another worker.
+    pub(super) resumed: u64,
     /// The longest that a request went without an answer after its worker was given up.
     pub(super) longest_wait: Option<Duration>,
 }
@@ -30,6 +32,8 @@ impl LogReview {
         Self {
             longest_wait: waits.max(),
             requests: requests.clone().count() as u64,
+            resumed: requests.clone().filter(|request| request["resumes"].is_number()).count()
+                as u64,
             unexplained: requests.filter(|request| !is_explained(request)).count() as u64,
         }
     }

@@ -67,6 +67,10 @@ pub struct Config {
     pub rdma_devices: Vec<String>,
     /// Whether transfers are checksummed.
     pub checksums: bool,
+    /// How many readers each lease has.
+    pub readers: u8,
+    /// Whether the gateway resumes broken streams. Answers are then longer, so that some do break.
+    pub resumes: bool,
     /// How long a message or a read may take. The cluster's other limits are multiples of it.
     pub patience: Duration,
     /// The `kvgate` binary.
@@ -157,8 +161,7 @@ pub async fn run(config: &Config, on_phase: impl Fn(&Phase)) -> Result<Report, C
     let engine = &cluster.processes[0].client;
     let gateway = cluster.gateway.clone();
     let traffic_rng = Xoshiro256PlusPlus::from_rng(&mut rng);
-    let traffic =
-        Traffic::learn(engine, gateway, prompts, traffic_rng, config.patience * 40).await?;
+    let traffic = Traffic::learn(engine, gateway, prompts, traffic_rng, config).await?;
     let mut campaign = Campaign { cluster, traffic, rng, held: Holdings::new() };
 
     let scripts = config.plan.scripts();
@@ -177,6 +180,7 @@ pub async fn run(config: &Config, on_phase: impl Fn(&Phase)) -> Result<Report, C
         let review = LogReview::of(&campaign.cluster.take_gateway_log()?);
         tally.logged = review.requests;
         tally.unexplained = review.unexplained;
+        tally.resumed = review.resumed;
         total.add(tally);
         let wait = review.longest_wait.filter(|_| script.leaves_a_healthy_pair());
         let waited_too_long = wait > Some(WAIT_MAX.max(config.patience * 6));
@@ -187,6 +191,9 @@ pub async fn run(config: &Config, on_phase: impl Fn(&Phase)) -> Result<Report, C
             leaks,
             longest_wait_ms,
             waited_too_long,
+            lost_streams: config.resumes
+                && script.leaves_a_healthy_pair()
+                && tally.broken_streams > 0,
         });
         phases.last().into_iter().for_each(&on_phase);
     }
@@ -233,7 +240,7 @@ impl Campaign<'_> {
                 sent.set(sent.get() + 1);
                 let verdict = traffic.request(true).await;
                 tally.borrow_mut().count(verdict);
-                if verdict == Verdict::Failed {
+                if matches!(verdict, Verdict::Failed | Verdict::Broken) {
                     // Or a short outage would use up the phase's requests.
                     sleep(POLL_INTERVAL).await;
                 }
@@ -247,6 +254,13 @@ impl Campaign<'_> {
                 cluster.fail_a_registration(rule.site, rng).await?;
             }
             for event in events {
+                // A stream can be resumed only if the gateway has taken the last victim back.
+                if cluster.config.resumes && script.leaves_a_healthy_pair() {
+                    let deadline = Instant::now() + RECOVERY_TIMEOUT;
+                    while !cluster.all_workers_are_in_use().await? && Instant::now() < deadline {
+                        sleep(POLL_INTERVAL).await;
+                    }
+                }
                 sleep(cluster.config.patience.mul_f64(rng.random_range(0.1..1.0))).await;
                 cluster.inject_event(event, rng).await?;
             }
@@ -266,7 +280,7 @@ impl Campaign<'_> {
             let verdict = self.traffic.request(false).await;
             tally.count(verdict);
             streak = if verdict == Verdict::Transferred { streak + 1 } else { 0 };
-            if streak >= RECOVERY_STREAK && self.all_workers_are_in_use().await? {
+            if streak >= RECOVERY_STREAK && self.cluster.all_workers_are_in_use().await? {
                 return Ok(true);
             }
             if !(1..RECOVERY_STREAK).contains(&streak) {
@@ -274,14 +288,6 @@ impl Campaign<'_> {
             }
         }
         Ok(false)
-    }
-
-    async fn all_workers_are_in_use(&self) -> Result<bool, ChaosError> {
-        let Some(gateway) = self.cluster.processes.last() else { return Ok(false) };
-        let Some(metrics) = gateway.metrics().await else { return Ok(false) };
-        Ok(metrics.sum("kvgate_worker_healthy")? == 2 * cluster::ENGINES_PER_ROLE as u64
-            && metrics.sum("kvgate_worker_breaker_open")? == 0
-            && metrics.sum("kvgate_worker_pairs_open")? == 0)
     }
 
     /// What is still held, with no traffic, once every lease and slot has had time to run out.

@@ -44,6 +44,8 @@ pub struct Phase {
     pub longest_wait_ms: Option<u64>,
     /// Whether that fails the campaign.
     pub waited_too_long: bool,
+    /// Whether streams broke that a healthy pair should have resumed. That fails the campaign too.
+    pub lost_streams: bool,
 }
 
 /// Counts. Each request is one of answered, failed, abandoned or wrong.
@@ -59,6 +61,10 @@ pub struct Tally {
     pub recomputed: u64,
     /// With an error, or a broken connection.
     pub failed: u64,
+    /// Of those, the streams that had begun.
+    pub broken_streams: u64,
+    /// The streams that went on at another worker.
+    pub resumed: u64,
     /// Left by their client, on purpose.
     pub abandoned: u64,
     /// With any wrong text, or cut short with no error.
@@ -75,9 +81,10 @@ impl Tally {
     pub(super) fn count(&mut self, verdict: Verdict) {
         self.requests += 1;
         self.recomputed += u64::from(verdict == Verdict::Recomputed);
+        self.broken_streams += u64::from(verdict == Verdict::Broken);
         *match verdict {
             Verdict::Transferred | Verdict::Recomputed => &mut self.answered,
-            Verdict::Failed => &mut self.failed,
+            Verdict::Failed | Verdict::Broken => &mut self.failed,
             Verdict::Abandoned => &mut self.abandoned,
             Verdict::Wrong => &mut self.wrong_answers,
         } += 1;
@@ -89,6 +96,8 @@ impl Tally {
         self.answered += other.answered;
         self.recomputed += other.recomputed;
         self.failed += other.failed;
+        self.broken_streams += other.broken_streams;
+        self.resumed += other.resumed;
         self.abandoned += other.abandoned;
         self.wrong_answers += other.wrong_answers;
         self.leaked += other.leaked;
@@ -112,6 +121,9 @@ impl Report {
         failures.extend(
             slow.map(|phase| format!("under {}, a request waited for a lost worker", phase.fault)),
         );
+        let lossy = self.phases.iter().filter(|phase| phase.lost_streams);
+        failures
+            .extend(lossy.map(|phase| format!("under {}, a stream was not resumed", phase.fault)));
         failures.extend((!self.recovered).then(|| "requests did not succeed after healing".into()));
         failures
     }

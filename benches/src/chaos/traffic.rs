@@ -10,10 +10,11 @@ use rand::{RngExt, distr::Alphanumeric, rngs::Xoshiro256PlusPlus};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::ChaosError;
+use super::{ChaosError, Config};
 
 const PROMPT_BYTES_MAX: usize = 600;
 const ANSWER_TOKENS: usize = 6;
+const RESUMABLE_ANSWER_TOKENS: usize = 40;
 const REPLY_BYTES_MAX: usize = 1 << 20;
 const ABANDONED_PERCENT: u32 = 5;
 
@@ -25,6 +26,8 @@ pub(super) enum Verdict {
     Recomputed,
     /// The client was told of a failure, or lost its connection.
     Failed,
+    /// The same, after some of the text.
+    Broken,
     Abandoned,
     /// Some text was wrong, or an answer that was cut short passed for a whole one.
     Wrong,
@@ -44,7 +47,8 @@ impl Received {
             true if self.text != right => Verdict::Wrong,
             true if self.was_transferred => Verdict::Transferred,
             true => Verdict::Recomputed,
-            false if right.starts_with(&self.text) => Verdict::Failed,
+            false if self.text.is_empty() => Verdict::Failed,
+            false if right.starts_with(&self.text) => Verdict::Broken,
             false => Verdict::Wrong,
         }
     }
@@ -61,6 +65,7 @@ pub(super) struct Traffic {
     known: Vec<(String, String)>,
     rng: RefCell<Xoshiro256PlusPlus>,
     limit: Duration,
+    tokens: usize,
 }
 
 impl Traffic {
@@ -70,20 +75,22 @@ impl Traffic {
         gateway: Client,
         count: usize,
         mut rng: Xoshiro256PlusPlus,
-        limit: Duration,
+        config: &Config,
     ) -> Result<Self, ChaosError> {
+        let limit = config.patience * 40;
+        let tokens = if config.resumes { RESUMABLE_ANSWER_TOKENS } else { ANSWER_TOKENS };
         let mut known = Vec::new();
         for _ in 0..count {
             let len = rng.random_range(1..=PROMPT_BYTES_MAX);
             let prompt: String = (0..len).map(|_| char::from(rng.sample(Alphanumeric))).collect();
             let mut received = Received::default();
-            let _ = timeout(limit, ask(engine, &prompt, false, &mut received)).await;
+            let _ = timeout(limit, ask(engine, &prompt, tokens, false, &mut received)).await;
             if !received.is_whole || received.text.is_empty() {
                 return Err(ChaosError::Hung("the engine that gives the right answers".into()));
             }
             known.push((prompt, received.text));
         }
-        Ok(Self { gateway, known, rng: rng.into(), limit })
+        Ok(Self { gateway, known, rng: rng.into(), limit, tokens })
     }
 
     /// One request, streamed or not. If it `may_leave`, now and then its client does.
@@ -96,18 +103,25 @@ impl Traffic {
         };
         let (prompt, right) = &self.known[which];
         let mut received = Received::default();
-        let asking = ask(&self.gateway, prompt, stream, &mut received);
+        let asking = ask(&self.gateway, prompt, self.tokens, stream, &mut received);
         let has_ended = timeout(leaves_after.unwrap_or(self.limit), asking).await.is_ok();
         match received.verdict(right) {
-            Verdict::Failed if !has_ended && leaves_after.is_some() => Verdict::Abandoned,
+            Verdict::Failed | Verdict::Broken if !has_ended && leaves_after.is_some() => {
+                Verdict::Abandoned
+            }
             verdict => verdict,
         }
     }
 }
 
-async fn ask(server: &Client, prompt: &str, stream: bool, received: &mut Received) -> Option<()> {
-    let body =
-        json!({"prompt": prompt, "max_tokens": ANSWER_TOKENS, "temperature": 0, "stream": stream});
+async fn ask(
+    server: &Client,
+    prompt: &str,
+    tokens: usize,
+    stream: bool,
+    received: &mut Received,
+) -> Option<()> {
+    let body = json!({"prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": stream});
     let mut request = Request::new(Bytes::from(body.to_string()).into());
     *request.method_mut() = Method::POST;
     *request.uri_mut() = Uri::from_static("/v1/completions");
@@ -150,7 +164,7 @@ mod tests {
             Received { text: text.into(), is_whole, was_transferred: true }.verdict(" a b")
         };
         assert_eq!(verdict(" a b", true), Verdict::Transferred);
-        assert_eq!((verdict(" a", true), verdict(" a", false)), (Verdict::Wrong, Verdict::Failed));
+        assert_eq!((verdict(" a", true), verdict(" a", false)), (Verdict::Wrong, Verdict::Broken));
         assert_eq!(verdict(" c", false), Verdict::Wrong);
     }
 }

@@ -43,6 +43,14 @@ pub(crate) struct Args {
     #[arg(long, default_value = "checksum")]
     verify: Verification,
 
+    /// How many readers each lease has
+    #[arg(long, default_value = "1", value_name = "N", value_parser = clap::value_parser!(u8).range(1..=16))]
+    readers: u8,
+
+    /// Resume broken streams, and fail if one ends while a healthy decode is left
+    #[arg(long)]
+    resume: bool,
+
     /// How long a message or a read may take; the cluster's other limits are multiples of it
     #[arg(long, default_value = "300ms", value_name = "TIME", value_parser = flags::time)]
     patience: Duration,
@@ -71,6 +79,8 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         transport: args.transport.resolve(),
         rdma_devices: args.rdma_device,
         checksums: args.verify == Verification::Checksum,
+        readers: args.readers,
+        resumes: args.resume,
         patience: args.patience,
         program: std::env::current_exe()?,
         command: |program| child::tethered(program),
@@ -117,6 +127,9 @@ fn print_phase(phase: &Phase) {
         output::line(format_args!(
             "  requests at the lost worker were answered or failed within {millis} ms"
         ));
+    }
+    if phase.tally.resumed > 0 {
+        output::line(format_args!("  {} streams went on at another worker", phase.tally.resumed));
     }
     for (what, count) in &phase.leaks {
         output::line(format_args!("  leaked: {count} {what}"));

@@ -94,6 +94,10 @@ pub(crate) struct Args {
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = flags::time)]
     kv_read_timeout: Duration,
 
+    /// Divide each transfer among this many readers of one lease, to rehearse unequal ranks. Set it on both sides
+    #[arg(long, default_value = "1", value_name = "N", value_parser = flags::count)]
+    kv_readers: usize,
+
     /// What a transfer must pass before the model sees its blocks
     #[arg(long, default_value = "checksum")]
     verify: Verification,
@@ -191,6 +195,7 @@ impl Args {
             served_name: self.served_model_name.unwrap_or(name),
             pool_bytes: self.pool.unwrap_or(pool_bytes) as u64,
             block_tokens: self.block_tokens,
+            kv_readers: self.kv_readers,
             max_sequences: self.max_sequences,
             queue_timeout: self.queue_timeout,
             health_delay: self.health_delay,

@@ -19,7 +19,7 @@ async fn chaos(plan: &str, flags: &str) -> (Value, Option<String>) {
 }
 
 /// Also checks that each phase injected at least one fault and answered at least one request.
-async fn assert_campaign_passes(plan: &str, flags: &str) {
+async fn assert_campaign_passes(plan: &str, flags: &str) -> Value {
     let (report, stderr) = chaos(plan, flags).await;
     assert_eq!(stderr, None, "{report:#}");
     assert_eq!((&report["wrong_answers"], &report["leaked"]), (&0.into(), &0.into()));
@@ -35,6 +35,7 @@ async fn assert_campaign_passes(plan: &str, flags: &str) {
         phases.iter().all(|phase| has(phase, "faults_injected") && has(phase, "answered")),
         "{report:#}"
     );
+    report
 }
 
 #[tokio::test]
@@ -43,8 +44,20 @@ async fn every_fault_of_the_transport_on_quic() {
 }
 
 #[tokio::test]
-async fn every_fault_of_the_transport_on_tcp() {
-    assert_campaign_passes("transport", "--transport tcp --requests 1600 --users 8").await;
+async fn every_fault_of_the_transport_on_tcp_with_several_readers() {
+    assert_campaign_passes("transport", "--transport tcp --requests 1600 --users 8 --readers 3")
+        .await;
+}
+
+#[tokio::test]
+async fn streams_outlive_their_decodes() {
+    let plan = "version = 1\nevent = [{kind = 'kill', where = 'decode', times = 3}, {kind = 'kill', where = 'shim'}]";
+    let report = assert_campaign_passes(
+        plan,
+        "--transport quic --requests 100 --users 8 --resume --readers 2",
+    )
+    .await;
+    assert!(report["resumed"].as_u64() > Some(0), "{report:#}");
 }
 
 #[tokio::test]

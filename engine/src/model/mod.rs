@@ -65,6 +65,9 @@ pub(crate) trait Tokenize: Send + Sync {
 
     /// The text that `token` completes, which is empty in the middle of a character.
     fn decode(&self, state: &mut Detokenizer, token: u32) -> Result<String, ModelError>;
+
+    /// The text of all these tokens. An unfinished character becomes U+FFFD.
+    fn decode_all(&self, tokens: &[u32]) -> Result<String, ModelError>;
 }
 
 /// What [`Tokenize::decode`] remembers of a sequence.
@@ -85,7 +88,7 @@ pub(crate) struct Chunk<'a> {
     pub(crate) tokens: &'a [u32],
     /// The position of the first token. All earlier tokens have their KV.
     pub(crate) start: usize,
-    pub(crate) prompt_len: usize,
+    pub(crate) prompt: &'a [u32],
     /// Whether the next token is to be sampled after this chunk.
     pub(crate) wants_logits: bool,
     pub(crate) kv: Kv<'a>,

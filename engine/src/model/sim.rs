@@ -50,7 +50,11 @@ impl Tokenize for SimConfig {
     }
 
     fn decode(&self, _: &mut Detokenizer, token: u32) -> Result<String, ModelError> {
-        Ok(format!(" {}", WORDS[token as usize % WORDS.len()]))
+        self.decode_all(&[token])
+    }
+
+    fn decode_all(&self, tokens: &[u32]) -> Result<String, ModelError> {
+        Ok(tokens.iter().flat_map(|&token| [" ", WORDS[token as usize % WORDS.len()]]).collect())
     }
 }
 
@@ -60,11 +64,13 @@ impl Forward for SimConfig {
         let mut prompt_tokens = 0;
         for chunk in batch {
             let mut state = 0;
+            // Words at the end of a prompt are an answer that is being continued.
+            let last_asked = chunk.prompt.iter().rposition(|&token| (token as usize) < BYTE_TOKENS);
             for (position, &token) in (chunk.start..).zip(chunk.tokens) {
-                prompt_tokens += u32::from(position < chunk.prompt_len);
+                prompt_tokens += u32::from(position < chunk.prompt.len());
                 // The prompt's last token looks at all before it, and others at their predecessor.
                 let seen =
-                    if position + 1 == chunk.prompt_len { 0 } else { position.saturating_sub(1) };
+                    if Some(position) == last_asked { 0 } else { position.saturating_sub(1) };
                 let mut hash = XxHash3_64::with_seed(0);
                 hash.write_u32(token);
                 (seen..position).for_each(|earlier| hash.write(chunk.kv.token(earlier)));
@@ -111,9 +117,10 @@ mod tests {
             prompt_token_time: Duration::ZERO,
         };
         let mut logits_from = |start: usize, blocks: &mut _| {
-            let tokens = &[1, 2, 3, 4, 5][start..];
+            let prompt = &[1, 2, 3, 4, 5];
+            let tokens = &prompt[start..];
             let kv = Kv::new(blocks, 2);
-            sim.step(&mut [Chunk { tokens, start, prompt_len: 5, wants_logits: true, kv }]).unwrap()
+            sim.step(&mut [Chunk { tokens, start, prompt, wants_logits: true, kv }]).unwrap()
         };
         let right = logits_from(0, &mut blocks);
         for byte in 0..4 * 12 {

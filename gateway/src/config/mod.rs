@@ -51,6 +51,8 @@ pub struct Config {
     pub kv_lease: Duration,
     /// How often a request is tried again before its first byte.
     pub retries: u32,
+    /// How often a stream may go on at another worker.
+    pub resumes: u32,
     /// How often a healthy worker is checked.
     pub health_interval: Duration,
     /// A check that takes longer is missed.

@@ -56,6 +56,7 @@ async fn follow(dispatcher: Arc<Dispatcher>, worker: Arc<Worker>, shim: Arc<Shim
                 Phase::Draining | Phase::Drained => ShimPhase::Draining,
                 Phase::Unspecified => ShimPhase::Silent,
             };
+            worker.liveness.set_about_to_restart(accounts.is_drain_ending);
             *worker.memory.lock() = Some(accounts);
             // The shim repeats its request each second, so a grant that is lost is sent again.
             if report(&dispatcher, &worker, phase) == DrainState::Granted
@@ -71,6 +72,9 @@ async fn follow(dispatcher: Arc<Dispatcher>, worker: Arc<Worker>, shim: Arc<Shim
 }
 
 fn report(dispatcher: &Arc<Dispatcher>, worker: &Worker, phase: ShimPhase) -> DrainState {
+    if phase != ShimPhase::Draining {
+        worker.liveness.set_about_to_restart(false);
+    }
     let (before, after) =
         dispatcher.update_fleet(|fleet, now| fleet.on_shim_phase(worker.id, phase, now));
     if !before.is_out() && after.is_out() {

@@ -57,6 +57,40 @@ impl Drop for ReplyGuard {
     }
 }
 
+/// What is kept of a stream in order to resume it, in the budget of buffered bytes.
+pub(crate) struct TranscriptGuard {
+    dispatcher: Arc<Dispatcher>,
+    bytes: usize,
+}
+
+impl TranscriptGuard {
+    /// Charges are rounded to this, so that few events take the scheduler's lock.
+    const STEP: usize = 4096;
+
+    pub(crate) fn new(dispatcher: &Arc<Dispatcher>) -> Self {
+        Self { dispatcher: Arc::clone(dispatcher), bytes: 0 }
+    }
+
+    /// Changes the charge to `bytes`. Returns false if there is no room for that.
+    pub(crate) fn cover(&mut self, bytes: usize) -> bool {
+        let bytes = bytes.next_multiple_of(Self::STEP);
+        let fits = bytes == self.bytes
+            || self
+                .dispatcher
+                .update(|state, _| state.scheduler.resize_transcript(self.bytes, bytes));
+        if fits {
+            self.bytes = bytes;
+        }
+        fits
+    }
+}
+
+impl Drop for TranscriptGuard {
+    fn drop(&mut self) {
+        self.cover(0);
+    }
+}
+
 /// One request's share of one worker.
 pub(crate) struct LoadGuard {
     pub(super) dispatcher: Arc<Dispatcher>,

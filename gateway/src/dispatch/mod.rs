@@ -8,7 +8,7 @@ mod registry;
 
 pub(crate) use self::{
     dispatcher::Dispatcher,
-    guards::{BodyGuard, DecodeSlot, LeaseGuard, LoadGuard, ReplyGuard},
+    guards::{BodyGuard, DecodeSlot, LeaseGuard, LoadGuard, ReplyGuard, TranscriptGuard},
     permit::{Assigned, AssignedPrefill, DispatchError, RequestPermit},
     registry::{WORKERS_MAX, WorkerRegistry},
 };

@@ -102,6 +102,13 @@ pub(crate) async fn run_decode(
 }
 
 async fn send_alone(inbound: &Inbound, slot: &DecodeSlot) -> Result<Response<Download>, Failure> {
+    // A shim takes these only over its link. Here they hold the token ids of a chat that is resumed.
+    if let Some(shim_slot) = &slot.shim_slot
+        && let Some(params) = inbound.request.body.only("kv_transfer_params")
+    {
+        let offer = shim_slot.offer(&inbound.id, params.bytes().clone(), inbound.config.kv_lease);
+        Box::pin(offer).await.map_err(|error| Failure::offer_failed(&error))?;
+    }
     let body = inbound.body_for(slot.worker())?.bytes().clone().into();
     let mut request = inbound.upstream(body, &inbound.id, slot.rank());
     set_header(request.headers_mut(), SLOT_HEADER, slot.shim_slot.as_ref().map(ShimSlot::name));

@@ -8,6 +8,7 @@ use kvgate_protocol::{
     dialect::RANK_HEADER,
     http::{Pieces, REQUEST_ID, set_header, strip_hop_by_hop},
     json::{Edit, Object},
+    resume::asking_for_ids,
     shim::SLOT_HEADER,
     strip_internal_headers,
 };
@@ -22,8 +23,10 @@ pub(crate) struct Inbound {
     pub(crate) id: String,
     /// As the workers get them.
     pub(crate) headers: HeaderMap,
-    pub(super) path: Uri,
-    pub(super) budget: BodyGuard,
+    pub(crate) path: Uri,
+    /// Whether its stream is to have token ids, so that it can be resumed.
+    pub(crate) asks_for_ids: bool,
+    pub(crate) budget: BodyGuard,
 }
 
 /// A client's headers, without what is meant for the gateway and what only a gateway may set.
@@ -51,6 +54,7 @@ impl Inbound {
             id: id.to_owned(),
             headers: headers_for_workers(config, head.headers),
             path: head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default(),
+            asks_for_ids: false,
             budget,
         }
     }
@@ -63,6 +67,11 @@ impl Inbound {
     /// back to this worker, unless the client has chosen one.
     pub(super) fn body_for(&self, worker: &Worker) -> Result<Cow<'_, Object>, ApiError> {
         let ClientRequest { route, body } = &self.request;
+        if self.asks_for_ids
+            && let Some(asking) = asking_for_ids(&self.request, worker.is_sglang())
+        {
+            return Ok(Cow::Owned(Object::parse(asking)?));
+        }
         if *route != Route::Responses
             || body.get("store") == Some(b"false")
             || body.get("request_id").is_some()

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::Request;
 use kvgate_protocol::{
     ApiError, Leg,
-    dialect::{Legs, Pair},
+    dialect::{Legs, Pair, handoff_for},
     http::{ClientError, Pieces},
     json::Object,
     reply::Correction,
@@ -84,6 +84,7 @@ impl PrefillLeg {
                 metrics::counter!("kvgate_handoffs_absent_total").increment(1);
                 return Ok(None);
             };
+            let members = handoff_for(&inbound.request, members)?;
             let correction = Correction::from_prefill(&inbound.request, &bytes, Some(&reply));
             let kv_lease = inbound.config.kv_lease;
             let lease = Lease {

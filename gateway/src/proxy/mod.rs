@@ -8,6 +8,7 @@ mod plan;
 mod record;
 mod recorder;
 mod relay;
+mod resume;
 mod routing;
 mod samples;
 mod serve;

@@ -49,6 +49,13 @@ impl Phases {
         self.since = self.since.max(time);
     }
 
+    /// An attempt that was counted as failed after this time goes on after all.
+    pub(super) fn resume_decode(&mut self, time: Duration) {
+        self.spent[Phase::Failed as usize] -= time;
+        self.spent[Phase::Decode as usize] += time;
+        self.enter(Phase::Decode);
+    }
+
     /// Counts this attempt's legs as failed, and returns how long they took.
     pub(super) fn fail_attempt(&mut self) -> Duration {
         self.enter(Phase::Queue);

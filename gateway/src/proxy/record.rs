@@ -7,7 +7,9 @@ use std::{
 };
 
 use http::{HeaderMap, StatusCode};
-use kvgate_protocol::{ApiError, Leg, Route, http::request_id, json::Object};
+use kvgate_protocol::{
+    ApiError, Leg, Route, dialect::RECORD_HEADER, http::request_id, json::Object,
+};
 use kvgate_scheduler::Class;
 use metrics::{Histogram, counter, histogram};
 use tracing::field::display;
@@ -40,6 +42,10 @@ pub(super) struct RequestRecord {
     pub(super) status: Option<StatusCode>,
     pub(super) attempts: u32,
     failed_attempts: Vec<FailedAttempt>,
+    /// How often its stream went on at another worker.
+    pub(super) resumes: u32,
+    /// How the last try at that ended.
+    pub(super) last_resume: Option<&'static str>,
     pub(super) prefill_worker: Option<Arc<Worker>>,
     pub(super) decode_worker: Option<Arc<Worker>>,
     pub(super) reasons: Reasons,
@@ -69,6 +75,12 @@ struct FailedAttempt {
     leg: Leg,
     cause: &'static str,
     time: Duration,
+}
+
+/// What a record said before its stream tried to move.
+pub(super) struct Move {
+    workers: [Option<Arc<Worker>>; 2],
+    place: usize,
 }
 
 /// Hand-offs that reached a decode worker, and whose records are with their lenders. The log line
@@ -113,6 +125,8 @@ impl RequestRecord {
             status: None,
             attempts: 0,
             failed_attempts: Vec::new(),
+            resumes: 0,
+            last_resume: None,
             prefill_worker: None,
             decode_worker: None,
             reasons: Reasons::default(),
@@ -187,6 +201,30 @@ impl RequestRecord {
         });
     }
 
+    /// The stream has broken off at its worker, and may go on at another.
+    pub(super) fn on_stream_left(&mut self, error: &ApiError) {
+        if let Some(start) = self.decode_began.take() {
+            self.span("decode", start, Some(error.cause));
+        }
+        self.on_attempt_failed(error, true);
+    }
+
+    /// The stream may leave a worker that is about to restart.
+    pub(super) fn begin_move(&mut self) -> Move {
+        let workers = [self.prefill_worker.clone(), self.decode_worker.clone()];
+        let before = Move { workers, place: self.failed_attempts.len() };
+        self.on_stream_left(&ApiError::new(StatusCode::BAD_GATEWAY, "drained", "").on(Leg::Decode));
+        before
+    }
+
+    pub(super) fn end_move(&mut self, before: Move, has_moved: bool) {
+        if !has_moved {
+            [self.prefill_worker, self.decode_worker] = before.workers;
+            let time = self.failed_attempts.remove(before.place).time;
+            self.phases.resume_decode(time);
+        }
+    }
+
     pub(super) fn on_error(&mut self, error: &ApiError) {
         self.outcome = error.cause;
         self.leg = Some(error.leg);
@@ -203,7 +241,10 @@ impl RequestRecord {
     }
 
     /// The built-in engine puts the record of the last hand-off on its reply.
-    pub(super) fn add_transfer(&mut self, record: &str) {
+    pub(super) fn add_transfer_from(&mut self, reply: &HeaderMap) {
+        let Some(record) = reply.get(RECORD_HEADER).and_then(|value| value.to_str().ok()) else {
+            return;
+        };
         self.transfers.push(record.into());
         if let Some(mut unrecorded) = self.unrecorded.take() {
             unrecorded.handoffs.pop();
@@ -328,6 +369,8 @@ impl RequestRecord {
             outcome = %self.outcome,
             status = self.status.map(|status| status.as_u16()),
             attempts = self.attempts,
+            resumes = (self.resumes > 0).then_some(self.resumes),
+            last_resume = self.last_resume.map(display),
             prefill = self.prefill_worker.as_ref().map(|worker| display(&worker.url)),
             decode = self.decode_worker.as_ref().map(|worker| display(&worker.url)),
             prefill_why = self.reasons.prefill.map(|reason| display(reason.name())),

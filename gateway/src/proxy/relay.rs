@@ -4,6 +4,7 @@
 use std::{
     io,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -19,6 +20,7 @@ use super::{attempt::PrefillOutcome, record::RequestRecord, stall::StallTimer};
 use crate::{
     dispatch::{DecodeSlot, RequestPermit},
     handoff::{EventStream, Failure},
+    upstream::Worker,
 };
 
 /// A stream ends when it has been silent for this long, and its worker is lost.
@@ -26,8 +28,17 @@ const LOST_WORKER_POLL: Duration = Duration::from_secs(1);
 
 pub(super) struct Relay {
     /// `None` once there is nothing more to relay.
-    stream: Option<EventStream>,
+    pub(super) leg: Option<DecodeLeg>,
     is_complete: bool,
+    last_event: Option<Instant>,
+    gaps: Histogram,
+    pub(super) record: RequestRecord,
+    pub(super) permit: RequestPermit,
+}
+
+/// One worker's part of a stream.
+pub(super) struct DecodeLeg {
+    stream: EventStream,
     prefill: PrefillOutcome,
     /// The end of the answer, which waits for prefill's reply: it holds the `usage`, and it tells
     /// the client that all went well.
@@ -35,102 +46,47 @@ pub(super) struct Relay {
     stall: StallTimer,
     /// It is moved to a later time only when it fires, which costs far less than at each event.
     alarm: Option<Pin<Box<Sleep>>>,
-    last_event: Option<Instant>,
-    gaps: Histogram,
     slot: DecodeSlot,
-    record: RequestRecord,
-    permit: RequestPermit,
 }
 
-impl Relay {
+/// A leg has ended before the answer has.
+pub(super) struct Break {
+    pub(super) error: ApiError,
+    /// The worker's last events, which have not been sent.
+    pub(super) events: Bytes,
+    /// Whether those end in an error that clients see as one.
+    has_error_event: bool,
+    /// False if the engine blames the request.
+    pub(super) may_resume: bool,
+}
+
+impl DecodeLeg {
     pub(super) fn new(
         stream: EventStream,
         slot: DecodeSlot,
         prefill: PrefillOutcome,
         stall: StallTimer,
-        mut record: RequestRecord,
-        permit: RequestPermit,
     ) -> Self {
-        if let PrefillOutcome::Done(correction) = &prefill {
-            record.tokens.prompt_by_prefill = correction.prompt_tokens();
-        }
-        Self {
-            stream: Some(stream),
-            is_complete: false,
-            prefill,
-            held: None,
-            stall,
-            alarm: None,
-            last_event: None,
-            gaps: histogram!("kvgate_inter_token_seconds"),
-            slot,
-            record,
-            permit,
-        }
+        Self { stream, prefill, held: None, stall, alarm: None, slot }
     }
 
-    /// What to send of these events. `None` if they are held.
-    fn on_events(&mut self, events: Bytes) -> Option<Bytes> {
-        let found = Events::inspect(&events);
-        if let Some((failure, end)) = found.failure {
-            if !failure.status.is_client_error() {
-                self.slot.on_failure();
-            }
-            let ours =
-                self.fail(Leg::Decode, "engine_failed", "the decode worker failed in mid-stream");
-            // What follows, such as `[DONE]`, would make it look like a proper end.
-            return Some(match failure.is_explicit {
-                true => events.slice(..end),
-                false => [&events[..end], &ours].concat().into(),
-            });
-        }
-        let is_pending = matches!(self.prefill, PrefillOutcome::Pending(_));
-        if is_pending && let Some(start) = Events::start_of_ending(&events) {
-            self.held = Some(events.slice(start..));
-            return self.on_events(events.slice(..start)).filter(|events| !events.is_empty());
-        }
-        let now = Instant::now();
-        self.stall.on_events(&found, now);
-        if found.has_data {
-            self.slot.worker().liveness.on_served();
-            self.record.tokens.events += found.outputs;
-            self.record.tokens.usage.read(&events);
-            match self.last_event.replace(now) {
-                Some(last) => self.gaps.record(now - last),
-                None => self.record.on_first_token(),
-            }
-        }
-        if found.is_complete {
-            self.is_complete = true;
-            self.record.outcome = "ok";
-            self.slot.on_success();
-            self.record
-                .time_per_token(self.record.arrived.elapsed())
-                .inspect(|&time| self.slot.on_token_time(time));
-        }
-        Some(match &mut self.prefill {
-            PrefillOutcome::Done(correction) => correction.events(events),
-            PrefillOutcome::Pending(_) => events,
-        })
+    pub(super) fn worker(&self) -> &Arc<Worker> {
+        self.slot.worker()
     }
 
-    /// Ends the stream, and returns the error event for the client.
-    fn fail(&mut self, leg: Leg, cause: &'static str, message: &'static str) -> Bytes {
-        self.stream = None;
-        let error = ApiError::new(StatusCode::BAD_GATEWAY, cause, message).on(leg);
-        self.record.on_error(&error);
-        error.event(self.record.route.names_events())
-    }
-
-    /// Returns the error event if prefill has failed.
-    fn poll_prefill(&mut self, cx: &mut Context<'_>) -> Option<Bytes> {
+    /// Returns the cause, if prefill has failed.
+    fn poll_prefill(
+        &mut self,
+        cx: &mut Context<'_>,
+        record: &mut RequestRecord,
+    ) -> Option<&'static str> {
         let PrefillOutcome::Pending(leg) = &mut self.prefill else { return None };
         let Poll::Ready(prefilled) = leg.as_mut().poll(cx) else { return None };
-        let start = self.record.decode_began.unwrap_or(self.record.arrived);
-        self.record.on_prefilled(start, prefilled.as_ref().err());
+        let start = record.decode_began.unwrap_or(record.arrived);
+        record.on_prefilled(start, prefilled.as_ref().err());
         let failure = prefilled.as_ref().err().map(Failure::cause);
         self.prefill = PrefillOutcome::Done(prefilled.unwrap_or_default());
-        Some(self.fail(Leg::Prefill, failure?, "the prefill worker failed after decode had begun"))
+        failure
     }
 
     /// Returns the cause and the message, if the silent stream is to end.
@@ -161,31 +117,113 @@ impl Relay {
             alarm.as_mut().reset(due(deadline));
         }
     }
+}
 
-    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
-        loop {
-            if let Some(error) = self.stream.is_some().then(|| self.poll_prefill(cx)).flatten() {
-                return Poll::Ready(Some(error));
+impl Relay {
+    pub(super) fn new(leg: DecodeLeg, mut record: RequestRecord, permit: RequestPermit) -> Self {
+        if let PrefillOutcome::Done(correction) = &leg.prefill {
+            record.tokens.prompt_by_prefill = correction.prompt_tokens();
+        }
+        let gaps = histogram!("kvgate_inter_token_seconds");
+        Self { leg: Some(leg), is_complete: false, last_event: None, gaps, record, permit }
+    }
+
+    /// What to send of these events. `None` if they are held.
+    fn on_events(&mut self, events: Bytes) -> Option<Result<Bytes, Break>> {
+        let leg = self.leg.as_mut()?;
+        let found = Events::inspect(&events);
+        if let Some((failure, end)) = found.failure {
+            let may_resume = !failure.status.is_client_error();
+            if may_resume {
+                leg.slot.on_failure();
             }
-            let Some(stream) = &mut self.stream else { return Poll::Ready(None) };
-            let events = match (&self.held, &self.prefill) {
-                (None, _) => stream.poll_events(cx),
+            let broken = self.break_off("engine_failed", "the decode worker failed in mid-stream");
+            // What follows, such as `[DONE]`, would make it look like a proper end.
+            let events = events.slice(..end);
+            return Some(Err(Break {
+                events,
+                has_error_event: failure.is_explicit,
+                may_resume,
+                ..broken
+            }));
+        }
+        let is_pending = matches!(leg.prefill, PrefillOutcome::Pending(_));
+        if is_pending && let Some(start) = Events::start_of_ending(&events) {
+            leg.held = Some(events.slice(start..));
+            return self.on_events(events.slice(..start)).filter(|_| start > 0);
+        }
+        let now = Instant::now();
+        leg.stall.on_events(&found, now);
+        if found.has_data {
+            leg.worker().liveness.on_served();
+            self.record.tokens.events += found.outputs;
+            self.record.tokens.usage.read(&events);
+            match self.last_event.replace(now) {
+                Some(last) => self.gaps.record(now - last),
+                None => self.record.on_first_token(),
+            }
+        }
+        if found.is_complete {
+            self.is_complete = true;
+            self.record.outcome = "ok";
+            leg.slot.on_success();
+            // The pause of a stream that was resumed says nothing about this worker.
+            let time = self.record.time_per_token(self.record.arrived.elapsed());
+            time.filter(|_| self.record.resumes == 0).inspect(|&time| leg.slot.on_token_time(time));
+        }
+        Some(Ok(match &mut leg.prefill {
+            PrefillOutcome::Done(correction) => correction.events(events),
+            PrefillOutcome::Pending(_) => events,
+        }))
+    }
+
+    /// Lets go of the worker.
+    pub(super) fn break_off(&mut self, cause: &'static str, message: &'static str) -> Break {
+        self.leg = None;
+        let error = ApiError::new(StatusCode::BAD_GATEWAY, cause, message).on(Leg::Decode);
+        Break { error, events: Bytes::new(), has_error_event: false, may_resume: true }
+    }
+
+    /// The last events of a stream that is not resumed.
+    pub(super) fn end(&mut self, broken: Break) -> Bytes {
+        self.record.on_error(&broken.error);
+        match broken.has_error_event && !broken.events.is_empty() {
+            true => broken.events,
+            false => [broken.events, broken.error.event(self.record.route.names_events())]
+                .concat()
+                .into(),
+        }
+    }
+
+    pub(super) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Break>>> {
+        loop {
+            let Some(leg) = &mut self.leg else { return Poll::Ready(None) };
+            if let Some(cause) = leg.poll_prefill(cx, &mut self.record) {
+                let mut broken =
+                    self.break_off(cause, "the prefill worker failed after decode had begun");
+                broken.error.leg = Leg::Prefill;
+                // Decode may have generated from blocks that never came.
+                broken.may_resume = false;
+                return Poll::Ready(Some(Err(broken)));
+            }
+            let events = match (&leg.held, &leg.prefill) {
+                (None, _) => leg.stream.poll_events(cx),
                 (Some(_), PrefillOutcome::Pending(_)) => return Poll::Pending,
-                (Some(_), PrefillOutcome::Done(_)) => Poll::Ready(self.held.take().map(Ok)),
+                (Some(_), PrefillOutcome::Done(_)) => Poll::Ready(leg.held.take().map(Ok)),
             };
             let (cause, message) = match events {
                 Poll::Ready(Some(Ok(events))) => match self.on_events(events) {
-                    Some(events) => return Poll::Ready(Some(events)),
+                    Some(outcome) => return Poll::Ready(Some(outcome)),
                     None => continue,
                 },
                 Poll::Ready(_) => ("stream_broken", "the decode worker's stream broke off"),
-                Poll::Pending => ready!(self.poll_stall(cx)),
+                Poll::Pending => ready!(leg.poll_stall(cx)),
             };
             if self.is_complete {
                 return Poll::Ready(None);
             }
-            self.slot.on_failure();
-            return Poll::Ready(Some(self.fail(Leg::Decode, cause, message)));
+            leg.slot.on_failure();
+            return Poll::Ready(Some(Err(self.break_off(cause, message))));
         }
     }
 }
@@ -204,6 +242,9 @@ impl Body for Relay {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        self.poll_next(cx).map(|events| events.map(|events| Ok(Frame::data(events))))
+        let next = ready!(self.poll_next(cx));
+        Poll::Ready(
+            next.map(|events| Ok(Frame::data(events.unwrap_or_else(|broken| self.end(broken))))),
+        )
     }
 }

@@ -12,8 +12,9 @@ use futures_util::FutureExt;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode, request::Parts};
 use kvgate_protocol::{
     ApiError, ClientRequest, Route, Samples,
-    dialect::{Plan, RECORD_HEADER},
+    dialect::Plan,
     http::{Body, BodyReader, REQUEST_ID, full, set_header},
+    resume::Obstacle,
 };
 use kvgate_scheduler::{ModelKey, PrefillNeed, Quota, Upload, WorkerKinds};
 use tokio::time::{Sleep, sleep_until};
@@ -25,7 +26,8 @@ use super::{
     plan::plan,
     record::RequestRecord,
     recorder::Recorder,
-    relay::Relay,
+    relay::{DecodeLeg, Relay},
+    resume::{ResumingRelay, Resumption},
     routing::{add_cache_reports, needs_cache_reports, routing_request},
     samples::merge_samples,
     stall::StallTimer,
@@ -139,7 +141,7 @@ impl Proxy {
         {
             request = request.with_model(model)?;
         }
-        Ok(Admitted { kinds: self.kinds_for(&request), request, permit, budget })
+        Ok(Admitted { kinds: self.kinds_for(&request), request, permit, budget, is_sample: false })
     }
 
     fn kinds_for(&self, request: &ClientRequest) -> WorkerKinds {
@@ -151,11 +153,11 @@ impl Proxy {
         &self,
         config: &Arc<Config>,
         head: Parts,
-        Admitted { request, kinds, permit, budget }: Admitted,
+        Admitted { request, kinds, permit, budget, is_sample }: Admitted,
         plan: Plan,
         record: &mut RequestRecord,
-    ) -> Result<(Answer, RequestPermit), Failure> {
-        let inbound = Arc::new(Inbound::new(config, head, request, &record.id, budget));
+    ) -> Result<Begun, Failure> {
+        let mut inbound = Inbound::new(config, head, request, &record.id, budget);
         let mut routing = routing_request(&inbound, kinds, &record.caller);
         if let Some(id) = stored::previous_response_id(&inbound.request) {
             let owner =
@@ -178,17 +180,29 @@ impl Proxy {
             Plan::DecodeAlone => PrefillNeed::None,
             _ => PrefillNeed::Wanted,
         };
+        let resumption =
+            (config.resumes > 0 && inbound.request.is_streamed()).then(|| match is_sample {
+                true => Err(Obstacle::Samples),
+                false => Resumption::new(
+                    &self.dispatcher,
+                    &self.releaser,
+                    &inbound,
+                    &routing,
+                    prefill_need,
+                ),
+            });
+        inbound.asks_for_ids = matches!(resumption, Some(Ok(_)));
         let attempts = Attempts {
             dispatcher: &self.dispatcher,
             releaser: &self.releaser,
             permit: &permit,
             record,
-            inbound,
+            inbound: Arc::new(inbound),
             prefill_need,
             routing,
             handoff: None,
         };
-        Ok((attempts.run().await?, permit))
+        Ok(Begun { answer: attempts.run().await?, permit, resumption })
     }
 
     /// Each sample is a request of its own, with its own place in the queue and its own log line.
@@ -239,7 +253,7 @@ impl Proxy {
         let size = original.body.bytes().len();
         permit.buffer(Upload { received: size, expected: size }).await?;
         let request = samples.request(&original, sample)?;
-        Ok(Admitted { kinds: self.kinds_for(&request), request, permit, budget })
+        Ok(Admitted { kinds: self.kinds_for(&request), request, permit, budget, is_sample: true })
     }
 }
 
@@ -250,6 +264,16 @@ struct Admitted {
     kinds: WorkerKinds,
     permit: RequestPermit,
     budget: BodyGuard,
+    /// Whether it is one of the requests that the client's was split into.
+    is_sample: bool,
+}
+
+/// A request whose answer has begun.
+struct Begun {
+    answer: Answer,
+    permit: RequestPermit,
+    /// `None` unless it is a stream, and streams are resumed.
+    resumption: Option<Result<Box<Resumption>, Obstacle>>,
 }
 
 /// `served` is borrowed, since an `async fn` holds two copies of a future that it owns.
@@ -286,13 +310,13 @@ async fn read_body(
 
 fn respond(
     config: &Config,
-    outcome: Result<(Answer, RequestPermit), Failure>,
+    outcome: Result<Begun, Failure>,
     mut record: RequestRecord,
 ) -> Response<Body> {
     let id = HeaderValue::try_from(&record.id).ok();
     let timing = record.server_timing();
     let mut response = match outcome {
-        Ok((answer, permit)) => pass_on(config, answer, record, permit),
+        Ok(begun) => pass_on(config, begun, record),
         Err(Failure::Rejected(response)) => {
             record.outcome = "rejected";
             record.status = Some(response.status());
@@ -309,22 +333,20 @@ fn respond(
     response
 }
 
-fn pass_on(
-    config: &Config,
-    answer: Answer,
-    mut record: RequestRecord,
-    mut permit: RequestPermit,
-) -> Response<Body> {
+fn pass_on(config: &Config, begun: Begun, mut record: RequestRecord) -> Response<Body> {
+    let Begun { answer, mut permit, resumption } = begun;
     let Answer { reply, slot, prefill, may_hide_output } = answer;
     let (head, content) = reply.into_parts();
     record.status = Some(head.status);
-    if let Some(transfer) = head.headers.get(RECORD_HEADER).and_then(|value| value.to_str().ok()) {
-        record.add_transfer(transfer);
-    }
+    record.add_transfer_from(&head.headers);
     let body = match content {
         Content::Stream(stream) => {
             let stall = StallTimer::new(&config.timeouts, may_hide_output);
-            Body::new(Relay::new(stream, slot, prefill, stall, record, permit))
+            let relay = Relay::new(DecodeLeg::new(stream, slot, prefill, stall), record, permit);
+            match resumption {
+                None => Body::new(relay),
+                Some(resumption) => ResumingRelay::body(relay, resumption),
+            }
         }
         Content::Whole(bytes, guard) => {
             slot.on_success();

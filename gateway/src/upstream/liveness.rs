@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 pub(crate) struct Liveness {
     has_served: AtomicBool,
     is_lost: AtomicBool,
+    is_about_to_restart: AtomicBool,
     losses: Notify,
     /// When the last check began that it passed.
     last_passed: Mutex<Option<Instant>>,
@@ -47,6 +48,15 @@ impl Liveness {
 
     pub(crate) fn is_lost(&self) -> bool {
         self.is_lost.load(Relaxed)
+    }
+
+    /// Its shim's drain is running out of time, and will cut the streams that are left.
+    pub(crate) fn set_about_to_restart(&self, is_about_to: bool) {
+        self.is_about_to_restart.store(is_about_to, Relaxed);
+    }
+
+    pub(crate) fn is_about_to_restart(&self) -> bool {
+        self.is_about_to_restart.load(Relaxed)
     }
 
     pub(crate) async fn until_lost(&self) {

@@ -8,7 +8,7 @@ use std::{
 
 use kvgate_protocol::{
     Leg,
-    dialect::{DEFAULT_BOOTSTRAP_PORT, Dialect},
+    dialect::{DEFAULT_BOOTSTRAP_PORT, Dialect, Engine},
     http::Client,
     shim::Accounts,
 };
@@ -32,6 +32,8 @@ pub(crate) struct ListedModel {
     pub(crate) id: String,
     /// The base model, if this is a LoRA adapter.
     pub(crate) parent: Option<String>,
+    /// vLLM and SGLang put their own names here.
+    pub(crate) owned_by: Option<String>,
 }
 
 /// What the last good health check found out.
@@ -116,6 +118,13 @@ impl Worker {
 
     pub(crate) fn bootstrap_port(&self) -> u16 {
         self.spec.bootstrap_port.unwrap_or(DEFAULT_BOOTSTRAP_PORT)
+    }
+
+    /// A regular worker's dialect may be only the default, so what it says of itself counts too.
+    pub(crate) fn is_sglang(&self) -> bool {
+        let is_sglangs = |model: &ListedModel| model.owned_by.as_deref() == Some("sglang");
+        self.dialect.traits().engine == Engine::Sglang
+            || self.info.read().models.iter().any(is_sglangs)
     }
 
     pub(crate) fn shim(&self) -> Option<Arc<ShimLink>> {

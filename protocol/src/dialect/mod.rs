@@ -15,7 +15,7 @@ pub use self::{
     mooncake::{Mooncake, engine_ids},
     nixl::{EXPIRED_LEASES_METRIC, LATE_READS_METRIC, NixlPull, NixlPush},
     sglang::Sglang,
-    vllm::{capped, tiny_request},
+    vllm::{capped, handoff_for, tiny_request},
 };
 use crate::{ApiError, ClientRequest, Samples, http::Pieces, json::Object};
 

@@ -52,7 +52,24 @@ fn is_one_turn(request: &ClientRequest) -> bool {
 }
 
 pub(super) fn prefill_body(request: &ClientRequest, params: Bytes) -> Result<Pieces, ApiError> {
-    capped(request, vec![Edit::Set(PARAMS, params)])
+    capped(request, vec![Edit::Set(PARAMS, with_own_params(request, params)?)])
+}
+
+/// A chat that continues a stream has its token ids among these parameters, and both legs need them.
+fn with_own_params(request: &ClientRequest, params: Bytes) -> Result<Bytes, ApiError> {
+    Ok(match request.body.child(PARAMS)? {
+        Some(own) => Object::parse(params)?.merge(&own).into_bytes(),
+        None => params,
+    })
+}
+
+/// The members of a hand-off, changed so that they do not replace the request's own parameters.
+pub fn handoff_for(request: &ClientRequest, members: Object) -> Result<Object, ApiError> {
+    let Some(params) = members.get(PARAMS).filter(|_| request.body.has(PARAMS)) else {
+        return Ok(members);
+    };
+    let params = with_own_params(request, members.bytes().slice_ref(params))?;
+    Ok(Object::parse(members.splice(&[Edit::Set(PARAMS, params)]).into_bytes())?)
 }
 
 /// The request for one token, with further `edits`. It is not streamed: on prefill, a stream would

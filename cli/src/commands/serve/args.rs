@@ -361,6 +361,10 @@ pub(super) struct FailureFlags {
     #[arg(long)]
     pub(super) disable_retries: bool,
 
+    /// How often a stream may go on at another worker when its own dies or is restarted
+    #[arg(long, default_value_t = 0, value_name = "N", value_parser = clap::value_parser!(u32).range(..=16))]
+    pub(super) resume_max: u32,
+
     /// How often a healthy worker is checked, and how long a breaker stays open
     #[arg(long, default_value = "5s", value_name = "TIME", value_parser = flags::time)]
     pub(super) health_check_interval_secs: Duration,

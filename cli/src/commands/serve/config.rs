@@ -81,6 +81,7 @@ impl Args {
             payload_bytes: limits.max_payload_size,
             kv_lease: self.kv_lease,
             retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },
+            resumes: failure.resume_max,
             health_interval: failure.health_check_interval_secs,
             health_timeout: failure.health_check_timeout_secs,
             keys,

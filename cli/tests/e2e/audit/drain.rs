@@ -82,6 +82,35 @@ async fn a_decode_that_leaks_is_restarted_before_its_limit_and_no_request_fails(
 }
 
 #[tokio::test]
+async fn a_drain_that_runs_out_of_time_moves_its_streams() {
+    let workspace = Workspace::new().await;
+    let prefill = Process::start(&format!("{ENGINE} --role prefill --port 0")).await;
+    let shims =
+        join_all([true, false].map(|leaks| decode(&workspace, leaks, "--drain-timeout 6s"))).await;
+    let urls: Vec<_> = shims.iter().map(|shim| shim.url()).collect();
+    let flags = "--kv-connector kvtransfer --policy round_robin --resume-max 1";
+    let gateway = Process::gateway(&[prefill.url()], &urls, flags).await;
+    let endless =
+        json!({"prompt": "a leak", "max_tokens": 15_000, "temperature": 0, "stream": true});
+    let mut streams = join_all([(); 2].map(|()| gateway.open("/v1/completions", &endless))).await;
+    let mut received = [String::new(), String::new()];
+    let mut events_since_the_move = 0;
+    while events_since_the_move < 20 {
+        for (stream, received) in streams.iter_mut().zip(&mut received) {
+            *received += &stream.next().await.unwrap();
+        }
+        events_since_the_move += gateway.metric("kvgate_resumes_total", "moved").await;
+    }
+    let words = received.map(|events| {
+        let word = |data| json(str::from_utf8(data).unwrap())["choices"][0]["text"].clone();
+        Vec::from_iter(kvgate_protocol::sse::data(events.as_bytes()).map(word))
+    });
+    assert!(words[0].iter().zip(&words[1]).all(|(one, other)| one.is_string() && one == other));
+    until(1, async || shims[0].metric("kvgate_shim_drains_total", "").await).await;
+    assert_eq!(gateway.metric("kvgate_resumes_total", "").await, 1);
+}
+
+#[tokio::test]
 async fn a_lone_decode_is_restarted_only_if_the_operator_allows_it() {
     let workspace = Workspace::new().await;
     let prefill = Process::start(&format!("{ENGINE} --role prefill --port 0")).await;

@@ -5,6 +5,7 @@ mod faults;
 mod model;
 mod rdma_vm;
 mod released_api;
+mod resume;
 mod traces;
 mod transfers;
 

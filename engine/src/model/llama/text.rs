@@ -77,6 +77,12 @@ impl Tokenize for Tokenizer {
         self.tokens(&text.map_err(|error| ModelError::Template(error.to_string()))?, false)
     }
 
+    fn decode_all(&self, tokens: &[u32]) -> Result<String, ModelError> {
+        self.tokenizer
+            .decode(tokens, true)
+            .map_err(|error| ModelError::Tokenizer(error.to_string()))
+    }
+
     fn decode(&self, state: &mut Detokenizer, token: u32) -> Result<String, ModelError> {
         let Detokenizer { tokens, prefix, prefix_index } = state;
         tokenizers::step_decode_stream(

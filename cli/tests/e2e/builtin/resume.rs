@@ -1,0 +1,128 @@
+//! Streams whose decode is killed.
+
+use rustix::process::Signal;
+
+use super::*;
+use crate::support::{Reply, Stream};
+
+const SLOW: &str = "--sim-step-time 10ms";
+const CHAT: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
+
+fn request(more: Value) -> Value {
+    let request = json!({
+        "prompt": "a river", "max_tokens": 150, "temperature": 0, "stream": true,
+        "stream_options": {"include_usage": true},
+    });
+    with(request, more)
+}
+
+/// Reads a few events, kills the engine that sends them, and returns those events.
+async fn kill_its_engine(stream: &mut Stream, engines: &mut Vec<Process>) -> String {
+    let mut events = String::new();
+    for _ in 0..3 {
+        events += &stream.next().await.unwrap();
+    }
+    loop {
+        for index in 0..engines.len() {
+            if engines[index].metric("kvgate_engine_sequences", "").await > 0 {
+                engines.remove(index).signal(Signal::KILL);
+                return events;
+            }
+        }
+        events += &stream.next().await.unwrap();
+    }
+}
+
+async fn with_kills(
+    gateway: &Process,
+    engines: &mut Vec<Process>,
+    kills: usize,
+    path: &str,
+    request: &Value,
+) -> Reply {
+    let mut stream = gateway.open(path, request).await;
+    let mut events = String::new();
+    for _ in 0..kills {
+        events += &kill_its_engine(&mut stream, engines).await;
+    }
+    let rest = stream.rest().await;
+    Reply { body: events + &rest.body, ..rest }
+}
+
+fn assert_is_one_stream(reply: &Reply, unbroken: &Reply) {
+    assert_eq!(reply.text(), unbroken.text());
+    let chunks = reply.chunks();
+    assert!(chunks.iter().all(|chunk| chunk["id"] == chunks[0]["id"]));
+    assert_eq!(chunks.last().unwrap()["usage"], unbroken.chunks().last().unwrap()["usage"]);
+    for once in ["[DONE]", "assistant", r#""finish_reason":""#, r#"token_ids":["#] {
+        assert_eq!(reply.body.matches(once).count(), unbroken.body.matches(once).count(), "{once}");
+    }
+}
+
+#[tokio::test]
+async fn a_chat_outlives_two_decodes() {
+    assert!(bytes_transferred_for_a_resumed_chat("--resume-max 2").await > 0);
+}
+
+#[tokio::test]
+async fn a_chat_is_resumed_through_a_shim_without_a_prefill() {
+    assert_eq!(
+        bytes_transferred_for_a_resumed_chat("--resume-max 2 --prefill-min-tokens 9999").await,
+        0
+    );
+}
+
+async fn bytes_transferred_for_a_resumed_chat(flags: &str) -> u64 {
+    let mut cluster = Cluster::start("quic", 3, ["", SLOW, "", flags]).await;
+    let mut chat = request(json!({"messages": [{"role": "user", "content": "a river"}]}));
+    chat.as_object_mut().unwrap().remove("prompt");
+    let unbroken = cluster.prefill[0].post(CHAT, &chat).await;
+    let reply = with_kills(&cluster.gateway, &mut cluster.decode, 2, CHAT, &chat).await;
+    assert_is_one_stream(&reply, &unbroken);
+    assert_eq!(cluster.gateway.metric("kvgate_resumes_total", "resumed").await, 2);
+
+    cluster.until_idle().await;
+    until(true, async || cluster.gateway.log().contains("resumes=2")).await;
+    ledger_value(&cluster.decode[0], "kv_bytes_read").await
+}
+
+async fn regular_workers(flags: &str) -> (Process, Vec<Process>) {
+    let engines = join_all([(); 3].map(|()| engine("both", "quic", SLOW))).await;
+    let urls = Vec::from_iter(engines.iter().map(|engine| engine.url())).join(" ");
+    let gateway =
+        Process::start(&format!("serve --port 0 --prometheus-port 0 --worker-urls {urls} {flags}"))
+            .await;
+    until(3, async || gateway.metric("kvgate_worker_healthy", "").await).await;
+    (gateway, engines)
+}
+
+#[tokio::test]
+async fn a_completion_outlives_a_regular_worker_and_keeps_its_stop_string_and_its_ids() {
+    let (gateway, mut engines) = regular_workers("--resume-max 1").await;
+    let text = engines[0].complete(request(json!({}))).await.text();
+    let stop = &text[text.len() - 60..text.len() - 40];
+    let request = request(json!({"stop": stop, "return_token_ids": true}));
+    let unbroken = engines[0].complete(&request).await;
+    assert!(unbroken.text().len() < text.len());
+    let reply = with_kills(&gateway, &mut engines, 1, COMPLETIONS, &request).await;
+    assert_is_one_stream(&reply, &unbroken);
+}
+
+#[tokio::test]
+async fn a_stream_that_is_not_resumed_ends_in_an_error_and_a_metric_says_why() {
+    let cases = [
+        ("--resume-max 1", json!({"temperature": 1, "seed": 7}), 1, "seed"),
+        ("--resume-max 1", json!({}), 2, "limit"),
+        ("--resume-max 1 --max-buffered-size 4KiB --max-payload-size 4KiB", json!({}), 1, "budget"),
+    ];
+    let case = async |(flags, more, kills, why)| {
+        let (gateway, mut engines) = regular_workers(flags).await;
+        let reply = with_kills(&gateway, &mut engines, kills, COMPLETIONS, &request(more)).await;
+        assert_eq!(reply.error(), "200 stream_broken decode");
+        assert!(!reply.body.contains(r#"token_ids":["#));
+        assert_eq!(gateway.metric("kvgate_resumes_total", why).await, 1);
+        until(0, async || gateway.metric("kvgate_buffered_bytes", "").await).await;
+    };
+    join_all(cases.map(case)).await;
+}

@@ -1,0 +1,280 @@
+//! A stream that goes on at another worker when its own breaks, or is about to be restarted.
+
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use futures_util::stream;
+use http::{HeaderMap, Method, Request, Uri};
+use http_body_util::StreamBody;
+use hyper::body::Frame;
+use kvgate_protocol::{
+    ClientRequest,
+    http::{Body, collect},
+    resume::{Obstacle, Seam, Transcript},
+};
+use kvgate_scheduler::{PrefillNeed, Role, RoutingRequest};
+use metrics::{counter, histogram};
+use rand::seq::SliceRandom;
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::{
+    attempt::{Answer, Attempts},
+    relay::{Break, DecodeLeg, Relay},
+    stall::StallTimer,
+};
+use crate::{
+    config::Config,
+    dispatch::{Dispatcher, TranscriptGuard},
+    handoff::{Content, Inbound, Releaser},
+    upstream::Worker,
+};
+
+/// How many workers are asked to turn ids into text, and how long each may take.
+const TOKENIZERS_MAX: usize = 3;
+const TOKENIZER_TIMEOUT: Duration = Duration::from_secs(2);
+const TOKENIZER_REPLY_BYTES_MAX: usize = 32 << 20;
+/// A stream whose worker still serves waits no longer than this for another, and then tries again
+/// after the same time.
+const MOVE_PATIENCE: Duration = Duration::from_secs(1);
+
+/// What it takes to send a request again. Its body is not kept.
+pub(super) struct Resumption {
+    dispatcher: Arc<Dispatcher>,
+    releaser: Arc<Releaser>,
+    config: Arc<Config>,
+    path: Uri,
+    headers: HeaderMap,
+    prefill_need: PrefillNeed,
+    routing: RoutingRequest,
+    transcript: Transcript,
+    budget: TranscriptGuard,
+    resumes_left: u32,
+}
+
+impl Resumption {
+    /// Fails if the request could not be continued.
+    pub(super) fn new(
+        dispatcher: &Arc<Dispatcher>,
+        releaser: &Arc<Releaser>,
+        inbound: &Inbound,
+        routing: &RoutingRequest,
+        prefill_need: PrefillNeed,
+    ) -> Result<Box<Self>, Obstacle> {
+        let transcript = Transcript::new(&inbound.request)?;
+        let mut budget = TranscriptGuard::new(dispatcher);
+        if !budget.cover(transcript.bytes()) {
+            return Err(Obstacle::Budget);
+        }
+        Ok(Box::new(Self {
+            dispatcher: Arc::clone(dispatcher),
+            releaser: Arc::clone(releaser),
+            config: Arc::clone(&inbound.config),
+            path: inbound.path.clone(),
+            headers: inbound.headers.clone(),
+            prefill_need,
+            routing: RoutingRequest {
+                is_retry: true,
+                cache_reports: Vec::new(),
+                ..routing.clone()
+            },
+            transcript,
+            budget,
+            resumes_left: inbound.config.resumes,
+        }))
+    }
+
+    async fn find_seam(&self, old: &Worker) -> Result<(ClientRequest, Seam), Obstacle> {
+        if self.resumes_left == 0 {
+            return Err(Obstacle::Limit);
+        }
+        let mut workers =
+            Role::ALL.map(|role| self.dispatcher.workers_for(self.routing.model, role)).concat();
+        workers.retain(|worker| worker.id != old.id);
+        workers.shuffle(&mut rand::rng());
+        workers.truncate(TOKENIZERS_MAX);
+        self.transcript.find_seam(|path, body| self.ask_any(&workers, path, body)).await
+    }
+
+    async fn ask_any(
+        &self,
+        workers: &[Arc<Worker>],
+        path: &'static str,
+        body: Value,
+    ) -> Option<Value> {
+        let body = Bytes::from(body.to_string());
+        for worker in workers {
+            let mut call = Request::new(body.clone().into());
+            *call.method_mut() = Method::POST;
+            *call.uri_mut() = Uri::from_static(path);
+            call.headers_mut().clone_from(&self.headers);
+            let reply = async {
+                let reply = worker
+                    .client
+                    .send(call)
+                    .await
+                    .ok()
+                    .filter(|reply| reply.status().is_success())?;
+                serde_json::from_slice(
+                    &collect(reply.into_body(), TOKENIZER_REPLY_BYTES_MAX).await.ok()?,
+                )
+                .ok()
+            };
+            if let Ok(Some(reply)) = timeout(TOKENIZER_TIMEOUT, reply).await {
+                return Some(reply);
+            }
+        }
+        None
+    }
+
+    /// Starts the rest of the answer at another worker. The relay is changed only if that succeeds.
+    async fn continue_elsewhere(
+        &mut self,
+        relay: &mut Relay,
+        old: &Worker,
+        max_wait: Option<Duration>,
+    ) -> Result<(), Obstacle> {
+        let start = Instant::now();
+        let (request, seam) = self.find_seam(old).await?;
+        let Self { dispatcher, releaser, config, .. } = &*self;
+        let inbound = Inbound {
+            config: Arc::clone(config),
+            request,
+            id: relay.record.id.clone(),
+            headers: self.headers.clone(),
+            path: self.path.clone(),
+            asks_for_ids: true,
+            budget: relay.permit.body_guard(),
+        };
+        let attempts = Attempts {
+            dispatcher,
+            releaser,
+            permit: &relay.permit,
+            record: &mut relay.record,
+            inbound: Arc::new(inbound),
+            prefill_need: self.prefill_need,
+            routing: RoutingRequest { tried: vec![old.id], max_wait, ..self.routing.clone() },
+            handoff: None,
+        };
+        let answer =
+            timeout(config.timeouts.request, attempts.run()).await.ok().and_then(Result::ok);
+        let Answer { reply, slot, prefill, may_hide_output } = answer.ok_or(Obstacle::NoWorker)?;
+        relay.record.add_transfer_from(reply.headers());
+        let Content::Stream(stream) = reply.into_body() else { return Err(Obstacle::NoWorker) };
+        relay.leg = Some(DecodeLeg::new(
+            stream,
+            slot,
+            prefill,
+            StallTimer::new(&config.timeouts, may_hide_output),
+        ));
+        relay.record.resumes += 1;
+        self.transcript.continue_from(seam);
+        self.resumes_left -= 1;
+        histogram!("kvgate_resume_seconds").record(start.elapsed());
+        Ok(())
+    }
+}
+
+/// A relay, with `--resume-max` above 0.
+pub(super) struct ResumingRelay {
+    relay: Relay,
+    resumption: Result<Box<Resumption>, Obstacle>,
+    next_move: Instant,
+}
+
+impl ResumingRelay {
+    pub(super) fn body(relay: Relay, resumption: Result<Box<Resumption>, Obstacle>) -> Body {
+        let this = Box::new(Self { relay, resumption, next_move: Instant::now() });
+        let frames = stream::unfold(this, |mut this| async {
+            Some((Ok(Frame::data(this.next().await?)), this))
+        });
+        Body::new(StreamBody::new(frames))
+    }
+
+    async fn next(&mut self) -> Option<Bytes> {
+        loop {
+            if self.relay.leg.as_ref()?.worker().liveness.is_about_to_restart() {
+                Box::pin(self.try_to_move()).await;
+            }
+            let broken = match poll_fn(|cx| self.relay.poll_next(cx)).await? {
+                Ok(events) => match self.pass(events) {
+                    Ok(events) => return Some(events),
+                    Err(obstacle) => return Some(self.refuse_continuation(obstacle)),
+                },
+                Err(broken) => broken,
+            };
+            if let Some(last_events) = Box::pin(self.recover(broken)).await {
+                return Some(last_events);
+            }
+        }
+    }
+
+    fn pass(&mut self, events: Bytes) -> Result<Bytes, Obstacle> {
+        let Ok(resumption) = &mut self.resumption else { return Ok(events) };
+        let Resumption { transcript, budget, .. } = &mut **resumption;
+        let events = transcript.pass(events)?;
+        if !budget.cover(transcript.bytes()) {
+            transcript.give_up(Obstacle::Budget);
+        }
+        if self.relay.record.resumes > 0 {
+            self.relay.record.tokens.usage.read(&events);
+        }
+        Ok(events)
+    }
+
+    /// Ends a stream whose new worker has not begun where it was asked to.
+    fn refuse_continuation(&mut self, obstacle: Obstacle) -> Bytes {
+        self.count(obstacle.name());
+        let broken = self.relay.break_off(
+            "stream_broken",
+            "the decode worker's stream broke off, and another could not continue it",
+        );
+        self.relay.end(broken)
+    }
+
+    /// Returns the stream's last events, unless it goes on.
+    async fn recover(&mut self, mut broken: Break) -> Option<Bytes> {
+        let outcome = match (&mut self.resumption, self.relay.record.decode_worker.clone()) {
+            (Err(obstacle), _) => Err(*obstacle),
+            (Ok(resumption), Some(old)) if broken.may_resume => {
+                if let Some(ending) = resumption.transcript.ending() {
+                    self.relay.record.outcome = "ok";
+                    self.count("resumed");
+                    return Some(ending);
+                }
+                self.relay.record.on_stream_left(&broken.error);
+                resumption.continue_elsewhere(&mut self.relay, &old, None).await
+            }
+            (Ok(_), _) => Err(Obstacle::NoWorker),
+        };
+        self.count(outcome.map_or_else(Obstacle::name, |()| "resumed"));
+        outcome.err()?;
+        broken.events = self.pass(std::mem::take(&mut broken.events)).unwrap_or_default();
+        Some(self.relay.end(broken))
+    }
+
+    /// The old worker goes on serving the stream if no other takes it.
+    async fn try_to_move(&mut self) {
+        let (Ok(resumption), Some(leg)) = (&mut self.resumption, &self.relay.leg) else { return };
+        if Instant::now() < self.next_move || resumption.transcript.ending().is_some() {
+            return;
+        }
+        let old = Arc::clone(leg.worker());
+        let before = self.relay.record.begin_move();
+        let moved = resumption.continue_elsewhere(&mut self.relay, &old, Some(MOVE_PATIENCE)).await;
+        self.relay.record.end_move(before, moved.is_ok());
+        match moved {
+            Ok(()) => self.count("moved"),
+            Err(_) => self.next_move = Instant::now() + MOVE_PATIENCE,
+        }
+    }
+
+    fn count(&mut self, outcome: &'static str) {
+        self.relay.record.last_resume = Some(outcome);
+        counter!("kvgate_resumes_total", "outcome" => outcome).increment(1);
+    }
+}

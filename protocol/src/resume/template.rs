@@ -1,0 +1,249 @@
+//! Which requests can be continued, and the request that continues one.
+
+use bytes::Bytes;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use super::Obstacle;
+use crate::{
+    ClientRequest, Route,
+    json::{self, Edit, Object},
+};
+
+/// Members that mean the same for the rest of an answer as for its beginning, or that are adjusted.
+/// An engine may know others, which are not guessed at.
+const SAFE_MEMBERS: [&str; 47] = [
+    "add_generation_prompt",
+    "add_special_tokens",
+    "allowed_token_ids",
+    "cache_salt",
+    "chat_template",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "documents",
+    "extra_key",
+    "ignore_eos",
+    "include_reasoning",
+    "include_stop_str_in_output",
+    "input_ids",
+    "logit_bias",
+    "lora_path",
+    "max_completion_tokens",
+    "max_new_tokens",
+    "max_tokens",
+    "metadata",
+    "min_new_tokens",
+    "min_p",
+    "min_tokens",
+    "model",
+    "no_stop_trim",
+    "parallel_tool_calls",
+    "priority",
+    "prompt",
+    "reasoning_effort",
+    "request_id",
+    "return_token_ids",
+    "return_tokens_as_token_ids",
+    "rid",
+    "sampling_params",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "stop",
+    "stop_token_ids",
+    "store",
+    "stream",
+    "stream_interval",
+    "stream_options",
+    "temperature",
+    "text",
+    "tools",
+    "top_k",
+    "top_p",
+    "user",
+];
+/// A chat's ids replace its messages, but vLLM still requires one.
+const STAND_IN_MESSAGES: &str = r#"[{"role":"user","content":""}]"#;
+const COMPLETIONS_DEFAULT_TOKENS: u64 = 16;
+const GENERATE_DEFAULT_TOKENS: u64 = 128;
+
+/// What is kept of a request in order to continue it.
+pub(super) struct Template {
+    pub(super) route: Route,
+    /// Without its prompt, except on `/generate`, whose stream would repeat the prompt's ids in every event.
+    pub(super) body: Object,
+    pub(super) stops: Vec<String>,
+    max_tokens: Option<u64>,
+    min_tokens: u64,
+    /// Whether the client has asked for the token ids.
+    pub(super) wants_ids: bool,
+    /// Whether the client sees each token, so that none can be taken back.
+    pub(super) shows_tokens: bool,
+    pub(super) wants_usage: bool,
+}
+
+impl Template {
+    pub(super) fn of(request: &ClientRequest) -> Result<Self, Obstacle> {
+        let ClientRequest { route, body } = request;
+        if !matches!(route, Route::Chat | Route::Completions | Route::SglangGenerate) {
+            return Err(Obstacle::Route);
+        }
+        let has_list = |name| body.get(name).is_some_and(|value| value.starts_with(b"["));
+        if request.may_fork()
+            || request.is_batch()
+            || has_list("text")
+            || has_list("sampling_params")
+        {
+            return Err(Obstacle::Samples);
+        }
+        let nested = body.child("sampling_params").map_err(|_| Obstacle::Option)?;
+        let sampling = nested.as_ref().filter(|_| *route == Route::SglangGenerate).unwrap_or(body);
+        let is_greedy = number(sampling.get("temperature")) == Some(0.0);
+        for (name, value) in body.members().chain(nested.iter().flat_map(Object::members)) {
+            check_member(*route, name, value, is_greedy)?;
+        }
+
+        let (limits, minimum, default): (&[_], _, _) = match route {
+            Route::Chat => (&["max_completion_tokens", "max_tokens"], "min_tokens", None),
+            Route::Completions => (&["max_tokens"], "min_tokens", Some(COMPLETIONS_DEFAULT_TOKENS)),
+            _ => (&["max_new_tokens"], "min_new_tokens", Some(GENERATE_DEFAULT_TOKENS)),
+        };
+        let limit = limits.iter().find_map(|name| sampling.get(name));
+        // Engines differ on whether a limit of null means the default or no limit.
+        if limit.is_none() && default.is_some() && sampling.has(limits[0]) {
+            return Err(Obstacle::Option);
+        }
+        let stops = match sampling.get("stop") {
+            Some(one @ [b'"', ..]) => Vec::from_iter(parse(Some(one))?),
+            many => parse(many)?.unwrap_or_default(),
+        };
+        let wants_ids = request.may_be_true("return_token_ids");
+        let usage =
+            body.get("stream_options").and_then(|options| json::get(options, &["include_usage"]));
+        let edits = match route {
+            Route::Chat => {
+                vec![Edit::set("messages", STAND_IN_MESSAGES), Edit::Remove("documents")]
+            }
+            Route::Completions => vec![Edit::Remove("prompt")],
+            _ => Vec::new(),
+        };
+        Ok(Self {
+            route: *route,
+            body: edited(body, &edits)?,
+            stops,
+            max_tokens: parse(limit)?.or(default),
+            min_tokens: parse(sampling.get(minimum))?.unwrap_or(0),
+            wants_ids,
+            shows_tokens: wants_ids || request.may_be_true("logprobs"),
+            wants_usage: usage.is_some_and(|usage| usage != b"false"),
+        })
+    }
+
+    /// The request whose prompt is `ids`, of which the last `generated` are the answer so far.
+    pub(super) fn continuation(
+        &self,
+        ids: &[u32],
+        generated: u64,
+    ) -> Result<ClientRequest, Obstacle> {
+        let text = |value: Value| Bytes::from(value.to_string());
+        let ids = Bytes::from(serde_json::to_vec(ids).map_err(|_| Obstacle::NoTokenIds)?);
+        let max_tokens = self.max_tokens.map(|limit| limit.saturating_sub(generated));
+        if max_tokens == Some(0) {
+            return Err(Obstacle::Seam);
+        }
+        let limits = |max_name, min_name| {
+            let min_tokens = self.min_tokens.saturating_sub(generated);
+            let min = match min_tokens {
+                0 => Edit::Remove(min_name),
+                _ => Edit::Set(min_name, text(json!(min_tokens))),
+            };
+            let max = max_tokens.map(|limit| Edit::Set(max_name, text(json!(limit))));
+            Vec::from_iter(max.into_iter().chain([min]))
+        };
+        let mut edits = Vec::new();
+        match self.route {
+            Route::Chat => {
+                let params = [br#"{"prompt_token_ids":"#, &ids[..], b"}"].concat();
+                edits.extend([
+                    Edit::Set("kv_transfer_params", params.into()),
+                    Edit::Remove("max_completion_tokens"),
+                ]);
+                edits.extend(limits("max_tokens", "min_tokens"));
+            }
+            Route::Completions => {
+                edits.push(Edit::Set("prompt", ids));
+                edits.extend(limits("max_tokens", "min_tokens"));
+            }
+            _ => {
+                let sampling = self.body.get("sampling_params").unwrap_or(b"{}");
+                let sampling = Object::parse(Bytes::copy_from_slice(sampling))
+                    .map_err(|_| Obstacle::Option)?;
+                let sampling =
+                    sampling.splice(&limits("max_new_tokens", "min_new_tokens")).into_bytes();
+                edits.extend([
+                    Edit::Remove("text"),
+                    Edit::Set("input_ids", ids),
+                    Edit::Set("sampling_params", sampling),
+                ]);
+            }
+        }
+        Ok(ClientRequest { route: self.route, body: edited(&self.body, &edits)? })
+    }
+}
+
+fn check_member(route: Route, name: &str, value: &[u8], is_greedy: bool) -> Result<(), Obstacle> {
+    let is_empty = matches!(value, b"null" | b"false" | b"[]" | b"{}" | b"\"\"");
+    let (is_safe, otherwise) = match name {
+        _ if is_empty || SAFE_MEMBERS.contains(&name) => return Ok(()),
+        "n" | "best_of" => (value == b"1", Obstacle::Samples),
+        "messages" => (has_only_text(value), Obstacle::Media),
+        "image_data" | "video_data" | "audio_data" | "prompt_embeds" | "input_embeds" => {
+            (false, Obstacle::Media)
+        }
+        "response_format" => (json::get(value, &["type"]) == Some(br#""text""#), Obstacle::Grammar),
+        "tool_choice" => (matches!(value, br#""auto""# | br#""none""#), Obstacle::Grammar),
+        "structured_outputs" | "json_schema" | "regex" | "ebnf" | "structural_tag" => {
+            (false, Obstacle::Grammar)
+        }
+        "presence_penalty" | "frequency_penalty" => {
+            (number(Some(value)) == Some(0.0), Obstacle::Penalty)
+        }
+        // vLLM's counts the prompt's tokens too, and only vLLM continues chats. SGLang's does not.
+        "repetition_penalty" => {
+            (route == Route::Chat || number(Some(value)) == Some(1.0), Obstacle::Penalty)
+        }
+        "seed" | "sampling_seed" => (is_greedy, Obstacle::Seed),
+        // Those of completions have offsets into the text, which would start again.
+        "logprobs" | "top_logprobs" => (route == Route::Chat, Obstacle::Option),
+        _ => (false, Obstacle::Option),
+    };
+    if is_safe { Ok(()) } else { Err(otherwise) }
+}
+
+fn has_only_text(messages: &[u8]) -> bool {
+    #[derive(Deserialize)]
+    struct Message<'a> {
+        #[serde(borrow)]
+        content: Option<&'a serde_json::value::RawValue>,
+    }
+    let is_text =
+        |part: &&[u8]| part.starts_with(b"\"") || json::get(part, &["type"]) == Some(br#""text""#);
+    let Ok(messages) = serde_json::from_slice::<Vec<Message<'_>>>(messages) else { return false };
+    let mut contents =
+        messages.iter().filter_map(|message| Some(message.content?.get().as_bytes()));
+    contents.all(|content| {
+        content.starts_with(b"\"")
+            || json::items(content).is_some_and(|parts| parts.iter().all(is_text))
+    })
+}
+
+fn number(value: Option<&[u8]>) -> Option<f64> {
+    serde_json::from_slice(value?).ok()
+}
+
+fn parse<T: DeserializeOwned>(value: Option<&[u8]>) -> Result<Option<T>, Obstacle> {
+    value.map(serde_json::from_slice).transpose().map_err(|_| Obstacle::Option)
+}
+
+fn edited(body: &Object, edits: &[Edit<'_>]) -> Result<Object, Obstacle> {
+    Object::parse(body.splice(edits).into_bytes()).map_err(|_| Obstacle::Option)
+}

@@ -1,0 +1,166 @@
+//! What a client has been sent of its answer.
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+
+use super::{
+    Obstacle, Seam,
+    event::{Event, Splice},
+    template::Template,
+};
+use crate::{ClientRequest, Route, json, sse};
+
+/// The members of the first event that later ones must repeat.
+const IDENTITY_MEMBERS: [&str; 4] = ["id", "object", "created", "model"];
+
+/// Follows one stream, over all the workers that serve it.
+pub struct Transcript {
+    pub(super) template: Template,
+    pub(super) prompt: Option<Vec<u32>>,
+    pub(super) prompt_tokens: Option<usize>,
+    pub(super) ids: Vec<u32>,
+    pub(super) text: String,
+    /// Whether each event of `/generate` repeats the whole answer. The second event shows that.
+    pub(super) is_cumulative: Option<bool>,
+    pub(super) obstacle: Option<Obstacle>,
+    identity: Value,
+    has_last_token: bool,
+    has_usage: bool,
+    splice: Option<Splice>,
+}
+
+impl Transcript {
+    /// A transcript for the stream that answers `request`, if that could be continued.
+    pub fn new(request: &ClientRequest) -> Result<Self, Obstacle> {
+        Ok(Self {
+            template: Template::of(request)?,
+            prompt: None,
+            prompt_tokens: None,
+            ids: Vec::new(),
+            text: String::new(),
+            is_cumulative: None,
+            obstacle: None,
+            identity: Value::Null,
+            has_last_token: false,
+            has_usage: false,
+            splice: None,
+        })
+    }
+
+    /// Takes a worker's next whole events, and returns them as the client is to see them. After an
+    /// error, nothing more of this worker may be sent.
+    pub fn pass(&mut self, mut events: Bytes) -> Result<Bytes, Obstacle> {
+        if let Some(splice) = &mut self.splice {
+            let mut outcome = Ok(());
+            events = sse::map_data(&events, |data| {
+                splice
+                    .apply(data, &self.identity)
+                    .map_err(|obstacle| outcome = Err(obstacle))
+                    .ok()?
+            });
+            outcome?;
+        }
+        Ok(sse::map_data(&events, |data| {
+            if data == b"[DONE]" {
+                return None;
+            }
+            let event = serde_json::from_slice::<Event<'_>>(data).ok();
+            let recorded = event
+                .as_ref()
+                .ok_or(Obstacle::NoTokenIds)
+                .and_then(|event| self.record(event, data));
+            recorded.unwrap_or_else(|obstacle| self.give_up(obstacle));
+            event.filter(|_| !self.template.wants_ids)?.without_ids(data)
+        }))
+    }
+
+    fn record(&mut self, event: &Event<'_>, data: &[u8]) -> Result<(), Obstacle> {
+        self.obstacle.map_or(Ok(()), Err)?;
+        if event.is_parsed() {
+            return Err(Obstacle::Parser);
+        }
+        if self.identity.is_null() {
+            let member =
+                |name| json::get(data, &[name]).or_else(|| json::get(data, &["meta_info", name]));
+            let value =
+                |name| member(name).and_then(|text| serde_json::from_slice::<Value>(text).ok());
+            self.identity = IDENTITY_MEMBERS.into_iter().map(|name| (name, value(name))).collect();
+        }
+        let parse =
+            |list: &str| serde_json::from_str::<Vec<u32>>(list).map_err(|_| Obstacle::NoTokenIds);
+        if let Some(prompt) = event.prompt_ids().filter(|_| self.prompt_tokens.is_none()) {
+            self.prompt_tokens = Some(self.prompt.insert(parse(prompt.get())?).len());
+        }
+        let ids = match event.ids() {
+            Some(ids) => parse(ids.get())?,
+            None if event.text().is_empty() => Vec::new(),
+            None => return Err(Obstacle::NoTokenIds),
+        };
+        if let Some(meta) = &event.meta_info {
+            self.prompt_tokens.get_or_insert(meta.prompt_tokens);
+            if !self.ids.is_empty()
+                && *self.is_cumulative.get_or_insert(ids.len() >= meta.completion_tokens)
+            {
+                self.ids.clear();
+                self.text.clear();
+            }
+        }
+        self.ids.extend(ids);
+        self.text += event.text();
+        self.has_last_token |= event.is_last_token();
+        self.has_usage |= event.is_final_usage();
+        Ok(())
+    }
+
+    /// Frees what was kept. The stream goes on, but cannot be continued any more.
+    pub fn give_up(&mut self, obstacle: Obstacle) {
+        self.obstacle.get_or_insert(obstacle);
+        self.prompt = None;
+        self.ids = Vec::new();
+        self.text = String::new();
+        self.has_last_token = false;
+    }
+
+    /// The memory that it takes.
+    pub fn bytes(&self) -> usize {
+        let ids = self.prompt.as_ref().map_or(0, Vec::capacity) + self.ids.capacity();
+        // A cumulative stream's splice has a second copy of the answer so far.
+        let copies = if self.splice.is_some() && self.is_cumulative == Some(true) { 2 } else { 1 };
+        size_of::<Self>()
+            + self.template.body.bytes().len()
+            + copies * (4 * ids + self.text.capacity())
+    }
+
+    /// The events that a stream lacks if it broke after its last token.
+    pub fn ending(&self) -> Option<Bytes> {
+        let prompt_tokens = self.prompt_tokens.filter(|_| self.has_last_token)?;
+        if !self.template.wants_usage
+            || self.has_usage
+            || self.template.route == Route::SglangGenerate
+        {
+            return Some(Bytes::from_static(sse::DONE));
+        }
+        let mut event = self.identity.clone();
+        event["choices"] = json!([]);
+        event["usage"] = json!({
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self.ids.len(),
+            "total_tokens": prompt_tokens + self.ids.len(),
+        });
+        Some([format!("data: {event}\n\n").as_bytes(), sse::DONE].concat().into())
+    }
+
+    /// The next events are those that answer the seam's request.
+    pub fn continue_from(&mut self, seam: Seam) {
+        let Seam { prompt_tokens, ids, held_text } = seam;
+        self.ids.truncate(ids.len() - prompt_tokens);
+        let is_cumulative = self.is_cumulative == Some(true);
+        self.splice = Some(Splice {
+            prompt_tokens,
+            generated: self.ids.len(),
+            unconfirmed_prompt: Some(ids),
+            text_before: if is_cumulative { self.text.clone() + &held_text } else { held_text },
+            ids_before: is_cumulative.then(|| self.ids.clone()),
+        });
+    }
+}
