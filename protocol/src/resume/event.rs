@@ -48,8 +48,9 @@ pub(super) struct MetaInfo {
 impl<'a> Event<'a> {
     pub(super) fn text(&self) -> &str {
         let choice = self.choices.first();
-        let of_choice = choice
-            .and_then(|choice| choice.text.as_ref().or(choice.delta.as_ref()?.content.as_ref()));
+        let of_choice = choice.and_then(|choice| {
+            choice.text.as_ref().or_else(|| choice.delta.as_ref()?.content.as_ref())
+        });
         of_choice.or(self.text.as_ref()).map_or("", String::as_str)
     }
 

@@ -224,8 +224,11 @@ fn a_stream_that_is_cut_at_any_byte_gives_the_same_answer_or_says_that_it_cannot
                             "seed {seed}, {route:?}, {cuts:?}"
                         ),
                     }
-                    resumed_with_stops += usize::from(has_stop && obstacle.is_none());
-                    refused_with_stops += usize::from(has_stop && obstacle.is_some());
+                    // `/generate` may show each token, and then none can be taken back.
+                    if has_stop && route != Route::SglangGenerate {
+                        resumed_with_stops += usize::from(obstacle.is_none());
+                        refused_with_stops += usize::from(obstacle.is_some());
+                    }
                 }
             }
         }

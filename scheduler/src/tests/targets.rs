@@ -29,12 +29,15 @@ fn skip_reason(rig: &mut Rig, request: &RoutingRequest) -> Option<SkipReason> {
     }
 }
 
-/// One pair that has computed about 10 tokens in a millisecond, and generates one in 20 ms.
 fn measured_pair() -> (Rig, WorkerId) {
-    let mut rig = Rig::new(|config| {
+    measure_pair(Rig::new(|config| {
         config.routing.decode = PolicyKind::CacheAware;
         config.routing.targets = Targets { ttft: Some(1000 * MILLI), tpot: Some(50 * MILLI) };
-    });
+    }))
+}
+
+/// Adds one pair that has computed about 10 tokens in a millisecond, and generates one in 20 ms.
+fn measure_pair(mut rig: Rig) -> (Rig, WorkerId) {
     rig.add(Role::Prefill, &[]);
     let decode = rig.add(Role::Decode, &[]);
     for user in 0..8 {
@@ -50,10 +53,8 @@ fn measured_pair() -> (Rig, WorkerId) {
 
 #[test]
 fn a_conversation_leaves_a_prefill_whose_cached_prompts_wait_as_if_they_were_evicted() {
-    let (mut rig, _) = measured_pair();
-    let mut config = Config::default();
-    config.routing.decode = PolicyKind::RoundRobin;
-    rig.scheduler.set_config(config, rig.now);
+    let (mut rig, _) =
+        measure_pair(Rig::new(|config| config.routing.prefill = PolicyKind::CacheAware));
     rig.add(Role::Prefill, &[]);
     let turn = conversation(30, 20_000);
     let [home, _] = rig.serve(&turn).unwrap();

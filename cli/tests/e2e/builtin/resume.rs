@@ -5,7 +5,7 @@ use rustix::process::Signal;
 use super::*;
 use crate::support::{Reply, Stream};
 
-const SLOW: &str = "--sim-step-time 10ms";
+const SLOW: &str = "--sim --sim-step-time 10ms";
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
 
@@ -74,7 +74,7 @@ async fn a_chat_is_resumed_through_a_shim_without_a_prefill() {
 }
 
 async fn bytes_transferred_for_a_resumed_chat(flags: &str) -> u64 {
-    let mut cluster = Cluster::start("quic", 3, ["", SLOW, "", flags]).await;
+    let mut cluster = Cluster::start("quic", 3, ["--sim", SLOW, "", flags]).await;
     let mut chat = request(json!({"messages": [{"role": "user", "content": "a river"}]}));
     chat.as_object_mut().unwrap().remove("prompt");
     let unbroken = cluster.prefill[0].post(CHAT, &chat).await;
