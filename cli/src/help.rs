@@ -25,6 +25,13 @@ Examples:
   kvgate serve --service-discovery --prefill-selector role=prefill --decode-selector role=decode
   kvgate serve --config kvgate.toml";
 
+pub(crate) const PICKER: &str = "\
+It takes the flags, the variables and the file of `kvgate serve`. --port is Envoy's gRPC port.
+
+Examples:
+  kvgate picker --port 9002 --worker-urls http://127.0.0.1:8100 http://127.0.0.1:8200
+  kvgate picker --port 9002 --service-discovery --selector app=vllm";
+
 pub(crate) const SHIM: &str = "\
 Examples:
   kvgate shim --engine http://127.0.0.1:8200 -- vllm serve MODEL --port 8200

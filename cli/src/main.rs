@@ -19,6 +19,7 @@ mod workers;
 use std::{ffi::OsString, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use kvgate_gateway::Mode;
 use tracing::level_filters::LevelFilter;
 
 use crate::{
@@ -60,6 +61,9 @@ enum Command {
     /// Run the gateway before prefill and decode workers
     #[command(after_help = help::SERVE)]
     Serve(Box<serve::Args>),
+    /// Pick workers for Envoy, as an endpoint picker of the Gateway API Inference Extension
+    #[command(after_help = help::PICKER)]
+    Picker(Box<serve::Args>),
     /// Stand before a decode engine: slots, hand-offs and memory figures
     #[command(after_help = help::SHIM)]
     Shim(shim::Args),
@@ -108,22 +112,24 @@ fn main() -> ExitCode {
     }
 }
 
-/// Parses the command line. For `serve` and `doctor` it also returns two sets of settings: the flags
-/// alone, and the flags merged over the environment and the config file.
+/// Parses the command line. For `serve`, `picker` and `doctor` it also returns two sets of settings:
+/// the flags alone, and the flags merged over the environment and the config file.
 fn parse() -> anyhow::Result<(Cli, [Layers; 2])> {
     // A flag of `serve` may require a setting that is in the config file, so requirements are
     // checked only after the merge.
-    let lenient = Cli::command().mut_subcommand("serve", |serve| {
-        serve.mut_args(|arg| arg.requires(clap::builder::Resettable::Reset))
-    });
+    let relax = |command: clap::Command| {
+        command.mut_args(|arg| arg.requires(clap::builder::Resettable::Reset))
+    };
+    let lenient = Cli::command().mut_subcommand("serve", relax).mut_subcommand("picker", relax);
     let matches =
         lenient.try_get_matches().unwrap_or_else(|error| vllm_router::explain(error).exit());
-    let Some((name @ ("serve" | "doctor"), flags)) = matches.subcommand() else {
+    let Some((name @ ("serve" | "picker" | "doctor"), flags)) = matches.subcommand() else {
         return Ok((Cli::from_arg_matches(&matches)?, Default::default()));
     };
     let given = Layers::given(flags);
     let running = given.completed()?;
-    let cli = if name == "serve" { running.parse()? } else { Cli::from_arg_matches(&matches)? };
+    let cli =
+        if name == "doctor" { Cli::from_arg_matches(&matches)? } else { running.parse(name)? };
     Ok((cli, [given, running]))
 }
 
@@ -142,7 +148,8 @@ fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyh
     let outcome = runtime.block_on(async {
         match command {
             Command::Demo(args) => demo::run(args).await,
-            Command::Serve(args) => serve::run(*args, layers).await,
+            Command::Serve(args) => serve::run(*args, Mode::Proxy, layers).await,
+            Command::Picker(args) => serve::run(*args, Mode::Picker, layers).await,
             Command::Shim(args) => shim::run(args).await,
             Command::Engine(args) => engine::run(args).await,
             Command::Top(args) => top::run(args).await,

@@ -140,6 +140,10 @@ fn flag_reference(command: &Command, path: &str) -> String {
         });
     let rows = String::from_iter(rows);
     let own = (!rows.is_empty()).then(|| {
+        if command.get_name() == "picker" {
+            let about = command.get_about().unwrap();
+            return format!("\n## {path}\n\n{about}. It has the flags of `kvgate serve`.\n");
+        }
         format!(
             "\n## {path}\n\n{}.\n\n| Flag | Default | Meaning |\n|---|---|---|\n{rows}",
             command.get_about().unwrap()

@@ -1,13 +1,19 @@
 //! The flags for certificates, and their files.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::Context;
 use kvgate_protocol::http::{ClientTls, Identity, ServerTls};
+use kvgate_stored::Watch;
 use kvtransfer::Credentials;
 
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
 /// The certificates with which a cluster's gateways, shims and engines authenticate each other.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Security")]
 pub(crate) struct ClusterFlags {
     /// This process's certificate, in PEM, for mutual TLS inside the cluster
@@ -34,15 +40,47 @@ pub(crate) struct ClusterFlags {
 }
 
 /// The loaded certificates, as settings for an HTTP server, an HTTP client and a `kvtransfer` link.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct ClusterTls {
     pub(crate) server: Option<ServerTls>,
     pub(crate) client: Option<ClientTls>,
     pub(crate) link: Option<Credentials>,
 }
 
+impl ClusterTls {
+    /// New connections get the certificates of `newer`.
+    fn replace(&self, newer: &Self) {
+        self.server.iter().zip(&newer.server).for_each(|(old, new)| old.replace(new));
+        self.client.iter().zip(&newer.client).for_each(|(old, new)| old.replace(new));
+        self.link.iter().zip(&newer.link).for_each(|(old, new)| old.replace(new));
+    }
+}
+
 impl ClusterFlags {
+    /// Reads the certificates, and from then on renews them whenever their files change.
     pub(crate) fn load(&self) -> anyhow::Result<ClusterTls> {
+        let paths = [&self.cluster_cert, &self.cluster_key, &self.cluster_ca];
+        let files = Watch::new(paths.into_iter().flatten().cloned());
+        let tls = self.read_files()?;
+        if !files.paths().is_empty() {
+            tokio::spawn(self.clone().follow(files, tls.clone()));
+        }
+        Ok(tls)
+    }
+
+    async fn follow(self, mut files: Watch, tls: ClusterTls) {
+        loop {
+            tokio::time::sleep(POLL_INTERVAL).await;
+            if files.poll() {
+                match self.read_files().map(|newer| tls.replace(&newer)) {
+                    Ok(()) => tracing::info!("the cluster's certificates are reloaded"),
+                    Err(error) => tracing::error!("keeping the old certificates: {error:#}"),
+                }
+            }
+        }
+    }
+
+    fn read_files(&self) -> anyhow::Result<ClusterTls> {
         let authority = self.cluster_ca.as_deref().map(read).transpose()?;
         let identity = identity(self.cluster_cert.as_deref(), self.cluster_key.as_deref())?;
         let authority = authority.as_deref();

@@ -1,6 +1,6 @@
 //! The shim's HTTP port: gRPC, its own metrics and reports, and everything else passed to the engine.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use http::{HeaderValue, Request, Response, StatusCode, Uri, header};
 use http_body_util::BodyExt;
@@ -16,10 +16,18 @@ use kvgate_protocol::{
     shim::{INCARNATION_HEADER, Phase, SLOT_HEADER, ShimServer},
     strip_internal_headers,
 };
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{sleep, timeout},
+};
 use tonic::codegen::Service;
 
-use crate::{Shim, control::Control, gauges};
+use crate::{OTHER_REQUESTS_MAX, Shim, UPKEEP_INTERVAL, control::Control, gauges};
+
+/// The time that gateways get to see that a pod is terminating, and to stop sending to it.
+const GATEWAY_NOTICE: Duration = Duration::from_secs(5);
+/// The kubelet gives up sooner, at the end of the pod's grace period.
+const IDLE_WAIT_MAX: Duration = Duration::from_secs(3600);
 
 pub(crate) async fn handle(
     shim: Arc<Shim>,
@@ -37,6 +45,7 @@ pub(crate) async fn handle(
                 .await
                 .unwrap_or_else(|error| error.response());
         }
+        "/idle" => return until_idle(&shim).await.unwrap_or_else(|error| error.response()),
         "/engine/metrics" => *request.uri_mut() = Uri::from_static("/metrics"),
         _ => {}
     }
@@ -51,6 +60,22 @@ pub(crate) async fn handle(
 async fn grpc(shim: Arc<Shim>, request: Request<Incoming>) -> Response<Body> {
     let Ok(response) = ShimServer::new(Control(shim)).call(request).await;
     response.map(|body| body.map_err(io::Error::other).boxed_unsync())
+}
+
+/// For a pod's `preStop` hook: answers once no request is open.
+async fn until_idle(shim: &Shim) -> Result<Response<Body>, ApiError> {
+    let busy = |message| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "busy", message);
+    let _waiting = shim.idle_waits.try_acquire().map_err(|_| busy("too many wait already"))?;
+    let wait = async {
+        if *shim.slots.phase.borrow() != Phase::Drained {
+            sleep(GATEWAY_NOTICE).await;
+        }
+        while !shim.slots.is_idle() || shim.others.available_permits() < OTHER_REQUESTS_MAX {
+            sleep(UPKEEP_INTERVAL).await;
+        }
+    };
+    timeout(IDLE_WAIT_MAX, wait).await.map_err(|_| busy("requests are still open"))?;
+    Ok(Response::new(full("")))
 }
 
 async fn report(shim: &Shim, as_page: bool) -> Result<Response<Body>, ApiError> {

@@ -33,6 +33,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
 /// The most requests at once that need no slot: health checks, tokenizing, embeddings.
 const OTHER_REQUESTS_MAX: usize = 1024;
+const IDLE_WAITS_MAX: usize = 64;
 
 /// A shim's settings.
 #[derive(Clone)]
@@ -102,6 +103,8 @@ pub struct Shim {
     slots: Arc<Slots>,
     /// For the requests that need no slot.
     others: Arc<Semaphore>,
+    /// For the calls of `/idle`.
+    idle_waits: Semaphore,
     watchers: Watchers,
     is_drain_ending: std::sync::atomic::AtomicBool,
     description: Description,
@@ -132,6 +135,7 @@ impl Shim {
             audit: Mutex::new(audit),
             slots,
             others: Arc::new(Semaphore::new(OTHER_REQUESTS_MAX)),
+            idle_waits: Semaphore::new(IDLE_WAITS_MAX),
             watchers: Watchers::new(),
             is_drain_ending: false.into(),
             description,

@@ -15,7 +15,9 @@ use crate::{
     config::{Config, LiveConfig},
     control::{DiscoveryError, Monitors, start_discovery},
     dispatch::{Dispatcher, WorkerRegistry},
-    frontend::{Frontend, describe_workers, publish_demand, render_worker_series},
+    frontend::{
+        Frontend, describe_workers, handle_for_proxy, publish_demand, render_worker_series,
+    },
     handoff::Releaser,
     proxy::Proxy,
     upstream::Links,
@@ -35,6 +37,15 @@ pub enum StartError {
     Recording(#[source] std::io::Error),
 }
 
+/// Who carries the requests to the workers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// The gateway itself.
+    Proxy,
+    /// Envoy, which asks the gateway where each is to go.
+    Picker,
+}
+
 /// A gateway. Clones are the same one.
 #[derive(Clone)]
 pub struct Gateway {
@@ -50,6 +61,7 @@ impl Gateway {
     /// until the open requests have ended and their orphans are released.
     pub async fn start(
         config: Config,
+        mode: Mode,
         listener: Listener,
         stop: CancellationToken,
     ) -> Result<(Self, impl Future<Output = ()>), StartError> {
@@ -83,7 +95,15 @@ impl Gateway {
         let serving = async move {
             let listener = listener.with_client_timeout(config.timeouts.client);
             let handler = Arc::clone(&frontend);
-            listener.serve(stop, move |request| Arc::clone(&handler).handle(request)).await;
+            match mode {
+                Mode::Proxy => {
+                    listener.serve(stop, move |request| Arc::clone(&handler).handle(request)).await;
+                }
+                Mode::Picker => {
+                    let handle = move |request| handle_for_proxy(Arc::clone(&handler), request);
+                    listener.serve(stop, handle).await;
+                }
+            }
             frontend.proxy().finish().await;
             drop(background);
         };

@@ -29,6 +29,6 @@ pub use self::{
         Timeouts, TraceConfig, WorkerSpec,
     },
     control::{DiscoveryError, check_sources},
-    gateway::{Gateway, StartError},
+    gateway::{Gateway, Mode, StartError},
     upstream::LATENCY_BUCKETS,
 };

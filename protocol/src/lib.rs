@@ -7,6 +7,7 @@ mod error;
 pub mod http;
 pub mod json;
 mod key;
+pub mod picker;
 pub mod prometheus;
 pub mod reply;
 mod request;

@@ -11,7 +11,7 @@ use crate::{
     errors::{Error, PlanError, RegisterError, TransportError, raise},
     pool::Pool,
     process::Process,
-    settings::Settings,
+    settings::{Settings, renew},
 };
 
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,7 +45,9 @@ impl Node {
         let settings: Settings = serde_json::from_str(settings)
             .map_err(|error| raise::<PyValueError>(kvgate_stored::in_plain_words(error)))?;
         let process = Process::current()?;
+        let certificate_files = settings.watch_certificates();
         let mut config = settings.config()?;
+        let renewal = config.link.credentials.clone().map(|held| renew(held, certificate_files));
         let faults = Faults::new(settings.sites());
         let closing = CancellationToken::new();
         config.link.faults = Some(faults.clone());
@@ -62,6 +64,9 @@ impl Node {
         let tasks = TaskTracker::new();
         if let Some(follow) = follow {
             process.runtime.spawn(closing.clone().run_until_cancelled_owned(follow));
+        }
+        if let Some(renewal) = renewal {
+            process.runtime.spawn(closing.clone().run_until_cancelled_owned(renewal));
         }
         Ok(Self(Arc::new(Shared { process, node, faults, tasks, closing })))
     }

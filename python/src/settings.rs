@@ -1,11 +1,13 @@
 //! A node's settings: the keyword arguments of `Node`, and the connector's extra configuration.
 
 use std::{
+    io::{Write, stderr},
     net::{IpAddr, ToSocketAddrs},
     path::PathBuf,
     time::Duration,
 };
 
+use kvgate_stored::Watch;
 use kvtransfer::{Credentials, FaultSite, NodeConfig, TransportKind, Verify};
 use pyo3::{exceptions::PyValueError, prelude::*};
 use serde::Deserialize;
@@ -62,6 +64,33 @@ fn resolve(setting: &str, host: &str) -> PyResult<IpAddr> {
     addresses.min_by_key(IpAddr::is_ipv6).ok_or_else(no_address)
 }
 
+/// `paths` are the certificate, its key and the authority.
+fn read_credentials(paths: &[PathBuf]) -> Result<Credentials, String> {
+    let read = |path: &PathBuf| {
+        std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
+    };
+    let [chain, key, authority] = paths else {
+        return Err("cluster_cert, cluster_key and cluster_ca go together".into());
+    };
+    Credentials::from_pem(&read(chain)?, &read(key)?, &read(authority)?)
+        .map_err(|error| error.to_string())
+}
+
+/// Reads `credentials` again whenever their files change.
+pub(crate) async fn renew(credentials: Credentials, mut files: Watch) {
+    loop {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        if files.poll() {
+            match read_credentials(files.paths()) {
+                Ok(newer) => credentials.replace(&newer),
+                Err(error) => {
+                    let _ = writeln!(stderr(), "kvtransfer: keeping the old certificates: {error}");
+                }
+            }
+        }
+    }
+}
+
 impl Settings {
     pub(crate) fn sites(&self) -> &'static [FaultSite] {
         match self.role {
@@ -71,18 +100,18 @@ impl Settings {
         }
     }
 
+    fn certificate_paths(&self) -> Vec<PathBuf> {
+        let paths = [&self.cluster_cert, &self.cluster_key, &self.cluster_ca];
+        paths.into_iter().flatten().cloned().collect()
+    }
+
+    pub(crate) fn watch_certificates(&self) -> Watch {
+        Watch::new(self.certificate_paths())
+    }
+
     fn credentials(&self) -> Result<Option<Credentials>, String> {
-        let read = |path: &PathBuf| {
-            std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
-        };
-        match (&self.cluster_cert, &self.cluster_key, &self.cluster_ca) {
-            (None, None, None) => Ok(None),
-            (Some(chain), Some(key), Some(authority)) => {
-                let made = Credentials::from_pem(&read(chain)?, &read(key)?, &read(authority)?);
-                made.map(Some).map_err(|error| error.to_string())
-            }
-            _ => Err("cluster_cert, cluster_key and cluster_ca go together".into()),
-        }
+        let paths = self.certificate_paths();
+        (!paths.is_empty()).then(|| read_credentials(&paths)).transpose()
     }
 
     pub(crate) fn config(&self) -> PyResult<NodeConfig> {

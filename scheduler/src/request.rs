@@ -27,10 +27,18 @@ pub struct RoutingRequest {
     pub max_wait: Option<Duration>,
     /// The worker that has the stored response which it follows.
     pub pinned: Option<WorkerId>,
+    /// The only workers that may generate its answer, in order, if a proxy has limited them.
+    pub subset: Option<Box<[WorkerId]>>,
     /// Whether it has had workers before. A retry goes ahead of new requests.
     pub is_retry: bool,
     /// The workers that have failed it. They get it again only if no other worker could.
     pub tried: Vec<WorkerId>,
+}
+
+impl RoutingRequest {
+    pub(crate) fn may_generate_on(&self, worker: WorkerId) -> bool {
+        self.subset.as_ref().is_none_or(|subset| subset.binary_search(&worker).is_ok())
+    }
 }
 
 /// Whether a request needs a prefill worker.

@@ -6,9 +6,11 @@
 mod document;
 mod message;
 mod spelling;
+mod watch;
 
 pub use self::{
     document::{Document, FileError, decode},
     message::{in_plain_words, unknown_key},
     spelling::{TomlError, normal_word, parse_toml},
+    watch::Watch,
 };

@@ -176,6 +176,55 @@ async fn a_cluster_on_mutual_tls_serves_its_own_and_refuses_strangers() {
     assert_no_secret(&[&prefill, &decode, &shim, &gateway]);
 }
 
+/// The authority changes too, so a process that kept any old file could not talk to a new one.
+#[tokio::test]
+async fn renewed_cluster_certificates_need_no_restart() {
+    let mounted = Pki::new();
+    let renewed = Pki::new();
+    let member = mounted.flags(&mounted);
+    let start_decode = async || {
+        let engine = Process::start(&format!("{ENGINE} --role decode {member}")).await;
+        let flags = format!("--engine {} --pid {} {member}", engine.url(), engine.pid());
+        (Process::start(&format!("shim --port 0 --transport quic {flags}")).await, engine)
+    };
+    let prefill = Process::start(&format!("{ENGINE} --role prefill {member}")).await;
+    let (shim, decode) = start_decode().await;
+    let workers = mounted.path("workers.toml");
+    let list = |shim: &Process| {
+        let entry = |role, url| format!("[[workers]]\nworker_type = '{role}'\nurl = '{url}'\n");
+        let entries = entry("prefill", prefill.url()) + &entry("decode", shim.url());
+        std::fs::write(&workers, format!("version = 1\n{entries}")).unwrap();
+    };
+    list(&shim);
+    let flags = format!("--kv-connector kvtransfer --workers-file {workers} {member}");
+    let gateway = Process::start(&format!("serve --port 0 --prometheus-port 0 {flags}")).await;
+
+    std::fs::write(mounted.path("key"), "cut short").unwrap();
+    until(true, async || prefill.log().contains("keeping the old certificates")).await;
+    assert_eq!(mounted.client(&prefill, Some(&mounted)).get("/metrics").await.status, 200);
+
+    renewed.copy_to(&mounted);
+    for process in [&prefill, &decode, &shim, &gateway] {
+        until(true, async || process.log().contains("certificates are reloaded")).await;
+    }
+    let newcomer = Process::gateway(
+        &[prefill.url()],
+        &[shim.url()],
+        &format!("--kv-connector kvtransfer {member}"),
+    )
+    .await;
+    let is_transferred = async |gateway: &Process, word: &str| {
+        let request = json!({"prompt": format!("{word} ").repeat(20), "max_tokens": 2});
+        let reply = gateway.complete(&request).await;
+        reply.status == 200 && reply.header("x-kv-transfer").contains("outcome=ok")
+    };
+    assert!(is_transferred(&newcomer, "first").await, "{}", newcomer.log());
+    drop((shim, decode));
+    let (new_shim, _new_decode) = start_decode().await;
+    list(&new_shim);
+    until(true, async || is_transferred(&gateway, "second").await).await;
+}
+
 #[tokio::test]
 async fn a_ticket_is_no_use_without_the_clusters_certificate() {
     tokio::join!(only_a_member_can_read("quic"), only_a_member_can_read("tcp"));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use http::{HeaderMap, Method, Request, Response, StatusCode};
+use http::{HeaderMap, Method, Request, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
 use kvgate_protocol::{
     ApiError, Route,
@@ -24,6 +24,10 @@ use crate::{
     dispatch::WorkerRegistry,
     proxy::{Caller, Proxy, stored_response_id},
 };
+
+fn is_clients_page(method: &Method, path: &str) -> bool {
+    pages::is_workers_page(path) || stored_response_id(method, path).is_some()
+}
 
 pub(crate) struct Frontend {
     settings: ArcSwap<Settings>,
@@ -60,43 +64,54 @@ impl Frontend {
         &self.proxy
     }
 
+    pub(super) fn config(&self) -> Arc<Config> {
+        Arc::clone(&self.settings.load().config)
+    }
+
+    pub(super) fn registry(&self) -> &WorkerRegistry {
+        &self.registry
+    }
+
     pub(crate) async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
-        let settings = self.settings.load_full();
-        let cors = Cors::of(&settings.config.cors_origins, request.headers());
+        let config = self.config();
+        let cors = Cors::of(&config.cors_origins, request.headers());
         if let Some(answer) = cors.as_ref().and_then(|cors| cors.preflight(&request)) {
             return answer;
         }
-        let mut response = self.route(&settings, request).await;
+        let mut response = self.route(&config, request).await;
         cors.inspect(|cors| cors.apply(response.headers_mut()));
         response
     }
 
-    /// Checks the client's key and rates, before the body is read.
-    fn admit(
-        &self,
-        settings: &Settings,
-        headers: &HeaderMap,
-        caller: &mut Caller,
-    ) -> Result<(), ApiError> {
-        settings.clients.identify(headers, caller)?;
+    fn admit(&self, headers: &HeaderMap, caller: &mut Caller) -> Result<(), ApiError> {
+        self.settings.load().clients.identify(headers, caller)?;
         caller.max_wait = max_wait(headers);
         self.proxy.take_request(caller)
     }
 
-    async fn route(&self, settings: &Settings, request: Request<Incoming>) -> Response<Body> {
-        let config = &settings.config;
-        let path = request.uri().path();
-        let route = Route::of(path).filter(|_| request.method() == Method::POST);
-        let address = request.extensions().get().map(|&ClientAddress(address)| address);
+    /// Checks the client's key and rates, before the body is read. There is a route if the request
+    /// is to be scheduled.
+    pub(super) fn admit_head(&self, head: &Parts) -> Result<(Option<Route>, Caller), ApiError> {
+        let path = head.uri.path();
+        let route = Route::of(path).filter(|_| head.method == Method::POST);
+        let address = head.extensions.get().map(|&ClientAddress(address)| address);
         let mut caller = Caller { address, ..Caller::default() };
-        let is_for_clients = route.is_some()
-            || pages::is_workers_page(path)
-            || stored_response_id(request.method(), path).is_some();
-        if is_for_clients && let Err(error) = self.admit(settings, request.headers(), &mut caller) {
+        let is_for_clients = route.is_some() || is_clients_page(&head.method, path);
+        if is_for_clients && let Err(error) = self.admit(&head.headers, &mut caller) {
             metrics::counter!("kvgate_refused_total", "cause" => error.cause).increment(1);
             caller.log_refusal(path, &error);
-            return error.response();
+            return Err(error);
         }
+        Ok((route, caller))
+    }
+
+    async fn route(&self, config: &Arc<Config>, request: Request<Incoming>) -> Response<Body> {
+        let (head, body) = request.into_parts();
+        let (route, caller) = match self.admit_head(&head) {
+            Ok(admitted) => admitted,
+            Err(error) => return error.response(),
+        };
+        let request = Request::from_parts(head, body);
         let Some(route) = route else {
             let uri = request.uri().clone();
             // Boxed, so that the future of every generation request does not carry this one.
@@ -119,10 +134,8 @@ impl Frontend {
         caller: &Caller,
         request: Request<Incoming>,
     ) -> Result<Response<Body>, ApiError> {
-        if let Some(id) =
-            stored_response_id(request.method(), request.uri().path()).map(str::to_owned)
-        {
-            return self.proxy.forward_stored(config, caller, &id, request.into_parts().0).await;
+        if is_clients_page(request.method(), request.uri().path()) {
+            return self.clients_page(config, caller, request.into_parts().0).await;
         }
         let reply = match (request.method().as_str(), request.uri().path()) {
             ("GET" | "HEAD", "/health" | "/liveness") => json!({"status": "ok"}),
@@ -130,12 +143,26 @@ impl Frontend {
             ("POST", path) if let Some(broadcast) = Broadcast::of(path) => {
                 return broadcast.send(&self.registry, config, request).await;
             }
-            ("GET", path) if pages::is_workers_page(path) => {
-                return pages::answer(&self.registry, config, path, request.headers()).await;
-            }
             _ => admin::handle(&self.registry, config, request).await?,
         };
         Ok(json_response(StatusCode::OK, &reply))
+    }
+
+    /// The clients' routes that are not scheduled: stored responses, and pages such as `/v1/models`.
+    pub(super) async fn clients_page(
+        &self,
+        config: &Config,
+        caller: &Caller,
+        head: Parts,
+    ) -> Result<Response<Body>, ApiError> {
+        let path = head.uri.path();
+        if let Some(id) = stored_response_id(&head.method, path).map(str::to_owned) {
+            self.proxy.forward_stored(config, caller, &id, head).await
+        } else if head.method == Method::GET && pages::is_workers_page(path) {
+            pages::answer(&self.registry, config, path, &head.headers).await
+        } else {
+            Err(ApiError::no_route())
+        }
     }
 
     fn readiness(&self) -> Result<Value, ApiError> {

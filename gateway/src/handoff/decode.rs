@@ -13,18 +13,14 @@ use hyper::body::Body;
 use kvgate_protocol::{
     Leg,
     dialect::Release,
-    http::{BodyError, ClientError, Download, is_event_stream, set_header, strip_hop_by_hop},
+    http::{BodyError, ClientError, Download, is_event_stream, strip_hop_by_hop},
     reply::Events,
-    shim::SLOT_HEADER,
     sse::{self, Framer},
 };
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{failure::Failure, guard::Handoff, inbound::Inbound, reply::read_answer};
-use crate::{
-    dispatch::{DecodeSlot, ReplyGuard},
-    upstream::ShimSlot,
-};
+use crate::dispatch::{DecodeSlot, ReplyGuard};
 
 /// Comments before the first event are keep-alives, which an operator has turned on for the proxies
 /// between us and the client. They are held back this long, or up to this size, in case the engine's
@@ -109,9 +105,7 @@ async fn send_alone(inbound: &Inbound, slot: &DecodeSlot) -> Result<Response<Dow
         let offer = shim_slot.offer(&inbound.id, params.bytes().clone(), inbound.config.kv_lease);
         Box::pin(offer).await.map_err(|error| Failure::offer_failed(&error))?;
     }
-    let body = inbound.body_for(slot.worker())?.bytes().clone().into();
-    let mut request = inbound.upstream(body, &inbound.id, slot.rank());
-    set_header(request.headers_mut(), SLOT_HEADER, slot.shim_slot.as_ref().map(ShimSlot::name));
+    let request = inbound.for_decode(slot)?.map(Into::into);
     slot.worker().client.start(request).await.map_err(failed)?.await.map_err(failed)
 }
 

@@ -2,11 +2,12 @@
 
 use std::{borrow::Cow, sync::Arc};
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, request::Parts};
 use kvgate_protocol::{
     ApiError, ClientRequest, Route,
     dialect::RANK_HEADER,
-    http::{Pieces, REQUEST_ID, set_header, strip_hop_by_hop},
+    http::{REQUEST_ID, set_header, strip_hop_by_hop},
     json::{Edit, Object},
     resume::asking_for_ids,
     shim::SLOT_HEADER,
@@ -14,7 +15,11 @@ use kvgate_protocol::{
 };
 use kvgate_scheduler::ModelKey;
 
-use crate::{config::Config, dispatch::BodyGuard, upstream::Worker};
+use crate::{
+    config::Config,
+    dispatch::{BodyGuard, DecodeSlot},
+    upstream::{ShimSlot, Worker},
+};
 
 pub(crate) struct Inbound {
     /// The settings that the request began with. A reload does not change them.
@@ -82,8 +87,16 @@ impl Inbound {
         Ok(Cow::Owned(Object::parse(body.splice(&[id]).into_bytes())?))
     }
 
+    /// The request for the worker that generates, without a hand-off.
+    pub(crate) fn for_decode(&self, slot: &DecodeSlot) -> Result<Request<Bytes>, ApiError> {
+        let body = self.body_for(slot.worker())?.bytes().clone();
+        let mut request = self.upstream(body, &self.id, slot.rank());
+        set_header(request.headers_mut(), SLOT_HEADER, slot.shim_slot.as_ref().map(ShimSlot::name));
+        Ok(request)
+    }
+
     /// A request to a worker, with the client's path and headers.
-    pub(super) fn upstream(&self, body: Pieces, id: &str, rank: Option<u32>) -> Request<Pieces> {
+    pub(super) fn upstream<B>(&self, body: B, id: &str, rank: Option<u32>) -> Request<B> {
         let mut request = Request::new(body);
         *request.method_mut() = Method::POST;
         *request.uri_mut() = self.path.clone();

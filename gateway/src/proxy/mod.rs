@@ -3,6 +3,7 @@
 mod attempt;
 mod caller;
 mod phases;
+mod pick;
 mod placement;
 mod plan;
 mod record;
@@ -21,6 +22,7 @@ mod whole;
 
 pub(crate) use self::{
     caller::{Caller, Tenant},
+    pick::{Arrival, Outbound, Picked},
     serve::Proxy,
     stored::stored_response_id,
 };

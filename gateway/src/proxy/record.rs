@@ -287,6 +287,10 @@ impl RequestRecord {
         header
     }
 
+    pub(super) fn has_outcome(&self) -> bool {
+        self.outcome != "client_left"
+    }
+
     fn error(&self) -> Option<&'static str> {
         (!matches!(self.outcome, "ok" | "rejected" | "client_left")).then_some(self.outcome)
     }

@@ -9,14 +9,14 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::{HeaderName, HeaderValue, Request, Response, StatusCode, request::Parts};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, request::Parts};
 use kvgate_protocol::{
     ApiError, ClientRequest, Route, Samples,
     dialect::Plan,
-    http::{Body, BodyReader, REQUEST_ID, full, set_header},
+    http::{Body, BodyReader, REQUEST_ID, RequestBody, full, set_header},
     resume::Obstacle,
 };
-use kvgate_scheduler::{ModelKey, PrefillNeed, Quota, Upload, WorkerKinds};
+use kvgate_scheduler::{ModelKey, PrefillNeed, Quota, RoutingRequest, Upload, WorkerKinds};
 use tokio::time::{Sleep, sleep_until};
 
 use super::{
@@ -41,7 +41,7 @@ use crate::{
     handoff::{Content, Failure, Inbound, Releaser},
 };
 
-const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
+pub(super) const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 
 pub(crate) struct Proxy {
     dispatcher: Arc<Dispatcher>,
@@ -100,8 +100,7 @@ impl Proxy {
         request: Request<BodyReader>,
     ) -> Response<Body> {
         let (mut head, body) = request.into_parts();
-        let mut record =
-            RequestRecord::new(route, caller, &mut head.headers, self.exporter.as_ref());
+        let mut record = self.new_record(route, caller, &mut head.headers);
         let deadline = record.arrived + config.timeouts.request;
         let mut timer = pin!(sleep_until(deadline.into()));
         let planning = async {
@@ -124,10 +123,19 @@ impl Proxy {
         respond(config, outcome, record)
     }
 
-    async fn admit(
+    pub(super) fn new_record(
+        &self,
+        route: Route,
+        caller: Caller,
+        headers: &mut HeaderMap,
+    ) -> RequestRecord {
+        RequestRecord::new(route, caller, headers, self.exporter.as_ref())
+    }
+
+    pub(super) async fn admit(
         &self,
         config: &Config,
-        body: BodyReader,
+        body: BodyReader<impl RequestBody>,
         record: &mut RequestRecord,
     ) -> Result<Admitted, ApiError> {
         let permit =
@@ -149,16 +157,16 @@ impl Proxy {
         self.dispatcher.with_fleet(|fleet, _| fleet.kinds_for(model))
     }
 
-    async fn attempt(
+    /// What the scheduler needs to know of a request. `record` gets its model and its size.
+    pub(super) async fn routing_for(
         &self,
-        config: &Arc<Config>,
-        head: Parts,
-        Admitted { request, kinds, permit, budget, is_sample }: Admitted,
+        inbound: &Inbound,
+        kinds: WorkerKinds,
         plan: Plan,
         record: &mut RequestRecord,
-    ) -> Result<Begun, Failure> {
-        let mut inbound = Inbound::new(config, head, request, &record.id, budget);
-        let mut routing = routing_request(&inbound, kinds, &record.caller);
+    ) -> RoutingRequest {
+        let config = &inbound.config;
+        let mut routing = routing_request(inbound, kinds, &record.caller);
         if let Some(id) = stored::previous_response_id(&inbound.request) {
             let owner =
                 Box::pin(stored::find_owner(&self.dispatcher, config, &id, &inbound.headers));
@@ -170,16 +178,30 @@ impl Proxy {
             let prompt = recorder.hash(&inbound.request);
             record.recording = prompt.map(|prompt| Box::new((prompt, Arc::clone(recorder))));
         }
-        if needs_cache_reports(&inbound, kinds) {
+        if needs_cache_reports(inbound, kinds) {
             let start = Instant::now();
-            Box::pin(add_cache_reports(&self.dispatcher, &inbound, &mut routing)).await;
+            Box::pin(add_cache_reports(&self.dispatcher, inbound, &mut routing)).await;
             record.span("tokenize", start, None);
         }
-        let prefill_need = match plan {
+        routing.prefill = match plan {
             _ if record.route == Route::Tokenizer => PrefillNeed::NoModel,
             Plan::DecodeAlone => PrefillNeed::None,
             _ => PrefillNeed::Wanted,
         };
+        routing
+    }
+
+    async fn attempt(
+        &self,
+        config: &Arc<Config>,
+        head: Parts,
+        Admitted { request, kinds, permit, budget, is_sample }: Admitted,
+        plan: Plan,
+        record: &mut RequestRecord,
+    ) -> Result<Begun, Failure> {
+        let mut inbound = Inbound::new(config, head, request, &record.id, budget);
+        let routing = self.routing_for(&inbound, kinds, plan, record).await;
+        let prefill_need = routing.prefill;
         let resumption =
             (config.resumes > 0 && inbound.request.is_streamed()).then(|| match is_sample {
                 true => Err(Obstacle::Samples),
@@ -258,12 +280,12 @@ impl Proxy {
 }
 
 /// A request whose body has been read and charged.
-struct Admitted {
-    request: ClientRequest,
+pub(super) struct Admitted {
+    pub(super) request: ClientRequest,
     /// The kinds of worker that its model has.
-    kinds: WorkerKinds,
-    permit: RequestPermit,
-    budget: BodyGuard,
+    pub(super) kinds: WorkerKinds,
+    pub(super) permit: RequestPermit,
+    pub(super) budget: BodyGuard,
     /// Whether it is one of the requests that the client's was split into.
     is_sample: bool,
 }
@@ -284,17 +306,19 @@ async fn until<T>(
     tokio::select! {
         // If a leg's timeout has passed as well, the request's is reported, and no worker is blamed.
         biased;
-        () = timer => {
-            let message = "the request had no answer within --request-timeout-secs";
-            Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, "request_timeout", message).into())
-        }
+        () = timer => Err(request_timeout().into()),
         outcome = served => outcome,
     }
 }
 
+pub(super) fn request_timeout() -> ApiError {
+    let message = "the request had no answer within --request-timeout-secs";
+    ApiError::new(StatusCode::GATEWAY_TIMEOUT, "request_timeout", message)
+}
+
 /// Reads the body, and has each part of it charged to the budget before the next is read.
 async fn read_body(
-    mut body: BodyReader,
+    mut body: BodyReader<impl RequestBody>,
     permit: &RequestPermit,
     record: &mut RequestRecord,
 ) -> Result<Bytes, ApiError> {

@@ -2,11 +2,19 @@
 
 use std::{fmt, sync::Arc};
 
+use parking_lot::RwLock;
 use rustls::{
-    RootCertStore,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-    sign::{CertifiedKey, SingleCertAndKey},
+    DigitallySignedStruct, DistinguishedName, RootCertStore, SignatureScheme,
+    client::{ResolvesClientCert, danger::HandshakeSignatureValid},
+    pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+    server::{
+        ClientHello, ResolvesServerCert, WebPkiClientVerifier,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+    sign::CertifiedKey,
 };
+
+use super::tls::provider;
 
 /// Why [`Credentials`] cannot be made. It holds none of the key.
 #[derive(Debug, thiserror::Error)]
@@ -20,8 +28,18 @@ pub struct CredentialsError(String);
 /// authority of its own.
 #[derive(Clone)]
 pub struct Credentials {
-    pub(super) identity: Arc<SingleCertAndKey>,
-    pub(super) roots: Arc<RootCertStore>,
+    pub(super) current: Arc<Current>,
+}
+
+/// The certificates in use. Each handshake looks here, so that they can be renewed under a listener.
+#[derive(Debug)]
+pub(super) struct Current(RwLock<Certificates>);
+
+#[derive(Clone, Debug)]
+struct Certificates {
+    identity: Arc<CertifiedKey>,
+    roots: Arc<RootCertStore>,
+    clients: Arc<dyn ClientCertVerifier>,
 }
 
 impl Credentials {
@@ -41,8 +59,86 @@ impl Credentials {
         let key =
             PrivateKeyDer::from_pem_slice(key).map_err(|_| missing("unencrypted private key"))?;
         let chain = certificates(chain, "certificate")?;
-        let identity = CertifiedKey::from_der(chain, key, &super::tls::provider());
-        Ok(Self { identity: Arc::new(identity.map_err(unusable)?.into()), roots: Arc::new(roots) })
+        let identity = Arc::new(CertifiedKey::from_der(chain, key, &provider()).map_err(unusable)?);
+        let roots = Arc::new(roots);
+        let clients = WebPkiClientVerifier::builder_with_provider(Arc::clone(&roots), provider());
+        let clients = clients.build().map_err(|_| missing("CA certificate"))?;
+        let certificates = Certificates { identity, roots, clients };
+        Ok(Self { current: Arc::new(Current(RwLock::new(certificates))) })
+    }
+
+    /// Renews these credentials and all their clones. Open connections stay, and new ones use the
+    /// certificates of `newer`.
+    pub fn replace(&self, newer: &Self) {
+        let certificates = newer.current.0.read().clone();
+        *self.current.0.write() = certificates;
+    }
+}
+
+impl Current {
+    pub(super) fn roots(&self) -> Arc<RootCertStore> {
+        Arc::clone(&self.0.read().roots)
+    }
+
+    fn identity(&self) -> Arc<CertifiedKey> {
+        Arc::clone(&self.0.read().identity)
+    }
+
+    fn clients(&self) -> Arc<dyn ClientCertVerifier> {
+        Arc::clone(&self.0.read().clients)
+    }
+}
+
+impl ResolvesServerCert for Current {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.identity())
+    }
+}
+
+impl ResolvesClientCert for Current {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        Some(self.identity())
+    }
+
+    fn has_certs(&self) -> bool {
+        true
+    }
+}
+
+impl ClientCertVerifier for Current {
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        self.clients().verify_client_cert(certificate, intermediates, now)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.clients().verify_tls12_signature(message, certificate, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.clients().verify_tls13_signature(message, certificate, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.clients().supported_verify_schemes()
     }
 }
 

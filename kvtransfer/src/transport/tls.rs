@@ -4,12 +4,11 @@
 use std::{error::Error, sync::Arc};
 
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig,
-    SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
-    server::{ParsedCertificate, WebPkiClientVerifier},
+    server::ParsedCertificate,
 };
 
 use super::{Credentials, address::Fingerprint};
@@ -40,13 +39,11 @@ pub(super) fn server(
     let builder = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?;
     let (mut tls, fingerprint) = match credentials {
-        Some(Credentials { identity, roots }) => {
-            let clients =
-                WebPkiClientVerifier::builder_with_provider(Arc::clone(roots), provider());
-            let tls = builder.with_client_cert_verifier(clients.build()?);
+        Some(Credentials { current }) => {
+            let tls = builder.with_client_cert_verifier(Arc::clone(current) as _);
             // No certificate is pinned, but a random fingerprint makes the address change with each
             // restart.
-            (tls.with_cert_resolver(Arc::clone(identity) as _), rand::random())
+            (tls.with_cert_resolver(Arc::clone(current) as _), rand::random())
         }
         None => {
             // rcgen's default, P-384, is far slower in ring, and each handshake would pay for it.
@@ -70,7 +67,7 @@ pub(super) fn client(
 ) -> Result<ClientConfig, Failure> {
     let provider = provider();
     let trust = match (credentials, pinned) {
-        (Some(credentials), _) => Trust::Roots(Arc::clone(&credentials.roots)),
+        (Some(credentials), _) => Trust::Roots(credentials.clone()),
         (None, Some(fingerprint)) => Trust::Pin(fingerprint),
         (None, None) => return Err("there is no certificate to trust".into()),
     };
@@ -81,7 +78,7 @@ pub(super) fn client(
         .with_custom_certificate_verifier(Arc::new(verifier));
     let mut tls = match credentials {
         Some(credentials) => {
-            builder.with_client_cert_resolver(Arc::clone(&credentials.identity) as _)
+            builder.with_client_cert_resolver(Arc::clone(&credentials.current) as _)
         }
         None => builder.with_no_client_auth(),
     };
@@ -93,8 +90,8 @@ pub(super) fn client(
 enum Trust {
     /// Only the certificate with this fingerprint.
     Pin(Fingerprint),
-    /// Any certificate that one of these authorities has signed.
-    Roots(Arc<RootCertStore>),
+    /// Any certificate that the authority of these credentials has signed.
+    Roots(Credentials),
 }
 
 /// Accepts a trusted certificate, from a server that proves it has the key.
@@ -116,9 +113,9 @@ impl ServerCertVerifier for Verifier {
         match &self.trust {
             Trust::Pin(expected) if fingerprint(certificate) == *expected => {}
             Trust::Pin(_) => return Err(CertificateError::ApplicationVerificationFailure.into()),
-            Trust::Roots(roots) => rustls::client::verify_server_cert_signed_by_trust_anchor(
+            Trust::Roots(trusted) => rustls::client::verify_server_cert_signed_by_trust_anchor(
                 &ParsedCertificate::try_from(certificate)?,
-                roots,
+                &trusted.current.roots(),
                 intermediates,
                 now,
                 self.algorithms.all,

@@ -148,10 +148,21 @@ pub async fn receive(body: Incoming, limit: usize, patience: Duration) -> Result
     Ok(reader.into_bytes())
 }
 
+/// A client's body, from its connection or by way of a proxy.
+pub trait RequestBody:
+    HttpBody<Data = Bytes, Error: std::error::Error + Send + Sync + 'static> + Unpin
+{
+}
+
+impl<B> RequestBody for B where
+    B: HttpBody<Data = Bytes, Error: std::error::Error + Send + Sync + 'static> + Unpin
+{
+}
+
 /// Reads a client's body a piece at a time. Only the time spent in [`Self::read_more`] counts
 /// against the client.
-pub struct BodyReader {
-    body: Incoming,
+pub struct BodyReader<B = Incoming> {
+    body: B,
     limit: usize,
     patience: Duration,
     /// `None` until the first read.
@@ -160,9 +171,9 @@ pub struct BodyReader {
     is_finished: bool,
 }
 
-impl BodyReader {
+impl<B: RequestBody> BodyReader<B> {
     /// The body may have at most `limit` bytes, and may never pause for `patience`.
-    pub fn new(body: Incoming, limit: usize, patience: Duration) -> Self {
+    pub fn new(body: B, limit: usize, patience: Duration) -> Self {
         Self { body, limit, patience, gathered: None, waited: Duration::ZERO, is_finished: false }
     }
 

@@ -9,7 +9,7 @@ mod server;
 mod tls;
 
 pub use body::{
-    Body, BodyError, BodyReader, Pieces, collect, collect_paced, full, json_response,
+    Body, BodyError, BodyReader, Pieces, RequestBody, collect, collect_paced, full, json_response,
     metrics_response, receive,
 };
 pub use client::{Call, Client, ClientError, Download, Socket};

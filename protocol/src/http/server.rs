@@ -237,9 +237,12 @@ async fn tls_connection(
     }
 }
 
+/// A kubelet has no client certificate, and calls these: its probes, and a shim's `preStop` hook.
+const KUBELET_PATHS: [&str; 2] = ["/health", "/idle"];
+
 fn health_only(Handler { answer, client }: Handler) -> Handler {
     let answer: Arc<AnswerFn> = Arc::new(move |request| {
-        if request.method().is_safe() && request.uri().path() == "/health" {
+        if request.method().is_safe() && KUBELET_PATHS.contains(&request.uri().path()) {
             return answer(request);
         }
         let message = "this port needs a client certificate";

@@ -78,7 +78,7 @@ pub struct ServerTls {
 }
 
 impl ServerTls {
-    /// With an `authority`, every route but `/health` needs a certificate that it has signed.
+    /// With an `authority`, every route but a kubelet's needs a certificate that it has signed.
     pub fn new(identity: &Identity, authority: Option<&[u8]>) -> Result<Self, TlsError> {
         let builder = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?;
@@ -118,7 +118,7 @@ impl ServerTls {
 /// How `https://` servers are verified, and which client certificate they are sent.
 #[derive(Clone)]
 pub struct ClientTls {
-    config: Arc<ClientConfig>,
+    config: Arc<ArcSwap<ClientConfig>>,
     name: Option<ServerName<'static>>,
 }
 
@@ -136,7 +136,13 @@ impl ClientTls {
             Some((chain, key)) => builder.with_client_auth_cert(chain, key)?,
             None => builder.with_no_client_auth(),
         };
-        Ok(Self { config: Arc::new(config), name: name.map(server_name).transpose()? })
+        let config = Arc::new(ArcSwap::from_pointee(config));
+        Ok(Self { config, name: name.map(server_name).transpose()? })
+    }
+
+    /// New connections, of every clone, use the certificates of `newer`.
+    pub fn replace(&self, newer: &Self) {
+        self.config.store(newer.config.load_full());
     }
 
     pub(super) fn of_system() -> io::Result<&'static Self> {
@@ -152,7 +158,7 @@ impl ClientTls {
         protocol: &[u8],
     ) -> io::Result<client::TlsStream<TcpStream>> {
         let name = self.name.clone().map_or_else(|| server_name(host), Ok);
-        let connector = TlsConnector::from(Arc::clone(&self.config));
+        let connector = TlsConnector::from(self.config.load_full());
         let connector = connector.with_alpn(vec![protocol.into()]);
         connector.connect(name.map_err(io::Error::other)?, stream).await
     }

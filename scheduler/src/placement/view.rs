@@ -37,7 +37,8 @@ impl View<'_> {
     /// `None` if the worker cannot have the request at all.
     pub(super) fn tier(&self, id: WorkerId) -> Option<Tier> {
         let worker = &self.workers[id];
-        if !self.scope.includes(id, worker) {
+        let is_allowed = !worker.role.generates() || self.request.may_generate_on(id);
+        if !is_allowed || !self.scope.includes(id, worker) {
             None
         } else if !worker.is_available() {
             worker.can_stand_in().then_some(Tier::StandIn)

@@ -4,7 +4,10 @@
 mod catalog;
 mod partition;
 
-use std::collections::HashMap;
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+};
 
 use self::{catalog::Catalog, partition::Members};
 use crate::{
@@ -28,6 +31,9 @@ pub(crate) struct Scope {
     must_serve_alone: bool,
     /// The one worker that may generate the answer.
     only: Option<WorkerId>,
+    /// A hash of the request's subset. It gives each subset its own line in the queue, so that one
+    /// whose workers are full holds up no other.
+    subset: Option<u64>,
 }
 
 impl Scope {
@@ -185,6 +191,8 @@ impl Pools {
                 Scope { model: place.model, only: Some(id), ..Scope::default() }
             }
         };
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        scope.subset = request.subset.as_ref().map(|subset| hasher.hash_one(subset));
         scope.must_serve_alone = request.prefill == PrefillNeed::None
             && self.models[scope.model].pools.iter().any(|pool| pool.pairing.needs_prefill);
         Ok(scope)

@@ -118,3 +118,19 @@ fn a_model_without_workers_is_refused_and_still_shows_its_demand() {
     rig.now += Duration::from_secs(121);
     assert_eq!(demand(&mut rig, "b"), (0, 0, 0));
 }
+
+#[test]
+fn a_subset_limits_decode_and_a_full_one_holds_up_no_other() {
+    let mut rig = Rig::new(|config| config.limits.decode_slots = 1);
+    let prefill = rig.add(Role::Prefill, &[base("m")]);
+    let [first, second] = [(); 2].map(|()| rig.add(Role::Decode, &[base("m")]));
+    let within =
+        |workers: &[WorkerId]| RoutingRequest { subset: Some(workers.into()), ..asking("m") };
+    for _ in 0..3 {
+        assert_eq!(rig.serve(&within(&[second])), Ok([prefill, second]));
+    }
+    assert_eq!(rig.serve(&within(&[])), Err(Refusal::NoWorker(Role::Decode)));
+    assert!(matches!(rig.submit(&within(&[first])).1, Some(Decision::Assigned(_))));
+    assert!(rig.submit(&within(&[first])).1.is_none());
+    assert_eq!(rig.serve(&within(&[second])), Ok([prefill, second]));
+}

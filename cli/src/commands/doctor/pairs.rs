@@ -5,7 +5,7 @@ use std::{net::Ipv4Addr, time::Duration};
 use anyhow::{anyhow, bail};
 use bytes::Bytes;
 use http::{Request, header};
-use kvgate_gateway::{Config, Gateway};
+use kvgate_gateway::{Config, Gateway, Mode};
 use kvgate_protocol::{
     Key,
     dialect::{self, Release},
@@ -44,7 +44,8 @@ pub(super) async fn check(
     let stop = CancellationToken::new();
     let listener = Listener::bind((Ipv4Addr::LOCALHOST, 0).into())?;
     let client = Client::new(listener.origin(), config.timeouts.connect);
-    let (gateway, serving) = Gateway::start(config.clone(), listener, stop.clone()).await?;
+    let (gateway, serving) =
+        Gateway::start(config.clone(), Mode::Proxy, listener, stop.clone()).await?;
     let serving = tokio::spawn(serving);
     let checker = PairChecker { config, gateway: client, metrics };
 

@@ -133,14 +133,14 @@ impl Layers {
     }
 
     pub(super) fn serve_args(&self) -> anyhow::Result<Args> {
-        let crate::Command::Serve(args) = self.parse()?.command else {
+        let crate::Command::Serve(args) = self.parse("serve")?.command else {
             bail!("these are no flags of serve")
         };
         Ok(*args)
     }
 
-    pub(crate) fn parse(&self) -> anyhow::Result<Cli> {
-        let words = ["kvgate", "serve"]
+    pub(crate) fn parse(&self, command: &str) -> anyhow::Result<Cli> {
+        let words = ["kvgate", command]
             .map(OsString::from)
             .into_iter()
             .chain(self.0.values().flatten().cloned());

@@ -1,4 +1,4 @@
-//! `kvgate serve`.
+//! `kvgate serve` and `kvgate picker`.
 
 mod args;
 mod config;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use arc_swap::ArcSwap;
 use http::{Request, Response, StatusCode};
-use kvgate_gateway::{Config, Gateway, check_sources};
+use kvgate_gateway::{Config, Gateway, Mode, check_sources};
 use kvgate_protocol::{
     ApiError,
     http::{Body, RenderMetrics, json_response, metrics_response},
@@ -28,7 +28,7 @@ pub(crate) use self::{
 };
 use self::{
     config::Settings,
-    reload::{Files, Reloader},
+    reload::{Reloader, watch_files},
 };
 use crate::{
     output,
@@ -39,9 +39,13 @@ use crate::{
 const THREADS_MAX: usize = 32;
 
 /// `given` is the command line, and `running` is that with the other layers, which gave `args`.
-pub(crate) async fn run(args: Args, [given, running]: [Layers; 2]) -> anyhow::Result<()> {
+pub(crate) async fn run(
+    args: Args,
+    mode: Mode,
+    [given, running]: [Layers; 2],
+) -> anyhow::Result<()> {
     let metrics = telemetry::start_metrics()?;
-    let files = Files::of(&args);
+    let files = watch_files(&args);
     let (link, cluster) = args.dial.config(&[FaultSite::Gateway])?;
     let settings = args.settings(link, cluster.client)?;
     if args.check {
@@ -70,7 +74,7 @@ pub(crate) async fn run(args: Args, [given, running]: [Layers; 2]) -> anyhow::Re
     let hangups = signal(SignalKind::hangup())?;
     let stop = CancellationToken::new();
     let settings = Arc::new(ArcSwap::from_pointee(settings));
-    let (gateway, serving) = Gateway::start(config, listener, stop.clone()).await?;
+    let (gateway, serving) = Gateway::start(config, mode, listener, stop.clone()).await?;
     let reloader = Reloader {
         gateway: gateway.clone(),
         given,
@@ -84,8 +88,9 @@ pub(crate) async fn run(args: Args, [given, running]: [Layers; 2]) -> anyhow::Re
         let response = observe(&gateway, &settings.load(), &metrics, &request);
         std::future::ready(response.unwrap_or_else(|error| error.response()))
     }));
+    let name = if mode == Mode::Picker { "picker" } else { "gateway" };
     service::announce(
-        format_args!("the gateway, with metrics on {metrics_origin}/metrics,"),
+        format_args!("the {name}, with metrics on {metrics_origin}/metrics,"),
         &origin,
     );
     signals.drain(serving, stop, args.failure.shutdown_grace_period_secs).await;

@@ -1,15 +1,15 @@
 //! Reads the settings again when one of their files changes, or on SIGHUP.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::ensure;
 use arc_swap::ArcSwap;
 use kvgate_gateway::Gateway;
+use kvgate_stored::Watch;
 use tokio::{signal::unix::Signal, time::timeout};
 
 use super::{Args, Layers, config::Settings};
 
-/// Polling also sees a file that is replaced, or reached by a link, as a mounted `ConfigMap` is.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Reloader {
@@ -17,37 +17,21 @@ pub(super) struct Reloader {
     pub(super) given: Layers,
     pub(super) running: Layers,
     pub(super) settings: Arc<ArcSwap<Settings>>,
-    pub(super) files: Files,
+    pub(super) files: Watch,
 }
 
-/// The files that settings came from, and what they held.
-#[derive(Clone, PartialEq)]
-pub(super) struct Files(Vec<(PathBuf, Option<Vec<u8>>)>);
-
-impl Files {
-    pub(super) fn of(args: &Args) -> Self {
-        Self::read(
-            [&args.config, &args.security.tls_cert, &args.security.tls_key].into_iter().flatten(),
-        )
-    }
-
-    /// A pipe cannot be read twice.
-    fn read<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Self {
-        let content = |path: &PathBuf| path.is_file().then(|| std::fs::read(path).ok()).flatten();
-        Self(paths.map(|path| (path.clone(), content(path))).collect())
-    }
+/// Watches the files that these settings came from.
+pub(super) fn watch_files(args: &Args) -> Watch {
+    let paths = [&args.config, &args.security.tls_cert, &args.security.tls_key];
+    Watch::new(paths.into_iter().flatten().cloned())
 }
 
 impl Reloader {
     pub(super) async fn run(mut self, mut hangups: Signal) {
-        let mut last = self.files.clone();
         loop {
             let is_asked = timeout(POLL_INTERVAL, hangups.recv()).await.is_ok();
-            let now = Files::read(self.files.0.iter().map(|(path, _)| path));
-            // A file that is being written may be good TOML with half of its keys.
-            let is_settled = std::mem::replace(&mut last, now) == last;
-            if is_asked || (is_settled && last != self.files) {
-                self.files = last.clone();
+            if self.files.poll() || is_asked {
+                self.files.accept();
                 let outcome = self.reload();
                 match &outcome {
                     // Only the names, since values may be keys.
@@ -68,7 +52,7 @@ impl Reloader {
         let fixed = layers.keep_fixed(&self.running);
         let args = layers.serve_args()?;
         let old = self.settings.load();
-        let files = Files::of(&args);
+        let files = watch_files(&args);
         let mut new = args.settings(old.gateway.link.clone(), old.gateway.worker_tls.clone())?;
         ensure!(
             new.tls.is_some() == old.tls.is_some(),
@@ -93,7 +77,7 @@ impl Reloader {
             tracing::warn!("these change only with a restart: {}", fixed.join(", "));
         }
         // What was read before the reload is kept, so that a change during it is seen.
-        if !files.0.iter().map(|file| &file.0).eq(self.files.0.iter().map(|file| &file.0)) {
+        if files.paths() != self.files.paths() {
             self.files = files;
         }
         let changed = layers.differences(&self.running);

@@ -1,0 +1,120 @@
+"""Real Envoy with deploy/envoy.yaml, and workers that show what they were sent."""
+
+import http.client
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+from cluster import DEPLOY, answers, fetch, free_port
+from servers import seconds_until
+
+FIRST_FILTER = "                  - name: envoy.filters.http.ext_proc\n"
+# A Gateway sets the subset hint from its own state. Here a request's header stands in for that.
+HINT_FILTER = {
+    "name": "envoy.filters.http.lua",
+    "typed_config": {
+        "@type": "type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua",
+        "default_source_code": {
+            "inline_string": """function envoy_on_request(request)
+                local given, subset = request:headers():get("x-subset"), {}
+                if not given then return end
+                for address in given:gmatch("[0-9.:]+") do table.insert(subset, address) end
+                request:streamInfo():dynamicMetadata():set(
+                    "envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset", subset)
+            end"""
+        },
+    },
+}
+
+
+def start_envoy(spawn, picker, edit=lambda config: config):
+    """Returns its URL and its process, once it listens."""
+    port = free_port()
+    config = (DEPLOY / "envoy.yaml").read_text()
+    config = config.replace("port_value: 8080", f"port_value: {port}")
+    config = config.replace("port_value: 9002", f"port_value: {urlsplit(picker.url).port}")
+    hint = f"{FIRST_FILTER.split('-')[0]}- {json.dumps(HINT_FILTER)}\n"
+    config = edit(config.replace(FIRST_FILTER, hint + FIRST_FILTER))
+    flags = "--disable-hot-restart --concurrency 1 --log-level error --config-yaml".split()
+    process = spawn(["envoy", *flags, config])
+    url = f"http://127.0.0.1:{port}"
+    seconds_until(lambda: answers(lambda: send(url, None, path="/").status))
+    return url, process
+
+
+def begin(url, body, headers=None, path="/v1/completions"):
+    """Sends a request. Closing the connection abandons it."""
+    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
+    data = body if isinstance(body, bytes | None) else json.dumps(body)
+    connection.request("GET" if body is None else "POST", path, data, headers or {})
+    return connection
+
+
+def send(url, body, headers=None, path="/v1/completions"):
+    reply = begin(url, body, {"connection": "close", **(headers or {})}, path).getresponse()
+    reply.body = reply.read()
+    return reply
+
+
+def loads(picker):
+    """Each worker's open requests, by its address."""
+    workers = json.loads(fetch(f"{picker.url}/workers"))["workers"]
+    return {urlsplit(it["url"]).netloc: it["load"] for it in workers}
+
+
+class Echo(BaseHTTPRequestHandler):
+    """Answers with its address and the request. A stream ends when `server.may_end` is set."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def answer(self, content, status=200):
+        self.send_response(status)
+        self.send_header("content-length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def do_GET(self):
+        self.answer(json.dumps({"data": [{"id": "m"}]}).encode())
+
+    def read_chunks(self):
+        while size := int(self.rfile.readline(), 16):
+            yield self.rfile.read(size + 2)[:-2]
+        while self.rfile.readline().strip():
+            pass
+
+    def do_POST(self):
+        length = self.headers["content-length"]
+        body = json.loads(self.rfile.read(int(length)) if length else b"".join(self.read_chunks()))
+        if body.get("stream"):
+            return self.stream()
+        headers = {name.lower(): self.headers.get_all(name) for name in self.headers}
+        seen = {"worker": self.server.address, "headers": headers, "body": body}
+        self.answer(json.dumps({} if body.get("quiet") else seen).encode(), body.get("status", 200))
+
+    def stream(self):
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.send_header("connection", "close")
+        self.end_headers()
+        self.wfile.write(b'data: {"choices": [{"text": "a"}]}\n\n')
+        self.server.may_end.wait(60)
+        self.wfile.write(b"data: [DONE]\n\n")
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def echo_worker():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
+        server.address, server.may_end = f"127.0.0.1:{server.server_port}", threading.Event()
+        server.handle_error = lambda *_: None
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        try:
+            yield server
+        finally:
+            server.may_end.set()
+            server.shutdown()

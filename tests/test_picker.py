@@ -1,0 +1,182 @@
+"""`kvgate picker`, behind real Envoy. With PICKER_CPU=1, one test also measures its CPU."""
+
+import json
+import os
+import statistics
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from cluster import ENGINE, fetch
+from envoy import begin, echo_worker, loads, send, start_envoy
+from servers import client_of, metric, seconds_until
+
+PICKER = "picker --port 0 --prometheus-port 0"
+STREAM = {"prompt": "a", "stream": True}
+
+
+@pytest.fixture
+def workers():
+    with ExitStack() as stack:
+        yield [stack.enter_context(echo_worker()) for _ in range(4)]
+
+
+@pytest.fixture
+def cluster(kvgate, spawn):
+    """cluster(flags, worker_urls=[…]) starts a picker and its Envoy."""
+
+    def start(flags="", **roles):
+        for role, servers in roles.items():
+            flags += "".join(f" --{role.replace('_', '-')} {it.address}" for it in servers)
+        picker = kvgate(f"{PICKER} {flags}")
+        return picker, start_envoy(spawn, picker)[0]
+
+    return start
+
+
+def echo(url, body, headers=None):
+    reply = send(url, body, headers)
+    assert reply.status == 200, reply.body
+    return json.loads(reply.body)
+
+
+def refusal(reply):
+    return reply.status, json.loads(reply.body)["error"]["cause"]
+
+
+def ended(picker, outcome):
+    return metric(picker.metrics_url, "kvgate_requests_total", outcome)
+
+
+def test_a_conversation_stays_with_the_worker_that_has_its_prefix(cluster, workers):
+    _, url = cluster("--policy cache_aware", worker_urls=workers)
+    homes = []
+    for number in range(16):
+        turns = [f"conversation {number} " * 400 + "and more " * 20 * turn for turn in range(4)]
+        (home,) = {echo(url, {"prompt": prompt})["worker"] for prompt in turns}
+        homes.append(home)
+    assert len(set(homes)) > 1
+
+
+def test_only_the_subset_is_used_and_an_empty_one_gives_503(cluster, workers):
+    _, url = cluster("--policy round_robin", worker_urls=workers)
+    subset = {it.address for it in workers[1:3]}
+    hint = {"x-subset": ",".join([*subset, "127.0.0.1:1"])}
+    assert {echo(url, {"prompt": "a"}, hint)["worker"] for _ in range(8)} == subset
+    assert len({echo(url, {"prompt": "a"})["worker"] for _ in range(8)}) == 4
+    for hint in ("none", "127.0.0.1:1"):
+        assert refusal(send(url, {"prompt": "a"}, {"x-subset": hint})) == (503, "no_worker")
+
+
+def test_a_stream_counts_until_it_ends_and_a_full_queue_gives_429(cluster, workers):
+    worker = workers[0]
+    picker, url = cluster("--max-concurrent-requests 1 --queue-size 1", worker_urls=[worker])
+    stream = begin(url, STREAM).getresponse()
+    assert stream.readline().startswith(b"data: ") and loads(picker) == {worker.address: 1}
+
+    leaving = begin(url, {"prompt": "a"})
+    seconds_until(lambda: metric(picker.metrics_url, "kvgate_requests_queued") == 1)
+    shed = send(url, {"prompt": "a"})
+    assert refusal(shed) == (429, "queue_full") and shed.getheader("retry-after")
+    leaving.close()
+    seconds_until(lambda: ended(picker, "client_left") == 1)
+
+    waiting = begin(url, {"prompt": "a"})
+    seconds_until(lambda: metric(picker.metrics_url, "kvgate_requests_queued") == 1)
+    worker.may_end.set()
+    assert stream.read().endswith(b"[DONE]\n\n") and waiting.getresponse().status == 200
+    seconds_until(lambda: loads(picker) == {worker.address: 0} and ended(picker, "ok") == 2)
+    assert metric(picker.metrics_url, "kvgate_buffered_bytes") == 0
+
+
+def test_a_client_that_leaves_a_stream_frees_its_worker(cluster, workers):
+    picker, url = cluster(worker_urls=workers[:1])
+    stream = begin(url, STREAM, {"connection": "close"}).getresponse()
+    assert stream.readline() and sum(loads(picker).values()) == 1
+    stream.close()
+    seconds_until(lambda: sum(loads(picker).values()) == 0)
+
+
+def test_prefill_is_named_for_the_sidecar_and_a_client_can_name_nothing(cluster, workers):
+    prefill, decode, other = workers[:3]
+    _, url = cluster("--client-key ours --api-key theirs", prefill=[prefill], decode=[decode])
+    headers = {
+        "authorization": "Bearer ours",
+        "x-gateway-destination-endpoint": other.address,
+        "x-prefiller-host-port": other.address,
+        "x-encoder-hosts-ports": other.address,
+    }
+    prompt = "long " * 300_000
+    seen = echo(url, {"prompt": prompt, "kv_transfer_params": {"remote_host": "h"}}, headers)
+    assert seen["worker"] == decode.address and seen["body"] == {"prompt": prompt}
+    assert seen["headers"]["x-prefiller-host-port"] == [prefill.address]
+    assert seen["headers"]["authorization"] == ["Bearer theirs"]
+    assert other.address not in json.dumps(seen["headers"])
+    alone = json.loads(send(url, {"prompt": "a"}, headers, "/tokenize").body)
+    assert "x-prefiller-host-port" not in alone["headers"]
+    assert send(url, {"prompt": "a"}).status == 401
+
+
+def test_bad_requests_and_the_engines_own_routes_reach_no_worker(cluster, workers):
+    picker, url = cluster("--max-payload-size 1MiB", worker_urls=workers[:1])
+    assert refusal(send(url, b"{")) == refusal(send(url, b"")) == (400, "invalid_json")
+    announced = begin(url, b"{", {"content-length": str(2 << 20)}).getresponse()
+    assert announced.status == 413
+    assert refusal(send(url, {}, path="/reset_prefix_cache")) == (404, "no_route")
+    assert refusal(send(url, None, path="/workers")) == (404, "no_route")
+    assert json.loads(fetch(f"{url}/v1/models"))["data"][0]["id"] == "m"
+    assert refusal(send(picker.url, {"prompt": "a"})) == (404, "no_route")
+
+
+def test_a_worker_that_fails_is_avoided(cluster, workers):
+    picker, url = cluster("--policy round_robin", worker_urls=workers[:2])
+    for _ in range(12):
+        failed = send(url, {"prompt": "a", "status": 500}, {"x-subset": workers[0].address})
+        assert failed.status == 500
+    assert {echo(url, {"prompt": "a"})["worker"] for _ in range(4)} == {workers[1].address}
+    assert ended(picker, "engine_failed") == 12
+
+
+def test_envoy_must_stream_both_bodies(kvgate, spawn, workers):
+    picker = kvgate(f"{PICKER} --worker-urls {workers[0].address}")
+    url, _ = start_envoy(spawn, picker, lambda it: it.replace("FULL_DUPLEX_STREAMED", "NONE"))
+    assert refusal(send(url, {"prompt": "a"})) == (500, "proxy_misconfigured")
+
+
+def test_openais_client_streams_from_an_engine_behind_its_shim(kvgate, cluster):
+    engine = kvgate(ENGINE)
+    flags = f"--slots 1 --engine {engine.url} --pid {engine.process.pid}"
+    shim = kvgate(f"shim --port 0 --transport quic {flags}")
+    picker, url = cluster(f"--worker-urls {shim.url}")
+    request = {"model": "sim", "prompt": "a river", "max_tokens": 20, "temperature": 0}
+    right = client_of(engine.url).completions.create(**request).choices[0].text
+    for _ in range(3):
+        chunks = client_of(url).completions.create(**request, stream=True)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == right
+    seconds_until(lambda: ended(picker, "ok") == 3)
+
+
+def cpu_seconds(process):
+    stats = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
+    return sum(int(it.read_text().split()[0]) for it in stats) / 1e9
+
+
+@pytest.mark.skipif(not os.getenv("PICKER_CPU"), reason="a benchmark: set PICKER_CPU=1")
+def test_cpu_for_a_request_of_256_kib(kvgate, spawn, workers):
+    urls = " ".join(it.address for it in workers)
+    picker = kvgate(f"{PICKER} --worker-urls {urls}")
+    gateway = kvgate(f"serve --port 0 --prometheus-port 0 --worker-urls {urls}")
+    url, envoy = start_envoy(spawn, picker)
+
+    def microseconds(url, *processes):
+        before = [cpu_seconds(it) for it in processes]
+        for _ in range(1000):
+            echo(url, {"prompt": os.urandom(128 << 10).hex(), "quiet": True})
+        return [(cpu_seconds(it) - old) * 1e3 for it, old in zip(processes, before, strict=True)]
+
+    runs = [
+        microseconds(url, picker.process, envoy) + microseconds(gateway.url, gateway.process)
+        for _ in range(3)
+    ]
+    for name, times in zip(("picker", "Envoy", "serve"), zip(*runs, strict=True), strict=True):
+        print(f"{name}: {statistics.median(times):.0f} µs")
