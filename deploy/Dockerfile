@@ -2,14 +2,15 @@
 FROM rust:1.95-trixie AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --package kvgate
+RUN --mount=type=cache,target=/src/target \
+    cargo build --release --locked --package kvgate && cp target/release/kvgate /kvgate
 
 FROM debian:trixie-slim
 # UCX and verbs are loaded at run time. Without them, links are on QUIC.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates ibverbs-providers libucx0 \
     && rm -rf /var/lib/apt/lists/*
-COPY --from=build /src/target/release/kvgate /usr/local/bin/kvgate
+COPY --from=build /kvgate /usr/local/bin/kvgate
 USER 65532:65532
 EXPOSE 30000 29000
 ENTRYPOINT ["kvgate"]

@@ -19,7 +19,10 @@ SESSION = {"x-session": "all on one decode"}
 STREAM = {**GREEDY, "max_tokens": TOKENS, "stream": True, "extra_headers": SESSION}
 STREAM["stream_options"] = {"include_usage": True}
 # The first answer has characters of several tokens.
-PROMPTS = ["日本語の文章: 猫が好きです。猫が好きです。猫が好きです。", "Once upon a time, by the river,"]
+PROMPTS = [
+    "日本語の文章: 猫が好きです。猫が好きです。猫が好きです。",
+    "Once upon a time, by the river,",
+]
 
 
 def gateway_flags(connector):
@@ -66,7 +69,9 @@ def kill_once(gateway, streams, pid_of, at_event):
         pairs = zip(streams, arrivals, strict=True)
         reading = [pool.submit(read, stream(), events.release) for stream, events in pairs]
         assert all(events.acquire(timeout=120) for events in arrivals for _ in range(at_event))
-        (victim,) = (ROLES[it["url"]] for it in workers(gateway) if it["url"] in ROLES and it["load"])
+        (victim,) = (
+            ROLES[it["url"]] for it in workers(gateway) if it["url"] in ROLES and it["load"]
+        )
         os.killpg(pid_of(victim), signal.SIGKILL)
         return victim, [stream.result() for stream in reading]
 
@@ -75,11 +80,15 @@ def check_streams_outlive_their_decode(gateway, streams, restart, pid_of):
     right = [read(stream(), lambda: None)[0] for stream in streams]
     rng, pauses = random.Random(1), []
     for kill in range(KILLS):
-        seconds_until(lambda: all(it["is_healthy"] and not it["breaker_open"] for it in workers(gateway)))
+        seconds_until(
+            lambda: all(it["is_healthy"] and not it["breaker_open"] for it in workers(gateway))
+        )
         victim, results = kill_once(gateway, streams, pid_of, rng.randint(2, TOKENS // 2))
         assert [answer for answer, _ in results] == right
         pauses += [pause for _, pause in results]
         if kill + 1 < KILLS:
             restart(victim)
     assert metric(gateway.metrics_url, "kvgate_resumes_total", "resumed") == KILLS * len(streams)
-    print(f"[pause: median {statistics.median(pauses):.2f} s, longest {max(pauses):.2f} s]", end=" ")
+    print(
+        f"[pause: median {statistics.median(pauses):.2f} s, longest {max(pauses):.2f} s]", end=" "
+    )

@@ -72,7 +72,8 @@ class ApiServer:
                 continue
             version, kind, name = found.groups()
             group = "/api/v1" if version == "v1" else f"/apis/{version}"
-            path = f"{group}/namespaces/{NAMESPACE}/{kind.lower()}s/{name}"
+            plural = f"{kind.lower()}s".replace("cys", "cies")
+            path = f"{group}/namespaces/{NAMESPACE}/{plural}/{name}"
             query = f"?fieldManager=test&fieldValidation=Strict{options}"
             applied = self.call("PATCH", path + query, document, "apply-patch+yaml")
             objects[kind, name.removeprefix(f"{RELEASE}-")] = applied
@@ -124,6 +125,48 @@ def test_the_server_accepts_the_chart_with_tls_and_without(api, chart):
     assert template(secured, "decode")["metadata"]["annotations"]["kvgate/scheme"] == "https"
     assert template(secured, "decode")["spec"]["containers"][0]["args"][-1] == "64"
     assert "set cluster.tlsSecret" in render({"engine": {"model": "m"}}).stderr
+
+
+def test_each_engine_gets_its_own_arguments_devices_and_dialect(api):
+    def install(engine, **values):
+        values = {"cluster": {"tlsSecret": "c"}, "engine": {"model": "m", **engine}, **values}
+        return api.install(values, "&dryRun=All")
+
+    def engine_of(chart, role):
+        return template(chart, role)["spec"]["containers"][0]
+
+    rdma = {"resource": "rdma/ib", "networks": "fabric"}
+    connector = {"kv_connector": "KvTransferConnector"}
+    ours = install({"kvTransferConfig": connector, "rdma": rdma}, networkPolicy={"enabled": True})
+    annotations = template(ours, "prefill")["metadata"]["annotations"]
+    assert annotations["kvgate/kv-connector"] == "kvtransfer"
+    assert annotations["k8s.v1.cni.cncf.io/networks"] == "fabric"
+    assert engine_of(ours, "decode")["resources"]["limits"]["rdma/ib"] == "1"
+    config = json.loads(engine_of(ours, "decode")["args"][-1].partition("=")[2])
+    assert config["kv_role"] == "kv_consumer"
+    assert config["kv_connector_extra_config"]["host"] == "$(POD_IP)"
+    assert {("NetworkPolicy", "workers"), ("NetworkPolicy", "gateway")} < ours.keys()
+
+    no_surge = {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
+    sglang = install({"kind": "sglang", "strategy": no_surge}, regular={"replicas": 1})
+    assert engine_of(sglang, "prefill")["args"][-1] == "--disaggregation-mode=prefill"
+    assert "disaggregation" not in str(engine_of(sglang, "regular")["args"])
+    assert sglang["Deployment", "decode"]["spec"]["strategy"].items() >= no_surge.items()
+
+    def revisions(chart):
+        labels = (template(chart, it)["metadata"]["labels"] for it in ("prefill", "decode"))
+        return {it["kvgate/revision"] for it in labels}
+
+    plain = revisions(install({}))
+    assert len(plain) == 1 and plain == revisions(install({}, decode={"args": ["-q"]}))
+    assert plain != revisions(install({"model": "another"}))
+
+
+def test_a_mistyped_value_is_refused_and_cert_manager_can_make_the_secret():
+    values = {"cluster": {"certManager": True}, "engine": {"model": "m"}}
+    assert render(values).stdout.count('secretName: "chat-cluster"') == 3
+    assert "secretName: chat-cluster" in render(values).stdout
+    assert "replica" in render({**values, "decode": {"replica": 2}}).stderr
 
 
 def test_the_gateways_account_may_only_list_pods_in_its_namespace(api, token):

@@ -31,12 +31,20 @@ def generate(url, text):
     sampling = {"temperature": 0, "max_new_tokens": TOKENS}
     body = json.dumps({"text": text, "sampling_params": sampling, "stream": True})
     answer = ""
-    for line in urllib.request.urlopen(urllib.request.Request(f"{url}/generate", body.encode(), SESSION)):
+    for line in urllib.request.urlopen(
+        urllib.request.Request(f"{url}/generate", body.encode(), SESSION)
+    ):
         if line.startswith(b"data: {"):
             event = json.loads(line[6:])
             meta, before, answer = event["meta_info"], answer, event["text"]
-            assert answer.startswith(before) and len(event["output_ids"]) >= meta["completion_tokens"]
-            yield meta["id"], answer[len(before) :], (meta["prompt_tokens"], meta["completion_tokens"])
+            assert (
+                answer.startswith(before) and len(event["output_ids"]) >= meta["completion_tokens"]
+            )
+            yield (
+                meta["id"],
+                answer[len(before) :],
+                (meta["prompt_tokens"], meta["completion_tokens"]),
+            )
 
 
 def test_a_killed_decode_changes_no_greedy_text(kvgate):

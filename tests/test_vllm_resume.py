@@ -23,7 +23,9 @@ def test_a_killed_decode_changes_no_greedy_text(kvgate):
         gateway = kvgate(gateway_flags("nixl"))
         streams = [
             lambda: completion(gateway.url, PROMPTS[0]),
-            lambda: completion(gateway.url, PROMPTS[1], stop="never said", extra_body={"min_tokens": 50}),
+            lambda: completion(
+                gateway.url, PROMPTS[1], stop="never said", extra_body={"min_tokens": 50}
+            ),
             lambda: openai_stream(client_of(gateway.url).chat.completions.create, messages=STORY),
         ]
         check_streams_outlive_their_decode(gateway, streams, start, pid_of)

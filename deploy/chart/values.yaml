@@ -2,10 +2,12 @@
 image: kvgate:0.1.0
 imagePullSecrets: []
 
-# The gateway and the shims need one of these two.
+# The gateway and the shims need one of tlsSecret, certManager and insecure.
 cluster:
-  # A Secret with tls.crt, tls.key and ca.crt, for mutual TLS.
+  # A Secret with tls.crt, tls.key and ca.crt, for mutual TLS. Running pods follow its changes.
   tlsSecret: ""
+  # Has cert-manager make that Secret, from an authority of this release's own, and renew it.
+  certManager: false
   # The DNS name in that certificate.
   name: kvgate
   # Plain gRPC instead, for a network that only this release can reach.
@@ -27,20 +29,43 @@ gateway:
     requests: {cpu: "1", memory: 256Mi}
     limits: {memory: 2Gi}
 
-# What prefill's and decode's pods have in common. Each can override any of it.
+# What the pods of all three roles have in common. Each role can override any of it.
 engine:
-  image: vllm/vllm-openai:v0.32.0
-  # Required. To run the engines yourself, set both roles' replicas to 0 and use the same labels.
+  # vllm, sglang, or builtin for `kvgate engine`.
+  kind: vllm
+  # The default is vllm/vllm-openai:v0.32.0, lmsysorg/sglang:v1.0.1, or kvgate's own image.
+  image: ""
+  # Required for vLLM and SGLang. To run the engines yourself, set all roles' replicas to 0 and use
+  # the same labels.
   model: ""
-  command: [vllm, serve]
+  # The default is `vllm serve`, or SGLang's launcher.
+  command: []
   args: []
   env: []
+  # For vLLM. With kv_connector: KvTransferConnector, the image must have the kvtransfer package, and
+  # the chart fills in the module, the pod's address and the certificates.
   kvTransferConfig:
     kv_connector: NixlConnector
+  # The built-in engine gets no GPU.
   resources:
     limits: {nvidia.com/gpu: 1, memory: 64Gi}
-  # How long a pod that is told to go keeps running, for its open requests.
+  # Without a device, KV blocks go over TCP.
+  rdma:
+    # The name that your device plug-in gives its devices, such as rdma/ib.
+    resource: ""
+    count: 1
+    # Further networks for the pod, as Multus's annotation k8s.v1.cni.cncf.io/networks names them.
+    networks: ""
+  # The longest that a pod which is told to go keeps running, for its open requests.
   drainSeconds: 120
+  # By default a new pod starts before an old one stops. With no spare GPU, set
+  # {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}.
+  strategy: {}
+  # How long a new pod must be ready before the rollout goes on.
+  minReadySeconds: 0
+  # Longer than the hour that an engine gets to load its model.
+  progressDeadlineSeconds: 3900
+  podAnnotations: {}
   nodeSelector: {}
   tolerations: []
   volumes: []
@@ -52,8 +77,25 @@ prefill:
 decode:
   replicas: 1
 
+# Workers that serve whole requests.
+regular:
+  replicas: 0
+
+# Prefill and decode are paired only within one revision. By default it is a hash of their kind,
+# images, models, connector and shared arguments.
+revision: ""
+
+# The sidecar of decode's and regular pods.
 shim:
   args: []
   resources:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 1Gi}
+
+# Lets only this release's pods reach its workers. Each list holds the peers of a NetworkPolicy.
+networkPolicy:
+  enabled: false
+  # Who may call the gateway. With none, anyone may.
+  clients: []
+  # Who may scrape the gateway's and the workers' metrics. With none, nobody may.
+  monitoring: []

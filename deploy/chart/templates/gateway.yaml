@@ -1,6 +1,13 @@
 {{- $name := printf "%s-gateway" .Release.Name }}
 {{- $gateway := .Values.gateway }}
 {{- $scheme := ternary "HTTP" "HTTPS" (empty $gateway.tlsSecret) }}
+{{- $clusterSecret := include "kvgate.clusterSecret" . }}
+{{- $config := dict }}
+{{- if and .Values.prefill.replicas .Values.decode.replicas }}
+{{- /* The two roles roll out apart, so a revision may be left with no prefill for a while. */}}
+{{- $config = dict "revision_label" "kvgate/revision" "decode_without_prefill" true }}
+{{- end }}
+{{- range $key, $value := $gateway.config }}{{ $_ := set $config $key $value }}{{ end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,7 +15,7 @@ metadata:
 data:
   kvgate.toml: |
     version = 1
-    {{- range $key, $value := $gateway.config }}
+    {{- range $key, $value := $config }}
     {{ $key }} = {{ toJson $value }}
     {{- end }}
 ---
@@ -66,6 +73,9 @@ spec:
             - --selector=app.kubernetes.io/instance={{ .Release.Name }}
             - --prefill-selector=app.kubernetes.io/component=prefill
             - --decode-selector=app.kubernetes.io/component=decode
+            {{- if .Values.regular.replicas }}
+            - --worker-selector=app.kubernetes.io/component=regular
+            {{- end }}
             {{- if $gateway.tlsSecret }}
             - --tls-cert=/etc/kvgate-tls/tls.crt
             - --tls-key=/etc/kvgate-tls/tls.key
@@ -99,7 +109,7 @@ spec:
             {{- if $gateway.tlsSecret }}
             - {name: tls, mountPath: /etc/kvgate-tls}
             {{- end }}
-            {{- if .Values.cluster.tlsSecret }}
+            {{- if $clusterSecret }}
             - {name: cluster, mountPath: /etc/kvgate-cluster}
             {{- end }}
       volumes:
@@ -107,6 +117,6 @@ spec:
         {{- with $gateway.tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
         {{- end }}
-        {{- with .Values.cluster.tlsSecret }}
+        {{- with $clusterSecret }}
         - {name: cluster, secret: {secretName: {{ quote . }}}}
         {{- end }}

@@ -1,9 +1,14 @@
-{{- range $role := list "prefill" "decode" }}
-{{- $engine := mergeOverwrite (deepCopy $.Values.engine) (get $.Values $role) }}
-{{- $hasShim := eq $role "decode" }}
-{{- $scheme := ternary "HTTPS" "HTTP" (and $hasShim (not (empty $.Values.cluster.tlsSecret))) }}
+{{- $clusterSecret := include "kvgate.clusterSecret" . }}
+{{- range $role := list "prefill" "decode" "regular" }}
+{{- $engine := include "kvgate.engine" (list $ $role) | fromJson }}
+{{- $hasShim := ne $role "prefill" }}
+{{- $engineHasTls := and (eq $engine.kind "builtin") (not (empty $clusterSecret)) }}
+{{- $scheme := ternary "HTTPS" "HTTP" (or $engineHasTls (and $hasShim (not (empty $clusterSecret)))) }}
 {{- $port := ternary 8001 8000 $hasShim }}
-{{- $kvRole := dict "kv_role" (ternary "kv_consumer" "kv_producer" $hasShim) }}
+{{- $preStop := dict "sleep" (dict "seconds" (int $engine.drainSeconds)) }}
+{{- if $hasShim }}
+{{- $preStop = dict "httpGet" (dict "path" "/idle" "port" $port "scheme" $scheme) }}
+{{- end }}
 {{- if $engine.replicas }}
 ---
 apiVersion: apps/v1
@@ -12,12 +17,27 @@ metadata:
   name: {{ $.Release.Name }}-{{ $role }}
 spec:
   replicas: {{ $engine.replicas }}
+  strategy: {{ toJson $engine.strategy }}
+  minReadySeconds: {{ int $engine.minReadySeconds }}
+  progressDeadlineSeconds: {{ int $engine.progressDeadlineSeconds }}
   selector:
     matchLabels: {{- include "kvgate.labels" (list $ $role) | nindent 6 }}
   template:
     metadata:
       labels: {{- include "kvgate.labels" (list $ $role) | nindent 8 }}
+        {{- if ne $role "regular" }}
+        kvgate/revision: {{ include "kvgate.revision" $ | quote }}
+        {{- end }}
       annotations:
+        {{- with $engine.dialect }}
+        kvgate/kv-connector: {{ . }}
+        {{- end }}
+        {{- with $engine.rdma.networks }}
+        k8s.v1.cni.cncf.io/networks: {{ quote . }}
+        {{- end }}
+        {{- range $key, $value := $engine.podAnnotations }}
+        {{ quote $key }}: {{ quote $value }}
+        {{- end }}
         kvgate/port: {{ quote $port }}
         kvgate/scheme: {{ lower $scheme }}
         prometheus.io/scrape: "true"
@@ -37,34 +57,42 @@ spec:
           image: {{ $engine.image | quote }}
           command: {{ toJson $engine.command }}
           args:
-            - {{ required "set engine.model" $engine.model | quote }}
-            - --host={{ ternary "127.0.0.1" "0.0.0.0" $hasShim }}
-            - --port=8000
-            - {{ merge (deepCopy $engine.kvTransferConfig) $kvRole | toJson | printf "--kv-transfer-config=%s" | quote }}
+            {{- $context := dict "root" $ "engine" $engine "role" $role "host" (ternary "127.0.0.1" "0.0.0.0" $hasShim) }}
+            {{- include (printf "kvgate.arguments.%s" $engine.kind) $context | nindent 12 }}
             {{- range $engine.args }}
             - {{ quote . }}
             {{- end }}
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            - {name: VLLM_NIXL_SIDE_CHANNEL_HOST, value: $(POD_IP)}
+            - {name: {{ ternary "SGLANG_HOST_IP" "VLLM_NIXL_SIDE_CHANNEL_HOST" (eq $engine.kind "sglang") }}, value: $(POD_IP)}
             # The cure for the leak of UCX 1.17 to 1.20.
             - {name: UCX_RCACHE_MAX_UNRELEASED, value: "1024"}
             {{- range $engine.env }}
             - {{ toJson . }}
             {{- end }}
-          # For decode these ask the shim, which fails them after a drain, and so gets it restarted.
+          # Where there is a shim these ask it. It fails them after a drain, and so gets it restarted.
           startupProbe:
             httpGet: &health-{{ $role }} {path: /health, port: {{ $port }}, scheme: {{ $scheme }}}
-            failureThreshold: 360
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 1800
           readinessProbe: {httpGet: *health-{{ $role }}, periodSeconds: 5, timeoutSeconds: 5}
-          livenessProbe: {httpGet: *health-{{ $role }}, timeoutSeconds: 5}
+          # An engine that fails this has no requests to finish, so it is not waited for long.
+          livenessProbe: {httpGet: *health-{{ $role }}, timeoutSeconds: 5, terminationGracePeriodSeconds: 30}
           lifecycle:
-            preStop: {sleep: {seconds: {{ $engine.drainSeconds }}}}
+            preStop: {{ toJson $preStop }}
           resources: {{ toJson $engine.resources }}
           securityContext:
+            # Lifts the limit on locked memory, which RDMA needs. It takes effect only for root.
             capabilities: {add: [IPC_LOCK]}
+            {{- if and $engine.rdma.resource (eq $engine.kind "builtin") }}
+            runAsUser: 0
+            {{- end }}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
+            {{- if and $clusterSecret (eq $engine.dialect "kvtransfer") }}
+            - {name: cluster, mountPath: /etc/kvgate-cluster}
+            {{- end }}
             {{- range $engine.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -74,7 +102,7 @@ spec:
           args:
             - shim
             - --host=0.0.0.0
-            - --engine=http://127.0.0.1:8000
+            - --engine={{ ternary "https" "http" $engineHasTls }}://127.0.0.1:8000
             - --find-engine
             - --transport=quic
             - --transport-host=$(POD_IP)
@@ -93,7 +121,7 @@ spec:
             - {name: shim, containerPort: 8001}
             - {name: link, containerPort: 8002, protocol: UDP}
           lifecycle:
-            preStop: {sleep: {seconds: {{ $engine.drainSeconds }}}}
+            preStop: {{ toJson $preStop }}
           resources: {{ toJson $.Values.shim.resources }}
           securityContext:
             # Added capabilities take effect only for root.
@@ -103,7 +131,7 @@ spec:
             capabilities: {drop: [ALL], add: [SYS_PTRACE, PERFMON, DAC_READ_SEARCH, IPC_LOCK]}
           volumeMounts:
             - {name: reports, mountPath: /reports}
-            {{- if $.Values.cluster.tlsSecret }}
+            {{- if $clusterSecret }}
             - {name: cluster, mountPath: /etc/kvgate-cluster}
             {{- end }}
         {{- end }}
@@ -111,9 +139,9 @@ spec:
         - {name: shm, emptyDir: {medium: Memory}}
         {{- if $hasShim }}
         - {name: reports, emptyDir: {}}
-        {{- with $.Values.cluster.tlsSecret }}
-        - {name: cluster, secret: {secretName: {{ quote . }}}}
         {{- end }}
+        {{- with $clusterSecret }}
+        - {name: cluster, secret: {secretName: {{ quote . }}}}
         {{- end }}
         {{- range $engine.volumes }}
         - {{ toJson . }}
