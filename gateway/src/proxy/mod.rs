@@ -9,6 +9,7 @@ mod plan;
 mod record;
 mod recorder;
 mod relay;
+mod report;
 mod resume;
 mod routing;
 mod samples;

@@ -65,8 +65,9 @@ fn random_rank(
 }
 
 fn random_engine(rng: &mut StdRng, model: &[Layer]) -> (Sharding, Vec<Rank>) {
-    let fits =
-        |ranks: &u32| model.iter().all(|&(heads, ..)| heads % ranks == 0 || ranks % heads == 0);
+    let fits = |ranks: &u32| {
+        model.iter().all(|&(heads, ..)| heads.is_multiple_of(*ranks) || ranks.is_multiple_of(heads))
+    };
     let tensor_ranks = *(1..=12).filter(fits).collect::<Vec<_>>().choose(rng).unwrap();
     let numbers: Vec<_> = (0..model.len()).collect();
     let per_stage = model.len().div_ceil(rng.random_range(1..=3));

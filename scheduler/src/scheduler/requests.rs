@@ -11,9 +11,9 @@ use std::{
 };
 
 use crate::{
-    budget::{Budget, Fit, Upload},
+    budget::Budget,
     config::Config,
-    decision::{Action, Assignment, Decision, Load, Refusal, SlotReply, SlotRequest},
+    decision::{Action, Assignment, Decision, Load, Refusal, SlotRequest},
     demand::{self, Demand},
     fleet::Fleet,
     ids::{ModelKey, RequestId, Role, Time, WorkerId},
@@ -44,20 +44,20 @@ pub struct Totals {
 
 /// Holds the workers and the queue, and binds a request to workers when they have room.
 pub struct Scheduler {
-    fleet: Fleet,
+    pub(super) fleet: Fleet,
     placement: Placement,
-    queue: Queue,
+    pub(super) queue: Queue,
     pub(crate) quotas: Quotas,
-    budget: Budget,
+    pub(super) budget: Budget,
     /// Large replies have a budget of their own, so that clients who do not read theirs keep no
     /// other request out.
-    replies: Budget,
-    actions: VecDeque<Action>,
+    pub(super) replies: Budget,
+    pub(super) actions: VecDeque<Action>,
     arrivals: u64,
     unfinished: usize,
     running: usize,
     /// The oldest request that waits because the budget is full. No younger body may grow.
-    first_without_buffer: Option<RequestId>,
+    pub(super) first_without_buffer: Option<RequestId>,
     /// The generation of the pools that the queue's lines refer to.
     generation: u64,
 }
@@ -178,59 +178,6 @@ impl Scheduler {
         true
     }
 
-    /// Charges a request for its body so far. `None` if it has to wait before it reads on.
-    pub fn buffer(&mut self, id: RequestId, upload: Upload, now: Time) -> Option<Decision> {
-        let fit = self.budget.fit(id, upload, self.fleet.config.limits.buffered_bytes);
-        let is_next = self.first_without_buffer.is_none_or(|first| id < first);
-        if fit == Fit::Fits && is_next {
-            self.budget.charge(id, upload);
-            // An upload that has finished no longer holds the others back.
-            if upload.received >= upload.expected {
-                self.serve_buffers();
-            }
-            return Some(Decision::Buffered);
-        }
-        if self.is_queue_full() {
-            return Some(Decision::Refused(Refusal::QueueFull));
-        }
-        let deadline = self.deadline(now);
-        self.queue.insert(id, Waiter { need: Need::Buffer(upload), line: Line::Buffer, deadline });
-        if fit == Fit::Full && is_next {
-            self.first_without_buffer = Some(id);
-        }
-        None
-    }
-
-    /// The request's body has been freed.
-    pub fn release_body(&mut self, id: RequestId) {
-        self.budget.release(id);
-        self.serve_buffers();
-    }
-
-    /// Changes the charge for what one stream keeps in order to be resumed. False if there is no room.
-    pub fn resize_transcript(&mut self, from: usize, to: usize) -> bool {
-        let fits = self.budget.resize_transcript(from, to, self.fleet.config.limits.buffered_bytes);
-        if to < from {
-            self.serve_buffers();
-        }
-        fits
-    }
-
-    /// Charges a request for its reply so far. If that is refused, ask again after a release.
-    pub fn buffer_reply(&mut self, id: RequestId, reply: Upload) -> bool {
-        let fits =
-            self.replies.fit(id, reply, self.fleet.config.limits.buffered_bytes) == Fit::Fits;
-        if fits {
-            self.replies.charge(id, reply);
-        }
-        fits
-    }
-
-    /// The request's reply has been sent, or given up.
-    pub fn release_reply(&mut self, id: RequestId) {
-        self.replies.release(id);
-    }
-
     /// Finds workers for one attempt at a request. `None` if it has to wait.
     pub fn schedule(
         &mut self,
@@ -339,94 +286,9 @@ impl Scheduler {
         ids.filter(|&id| workers[id].is_available() && scope.includes(id, &workers[id])).collect()
     }
 
-    /// Takes a shim's answer to an [`Action::ReserveSlot`].
-    ///
-    /// A slot belongs to no request until it is granted. So a grant goes to the oldest request that
-    /// waits for this shim, and a refusal sends the youngest back to its place in the queue.
-    pub fn on_slot_reply(&mut self, id: WorkerId, asked: SlotRequest, reply: SlotReply, now: Time) {
-        if !self.fleet.workers.contains_key(id) {
-            return;
-        }
-        self.refresh_pools();
-        let is_taken = reply == SlotReply::Granted && self.hand_out_slot(id, now);
-        let worker = &mut self.fleet.workers[id];
-        let asks_again = match (asked, reply) {
-            (SlotRequest::Now, SlotReply::Full) => !worker.room.is_shim_full,
-            (SlotRequest::Now, _) => false,
-            (SlotRequest::WhenFree, SlotReply::Full) => worker.is_available(),
-            (SlotRequest::WhenFree, _) => is_taken,
-        };
-        if asks_again {
-            worker.room.is_shim_full = true;
-            self.actions.push_back(Action::ReserveSlot(id, SlotRequest::WhenFree));
-        } else if asked == SlotRequest::WhenFree {
-            worker.room.is_shim_full = false;
-        }
-        if asked == SlotRequest::Now && reply != SlotReply::Granted {
-            self.on_no_slot(id, reply);
-        }
-        self.serve_workers(now);
-    }
-
-    /// Returns whether a request has taken the slot.
-    fn hand_out_slot(&mut self, worker: WorkerId, now: Time) -> bool {
-        let oldest = self.queue.line(Line::Shim(worker)).next();
-        if let Some(id) = oldest
-            && let Some(Waiter { need: Need::ShimSlot(request, decode), deadline, .. }) =
-                self.queue.remove(id)
-        {
-            match self.assign(&request, decode, true, now) {
-                // Its pool has lost its last prefill worker meanwhile, and another pool may do.
-                Decision::Refused(_) if self.fleet.can_serve() => {
-                    self.requeue(id, request, deadline);
-                    return false;
-                }
-                decision => self.wake(id, decision),
-            }
-            return true;
-        }
-        self.fleet.workers[worker].room.has_spare_slot = true;
-        self.serve_workers(now);
-        !std::mem::take(&mut self.fleet.workers[worker].room.has_spare_slot)
-    }
-
-    fn on_no_slot(&mut self, worker: WorkerId, reply: SlotReply) {
-        let youngest = self.queue.line(Line::Shim(worker)).next_back();
-        let Some(id) = youngest else { return };
-        let Some(Waiter { need: Need::ShimSlot(request, decode), deadline, .. }) =
-            self.queue.remove(id)
-        else {
-            return;
-        };
-        self.give_back(decode);
-        match reply {
-            SlotReply::Full => self.requeue(id, request, deadline),
-            _ => self.wake(id, Decision::ShimFailed(worker)),
-        }
-    }
-
-    fn serve_buffers(&mut self) {
-        self.first_without_buffer = None;
-        let limit = self.fleet.config.limits.buffered_bytes;
-        for id in Vec::from_iter(self.queue.line(Line::Buffer)) {
-            let Some(&Waiter { need: Need::Buffer(upload), .. }) = self.queue.get(id) else {
-                continue;
-            };
-            match self.budget.fit(id, upload, limit) {
-                Fit::WouldDeadlock => {}
-                Fit::Full => return self.first_without_buffer = Some(id),
-                Fit::Fits => {
-                    self.queue.remove(id);
-                    self.budget.charge(id, upload);
-                    self.wake(id, Decision::Buffered);
-                }
-            }
-        }
-    }
-
     /// Retries go first. Then the lines' next requests go by class and by arrival, and a line is left
     /// as soon as its next request has to wait.
-    fn serve_workers(&mut self, now: Time) {
+    pub(super) fn serve_workers(&mut self, now: Time) {
         if self.queue.len() == 0 {
             return;
         }
@@ -490,7 +352,7 @@ impl Scheduler {
     }
 
     /// Prefill is chosen last, so that it starts only when decode is sure to have room.
-    fn assign(
+    pub(super) fn assign(
         &mut self,
         request: &RoutingRequest,
         decode: Load,
@@ -509,13 +371,13 @@ impl Scheduler {
         }
     }
 
-    fn give_back(&mut self, load: Load) {
+    pub(super) fn give_back(&mut self, load: Load) {
         self.fleet.workers[load.worker].room.remove(&load);
         self.running -= usize::from(load.role.generates());
     }
 
     /// Puts a request back at its place. It has been let in, so the queue's limit does not apply.
-    fn requeue(&mut self, id: RequestId, request: RoutingRequest, deadline: Time) {
+    pub(super) fn requeue(&mut self, id: RequestId, request: RoutingRequest, deadline: Time) {
         match self.line_of(&request) {
             Ok(line) => {
                 self.queue.insert(id, Waiter { need: Need::Workers(request), line, deadline })
@@ -525,7 +387,7 @@ impl Scheduler {
     }
 
     /// After the pools have changed, sorts the queue into the new pools' lines.
-    fn refresh_pools(&mut self) {
+    pub(super) fn refresh_pools(&mut self) {
         self.fleet.refresh_pools();
         if std::mem::replace(&mut self.generation, self.fleet.generation) == self.fleet.generation {
             return;
@@ -551,7 +413,7 @@ impl Scheduler {
         Ok(if request.is_retry { Line::Retry } else { Line::Decode(scope) })
     }
 
-    fn wake(&mut self, id: RequestId, decision: Decision) {
+    pub(super) fn wake(&mut self, id: RequestId, decision: Decision) {
         self.actions.push_back(Action::Wake(id, decision));
     }
 
@@ -559,11 +421,11 @@ impl Scheduler {
         self.running < self.fleet.config.limits.requests
     }
 
-    fn is_queue_full(&self) -> bool {
+    pub(super) fn is_queue_full(&self) -> bool {
         self.queue.len() >= self.fleet.config.limits.queue
     }
 
-    fn deadline(&self, now: Time) -> Time {
+    pub(super) fn deadline(&self, now: Time) -> Time {
         now.saturating_add(self.fleet.config.limits.queue_timeout)
     }
 }
