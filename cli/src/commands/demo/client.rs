@@ -19,6 +19,8 @@ use serde_json::{Value, json};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_TOKENS: u32 = 64;
 const ERROR_BYTES_MAX: usize = 1 << 20;
+/// The value of a field that an answer does not have.
+pub(super) const MISSING: &str = "?";
 
 #[derive(Default)]
 pub(super) struct Answer {
@@ -31,7 +33,7 @@ pub(super) struct Answer {
 
 impl Answer {
     pub(super) fn field(&self, name: &str) -> &str {
-        self.fields.get(name).map_or("?", String::as_str)
+        self.fields.get(name).map_or(MISSING, String::as_str)
     }
 
     pub(super) fn number(&self, name: &str) -> f64 {

@@ -40,12 +40,15 @@ pub(super) async fn faults(
     for number in 1..=REQUESTS {
         let answer = client::ask(&addresses.gateway, question, |_| {}).await?;
         let explanation = match answer.field("outcome") {
+            client::MISSING => {
+                "the gateway avoids this link for now, so decode computed alone".into()
+            }
             "ok" => "the transfer was confirmed".into(),
             "checksum" => "the checksum caught it, and decode recomputed".into(),
             outcome => format!("the read failed ({outcome}), and decode recomputed"),
         };
         let is_right = answer.text == expected;
-        spoiled += usize::from(answer.field("outcome") != "ok");
+        spoiled += usize::from(!matches!(answer.field("outcome"), "ok" | client::MISSING));
         wrong += usize::from(!is_right);
         narrator.say(&format!(
             "  {number}  {} answer: {explanation}\n",
@@ -53,7 +56,7 @@ pub(super) async fn faults(
         ));
     }
     narrator.say(&format!(
-        "{spoiled} of {REQUESTS} transfers were spoiled, and {wrong} answers were wrong.\n"
+        "{spoiled} transfers were spoiled, and {wrong} of {REQUESTS} answers were wrong.\n"
     ));
     ensure!(wrong == 0, "an answer was wrong");
     Ok(json!({"asked": REQUESTS, "spoiled": spoiled, "wrong_answers": wrong}))
