@@ -7,10 +7,11 @@ import signal
 import statistics
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 from cluster import fetch
-from servers import DECODE, GREEDY, PREFILL, SINGLE, client_of, metric, seconds_until
+from servers import DECODE, GREEDY, PREFILL, SINGLE, client_of, complete, metric, seconds_until
 
 ROLES = {DECODE: "decode", SINGLE: "single"}
 KILLS = int(os.getenv("KILLS", "10"))
@@ -62,6 +63,12 @@ def workers(gateway):
     return json.loads(fetch(f"{gateway.url}/workers"))["workers"]
 
 
+def has_recovered(gateway):
+    """A restarted worker's breaker closes only when a request has tried it."""
+    complete(gateway.url, "a", max_tokens=1, extra_headers={"x-session": uuid.uuid4().hex})
+    return all(it["is_healthy"] and not it["breaker_open"] for it in workers(gateway))
+
+
 def kill_once(gateway, streams, pid_of, at_event):
     """Kills their decode once each stream has had `at_event` events. Returns its role too."""
     arrivals = [threading.Semaphore(0) for _ in streams]
@@ -80,9 +87,7 @@ def check_streams_outlive_their_decode(gateway, streams, restart, pid_of):
     right = [read(stream(), lambda: None)[0] for stream in streams]
     rng, pauses = random.Random(1), []
     for kill in range(KILLS):
-        seconds_until(
-            lambda: all(it["is_healthy"] and not it["breaker_open"] for it in workers(gateway))
-        )
+        seconds_until(lambda: has_recovered(gateway))
         victim, results = kill_once(gateway, streams, pid_of, rng.randint(2, TOKENS // 2))
         assert [answer for answer, _ in results] == right
         pauses += [pause for _, pause in results]

@@ -12,8 +12,8 @@ from kvtransfer.vllm import KvTransferConnector
 
 
 class HashingConnector(KvTransferConnector):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
         self.new_blocks, self.loading = [], {}
 
     def update_state_after_alloc(self, request, blocks, num_external_tokens):
