@@ -58,13 +58,13 @@ enum Command {
     /// Start a whole small cluster on this machine, and ask it a question
     #[command(after_help = help::DEMO)]
     Demo(demo::Args),
-    /// Run the gateway before prefill and decode workers
+    /// Run the gateway in front of prefill and decode workers
     #[command(after_help = help::SERVE)]
     Serve(Box<serve::Args>),
     /// Pick workers for Envoy, as an endpoint picker of the Gateway API Inference Extension
     #[command(after_help = help::PICKER)]
     Picker(Box<serve::Args>),
-    /// Stand before a decode engine: slots, hand-offs and memory figures
+    /// Run the sidecar of a decode engine, which limits its requests and watches its memory
     #[command(after_help = help::SHIM)]
     Shim(shim::Args),
     /// Run the built-in worker: a small model on CPU, or a simulated one

@@ -137,7 +137,7 @@ pub(super) struct RoutingFlags {
     #[arg(long, default_value_t = 5557, value_name = "PORT")]
     pub(super) kv_events_port: u16,
 
-    /// Where they replay missed ones
+    /// The port on which workers replay missed KV events
     #[arg(long, default_value_t = 5558, value_name = "PORT")]
     pub(super) kv_replay_port: u16,
 
@@ -175,7 +175,7 @@ pub(super) struct RoutingFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Discovery")]
 pub(crate) struct DiscoveryFlags {
-    /// A TOML file of workers, which is followed as it changes
+    /// A TOML file of workers, which is read again when it changes
     #[arg(long, value_name = "FILE")]
     pub(super) workers_file: Option<PathBuf>,
 
@@ -183,11 +183,11 @@ pub(crate) struct DiscoveryFlags {
     #[arg(long, value_name = "URL")]
     pub(super) prefill_dns: Vec<Origin>,
 
-    /// The same for decode
+    /// A name, each of whose addresses is a decode worker
     #[arg(long, value_name = "URL")]
     pub(super) decode_dns: Vec<Origin>,
 
-    /// The same for regular workers
+    /// A name, each of whose addresses is a regular worker
     #[arg(long, value_name = "URL")]
     pub(super) worker_dns: Vec<Origin>,
 
@@ -235,7 +235,7 @@ pub(super) struct SecurityFlags {
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     pub(super) tls_cert: Option<PathBuf>,
 
-    /// Its private key
+    /// The private key of --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub(super) tls_key: Option<PathBuf>,
 
@@ -256,7 +256,7 @@ pub(super) struct SecurityFlags {
     #[arg(long, value_name = "KEY")]
     pub(super) admin_key: Option<String>,
 
-    /// The key that the metrics port then needs
+    /// A key that callers of the metrics port must give
     #[arg(long, value_name = "KEY")]
     pub(super) metrics_key: Option<String>,
 }
@@ -272,7 +272,7 @@ pub(super) struct TenantFlags {
     #[arg(long)]
     pub(super) trust_tenant_header: bool,
 
-    /// That header
+    /// The header that names a request's tenant
     #[arg(long, default_value = "x-llm-d-inference-fairness-id", value_name = "NAME")]
     pub(super) tenant_header_name: HeaderName,
 
@@ -280,11 +280,11 @@ pub(super) struct TenantFlags {
     #[arg(long, value_name = "RATE")]
     pub(super) client_rate_limit: Option<Rate>,
 
-    /// The same for the tokens of its prompts and answers together, such as 200000/min
+    /// Each tenant's rate of prompt and output tokens, such as 200000/min
     #[arg(long, value_name = "RATE")]
     pub(super) client_token_limit: Option<Rate>,
 
-    /// The same for the requests that it has open or queued
+    /// How many requests each tenant may have open or queued
     #[arg(long, value_name = "N", value_parser = flags::count)]
     pub(super) client_open_limit: Option<usize>,
 
@@ -345,11 +345,11 @@ pub(super) struct FailureFlags {
     #[arg(long, default_value = "300s", value_name = "TIME", value_parser = flags::time)]
     pub(super) first_token_timeout: Duration,
 
-    /// How long a stream may be silent after that
+    /// How long a stream may be silent after its first event
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = flags::time)]
     pub(super) token_gap_timeout: Duration,
 
-    /// The same, while the engine is alive and may be reasoning or gathering a tool call unseen
+    /// How long a stream may be silent while its engine may be reasoning or collecting a tool call
     #[arg(long, default_value = "1800s", value_name = "TIME", value_parser = flags::time)]
     pub(super) hidden_output_timeout: Duration,
 
@@ -357,7 +357,7 @@ pub(super) struct FailureFlags {
     #[arg(long, default_value_t = 2, value_name = "N", value_parser = clap::value_parser!(u32).range(..=16))]
     pub(super) retry_max_retries: u32,
 
-    /// Never try again
+    /// Never retry a request
     #[arg(long)]
     pub(super) disable_retries: bool,
 
