@@ -201,22 +201,15 @@ def test_ngram_speculation_on_either_side(gateway, one_rank):
         check_transfers(gateway, DECODE, one_rank, one_rank)
 
 
-def drafts():
-    kinds = ("draft", "accepted")
-    return [metric(DECODE, f"vllm:spec_decode_num_{kind}_tokens_total") for kind in kinds]
-
-
 def test_a_draft_model_gets_its_kv_too(gateway, one_rank):
     draft = {"method": "draft_model", "model": str(STATE / "model"), "num_speculative_tokens": 3}
     with engines("prefill", "decode", ARGS=flag("speculative-config", draft)):
         sizes = check_transfers(gateway, PREFILL, DECODE, one_rank)
         assert sizes == [60 * PAGE_BYTES, 120 * PAGE_BYTES]
-        # Wrong KV in the draft model would change no text, but fewer drafts would be accepted.
-        after_transfers = drafts()
-        for prompt in ("name", "long"):
-            complete(DECODE, PROMPTS[prompt], **unseen())
-        seconds_until(lambda: drafts() == [2 * count for count in after_transfers], 10)
-        assert all(after_transfers)
+        # The model drafts for itself, so with the right KV every draft is accepted. vLLM also counts
+        # the three placeholders with which it pads each request's first step after a transfer.
+        drafted = metric(DECODE, "vllm:spec_decode_num_draft_tokens_total") - 3 * len(sizes)
+        assert metric(DECODE, "vllm:spec_decode_num_accepted_tokens_total") == drafted > 0
 
 
 def test_a_sliding_window_moves_only_its_last_blocks(gateway):
