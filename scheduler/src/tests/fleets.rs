@@ -92,6 +92,20 @@ fn a_full_engine_holds_requests_in_the_queue_and_gets_them_back_step_by_step() {
 }
 
 #[test]
+fn an_engines_absurd_report_overflows_no_sum() {
+    let mut rig = Rig::new(|_| {});
+    let most = usize::MAX;
+    let load = EngineLoad { running: most, waiting: most, kv_usage: f64::INFINITY, ranks: most };
+    for _ in 0..2 {
+        let worker = rig.add(Role::Regular, &[base("a")]);
+        rig.update(|fleet| fleet.on_engine_load(worker, Some(load)));
+    }
+    assert!(assign(&mut rig, &asking("a")).is_some());
+    let waiting = rig.scheduler.demand(rig.now).into_iter().map(|demand| demand.requests_waiting);
+    assert_eq!(waiting.max(), Some(2_000_000));
+}
+
+#[test]
 fn a_model_without_workers_is_refused_and_still_shows_its_demand() {
     let mut rig = Rig::new(|config| {
         config.limits.decode_slots = 2;

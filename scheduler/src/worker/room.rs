@@ -13,7 +13,7 @@ const WAITING_MAX: usize = 8;
 /// It is also full when any request waits and this share of its KV cache is in use.
 const KV_USAGE_MAX: f64 = 0.95;
 /// Keeps sums of loads in range, whatever an engine reports.
-const FOREIGN_REQUESTS_MAX: f64 = 1e6;
+const COUNT_MAX: usize = 1_000_000;
 /// A prefill worker is saturated with one prompt being computed and one waiting.
 const PREFILL_SLOTS: usize = 2;
 
@@ -33,6 +33,17 @@ pub struct EngineLoad {
     pub kv_usage: f64,
     /// Its data-parallel ranks.
     pub ranks: usize,
+}
+
+impl EngineLoad {
+    fn in_range(self) -> Self {
+        Self {
+            running: self.running.min(COUNT_MAX),
+            waiting: self.waiting.min(COUNT_MAX),
+            kv_usage: self.kv_usage.clamp(0.0, 1.0),
+            ranks: self.ranks.clamp(1, COUNT_MAX),
+        }
+    }
 }
 
 /// The shim that stands before a decode worker.
@@ -97,15 +108,14 @@ impl Room {
     /// next without waiting for a report. It is lifted step by step, or the whole queue would move
     /// into the engine, where its order can no longer change.
     pub(crate) fn on_engine_load(&mut self, load: Option<EngineLoad>, may_limit: bool) {
+        let load = load.map(EngineLoad::in_range);
         let foreign = |load: EngineLoad| {
-            load.running.saturating_add(load.waiting).saturating_sub(self.requests) as f64
-                / load.ranks.max(1) as f64
+            (load.running + load.waiting).saturating_sub(self.requests) as f64 / load.ranks as f64
         };
-        self.foreign_requests = load.map_or(0.0, foreign).min(FOREIGN_REQUESTS_MAX);
+        self.foreign_requests = load.map_or(0.0, foreign);
         self.engine = load;
         self.engine_limit = load.filter(|_| may_limit).and_then(|load| {
-            let allowed =
-                if load.kv_usage >= KV_USAGE_MAX { 0 } else { WAITING_MAX * load.ranks.max(1) };
+            let allowed = if load.kv_usage >= KV_USAGE_MAX { 0 } else { WAITING_MAX * load.ranks };
             if load.waiting > allowed {
                 return Some(self.requests.saturating_sub(load.waiting - allowed));
             }
