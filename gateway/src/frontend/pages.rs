@@ -9,6 +9,7 @@ use kvgate_protocol::{
     http::{Body, Pieces, collect, json_response, set_header},
 };
 use kvgate_scheduler::Role;
+use percent_encoding::percent_decode_str;
 use rand::seq::SliceRandom;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
@@ -46,12 +47,12 @@ pub(super) async fn answer(
         Some("" | "/") => asker.list_models(workers).await?,
         Some(rest) => match asker.list_models(workers).await? {
             (StatusCode::OK, list) => {
-                let name = rest[1..].replace("%2F", "/").replace("%3A", ":");
+                let name = percent_decode_str(&rest[1..]).decode_utf8_lossy();
                 let mut entries = list["data"].as_array().into_iter().flatten();
                 (
                     StatusCode::OK,
                     entries
-                        .find(|entry| entry["id"] == name)
+                        .find(|entry| entry["id"] == *name)
                         .ok_or_else(ApiError::no_model)?
                         .clone(),
                 )

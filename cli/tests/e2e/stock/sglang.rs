@@ -150,7 +150,7 @@ async fn a_workers_pages_are_served_without_addresses_and_secrets() {
     }
     let flags = rig.gateway.get("/get_server_info").await.json();
     assert_eq!(flags, json!({"dp_size": 0, "max_total_tokens": 4096}));
-    assert_eq!(rig.gateway.get("/v1/models/smol").await.json()["max_model_len"], 2048);
+    assert_eq!(rig.gateway.get("/v1/models/sm%6fl").await.json()["max_model_len"], 2048);
 }
 
 /// All that a client reads of a reply, without what differs between two runs.
