@@ -47,7 +47,8 @@ const FIXED: &[&str] = &[
     "trace_",
     "cluster_",
     "insecure",
-    "rdma_device",
+    "rdma_",
+    "shutdown_grace",
     "transport_timeout",
     "faults",
 ];

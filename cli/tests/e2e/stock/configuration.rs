@@ -50,8 +50,8 @@ async fn a_reload_drops_no_stream_and_a_bad_one_keeps_the_old_settings() {
     let stream = gateway.open("/v1/completions", ask_stream("p")).await;
     let reloads = async |outcome| gateway.metric("kvgate_reloads_total", outcome).await;
 
-    let newer =
-        settings(&rig.prefill[0], &rig.decode[1]) + "max_payload_size = '1KiB'\nthreads = 7\n";
+    let fixed = "rdma_traffic_class = 106\nshutdown_grace_period_secs = 9\nthreads = 7\n";
+    let newer = settings(&rig.prefill[0], &rig.decode[1]) + "max_payload_size = '1KiB'\n" + fixed;
     std::fs::write(&file, &newer).unwrap();
     until(1, async || reloads("ok").await).await;
     std::fs::write(&file, newer.replace("1KiB", "9MiB") + "polcy = 'random'").unwrap();
@@ -69,8 +69,9 @@ async fn a_reload_drops_no_stream_and_a_bad_one_keeps_the_old_settings() {
     assert_eq!(stream.rest().await.text(), "before and after");
     let log = gateway.log();
     assert!(
-        log.contains("only with a restart: threads")
-            && log.contains("line 8: unknown key `polcy`; the nearest is `policy`"),
+        log.contains(
+            "only with a restart: rdma_traffic_class, shutdown_grace_period_secs, threads"
+        ) && log.contains("line 10: unknown key `polcy`; the nearest is `policy`"),
         "{log}"
     );
 }
