@@ -111,6 +111,41 @@ def test_a_wait_lets_other_threads_run(pair):
         releaser.join()
 
 
+def certify(folder):
+    """Makes a new authority in the folder, and a certificate that it has signed."""
+    folder.mkdir()
+    new_key = "openssl req -x509 -days 1 -noenc -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+    leaf = "-addext basicConstraints=CA:false -addext subjectAltName=DNS:kvgate"
+    for rest in (
+        "-subj /CN=authority -keyout ca.key -out ca",
+        f"-subj /CN=kvgate {leaf} -CA ca -CAkey ca.key -keyout key -out cert",
+    ):
+        subprocess.run(f"{new_key} {rest}".split(), cwd=folder, check=True, capture_output=True)
+    return {f"cluster_{name}": folder / name for name in ("cert", "key", "ca")}
+
+
+def test_a_node_takes_up_a_renewed_certificate(tmp_path):
+    good = certify(tmp_path / "lender")
+    stale = certify(tmp_path / "reader")
+    with kvtransfer.Node("tcp", **good) as lending, kvtransfer.Node("tcp", **stale) as reading:
+        lender = Peer(lending, 0)
+        reader = Peer(reading, 100)
+        lease = lender.pool.lend([3], holds=b"")
+
+        def can_read():
+            try:
+                return reader.pool.read(lease.ticket, [0], holds=b"").wait(30)
+            except kvtransfer.TransferError:
+                return False
+
+        assert not can_read()
+        for name, path in stale.items():
+            path.write_bytes(good[name].read_bytes())
+        lease = lender.pool.lend([3], holds=b"")
+        until(can_read)
+        assert reader.blocks()[0] == 3
+
+
 def test_a_region_keeps_its_buffer_until_its_last_lease_ends():
     def is_listed():
         return any(region["owner"] == "kept" for region in kvtransfer.ledger()["regions"])
