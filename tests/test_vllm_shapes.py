@@ -206,8 +206,8 @@ def test_a_draft_model_gets_its_kv_too(gateway, one_rank):
     with engines("prefill", "decode", ARGS=flag("speculative-config", draft)):
         sizes = check_transfers(gateway, PREFILL, DECODE, one_rank)
         assert sizes == [60 * PAGE_BYTES, 120 * PAGE_BYTES]
-        # The model drafts for itself, so with the right KV every draft is accepted. vLLM also counts
-        # the three placeholders with which it pads each request's first step after a transfer.
+        # The model drafts for itself, so with the right KV every draft is accepted. vLLM also
+        # counts the three placeholders that pad each request's first step after a transfer.
         drafted = metric(DECODE, "vllm:spec_decode_num_draft_tokens_total") - 3 * len(sizes)
         assert metric(DECODE, "vllm:spec_decode_num_accepted_tokens_total") == drafted > 0
 

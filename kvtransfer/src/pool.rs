@@ -268,7 +268,7 @@ impl Blocks {
     }
 
     fn range_of(&self, index: usize) -> Range<usize> {
-        assert!(!self.pool.0.is_adopted, "these blocks are in an engine's allocatable memory");
+        assert!(!self.pool.0.is_adopted, "these blocks are in an engine's own memory");
         let start = self.ids[index] as usize * self.block_size();
         start..start + self.block_size()
     }

@@ -78,7 +78,8 @@ impl Recorder {
         request.prompt_seeds().for_each(|seed| prefix.update(seed));
         for (part, tokens) in request.prompt_parts() {
             // An image is hashed whole, and takes the room of its tokens.
-            let (mut text, mut length) = (part, part.len());
+            let mut text = part;
+            let mut length = part.len();
             if let Some(tokens) = tokens {
                 prefix.update(std::mem::take(&mut text));
                 length = tokens as usize * BYTES_PER_TOKEN;

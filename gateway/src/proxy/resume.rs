@@ -8,12 +8,12 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::stream;
-use http::{HeaderMap, Method, Request, Uri};
+use http::{HeaderMap, Uri};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
 use kvgate_protocol::{
     ClientRequest,
-    http::{Body, collect},
+    http::Body,
     resume::{Obstacle, Seam, Transcript},
 };
 use kvgate_scheduler::{PrefillNeed, Role, RoutingRequest};
@@ -37,7 +37,6 @@ use crate::{
 /// How many workers are asked to turn ids into text, and how long each may take.
 const TOKENIZERS_MAX: usize = 3;
 const TOKENIZER_TIMEOUT: Duration = Duration::from_secs(2);
-const TOKENIZER_REPLY_BYTES_MAX: usize = 32 << 20;
 /// A stream whose worker still serves waits no longer than this for another, and then tries again
 /// after the same time.
 const MOVE_PATIENCE: Duration = Duration::from_secs(1);
@@ -108,22 +107,7 @@ impl Resumption {
     ) -> Option<Value> {
         let body = Bytes::from(body.to_string());
         for worker in workers {
-            let mut call = Request::new(body.clone().into());
-            *call.method_mut() = Method::POST;
-            *call.uri_mut() = Uri::from_static(path);
-            call.headers_mut().clone_from(&self.headers);
-            let reply = async {
-                let reply = worker
-                    .client
-                    .send(call)
-                    .await
-                    .ok()
-                    .filter(|reply| reply.status().is_success())?;
-                serde_json::from_slice(
-                    &collect(reply.into_body(), TOKENIZER_REPLY_BYTES_MAX).await.ok()?,
-                )
-                .ok()
-            };
+            let reply = worker.ask_tokenizer(path, &self.headers, body.clone());
             if let Ok(Some(reply)) = timeout(TOKENIZER_TIMEOUT, reply).await {
                 return Some(reply);
             }

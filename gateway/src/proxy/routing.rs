@@ -2,8 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use http::{Method, Request, Uri};
-use kvgate_protocol::{Route, http::collect};
+use kvgate_protocol::Route;
 use kvgate_scheduler::{CacheReport, PolicyKind, Prompt, Role, RoutingRequest, WorkerKinds};
 use rand::seq::IndexedRandom;
 use serde::Deserialize;
@@ -19,7 +18,6 @@ use crate::{
 
 /// If tokenizing takes longer, a guess at the caches is the better deal.
 const TOKENIZE_TIMEOUT: Duration = Duration::from_secs(1);
-const REPLY_BYTES_MAX: usize = 32 << 20;
 
 /// The roles that the request's model has, with their policies. A model with no workers yet may get any.
 fn policies(inbound: &Inbound, kinds: WorkerKinds) -> impl Iterator<Item = (Role, PolicyKind)> {
@@ -120,10 +118,7 @@ async fn tokenize(worker: &Worker, inbound: &Inbound) -> Option<Vec<u32>> {
         return None;
     }
     // vLLM's `/tokenize` takes the request as it is, and applies the same template and tools.
-    let mut call = Request::new(request.body.bytes().clone().into());
-    *call.method_mut() = Method::POST;
-    *call.uri_mut() = Uri::from_static("/tokenize");
-    call.headers_mut().clone_from(&inbound.headers);
-    let reply = collect(worker.client.send(call).await.ok()?.into_body(), REPLY_BYTES_MAX).await;
-    Some(serde_json::from_slice::<Tokenized>(&reply.ok()?).ok()?.tokens)
+    let body = request.body.bytes().clone();
+    let reply: Tokenized = worker.ask_tokenizer("/tokenize", &inbound.headers, body).await?;
+    Some(reply.tokens)
 }

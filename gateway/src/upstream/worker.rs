@@ -6,14 +6,17 @@ use std::{
     sync::{Arc, atomic::AtomicU64},
 };
 
+use bytes::Bytes;
+use http::{HeaderMap, Method, Request, Uri};
 use kvgate_protocol::{
     Leg,
     dialect::{DEFAULT_BOOTSTRAP_PORT, Dialect, Engine},
-    http::Client,
+    http::{Client, collect},
     shim::Accounts,
 };
 use kvgate_scheduler::{Role, WorkerId};
 use parking_lot::{Mutex, RwLock};
+use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use twox_hash::XxHash3_64;
@@ -25,6 +28,8 @@ use super::{
     stats::{ModelStats, WorkerStats},
 };
 use crate::config::WorkerSpec;
+
+const TOKENIZER_REPLY_BYTES_MAX: usize = 32 << 20;
 
 /// An entry of a worker's `/v1/models`.
 #[derive(Clone, PartialEq, Eq, Hash, serde::Deserialize)]
@@ -153,6 +158,23 @@ impl Worker {
     /// `resp_`, it is an id from which [`tag_of_response`] reads the worker's tag.
     pub(crate) fn nonce(&self) -> u128 {
         u128::from(self.tag) << 96 | rand::random::<u128>() >> 32
+    }
+
+    /// Posts to `/tokenize` or `/detokenize`. `None` if the worker fails or refuses.
+    pub(crate) async fn ask_tokenizer<T: DeserializeOwned>(
+        &self,
+        path: &'static str,
+        headers: &HeaderMap,
+        body: Bytes,
+    ) -> Option<T> {
+        let mut call = Request::new(body.into());
+        *call.method_mut() = Method::POST;
+        *call.uri_mut() = Uri::from_static(path);
+        call.headers_mut().clone_from(headers);
+        let reply =
+            self.client.send(call).await.ok().filter(|reply| reply.status().is_success())?;
+        let json = collect(reply.into_body(), TOKENIZER_REPLY_BYTES_MAX).await.ok()?;
+        serde_json::from_slice(&json).ok()
     }
 
     pub(crate) fn stats(&self) -> WorkerStats {

@@ -171,7 +171,7 @@ impl Connection for FaultyConnection {
 }
 
 fn lost_peer() -> TransportError {
-    TransportError::connection("the peer is lost_peers, by an injected fault")
+    TransportError::connection("the peer is lost, by an injected fault")
 }
 
 struct FaultyService {

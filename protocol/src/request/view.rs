@@ -158,7 +158,7 @@ impl ClientRequest {
             ["n", "best_of"].iter().any(|name| object.get(name).is_some_and(|count| count != b"1"))
         };
         let sampling = match self.body.get("sampling_params") {
-            Some(list @ [b'[', ..]) => serde_json::from_slice::<Vec<Samples>>(list)
+            Some(list @ [b'[', ..]) => serde_json::from_slice::<Vec<SamplingParams>>(list)
                 .map_or(true, |list| list.iter().any(|item| item.n.is_some_and(|n| n != 1))),
             _ => self
                 .body
@@ -181,7 +181,7 @@ impl ClientRequest {
 }
 
 #[derive(Deserialize)]
-struct Samples {
+struct SamplingParams {
     n: Option<u64>,
 }
 

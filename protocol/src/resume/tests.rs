@@ -68,7 +68,10 @@ impl Engine {
             events
                 .push(json!({"id": id, "choices": [{"delta": delta}], "prompt_token_ids": prompt}));
         }
-        let (mut whole, mut sent, mut end, mut finish) = (String::new(), 0, start, Value::Null);
+        let mut whole = String::new();
+        let mut sent = 0;
+        let mut end = start;
+        let mut finish = Value::Null;
         while finish.is_null() {
             let first = end;
             while end < first + self.tokens_per_event && finish.is_null() {
@@ -140,7 +143,9 @@ impl Engine {
 
     /// The text, the counts of tokens, and how many events name a role.
     fn answer(&self, stream: &[u8]) -> (String, [Value; 2], usize) {
-        let (mut text, mut counts, mut roles) = (String::new(), [Value::Null, Value::Null], 0);
+        let mut text = String::new();
+        let mut counts = [Value::Null, Value::Null];
+        let mut roles = 0;
         for event in sse::data(stream).filter_map(|data| serde_json::from_slice::<Value>(data).ok())
         {
             let choice = &event["choices"][0];

@@ -54,7 +54,8 @@ class RankCache:
     """One rank's cache. `sets` has each set of like layers, with where their pages lie."""
 
     def __init__(self, config: Any, cache_config: Any, views: dict[str, Any]) -> None:
-        self._config, self._cache_config = config, cache_config
+        self._config = config
+        self._cache_config = cache_config
         self._order = config.cache_config.get_resolved_kv_cache_layout()
         self._first = next(iter(views.values()))
         self._storage = self._first.untyped_storage()

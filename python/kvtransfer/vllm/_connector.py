@@ -165,7 +165,8 @@ class KvTransferConnector(KVConnectorBase_V1, SupportsHMA):
     # A worker's side.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        config, cache_config = self._vllm_config, self._kv_cache_config
+        config = self._vllm_config
+        cache_config = self._kv_cache_config
         tensor_ranks = config.parallel_config.tensor_parallel_size
         rank = get_pp_group().rank_in_group * tensor_ranks + get_tensor_model_parallel_rank()
         is_on_gpu = next(iter(kv_caches.values())).is_cuda
@@ -207,7 +208,8 @@ class KvTransferConnector(KVConnectorBase_V1, SupportsHMA):
         if len(self._kv_cache_config.kv_cache_groups) == 1:
             self._failed_blocks.update(results["failed_blocks"])
         for record in results["records"]:
-            request_id, error = record.pop("request_id"), record.pop("error")
+            request_id = record.pop("request_id")
+            error = record.pop("error")
             if record["outcome"] not in ("ok", "cancelled"):
                 logger.warning("The KV transfer of %s failed: %s", request_id, error)
             self._stats.records.append(record)

@@ -36,7 +36,8 @@ def check_supported(config: Any, cache_config: Any) -> None:
 
 def model_of(config: Any) -> str:
     """All that decides a prompt's KV in every rank. Peers that differ in it never transfer."""
-    model, extra = config.model_config, config.kv_transfer_config.kv_connector_extra_config
+    model = config.model_config
+    extra = config.kv_transfer_config.kv_connector_extra_config
     return json.dumps(
         [
             vllm.__version__,
@@ -94,7 +95,8 @@ def _weights_of(model: Any, loading: Any) -> str | None:
 
 
 def start_node(config: Any, rank: int, is_on_gpu: bool) -> Node:
-    transfer, parallel = config.kv_transfer_config, config.parallel_config
+    transfer = config.kv_transfer_config
+    parallel = config.parallel_config
     settings = {"checksums": not is_on_gpu, **transfer.kv_connector_extra_config}
     settings.pop("model_id", None)
     rank += (

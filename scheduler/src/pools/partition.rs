@@ -10,8 +10,7 @@ use crate::{
 pub(super) type Members<'a> = Vec<(WorkerId, &'a Worker)>;
 
 /// What to do with workers whose models are unknown. Decode and regular workers count as one role.
-/// Some engines answer to any
-/// name, so a guess could give a client the wrong model's answer.
+/// Some engines answer to any name, so a guess could give a client the wrong model's answer.
 #[derive(Clone, Copy)]
 enum Unlisted {
     /// Nothing suggests that the fleet has several models.

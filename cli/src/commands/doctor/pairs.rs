@@ -216,7 +216,7 @@ impl PairChecker {
         let answer = match (answer, transfers.iter().find(|(outcome, _)| *outcome != "ok")) {
             (_, Some(("mismatch", _))) => {
                 let advice =
-                    "Give both the same model, block size, data type and tensor-parallel size.";
+                    "Give both the same model, block size, data type and attention backend.";
                 return Finding::fail(subject, "their KV caches do not match", advice);
             }
             (_, Some((outcome, _))) => {

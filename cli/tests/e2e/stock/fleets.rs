@@ -9,7 +9,9 @@ const SERVE: &str = "serve --port 0 --prometheus-port 0";
 /// A workers file, in which each mock has its role and these further lines.
 fn save(file: &tempfile::NamedTempFile, workers: &[(&Mock, &str)]) {
     let entry = |(mock, more): &(&Mock, &str)| {
-        let (url, role, port) = (mock.url(), mock.role(), mock.port());
+        let url = mock.url();
+        let role = mock.role();
+        let port = mock.port();
         format!(
             "[[workers]]\nurl = '{url}'\nworker_type = '{role}'\nbootstrap_port = {port}\n{more}\n"
         )
