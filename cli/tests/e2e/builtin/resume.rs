@@ -98,13 +98,23 @@ async fn regular_workers(flags: &str) -> (Process, Vec<Process>) {
 }
 
 #[tokio::test]
-async fn a_completion_outlives_a_regular_worker_and_keeps_its_stop_string_and_its_ids() {
+async fn a_completion_outlives_a_regular_worker_and_keeps_its_stop_string() {
     let (gateway, mut engines) = regular_workers("--resume-max 1").await;
     let text = engines[0].complete(request(json!({}))).await.text();
-    let stop = &text[text.len() - 60..text.len() - 40];
-    let request = request(json!({"stop": stop, "return_token_ids": true}));
+    // A stop string that began inside a token would leave no seam there, and the kill falls anywhere.
+    let stop_start = text[..text.len() - 60].rfind(' ').unwrap();
+    let request = request(json!({"stop": &text[stop_start..stop_start + 20]}));
     let unbroken = engines[0].complete(&request).await;
-    assert!(unbroken.text().len() < text.len());
+    assert_eq!(unbroken.text(), text[..stop_start]);
+    let reply = with_kills(&gateway, &mut engines, 1, COMPLETIONS, &request).await;
+    assert_is_one_stream(&reply, &unbroken);
+}
+
+#[tokio::test]
+async fn a_resumed_completion_keeps_the_ids_that_its_client_asked_for() {
+    let (gateway, mut engines) = regular_workers("--resume-max 1").await;
+    let request = request(json!({"return_token_ids": true}));
+    let unbroken = engines[0].complete(&request).await;
     let reply = with_kills(&gateway, &mut engines, 1, COMPLETIONS, &request).await;
     assert_is_one_stream(&reply, &unbroken);
 }
