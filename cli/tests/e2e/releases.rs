@@ -143,6 +143,7 @@ impl Surface {
         }
         self.add_json("engine/ledger", &decode.get("/ledger").await.json());
         self.add_json("shim/audit", &shim.get("/audit").await.json());
+        gateway.until_logged(r#""message":"request""#).await;
         let log = gateway.log();
         let line = log.lines().map(json).find(|line| line["message"] == "request").unwrap();
         // Only the keys: the first release wrote its times as strings, by mistake.

@@ -110,9 +110,8 @@ async fn each_key_is_accepted_only_on_its_own_routes() {
 
     let stranger =
         Process::gateway(&[engine.url()], &[engine.url()], "--api-key secret-guess").await;
-    assert!(
-        stranger.get("/readiness").await.status == 503 && stranger.log().contains("see --api-key")
-    );
+    stranger.until_logged("see --api-key").await;
+    assert_eq!(stranger.get("/readiness").await.status, 503);
     assert_no_secret(&[&engine, &gateway, &stranger]);
 }
 
@@ -200,12 +199,12 @@ async fn renewed_cluster_certificates_need_no_restart() {
     let gateway = Process::start(&format!("serve --port 0 --prometheus-port 0 {flags}")).await;
 
     std::fs::write(mounted.path("key"), "cut short").unwrap();
-    until(true, async || prefill.log().contains("keeping the old certificates")).await;
+    prefill.until_logged("keeping the old certificates").await;
     assert_eq!(mounted.client(&prefill, Some(&mounted)).get("/metrics").await.status, 200);
 
     renewed.copy_to(&mounted);
     for process in [&prefill, &decode, &shim, &gateway] {
-        until(true, async || process.log().contains("certificates are reloaded")).await;
+        process.until_logged("certificates are reloaded").await;
     }
     let newcomer = Process::gateway(
         &[prefill.url()],

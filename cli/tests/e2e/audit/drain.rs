@@ -143,5 +143,7 @@ async fn a_lone_decode_is_restarted_only_if_the_operator_allows_it() {
 async fn two_decodes_that_leak_alike_take_turns() {
     let workspace = Workspace::new().await;
     let shims = serve_through_restarts(&workspace, [true, true]).await;
-    assert!(shims.iter().all(|shim| shim.log().contains("asking to drain")));
+    for shim in &shims {
+        shim.until_logged("asking to drain").await;
+    }
 }

@@ -108,13 +108,13 @@ async fn the_gateway_logs_and_counts_the_transfer_of_each_attempt() {
     let decode = format!("--sim --on-transfer-failure fail --faults {}", plan.path().display());
     let Cluster { gateway, .. } = &Cluster::start("quic", 1, ["--sim", &decode, "", ""]).await;
     gateway.complete(greedy("a prompt", 3)).await.text();
-    until(true, async || gateway.log().contains("attempts=2")).await;
+    gateway.until_logged("attempts=2").await;
     let log = gateway.log();
     assert!(log.contains("transfer=\"outcome=checksum ") && log.contains("; outcome=ok "), "{log}");
     for outcome in ["checksum", "ok"] {
-        assert_eq!(gateway.metric("kvgate_transfers_total", outcome).await, 1);
+        until(1, async || gateway.metric("kvgate_transfers_total", outcome).await).await;
     }
-    assert_eq!(gateway.metric("kvgate_transfer_bytes_total", "").await, 16 << 10);
+    until(16 << 10, async || gateway.metric("kvgate_transfer_bytes_total", "").await).await;
 }
 
 async fn failed_connections_leave_no_descriptor(transport: &str) {

@@ -83,7 +83,7 @@ async fn bytes_transferred_for_a_resumed_chat(flags: &str) -> u64 {
     assert_eq!(cluster.gateway.metric("kvgate_resumes_total", "resumed").await, 2);
 
     cluster.until_idle().await;
-    until(true, async || cluster.gateway.log().contains("resumes=2")).await;
+    cluster.gateway.until_logged("resumes=2").await;
     ledger_value(&cluster.decode[0], "kv_bytes_read").await
 }
 

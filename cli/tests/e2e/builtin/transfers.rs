@@ -41,12 +41,9 @@ async fn split_text_equals_one_engines(transport: &str) {
     assert_eq!(shim.metric("kvtransfer_registered_bytes", "").await, 64 << 20);
     assert!(shim.metric("kvgate_decode_memory_bytes", "").await > 64 << 20);
     assert_eq!(cluster.gateway.metric("kvgate_ttft_seconds_count", "").await, 8);
+    let record = format!("transfer=\"outcome=ok transport={transport}");
+    until(11, async || cluster.gateway.log().matches(&record).count()).await;
     let log = cluster.gateway.log();
-    assert_eq!(
-        log.matches(&format!("transfer=\"outcome=ok transport={transport}")).count(),
-        11,
-        "{log}"
-    );
     assert!(!log.contains("question"), "{log}");
 }
 

@@ -67,13 +67,12 @@ async fn a_reload_drops_no_stream_and_a_bad_one_keeps_the_old_settings() {
     events.send(event(" and after") + DONE).await.unwrap();
     drop(events);
     assert_eq!(stream.rest().await.text(), "before and after");
-    let log = gateway.log();
-    assert!(
-        log.contains(
-            "only with a restart: rdma_traffic_class, shutdown_grace_period_secs, threads"
-        ) && log.contains("line 10: unknown key `polcy`; the nearest is `policy`"),
-        "{log}"
-    );
+    for text in [
+        "only with a restart: rdma_traffic_class, shutdown_grace_period_secs, threads",
+        "line 10: unknown key `polcy`; the nearest is `policy`",
+    ] {
+        gateway.until_logged(text).await;
+    }
 }
 
 #[tokio::test]

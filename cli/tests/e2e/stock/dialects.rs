@@ -219,7 +219,7 @@ async fn an_engine_that_reads_late_by_itself_raises_the_alarm() {
         gate.cancel();
     });
     until(true, async || rig.gateway.metric("kvgate_late_reads_total", "").await > 0).await;
-    until(true, async || rig.gateway.log().contains("after their lease had ended")).await;
+    rig.gateway.until_logged("after their lease had ended").await;
 }
 
 #[tokio::test]

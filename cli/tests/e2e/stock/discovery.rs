@@ -71,10 +71,7 @@ async fn a_file_replaces_every_worker_under_load_and_a_bad_one_changes_nothing()
         until(vec![new[0].1.url(), new[1].1.url()], async || urls(&gateway).await).await;
 
         std::fs::write(&file, "version = 1\n[[workers]]\nulr = 'a'").unwrap();
-        until(true, async || {
-            gateway.log().contains("line 3: unknown key `ulr`; the nearest is `url`")
-        })
-        .await;
+        gateway.until_logged("line 3: unknown key `ulr`; the nearest is `url`").await;
     })
     .await;
     assert_eq!(urls(&gateway).await.len(), 2);

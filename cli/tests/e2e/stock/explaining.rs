@@ -130,7 +130,7 @@ async fn a_reload_never_turns_keys_off_and_says_what_it_changed() {
         [("metrics_key = 'other'", "no client_key"), ("client_key = 'sesame'", "no metrics_key")]
     {
         std::fs::write(&file, format!("{start}{kept}")).unwrap();
-        until(true, async || gateway.log().contains(missing)).await;
+        gateway.until_logged(missing).await;
         assert_eq!(gateway.complete(ask("p")).await.status, 401);
     }
     std::fs::write(
@@ -212,7 +212,7 @@ async fn a_recorded_trace_holds_no_text_and_stops_at_its_size() {
     for turn in 1..=20 {
         rig.assert_serves(&"private ".repeat(300 * turn.min(3))).await;
     }
-    until(true, async || rig.gateway.log().contains("has reached --record-trace-size")).await;
+    rig.gateway.until_logged("has reached --record-trace-size").await;
     let trace = std::fs::read_to_string(&file).unwrap();
     assert!((800..=1024).contains(&trace.len()) && !trace.contains("private"), "{trace}");
     let requests = Vec::from_iter(trace.lines().map(json));

@@ -24,10 +24,7 @@ async fn a_conversation_leaves_a_worker_that_other_replicas_have_overloaded_and_
     assert_eq!(home.seen().len(), 2);
     for why in ["home", "cached", "overflow"] {
         assert_eq!(rig.gateway.metric("kvgate_placements_total", why).await, 1);
-        until(true, async || {
-            rig.gateway.log().contains(&format!("prefill_why={why} decode_why=lightest"))
-        })
-        .await;
+        rig.gateway.until_logged(&format!("prefill_why={why} decode_why=lightest")).await;
     }
 }
 
@@ -50,7 +47,7 @@ async fn with_targets_a_later_turn_is_computed_by_the_decode_that_holds_it() {
         (&reply.json()["system_fingerprint"], rig.prefill[0].seen().len()),
         (&json!("local"), 6)
     );
-    until(true, async || rig.gateway.log().contains("prefill_skipped=cached")).await;
+    rig.gateway.until_logged("prefill_skipped=cached").await;
 }
 
 fn counts(mocks: &[Mock]) -> Vec<usize> {

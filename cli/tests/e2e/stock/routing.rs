@@ -138,7 +138,7 @@ async fn a_request_leaves_one_log_line_and_its_metrics() {
     rig.decode[0].once(Act::UsualThen(Box::new(Act::Events(vec![event("a"), DONE.into()]))));
     rig.gateway.send(head, ask_stream("private words")).await.rest().await;
     rig.until_idle().await;
-    until(true, async || rig.gateway.log().contains(" request ")).await;
+    rig.gateway.until_logged(" request ").await;
     let log = rig.gateway.log();
     let lines: Vec<_> = log.lines().filter(|line| line.contains(" request ")).collect();
     assert!(
@@ -149,11 +149,8 @@ async fn a_request_leaves_one_log_line_and_its_metrics() {
     );
     assert!(!log.contains("private"));
     for phase in ["queue", "prefill", "handoff", "ttft", "request"] {
-        assert_eq!(
-            rig.gateway.metric(&format!("kvgate_{phase}_seconds_count"), "").await,
-            1,
-            "{phase}"
-        );
+        let name = format!("kvgate_{phase}_seconds_count");
+        until((phase, 1), async || (phase, rig.gateway.metric(&name, "").await)).await;
     }
     for gauge in [
         "allocator_allocated_bytes",

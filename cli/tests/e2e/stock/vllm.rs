@@ -40,7 +40,7 @@ async fn decodes_own_handoff_reaches_no_client_and_the_operator_is_told() {
         let reply = rig.gateway.complete(request).await;
         assert!(reply.text() == "a" && !reply.body.contains("10.0.0.7"), "{reply:?}");
     }
-    until(true, async || rig.gateway.log().contains("turn bidirectional_kv_xfer off")).await;
+    rig.gateway.until_logged("turn bidirectional_kv_xfer off").await;
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use tokio::{
     process::{Child, Command},
 };
 
-use super::Server;
+use super::{Server, until};
 
 const MANUAL: &str = include_str!("../../../../docs/metrics.md");
 
@@ -93,6 +93,11 @@ impl Process {
 
     pub(crate) fn log(&self) -> String {
         std::fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// A thread of its own writes the log, so a line can come after the reply that it is about.
+    pub(crate) async fn until_logged(&self, text: &str) {
+        until(true, async || self.log().contains(text)).await;
     }
 
     pub(crate) async fn scrape(&self) -> Scrape {
