@@ -24,6 +24,7 @@ install_system_packages() {
     local missing=()
     has_library libucp.so.0 || missing+=(libucx0)
     command -v make >/dev/null || missing+=(make)
+    command -v curl >/dev/null || missing+=(curl)
     python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
     ((${#missing[@]} == 0)) || apt_install "${missing[@]}" || echo "Could not install: ${missing[*]}" >&2
 }
