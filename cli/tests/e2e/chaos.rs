@@ -15,7 +15,19 @@ async fn chaos(plan: &str, flags: &str) -> (Value, Option<String>) {
     let output = command.env("TMPDIR", folder.path()).output().await.unwrap();
     let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
     assert!(!output.stdout.is_empty(), "{stderr}");
-    (json(&String::from_utf8_lossy(&output.stdout)), (!output.status.success()).then_some(stderr))
+    let report = json(&String::from_utf8_lossy(&output.stdout));
+    if let Some(logs) = report["logs"].as_str() {
+        print_gateways_troubles(logs);
+    }
+    (report, (!output.status.success()).then_some(stderr))
+}
+
+/// The logs go with the test's folder, and the report alone does not say why a request failed.
+fn print_gateways_troubles(logs: &str) {
+    let log = std::fs::read_to_string(format!("{logs}/gateway-1.log")).unwrap();
+    for line in log.lines().filter(|line| !line.contains(r#""outcome":"ok""#)).take(200) {
+        eprintln!("{line}");
+    }
 }
 
 /// Also checks that each phase injected at least one fault and answered at least one request.
@@ -52,9 +64,10 @@ async fn every_fault_of_the_transport_on_tcp_with_several_readers() {
 #[tokio::test]
 async fn streams_outlive_their_decodes() {
     let plan = "version = 1\nevent = [{kind = 'kill', where = 'decode', times = 3}, {kind = 'kill', where = 'shim'}]";
+    // The decode that is left must meet every time limit, while other tests take the cores.
     let report = assert_campaign_passes(
         plan,
-        "--transport quic --requests 100 --users 8 --resume --readers 2",
+        "--transport quic --requests 100 --users 8 --resume --readers 2 --patience 1s",
     )
     .await;
     assert!(report["resumed"].as_u64() > Some(0), "{report:#}");
