@@ -130,9 +130,10 @@ def test_a_node_takes_up_a_renewed_certificate(tmp_path):
     with kvtransfer.Node("tcp", **good) as lending, kvtransfer.Node("tcp", **stale) as reading:
         lender = Peer(lending, 0)
         reader = Peer(reading, 100)
-        lease = lender.pool.lend([3], holds=b"")
 
         def can_read():
+            # A read that fails may have used up its ticket.
+            lease = lender.pool.lend([3], holds=b"")
             try:
                 return reader.pool.read(lease.ticket, [0], holds=b"").wait(30)
             except kvtransfer.TransferError:
@@ -141,7 +142,6 @@ def test_a_node_takes_up_a_renewed_certificate(tmp_path):
         assert not can_read()
         for name, path in stale.items():
             path.write_bytes(good[name].read_bytes())
-        lease = lender.pool.lend([3], holds=b"")
         until(can_read)
         assert reader.blocks()[0] == 3
 
