@@ -308,9 +308,10 @@ impl Drop for RequestRecord {
                 recorder.record(prompt, self.tokens.output());
             }
         }
-        self.export_trace(total);
-        self.log(total);
         self.count_for_tenant();
         self.count(total);
+        // Last, so that a request that shows in a trace or the log is already in the metrics.
+        self.export_trace(total);
+        self.log(total);
     }
 }

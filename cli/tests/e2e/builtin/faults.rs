@@ -112,9 +112,9 @@ async fn the_gateway_logs_and_counts_the_transfer_of_each_attempt() {
     let log = gateway.log();
     assert!(log.contains("transfer=\"outcome=checksum ") && log.contains("; outcome=ok "), "{log}");
     for outcome in ["checksum", "ok"] {
-        until(1, async || gateway.metric("kvgate_transfers_total", outcome).await).await;
+        assert_eq!(gateway.metric("kvgate_transfers_total", outcome).await, 1);
     }
-    until(16 << 10, async || gateway.metric("kvgate_transfer_bytes_total", "").await).await;
+    assert_eq!(gateway.metric("kvgate_transfer_bytes_total", "").await, 16 << 10);
 }
 
 async fn failed_connections_leave_no_descriptor(transport: &str) {

@@ -150,7 +150,7 @@ async fn a_request_leaves_one_log_line_and_its_metrics() {
     assert!(!log.contains("private"));
     for phase in ["queue", "prefill", "handoff", "ttft", "request"] {
         let name = format!("kvgate_{phase}_seconds_count");
-        until((phase, 1), async || (phase, rig.gateway.metric(&name, "").await)).await;
+        assert_eq!(rig.gateway.metric(&name, "").await, 1, "{phase}");
     }
     for gauge in [
         "allocator_allocated_bytes",
