@@ -109,7 +109,7 @@ impl Shim {
         let has_other_growth =
             now.growing.iter().any(|what| *what != "memory" && !before.growing.contains(what));
         if has_other_growth || (now.is_tracing && !before.is_tracing) {
-            tracing::warn!("the engine's memory is {}", headline(now));
+            tracing::warn!("the verdict on the engine's memory is {}", headline(now));
         }
         if before.is_tracing
             && !now.is_tracing
@@ -139,7 +139,9 @@ impl Shim {
 
 fn log_phase(phase: Phase, accounts: &Accounts) {
     match phase {
-        Phase::WantsDrain => tracing::warn!("asking to drain. Memory is {}", headline(accounts)),
+        Phase::WantsDrain => {
+            tracing::warn!("asking to drain. The verdict is {}", headline(accounts))
+        }
         Phase::Draining => tracing::warn!("draining: open requests may finish"),
         Phase::Drained => tracing::info!("drained"),
         _ => tracing::info!("no drain is needed after all"),

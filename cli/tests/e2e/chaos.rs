@@ -24,7 +24,9 @@ async fn chaos(plan: &str, flags: &str) -> (Value, Option<String>) {
 
 /// The logs go with the test's folder, and the report alone does not say why a request failed.
 fn print_gateways_troubles(logs: &str) {
-    let log = std::fs::read_to_string(format!("{logs}/gateway-1.log")).unwrap();
+    let mut files = std::fs::read_dir(logs).unwrap().flatten();
+    let file = files.find(|file| file.file_name().to_string_lossy().starts_with("gateway"));
+    let log = std::fs::read_to_string(file.unwrap().path()).unwrap();
     for line in log.lines().filter(|line| !line.contains(r#""outcome":"ok""#)).take(200) {
         eprintln!("{line}");
     }

@@ -1,4 +1,4 @@
-//! GPU memory, on a stand-in for NVML. `tests/test_gpu_audit.py` uses a real GPU.
+//! GPU memory, on a stand-in for NVML. `tests/gpu/test_audit.py` uses a real GPU.
 
 use serde_json::json;
 
