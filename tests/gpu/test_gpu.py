@@ -1,6 +1,9 @@
 """CUDA memory between two processes, with every byte checked. Run it with `scripts/test --gpu`."""
 
+import os
+import re
 import statistics
+import subprocess
 import time
 
 import numpy as np
@@ -20,6 +23,9 @@ POOL_BYTES = 1 << 30
 SHAPES = [(4 << 10, 8192), (32 << 10, 2048), (1 << 20, 64)]
 DESTINATION_BYTES = max(size * count for size, count in SHAPES)
 RUNS, ROUNDS = 3, 9
+EXPANDABLE_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+# kvtransfer sets this itself. Without it, NIXL 1.5.1 uses TCP on a host that has no NVLink.
+DIRECT_GETS = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="it means nothing on host memory")
 
 
@@ -69,9 +75,27 @@ def read_scattered_blocks(lender, reader):
     return lanes
 
 
-def test_scattered_blocks_cross_directly():
-    with lender_of_layers() as lender, child(Reader, DEVICE) as reader:
-        assert read_scattered_blocks(lender, reader) == {"cuda_ipc" if DEVICE == "cuda" else "cma"}
+@needs_gpu
+@pytest.mark.parametrize(
+    ("environment", "lane", "protocol"),
+    [
+        ({}, "cuda_ipc", "zero-copy"),
+        # As between two hosts that have no GPUDirect RDMA.
+        ({"UCX_TLS": "tcp,cuda_copy"}, "tcp_staged", "software emulation"),
+        # The endpoint has a cuda_ipc lane here, but UCX cannot map this memory.
+        (EXPANDABLE_SEGMENTS, "tcp_staged", "software emulation"),
+    ],
+    ids=["by default", "without cuda_ipc", "with expandable segments"],
+)
+def test_the_record_names_the_lane_that_ucx_took(environment, lane, protocol, capfd):
+    with (
+        lender_of_layers(**environment) as lender,
+        child(Reader, DEVICE, UCX_PROTO_INFO="y", **environment) as reader,
+    ):
+        assert read_scattered_blocks(lender, reader) == {lane}
+    printed = capfd.readouterr().out
+    protocols = re.findall(r"ucp_get\* into cuda.*?\.\.inf \| (.*?) +\|", printed, re.DOTALL)
+    assert set(protocols) == {protocol}, printed
 
 
 @needs_gpu
@@ -79,14 +103,6 @@ def test_scattered_blocks_cross_directly():
 def test_blocks_cross_between_host_and_gpu(source, destination):
     with lender_of_layers(source) as lender, child(Reader, destination) as reader:
         assert "cuda_ipc" not in read_scattered_blocks(lender, reader)
-
-
-@needs_gpu
-def test_without_a_direct_lane_blocks_are_staged_and_the_record_says_so():
-    """This is the path between two hosts that have no GPUDirect RDMA."""
-    only_tcp = {"UCX_TLS": "tcp,cuda_copy"}
-    with lender_of_layers(**only_tcp) as lender, child(Reader, DEVICE, **only_tcp) as reader:
-        assert read_scattered_blocks(lender, reader) == {"tcp_staged"}
 
 
 class Registrar:
@@ -121,6 +137,29 @@ def test_a_reader_outlives_cancelled_reads_and_a_killed_lender():
         until(lambda: not kvtransfer.ledger()["peers"])
     assert kvtransfer.ledger()["blocks_in_use"] == 0
     reader.close()
+
+
+@needs_gpu
+def test_a_dead_lenders_memory_returns_to_the_gpu():
+    """Or a restarted prefill finds its GPU full. UCX maps a GPU's first lender differently."""
+    memory = blank(PAGE, DEVICE)
+    with kvtransfer.Node("ucx", checksums=False) as node:
+        pool = node.register(memory, PAGE)
+        free_bytes, _ = torch.cuda.mem_get_info()
+        for _ in range(2):
+            with child(KvTransferLender, POOL_BYTES, DEVICE, PAGE) as lender:
+                record = pool.read(lender.call("lend", [0]), [0], holds=b"").wait(TIMEOUT_SECONDS)
+                assert record.lane == "cuda_ipc"
+                assert free_bytes - torch.cuda.mem_get_info()[0] >= POOL_BYTES
+            until(lambda: free_bytes - torch.cuda.mem_get_info()[0] < POOL_BYTES // 2)
+
+
+@needs_gpu
+def test_doctor_finds_nothing_wrong_with_the_gpu():
+    doctor = subprocess.run([os.environ["KVGATE"], "doctor"], capture_output=True, text=True)
+    lines = (doctor.stdout + doctor.stderr).splitlines()
+    about_the_gpu = [line for line in lines if re.search("GPU|CUDA|NVML", line)]
+    assert about_the_gpu == ["ok   GPU memory: this UCX can move it"]
 
 
 def median_speed(memory, size, count, read):
@@ -192,17 +231,21 @@ def test_speed_beside_nixl():
     memory = blank(DESTINATION_BYTES, DEVICE)
     with (
         child(PoolLender) as lender,
-        child(NixlLender, POOL_BYTES) as nixl_lender,
-        child(NixlReader, *nixl_lender.call("describe")) as nixl_reader,
+        child(NixlLender, POOL_BYTES, **DIRECT_GETS) as nixl_lender,
+        child(NixlReader, *nixl_lender.call("describe"), **DIRECT_GETS) as nixl_reader,
+        child(NixlReader, *nixl_lender.call("describe")) as stock_reader,
         kvtransfer.Node("ucx", checksums=False) as node,
     ):
         print(f"\nGB/s on {torch.cuda.get_device_name() if DEVICE == 'cuda' else 'host memory'}")
         for size, count in SHAPES:
             lender.call("use_blocks_of", size)
             pool = node.register(memory, size)
-            ours, nixls = [], []
+            ours, nixls, stocks = [], [], []
             for _ in range(RUNS):
                 ours.append(kvtransfer_speed(lender, pool, memory, size, count))
                 nixls.append(nixl_reader.call("speed", size, count))
-            speeds = f"kvtransfer {np.median(ours):.2f}, NIXL {np.median(nixls):.2f}"
-            print(f"{size >> 10:>5} KiB blocks: {speeds}")
+                stocks.append(stock_reader.call("speed", size, count))
+            print(
+                f"{size >> 10:>5} KiB blocks: kvtransfer {np.median(ours):.2f}, "
+                f"NIXL with direct gets {np.median(nixls):.2f}, NIXL {np.median(stocks):.2f}"
+            )

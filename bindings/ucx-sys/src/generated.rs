@@ -377,6 +377,11 @@ pub const UCP_OP_ATTR_FLAG_FAST_CMPL: ucp_op_attr_t = 131072;
 pub const UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL: ucp_op_attr_t = 262144;
 pub const UCP_OP_ATTR_FLAG_MULTI_SEND: ucp_op_attr_t = 524288;
 pub type ucp_op_attr_t = ::std::os::raw::c_uint;
+pub const UCP_REQUEST_ATTR_FIELD_INFO_STRING: ucp_req_attr_field = 1;
+pub const UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE: ucp_req_attr_field = 2;
+pub const UCP_REQUEST_ATTR_FIELD_STATUS: ucp_req_attr_field = 4;
+pub const UCP_REQUEST_ATTR_FIELD_MEM_TYPE: ucp_req_attr_field = 8;
+pub type ucp_req_attr_field = ::std::os::raw::c_uint;
 pub const UCP_AM_RECV_ATTR_FIELD_REPLY_EP: ucp_am_recv_attr_t = 1;
 pub const UCP_AM_RECV_ATTR_FLAG_DATA: ucp_am_recv_attr_t = 65536;
 pub const UCP_AM_RECV_ATTR_FLAG_RNDV: ucp_am_recv_attr_t = 131072;
@@ -586,6 +591,24 @@ impl Default for ucp_request_param_t {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct ucp_request_attr_t {
+    pub field_mask: u64,
+    pub debug_string: *mut ::std::os::raw::c_char,
+    pub debug_string_size: usize,
+    pub status: ucs_status_t,
+    pub mem_type: ucs_memory_type_t,
+}
+impl Default for ucp_request_attr_t {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct ucp_am_handler_param {
     pub field_mask: u64,
     pub id: ::std::os::raw::c_uint,
@@ -667,6 +690,10 @@ pub struct Ucp {
         listener: ucp_listener_h,
         attr: *mut ucp_listener_attr_t,
     ) -> ucs_status_t,
+    pub ucp_request_query: unsafe extern "C" fn(
+        request: *mut ::std::os::raw::c_void,
+        attr: *mut ucp_request_attr_t,
+    ) -> ucs_status_t,
     pub ucp_ep_create: unsafe extern "C" fn(
         worker: ucp_worker_h,
         params: *const ucp_ep_params_t,
@@ -697,6 +724,11 @@ pub struct Ucp {
         ep: ucp_ep_h,
         rkey_buffer: *const ::std::os::raw::c_void,
         rkey_p: *mut ucp_rkey_h,
+    ) -> ucs_status_t,
+    pub ucp_rkey_ptr: unsafe extern "C" fn(
+        rkey: ucp_rkey_h,
+        raddr: u64,
+        addr_p: *mut *mut ::std::os::raw::c_void,
     ) -> ucs_status_t,
     pub ucp_rkey_destroy: unsafe extern "C" fn(rkey: ucp_rkey_h),
     pub ucp_worker_set_am_recv_handler: unsafe extern "C" fn(
@@ -761,6 +793,7 @@ impl Ucp {
             unsafe { __library.get(b"ucp_listener_destroy\0") }.map(|sym| *sym)?;
         let ucp_listener_query =
             unsafe { __library.get(b"ucp_listener_query\0") }.map(|sym| *sym)?;
+        let ucp_request_query = unsafe { __library.get(b"ucp_request_query\0") }.map(|sym| *sym)?;
         let ucp_ep_create = unsafe { __library.get(b"ucp_ep_create\0") }.map(|sym| *sym)?;
         let ucp_ep_close_nbx = unsafe { __library.get(b"ucp_ep_close_nbx\0") }.map(|sym| *sym)?;
         let ucp_listener_reject =
@@ -773,6 +806,7 @@ impl Ucp {
             unsafe { __library.get(b"ucp_rkey_buffer_release\0") }.map(|sym| *sym)?;
         let ucp_ep_rkey_unpack =
             unsafe { __library.get(b"ucp_ep_rkey_unpack\0") }.map(|sym| *sym)?;
+        let ucp_rkey_ptr = unsafe { __library.get(b"ucp_rkey_ptr\0") }.map(|sym| *sym)?;
         let ucp_rkey_destroy = unsafe { __library.get(b"ucp_rkey_destroy\0") }.map(|sym| *sym)?;
         let ucp_worker_set_am_recv_handler =
             unsafe { __library.get(b"ucp_worker_set_am_recv_handler\0") }.map(|sym| *sym)?;
@@ -798,6 +832,7 @@ impl Ucp {
             ucp_listener_create,
             ucp_listener_destroy,
             ucp_listener_query,
+            ucp_request_query,
             ucp_ep_create,
             ucp_ep_close_nbx,
             ucp_listener_reject,
@@ -807,6 +842,7 @@ impl Ucp {
             ucp_rkey_pack,
             ucp_rkey_buffer_release,
             ucp_ep_rkey_unpack,
+            ucp_rkey_ptr,
             ucp_rkey_destroy,
             ucp_worker_set_am_recv_handler,
             ucp_am_send_nbx,
@@ -906,6 +942,13 @@ impl Ucp {
     ) -> ucs_status_t {
         unsafe { (self.ucp_listener_query)(listener, attr) }
     }
+    pub unsafe fn ucp_request_query(
+        &self,
+        request: *mut ::std::os::raw::c_void,
+        attr: *mut ucp_request_attr_t,
+    ) -> ucs_status_t {
+        unsafe { (self.ucp_request_query)(request, attr) }
+    }
     pub unsafe fn ucp_ep_create(
         &self,
         worker: ucp_worker_h,
@@ -961,6 +1004,14 @@ impl Ucp {
         rkey_p: *mut ucp_rkey_h,
     ) -> ucs_status_t {
         unsafe { (self.ucp_ep_rkey_unpack)(ep, rkey_buffer, rkey_p) }
+    }
+    pub unsafe fn ucp_rkey_ptr(
+        &self,
+        rkey: ucp_rkey_h,
+        raddr: u64,
+        addr_p: *mut *mut ::std::os::raw::c_void,
+    ) -> ucs_status_t {
+        unsafe { (self.ucp_rkey_ptr)(rkey, raddr, addr_p) }
     }
     pub unsafe fn ucp_rkey_destroy(&self, rkey: ucp_rkey_h) {
         unsafe { (self.ucp_rkey_destroy)(rkey) }

@@ -4,7 +4,7 @@ use std::{ffi::CString, ops::Range, ptr, slice, sync::Arc};
 
 use kvgate_ucx_sys as sys;
 
-use crate::{Error, Library, report};
+use crate::{Error, Library, cuda_ipc, report};
 
 /// The UCP features of a context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,14 +51,22 @@ impl Context {
         let status = unsafe { api.ucp_config_read(ptr::null(), ptr::null(), &mut config) };
         library.check("read its settings", status)?;
 
-        let mut handle = ptr::null_mut();
-        let applied = settings.iter().try_for_each(|(name, value)| {
-            let name = CString::new(*name).unwrap_or_default();
-            let value = CString::new(value.as_str()).unwrap_or_default();
+        let apply = |name: &str, value: &str| {
+            let name = CString::new(name).unwrap_or_default();
+            let value = CString::new(value).unwrap_or_default();
             // SAFETY: `config` is live, and UCX copies both strings.
             let status = unsafe { api.ucp_config_modify(config, name.as_ptr(), value.as_ptr()) };
             library.check("change a setting", status)
-        });
+        };
+        if cuda_ipc::has_nvidia_gpu() && library.check_version_for_cuda().is_ok() {
+            let is_set = |variable: &str| std::env::var_os(variable).is_some();
+            for (name, value) in cuda_ipc::defaults(library.version(), is_set) {
+                // A UCX that was built without CUDA refuses these, and has no use for them.
+                let _ = apply(name, value);
+            }
+        }
+        let applied = settings.iter().try_for_each(|(name, value)| apply(name, value));
+        let mut handle = ptr::null_mut();
         let started = applied.and_then(|()| {
             let major = sys::UCP_API_MAJOR;
             let minor = sys::UCP_API_MINOR;

@@ -60,8 +60,8 @@ impl Lanes {
     /// The lane between two regions, given by their packed keys, of which one or both are on a GPU.
     ///
     /// A lane reads directly only if both regions are registered with its memory domains. Without
-    /// GPUDirect RDMA a network card's are not, and UCX copies through host memory. The name then
-    /// ends in `_staged`.
+    /// GPUDirect RDMA a network card's are not, and the lane is [`Self::staged`]. Once a get has been
+    /// posted, [`RemoteKey::is_emulated`](crate::RemoteKey::is_emulated) has the last word.
     pub fn for_gpu_memory(&self, remote_key: &[u8], local_key: &[u8]) -> Lane {
         let is_registered = |key, domain| {
             memory_domains(key).and_then(|map| map.checked_shr(domain)).unwrap_or(0) & 1 == 1
@@ -73,8 +73,13 @@ impl Lanes {
         });
         match usable.min_by_key(|lane| lane.name != "cuda_ipc") {
             Some(lane) => Lane { name: lane.name.clone(), has_rma: true },
-            None => Lane { name: format!("{}_staged", self.message_lane()), has_rma: false },
+            None => self.staged(),
         }
+    }
+
+    /// The lane of GPU memory that UCX copies through host memory, and sends as messages.
+    pub fn staged(&self) -> Lane {
+        Lane { name: format!("{}_staged", self.message_lane()), has_rma: false }
     }
 
     fn message_lane(&self) -> &str {

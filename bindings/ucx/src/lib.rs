@@ -8,17 +8,21 @@
 #![allow(unsafe_code, reason = "this crate is the boundary to C")]
 
 mod context;
+mod cuda_ipc;
 mod lane;
 mod library;
 mod operation;
 mod packed_key;
 mod pause;
+mod remote_key;
 mod report;
 mod socket_address;
 mod worker;
 
 pub use context::{Buffer, Context, Features, Mapping, list_allows};
+pub use cuda_ipc::{KEYS_OWN_MAPPINGS, has_nvidia_gpu};
 pub use lane::{Lane, Lanes};
 pub use library::{Error, LIBRARY_VARIABLE, Library, Version};
-pub use operation::{Get, Payload, RemoteKey};
+pub use operation::{Get, Payload};
+pub use remote_key::RemoteKey;
 pub use worker::{EndpointId, Event, Message, Worker};

@@ -1,11 +1,11 @@
 //! Sends and gets. Each operation owns all memory that UCX may touch, until UCX completes it.
 
-use std::{cell::Cell, ffi::c_void, ops::Range, ptr, rc::Rc, sync::Arc};
+use std::{cell::Cell, ffi::c_void, ops::Range, rc::Rc, sync::Arc};
 
 use kvgate_ucx_sys as sys;
 
 use crate::{
-    EndpointId, Error, Event, Mapping, Worker, packed_key,
+    EndpointId, Error, Event, Library, Mapping, RemoteKey, Worker,
     worker::{MESSAGE_ID, Shared},
 };
 
@@ -26,20 +26,6 @@ pub struct Get {
     pub remote_address: u64,
     /// The destination, in the local mapping.
     pub local: Range<usize>,
-}
-
-/// A peer's key, unpacked for one endpoint.
-pub struct RemoteKey {
-    handle: sys::ucp_rkey_h,
-    endpoint: EndpointId,
-    shared: Rc<Shared>,
-}
-
-impl Drop for RemoteKey {
-    fn drop(&mut self) {
-        // SAFETY: gets hold the key, so none is left, and the worker is still live.
-        unsafe { self.shared.library().api.ucp_rkey_destroy(self.handle) };
-    }
 }
 
 /// What an operation keeps alive for UCX.
@@ -140,20 +126,6 @@ impl Worker {
         Ok(())
     }
 
-    /// Unpacks what the peer's [`Mapping::packed_key`] returned.
-    pub fn import_key(&mut self, from: EndpointId, packed: &[u8]) -> Result<Rc<RemoteKey>, Error> {
-        let library = self.shared.library();
-        let endpoint = self.endpoint(from)?.handle;
-        let packed = packed_key::checked_and_padded(packed).ok_or(Error::MalformedKey)?;
-        let mut handle = ptr::null_mut();
-        // SAFETY: the endpoint is live, and the key is framed and padded so that UCX stays in it.
-        let status = unsafe {
-            library.api.ucp_ep_rkey_unpack(endpoint, packed.as_ptr().cast(), &mut handle)
-        };
-        library.check("unpack a key", status)?;
-        Ok(Rc::new(RemoteKey { handle, endpoint: from, shared: Rc::clone(&self.shared) }))
-    }
-
     /// Posts a batch of gets, which completes with one [`Event::Completed`]. After an error, no get
     /// has started.
     pub fn get(
@@ -184,13 +156,22 @@ impl Worker {
             memh: into.handle,
             ..Default::default()
         };
-        let api = &self.shared.library().api;
-        for (get, target) in gets.iter().zip(targets) {
+        let library = self.shared.library();
+        let has_gpu_memory = key.is_cuda || into.buffer.is_cuda();
+        for (index, (get, target)) in gets.iter().zip(targets).enumerate() {
+            let target = target.cast();
             let len = get.local.len();
             let source = get.remote_address;
-            // SAFETY: the target lies in the mapping, which the operation keeps with the key.
-            operation.track(params, |params| unsafe {
-                api.ucp_get_nbx(endpoint, target.cast(), len, source, key.handle, params)
+            operation.track(params, |params| {
+                // SAFETY: the target lies in the mapping, which the operation keeps with the key.
+                let returned = unsafe {
+                    library.api.ucp_get_nbx(endpoint, target, len, source, key.handle, params)
+                };
+                if has_gpu_memory && index == 0 {
+                    // SAFETY: the worker has not progressed since the get was posted.
+                    key.is_emulated.set(unsafe { is_emulated(library, returned) });
+                }
+                returned
             });
         }
         Ok(())
@@ -218,6 +199,30 @@ impl Worker {
 pub(crate) fn immediate_status(returned: sys::ucs_status_ptr_t) -> Option<sys::ucs_status_t> {
     let value = returned as isize;
     (isize::from(sys::UCS_ERR_LAST)..=0).contains(&value).then_some(value as sys::ucs_status_t)
+}
+
+/// Whether UCX describes the protocol of the get that `returned` as an emulation. The lanes cannot
+/// tell: UCX passes over `cuda_ipc` for memory that it cannot map, and for GPUs without peer access.
+///
+/// # Safety
+///
+/// If `returned` is a request, it must not have been freed.
+unsafe fn is_emulated(library: &Library, returned: sys::ucs_status_ptr_t) -> bool {
+    if immediate_status(returned).is_some() {
+        return false;
+    }
+    let mut description = [0_u8; 512];
+    let mut attributes = sys::ucp_request_attr_t {
+        field_mask: (sys::UCP_REQUEST_ATTR_FIELD_INFO_STRING
+            | sys::UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE)
+            .into(),
+        debug_string: description.as_mut_ptr().cast(),
+        debug_string_size: description.len(),
+        ..Default::default()
+    };
+    // SAFETY: the request is live, and UCX writes at most the stated size.
+    unsafe { library.api.ucp_request_query(returned, &mut attributes) };
+    String::from_utf8_lossy(&description).contains("software emulation")
 }
 
 unsafe extern "C" fn on_completion(

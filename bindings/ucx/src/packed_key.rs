@@ -1,4 +1,4 @@
-//! The framing of a packed remote key, as `ucp_rkey.c` has it from UCX 1.13 to 1.22: a 64-bit map
+//! The framing of a packed remote key, as `ucp_rkey.c` has it from UCX 1.13 to 1.23: a 64-bit map
 //! of memory domains, a memory type, and for each domain a length byte and that many bytes.
 
 use kvgate_ucx_sys as sys;
@@ -11,6 +11,11 @@ const PADDING: u8 = 0xff;
 /// The map of the memory domains that the key's region is registered with.
 pub(crate) fn memory_domains(packed: &[u8]) -> Option<u64> {
     packed.first_chunk().copied().map(u64::from_ne_bytes)
+}
+
+/// Whether the key's region is on an NVIDIA GPU.
+pub(crate) fn is_cuda(packed: &[u8]) -> bool {
+    packed.get(size_of::<u64>()).is_some_and(|&kind| u32::from(kind) == sys::UCS_MEMORY_TYPE_CUDA)
 }
 
 /// A copy of the key that UCX cannot read past, or `None` if the key is cut short.

@@ -15,7 +15,7 @@ use super::{
     wire::{self, Action, Checksum, Grant, GrantV2, Request, Response, Share},
 };
 use crate::{
-    Blocks, Link, NodeConfig, ShapeError, TransportError, Verify,
+    Blocks, Link, MemoryKind, NodeConfig, ShapeError, TransportError, Verify,
     checksum::{ReaderChecksum, legacy},
     transport::{self, Connection},
 };
@@ -297,10 +297,14 @@ impl<'a> Reader<'a> {
         let count = in_lease.len();
         let hashes_on_arrival = self.config.verify == Verify::Checksum && !self.has_old_lender();
         let ours = hashes_on_arrival.then(|| ReaderChecksum::new(&blocks, in_lease));
-        let read = transport::read(connection, key, extents, blocks, count, ours);
+        let read = transport::read(connection, key.clone(), extents, blocks, count, ours);
         let outcome = timeout(self.config.read_timeout, read).await;
         self.record.read = end_phase(phase_start);
         let (blocks, ours) = outcome.map_err(TransportError::from)??;
+        // Only now is it known whether UCX took the direct lane that GPU memory seemed to have.
+        if [key.kind, blocks.region().key().kind] != [MemoryKind::Host; 2] {
+            self.record.lane = connection.lane(&key, blocks.region().key());
+        }
         let theirs = match checksum {
             Checksum::Ready(checksum) => Some(checksum),
             Checksum::Pending if hashes_on_arrival => self.wait_for_checksum(&**connection).await?,

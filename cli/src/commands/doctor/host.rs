@@ -106,8 +106,10 @@ async fn audit() -> Vec<Finding> {
             )];
         }
     };
+    // UCX opens the GPU in this process and allocates nothing, so NVML is right to list nothing.
+    let blind_spots = blind_spots.iter().filter(|spot| !spot.contains("NVML lists no memory"));
     // A blind spot that can be fixed names the fix in its second sentence.
-    let fixable = blind_spots.iter().filter_map(|spot| spot.split_once(". "));
+    let fixable = blind_spots.filter_map(|spot| spot.split_once(". "));
     let findings: Vec<_> = fixable.map(|(found, fix)| Finding::warn("Audit", found, fix)).collect();
     if findings.is_empty() {
         vec![Finding::ok("Audit", "page faults and mmap calls can be traced")]

@@ -1,8 +1,10 @@
 //! Settings of this machine and of this shell that would break a transfer or slow it down.
 
-use std::{collections::HashMap, fs, path::Path};
+use std::{collections::HashMap, fs};
 
-use kvgate_ucx::{Context, Features, Library, Version, list_allows};
+use kvgate_ucx::{
+    Context, Features, KEYS_OWN_MAPPINGS, Library, Version, has_nvidia_gpu, list_allows,
+};
 
 use super::Finding;
 
@@ -13,13 +15,19 @@ const NO: &[&str] = &["n", "no", "off", "0"];
 const YES: &[&str] = &["y", "yes", "on", "1", "try"];
 
 /// Variables that win over kvtransfer's own settings: the harmful values, and the harm.
-const OVERRIDES: [(&str, &[&str], &str); 6] = [
+const OVERRIDES: [(&str, &[&str], &str); 8] = [
     ("UCX_RCACHE_ENABLE", YES, "keeps memory pinned after it is deregistered"),
     ("UCX_TCP_CONN_NB", NO, "lets a peer that dies while it connects crash this process"),
     ("UCX_TCP_CM_REUSEADDR", NO, "keeps a restarted engine off its port for a minute"),
     ("UCX_PROTO_ENABLE", NO, "turns off direct reads between processes and between GPUs"),
     ("UCX_MAX_RMA_RAILS", &["1"], "holds each read to one network card"),
     ("UCX_IB_PCI_RELAXED_ORDERING", NO, "costs PCIe bandwidth on some hosts"),
+    (
+        "UCX_CUDA_IPC_ENABLE_GET_ZCOPY",
+        &["auto", "off", "n", "no", "0"],
+        "sends GPU memory through the network on a host without NVLink",
+    ),
+    ("UCX_CUDA_IPC_CACHE", YES, "keeps a prefill's GPU memory allocated after it has exited"),
 ];
 
 #[derive(Default)]
@@ -41,7 +49,7 @@ pub(super) fn findings() -> Vec<Finding> {
         variables: variables.collect(),
         ucx: Library::load().ok().map(Library::version),
         rdma_devices: devices.map(|device| device.file_name().display().to_string()).collect(),
-        has_gpu: Path::new("/dev/nvidiactl").exists(),
+        has_gpu: has_nvidia_gpu(),
         ptrace_scope: ptrace_scope.trim().parse().unwrap_or(0),
     };
     let mut findings = Vec::from_iter(machine.has_gpu.then(gpu));
@@ -140,7 +148,16 @@ impl Machine {
             warnings.push(Finding::warn(
                 "UCX's version",
                 format!("{version} can fail a healthy connection when another closes"),
-                "Install UCX 1.18 or later, and for GPUs or EFA 1.19.1 or later.",
+                "Install UCX 1.18 or later, for EFA 1.19.1, and for GPUs 1.23.",
+            ));
+        }
+        if self.has_gpu && version < KEYS_OWN_MAPPINGS {
+            warnings.push(Finding::warn(
+                "UCX's version",
+                format!("{version} keeps a prefill's GPU memory allocated after it has exited"),
+                format!(
+                    "If prefill and decode share this host, use UCX {KEYS_OWN_MAPPINGS} or later."
+                ),
             ));
         }
         if self.ptrace_scope >= 2 {
@@ -165,7 +182,7 @@ mod tests {
     fn warned_of(variables: &[(&str, &str)]) -> Vec<String> {
         let machine = Machine {
             variables: variables.iter().map(|&(name, value)| (name.into(), value.into())).collect(),
-            ucx: Some(Version::new(1, 22, 0)),
+            ucx: Some(Version::new(1, 23, 0)),
             rdma_devices: vec!["mlx5_0".into()],
             has_gpu: true,
             ptrace_scope: 1,
@@ -190,6 +207,8 @@ mod tests {
             ("UCX_RNDV_THRESH", "8192"),
             ("UCX_RCACHE_ENABLE", "Y"),
             ("UCX_MAX_RMA_RAILS", "1"),
+            ("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "auto"),
+            ("UCX_CUDA_IPC_CACHE", "y"),
             ("UCX_TCP_RX_SEG_SIZE", "64k"),
         ];
         for (name, value) in harmful {
@@ -198,5 +217,8 @@ mod tests {
         let old =
             Machine { ucx: Some(Version::new(1, 13, 1)), ptrace_scope: 2, ..Machine::default() };
         assert_eq!(old.warnings().len(), 2);
+        let on_1_22 =
+            |has_gpu| Machine { ucx: Some(Version::new(1, 22, 0)), has_gpu, ..Machine::default() };
+        assert_eq!([false, true].map(|has_gpu| on_1_22(has_gpu).warnings().len()), [0, 1]);
     }
 }

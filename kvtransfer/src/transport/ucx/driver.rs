@@ -279,9 +279,16 @@ impl Driver {
     }
 
     fn read(&mut self, request: Box<ReadRequest>) {
-        match self.import(&request) {
-            Ok(imported) => self.reads.start(&mut self.worker, request, imported),
-            Err(error) => request.destination.finish(Err(error)),
+        let imported = match self.import(&request) {
+            Ok(imported) => imported,
+            Err(error) => return request.destination.finish(Err(error)),
+        };
+        let peer = self.peers.get(&request.from);
+        let source_kind = request.key.kind;
+        let destination_kind = request.destination.region().memory().kind();
+        self.reads.start(&mut self.worker, request, imported.clone());
+        if let (Some(peer), Some(key)) = (peer, imported) {
+            peer.status.emulated(source_kind, destination_kind).store(key.is_emulated(), Relaxed);
         }
     }
 
@@ -302,6 +309,7 @@ impl Driver {
         }
         let (packed, _) = unpack(key).ok_or(TransportError::Access)?;
         let imported = self.worker.import_key(from, packed).map_err(TransportError::connection)?;
+        imported.keep_mapped(key.at(0));
         let ledger_entry =
             self.ledger.track_peer(PeerResource::RemoteKey, TransportKind::Ucx, peer.name.clone());
         peer.keys.insert(key.secret, (Rc::clone(&imported), ledger_entry));

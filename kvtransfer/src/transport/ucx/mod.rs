@@ -191,6 +191,15 @@ fn mapping_of(region: &Region) -> Option<&Arc<Mapping>> {
 struct Status {
     lanes: OnceLock<Lanes>,
     closed: AtomicBool,
+    emulated: [[AtomicBool; 2]; 2],
+}
+
+impl Status {
+    /// Whether UCX emulated the latest read between these kinds of memory.
+    fn emulated(&self, source: MemoryKind, destination: MemoryKind) -> &AtomicBool {
+        let index = |kind| usize::from(kind != MemoryKind::Host);
+        &self.emulated[index(source)][index(destination)]
+    }
 }
 
 /// An endpoint that we dialled. It closes on drop.
@@ -253,10 +262,14 @@ impl Connection for Client {
     }
 
     fn lane(&self, source: &RegionKey, destination: &RegionKey) -> String {
-        match self.endpoint.status.lanes.get() {
+        let status = &self.endpoint.status;
+        match status.lanes.get() {
             None => "unknown".into(),
             Some(lanes) if [source.kind, destination.kind] == [MemoryKind::Host; 2] => {
                 lanes.for_host_memory().name
+            }
+            Some(lanes) if status.emulated(source.kind, destination.kind).load(Relaxed) => {
+                lanes.staged().name
             }
             Some(lanes) => lanes.for_gpu_memory(&source.packed, &destination.packed).name,
         }
