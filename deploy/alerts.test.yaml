@@ -39,7 +39,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, worker: a}
             exp_annotations:
-              summary: KV was read after its lease, so answers may have been wrong. Raise kv_lease_duration.
+              summary: A decode stalled past its leases, so requests were run again. Find out what held it up.
       - {eval_time: 30m, alertname: KvgateLateReads}
 
   - interval: 1m

@@ -22,7 +22,7 @@ groups:
         expr: increase(kvgate_late_reads_total[10m]) > 0
         labels: {severity: critical}
         annotations:
-          summary: KV was read after its lease, so answers may have been wrong. Raise kv_lease_duration.
+          summary: A decode stalled past its leases, so requests were run again. Find out what held it up.
 
       - alert: KvgateLeasesExpire
         expr: |

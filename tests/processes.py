@@ -35,8 +35,9 @@ def kvgate(spawn):
     """kvgate("engine --sim") starts a service, and waits until it is ready."""
 
     def start(arguments, **environment):
-        command = [os.environ["KVGATE"], *arguments.split(), "--log-level", "warn"]
-        process = spawn(command, stdout=subprocess.PIPE, env={**os.environ, **environment})
+        environment = {**os.environ, **environment}
+        command = [environment["KVGATE"], *arguments.split(), "--log-level", "warn"]
+        process = spawn(command, stdout=subprocess.PIPE, env=environment)
         words = process.stdout.readline().decode().split()
         urls = [word.rstrip(",") for word in words if word.startswith("http://")]
         assert urls, f"kvgate {arguments} did not start"

@@ -57,11 +57,10 @@ def test_blocks_are_free_soon_after_a_client_leaves_while_prefill_runs(serve):
     print(f"[free after {seconds_until(lambda: blocks_held() == 0, 10):.2f} s]", end=" ")
 
 
-@pytest.mark.xfail(strict=True, reason="vLLM 0.32.0 pulls again for a cancelled plain request")
 def test_clients_that_leave_after_prefill_do_not_stall_it(serve, right):
-    """A second pull of blocks that are gone holds one of 20 sender tasks for 8 minutes.
+    """Decode asks again for the blocks of a cancelled request that is not streamed.
 
-    The gateway causes none. Decode does, in `_with_kv_transfer_rejection_cleanup`.
+    By itself, that holds one of prefill's 20 senders for 8 minutes.
     """
     url = serve().url
     for count in range(24):
@@ -72,4 +71,18 @@ def test_clients_that_leave_after_prefill_do_not_stall_it(serve, right):
         seconds_until(lambda: metric(DECODE, "vllm:num_requests_running") == 0)
         seconds_until(lambda before=before: transferred() > before)
     assert complete(url, PROMPTS["name"]) == [right["name"]]
+    seconds_until(lambda: blocks_held() == 0)
+
+
+def test_nor_do_many_that_leave_at_once_while_most_of_them_queue(serve, right):
+    gateway, before = serve(), metric(PREFILL, "vllm:request_success_total")
+    prompts = [f"{count} {PROMPTS['name']}" for count in range(30)]
+    connections = [begin(gateway.url, it, max_tokens=1500, ignore_eos=True) for it in prompts]
+    seconds_until(lambda: metric(PREFILL, "vllm:request_success_total") == before + len(prompts))
+    seconds_until(lambda: metric(DECODE, "vllm:num_requests_waiting") > 10)
+    for connection in connections:
+        connection.close()
+    released = lambda: metric(gateway.metrics_url, "kvgate_releases_total", "ok")  # noqa: E731
+    print(f"[closed after {seconds_until(lambda: released() == len(prompts)):.1f} s]", end=" ")
+    assert complete(gateway.url, PROMPTS["name"]) == [right["name"]]
     seconds_until(lambda: blocks_held() == 0)

@@ -237,7 +237,7 @@ impl Events {
                 }
                 Output::Failed(error) => {
                     self.unfinished = 0;
-                    return Some(error.event(false));
+                    return Some(error.event());
                 }
             }
         }

@@ -6,7 +6,7 @@
 //! |---|---|
 //! | `frontend` | routes, keys, body limits, admin |
 //! | `proxy` | one request: attempts, retries, the relay, its log line |
-//! | `handoff` | the two legs, the lease's clock, releasing orphans |
+//! | `handoff` | the two legs, the lease's clock, late reads, releasing orphans |
 //! | `control` | discovery, health checks, KV events, drains. None of the above uses it |
 //! | `dispatch` | drives the scheduler, which makes every decision |
 //! | `upstream` | HTTP to workers, and links to shims |

@@ -87,7 +87,7 @@ impl ApiError {
         Self { leg, ..self }
     }
 
-    fn json(&self) -> serde_json::Value {
+    pub(crate) fn json(&self) -> serde_json::Value {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_client_error() => "invalid_request_error",
@@ -99,9 +99,9 @@ impl ApiError {
         }})
     }
 
-    /// As the last event of a stream. Streams whose events have names get one too.
-    pub fn event(&self, named: bool) -> Bytes {
-        format!("{}data: {}\n\n", if named { "event: error\n" } else { "" }, self.json()).into()
+    /// As the last event of a stream of chat or completions.
+    pub fn event(&self) -> Bytes {
+        format!("data: {}\n\n", self.json()).into()
     }
 
     /// As a whole response.

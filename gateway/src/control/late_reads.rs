@@ -1,27 +1,23 @@
-//! Watches a prefill worker's metrics for reads of its blocks after their lease.
+//! Scrapes a prefill worker after its health checks. That ends the requests whose lease may have
+//! run out, and tells the operator of late reads.
 
 use std::{
     sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
-use kvgate_protocol::{
-    dialect::{EXPIRED_LEASES_METRIC, LATE_READS_METRIC},
-    prometheus::Scrape,
-};
+use kvgate_protocol::dialect::LATE_READS_METRIC;
 use kvgate_scheduler::WorkerStatus;
-use tokio::time::timeout;
 
-use crate::{config::Config, upstream::Worker};
+use crate::{
+    config::Config,
+    upstream::{Reading, Worker},
+};
 
-/// An engine's page of metrics is large, so an idle worker is scraped at only one check in this many.
+/// An idle worker is scraped at only one check in this many.
 const CHECKS_PER_IDLE_SCRAPE: u32 = 6;
 /// A request can wait this long in decode's own queue after its lease has run out.
 const READ_AFTER_EXPIRY_MAX: Duration = Duration::from_secs(600);
-/// An engine updates its counters only when it next computes something.
-const COUNT_DELAY_MAX: Duration = Duration::from_secs(300);
-/// vLLM has been seen to count two reads for one release.
-const COUNTS_PER_READ: u64 = 2;
 
 #[derive(Default)]
 pub(super) struct LateReadWatcher {
@@ -29,6 +25,7 @@ pub(super) struct LateReadWatcher {
     /// The worker's count of requests at the last check.
     requests_total: u64,
     checks_until_scrape: u32,
+    has_warned: bool,
 }
 
 impl LateReadWatcher {
@@ -41,27 +38,33 @@ impl LateReadWatcher {
         let is_idle = self.requests_total == status.requests_total && status.leases == 0;
         self.requests_total = status.requests_total;
         self.checks_until_scrape = self.checks_until_scrape.saturating_sub(1);
-        if is_idle && self.checks_until_scrape > 0 {
+        if is_idle && self.checks_until_scrape > 0 && !worker.expired_leases.has_failed() {
             return;
         }
         self.checks_until_scrape = CHECKS_PER_IDLE_SCRAPE;
-        let page = worker.client.get_with("/metrics", config.keys.engine.as_ref());
-        let Ok(Ok(page)) = timeout(config.health_timeout, page).await else {
+        let Reading::Counted { epoch, page } = worker.expired_leases.read(worker, config).await
+        else {
+            if !std::mem::replace(&mut self.has_warned, true) {
+                tracing::warn!(
+                    worker = %worker.url,
+                    "a prefill worker's /metrics gives no count of expired leases, so decode computes \
+                     the prompts that it does not answer within a second: start vLLM without \
+                     --disable-log-stats"
+                );
+            }
             return;
         };
-        let scrape = Scrape::of(page.body(), &[LATE_READS_METRIC, EXPIRED_LEASES_METRIC]);
-        let sum = |name| scrape.sum(name).map(|sum| sum as u64);
-        let Some(late_reads) = sum(LATE_READS_METRIC) else { return };
-        let totals = Totals { late_reads, expired_leases: sum(EXPIRED_LEASES_METRIC) };
-        let late =
-            self.detector.observe(totals, worker.repeated_reads.swap(0, Relaxed), Instant::now());
+        self.has_warned = false;
+        let Some(reads) = page.sum(LATE_READS_METRIC) else { return };
+        let totals = Totals { late_reads: reads as u64, expired_leases: epoch.count() };
+        let late = self.detector.observe(totals, Instant::now());
         worker.late_reads.fetch_add(late, Relaxed);
         if late > 0 {
-            tracing::error!(
+            tracing::warn!(
                 worker = %worker.url,
                 count = late,
-                "a decode read KV blocks after their lease had ended, so answers may have been wrong: \
-                 raise the engines' kv_lease_duration, or lighten the load on decode"
+                "a decode read KV blocks after their lease had ended, so requests were run again: \
+                 find out what held that decode up, or raise the engines' kv_lease_duration"
             );
         }
     }
@@ -71,8 +74,7 @@ impl LateReadWatcher {
 #[derive(Clone, Copy)]
 struct Totals {
     late_reads: u64,
-    /// `None` if the engine has no such counter.
-    expired_leases: Option<u64>,
+    expired_leases: u64,
 }
 
 /// Tells true late reads from harmless ones.
@@ -85,34 +87,19 @@ struct Detector {
     last: Option<Totals>,
     /// When a lease was last seen to run out.
     expired_at: Option<Instant>,
-    /// For an engine that does not count those: the reads that our releases may still cause, and
-    /// when the last of these releases was seen.
-    excused: Option<(u64, Instant)>,
 }
 
 impl Detector {
     /// Returns the new late reads.
-    fn observe(&mut self, totals: Totals, repeated_reads: u64, now: Instant) -> u64 {
+    fn observe(&mut self, totals: Totals, now: Instant) -> u64 {
         let last = self.last.replace(totals).unwrap_or(totals);
         // A counter that fell has restarted from zero.
         let increase = |total: u64, last| total.checked_sub(last).unwrap_or(total);
-        let reads = increase(totals.late_reads, last.late_reads);
-        if let Some(expired) = totals.expired_leases {
-            if increase(expired, last.expired_leases.unwrap_or(0)) > 0 {
-                self.expired_at = Some(now);
-            }
-            let may_be_late = self.expired_at.is_some_and(|at| now - at < READ_AFTER_EXPIRY_MAX);
-            return if may_be_late { reads } else { 0 };
+        if increase(totals.expired_leases, last.expired_leases) > 0 {
+            self.expired_at = Some(now);
         }
-        self.excused.take_if(|(_, since)| now - *since >= COUNT_DELAY_MAX);
-        if repeated_reads > 0 {
-            let earlier = self.excused.map_or(0, |(count, _)| count);
-            self.excused = Some((earlier + COUNTS_PER_READ * repeated_reads, now));
-        }
-        let Some((excused, _)) = &mut self.excused else { return reads };
-        let matched = reads.min(*excused);
-        *excused -= matched;
-        reads - matched
+        let may_be_late = self.expired_at.is_some_and(|at| now - at < READ_AFTER_EXPIRY_MAX);
+        if may_be_late { increase(totals.late_reads, last.late_reads) } else { 0 }
     }
 }
 
@@ -120,38 +107,15 @@ impl Detector {
 mod tests {
     use super::*;
 
-    /// Each scrape is its minute, the engine's two counters, and our repeated reads since the last.
-    fn late<const N: usize>(scrapes: [(u64, u64, Option<u64>, u64); N]) -> [u64; N] {
-        let mut detector = Detector::default();
-        let start = Instant::now();
-        scrapes.map(|(minute, late_reads, expired_leases, repeated_reads)| {
-            let now = start + Duration::from_secs(60 * minute);
-            detector.observe(Totals { late_reads, expired_leases }, repeated_reads, now)
-        })
-    }
-
     #[test]
     fn a_read_is_late_only_after_a_lease_has_run_out() {
-        let scrapes = [
-            (0, 7, Some(3), 0),
-            (1, 9, Some(3), 0),
-            (2, 9, Some(4), 0),
-            (3, 10, Some(4), 5),
-            (20, 12, Some(4), 0),
-        ];
-        assert_eq!(late(scrapes), [0, 0, 0, 1, 0]);
-    }
-
-    #[test]
-    fn without_a_count_of_expired_leases_our_releases_excuse_two_reads_each_for_a_while() {
-        let scrapes = [
-            (0, 7, None, 0),
-            (1, 8, None, 0),
-            (2, 8, None, 2),
-            (3, 11, None, 0),
-            (9, 12, None, 0),
-            (10, 2, None, 0),
-        ];
-        assert_eq!(late(scrapes), [0, 1, 0, 0, 1, 2]);
+        let mut detector = Detector::default();
+        let start = Instant::now();
+        let scrapes = [(0, 7, 3), (1, 9, 3), (2, 9, 4), (3, 10, 4), (20, 12, 4)];
+        let late = scrapes.map(|(minute, late_reads, expired_leases)| {
+            let now = start + Duration::from_secs(60 * minute);
+            detector.observe(Totals { late_reads, expired_leases }, now)
+        });
+        assert_eq!(late, [0, 0, 0, 1, 0]);
     }
 }

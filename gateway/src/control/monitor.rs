@@ -158,7 +158,7 @@ impl Monitor {
         self.report(CheckResult::Passed, None);
         let worker = &self.worker;
         if worker.role() == Role::Prefill
-            && worker.dialect.traits().counts_late_reads
+            && worker.dialect.traits().may_read_late
             && let Some(status) =
                 self.shared.dispatcher.with_fleet(|fleet, now| fleet.status(worker.id, now))
         {
@@ -170,7 +170,11 @@ impl Monitor {
         self.failures = self.failures.saturating_add(1);
         match error.result(self.worker.liveness.take_has_served()) {
             Some(result) => {
-                self.was_gone |= result == CheckResult::Refused;
+                if result == CheckResult::Refused {
+                    self.was_gone = true;
+                    self.worker.expired_leases.on_gone();
+                    self.worker.aborted_requests.on_gone();
+                }
                 self.report(result, Some(error.to_string()));
             }
             None => self.worker.on_checked(),

@@ -24,6 +24,10 @@ pub(crate) enum Blame {
     Pair,
     /// The worker is sound but busy, or was slow to take the hand-off.
     Load,
+    /// Some lease of the prefill worker has run out, or may have, and it may be this request's.
+    Lease,
+    /// The prefill worker cannot show that the lease held, so another hand-off would do no better.
+    NoEvidence,
     /// The engine had closed an idle connection, and never received the request.
     StaleConnection,
     /// The gateway lacks something that may soon be free.
@@ -85,6 +89,16 @@ impl Failure {
     pub(super) fn lease_missed() -> Self {
         let what = "did not take the hand-off before its lease ran out";
         Self::of_worker(Leg::Decode, StatusCode::GATEWAY_TIMEOUT, "lease_missed", what, Blame::Load)
+    }
+
+    pub(super) fn unconfirmed_read(blame: Blame) -> Self {
+        let what = "may have read KV blocks after their lease, so its answer was dropped";
+        Self::of_worker(Leg::Decode, StatusCode::BAD_GATEWAY, "unconfirmed_read", what, blame)
+    }
+
+    pub(super) fn aborted() -> Self {
+        let what = "has aborted its requests, or has gone";
+        Self::of_worker(Leg::Decode, StatusCode::BAD_GATEWAY, "engine_failed", what, Blame::Worker)
     }
 
     pub(crate) fn shim_failed(blame: Blame) -> Self {

@@ -3,30 +3,46 @@
 
 use std::{sync::Arc, time::Instant};
 
-use kvgate_protocol::{json::Object, reply::Correction};
+use http::Response;
+use kvgate_protocol::{
+    dialect::Release,
+    http::{Call, ClientError, Download},
+    json::Object,
+    reply::Correction,
+};
 
-use super::{lease::Lease, release::Releaser};
-use crate::upstream::Worker;
+use super::{evidence::Evidence, lease::Lease, release::Releaser};
+use crate::{dispatch::DecodeSlot, upstream::Worker};
 
 pub(crate) struct Handoff {
     /// `None` once decode has taken the blocks.
     lease: Option<Box<Lease>>,
+    /// Decode's leg until its reply begins, if simply closing it would do harm.
+    open_leg: Option<Box<Call>>,
     releaser: Arc<Releaser>,
     prefill: Arc<Worker>,
     correction: Correction,
+    evidence: Evidence,
     deadline: Instant,
     created: Instant,
     sent: Option<Instant>,
 }
 
 impl Handoff {
-    pub(super) fn new(lease: Lease, releaser: Arc<Releaser>, correction: Correction) -> Self {
+    pub(super) fn new(
+        lease: Lease,
+        releaser: Arc<Releaser>,
+        correction: Correction,
+        evidence: Evidence,
+    ) -> Self {
         Self {
             prefill: Arc::clone(lease.prefill()),
             deadline: lease.deadline,
             lease: Some(Box::new(lease)),
             releaser,
             correction,
+            evidence,
+            open_leg: None,
             created: Instant::now(),
             sent: None,
         }
@@ -45,6 +61,15 @@ impl Handoff {
         Instant::now() >= self.deadline
     }
 
+    /// Whether another attempt could get an answer from it.
+    pub(crate) fn is_usable(&self) -> bool {
+        !self.is_expired() && !self.evidence.is_void()
+    }
+
+    pub(crate) fn evidence(&self) -> &Evidence {
+        &self.evidence
+    }
+
     /// The lease, while there is time left to send it.
     pub(super) fn lease(&self) -> Option<&Lease> {
         self.lease.as_deref().filter(|_| !self.is_expired())
@@ -54,22 +79,28 @@ impl Handoff {
         self.lease.as_ref().map(|lease| lease.members.clone())
     }
 
-    /// From here on, `decode` may use the blocks and free them.
-    pub(super) fn on_sent(&mut self, decode: &Arc<Worker>) {
+    /// Sends decode's leg, and returns its reply's head. From here on, decode may use the blocks
+    /// and free them.
+    pub(super) async fn send(
+        &mut self,
+        call: Call,
+        decode: &DecodeSlot,
+    ) -> Result<Response<Download>, ClientError> {
         self.sent = Some(Instant::now());
-        if let Some(lease) = &mut self.lease {
-            lease.sent_to = Some(Arc::clone(decode));
-            // An engine sends a stream's headers before it fetches anything. Without a stream,
-            // there is no such sign.
-            lease.is_untouched &= lease.inbound.request.is_streamed();
-        }
-    }
-
-    /// Decode has sent its headers, or has broken the connection.
-    pub(super) fn on_decode_reacted(&mut self) {
-        if let Some(lease) = &mut self.lease {
-            lease.is_untouched = false;
-        }
+        let Some(lease) = &mut self.lease else { return call.await };
+        let is_streamed = lease.inbound.request.is_streamed();
+        lease.sent_to = Some(Arc::clone(decode.worker()));
+        lease.decode_rank = decode.rank();
+        // An engine sends a stream's headers before it fetches anything. Without a stream, there
+        // is no such sign.
+        lease.is_untouched &= is_streamed;
+        let head = match self.prefill.dialect.traits().release {
+            Release::TinyDecodeOnce if !is_streamed => self.open_leg.insert(Box::new(call)).await,
+            _ => call.await,
+        };
+        self.open_leg = None;
+        lease.is_untouched = false;
+        head
     }
 
     pub(crate) fn created(&self) -> Instant {
@@ -91,7 +122,7 @@ impl Handoff {
 impl Drop for Handoff {
     fn drop(&mut self) {
         if let Some(lease) = self.lease.take() {
-            self.releaser.release(lease);
+            self.releaser.release(lease, self.open_leg.take());
         }
     }
 }

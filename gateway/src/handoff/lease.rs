@@ -1,6 +1,9 @@
 //! The KV blocks that a prefill worker holds for one request.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use http::Request;
@@ -16,10 +19,17 @@ use crate::{
     upstream::{ShimSlot, Worker},
 };
 
+/// The part of a lease in which its hand-off may be sent. vLLM's decode may take the last sixth to
+/// send its first heartbeat.
+pub(super) fn less_margin(lease: Duration) -> Duration {
+    lease - lease / 6
+}
+
 /// All that it takes to give the blocks to a decode worker, or to free them.
 pub(super) struct Lease {
     pub(super) inbound: Arc<Inbound>,
     pub(super) guard: LeaseGuard,
+    pub(super) prefill_rank: Option<u32>,
     /// The request id that prefill was given.
     pub(super) request_id: String,
     /// The JSON members that tell decode where the blocks are.
@@ -28,6 +38,7 @@ pub(super) struct Lease {
     pub(super) abort: Option<Bytes>,
     /// The decode worker that has been sent the hand-off, and so may have used it.
     pub(super) sent_to: Option<Arc<Worker>>,
+    pub(super) decode_rank: Option<u32>,
     /// Whether it is certain that no engine has begun to fetch the blocks, even if it was sent.
     pub(super) is_untouched: bool,
     /// When prefill frees the blocks by itself, less a margin.
@@ -46,11 +57,23 @@ impl Lease {
         shim_slot: Option<&ShimSlot>,
         rank: Option<u32>,
     ) -> Result<Request<Pieces>, Failure> {
+        let ttl = self.deadline.saturating_duration_since(Instant::now());
+        self.request_with(&self.members, ttl, body, shim_slot, rank).await
+    }
+
+    /// The same, with another hand-off.
+    pub(super) async fn request_with(
+        &self,
+        members: &Object,
+        ttl: Duration,
+        body: &Object,
+        shim_slot: Option<&ShimSlot>,
+        rank: Option<u32>,
+    ) -> Result<Request<Pieces>, Failure> {
         let body = match shim_slot {
-            None => body.merge(&self.members),
+            None => body.merge(members),
             Some(slot) => {
-                let ttl = self.deadline.saturating_duration_since(Instant::now());
-                let offer = slot.offer(&self.request_id, self.members.bytes().clone(), ttl);
+                let offer = slot.offer(&self.request_id, members.bytes().clone(), ttl);
                 // Boxed, so that requests without a shim do not carry the link's large future.
                 Box::pin(offer).await.map_err(|error| Failure::offer_failed(&error))?;
                 body.bytes().clone().into()

@@ -1,22 +1,28 @@
 //! The two legs of a request, and the hand-off of KV blocks between them.
 
+mod aborts;
 mod decode;
 mod detached;
+mod evidence;
 mod failure;
 mod guard;
 mod inbound;
 mod lease;
+mod mooncake;
 mod prefill;
 mod release;
 mod reply;
+mod stream;
 mod tickets;
 
 pub(crate) use self::{
-    decode::{Content, EventStream, run_decode},
+    decode::{Content, run_decode},
+    evidence::Evidence,
     failure::{Blame, Failure},
     guard::Handoff,
     inbound::{Inbound, headers_for_workers},
     prefill::PrefillLeg,
     release::Releaser,
+    stream::EventStream,
     tickets::fetch_transfer_records,
 };

@@ -14,10 +14,11 @@ use kvgate_protocol::{
 
 use super::{
     detached::{Abandoned, Detached},
+    evidence::Evidence,
     failure::Failure,
     guard::Handoff,
     inbound::Inbound,
-    lease::Lease,
+    lease::{Lease, less_margin},
     release::Releaser,
     reply::read_whole,
 };
@@ -26,13 +27,10 @@ use crate::{
     upstream::Worker,
 };
 
-/// A hand-off must be sent while a sixth of its lease is left. That is how long vLLM's decode may
-/// take to send its first heartbeat.
-const LEASE_MARGIN_SHARE: u32 = 6;
-
 pub(crate) struct PrefillLeg {
     inbound: Arc<Inbound>,
     load: LoadGuard,
+    rank: Option<u32>,
     /// The id that both legs carry.
     request_id: String,
     request: Request<Pieces>,
@@ -64,7 +62,15 @@ impl PrefillLeg {
             false => inbound.id.clone(),
         };
         let request = inbound.upstream(prefill, &request_id, rank.number);
-        Ok(Self { inbound: Arc::clone(inbound), load, request_id, request, planned, abort })
+        Ok(Self {
+            inbound: Arc::clone(inbound),
+            load,
+            rank: rank.number,
+            request_id,
+            request,
+            planned,
+            abort,
+        })
     }
 
     /// Runs the leg before decode's, and returns its hand-off unless prefill kept no blocks.
@@ -75,29 +81,37 @@ impl PrefillLeg {
         self,
         releaser: &Arc<Releaser>,
     ) -> impl Future<Output = Result<Option<Handoff>, Failure>> {
-        let Self { inbound, load, request_id, request, planned, .. } = self;
+        let Self { inbound, load, rank, request_id, request, planned, .. } = self;
         let owner = Arc::clone(releaser);
         Detached::new(releaser, |abandoned| async move {
+            let worker = load.worker();
+            let epoch = match worker.dialect.traits().may_read_late {
+                true => worker.expired_leases.epoch(worker, &inbound.config).await,
+                false => None,
+            };
             let (bytes, reply) = call(&load, request, &abandoned).await?;
             let reply = reply.ok_or_else(not_an_object)?;
-            let Some(members) = load.worker().dialect.handoff(planned, &reply) else {
+            let Some(members) = worker.dialect.handoff(planned, &reply) else {
                 metrics::counter!("kvgate_handoffs_absent_total").increment(1);
                 return Ok(None);
             };
             let members = handoff_for(&inbound.request, members)?;
+            let (evidence, members) = Evidence::of(worker, epoch, &inbound, members)?;
             let correction = Correction::from_prefill(&inbound.request, &bytes, Some(&reply));
             let kv_lease = inbound.config.kv_lease;
             let lease = Lease {
                 inbound,
                 guard: load.begin_lease(),
+                prefill_rank: rank,
+                decode_rank: None,
                 request_id,
                 members,
                 abort: None,
                 sent_to: None,
                 is_untouched: true,
-                deadline: Instant::now() + kv_lease - kv_lease / LEASE_MARGIN_SHARE,
+                deadline: Instant::now() + less_margin(kv_lease),
             };
-            Ok(Some(Handoff::new(lease, owner, correction)))
+            Ok(Some(Handoff::new(lease, owner, correction, evidence)))
         })
     }
 
@@ -108,12 +122,14 @@ impl PrefillLeg {
         releaser: &Arc<Releaser>,
         decode: &Arc<Worker>,
     ) -> Result<(Handoff, impl Future<Output = Result<Correction, Failure>> + use<>), Failure> {
-        let Self { inbound, load, request_id, request, planned, abort } = self;
+        let Self { inbound, load, rank, request_id, request, planned, abort } = self;
         let lease = Lease {
             members: planned.ok_or_else(|| Failure::bad_reply(Leg::Prefill, "has no hand-off"))?,
             deadline: Instant::now() + inbound.config.timeouts.request,
             inbound: Arc::clone(&inbound),
             guard: load.begin_lease(),
+            prefill_rank: rank,
+            decode_rank: None,
             request_id,
             abort,
             sent_to: Some(Arc::clone(decode)),
@@ -123,7 +139,8 @@ impl PrefillLeg {
             let (bytes, reply) = call(&load, request, &Abandoned::default()).await?;
             Ok(Correction::from_prefill(&inbound.request, &bytes, reply.as_ref()))
         };
-        Ok((Handoff::new(lease, Arc::clone(releaser), Correction::default()), leg))
+        let releaser = Arc::clone(releaser);
+        Ok((Handoff::new(lease, releaser, Correction::default(), Evidence::NotNeeded), leg))
     }
 }
 

@@ -2,7 +2,7 @@
 //! are freed when their lease runs out.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -10,7 +10,8 @@ use http::Uri;
 use kvgate_protocol::{
     Leg,
     dialect::{Release, capped, tiny_request},
-    json::{self, Object},
+    http::Call,
+    json::Object,
 };
 use kvgate_scheduler::{PrefillNeed, RoutingRequest, WorkerId};
 use tokio::{
@@ -20,7 +21,7 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::{lease::Lease, reply::read_whole, tickets::release_tickets};
+use super::{lease::Lease, mooncake, reply::read_whole, tickets::release_tickets};
 use crate::{
     dispatch::Dispatcher,
     upstream::{Links, ShimSlot, Worker, leg_of},
@@ -78,10 +79,15 @@ impl Releaser {
         self.tasks.wait().await;
     }
 
-    pub(super) fn release(self: &Arc<Self>, lease: Box<Lease>) {
+    pub(super) fn release(self: &Arc<Self>, lease: Box<Lease>, open_leg: Option<Box<Call>>) {
         let releaser = Arc::clone(self);
         self.spawn(async move {
-            let outcome = releaser.try_release(&lease).await;
+            let outcome = match open_leg {
+                Some(leg) => {
+                    Box::pin(mooncake::close(&lease, *leg)).await.map_or("failed", |()| "ok")
+                }
+                None => releaser.try_release(&lease).await,
+            };
             count(outcome);
             if outcome == "failed" {
                 tracing::warn!(
@@ -120,7 +126,7 @@ impl Releaser {
                     Release::Ticket => release_tickets(&self.links, &lease.members).await,
                     Release::Abort => abort_both_legs(lease).await,
                     Release::TinyDecode | Release::TinyDecodeOnce | Release::CappedDecode => {
-                        let decode = self.decode_for(lease, &tried)?;
+                        let decode = self.decode_for(lease, &tried).await?;
                         tried.push(decode.id);
                         fetch_and_discard(lease, how, &decode, &mut was_sent).await
                     }
@@ -135,18 +141,26 @@ impl Releaser {
 
     /// The decode worker that had the request is asked first, since it then sees the request's
     /// abort before the release.
-    fn decode_for(&self, lease: &Lease, tried: &[WorkerId]) -> Option<Arc<Worker>> {
-        let is_available =
-            |worker: &Worker| self.dispatcher.with_fleet(|fleet, _| fleet.is_available(worker.id));
-        match &lease.sent_to {
-            Some(worker) if tried.is_empty() && is_available(worker) => Some(Arc::clone(worker)),
-            _ => self.dispatcher.any_decode(&RoutingRequest {
-                model: lease.inbound.model(),
-                prefill: PrefillNeed::DoneBy(lease.prefill().id),
-                tried: tried.into(),
-                ..RoutingRequest::default()
-            }),
+    ///
+    /// Another is asked only once the first has shown that it is listening, or is gone. One that
+    /// is cut off from us may still read the blocks, and no lease would run out to tell of that.
+    async fn decode_for(&self, lease: &Lease, tried: &[WorkerId]) -> Option<Arc<Worker>> {
+        if let Some(worker) = &lease.sent_to {
+            if tried.is_empty() {
+                return Some(Arc::clone(worker));
+            }
+            let check =
+                worker.client.get_with("/health", lease.inbound.config.keys.engine.as_ref());
+            if check.await.is_err_and(|error| !error.is_refused()) {
+                return None;
+            }
         }
+        self.dispatcher.any_decode(&RoutingRequest {
+            model: lease.inbound.model(),
+            prefill: PrefillNeed::DoneBy(lease.prefill().id),
+            tried: tried.into(),
+            ..RoutingRequest::default()
+        })
     }
 }
 
@@ -188,10 +202,6 @@ async fn fetch_and_discard(
         *request.uri_mut() = Uri::from_static("/v1/completions");
     }
     let call = decode.client.start(request).await.ok()?;
-    if std::mem::replace(was_sent, true) || lease.sent_to.is_some() {
-        let ranks = json::get(lease.members.bytes(), &["kv_transfer_params", "tp_size"]);
-        let ranks = ranks.and_then(|ranks| serde_json::from_slice::<u16>(ranks).ok());
-        lease.prefill().repeated_reads.fetch_add(ranks.unwrap_or(1).into(), Relaxed);
-    }
+    *was_sent = true;
     read_whole(Leg::Decode, call.await.ok()?).await.ok().map(drop)
 }

@@ -1,6 +1,7 @@
 //! The attempts at one request. Each waits for workers, and runs the prefill leg and the decode leg.
 
 use std::{
+    mem::replace,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -8,7 +9,7 @@ use std::{
 use futures_util::future::{BoxFuture, Either, FutureExt, select};
 use http::Response;
 use kvgate_protocol::{
-    Leg, Route,
+    Leg,
     dialect::{Engine, Release},
     reply::Correction,
 };
@@ -23,7 +24,9 @@ use super::{
 };
 use crate::{
     dispatch::{Assigned, AssignedPrefill, DecodeSlot, DispatchError, Dispatcher, RequestPermit},
-    handoff::{Blame, Content, Failure, Handoff, Inbound, PrefillLeg, Releaser, run_decode},
+    handoff::{
+        Blame, Content, Evidence, Failure, Handoff, Inbound, PrefillLeg, Releaser, run_decode,
+    },
     upstream::{Worker, leg_of},
 };
 
@@ -33,7 +36,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// of those are repeated without counting as retries.
 const FREE_RETRIES: u32 = 2;
 
-/// When the legs run together, decode's first event waits this long for prefill's reply. A prefill
+/// When the legs run together, decode's first token waits this long for prefill's reply. A prefill
 /// that refuses a prompt does so at once, and its decode may still generate nonsense.
 const PREFILL_REPLY_GRACE: Duration = Duration::from_millis(50);
 
@@ -75,6 +78,7 @@ impl Attempts<'_> {
         let mut retries = self.inbound.config.retries;
         let mut free_retries = FREE_RETRIES;
         let mut earlier_error = None;
+        let mut has_lost_lease = false;
         loop {
             self.record.attempts += 1;
             let assigned = self.wait_for_workers().await;
@@ -104,8 +108,14 @@ impl Attempts<'_> {
             self.assign_blame(error.leg, blame);
             if blame == Blame::StaleConnection && free_retries > 0 {
                 free_retries -= 1;
+            } else if blame == Blame::NoEvidence {
+                self.prefill_need = PrefillNeed::None;
             } else if retries > 0 {
                 retries -= 1;
+                // While leases keep running out, only an answer without a hand-off is sure to stand.
+                if blame == Blame::Lease && (replace(&mut has_lost_lease, true) || retries == 0) {
+                    self.prefill_need = PrefillNeed::None;
+                }
                 sleep(RETRY_PAUSE).await;
             } else {
                 return Err(error.into());
@@ -146,7 +156,7 @@ impl Attempts<'_> {
     async fn wait_for_workers(&mut self) -> Result<Assigned, Failure> {
         let queued = self.record.phases.enter(Phase::Queue);
         let assigned = loop {
-            self.handoff.take_if(|handoff| handoff.is_expired());
+            self.handoff.take_if(|handoff| !handoff.is_usable());
             let Some(handoff) = &self.handoff else {
                 self.routing.prefill = self.prefill_need;
                 break self.permit.schedule(&self.routing).await;
@@ -195,11 +205,14 @@ impl Attempts<'_> {
         let began = *self.record.decode_began.insert(self.record.phases.enter(Phase::Decode));
         let lender = prefill.filter(|_| self.handoff.is_some());
         let is_streamed = self.inbound.request.is_streamed();
+        let evidence =
+            self.handoff.as_ref().map_or(Evidence::NotNeeded, |it| it.evidence().clone());
         // A hand-off is not sent to a worker that is lost already, so that another can have it.
         let reply = tokio::select! {
             biased;
             failure = until_lost(&decode) => Err(failure),
             failure = until_blocks_are_lost(lender.as_deref(), began, is_streamed) => Err(failure),
+            failure = evidence.until_void(&self.inbound.config) => Err(failure),
             reply = run_decode(&self.inbound, slot, self.handoff.as_mut()) => reply,
         };
         self.handoff
@@ -208,9 +221,13 @@ impl Attempts<'_> {
         let Some(handoff) = self.handoff.take_if(|handoff| handoff.sent().is_some()) else {
             return Ok((reply?, PrefillOutcome::Done(Correction::default())));
         };
-        let has_event = matches!(reply.as_ref().map(Response::body), Ok(Content::Stream(stream)) if stream.has_data);
-        self.record_handoff(&handoff, slot, began, has_event);
-        Ok((reply?, PrefillOutcome::Done(handoff.consume())))
+        let has_token = matches!(reply.as_ref().map(Response::body), Ok(Content::Stream(_)));
+        self.record_handoff(&handoff, slot, began, has_token);
+        let reply = reply?;
+        // The hand-off lasts until then, so that a prefill worker that is draining stays to be asked.
+        let confirmed = evidence.confirm(&self.inbound.config).await;
+        let correction = handoff.consume();
+        confirmed.map(|()| (reply, PrefillOutcome::Done(correction)))
     }
 
     fn record_handoff(
@@ -218,7 +235,7 @@ impl Attempts<'_> {
         handoff: &Handoff,
         slot: &DecodeSlot,
         began: Instant,
-        has_event: bool,
+        has_token: bool,
     ) {
         let Some(sent) = handoff.sent() else { return };
         self.record.handoff = Some(sent - handoff.created());
@@ -228,8 +245,7 @@ impl Attempts<'_> {
             trace.add(Span { length: sent - began, ..offer });
             trace.handed_off = Some(sent);
         }
-        // The Responses API sends its first events before the engine has read any block.
-        if has_event && self.inbound.request.route != Route::Responses {
+        if has_token {
             slot.on_first_event(sent.elapsed(), self.routing.prompt.tokens());
         }
         if slot.worker().dialect.traits().release == Release::Ticket
@@ -287,8 +303,8 @@ impl Attempts<'_> {
         let decode = self.record.decode_worker.as_deref();
         let Some(worker) = (if leg == Leg::Prefill { prefill } else { decode }) else { return };
         match blame {
-            Blame::Final | Blame::StaleConnection | Blame::Gateway => return,
-            Blame::Load => {}
+            Blame::Final | Blame::StaleConnection | Blame::Gateway | Blame::NoEvidence => return,
+            Blame::Load | Blame::Lease => {}
             Blame::Worker => self.dispatcher.on_failure(worker, None),
             Blame::Pair => {
                 self.dispatcher.on_failure(worker, prefill);

@@ -184,14 +184,17 @@ impl Picked {
         };
         let Ok(events) = framer.push(piece.clone()) else { return };
         let found = Events::inspect(&events);
-        if self.record.tokens.events == 0 && found.outputs > 0 {
+        if self.record.first_token.is_none()
+            && found.failure.is_none()
+            && Events::have_token(&events)
+        {
             self.record.on_first_token();
         }
         self.slot.worker().liveness.on_served();
         self.record.tokens.events += found.outputs;
         self.record.tokens.usage.read(&events);
         match found.failure {
-            Some((failure, _)) if failure.status.is_client_error() => {
+            Some(failed) if failed.failure.status.is_client_error() => {
                 self.record.outcome = "rejected";
             }
             Some(_) => self.fail("engine_failed"),

@@ -51,7 +51,7 @@ pub(super) struct RequestRecord {
     pub(super) prefill: Option<Duration>,
     /// From prefill's reply until decode's request goes out.
     pub(super) handoff: Option<Duration>,
-    /// From arrival until a stream's first event.
+    /// From arrival until a stream's first token.
     pub(super) first_token: Option<Duration>,
     /// When the last attempt's decode leg began, unless it failed.
     pub(super) decode_began: Option<Instant>,

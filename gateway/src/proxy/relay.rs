@@ -12,7 +12,10 @@ use std::{
 use bytes::Bytes;
 use http::StatusCode;
 use hyper::body::{Body, Frame};
-use kvgate_protocol::{ApiError, Leg, reply::Events};
+use kvgate_protocol::{
+    ApiError, Leg,
+    reply::{Ending, Events},
+};
 use metrics::{Histogram, histogram};
 use tokio::time::{Instant, Sleep, sleep_until};
 
@@ -30,6 +33,7 @@ pub(super) struct Relay {
     /// `None` once there is nothing more to relay.
     pub(super) leg: Option<DecodeLeg>,
     is_complete: bool,
+    ending: Ending,
     last_event: Option<Instant>,
     gaps: Histogram,
     pub(super) record: RequestRecord,
@@ -54,8 +58,6 @@ pub(super) struct Break {
     pub(super) error: ApiError,
     /// The worker's last events, which have not been sent.
     pub(super) events: Bytes,
-    /// Whether those end in an error that clients see as one.
-    has_error_event: bool,
     /// False if the engine blames the request.
     pub(super) may_resume: bool,
 }
@@ -125,24 +127,22 @@ impl Relay {
             record.tokens.prompt_by_prefill = correction.prompt_tokens();
         }
         let gaps = histogram!("kvgate_inter_token_seconds");
-        Self { leg: Some(leg), is_complete: false, last_event: None, gaps, record, permit }
+        let ending = Ending::new(record.route);
+        Self { leg: Some(leg), is_complete: false, ending, last_event: None, gaps, record, permit }
     }
 
     /// What to send of these events. `None` if they are held.
     fn on_events(&mut self, events: Bytes) -> Option<Result<Bytes, Break>> {
         let leg = self.leg.as_mut()?;
         let found = Events::inspect(&events);
-        if let Some((failure, end)) = found.failure {
-            let may_resume = !failure.status.is_client_error();
+        if let Some(failed) = found.failure {
+            let may_resume = !failed.failure.status.is_client_error();
             if may_resume {
                 leg.slot.on_failure();
             }
             let broken = self.break_off("engine_failed", "the decode worker failed in mid-stream");
-            // What follows, such as `[DONE]`, would make it look like a proper end.
-            let events = events.slice(..end);
             return Some(Err(Break {
-                events,
-                has_error_event: failure.is_explicit,
+                events: events.slice(..failed.at.end),
                 may_resume,
                 ..broken
             }));
@@ -154,7 +154,8 @@ impl Relay {
         }
         let now = Instant::now();
         leg.stall.on_events(&found, now);
-        if found.has_data {
+        if found.count > 0 {
+            self.ending.on_sent(&events, found.count);
             leg.worker().liveness.on_served();
             self.record.tokens.events += found.outputs;
             self.record.tokens.usage.read(&events);
@@ -181,18 +182,13 @@ impl Relay {
     pub(super) fn break_off(&mut self, cause: &'static str, message: &'static str) -> Break {
         self.leg = None;
         let error = ApiError::new(StatusCode::BAD_GATEWAY, cause, message).on(Leg::Decode);
-        Break { error, events: Bytes::new(), has_error_event: false, may_resume: true }
+        Break { error, events: Bytes::new(), may_resume: true }
     }
 
     /// The last events of a stream that is not resumed.
     pub(super) fn end(&mut self, broken: Break) -> Bytes {
         self.record.on_error(&broken.error);
-        match broken.has_error_event && !broken.events.is_empty() {
-            true => broken.events,
-            false => [broken.events, broken.error.event(self.record.route.names_events())]
-                .concat()
-                .into(),
-        }
+        self.ending.finish(broken.events, &broken.error)
     }
 
     pub(super) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Break>>> {

@@ -87,7 +87,7 @@ fn events_of((sample, response): (usize, Response<Body>)) -> BoxStream<'static, 
     let error = async move {
         let body = response.into_body().collect().await.unwrap_or_default().to_bytes();
         let is_event = reply::failure(&body).is_some() && !body.contains(&b'\n');
-        (sample, if is_event { event(&body).into() } else { unmergeable().event(false) })
+        (sample, if is_event { event(&body).into() } else { unmergeable().event() })
     };
     stream::once(error).boxed()
 }

@@ -9,9 +9,6 @@ use crate::config::Timeouts;
 
 pub(super) struct StallTimer {
     token_gap: Duration,
-    /// The limit until the first token. A stream can begin before that, with the opening events of
-    /// the Responses API or with keep-alive comments.
-    first_token: Option<Duration>,
     hidden_output: Duration,
     may_hide_output: bool,
     /// Since when the worker has sent no event.
@@ -24,7 +21,6 @@ impl StallTimer {
     pub(super) fn new(timeouts: &Timeouts, may_hide_output: bool) -> Self {
         Self {
             token_gap: timeouts.token_gap,
-            first_token: Some(timeouts.first_token.max(timeouts.token_gap)),
             hidden_output: timeouts.hidden_output.max(timeouts.token_gap),
             may_hide_output,
             silent_since: None,
@@ -33,23 +29,16 @@ impl StallTimer {
     }
 
     pub(super) fn on_events(&mut self, found: &Events, now: Instant) {
-        if found.outputs > 0 {
-            self.first_token = None;
-        }
-        if found.has_data {
+        if found.count > 0 {
             self.silent_since = None;
         }
-        self.sign_of_life = (!found.has_data).then_some(now);
+        self.sign_of_life = (found.count == 0).then_some(now);
     }
 
     /// When to ask [`Self::has_stalled`] next. Call it when the worker has nothing to read.
     pub(super) fn deadline(&mut self, now: impl FnOnce() -> Instant) -> Instant {
         let since = *self.silent_since.get_or_insert_with(now);
-        match self.first_token {
-            Some(limit) => since + limit,
-            None => (self.sign_of_life.unwrap_or(since) + self.token_gap)
-                .min(since + self.hidden_output),
-        }
+        (self.sign_of_life.unwrap_or(since) + self.token_gap).min(since + self.hidden_output)
     }
 
     /// How long the worker has sent no event.
@@ -104,6 +93,5 @@ mod tests {
         assert_eq!(stalls_at(false, 1000, &[&[(0, TOKEN)], &pings[..]].concat()), 100);
         assert_eq!(stalls_at(true, 1000, &[(0, TOKEN)]), 100);
         assert_eq!(stalls_at(true, 35, &[(0, TOKEN)]), 40);
-        assert_eq!(stalls_at(true, 1000, &pings), 30);
     }
 }

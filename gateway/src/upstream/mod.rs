@@ -1,5 +1,6 @@
 //! The ways to a worker: HTTP to its engine, and the link to its shim.
 
+mod counter;
 mod kv_cache;
 mod liveness;
 mod shim;
@@ -10,6 +11,7 @@ pub(crate) use kvtransfer::Dialer as Links;
 
 pub use self::stats::LATENCY_BUCKETS;
 pub(crate) use self::{
+    counter::{Epoch, Reading},
     kv_cache::{KvCache, chain_hashes, chain_seed},
     shim::{ShimError, ShimLink, ShimSlot},
     stats::{Latencies, ModelStats},

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Uri};
 use kvgate_protocol::{
     Leg,
-    dialect::{DEFAULT_BOOTSTRAP_PORT, Dialect, Engine},
+    dialect::{ABORTED_REQUESTS, DEFAULT_BOOTSTRAP_PORT, Dialect, EXPIRED_LEASES, Engine},
     http::{Client, collect},
     shim::Accounts,
 };
@@ -22,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 use twox_hash::XxHash3_64;
 
 use super::{
+    counter::CounterWatch,
     kv_cache::KvCache,
     liveness::Liveness,
     shim::ShimLink,
@@ -80,9 +81,8 @@ pub(crate) struct Worker {
     pub(crate) kv_caches: Mutex<BTreeMap<u32, KvCache>>,
     /// Reads of its blocks after their lease had ended.
     pub(crate) late_reads: AtomicU64,
-    /// Our releases of blocks that a decode may have read already, times the tensor-parallel ranks
-    /// that each reads from. The engine counts such reads as late ones.
-    pub(crate) repeated_reads: AtomicU64,
+    pub(crate) expired_leases: CounterWatch,
+    pub(crate) aborted_requests: CounterWatch,
     pub(crate) liveness: Liveness,
     stats: Mutex<WorkerStats>,
     first_check: CancellationToken,
@@ -109,7 +109,8 @@ impl Worker {
             memory: Mutex::default(),
             kv_caches: Mutex::default(),
             late_reads: AtomicU64::new(0),
-            repeated_reads: AtomicU64::new(0),
+            expired_leases: CounterWatch::new(&EXPIRED_LEASES),
+            aborted_requests: CounterWatch::new(&ABORTED_REQUESTS),
             liveness: Liveness::default(),
             stats: Mutex::default(),
             first_check: CancellationToken::new(),

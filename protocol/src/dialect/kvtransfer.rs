@@ -29,7 +29,7 @@ impl Dialect for KvTransfer {
             release: Release::Ticket,
             needs_unique_id: false,
             needs_engine_id: false,
-            counts_late_reads: false,
+            may_read_late: false,
         }
     }
 

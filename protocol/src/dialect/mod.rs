@@ -13,9 +13,9 @@ use http::HeaderName;
 pub use self::{
     kvtransfer::{KvTransfer, RECORD_HEADER},
     mooncake::{Mooncake, engine_ids},
-    nixl::{EXPIRED_LEASES_METRIC, LATE_READS_METRIC, NixlPull, NixlPush},
+    nixl::{EXPIRED_LEASES, LATE_READS_METRIC, NixlPull, NixlPush},
     sglang::Sglang,
-    vllm::{capped, handoff_for, tiny_request},
+    vllm::{ABORTED_REQUESTS, Counter, capped, handoff_for, tiny_request},
 };
 use crate::{ApiError, ClientRequest, Samples, http::Pieces, json::Object};
 
@@ -81,8 +81,9 @@ pub struct Traits {
     pub needs_unique_id: bool,
     /// Whether [`Pair::engine_id`] must be known.
     pub needs_engine_id: bool,
-    /// Whether prefill's `/metrics` has [`LATE_READS_METRIC`].
-    pub counts_late_reads: bool,
+    /// Whether decode can get another request's KV, with no error, once a lease has run out.
+    /// Prefill's [`EXPIRED_LEASES`] is then the only evidence.
+    pub may_read_late: bool,
 }
 
 /// The two workers of one attempt.

@@ -2,14 +2,48 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
-use crate::{ApiError, ClientRequest, json::Object, reply::Choice};
+use crate::{
+    ApiError, ClientRequest,
+    http::Pieces,
+    json::{self, Edit, Object},
+    reply::Choice,
+};
 
 /// Prefill writes to decode's blocks when decode asks for them by the transfer's id.
 pub struct Mooncake;
+
+impl Mooncake {
+    /// The members of a hand-off between the same two ranks as `members`, for a new transfer.
+    pub fn for_another_transfer(members: &Object, nonce: u128) -> Option<Object> {
+        let id = Edit::Set("transfer_id", json!(transfer_id(nonce)).to_string().into());
+        let params = members.child(vllm::PARAMS).ok()??.splice(&[id]).into_bytes();
+        Object::parse(members.splice(&[Edit::Set(vllm::PARAMS, params)]).into_bytes()).ok()
+    }
+
+    /// The body for `/v1/completions` that makes prefill hold one token for the transfer that
+    /// `members` name. `model` is a JSON string.
+    pub fn tiny_prefill(model: Option<&[u8]>, members: &Object) -> Option<Pieces> {
+        let id = json::get(members.bytes(), &[vllm::PARAMS, "transfer_id"])?;
+        let params = prefill_params(serde_json::from_slice(id).ok()?);
+        let edits = [Edit::Set(vllm::PARAMS, params), Edit::set("ignore_eos", "true")];
+        Some(vllm::tiny_request(model).ok()?.splice(&edits))
+    }
+}
+
+fn transfer_id(nonce: u128) -> String {
+    format!("xfer-{nonce:032x}")
+}
+
+fn prefill_params(id: &str) -> Bytes {
+    json!({"do_remote_decode": true, "do_remote_prefill": false, "transfer_id": id})
+        .to_string()
+        .into()
+}
 
 impl Dialect for Mooncake {
     fn traits(&self) -> Traits {
@@ -19,7 +53,7 @@ impl Dialect for Mooncake {
             release: Release::TinyDecodeOnce,
             needs_unique_id: false,
             needs_engine_id: true,
-            counts_late_reads: false,
+            may_read_late: false,
         }
     }
 
@@ -28,9 +62,7 @@ impl Dialect for Mooncake {
     }
 
     fn legs(&self, request: &ClientRequest, pair: &Pair<'_>) -> Result<Legs, ApiError> {
-        let id = format!("xfer-{:032x}", pair.nonce);
-        let prefill =
-            json!({"do_remote_decode": true, "do_remote_prefill": false, "transfer_id": id});
+        let id = transfer_id(pair.nonce);
         let handoff = json!({vllm::PARAMS: {
             "do_remote_decode": false,
             "do_remote_prefill": true,
@@ -38,7 +70,7 @@ impl Dialect for Mooncake {
             "remote_engine_id": pair.engine_id,
             "remote_bootstrap_addr": format!("http://{}:{}", pair.prefill_host, pair.bootstrap_port),
         }});
-        let prefill = vllm::prefill_body(request, prefill.to_string().into())?;
+        let prefill = vllm::prefill_body(request, prefill_params(&id))?;
         Ok(Legs { prefill, handoff: Some(object_of(&handoff)?), abort: None })
     }
 

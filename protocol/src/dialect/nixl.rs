@@ -2,14 +2,21 @@
 
 use bytes::Bytes;
 
-use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
+use super::{Counter, Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
 use crate::{
     ApiError, ClientRequest, Route,
     json::{Edit, Object},
 };
 
-/// Counts the leases that ran out before a decode had read their blocks.
-pub const EXPIRED_LEASES_METRIC: &str = "vllm:nixl_num_kv_expired_reqs_total";
+/// Counts the leases that ran out before a decode had read their blocks. It rises in the step that
+/// frees the blocks, and so before any other request can be given them.
+pub const EXPIRED_LEASES: Counter = Counter {
+    name: "vllm:nixl_num_kv_expired_reqs",
+    label: None,
+    short_page: "/metrics/?name[]=vllm:nixl_num_kv_expired_reqs_total\
+        &name[]=vllm:nixl_num_kv_expired_reqs_created\
+        &name[]=vllm:nixl_num_notifications_after_expiry_total",
+};
 /// Counts the reads of blocks that prefill no longer held, whether their lease had run out or they
 /// had been read before.
 pub const LATE_READS_METRIC: &str = "vllm:nixl_num_notifications_after_expiry_total";
@@ -28,7 +35,7 @@ impl Dialect for NixlPull {
             release: Release::TinyDecode,
             needs_unique_id: false,
             needs_engine_id: false,
-            counts_late_reads: true,
+            may_read_late: true,
         }
     }
 

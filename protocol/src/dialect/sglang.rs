@@ -19,7 +19,7 @@ impl Dialect for Sglang {
             release: Release::Abort,
             needs_unique_id: false,
             needs_engine_id: false,
-            counts_late_reads: false,
+            may_read_late: false,
         }
     }
 

@@ -11,6 +11,23 @@ use crate::{
 
 pub(super) const PARAMS: &str = "kv_transfer_params";
 
+/// One of vLLM's counters.
+pub struct Counter {
+    /// Without `_total`, which has its value, and `_created`, which tells one start from another.
+    pub name: &'static str,
+    /// The label and the value of the series that count, if not all do.
+    pub label: Option<(&'static str, &'static str)>,
+    /// A page with little else. vLLM takes far longer to write all of `/metrics`.
+    pub short_page: &'static str,
+}
+
+/// Counts the requests that the engine has aborted by itself, but not those whose client left.
+pub const ABORTED_REQUESTS: Counter = Counter {
+    name: "vllm:request_success",
+    label: Some(("finished_reason", "abort")),
+    short_page: "/metrics/?name[]=vllm:request_success_total&name[]=vllm:request_success_created",
+};
+
 /// The tools that vLLM runs itself (`entrypoints/openai/responses/serving.py`). `mcp` can name any
 /// of the others.
 const BUILT_IN_TOOLS: [&str; 4] = ["web_search_preview", "code_interpreter", "container", "mcp"];

@@ -1,4 +1,4 @@
-//! Finds the failures that engines report under status 200, and the end of a stream.
+//! Finds the failures that engines report under status 200.
 
 use std::sync::LazyLock;
 
@@ -6,10 +6,11 @@ use http::StatusCode;
 use memchr::memmem::Finder;
 use serde_json::Value;
 
-use crate::{
-    json,
-    sse::{self, Line},
-};
+use crate::json;
+
+/// An answer that ends early with no error in it.
+const CUT_SHORT: Failure =
+    Failure { status: StatusCode::INTERNAL_SERVER_ERROR, is_explicit: false };
 
 /// A failure that an engine reported under status 200.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,12 +23,20 @@ pub struct Failure {
 
 /// The failure in a reply or an event, if there is one.
 ///
-/// A plain `abort` is none. An operator asked for it, so the request must not be run again.
+/// An `abort` is a failure: it is how vLLM ends its requests when it shuts down. The exception is
+/// SGLang's own `/generate`, whose callers abort requests in order to collect their partial output.
 pub fn failure(json: &[u8]) -> Option<Failure> {
     // Whole JSON strings, which cannot stand inside generated text. Few replies get past this.
-    static SIGNS: LazyLock<[Finder<'_>; 3]> =
-        LazyLock::new(|| [r#""error""#, r#""abort""#, r#""response.failed""#].map(Finder::new));
-    SIGNS.iter().find_map(|sign| sign.find(json))?;
+    const SIGNS: [&str; 6] = [
+        r#""error""#,
+        r#""abort""#,
+        r#""response.failed""#,
+        r#""cancelled""#,
+        r#""type":"message""#,
+        r#""message_delta""#,
+    ];
+    static FINDERS: LazyLock<[Finder<'_>; 6]> = LazyLock::new(|| SIGNS.map(Finder::new));
+    FINDERS.iter().find_map(|sign| sign.find(json))?;
 
     let field =
         |path: &[&str]| serde_json::from_slice::<Value>(&json[json::find(json, path)?]).ok();
@@ -45,14 +54,24 @@ pub fn failure(json: &[u8]) -> Option<Failure> {
     if is("object", "error") || is("type", "error") {
         return Some(explicit(field(&[])));
     }
+    // In the Messages API, vLLM shows an abort only by giving no reason for the end.
+    let lacks = |path: &[&str]| field(path).is_none_or(|value| value.is_null());
+    if (is("type", "message") && lacks(&["stop_reason"]))
+        || (is("type", "message_delta") && lacks(&["delta", "stop_reason"]))
+        || is("status", "cancelled")
+        || field(&["response", "status"]).is_some_and(|status| status == "cancelled")
+    {
+        return Some(CUT_SHORT);
+    }
     if let Some(reason) = field(&["meta_info", "finish_reason"]) {
         let status = error_status(&reason["status_code"]).filter(|_| reason["type"] == "abort");
         return status.map(|status| Failure { status, is_explicit: false });
     }
     let choices =
         serde_json::from_slice::<Vec<Choice>>(&json[json::find(json, &["choices"])?]).ok()?;
-    let has_failed = choices.iter().any(|choice| choice.finish_reason.as_deref() == Some("error"));
-    has_failed.then_some(Failure { status: StatusCode::INTERNAL_SERVER_ERROR, is_explicit: false })
+    let has_failed =
+        |choice: &Choice| matches!(choice.finish_reason.as_deref(), Some("error" | "abort"));
+    choices.iter().any(has_failed).then_some(CUT_SHORT)
 }
 
 fn error_status(code: &Value) -> Option<StatusCode> {
@@ -85,77 +104,6 @@ pub(crate) struct Choice {
     pub(crate) finish_reason: Option<String>,
 }
 
-/// What some whole events of a stream hold.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Events {
-    /// Whether there is more than comments.
-    pub has_data: bool,
-    /// How many have data, without `[DONE]` and those that open a stream before the engine has begun.
-    pub outputs: u64,
-    /// Whether the stream's proper end is among them.
-    pub is_complete: bool,
-    /// The first failure, and where its event ends.
-    pub failure: Option<(Failure, usize)>,
-}
-
-impl Events {
-    /// Where the first of these events begins that belongs to the answer's ending: one with the
-    /// final `usage`, or the stream's last.
-    pub fn start_of_ending(events: &[u8]) -> Option<usize> {
-        let mut start = 0;
-        for line in sse::lines(events) {
-            let Line::End(end) = line else { continue };
-            let event = &events[start..end];
-            let is_usage = |data| {
-                json::get(data, &["usage"]).is_some()
-                    && json::get(data, &["choices"]) == Some(b"[]")
-            };
-            if Self::inspect(event).is_complete || sse::data(event).any(is_usage) {
-                return Some(start);
-            }
-            start = end;
-        }
-        None
-    }
-
-    /// Reads up to the first failure.
-    pub fn inspect(events: &[u8]) -> Self {
-        let mut found = Self::default();
-        let mut failed = None;
-        let mut is_opening_event = false;
-        for line in sse::lines(events) {
-            match line {
-                Line::Data(at) if &events[at.clone()] == b"[DONE]" => {
-                    found.has_data = true;
-                    found.is_complete = true;
-                }
-                Line::Data(at) => {
-                    found.has_data = true;
-                    found.outputs += u64::from(!is_opening_event);
-                    failed = failed.or_else(|| failure(&events[at]));
-                }
-                Line::Name(at) => {
-                    let name = &events[at];
-                    is_opening_event = matches!(
-                        name,
-                        b"response.created" | b"response.queued" | b"response.in_progress"
-                    );
-                    found.is_complete |= matches!(
-                        name,
-                        b"message_stop" | b"response.completed" | b"response.incomplete"
-                    );
-                }
-                Line::End(end) if failed.is_some() => {
-                    found.failure = failed.map(|failure| (failure, end));
-                    break;
-                }
-                Line::End(_) => is_opening_event = false,
-            }
-        }
-        found
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -175,6 +123,11 @@ mod tests {
                 true,
             ),
             (r#"{"choices":[{"finish_reason":"error"}]}"#, 500, false),
+            (r#"{"choices":[{"finish_reason":"abort"}]}"#, 500, false),
+            (r#"{"type":"message","content":[]}"#, 500, false),
+            (r#"{"type":"message_delta","delta":{"stop_reason":null}}"#, 500, false),
+            (r#"{"object":"response","status":"cancelled"}"#, 500, false),
+            (r#"{"type":"response.completed","response":{"status":"cancelled"}}"#, 500, false),
             (r#"{"meta_info":{"finish_reason":{"type":"abort","status_code":503}}}"#, 503, false),
         ] {
             let found = failure(json.as_bytes()).unwrap();
@@ -183,14 +136,17 @@ mod tests {
     }
 
     #[test]
-    fn text_about_errors_is_no_failure_and_no_end() {
-        let events = concat!(
-            "data: {\"error\":null,\"choices\":[{\"text\":\"error\",\"finish_reason\":null}]}\n\n",
-            "data: {\"choices\":[{\"text\":\"\\ndata: [DONE]\"}]}\n\n",
-        );
-        assert_eq!(
-            Events::inspect(events.as_bytes()),
-            Events { has_data: true, outputs: 2, ..Events::default() }
-        );
+    fn whole_answers_and_text_about_errors_are_no_failures() {
+        for json in [
+            r#"{"error":null,"choices":[{"text":"error","finish_reason":null}]}"#,
+            r#"{"choices":[{"text":"abort","finish_reason":"stop"}]}"#,
+            r#"{"type":"message","stop_reason":"end_turn"}"#,
+            r#"{"type":"message_start","message":{"type":"message","stop_reason":null}}"#,
+            r#"{"type":"message_delta","delta":{"stop_reason":"max_tokens"}}"#,
+            r#"{"status":"completed","output":[{"type":"message","text":"cancelled"}]}"#,
+            r#"{"meta_info":{"finish_reason":{"type":"abort"}}}"#,
+        ] {
+            assert_eq!(failure(json.as_bytes()), None, "{json}");
+        }
     }
 }

@@ -1,6 +1,8 @@
 //! What an engine's reply says beyond its status: that it failed, or what only prefill knows.
 
 mod correction;
+mod ending;
+mod events;
 mod failure;
 mod prompt_data;
 mod usage;
@@ -8,6 +10,8 @@ mod usage;
 pub(crate) use self::failure::Choice;
 pub use self::{
     correction::Correction,
-    failure::{Events, Failure, failure},
+    ending::Ending,
+    events::{Events, FailedEvent},
+    failure::{Failure, failure},
     usage::Usage,
 };

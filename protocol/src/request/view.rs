@@ -72,11 +72,6 @@ impl Route {
     pub fn generates(self) -> bool {
         !matches!(self, Self::Pooling | Self::Tokenizer)
     }
-
-    /// Whether its stream's events have an `event:` line.
-    pub fn names_events(self) -> bool {
-        matches!(self, Self::Responses | Self::Messages)
-    }
 }
 
 impl From<JsonError> for ApiError {

@@ -209,20 +209,6 @@ async fn a_handoff_that_waited_out_its_lease_is_never_sent() {
 }
 
 #[tokio::test]
-async fn an_engine_that_reads_late_by_itself_raises_the_alarm() {
-    let rig = Rig::new("--health-check-interval-secs 50ms").await;
-    let gate = Gate::new();
-    rig.decode[0].once(Act::After(gate.clone()));
-    tokio::join!(rig.gateway.complete(ask("p")), async {
-        until(1, async || rig.decode[0].open()).await;
-        rig.fabric.expire();
-        gate.cancel();
-    });
-    until(true, async || rig.gateway.metric("kvgate_late_reads_total", "").await > 0).await;
-    rig.gateway.until_logged("after their lease had ended").await;
-}
-
-#[tokio::test]
 async fn mooncake_sends_no_handoff_after_a_stop_token() {
     let rig = Rig::start("mooncake", [1, 1], false, "").await;
     rig.prefill[0]

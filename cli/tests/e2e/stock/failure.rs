@@ -93,27 +93,6 @@ async fn a_stream_that_dies_ends_with_an_error() {
 }
 
 #[tokio::test]
-async fn a_response_that_stalls_after_its_first_token_is_ended() {
-    let rig = Rig::new("--token-gap-timeout 200ms").await;
-    let named = |name: &str| format!("event: {name}\ndata: {}\n\n", json!({"type": name}));
-    let open = async |events: String| {
-        let (live, chunks) = Act::live();
-        rig.decode[0].once(live);
-        chunks.send(events).await.unwrap();
-        (rig.gateway.open("/v1/responses", json!({"input": "p", "stream": true})).await, chunks)
-    };
-    let opening = named("response.created") + &named("response.in_progress");
-    let (waiting, chunks) = open(opening.clone()).await;
-    let (stalled, _chunks) = open(opening + &named("response.output_text.delta")).await;
-    assert_eq!(stalled.rest().await.error(), "200 token_gap_timeout decode");
-
-    // The other stream has been silent for longer, but it is still waiting for its first token.
-    chunks.send(named("response.completed")).await.unwrap();
-    drop(chunks);
-    assert!(waiting.rest().await.body.ends_with(&named("response.completed")));
-}
-
-#[tokio::test]
 async fn a_decode_that_fails_with_every_prefill_opens_its_own_breaker() {
     for prefills in [1, 7] {
         let rig = Rig::start("nixl", [prefills, 2], false, NO_CHECKS).await;

@@ -30,7 +30,9 @@ async fn recorded_exchanges_with_vllm_are_reproduced() {
             if case.starts_with("chat") { "/v1/chat/completions" } else { "/v1/completions" };
         assert_eq!(rig.gateway.post(path, request).await.body, answer, "{case}");
         assert_eq!(rig.prefill[0].last().json, json(&file("prefill.request.json")), "{case}");
-        assert_eq!(rig.decode[0].last().json, json(&file("decode.request.json")), "{case}");
+        let mut decode = rig.decode[0].last().json;
+        assert!(decode.as_object_mut().unwrap().remove("cache_salt").is_some());
+        assert_eq!(decode, json(&file("decode.request.json")), "{case}");
     }
 }
 

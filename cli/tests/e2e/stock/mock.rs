@@ -200,12 +200,12 @@ impl Mock {
     }
 }
 
-/// A POST whose caller is still there.
-struct Open(Arc<State>, Seen);
+/// A POST whose caller is still there, and whether it has been answered.
+struct Open(Arc<State>, Seen, bool);
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.0.fabric.on_request_ended(&self.1);
+        self.0.fabric.on_request_ended(&self.1, self.2);
         self.0.open.fetch_sub(1, Relaxed);
     }
 }
@@ -224,7 +224,7 @@ impl State {
             true => Act::Usual,
             false => next().unwrap_or_else(|| self.rule.lock().unwrap()(seen)),
         };
-        (act, Some(Open(Arc::clone(self), seen.clone())))
+        (act, Some(Open(Arc::clone(self), seen.clone(), false)))
     }
 }
 
@@ -237,7 +237,7 @@ async fn handle(state: Arc<State>, request: Request<Incoming>) -> Response<Body>
     let json = serde_json::from_str(&text).unwrap_or_default();
     let path = head.uri.to_string().strip_prefix(engine.prefix).map(str::to_owned);
     let seen = Seen { path: path.unwrap_or_default(), headers: head.headers, text, json };
-    let (mut act, open) = match engine.key {
+    let (mut act, mut open) = match engine.key {
         _ if seen.path.is_empty() => (Act::status(404), None),
         Some(key) if seen.header("authorization") != format!("Bearer {key}") => {
             (Act::status(401), None)
@@ -263,6 +263,7 @@ async fn handle(state: Arc<State>, request: Request<Incoming>) -> Response<Body>
             Act::Hang => std::future::pending().await,
             Act::Reset => break_connection(),
             Act::Reply(status, body) => {
+                open.iter_mut().for_each(|open| open.2 = true);
                 let head =
                     Response::builder().status(status).header("content-type", "application/json");
                 return head.body(full(body)).unwrap();

@@ -12,10 +12,15 @@ async fn leave_after_the_fetch(rig: &Rig) {
 }
 
 #[tokio::test]
-async fn mooncake_is_never_asked_for_blocks_that_decode_may_have_fetched() {
-    let rig = Rig::start("mooncake", [1, 1], false, "").await;
-    leave_after_the_fetch(&rig).await;
-    assert!(rig.decode[0].cleanups().is_empty());
+async fn clients_that_leave_do_not_stall_mooncakes_senders() {
+    for shimmed in [false, true] {
+        let rig = Rig::start("mooncake", [1, 1], shimmed, "").await;
+        rig.decode[0].always(|_| Act::UsualThen(Box::new(Act::Hang)));
+        let fetched = || until((20, 0), async || (rig.decode[0].open(), rig.fabric.held()));
+        join_all((0..20).map(|_| rig.abandon(ask("p"), fetched()))).await;
+        rig.until_idle().await;
+        until(20, async || rig.gateway.metric("kvgate_releases_total", "ok").await).await;
+    }
 }
 
 #[tokio::test]
@@ -59,12 +64,31 @@ async fn only_tools_that_the_engine_runs_itself_skip_prefill() {
 }
 
 #[tokio::test]
-async fn a_request_that_an_operator_aborted_or_a_model_cannot_serve_is_not_run_again() {
+async fn a_request_that_the_model_cannot_serve_is_not_run_again() {
     let rig = Rig::new("").await;
-    let aborted = json!({"choices": [{"index": 0, "text": "a", "finish_reason": "abort"}]});
-    rig.decode[0].once(Act::answers(&aborted));
-    assert_eq!(rig.gateway.complete(ask("p")).await.json(), aborted);
     rig.decode[0].once(Act::status(501));
     assert_eq!(rig.gateway.complete(ask("p")).await.status, 501);
-    assert_eq!(rig.decode[0].seen().len(), 2);
+    assert_eq!(rig.decode[0].seen().len(), 1);
+}
+
+#[tokio::test]
+async fn a_whole_reply_that_the_engine_aborted_is_run_again() {
+    let rig = Rig::new("").await;
+    let by_choice = json!({"choices": [{"index": 0, "text": "half", "finish_reason": "abort"}]});
+    for (path, aborted) in [
+        ("/v1/completions", by_choice.clone()),
+        ("/v1/chat/completions", by_choice),
+        ("/v1/messages", json!({"type": "message", "content": [{"text": "half"}]})),
+        ("/v1/responses", json!({"status": "completed", "output": [{"text": "half"}]})),
+    ] {
+        let gate = Gate::new();
+        rig.decode[0].once(Act::Held(gate.clone(), Box::new(Act::answers(aborted))));
+        let (reply, ()) = tokio::join!(rig.gateway.post(path, ask("p")), async {
+            until(1, async || rig.decode[0].open()).await;
+            rig.fabric.count_abort();
+            gate.cancel();
+        });
+        assert_eq!(reply.text(), answer_to("p"), "{path}");
+        rig.until_idle().await;
+    }
 }

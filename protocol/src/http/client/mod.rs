@@ -57,6 +57,11 @@ pub enum ClientError {
 }
 
 impl ClientError {
+    /// Whether nothing listens at the server's port.
+    pub fn is_refused(&self) -> bool {
+        matches!(self, Self::Connect(error) if error.kind() == io::ErrorKind::ConnectionRefused)
+    }
+
     /// Whether this process lacks descriptors or memory, which is no fault of the server.
     pub fn is_local(&self) -> bool {
         let lacks = [libc::EMFILE, libc::ENFILE, libc::ENOBUFS, libc::ENOMEM];

@@ -35,6 +35,12 @@ struct State {
     serial: u64,
     late_reads: u64,
     expired_leases: u64,
+    /// The port, the cache salt and the prompt of each late read, which decode has cached.
+    poisoned: HashSet<(u16, String, String)>,
+    /// The transfers that a sender of Mooncake's prefill is waiting for.
+    awaited: HashSet<String>,
+    aborted_requests: u64,
+    restarts: u64,
     /// What would have killed a real engine.
     casualties: Vec<&'static str>,
 }
@@ -49,7 +55,8 @@ impl Fabric {
     }
 
     pub(super) fn held(&self) -> usize {
-        self.state().held.len()
+        let state = self.state();
+        state.held.len() + state.awaited.len()
     }
 
     pub(super) fn casualties(&self) -> Vec<&'static str> {
@@ -60,6 +67,18 @@ impl Fabric {
     pub(super) fn expire(&self) {
         let mut state = self.state();
         state.expired_leases += state.held.drain().count() as u64;
+    }
+
+    /// Prefill's counters start again.
+    pub(super) fn restart_prefill(&self) {
+        let mut state = self.state();
+        (state.expired_leases, state.late_reads) = (0, 0);
+        state.restarts += 1;
+    }
+
+    /// An engine's core has aborted a request.
+    pub(super) fn count_abort(&self) {
+        self.state().aborted_requests += 1;
     }
 
     /// The answer to a GET.

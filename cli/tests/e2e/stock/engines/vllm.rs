@@ -27,6 +27,11 @@ impl Fabric {
                 let mut page: String =
                     ranks.map(|rank| line("num_requests_running", rank, 0)).collect();
                 page += &line("nixl_num_notifications_after_expiry_total", 0, state.late_reads);
+                page += &line("nixl_num_kv_expired_reqs_created", 0, state.restarts);
+                page += &format!(
+                    "vllm:request_success_total{{finished_reason=\"abort\"}} {}.0\n",
+                    state.aborted_requests
+                );
                 Some(page + &line("nixl_num_kv_expired_reqs_total", 0, state.expired_leases))
             }
             _ => {
@@ -47,7 +52,8 @@ impl Fabric {
                 Act::status(400)
             }
             "prefill" => self.prefill(engine, seen, params),
-            _ if params["do_remote_prefill"] == true => self.pull(seen, params),
+            _ if params["do_remote_prefill"] == true => self.pull(engine, seen, params),
+            _ if self.state().poisoned.contains(&cache_key(engine, seen)) => wrong_reply(seen),
             _ => reply(seen, None),
         };
         match act {
@@ -67,11 +73,16 @@ impl Fabric {
     }
 
     /// A Mooncake decode whose caller leaves before it has fetched the blocks has prefill free them.
-    pub(in super::super) fn on_request_ended(&self, seen: &Seen) {
+    /// If the request is not streamed, `entrypoints/generate/base/serving.py` then asks for them again.
+    pub(in super::super) fn on_request_ended(&self, seen: &Seen, is_answered: bool) {
         if let Some(name) =
             mooncake_transfer(params_of(seen)).filter(|_| self.dialect == "mooncake")
         {
-            self.state().held.remove(&name);
+            let mut state = self.state();
+            state.held.remove(&name);
+            if !is_answered && seen.json["stream"] != true {
+                state.awaited.insert(name);
+            }
         }
     }
 
@@ -103,11 +114,17 @@ impl Fabric {
             }
             _ => state.serial.to_string(),
         };
+        if state.held.contains_key(&name) {
+            state.casualties.push("a hand-off took the place of one whose blocks are never freed");
+        }
         // Each sequence holds blocks, and the reply names the first one's alone.
         for (index, prompt) in sequences(body).into_iter().enumerate() {
             state
                 .held
                 .insert(if index == 0 { name.clone() } else { format!("{name}/{index}") }, prompt);
+        }
+        if state.awaited.remove(&name) {
+            state.held.remove(&name);
         }
         reply["kv_transfer_params"]["remote_request_id"] = name.into();
         reply["kv_transfer_params"]["tp_size"] = TENSOR_PARALLEL_SIZE.into();
@@ -117,7 +134,7 @@ impl Fabric {
         Act::Reply(200, reply.to_string())
     }
 
-    fn pull(&self, seen: &Seen, params: &Value) -> Act {
+    fn pull(&self, engine: &Engine, seen: &Seen, params: &Value) -> Act {
         let name = match self.dialect {
             "mooncake" => mooncake_transfer(params),
             "nixl-push" => params["remote_request_id"].as_str().map(|_| engine_request_id(seen)),
@@ -129,12 +146,16 @@ impl Fabric {
         };
         let blocks = self.state().held.remove(&name);
         match blocks {
+            Some(_) if self.state().poisoned.contains(&cache_key(engine, seen)) => {
+                wrong_reply(seen)
+            }
             Some(prompt) => reply(seen, Some(prompt)),
             None if self.dialect == "nixl" => {
                 // Each rank counts the read, and counts that of a one-token request twice.
                 let counts = if seen.is_cleanup() { 2 } else { 1 };
                 self.state().late_reads += counts * params["tp_size"].as_u64().unwrap_or(1);
-                reply(seen, Some(json!("another request")))
+                self.state().poisoned.insert(cache_key(engine, seen));
+                wrong_reply(seen)
             }
             None if self.dialect == "mooncake" => {
                 self.state().casualties.push("a sender of prefill waits 480 s for a past transfer");
@@ -143,6 +164,14 @@ impl Fabric {
             None => Act::Hang,
         }
     }
+}
+
+fn wrong_reply(seen: &Seen) -> Act {
+    reply(seen, Some(json!("another request")))
+}
+
+fn cache_key(engine: &Engine, seen: &Seen) -> (u16, String, String) {
+    (engine.port, seen.json["cache_salt"].to_string(), json!(sequences(&seen.json)).to_string())
 }
 
 fn params_of(seen: &Seen) -> &Value {

@@ -1,0 +1,139 @@
+//! A worker's stream, in whole events.
+
+use std::{
+    future::poll_fn,
+    mem::take,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, FutureExt};
+use http::{HeaderValue, Response, header};
+use hyper::body::Body;
+use kvgate_protocol::{
+    Leg,
+    http::{BodyError, Download, strip_hop_by_hop},
+    reply::Events,
+    sse::{self, Framer},
+};
+use tokio::time::{Instant, timeout_at};
+
+use super::{aborts::AbortCheck, failure::Failure, inbound::Inbound};
+
+/// An engine sends a few events before it has read any block. After this many it is generating,
+/// though its tokens have no text.
+const OPENING_EVENTS_MAX: u64 = 256;
+/// Opening events can repeat the request twice.
+const OPENING_BYTES_MAX: usize = 256 << 20;
+
+pub(crate) struct EventStream {
+    /// The events up to the first token.
+    first: Bytes,
+    download: Download,
+    framer: Framer,
+    ending: Ending,
+}
+
+/// What becomes of the event that completes the answer.
+enum Ending {
+    Pass,
+    Check(Box<AbortCheck>),
+    Checking(BoxFuture<'static, Result<Bytes, Failure>>),
+}
+
+impl EventStream {
+    /// Reads up to the first token, which must come by `deadline`. Until then the client is sent
+    /// nothing, so a failure can be retried.
+    pub(super) async fn begin(
+        inbound: &Inbound,
+        reply: Response<Download>,
+        aborts: Option<Box<AbortCheck>>,
+        mut deadline: Instant,
+    ) -> Result<Response<Self>, Failure> {
+        let (mut head, download) = reply.into_parts();
+        strip_hop_by_hop(&mut head.headers);
+        let ending = aborts.map_or(Ending::Pass, Ending::Check);
+        let mut stream = Self { first: Bytes::new(), download, framer: Framer::default(), ending };
+        let mut hidden_output = match inbound.request.may_hide_output() {
+            true => inbound.config.timeouts.hidden_output,
+            false => Duration::ZERO,
+        };
+        let mut opening = Vec::new();
+        let mut count = 0;
+        loop {
+            let events = timeout_at(deadline, poll_fn(|cx| stream.poll_events(cx)))
+                .await
+                .map_err(|_| Failure::too_slow(Leg::Decode))?
+                .ok_or_else(|| {
+                    Failure::bad_reply(Leg::Decode, "ended its stream before any token")
+                })??;
+            let found = Events::inspect(&events);
+            if let Some(failed) = found.failure {
+                head.status = failed.failure.status;
+                head.headers
+                    .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+                let error =
+                    events.slice_ref(sse::data(&events[failed.at]).last().unwrap_or_default());
+                return Err(Failure::answered(Leg::Decode, Response::from_parts(head, error)));
+            }
+            count += found.count;
+            if count >= OPENING_EVENTS_MAX || Events::have_token(&events) {
+                stream.first =
+                    if opening.is_empty() { events } else { [&opening, &*events].concat().into() };
+                return Ok(Response::from_parts(head, stream));
+            }
+            // A role chunk shows that the engine has begun, and it may be collecting a tool call.
+            if found.outputs > 0 {
+                deadline = deadline.max(Instant::now() + take(&mut hidden_output));
+            }
+            if found.count > 0 {
+                opening.extend_from_slice(&events);
+            }
+            if opening.len() > OPENING_BYTES_MAX {
+                return Err(too_large());
+            }
+        }
+    }
+
+    /// `None` at the end. A last event that is cut short is dropped.
+    pub(crate) fn poll_events(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Bytes, Failure>>> {
+        let mut events = take(&mut self.first);
+        while events.is_empty() {
+            if let Ending::Checking(check) = &mut self.ending {
+                let last = ready!(check.as_mut().poll(cx));
+                self.ending = Ending::Pass;
+                return Poll::Ready(Some(last));
+            }
+            let Some(frame) = ready!(Pin::new(&mut self.download).poll_frame(cx)) else {
+                return Poll::Ready(None);
+            };
+            let frame = frame.map_err(|error| {
+                Failure::connection(Leg::Decode, &BodyError::from(error).into())
+            })?;
+            events =
+                self.framer.push(frame.into_data().unwrap_or_default()).map_err(|_| too_large())?;
+            self.hold_ending(&mut events);
+        }
+        Poll::Ready(Some(Ok(events)))
+    }
+
+    /// Takes the answer's ending off `events`, if it must be checked first.
+    fn hold_ending(&mut self, events: &mut Bytes) {
+        if matches!(self.ending, Ending::Check(_))
+            && let Some(start) = Events::start_of_ending(events)
+            && let Ending::Check(check) = std::mem::replace(&mut self.ending, Ending::Pass)
+        {
+            let last = events.split_off(start);
+            self.ending = Ending::Checking(async { check.finish().await.map(|()| last) }.boxed());
+        }
+    }
+}
+
+fn too_large() -> Failure {
+    Failure::bad_reply(Leg::Decode, "sent an event that is too large")
+}

@@ -1,0 +1,268 @@
+//! Follows one of an engine's counters, so that a request can learn whether it has risen meanwhile.
+//! Requests share the scrapes.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use kvgate_protocol::{
+    dialect::{Counter, LATE_READS_METRIC},
+    http::ClientError,
+    prometheus::Scrape,
+};
+use parking_lot::Mutex;
+use tokio::time::{sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+use twox_hash::XxHash3_64;
+
+use super::worker::Worker;
+use crate::config::Config;
+
+/// Scrapes begin at least this far apart, which bounds what they cost the engine.
+const SCRAPE_SPACING: Duration = Duration::from_millis(5);
+/// A server that took this long was held up, and may have answered before it had counted what its
+/// core did meanwhile. It is scraped once more.
+const PROMPT_SCRAPE_MAX: Duration = Duration::from_millis(250);
+
+/// A time in which the counter kept one value, in one run of the engine.
+pub(crate) struct Epoch {
+    tally: Tally,
+    /// Random, if the engine has restarted and its page does not tell one run from another.
+    restart: u64,
+    ended: CancellationToken,
+}
+
+impl Epoch {
+    /// The same in every replica of the gateway.
+    pub(crate) fn id(&self) -> [u64; 2] {
+        [self.tally.created.unwrap_or(self.restart), self.tally.count]
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        self.tally.count
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.ended.is_cancelled()
+    }
+
+    pub(crate) async fn until_ended(&self) {
+        self.ended.cancelled().await;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Tally {
+    count: u64,
+    /// A hash of the times at which its series were created. With several API servers there are none.
+    created: Option<u64>,
+}
+
+impl Tally {
+    fn of(counter: &Counter, page: &Scrape) -> Option<Self> {
+        let values = |suffix| {
+            let samples = page.all().iter().filter(move |sample| {
+                sample.name.strip_prefix(counter.name) == Some(suffix)
+                    && counter.label.is_none_or(|(name, value)| sample.label(name) == Some(value))
+            });
+            samples.map(|sample| sample.value)
+        };
+        let created = values("_created").map(|time| XxHash3_64::oneshot(&time.to_le_bytes()));
+        Some(Self {
+            count: values("_total").map(|count| count as u64).reduce(u64::saturating_add)?,
+            created: created.reduce(u64::wrapping_add),
+        })
+    }
+}
+
+/// What one scrape showed.
+#[derive(Clone)]
+pub(crate) enum Reading {
+    Counted {
+        epoch: Arc<Epoch>,
+        page: Arc<Scrape>,
+    },
+    /// The engine has no such counter, as with `--disable-log-stats`.
+    Absent,
+    Failed,
+}
+
+impl Reading {
+    fn epoch(self) -> Option<Arc<Epoch>> {
+        if let Self::Counted { epoch, .. } = self { Some(epoch) } else { None }
+    }
+}
+
+/// Cuts the counter's values into epochs.
+#[derive(Default)]
+struct Epochs(Option<Arc<Epoch>>);
+
+impl Epochs {
+    fn on_tally(&mut self, tally: Tally) -> Arc<Epoch> {
+        let restart = match &self.0 {
+            Some(epoch) if epoch.tally == tally && !epoch.has_ended() => return Arc::clone(epoch),
+            Some(epoch) if tally.count < epoch.tally.count => rand::random(),
+            Some(epoch) => epoch.restart,
+            None => 0,
+        };
+        self.end();
+        Arc::clone(self.0.insert(Arc::new(Epoch { tally, restart, ended: Default::default() })))
+    }
+
+    fn end(&self) {
+        self.0.iter().for_each(|epoch| epoch.ended.cancel());
+    }
+}
+
+struct LastScrape {
+    began: Instant,
+    ended: Instant,
+    reading: Reading,
+}
+
+pub(crate) struct CounterWatch {
+    counter: &'static Counter,
+    epochs: Mutex<Epochs>,
+    last: Mutex<Option<LastScrape>>,
+    /// Held during a scrape. It says whether the short page is worth asking for.
+    turn: tokio::sync::Mutex<bool>,
+}
+
+impl CounterWatch {
+    pub(super) fn new(counter: &'static Counter) -> Self {
+        Self { counter, epochs: Mutex::default(), last: Mutex::default(), turn: true.into() }
+    }
+
+    /// An epoch that had begun before this call. `None` if the engine gives no evidence.
+    ///
+    /// It may have ended unseen, which costs a request one retry. So an old reading is renewed.
+    pub(crate) async fn epoch(&self, worker: &Worker, config: &Config) -> Option<Arc<Epoch>> {
+        if let Some(last) = &*self.last.lock() {
+            let is_over =
+                matches!(&last.reading, Reading::Counted { epoch, .. } if epoch.has_ended());
+            let is_recent = last.ended.elapsed() < config.health_interval;
+            // Only one request at a time waits for an engine that is slow to answer.
+            if !is_over && (is_recent || self.turn.try_lock().is_err()) {
+                return last.reading.clone().epoch();
+            }
+        }
+        Box::pin(self.read(worker, config)).await.epoch()
+    }
+
+    /// Whether a scrape that begins after this call shows that `epoch` still lasts.
+    pub(crate) async fn confirm(&self, epoch: &Epoch, worker: &Worker, config: &Config) -> bool {
+        matches!(self.read(worker, config).await, Reading::Counted { .. }) && !epoch.has_ended()
+    }
+
+    /// The engine's port is closed, so whatever answers there next has other counters.
+    pub(crate) fn on_gone(&self) {
+        self.epochs.lock().end();
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.last.lock().as_ref().is_some_and(|last| matches!(last.reading, Reading::Failed))
+    }
+
+    /// The result of a scrape that begins after this call.
+    pub(crate) async fn read(&self, worker: &Worker, config: &Config) -> Reading {
+        let asked = Instant::now();
+        let mut has_short_page = self.turn.lock().await;
+        let earliest = match &*self.last.lock() {
+            Some(last) if last.began >= asked => return last.reading.clone(),
+            last => last.as_ref().map(|last| last.began + SCRAPE_SPACING),
+        };
+        if let Some(earliest) = earliest.filter(|&earliest| earliest > Instant::now()) {
+            sleep_until(earliest.into()).await;
+        }
+        let began = Instant::now();
+        let scrapes = async {
+            match self.scrape(worker, config, &mut has_short_page).await {
+                Some(page) if began.elapsed() < PROMPT_SCRAPE_MAX => Some(page),
+                _ => self.scrape(worker, config, &mut has_short_page).await,
+            }
+        };
+        let reading = match timeout(config.health_timeout, scrapes).await.ok().flatten() {
+            None => Reading::Failed,
+            Some(page) => match Tally::of(self.counter, &page) {
+                None => Reading::Absent,
+                Some(tally) => Reading::Counted {
+                    epoch: self.epochs.lock().on_tally(tally),
+                    page: page.into(),
+                },
+            },
+        };
+        *self.last.lock() =
+            Some(LastScrape { began, ended: Instant::now(), reading: reading.clone() });
+        reading
+    }
+
+    async fn scrape(
+        &self,
+        worker: &Worker,
+        config: &Config,
+        has_short_page: &mut bool,
+    ) -> Option<Scrape> {
+        let get = async |path| {
+            let reply = worker.client.get_with(path, config.keys.engine.as_ref()).await;
+            if reply.as_ref().is_err_and(ClientError::is_refused) {
+                self.on_gone();
+            }
+            let reply = reply.ok()?;
+            let page = Scrape::of(reply.body(), &[self.counter.name, LATE_READS_METRIC]);
+            (!reply.status().is_server_error()).then_some(page)
+        };
+        if worker.shim().is_some() {
+            return get("/engine/metrics").await;
+        }
+        let has_counter = |page: &Scrape| Tally::of(self.counter, page).is_some();
+        if *has_short_page
+            && let Some(page) = get(self.counter.short_page).await.filter(has_counter)
+        {
+            return Some(page);
+        }
+        let page = get("/metrics").await?;
+        // It is tried again now and then, in case it had only failed once.
+        *has_short_page = rand::random_ratio(1, 64);
+        Some(page)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kvgate_protocol::dialect::ABORTED_REQUESTS;
+
+    use super::*;
+
+    #[test]
+    fn only_the_counters_own_series_count() {
+        let tally = |page: &str| Tally::of(&ABORTED_REQUESTS, &Scrape::parse(page));
+        let page = |created| {
+            format!(
+                "vllm:request_success_total{{engine=\"0\",finished_reason=\"abort\"}} 2.0\n\
+                 vllm:request_success_total{{engine=\"1\",finished_reason=\"abort\"}} 1.0\n\
+                 vllm:request_success_total{{engine=\"1\",finished_reason=\"stop\"}} 9.0\n\
+                 vllm:request_success_created{{engine=\"1\",finished_reason=\"abort\"}} {created}\n"
+            )
+        };
+        assert_eq!(tally(&page(1.5)).unwrap().count, 3);
+        assert_ne!(tally(&page(1.5)), tally(&page(1.75)));
+        assert_eq!(tally("vllm:num_requests_running 1\n"), None);
+    }
+
+    #[test]
+    fn an_epoch_ends_with_any_change_and_its_id_never_returns_after_a_rise() {
+        for created in [[Some(1), Some(2)], [None, None]] {
+            let mut epochs = Epochs::default();
+            let mut see =
+                |run: usize, count| epochs.on_tally(Tally { count, created: created[run] });
+            let first = see(0, 0);
+            assert!(Arc::ptr_eq(&first, &see(0, 0)) && !first.has_ended());
+            let risen = see(0, 1);
+            assert!(first.has_ended() && !risen.has_ended());
+            let restarted = see(1, 0);
+            assert!(risen.has_ended() && restarted.id() != first.id());
+            assert_ne!(see(1, 1).id(), risen.id());
+        }
+    }
+}
