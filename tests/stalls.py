@@ -64,7 +64,8 @@ def ask(url, case, prompt, tokens=10, **more):
 
 
 def ask_all(url, prompts, **more):
-    return [ask(url, case, prompt, **more) for case, prompt in zip(CASES, prompts, strict=True)]
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        return list(pool.map(lambda case, prompt: ask(url, case, prompt, **more), CASES, prompts))
 
 
 def new_prompts():

@@ -1,4 +1,4 @@
-"""Real SGLang with a decode that is stopped past its timeouts. Run it with `scripts/test --sglang`."""
+"""SGLang with a decode that stalls past its timeouts. Run it with `scripts/test --sglang`."""
 
 import json
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Stock vLLM with a decode that is stopped, busy or shut down. Run it with `scripts/test --vllm`."""
+"""Stock vLLM whose decode is stopped, busy or shut down. Run it with `scripts/test --vllm`."""
 
 import json
 import os

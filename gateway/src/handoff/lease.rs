@@ -19,6 +19,9 @@ use crate::{
     upstream::{ShimSlot, Worker},
 };
 
+/// An offer must last until the request that follows it has reached the shim.
+const OFFER_TTL_MIN: Duration = Duration::from_secs(1);
+
 /// The part of a lease in which its hand-off may be sent. vLLM's decode may take the last sixth to
 /// send its first heartbeat.
 pub(super) fn less_margin(lease: Duration) -> Duration {
@@ -50,22 +53,10 @@ impl Lease {
         self.guard.prefill()
     }
 
-    /// A request for decode. The hand-off rides in its body, or is first offered to the shim.
+    /// A request for decode. A hand-off's `members` ride in its body, or are first offered to the shim.
     pub(super) async fn decode_request(
         &self,
-        body: &Object,
-        shim_slot: Option<&ShimSlot>,
-        rank: Option<u32>,
-    ) -> Result<Request<Pieces>, Failure> {
-        let ttl = self.deadline.saturating_duration_since(Instant::now());
-        self.request_with(&self.members, ttl, body, shim_slot, rank).await
-    }
-
-    /// The same, with another hand-off.
-    pub(super) async fn request_with(
-        &self,
         members: &Object,
-        ttl: Duration,
         body: &Object,
         shim_slot: Option<&ShimSlot>,
         rank: Option<u32>,
@@ -73,6 +64,8 @@ impl Lease {
         let body = match shim_slot {
             None => body.merge(members),
             Some(slot) => {
+                let ttl =
+                    self.deadline.saturating_duration_since(Instant::now()).max(OFFER_TTL_MIN);
                 let offer = slot.offer(&self.request_id, members.bytes().clone(), ttl);
                 // Boxed, so that requests without a shim do not carry the link's large future.
                 Box::pin(offer).await.map_err(|error| Failure::offer_failed(&error))?;

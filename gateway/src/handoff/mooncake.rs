@@ -67,10 +67,8 @@ async fn ask_decode(lease: &Lease, decode: &Worker, members: Option<&Object>) ->
     let body = tiny_request(lease.inbound.request.body.get("model")).ok()?;
     let none = Object::parse(Bytes::from_static(b"{}")).ok()?;
     let shim_slot = decode.shim().map(ShimSlot::unreserved);
-    let ttl = lease.inbound.config.kv_lease;
-    let request = lease.request_with(
+    let request = lease.decode_request(
         members.unwrap_or(&none),
-        ttl,
         &body,
         shim_slot.as_ref(),
         lease.decode_rank,

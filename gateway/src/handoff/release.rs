@@ -11,7 +11,7 @@ use kvgate_protocol::{
     Leg,
     dialect::{Release, capped, tiny_request},
     http::Call,
-    json::Object,
+    json::{Edit, Object},
 };
 use kvgate_scheduler::{PrefillNeed, RoutingRequest, WorkerId};
 use tokio::{
@@ -196,8 +196,11 @@ async fn fetch_and_discard(
         }
         _ => tiny_request(original.body.get("model")).ok()?,
     };
+    // These blocks may not be the prompt's, so whatever decode caches of them must never be used.
+    let salt = Edit::Set("cache_salt", format!("\"{:032x}\"", decode.nonce()).into());
+    let members = Object::parse(lease.members.splice(&[salt]).into_bytes()).ok()?;
     let shim_slot = decode.shim().map(ShimSlot::unreserved);
-    let mut request = lease.decode_request(&body, shim_slot.as_ref(), None).await.ok()?;
+    let mut request = lease.decode_request(&members, &body, shim_slot.as_ref(), None).await.ok()?;
     if how != Release::CappedDecode {
         *request.uri_mut() = Uri::from_static("/v1/completions");
     }

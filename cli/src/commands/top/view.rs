@@ -122,7 +122,10 @@ fn summary(now: &Sample, window: &Scrape, seconds: f64) -> Vec<Line> {
     }));
     let late = now.series.sum("kvgate_late_reads_total").unwrap_or(0.0);
     lines.extend((late > 0.0).then(|| {
-        Line::new(Tone::Bad, format!("Late reads   {late}: a decode stalled, and requests ran again"))
+        Line::new(
+            Tone::Bad,
+            format!("Late reads   {late}: a decode stalled, and requests ran again"),
+        )
     }));
     lines
 }

@@ -161,6 +161,8 @@ async fn a_hundred_orphans_are_released() {
         (releases.len(), &releases[0].json["max_tokens"], &releases[0].json["model"]),
         (100, &json!(1), &json!("smol"))
     );
+    // With blocks of one token, decode caches what a release reads.
+    assert_ne!(releases[0].json["cache_salt"], releases[1].json["cache_salt"]);
 }
 
 #[tokio::test]

@@ -60,8 +60,7 @@ async fn a_stream_that_fails_before_its_first_token_is_retried() {
 #[tokio::test]
 async fn the_time_to_the_first_token_is_measured_to_that_token() {
     let rig = Rig::new("--health-check-interval-secs 100ms").await;
-    let first_tokens =
-        async || rig.gateway.metric("kvgate_ttft_seconds_count", "").await;
+    let first_tokens = async || rig.gateway.metric("kvgate_ttft_seconds_count", "").await;
     for (before, path) in (0..).zip([CHAT, MESSAGES, RESPONSES]) {
         let (opening, token) = opening_and_token(path);
         let (live, chunks) = Act::live();
