@@ -1,11 +1,11 @@
-//! Serves an HTTP/2 connection, with the bounds on time that hyper has only for HTTP/1.
+//! Serves an HTTP/2 connection, with the bounds on time that hyper lacks.
 
 use std::{
     cell::Cell,
     convert::Infallible,
+    future::poll_fn,
     io,
-    pin::{Pin, pin},
-    sync::Arc,
+    pin::Pin,
     task::{Context, Poll},
     time::Duration,
 };
@@ -20,14 +20,18 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
-use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::{Instant, sleep_until, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
-use super::Body;
+use super::{
+    Body,
+    frames::FrameBoundaries,
+    idle::{ConnectionTimer, Expiry},
+    tapped::Tapped,
+};
 
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -38,8 +42,8 @@ tokio::task_local! {
 
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
-    /// For a connection with no open stream.
-    pub(super) idle: Duration,
+    /// For a client that has been told that its idle connection is closing.
+    pub(super) closing: Duration,
     /// For a stream whose client grants no window.
     pub(super) unread: Duration,
     pub(super) send_buffer_bytes: usize,
@@ -48,63 +52,55 @@ pub(super) struct Limits {
 pub(super) async fn serve<F>(
     socket: impl AsyncRead + AsyncWrite + Unpin,
     limits: Limits,
-    stop: CancellationToken,
+    timer: ConnectionTimer,
+    stop: &CancellationToken,
     handler: impl Fn(Request<Incoming>) -> F,
 ) where
     F: Future<Output = Result<Response<Body>, Infallible>> + Send + 'static,
 {
-    let activity = Arc::new(Mutex::new(Activity { open_streams: 0, last_ended: None }));
+    let mut boundaries = FrameBoundaries::new();
+    let on_read = |bytes: &[u8]| {
+        boundaries.advance(bytes);
+        timer.on_bytes(boundaries.is_unfinished());
+    };
+    let socket = Tapped { stream: socket, on_read };
     let service = service_fn(|request| {
         handler(request).map(|response| {
             note_unread(true);
             response.map(|response| response.map(WatchedBody))
         })
     });
-    let streams = Streams { activity: Arc::clone(&activity), unread_timeout: limits.unread };
+    let streams = Streams { timer: timer.clone(), unread_timeout: limits.unread };
     let mut served = Builder::new(streams)
         .timer(TokioTimer::new())
         .keep_alive_interval(KEEP_ALIVE_INTERVAL)
         .max_send_buf_size(limits.send_buffer_bytes)
         .serve_connection(TokioIo::new(socket), service);
-    let mut idle = pin!(until_idle(&activity, limits.idle));
-    let is_idle = tokio::select! {
+    let expiry = tokio::select! {
+        // The timer is to see what this poll has read.
+        biased;
         _ = &mut served => return,
-        () = stop.cancelled() => false,
-        () = &mut idle => true,
+        () = stop.cancelled() => None,
+        expiry = poll_fn(|cx| timer.poll_expired(cx)) => Some(expiry),
     };
-    // hyper would wait for ever for the rest of the preface.
-    if activity.lock().is_unused() {
+    // hyper would wait for ever for the rest of the preface or of the headers.
+    if expiry == Some(Expiry::SlowHeaders) || (expiry.is_none() && !timer.has_had_request()) {
         return;
     }
     Pin::new(&mut served).graceful_shutdown();
     // The ends of responses may still be in the send buffers, and a request may be on its way.
-    if is_idle && timeout(limits.idle, &mut served).await.is_ok() {
+    if expiry.is_some() && timeout(limits.closing, &mut served).await.is_ok() {
         return;
     }
     tokio::select! {
         _ = &mut served => {}
-        () = until_idle(&activity, limits.unread) => {}
+        () = until_idle(&timer, limits.unread) => {}
     }
 }
 
-struct Activity {
-    open_streams: usize,
-    last_ended: Option<Instant>,
-}
-
-impl Activity {
-    fn is_unused(&self) -> bool {
-        self.open_streams == 0 && self.last_ended.is_none()
-    }
-}
-
-async fn until_idle(activity: &Mutex<Activity>, limit: Duration) {
-    let start = Instant::now();
+async fn until_idle(timer: &ConnectionTimer, limit: Duration) {
     loop {
-        let idle_since = match *activity.lock() {
-            Activity { open_streams: 0, last_ended } => last_ended.unwrap_or(start),
-            _ => Instant::now(),
-        };
+        let idle_since = timer.idle_since().unwrap_or_else(Instant::now);
         if idle_since.elapsed() >= limit {
             return;
         }
@@ -116,14 +112,14 @@ async fn until_idle(activity: &Mutex<Activity>, limit: Duration) {
 /// stream, and leaves the others of a load balancer's connection alone.
 #[derive(Clone)]
 struct Streams {
-    activity: Arc<Mutex<Activity>>,
+    timer: ConnectionTimer,
     unread_timeout: Duration,
 }
 
 impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
     fn execute(&self, stream: F) {
-        self.activity.lock().open_streams += 1;
-        let open = OpenStream(Arc::clone(&self.activity));
+        self.timer.on_request_began();
+        let open = OpenStream(self.timer.clone());
         let limit = self.unread_timeout;
         tokio::spawn(UNREAD_SINCE.scope(Cell::new(None), async move {
             let _open = open;
@@ -136,13 +132,11 @@ impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
     }
 }
 
-struct OpenStream(Arc<Mutex<Activity>>);
+struct OpenStream(ConnectionTimer);
 
 impl Drop for OpenStream {
     fn drop(&mut self) {
-        let mut activity = self.0.lock();
-        activity.open_streams -= 1;
-        activity.last_ended = Some(Instant::now());
+        self.0.on_request_ended();
     }
 }
 

@@ -2,10 +2,14 @@
 
 mod body;
 mod client;
+mod frames;
 mod headers;
+mod http1;
 mod http2;
+mod idle;
 mod origin;
 mod server;
+mod tapped;
 mod tls;
 
 pub use body::{
@@ -14,6 +18,7 @@ pub use body::{
 };
 pub use client::{Call, Client, ClientError, Download, Socket};
 pub use headers::{REQUEST_ID, is_event_stream, request_id, set_header, strip_hop_by_hop};
+pub use idle::IdleLimits;
 pub use origin::{Origin, OriginError};
 pub use server::{CLIENT_TIMEOUT, ClientAddress, Listener};
 pub use tls::{ClientTls, Identity, ServerTls, TlsError};

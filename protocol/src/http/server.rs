@@ -5,7 +5,6 @@ use std::{
     io,
     net::SocketAddr,
     os::fd::AsFd,
-    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -15,8 +14,7 @@ use std::{
 
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Request, Response, StatusCode};
-use hyper::{body::Incoming, server::conn::http1, service::Service};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper::body::Incoming;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
@@ -25,10 +23,14 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Body, Origin, ServerTls, http2, tls::HTTP2};
+use super::{
+    Body, Origin, ServerTls, http1, http2,
+    idle::{ConnectionTimer, IdleConnections, IdleLimits},
+    tls::HTTP2,
+};
 use crate::ApiError;
 
-/// How long, by default, a client may take over its headers, pause in its body, or sit idle.
+/// How long, by default, a client may take over its headers, or pause in its body.
 pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 const CONNECTIONS_MAX: usize = 65_536;
@@ -49,6 +51,7 @@ pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
     client_timeout: Duration,
+    idle_limits: IdleLimits,
     open: Arc<AtomicUsize>,
     runtimes: Vec<Handle>,
     tls: Option<ServerTls>,
@@ -68,6 +71,7 @@ impl Listener {
             address: socket.local_addr()?,
             socket,
             client_timeout: CLIENT_TIMEOUT,
+            idle_limits: IdleLimits::default(),
             open: Arc::default(),
             runtimes: Vec::new(),
             tls: None,
@@ -80,6 +84,12 @@ impl Listener {
         // The option was accepted when the port was bound.
         let _ = set_unread_timeout(&self.socket, client_timeout);
         Self { client_timeout, ..self }
+    }
+
+    /// Replaces the default bounds on idle connections.
+    #[must_use]
+    pub fn with_idle_limits(self, idle_limits: IdleLimits) -> Self {
+        Self { idle_limits, ..self }
     }
 
     /// Gives each connection to the least busy of these, in place of the runtime that accepts.
@@ -119,12 +129,14 @@ impl Listener {
     {
         let answer: Arc<AnswerFn> = Arc::new(move |request| Box::pin(handler(request).map(Ok)));
         let connections = TaskTracker::new();
+        let idle = IdleConnections::new(self.idle_limits);
         while let Some(accepted) = stop.run_until_cancelled(self.socket.accept()).await {
             match accepted {
                 Ok((stream, client)) if connections.len() < CONNECTIONS_MAX => {
                     // A child token, so that connections do not all take one lock at each poll.
-                    let visit = Visit {
-                        patience: self.client_timeout,
+                    let connection = Connection {
+                        client_timeout: self.client_timeout,
+                        idle: Arc::clone(&idle),
                         stop: stop.child_token(),
                         tls: self.tls.clone(),
                         _open: Counted::new(&self.open),
@@ -133,10 +145,9 @@ impl Listener {
                     let load =
                         |runtime: &&Handle| runtime.metrics().num_alive_tasks() / TASKS_PER_STEP;
                     match self.runtimes.iter().min_by_key(load) {
-                        Some(there) => {
-                            connections.spawn_on(moved(stream.into_std(), visit, handler), there)
-                        }
-                        None => connections.spawn(connection(stream, visit, handler)),
+                        Some(there) => connections
+                            .spawn_on(connection.serve_moved(stream.into_std(), handler), there),
+                        None => connections.spawn(connection.serve(stream, handler)),
                     };
                 }
                 Ok(_over_the_limit) => {}
@@ -178,62 +189,81 @@ struct Handler {
     client: SocketAddr,
 }
 
-impl Service<Request<Incoming>> for Handler {
-    type Response = Response<Body>;
-    type Error = Infallible;
-    type Future = Answer;
-
+impl Handler {
     fn call(&self, mut request: Request<Incoming>) -> Answer {
         request.extensions_mut().insert(ClientAddress(self.client));
         (self.answer)(request)
     }
 }
 
-struct Visit {
-    patience: Duration,
+/// What one connection is served with.
+struct Connection {
+    client_timeout: Duration,
+    idle: Arc<IdleConnections>,
     stop: CancellationToken,
     tls: Option<ServerTls>,
     _open: Counted,
 }
 
-async fn moved(stream: io::Result<std::net::TcpStream>, visit: Visit, handler: Handler) {
-    match stream.and_then(TcpStream::from_std) {
-        Ok(stream) => connection(stream, visit, handler).await,
-        Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+impl Connection {
+    async fn serve_moved(self, stream: io::Result<std::net::TcpStream>, handler: Handler) {
+        match stream.and_then(TcpStream::from_std) {
+            Ok(stream) => self.serve(stream, handler).await,
+            Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+        }
     }
-}
 
-async fn connection(stream: TcpStream, visit: Visit, handler: Handler) {
-    let Visit { patience, stop, tls, _open } = visit;
-    if let Some(tls) = tls {
-        return Box::pin(tls_connection(stream, tls, patience, stop, handler)).await;
+    async fn serve(self, stream: TcpStream, handler: Handler) {
+        if let Some(tls) = &self.tls {
+            return Box::pin(self.serve_tls(stream, tls, handler)).await;
+        }
+        let mut start = [0; 3];
+        let peeked = timeout(self.client_timeout, stream.peek(&mut start));
+        let Some(Ok(Ok(_))) = self.stop.run_until_cancelled(peeked).await else { return };
+        if start == *b"PRI" {
+            return Box::pin(self.serve_http2(stream, handler)).await;
+        }
+        self.serve_http1(stream, handler).await;
     }
-    let mut start = [0; 3];
-    let Some(Ok(Ok(_))) =
-        stop.run_until_cancelled(timeout(patience, stream.peek(&mut start))).await
-    else {
-        return;
-    };
-    if start == *b"PRI" {
-        return Box::pin(http2_connection(stream, patience, stop, handler)).await;
-    }
-    http1_connection(stream, patience, stop, handler).await;
-}
 
-async fn tls_connection(
-    stream: TcpStream,
-    tls: ServerTls,
-    patience: Duration,
-    stop: CancellationToken,
-    handler: Handler,
-) {
-    let accepted = stop.run_until_cancelled(timeout(patience, tls.accept(stream))).await;
-    let Some(Ok(Ok((stream, is_admitted)))) = accepted else { return };
-    let handler = if is_admitted { handler } else { health_only(handler) };
-    if stream.get_ref().1.alpn_protocol() == Some(HTTP2) {
-        http2_connection(stream, patience, stop, handler).await;
-    } else {
-        http1_connection(stream, patience, stop, handler).await;
+    async fn serve_tls(&self, stream: TcpStream, tls: &ServerTls, handler: Handler) {
+        let accepted = timeout(self.client_timeout, tls.accept(stream));
+        let Some(Ok(Ok((stream, is_admitted)))) = self.stop.run_until_cancelled(accepted).await
+        else {
+            return;
+        };
+        let handler = if is_admitted { handler } else { health_only(handler) };
+        if stream.get_ref().1.alpn_protocol() == Some(HTTP2) {
+            self.serve_http2(stream, handler).await;
+        } else {
+            self.serve_http1(stream, handler).await;
+        }
+    }
+
+    fn serve_http1(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        handler: Handler,
+    ) -> impl Future<Output = ()> {
+        let handler = move |request| handler.call(request);
+        http1::serve(stream, BUFFER_BYTES_MAX, self.timer(), &self.stop, handler)
+    }
+
+    fn serve_http2(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        handler: Handler,
+    ) -> impl Future<Output = ()> {
+        let limits = http2::Limits {
+            closing: self.client_timeout,
+            unread: unread_timeout(self.client_timeout),
+            send_buffer_bytes: BUFFER_BYTES_MAX,
+        };
+        http2::serve(stream, limits, self.timer(), &self.stop, move |request| handler.call(request))
+    }
+
+    fn timer(&self) -> ConnectionTimer {
+        ConnectionTimer::new(self.client_timeout, Arc::clone(&self.idle))
     }
 }
 
@@ -250,35 +280,6 @@ fn health_only(Handler { answer, client }: Handler) -> Handler {
         Box::pin(std::future::ready(Ok(refusal.response())))
     });
     Handler { answer, client }
-}
-
-async fn http1_connection(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
-    patience: Duration,
-    stop: CancellationToken,
-    handler: Handler,
-) {
-    let mut served = http1::Builder::new()
-        .timer(TokioTimer::new())
-        .header_read_timeout(patience)
-        .max_buf_size(BUFFER_BYTES_MAX)
-        .serve_connection(TokioIo::new(stream), handler);
-    // A connection's errors are its client's: there is nobody to tell.
-    if stop.run_until_cancelled(&mut served).await.is_none() {
-        Pin::new(&mut served).graceful_shutdown();
-        let _ = (&mut served).await;
-    }
-}
-
-async fn http2_connection(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
-    patience: Duration,
-    stop: CancellationToken,
-    handler: Handler,
-) {
-    let unread = unread_timeout(patience);
-    let limits = http2::Limits { idle: patience, unread, send_buffer_bytes: BUFFER_BYTES_MAX };
-    http2::serve(stream, limits, stop, move |request| handler.call(request)).await;
 }
 
 /// A client that takes no data for this long is cut off, and what it held is freed.
