@@ -4,6 +4,7 @@ mod args;
 mod config;
 mod keys;
 mod layers;
+mod protections;
 mod reload;
 pub(crate) mod vllm_router;
 
@@ -44,6 +45,7 @@ pub(crate) async fn run(
     mode: Mode,
     [given, running]: [Layers; 2],
 ) -> anyhow::Result<()> {
+    protections::check_environment()?;
     let metrics = telemetry::start_metrics()?;
     let files = watch_files(&args);
     let (link, cluster) = args.dial.config(&[FaultSite::Gateway])?;

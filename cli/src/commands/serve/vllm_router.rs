@@ -1,4 +1,4 @@
-//! Tells someone who comes from vllm-router which of their flags kvgate lacks.
+//! Tells someone who comes from vllm-router or SMG which of their flags kvgate lacks.
 
 use clap::error::{ContextKind, Error, ErrorKind};
 
@@ -51,6 +51,29 @@ const LACKING: [(&[&str], &str); 11] = [
     (&["--enable-program-", "--program-scheduling-", "--wasm-"], "leave it out"),
 ];
 
+/// The same for those flags of SMG 1.13.0 that protect something.
+const LACKING_OF_SMG: [(&[&str], &str); 6] = [
+    (&["--tenant-api-key"], "give each tenant a --client-key KEY name=NAME"),
+    (&["--jwt-", "--control-plane-"], "the admin routes take one key; see --admin-key"),
+    (&["--tls-cert-path", "--tls-key-path"], "see --tls-cert and --tls-key"),
+    (
+        &["--client-cert-path", "--client-key-path", "--ca-cert-paths"],
+        "see --cluster-cert, --cluster-key and --cluster-ca",
+    ),
+    (&["--tenant-rate-limit-"], "see --client-rate-limit and --client-token-limit"),
+    (&["--mm-allowed-media-domains"], "the engines fetch media, so restrict the domains there"),
+];
+
+/// The router that has this flag, and what to do instead.
+pub(super) fn lacking(flag: &str) -> Option<(&'static str, &'static str)> {
+    let routers = [("vllm-router", &LACKING[..]), ("SMG", &LACKING_OF_SMG[..])];
+    routers.into_iter().find_map(|(router, flags)| {
+        let found =
+            flags.iter().find(|(starts, _)| starts.iter().any(|start| flag.starts_with(start)));
+        found.map(|&(_, advice)| (router, advice))
+    })
+}
+
 /// Replaces clap's "unexpected argument" if the argument is one of those.
 pub(crate) fn explain(error: Error) -> Error {
     if error
@@ -63,10 +86,10 @@ pub(crate) fn explain(error: Error) -> Error {
     let flag =
         error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
     let Some(flag) = flag.map(ToString::to_string) else { return error };
-    match LACKING.iter().find(|(starts, _)| starts.iter().any(|start| flag.starts_with(start))) {
-        Some((_, advice)) => Error::raw(
+    match lacking(&flag) {
+        Some((router, advice)) => Error::raw(
             ErrorKind::UnknownArgument,
-            format!("{flag} is a flag of vllm-router that kvgate does not have: {advice}\n"),
+            format!("{flag} is a flag of {router} that kvgate does not have: {advice}\n"),
         ),
         None => error,
     }
