@@ -108,6 +108,7 @@ def test_prefill_is_named_for_the_sidecar_and_a_client_can_name_nothing(cluster,
     }
     prompt = "long " * 300_000
     seen = echo(url, {"prompt": prompt, "kv_transfer_params": {"remote_host": "h"}}, headers)
+    assert seen["body"].pop("cache_salt")
     assert seen["worker"] == decode.address and seen["body"] == {"prompt": prompt}
     assert seen["headers"]["x-prefiller-host-port"] == [prefill.address]
     assert seen["headers"]["authorization"] == ["Bearer theirs"]

@@ -11,6 +11,7 @@ use clap::{
     ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
+use kvgate_gateway::TenantCache;
 use kvgate_protocol::{
     Key,
     dialect::{self, Dialect},
@@ -96,6 +97,10 @@ pub(crate) fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
 
 pub(crate) fn policies() -> impl TypedValueParser<Value = PolicyKind> {
     one_of(PolicyKind::ALL, PolicyKind::name)
+}
+
+pub(crate) fn tenant_caches() -> impl TypedValueParser<Value = TenantCache> {
+    one_of(TenantCache::ALL, TenantCache::name)
 }
 
 pub(crate) fn dialects() -> impl TypedValueParser<Value = &'static dyn Dialect> {

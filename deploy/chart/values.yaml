@@ -19,6 +19,7 @@ gateway:
   config:
     kv_connector: nixl
   # A Secret of variables: KVGATE_CLIENT_KEY, KVGATE_ADMIN_KEY, KVGATE_METRICS_KEY, KVGATE_API_KEY.
+  # The last needs the first, or else allow_anonymous_clients in the config.
   keysSecret: ""
   # A Secret with tls.crt and tls.key, for clients.
   tlsSecret: ""

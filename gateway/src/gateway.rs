@@ -93,7 +93,8 @@ impl Gateway {
             connections: listener.open_connections(),
         };
         let serving = async move {
-            let listener = listener.with_client_timeout(config.timeouts.client);
+            let listener =
+                listener.with_client_timeout(config.timeouts.client).with_idle_limits(config.idle);
             let handler = Arc::clone(&frontend);
             match mode {
                 Mode::Proxy => {

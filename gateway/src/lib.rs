@@ -26,7 +26,7 @@ mod upstream;
 pub use self::{
     config::{
         ClientKey, Config, Discovery, Keys, Kubernetes, KvEventPorts, RecordingConfig, Tenancy,
-        Timeouts, TraceConfig, WorkerSpec,
+        TenantCache, Timeouts, TraceConfig, WorkerSpec,
     },
     control::{DiscoveryError, check_sources},
     gateway::{Gateway, Mode, StartError},

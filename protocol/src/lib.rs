@@ -18,5 +18,6 @@ pub mod sse;
 pub use error::{ApiError, Leg};
 pub use key::{Key, KeyDigest, KeyError};
 pub use request::{
-    ClientRequest, PromptPart, Route, Samples, StreamMerger, strip_internal_headers,
+    ClientRequest, Isolation, Namespace, PromptPart, Route, Samples, StreamMerger, response_id,
+    strip_internal_headers, unsealed_response_id,
 };

@@ -7,6 +7,7 @@ mod chaos;
 mod commands;
 mod imports;
 mod operating;
+mod other_routers;
 mod releases;
 mod security;
 mod stock;

@@ -1,7 +1,7 @@
 //! The keys of clients, operators and workers.
 
 use http::HeaderMap;
-use kvgate_protocol::Key;
+use kvgate_protocol::{Key, Namespace};
 use kvgate_scheduler::{Class, Quota};
 
 /// Who may call, and which key the workers are sent.
@@ -33,8 +33,23 @@ pub struct ClientKey {
     pub key: Key,
     /// What the log calls it.
     pub name: String,
+    /// Whether the operator chose that name. Otherwise it is the key's place in the list.
+    pub is_named: bool,
+    /// The name of a prefix cache that it shares with other keys.
+    pub shared_cache: Option<String>,
     /// The highest class that it may ask for.
     pub class: Class,
     /// What it may ask, or what each of its tenants may.
     pub quota: Quota,
+}
+
+impl ClientKey {
+    /// A named key's tenant outlives its secret. A place in the list must not stand for a tenant:
+    /// when a key is removed, the next one would inherit its responses.
+    pub(crate) fn namespace(&self) -> Namespace {
+        match self.is_named {
+            true => Namespace::default().child("name", self.name.as_bytes()),
+            false => Namespace::default().child("key", self.key.digest().as_ref()),
+        }
+    }
 }

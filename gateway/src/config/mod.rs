@@ -10,12 +10,12 @@ use arc_swap::ArcSwap;
 use http::{HeaderName, Uri};
 use kvgate_protocol::{
     dialect::Dialect,
-    http::{ClientTls, Origin},
+    http::{ClientTls, IdleLimits, Origin},
 };
 
 pub use self::{
     keys::{ClientKey, Keys},
-    tenants::Tenancy,
+    tenants::{Tenancy, TenantCache},
     workers::{Discovery, Kubernetes, WorkerSpec},
 };
 
@@ -69,6 +69,8 @@ pub struct Config {
     pub recording: Option<RecordingConfig>,
     /// For the links to shims and lenders, each of which takes its peer's transport.
     pub link: kvtransfer::LinkConfig,
+    /// The bounds on clients' idle connections.
+    pub idle: IdleLimits,
     /// The bounds on time.
     pub timeouts: Timeouts,
 }
@@ -107,7 +109,7 @@ pub struct RecordingConfig {
 /// The bounds on time.
 #[derive(Clone, Debug)]
 pub struct Timeouts {
-    /// For a client's headers, a pause in its body, and its idle connection.
+    /// For a client's headers, and for a pause in its body.
     pub client: Duration,
     /// For a connection to a worker.
     pub connect: Duration,

@@ -12,4 +12,31 @@ pub struct Tenancy {
     pub tenant_header: Option<HeaderName>,
     /// The quota of each such tenant, where clients have no keys.
     pub quota: Quota,
+    /// Whether tenants share the engines' prefix caches.
+    pub cache: TenantCache,
+}
+
+/// Whether tenants share the engines' prefix caches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TenantCache {
+    /// Each has its own salt. A request whose engine would ignore the salt is refused.
+    Separate,
+    /// Each has its own salt. A request whose engine ignores the salt is served all the same.
+    BestEffort,
+    /// The gateway adds no salt.
+    Shared,
+}
+
+impl TenantCache {
+    /// All of them.
+    pub const ALL: [Self; 3] = [Self::Separate, Self::BestEffort, Self::Shared];
+
+    /// The name in the settings.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Separate => "separate",
+            Self::BestEffort => "best_effort",
+            Self::Shared => "shared",
+        }
+    }
 }

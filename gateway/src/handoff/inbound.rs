@@ -5,10 +5,11 @@ use std::{borrow::Cow, sync::Arc};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, request::Parts};
 use kvgate_protocol::{
-    ApiError, ClientRequest, Route,
+    ApiError, ClientRequest, Namespace, Route,
     dialect::RANK_HEADER,
     http::{REQUEST_ID, set_header, strip_hop_by_hop},
     json::{Edit, Object},
+    response_id,
     resume::asking_for_ids,
     shim::SLOT_HEADER,
     strip_internal_headers,
@@ -26,6 +27,8 @@ pub(crate) struct Inbound {
     pub(crate) config: Arc<Config>,
     pub(crate) request: ClientRequest,
     pub(crate) id: String,
+    /// The namespace of its tenant's stored responses.
+    pub(crate) tenant: Option<Namespace>,
     /// As the workers get them.
     pub(crate) headers: HeaderMap,
     pub(crate) path: Uri,
@@ -51,12 +54,14 @@ impl Inbound {
         head: Parts,
         request: ClientRequest,
         id: &str,
+        tenant: Option<Namespace>,
         budget: BodyGuard,
     ) -> Self {
         Self {
             config: Arc::clone(config),
             request,
             id: id.to_owned(),
+            tenant,
             headers: headers_for_workers(config, head.headers),
             path: head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default(),
             asks_for_ids: false,
@@ -83,7 +88,8 @@ impl Inbound {
         {
             return Ok(Cow::Borrowed(body));
         }
-        let id = Edit::Set("request_id", format!("\"resp_{:032x}\"", worker.nonce()).into());
+        let id = response_id(worker.nonce(), self.tenant.as_ref());
+        let id = Edit::Set("request_id", format!("\"{id}\"").into());
         Ok(Cow::Owned(Object::parse(body.splice(&[id]).into_bytes())?))
     }
 

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvgate_protocol::ApiError;
+use kvgate_protocol::{ApiError, Isolation, Namespace};
 use kvgate_scheduler::{Bucket, Class, Quota, Rate, Sender, TenantKey};
 use parking_lot::Mutex;
 
@@ -26,6 +26,12 @@ pub(crate) struct Caller {
     pub(crate) address: Option<SocketAddr>,
     pub(crate) key: Option<Arc<ClientKey>>,
     pub(crate) tenant: Option<Arc<Tenant>>,
+    /// `None` if the gateway has no tenants.
+    pub(crate) isolation: Option<Isolation>,
+    /// Whether every key of the gateway is its tenant's.
+    pub(crate) is_only_tenant: bool,
+    /// Whether its request must be refused if the engine would ignore its cache salt.
+    pub(crate) needs_salt: bool,
     pub(crate) class: Class,
     /// How long it is willing to wait in the queue.
     pub(crate) max_wait: Option<Duration>,
@@ -66,6 +72,11 @@ impl Caller {
             .as_ref()
             .map(|tenant| &*tenant.name)
             .filter(|&name| Some(name) != self.key_name())
+    }
+
+    /// The namespace of its stored responses.
+    pub(super) fn namespace(&self) -> Option<Namespace> {
+        self.isolation.map(|isolation| isolation.ids)
     }
 
     pub(super) fn sender(&self) -> Sender {

@@ -12,6 +12,7 @@ mod relay;
 mod report;
 mod resume;
 mod routing;
+mod salt;
 mod samples;
 mod serve;
 mod stall;

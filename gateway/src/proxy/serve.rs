@@ -29,6 +29,7 @@ use super::{
     relay::{DecodeLeg, Relay},
     resume::{ResumingRelay, Resumption},
     routing::{add_cache_reports, needs_cache_reports, routing_request},
+    salt::check_salt_is_honoured,
     samples::merge_samples,
     stall::StallTimer,
     stored,
@@ -149,6 +150,14 @@ impl Proxy {
         {
             request = request.with_model(model)?;
         }
+        if let Some(isolation) = &record.caller.isolation {
+            request = isolation.apply(request)?;
+            if stored::is_follow_up(&request) {
+                let resolving =
+                    stored::resolve_follow_up(&self.dispatcher, config, &record.caller, request);
+                request = Box::pin(resolving).await?;
+            }
+        }
         Ok(Admitted { kinds: self.kinds_for(&request), request, permit, budget, is_sample: false })
     }
 
@@ -164,15 +173,16 @@ impl Proxy {
         kinds: WorkerKinds,
         plan: Plan,
         record: &mut RequestRecord,
-    ) -> RoutingRequest {
-        let config = &inbound.config;
+    ) -> Result<RoutingRequest, ApiError> {
+        record.model = inbound.request.model().map(|name| shortened(&name).into());
+        if record.caller.needs_salt {
+            check_salt_is_honoured(&self.dispatcher, inbound)?;
+        }
         let mut routing = routing_request(inbound, kinds, &record.caller);
         if let Some(id) = stored::previous_response_id(&inbound.request) {
-            let owner =
-                Box::pin(stored::find_owner(&self.dispatcher, config, &id, &inbound.headers));
-            routing.pinned = owner.await.map(|worker| worker.id);
+            let worker = Box::pin(stored::worker_for_follow_up(&self.dispatcher, inbound, &id));
+            routing.pinned = worker.await?;
         }
-        record.model = inbound.request.model().map(|name| shortened(&name).into());
         record.tokens.prompt_by_size = routing.prompt.tokens();
         if let Some(recorder) = self.recorder.as_ref().filter(|_| record.route.generates()) {
             let prompt = recorder.hash(&inbound.request);
@@ -188,7 +198,7 @@ impl Proxy {
             Plan::DecodeAlone => PrefillNeed::None,
             _ => PrefillNeed::Wanted,
         };
-        routing
+        Ok(routing)
     }
 
     async fn attempt(
@@ -199,8 +209,9 @@ impl Proxy {
         plan: Plan,
         record: &mut RequestRecord,
     ) -> Result<Begun, Failure> {
-        let mut inbound = Inbound::new(config, head, request, &record.id, budget);
-        let routing = self.routing_for(&inbound, kinds, plan, record).await;
+        let mut inbound =
+            Inbound::new(config, head, request, &record.id, record.caller.namespace(), budget);
+        let routing = self.routing_for(&inbound, kinds, plan, record).await?;
         let prefill_need = routing.prefill;
         let resumption =
             (config.resumes > 0 && inbound.request.is_streamed()).then(|| match is_sample {

@@ -35,9 +35,31 @@ struct Event {
     token_ids: Vec<u32>,
     block_size: usize,
     lora_name: Option<String>,
+    /// For each block, what its hash covers besides its tokens.
+    extra_keys: Option<Vec<Option<Vec<ExtraKey>>>>,
     medium: Option<String>,
     group_idx: Option<u32>,
     kv_cache_spec_kind: Option<String>,
+}
+
+impl Event {
+    /// The texts among a prompt's first keys are its adapter's name and then its salt.
+    fn cache_salt(&self) -> Option<&str> {
+        let keys = self.extra_keys.as_ref()?.first()?.as_ref()?;
+        let mut texts = keys.iter().filter_map(|key| match key {
+            ExtraKey::Text(text) => Some(&**text),
+            ExtraKey::Other(_) => None,
+        });
+        texts.nth(usize::from(self.lora_name.is_some()))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum ExtraKey {
+    Text(String),
+    /// A medium's id and offset, or the digest of embeddings.
+    Other(IgnoredAny),
 }
 
 /// A number, or bytes with `VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0`.
@@ -91,7 +113,7 @@ impl Copies {
 pub(crate) struct KvCache {
     /// By the engine's hash: our hash of the block, and its copies.
     stored: HashMap<BlockHash, (u64, Copies)>,
-    /// The same copies by our hash. Equal tokens with different cache salts are one block to us, and
+    /// The same copies by our hash. Equal tokens with different images are one block to us, and
     /// several to the engine.
     chained: HashMap<u64, Copies>,
     /// A hybrid model has a group of blocks for each kind of layer. This one is of full attention.
@@ -188,7 +210,7 @@ impl KvCache {
             return;
         }
         let parent = match event.parent_block_hash {
-            None => Some(chain_seed(event.lora_name.as_deref())),
+            None => Some(chain_seed(event.lora_name.as_deref(), event.cache_salt())),
             Some(parent) => self.stored.get(&parent).map(|&(ours, _)| ours),
         };
         let tokens = event.block_hashes.len().checked_mul(event.block_size);
@@ -239,9 +261,10 @@ impl KvCache {
     }
 }
 
-/// What the chains of an adapter, or of the base model, begin with.
-pub(crate) fn chain_seed(adapter: Option<&str>) -> u64 {
-    XxHash3_64::oneshot(adapter.unwrap_or_default().as_bytes())
+/// What a chain begins with. Prompts share blocks only if their adapters and salts are the same.
+pub(crate) fn chain_seed(adapter: Option<&str>, salt: Option<&str>) -> u64 {
+    let texts = [adapter, salt].map(|text| text.unwrap_or_default().as_bytes());
+    texts.into_iter().fold(0, XxHash3_64::oneshot_with_seed)
 }
 
 /// Our hashes of the whole blocks in `tokens`, which follow `parent`.
@@ -278,7 +301,7 @@ mod tests {
 
     fn held(cache: &KvCache) -> (u64, bool) {
         (
-            cache.cached(&chain_hashes(chain_seed(None), &[1, 2, 3, 4, 5, 6, 7], 2)),
+            cache.cached(&chain_hashes(chain_seed(None, None), &[1, 2, 3, 4, 5, 6, 7], 2)),
             cache.is_complete(),
         )
     }
@@ -301,6 +324,25 @@ mod tests {
             assert_eq!(held(&cache), (tokens, true), "{sequence}");
         }
         assert_eq!(cache.chained.len(), 0);
+    }
+
+    #[test]
+    fn a_salt_is_found_among_the_keys_of_an_adapter_and_of_media() {
+        for (adapter, keys, salt) in [
+            (None, json!(["s"]), Some("s")),
+            (None, json!([["image", 0]]), None),
+            (Some("s"), json!(["s"]), None),
+            (Some("a"), json!(["a", ["image", 0], "s"]), Some("s")),
+        ] {
+            let event = json!({"type": "BlockStored", "block_hashes": [10], "token_ids": [1, 2],
+                "block_size": 2, "lora_name": adapter, "extra_keys": [keys]});
+            let mut cache = KvCache::default();
+            cache.apply(0, &batch(&event));
+            for asked in [None, Some("s"), Some("other")] {
+                let cached = cache.cached(&chain_hashes(chain_seed(adapter, asked), &[1, 2], 2));
+                assert_eq!(cached > 0, asked == salt, "{event} {asked:?}");
+            }
+        }
     }
 
     #[test]

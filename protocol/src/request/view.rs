@@ -108,8 +108,18 @@ impl ClientRequest {
 
     /// The same request, for another model.
     pub fn with_model(&self, name: &str) -> Result<Self, JsonError> {
-        let edit = Edit::Set("model", serde_json::Value::from(name).to_string().into());
+        self.with_text("model", name)
+    }
+
+    /// The same request, with this text in one member.
+    pub fn with_text(&self, member: &str, text: &str) -> Result<Self, JsonError> {
+        let edit = Edit::Set(member, serde_json::Value::from(text).to_string().into());
         Ok(Self { route: self.route, body: Object::parse(self.body.splice(&[edit]).into_bytes())? })
+    }
+
+    /// Its cache salt, if that is one string.
+    pub fn cache_salt(&self) -> Option<String> {
+        serde_json::from_slice(self.body.get("cache_salt")?).ok()
     }
 
     /// What sets its prompt's cache apart from that of an equal prompt.

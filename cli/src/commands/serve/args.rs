@@ -4,6 +4,7 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use clap::ArgAction;
 use http::{HeaderName, Uri};
+use kvgate_gateway::TenantCache;
 use kvgate_protocol::{dialect::Dialect, http::Origin};
 use kvgate_scheduler::{PolicyKind, Rate};
 
@@ -240,8 +241,8 @@ pub(super) struct SecurityFlags {
     pub(super) tls_key: Option<PathBuf>,
 
     /// A key that clients may use. With any, each request needs one. Its options are a RATE of
-    /// requests, name=NAME, class=CLASS, tokens=RATE and open=N
-    #[arg(long, num_args = 1..=6, value_names = ["KEY", "OPTION"], action = ArgAction::Append)]
+    /// requests, name=NAME, class=CLASS, tokens=RATE, open=N and cache=NAME
+    #[arg(long, num_args = 1..=7, value_names = ["KEY", "OPTION"], action = ArgAction::Append)]
     pub(super) client_key: Vec<String>,
 
     /// The origins whose pages may call from a browser, such as https://chat.example.com, or *
@@ -251,6 +252,10 @@ pub(super) struct SecurityFlags {
     /// The workers' own API key, which is sent to them in place of the client's
     #[arg(long, value_name = "KEY")]
     pub(super) api_key: Option<String>,
+
+    /// Let clients that have no key use --api-key, also from other hosts
+    #[arg(long)]
+    pub(super) allow_anonymous_clients: bool,
 
     /// The key for adding, removing and draining workers, and for calls to all engines. Without it, those routes are off
     #[arg(long, value_name = "KEY")]
@@ -275,6 +280,11 @@ pub(super) struct TenantFlags {
     /// The header that names a request's tenant
     #[arg(long, default_value = "x-llm-d-inference-fairness-id", value_name = "NAME")]
     pub(super) tenant_header_name: HeaderName,
+
+    /// Whether each tenant has a prefix cache of its own. With best_effort, routes on which the engine
+    /// ignores the salt are served too
+    #[arg(long, default_value = "separate", value_name = "MODE", value_parser = flags::tenant_caches())]
+    pub(super) tenant_cache: TenantCache,
 
     /// Each tenant's rate of requests, such as 600/min, unless its key has its own [default: no limit]
     #[arg(long, value_name = "RATE")]
@@ -325,9 +335,17 @@ pub(super) struct LimitFlags {
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = flags::time)]
     pub(super) queue_timeout_secs: Duration,
 
-    /// How long a client may take over its headers, pause in its body, or sit idle
+    /// How long a client may take over its headers, or pause in its body
     #[arg(long, default_value = "10s", value_name = "TIME", value_parser = flags::time)]
     pub(super) client_timeout: Duration,
+
+    /// How long a client's idle connection is kept. Make it longer than a load balancer keeps its own
+    #[arg(long, default_value = "900s", value_name = "TIME", value_parser = flags::time)]
+    pub(super) idle_timeout: Duration,
+
+    /// The most idle connections that are kept; past that, the oldest is closed
+    #[arg(long, default_value = "8192", value_name = "N", value_parser = flags::count)]
+    pub(super) max_idle_connections: usize,
 }
 
 #[derive(clap::Args)]

@@ -11,7 +11,7 @@ use kvgate_gateway::{
 use kvgate_protocol::{
     Key,
     dialect::{self, Dialect, Engine},
-    http::{ClientTls, ServerTls},
+    http::{ClientTls, IdleLimits, ServerTls},
 };
 use kvgate_scheduler::{Class, Limits, ModelKey, PolicyKind, Role, Routing, Targets};
 use kvtransfer::LinkConfig;
@@ -33,6 +33,7 @@ impl Args {
         worker_tls: Option<ClientTls>,
     ) -> anyhow::Result<Settings> {
         let gateway = self.gateway(link, worker_tls)?;
+        self.check_engine_key_is_guarded(&gateway.keys)?;
         let security = &self.security;
         let identity = tls::identity(security.tls_cert.as_deref(), security.tls_key.as_deref())?;
         let tls = identity.map(|identity| ServerTls::new(&identity, None)).transpose();
@@ -93,6 +94,10 @@ impl Args {
                 key: self.record_trace_key.clone(),
             }),
             link,
+            idle: IdleLimits {
+                timeout: limits.idle_timeout,
+                connections: limits.max_idle_connections,
+            },
             timeouts: Timeouts {
                 client: limits.client_timeout,
                 connect: failure.connect_timeout,

@@ -24,6 +24,8 @@ impl Args {
                 clients.push(ClientKey {
                     key,
                     name,
+                    is_named: false,
+                    shared_cache: None,
                     class: Class::Default,
                     quota: self.usual_quota(),
                 });
@@ -49,7 +51,21 @@ impl Args {
             priority_header: flags.priority_header_name.clone(),
             tenant_header: flags.trust_tenant_header.then(|| flags.tenant_header_name.clone()),
             quota: self.usual_quota(),
+            cache: flags.tenant_cache,
         }
+    }
+
+    /// SMG also demands its `--api-key` of clients. With SMG's command line, this gateway would give
+    /// anyone the use of that key.
+    pub(super) fn check_engine_key_is_guarded(&self, keys: &Keys) -> anyhow::Result<()> {
+        let is_open = keys.engine.is_some() && keys.clients.is_empty();
+        let is_smgs = self.pd_disaggregation && !self.vllm_pd_disaggregation;
+        let is_local = self.host.is_loopback() && !is_smgs;
+        ensure!(
+            !is_open || is_local || self.security.allow_anonymous_clients,
+            "--api-key is only the workers' key here, so clients would need none: give --client-key, which may be the same key, or --allow-anonymous-clients"
+        );
+        Ok(())
     }
 
     fn usual_quota(&self) -> Quota {
@@ -68,14 +84,17 @@ fn key_option(word: &str) -> Option<(&str, &str)> {
     let is_rate = word
         .split_once('/')
         .is_some_and(|(count, unit)| count.parse::<u64>().is_ok() && unit.len() <= "minutes".len());
-    let named =
-        word.split_once('=').filter(|(name, _)| ["name", "class", "tokens", "open"].contains(name));
+    let named = word
+        .split_once('=')
+        .filter(|(name, _)| ["name", "class", "tokens", "open", "cache"].contains(name));
     named.or(is_rate.then_some(("rate", word)))
 }
 
 fn set_option(client: &mut ClientKey, option: &str, text: &str) -> Result<(), String> {
     match option {
-        "name" => client.name = text.into(),
+        "name" | "cache" if text.is_empty() => return Err("expected a name".into()),
+        "name" => (client.name, client.is_named) = (text.into(), true),
+        "cache" => client.shared_cache = Some(text.into()),
         "class" => {
             client.class =
                 Class::named(text.as_bytes()).ok_or("expected interactive, default or bulk")?

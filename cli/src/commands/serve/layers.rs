@@ -29,6 +29,8 @@ const FIXED: &[&str] = &[
     "pd_disaggregation",
     "vllm_pd_disaggregation",
     "client_timeout",
+    "idle_timeout",
+    "max_idle_connections",
     "connect_timeout",
     "workers_file",
     "prefill_dns",

@@ -64,6 +64,11 @@ impl Reloader {
             "it has no client_key, which would let anyone in. Only a restart turns the keys off"
         );
         ensure!(
+            old.gateway.tenancy.tenant_header.is_none()
+                || new.gateway.tenancy.tenant_header.is_some(),
+            "it has no trust_tenant_header, which would make its tenants one. Only a restart turns that off"
+        );
+        ensure!(
             old.metrics_key.is_none() || new.metrics_key.is_some(),
             "it has no metrics_key, which would let anyone in. Only a restart turns the key off"
         );

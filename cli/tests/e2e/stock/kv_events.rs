@@ -120,3 +120,39 @@ async fn a_prompt_goes_where_events_say_that_it_is_cached_also_after_a_gap() {
     until(1, blocks).await;
     assert_eq!(gateway.metric("kvgate_kv_event_errors_total", "").await, 0);
 }
+
+#[tokio::test]
+async fn a_tenant_is_sent_to_the_blocks_that_have_its_own_salt() {
+    let worker =
+        Mock::of(&Fabric::new("nixl"), Engine { ranks: Some(8), ..Engine::new("regular", "smol") });
+    let events = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let first_port = events.local_addr().unwrap().port() - 2;
+    let gateway = Process::start(&format!(
+        "serve --port 0 --prometheus-port 0 --worker-urls {} --policy kv_aware --intra-node-data-parallel-size 8 --kv-events-port {first_port} --kv-replay-port 1 --client-key a --client-key b",
+        worker.url()
+    ))
+    .await;
+    let cached_after = async |key, prompt: &Value| {
+        let body = json!({"prompt": prompt});
+        assert_eq!(gateway.status("POST /v1/completions", key, body).await, Some(200));
+        gateway.metric("kvgate_placements_total", "cached").await
+    };
+    cached_after("a", &json!([2])).await;
+    let salt = worker.last().json["cache_salt"].take();
+    let salt = salt.as_str().unwrap().as_bytes();
+
+    // In MessagePack, the recorded `extra_keys` of `[null]` become `[[salt]]`.
+    let mut recorded = frames(&json(&capture("kv_events/replay_frames_hex.json"))[0]);
+    let batch = recorded.last_mut().unwrap();
+    let null = batch.windows(12).position(|bytes| bytes == b"extra_keys\x91\xc0").unwrap() + 11;
+    batch.splice(null..=null, [&[0x91, 0xd9, salt.len() as u8], salt].concat());
+    let mut subscriber = Peer::accept(&events).await;
+    subscriber.frame().await;
+    subscriber.send(&recorded[1..]).await;
+    until(1, async || gateway.scrape().await.sum("kvgate_worker_kv_blocks").unwrap_or(0.0) as u64)
+        .await;
+    let tokens = json(&capture("kv_events/decoded.json"))[0][1][0]["token_ids"].take();
+    assert_eq!(cached_after("b", &tokens).await, 0);
+    assert_eq!(cached_after("a", &tokens).await, 1);
+    assert_eq!(worker.last().header("x-data-parallel-rank"), "2");
+}

@@ -9,6 +9,8 @@ mod explaining;
 mod failure;
 mod fidelity;
 mod fleets;
+mod idle;
+mod isolation;
 mod kv_events;
 mod limits;
 mod mock;

@@ -77,7 +77,7 @@ async fn replies_that_nobody_reads_count_in_the_limits() {
 
 #[tokio::test]
 async fn an_http2_client_that_grants_no_window_or_sits_idle_is_cut_off() {
-    let rig = Rig::new("--client-timeout 500ms").await;
+    let rig = Rig::new("--client-timeout 500ms --idle-timeout 500ms").await;
     for window in [0, 100, 1 << 20] {
         let socket = TokioIo::new(rig.gateway.connect().await.unwrap());
         let mut builder = http2::Builder::new(TokioExecutor::new());

@@ -1,0 +1,66 @@
+//! Settings that protect vllm-router or SMG, and that kvgate must not ignore.
+
+use crate::support::{failure_of, kvgate, output_of};
+
+const CHECK: &str = "--check --worker-urls http://127.0.0.1:1";
+
+#[tokio::test]
+async fn a_variable_that_asks_for_a_protection_is_refused_by_name() {
+    for name in [
+        "API_KEY_VALIDATION_URLS",
+        "CONTROL_PLANE_API_KEYS",
+        "JWT_ISSUER",
+        "JWT_AUDIENCE",
+        "JWT_JWKS_URI",
+        "KVGATE_API_KEY_VALIDATION_URLS",
+        "KVGATE_TENANT_API_KEY",
+        "KVGATE_TLS_CERT_PATH",
+    ] {
+        for service in ["serve", "picker"] {
+            let mut command = kvgate(&format!("{service} {CHECK}"));
+            command.env(name, "secret");
+            let stderr = failure_of(command).await;
+            assert!(stderr.contains(&format!("{name} is a setting of")), "{stderr}");
+            assert!(!stderr.contains("secret"), "{stderr}");
+        }
+    }
+    let mut command = kvgate(&format!("serve {CHECK}"));
+    command.env("JWT_ISSUER", "").env("KVGATE_RATE_LIMIT_SERVICE_HOST", "192.0.2.1");
+    output_of(command).await;
+}
+
+#[tokio::test]
+async fn vllm_routers_env_file_is_read_as_it_would_read_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let inner = folder.path().join("inner");
+    std::fs::create_dir(&inner).unwrap();
+    let command_with = |line: &str| {
+        std::fs::write(folder.path().join(".env"), format!("OTHER=1\r\n{line}\r\n")).unwrap();
+        let mut command = kvgate(&format!("serve {CHECK}"));
+        command.current_dir(&inner);
+        command
+    };
+    for line in ["API_KEY_VALIDATION_URLS=http://a", "export API_KEY_VALIDATION_URLS = 'http://a'"]
+    {
+        assert!(failure_of(command_with(line)).await.contains(".env is a setting of vllm-router"));
+        let mut overridden = command_with(line);
+        overridden.env("API_KEY_VALIDATION_URLS", "");
+        output_of(overridden).await;
+    }
+    for line in ["# API_KEY_VALIDATION_URLS=http://a", "API_KEY_VALIDATION_URLS=\"\" # none"] {
+        output_of(command_with(line)).await;
+    }
+}
+
+#[tokio::test]
+async fn smgs_api_key_does_not_leave_clients_unchecked() {
+    for flags in ["--host 0.0.0.0", "--pd-disaggregation"] {
+        let serve = format!("serve {CHECK} --api-key secret {flags}");
+        assert!(failure_of(kvgate(&serve)).await.contains("give --client-key"));
+        for cure in ["--client-key secret", "--allow-anonymous-clients"] {
+            output_of(kvgate(&format!("{serve} {cure}"))).await;
+        }
+    }
+    let stderr = failure_of(kvgate(&format!("serve {CHECK} --tenant-api-key a:b"))).await;
+    assert!(stderr.contains("--tenant-api-key is a flag of SMG"), "{stderr}");
+}
