@@ -52,6 +52,7 @@ impl PrefillLeg {
         let rank = worker.rank(load.rank());
         let pair = Pair {
             nonce: decode.worker().nonce(),
+            tenant: inbound.tenant.as_ref(),
             prefill_host: worker.spec.url.host(),
             bootstrap_port: worker.bootstrap_port(),
             prefill_rank: rank.number,

@@ -83,8 +83,9 @@ impl Proxy {
                     "n: SGLang's pairs give one sample for each request",
                 ));
             }
-            let inbound = Inbound::new(config, head, request, &record.id, budget);
-            let mut routing = self.routing_for(&inbound, kinds, plan, &mut record).await;
+            let inbound =
+                Inbound::new(config, head, request, &record.id, record.caller.namespace(), budget);
+            let mut routing = self.routing_for(&inbound, kinds, plan, &mut record).await?;
             routing.subset = subset;
             let assigned = wait_for_workers(config, &permit, routing, &mut record).await?;
             let request = inbound.for_decode(&assigned.decode)?;

@@ -129,6 +129,7 @@ impl Resumption {
             config: Arc::clone(config),
             request,
             id: relay.record.id.clone(),
+            tenant: relay.record.caller.namespace(),
             headers: self.headers.clone(),
             path: self.path.clone(),
             asks_for_ids: true,

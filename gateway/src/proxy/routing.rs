@@ -83,7 +83,8 @@ pub(super) async fn add_cache_reports(
         let info = tokenizer.info.read();
         info.models.iter().any(|model| model.id == name && model.parent.is_some())
     };
-    let seed = chain_seed(inbound.request.model().filter(|name| is_adapter(name)).as_deref());
+    let adapter = inbound.request.model().filter(|name| is_adapter(name));
+    let seed = chain_seed(adapter.as_deref(), inbound.request.cache_salt().as_deref());
     let mut hashes_by_block_size = HashMap::new();
     for worker in workers {
         let block_size =

@@ -89,6 +89,8 @@ pub struct Traits {
 pub struct Pair<'a> {
     /// Random, and new for each attempt.
     pub nonce: u128,
+    /// Whose seal the id of a stored response gets.
+    pub tenant: Option<&'a crate::Namespace>,
     /// Prefill's host, with brackets if it is an IPv6 address.
     pub prefill_host: &'a str,
     /// Where prefill listens for its peers.

@@ -69,7 +69,7 @@ impl Dialect for NixlPush {
             return NixlPull.legs(request, pair);
         }
         // This route takes its id from the body, not from the header.
-        let id = serde_json::json!(format!("resp_{:032x}", pair.nonce));
+        let id = serde_json::json!(crate::response_id(pair.nonce, pair.tenant));
         let edits = vec![
             Edit::set(vllm::PARAMS, PREFILL_PARAMS),
             Edit::Set("request_id", id.to_string().into()),
