@@ -10,6 +10,8 @@ mod failure;
 mod fidelity;
 mod first_token;
 mod fleets;
+mod idle;
+mod isolation;
 mod kv_events;
 mod late_reads;
 mod limits;
