@@ -77,7 +77,10 @@ class Echo(BaseHTTPRequestHandler):
         self.wfile.write(content)
 
     def do_GET(self):
-        self.answer(json.dumps({"data": [{"id": "m"}]}).encode())
+        if self.path == "/metrics" and self.server.expired_leases is not None:
+            page = f"vllm:nixl_num_kv_expired_reqs_total {self.server.expired_leases}\n"
+            return self.answer(page.encode())
+        self.answer(json.dumps({"data": [{"id": "m", "owned_by": "vllm"}]}).encode())
 
     def read_chunks(self):
         while size := int(self.rfile.readline(), 16):
@@ -88,6 +91,7 @@ class Echo(BaseHTTPRequestHandler):
     def do_POST(self):
         length = self.headers["content-length"]
         body = json.loads(self.rfile.read(int(length)) if length else b"".join(self.read_chunks()))
+        self.server.on_request()
         if body.get("stream"):
             return self.stream()
         headers = {name.lower(): self.headers.get_all(name) for name in self.headers}
@@ -111,6 +115,7 @@ class Echo(BaseHTTPRequestHandler):
 def echo_worker():
     with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
         server.address, server.may_end = f"127.0.0.1:{server.server_port}", threading.Event()
+        server.expired_leases, server.on_request = 0, lambda: None
         server.handle_error = lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         try:

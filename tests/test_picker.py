@@ -118,6 +118,29 @@ def test_prefill_is_named_for_the_sidecar_and_a_client_can_name_nothing(cluster,
     assert send(url, {"prompt": "a"}).status == 401
 
 
+def test_an_answer_that_may_rest_on_a_late_read_does_not_reach_the_client(cluster, workers):
+    prefill, decode = workers[:2]
+    picker, url = cluster("--health-check-interval-secs 1h", prefill=[prefill], decode=[decode])
+    salts = [echo(url, {"prompt": "a"})["body"]["cache_salt"] for _ in range(2)]
+
+    decode.on_request = lambda: setattr(prefill, "expired_leases", prefill.expired_leases + 1)
+    assert refusal(send(url, {"prompt": "a"})) == (502, "unconfirmed_read")
+    (event,) = send(url, STREAM).body.decode().split("\n\n")[:-1]
+    assert json.loads(event.removeprefix("data: "))["error"]["cause"] == "unconfirmed_read"
+    seconds_until(lambda: ended(picker, "unconfirmed_read") == 2)
+
+    decode.on_request = decode.may_end.set
+    assert salts[0] == salts[1] != echo(url, {"prompt": "a"})["body"]["cache_salt"]
+    assert send(url, STREAM).body == b'data: {"choices": [{"text": "a"}]}\n\ndata: [DONE]\n\n'
+
+
+def test_a_vllm_prefill_that_counts_no_expired_leases_is_not_named(cluster, workers):
+    prefill, decode = workers[:2]
+    prefill.expired_leases = None
+    _, url = cluster(prefill=[prefill], decode=[decode])
+    assert "x-prefiller-host-port" not in echo(url, {"prompt": "a"})["headers"]
+
+
 def test_bad_requests_and_the_engines_own_routes_reach_no_worker(cluster, workers):
     picker, url = cluster("--max-payload-size 1MiB", worker_urls=workers[:1])
     assert refusal(send(url, b"{")) == refusal(send(url, b"")) == (400, "invalid_json")

@@ -63,6 +63,11 @@ impl Prompt {
         self.tokens
     }
 
+    /// The hashes of its prefixes, the longest first. There are none unless it was hashed.
+    pub fn prefixes(&self) -> impl Iterator<Item = u64> {
+        self.blocks.iter().rev().map(|block| block.hash)
+    }
+
     /// Replaces the estimate of its length with an engine's count.
     pub fn set_tokens(&mut self, tokens: u64) {
         for block in &mut self.blocks {

@@ -20,7 +20,7 @@ use kvgate_protocol::{
     http::{Body, BodyReader},
     picker::{
         ExternalProcessor, ExternalProcessorServer, Health, HealthCheckRequest,
-        HealthCheckResponse, HealthServer, Part, ProcessingRequest, ProcessingResponse,
+        HealthCheckResponse, HealthServer, HttpBody, Part, ProcessingRequest, ProcessingResponse,
         SERVICE_NAME, ServingStatus,
     },
 };
@@ -103,13 +103,13 @@ async fn begin(frontend: Arc<Frontend>, mut messages: Messages) -> Result<Replie
         }
         Err(error) => Err(error.response()),
     };
-    let (head, body) = match routed {
-        Ok(replies) => return Ok(replies),
-        Err(answer) => answer.into_parts(),
-    };
+    Ok(routed.unwrap_or_else(|answer| stream::once(immediate(answer)).boxed()))
+}
+
+async fn immediate(answer: Response<Body>) -> Result<ProcessingResponse, Status> {
+    let (head, body) = answer.into_parts();
     let body = Limited::new(body, MESSAGE_BYTES_MAX).collect().await.map_err(Status::from_error)?;
-    let answer = ProcessingResponse::immediate(Response::from_parts(head, body.to_bytes()));
-    Ok(stream::iter([Ok(answer)]).boxed())
+    Ok(ProcessingResponse::immediate(Response::from_parts(head, body.to_bytes())))
 }
 
 /// An error, since after a clean end of the call Envoy would forward the request unchecked.
@@ -158,7 +158,7 @@ async fn route(
     Ok(request.chain(watch_response(messages, picked)).boxed())
 }
 
-/// Passes the response on unchanged, and lets go of the workers at its end.
+/// Passes the response on unless it may rest on a late read, and lets go of the workers at its end.
 fn watch_response(
     messages: Messages,
     picked: Picked,
@@ -168,13 +168,17 @@ fn watch_response(
         let Some(message) = messages.message().await? else { return Ok(None) };
         let (reply, has_ended) = match message.part {
             Some(Part::ResponseHeaders(head)) => {
-                let added = picked.on_head(head.status(), head.is_event_stream());
-                (ProcessingResponse::response_headers(&added), head.end_of_stream)
+                match picked.on_head(head.status(), head.is_event_stream()).await {
+                    Ok(added) => (ProcessingResponse::response_headers(&added), head.end_of_stream),
+                    Err(error) => (immediate(error.response()).await?, true),
+                }
             }
             Some(Part::ResponseBody(piece)) => {
-                picked.on_piece(&piece.body);
-                let has_ended = piece.end_of_stream;
-                (ProcessingResponse::response_body(piece), has_ended)
+                let (body, end_of_stream) = match picked.on_piece(piece.body).await {
+                    Ok(body) => (body, piece.end_of_stream),
+                    Err(last_event) => (last_event, true),
+                };
+                (ProcessingResponse::response_body(HttpBody { body, end_of_stream }), end_of_stream)
             }
             Some(Part::ResponseTrailers(_)) => (ProcessingResponse::response_trailers(), true),
             _ => return Err(out_of_order()),

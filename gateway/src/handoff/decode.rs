@@ -10,8 +10,8 @@ use kvgate_protocol::{
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    aborts::AbortCheck, failure::Failure, guard::Handoff, inbound::Inbound, reply::read_answer,
-    stream::EventStream,
+    aborts::AbortCheck, evidence::Evidence, failure::Failure, guard::Handoff, inbound::Inbound,
+    reply::read_answer, stream::EventStream,
 };
 use crate::dispatch::{DecodeSlot, ReplyGuard};
 
@@ -29,6 +29,7 @@ pub(crate) async fn run_decode(
     inbound: &Inbound,
     slot: &mut DecodeSlot,
     handoff: Option<&mut Handoff>,
+    evidence: &Evidence,
 ) -> Result<Response<Content>, Failure> {
     let aborts = AbortCheck::begin(inbound, slot.worker()).await;
     // A reply that is not streamed shows nothing until its last token.
@@ -38,7 +39,7 @@ pub(crate) async fn run_decode(
     let head = async {
         match handoff {
             Some(handoff) => send_with_handoff(handoff, slot).await,
-            None => send_alone(inbound, slot).await,
+            None => send_alone(inbound, slot, evidence.salt(inbound)).await,
         }
     };
     let head = timeout_at(deadline, head).await.map_err(|_| Failure::too_slow(Leg::Decode))??;
@@ -56,7 +57,11 @@ pub(crate) async fn run_decode(
     Ok(reply.map(|(bytes, guard)| Content::Whole(bytes, guard)))
 }
 
-async fn send_alone(inbound: &Inbound, slot: &DecodeSlot) -> Result<Response<Download>, Failure> {
+async fn send_alone(
+    inbound: &Inbound,
+    slot: &DecodeSlot,
+    salt: Option<Bytes>,
+) -> Result<Response<Download>, Failure> {
     // A shim takes these only over its link. Here they hold the token ids of a chat that is resumed.
     if let Some(shim_slot) = &slot.shim_slot
         && let Some(params) = inbound.request.body.only("kv_transfer_params")
@@ -64,7 +69,7 @@ async fn send_alone(inbound: &Inbound, slot: &DecodeSlot) -> Result<Response<Dow
         let offer = shim_slot.offer(&inbound.id, params.bytes().clone(), inbound.config.kv_lease);
         Box::pin(offer).await.map_err(|error| Failure::offer_failed(&error))?;
     }
-    let request = inbound.for_decode(slot)?.map(Into::into);
+    let request = inbound.for_decode(slot, salt)?;
     slot.worker().client.start(request).await.map_err(failed)?.await.map_err(failed)
 }
 

@@ -11,12 +11,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use kvgate_protocol::{
     ApiError,
-    dialect::{KvTransfer, Release},
+    dialect::{KvSource, KvTransfer, Release},
     json::{self, Edit, Object},
 };
-use ring::digest::{Context, SHA256};
+use kvgate_scheduler::Prompt;
 use tokio::time::{sleep, sleep_until};
 
 use super::{
@@ -26,19 +27,18 @@ use super::{
 };
 use crate::{
     config::Config,
-    upstream::{Epoch, Worker},
+    upstream::{CachedFrom, Epoch, Worker},
 };
 
 /// vLLM's `kv_lease_duration` is a number of whole seconds.
 const SHORTEST_LEASE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) enum Evidence {
     /// The engines never read late, or find that out themselves.
-    #[default]
     NotNeeded,
     /// Prefill's count of expired leases.
-    Counter(Arc<Worker>, Arc<Epoch>),
+    Counter { prefill: Arc<Worker>, epoch: Arc<Epoch>, source: KvSource },
     /// Prefill has no such count. No lease can have run out before this time.
     Clock(Instant),
 }
@@ -55,30 +55,76 @@ impl Evidence {
         if !prefill.dialect.traits().may_read_late || KvTransfer::tickets(&members).is_some() {
             return Ok((Self::NotNeeded, members));
         }
-        let (evidence, epoch_id) = match epoch {
-            Some(epoch) => (Self::Counter(Arc::clone(prefill), Arc::clone(&epoch)), epoch.id()),
+        let (evidence, source) = match epoch {
+            Some(epoch) => {
+                let engine =
+                    json::get(members.bytes(), &["kv_transfer_params", "remote_engine_id"]);
+                let source = source_of(prefill, &epoch, engine.unwrap_or_default());
+                (Self::Counter { prefill: Arc::clone(prefill), epoch, source }, source)
+            }
             // Nothing shows what other requests have cached, so this one shares no blocks with them.
             None => {
                 let lease = inbound.config.kv_lease.min(SHORTEST_LEASE);
-                (Self::Clock(Instant::now() + less_margin(lease)), rand::random())
+                (Self::Clock(Instant::now() + less_margin(lease)), KvSource(rand::random()))
             }
         };
-        let engine_id = json::get(members.bytes(), &["kv_transfer_params", "remote_engine_id"]);
-        let salt = salt_of([
-            prefill.url.as_bytes(),
-            engine_id.unwrap_or_default(),
-            bytemuck::bytes_of(&epoch_id.map(u64::to_le)),
-            inbound.request.body.get("cache_salt").unwrap_or_default(),
-        ]);
-        let salted = members.splice(&[Edit::Set("cache_salt", salt.into())]);
+        let salt = source.salt(inbound.request.cache_salt().as_deref());
+        let salted = members.splice(&[Edit::Set("cache_salt", salt)]);
         Ok((evidence, Object::parse(salted.into_bytes())?))
+    }
+
+    /// For a request whose legs another proxy runs. `None` if no answer could be confirmed.
+    pub(crate) async fn of_forwarded(prefill: &Arc<Worker>, config: &Config) -> Option<Self> {
+        if !prefill.dialect.traits().may_read_late {
+            return Some(Self::NotNeeded);
+        }
+        let Some(epoch) = prefill.expired_leases.epoch(prefill, config).await else {
+            // That proxy chooses the dialect, so ours may be only the default.
+            let models = Arc::clone(&prefill.info.read().models);
+            let is_vllm = models.iter().any(|model| model.owned_by.as_deref() == Some("vllm"));
+            return (!is_vllm).then_some(Self::NotNeeded);
+        };
+        let source = source_of(prefill, &epoch, b"");
+        Some(Self::Counter { prefill: Arc::clone(prefill), epoch, source })
+    }
+
+    /// For a request that skips prefill: that of the earlier turn whose blocks `decode` has cached.
+    pub(crate) fn of_earlier_turn(decode: &Worker, prompt: &Prompt) -> Self {
+        let sources = decode.sources.lock();
+        let from = prompt.prefixes().find_map(|prefix| sources.get(prefix));
+        from.filter(|from| !from.epoch.has_ended())
+            .and_then(|CachedFrom { prefill, epoch, source }| {
+                let prefill = prefill.upgrade()?;
+                Some(Self::Counter { prefill, epoch: Arc::clone(epoch), source: *source })
+            })
+            .unwrap_or(Self::NotNeeded)
+    }
+
+    /// Keeps it for the next turn of the conversation.
+    pub(crate) fn remember(&self, decode: &Worker, prompt: &Prompt) {
+        if let Self::Counter { prefill, epoch, source } = self
+            && let Some(prefix) = prompt.prefixes().next()
+        {
+            let from = CachedFrom {
+                prefill: Arc::downgrade(prefill),
+                epoch: Arc::clone(epoch),
+                source: *source,
+            };
+            decode.sources.lock().insert(prefix, from);
+        }
+    }
+
+    /// The JSON of `cache_salt`, for a request that is not sent with a hand-off.
+    pub(crate) fn salt(&self, inbound: &Inbound) -> Option<Bytes> {
+        let Self::Counter { source, .. } = self else { return None };
+        Some(source.salt(inbound.request.cache_salt().as_deref()))
     }
 
     /// Whether it is already certain that no answer could be confirmed.
     pub(super) fn is_void(&self) -> bool {
         match self {
             Self::NotNeeded => false,
-            Self::Counter(_, epoch) => epoch.has_ended(),
+            Self::Counter { epoch, .. } => epoch.has_ended(),
             Self::Clock(deadline) => Instant::now() >= *deadline,
         }
     }
@@ -87,7 +133,7 @@ impl Evidence {
     pub(crate) async fn until_void(&self, config: &Config) -> Failure {
         match self {
             Self::NotNeeded => std::future::pending().await,
-            Self::Counter(prefill, epoch) => {
+            Self::Counter { prefill, epoch, .. } => {
                 epoch.until_ended().await;
                 // In push mode, the blocks of a request that is closed in decode's queue wait out
                 // their lease. That would end the next epoch too, and so on for ever.
@@ -104,7 +150,7 @@ impl Evidence {
     pub(crate) async fn confirm(&self, config: &Config) -> Result<(), Failure> {
         let is_confirmed = match self {
             _ if self.is_void() => false,
-            Self::Counter(prefill, epoch) => {
+            Self::Counter { prefill, epoch, .. } => {
                 Box::pin(prefill.expired_leases.confirm(epoch, prefill, config)).await
             }
             Self::NotNeeded | Self::Clock(_) => true,
@@ -115,19 +161,15 @@ impl Evidence {
     fn failure(&self) -> Failure {
         Failure::unconfirmed_read(match self {
             Self::Clock(_) => Blame::NoEvidence,
-            Self::NotNeeded | Self::Counter(..) => Blame::Lease,
+            Self::NotNeeded | Self::Counter { .. } => Blame::Lease,
         })
     }
 }
 
-/// A JSON string. The hash is cryptographic, since a client chooses the last part.
-fn salt_of(parts: [&[u8]; 4]) -> String {
-    let mut hash = Context::new(&SHA256);
-    for part in parts {
-        hash.update(&(part.len() as u64).to_le_bytes());
-        hash.update(part);
-    }
-    let digest = hash.finish();
-    let half = digest.as_ref().first_chunk().copied().unwrap_or_default();
-    format!("\"{:032x}\"", u128::from_be_bytes(half))
+fn source_of(prefill: &Worker, epoch: &Epoch, engine_id: &[u8]) -> KvSource {
+    KvSource::of(&[
+        prefill.url.as_bytes(),
+        engine_id,
+        epoch.id().map(u64::to_le_bytes).as_flattened(),
+    ])
 }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use bytes::Bytes;
 use http::{Response, StatusCode, header};
-use kvgate_protocol::{ApiError, Leg, http::ClientError};
+use kvgate_protocol::{ApiError, Leg, http::ClientError, json};
 
 use crate::upstream::ShimError;
 
@@ -45,6 +45,19 @@ impl Failure {
         match self {
             Self::Rejected(_) => "rejected",
             Self::Error(error, _) => error.cause,
+        }
+    }
+
+    /// For a stream whose status has been sent.
+    pub(crate) fn to_error(&self) -> ApiError {
+        match self {
+            Self::Error(error, _) => error.clone(),
+            Self::Rejected(reply) => {
+                let message = json::get(reply.body(), &["error", "message"])
+                    .and_then(|message| serde_json::from_slice::<String>(message).ok());
+                let message = message.unwrap_or_else(|| "an engine refused the request".into());
+                ApiError::new(reply.status(), self.cause(), message)
+            }
         }
     }
 

@@ -11,14 +11,19 @@ use kvgate_protocol::{
     reply::Correction,
 };
 
-use super::{evidence::Evidence, lease::Lease, release::Releaser};
-use crate::{dispatch::DecodeSlot, upstream::Worker};
+use super::{evidence::Evidence, lease::Lease, mooncake::OpenLeg, release::Releaser};
+use crate::{
+    dispatch::DecodeSlot,
+    upstream::{Arrival, Worker},
+};
 
 pub(crate) struct Handoff {
     /// `None` once decode has taken the blocks.
     lease: Option<Box<Lease>>,
     /// Decode's leg until its reply begins, if simply closing it would do harm.
     open_leg: Option<Box<Call>>,
+    /// Its place in decode's queue, in the dialect that has such legs.
+    arrival: Option<Arrival>,
     releaser: Arc<Releaser>,
     prefill: Arc<Worker>,
     correction: Correction,
@@ -43,6 +48,7 @@ impl Handoff {
             correction,
             evidence,
             open_leg: None,
+            arrival: None,
             created: Instant::now(),
             sent: None,
         }
@@ -90,13 +96,14 @@ impl Handoff {
         let Some(lease) = &mut self.lease else { return call.await };
         let is_streamed = lease.inbound.request.is_streamed();
         lease.sent_to = Some(Arc::clone(decode.worker()));
-        lease.decode_rank = decode.rank();
         // An engine sends a stream's headers before it fetches anything. Without a stream, there
         // is no such sign.
         lease.is_untouched &= is_streamed;
-        let head = match self.prefill.dialect.traits().release {
-            Release::TinyDecodeOnce if !is_streamed => self.open_leg.insert(Box::new(call)).await,
-            _ => call.await,
+        let is_mooncake = self.prefill.dialect.traits().release == Release::TinyDecodeOnce;
+        self.arrival = is_mooncake.then(|| Arrival::new(decode.worker(), decode.rank()));
+        let head = match is_mooncake && !is_streamed {
+            true => self.open_leg.insert(Box::new(call)).await,
+            false => call.await,
         };
         self.open_leg = None;
         lease.is_untouched = false;
@@ -115,6 +122,9 @@ impl Handoff {
     /// Decode has answered, so it has taken the blocks. Returns what prefill adds to the answer.
     pub(crate) fn consume(mut self) -> Correction {
         self.lease = None;
+        if let Some(arrival) = self.arrival.take() {
+            arrival.on_answered();
+        }
         std::mem::take(&mut self.correction)
     }
 }
@@ -122,7 +132,8 @@ impl Handoff {
 impl Drop for Handoff {
     fn drop(&mut self) {
         if let Some(lease) = self.lease.take() {
-            self.releaser.release(lease, self.open_leg.take());
+            let open_leg = self.open_leg.take().zip(self.arrival.take());
+            self.releaser.release(lease, open_leg.map(|(call, arrival)| OpenLeg { call, arrival }));
         }
     }
 }

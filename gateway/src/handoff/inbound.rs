@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, request::Parts}
 use kvgate_protocol::{
     ApiError, ClientRequest, Namespace, Route,
     dialect::RANK_HEADER,
-    http::{REQUEST_ID, set_header, strip_hop_by_hop},
+    http::{Pieces, REQUEST_ID, set_header, strip_hop_by_hop},
     json::{Edit, Object},
     response_id,
     resume::asking_for_ids,
@@ -15,6 +15,7 @@ use kvgate_protocol::{
     strip_internal_headers,
 };
 use kvgate_scheduler::ModelKey;
+use tokio::sync::watch;
 
 use crate::{
     config::Config,
@@ -34,6 +35,8 @@ pub(crate) struct Inbound {
     pub(crate) path: Uri,
     /// Whether its stream is to have token ids, so that it can be resumed.
     pub(crate) asks_for_ids: bool,
+    /// Where decode's keep-alive comments go until the first token.
+    pub(crate) keep_alive: Option<watch::Sender<Bytes>>,
     pub(crate) budget: BodyGuard,
 }
 
@@ -65,6 +68,7 @@ impl Inbound {
             headers: headers_for_workers(config, head.headers),
             path: head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default(),
             asks_for_ids: false,
+            keep_alive: None,
             budget,
         }
     }
@@ -94,8 +98,16 @@ impl Inbound {
     }
 
     /// The request for the worker that generates, without a hand-off.
-    pub(crate) fn for_decode(&self, slot: &DecodeSlot) -> Result<Request<Bytes>, ApiError> {
-        let body = self.body_for(slot.worker())?.bytes().clone();
+    pub(crate) fn for_decode(
+        &self,
+        slot: &DecodeSlot,
+        salt: Option<Bytes>,
+    ) -> Result<Request<Pieces>, ApiError> {
+        let body = self.body_for(slot.worker())?;
+        let body = match salt {
+            Some(salt) => body.splice(&[Edit::Set("cache_salt", salt)]),
+            None => body.bytes().clone().into(),
+        };
         let mut request = self.upstream(body, &self.id, slot.rank());
         set_header(request.headers_mut(), SLOT_HEADER, slot.shim_slot.as_ref().map(ShimSlot::name));
         Ok(request)

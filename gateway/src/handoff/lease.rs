@@ -19,9 +19,6 @@ use crate::{
     upstream::{ShimSlot, Worker},
 };
 
-/// An offer must last until the request that follows it has reached the shim.
-const OFFER_TTL_MIN: Duration = Duration::from_secs(1);
-
 /// The part of a lease in which its hand-off may be sent. vLLM's decode may take the last sixth to
 /// send its first heartbeat.
 pub(super) fn less_margin(lease: Duration) -> Duration {
@@ -33,6 +30,7 @@ pub(super) struct Lease {
     pub(super) inbound: Arc<Inbound>,
     pub(super) guard: LeaseGuard,
     pub(super) prefill_rank: Option<u32>,
+    pub(super) prefill_time: Duration,
     /// The request id that prefill was given.
     pub(super) request_id: String,
     /// The JSON members that tell decode where the blocks are.
@@ -41,7 +39,6 @@ pub(super) struct Lease {
     pub(super) abort: Option<Bytes>,
     /// The decode worker that has been sent the hand-off, and so may have used it.
     pub(super) sent_to: Option<Arc<Worker>>,
-    pub(super) decode_rank: Option<u32>,
     /// Whether it is certain that no engine has begun to fetch the blocks, even if it was sent.
     pub(super) is_untouched: bool,
     /// When prefill frees the blocks by itself, less a margin.
@@ -64,8 +61,7 @@ impl Lease {
         let body = match shim_slot {
             None => body.merge(members),
             Some(slot) => {
-                let ttl =
-                    self.deadline.saturating_duration_since(Instant::now()).max(OFFER_TTL_MIN);
+                let ttl = self.deadline.saturating_duration_since(Instant::now());
                 let offer = slot.offer(&self.request_id, members.bytes().clone(), ttl);
                 // Boxed, so that requests without a shim do not carry the link's large future.
                 Box::pin(offer).await.map_err(|error| Failure::offer_failed(&error))?;

@@ -3,77 +3,78 @@
 //! When such a request is cancelled, decode asks for its blocks a second time. Prefill no longer
 //! has them, and one of its 20 senders then waits 480 s for them. A prefill of one token under the
 //! same transfer id gives that sender something to send. It must not come while the first blocks
-//! are still held: it would take their place, and they would never be freed.
+//! are still held: it would take their place, and they would never be freed. So the leg stays open
+//! until decode's metrics show that it has fetched them, or else to its end.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use http::Uri;
 use kvgate_protocol::{
     Leg,
-    dialect::{Mooncake, tiny_request},
+    dialect::{DecodeQueue, Mooncake},
     http::Call,
-    json::Object,
 };
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 
 use super::{lease::Lease, reply::read_whole};
-use crate::upstream::{ShimSlot, Worker};
+use crate::upstream::{Arrival, Reading, Worker};
 
-/// Time for decode to tokenize a long prompt, and for a large transfer to end.
-const FETCH_TIME: Duration = Duration::from_secs(1);
-/// How long decode may take to show that it has seen the cancellation.
-const CANCEL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Time for a request to reach decode's queue, apart from a slow rendering of its prompt.
+const ARRIVAL_TIME: Duration = Duration::from_secs(1);
+/// Prefill's whole leg stands for that rendering, up to this long.
+const RENDERING_MAX: Duration = Duration::from_secs(10);
+/// Requests that are sent closer together than this may reach the queue in either order.
+const ORDER_MARGIN: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// A decode leg that has had no reply.
+pub(super) struct OpenLeg {
+    pub(super) call: Box<Call>,
+    pub(super) arrival: Arrival,
+}
 
 /// `None` if a sender of prefill may have been left waiting.
-pub(super) async fn close(lease: &Lease, mut leg: Call) -> Option<()> {
+pub(super) async fn close(lease: &Lease, mut leg: OpenLeg) -> Option<()> {
+    let timeouts = &lease.inbound.config.timeouts;
     let decode = lease.sent_to.as_ref()?;
-    // Decode and prefill's senders both take requests in order. So once a later hand-off has gone
-    // through, this request's has been fetched.
-    let fetched = async {
-        sleep(FETCH_TIME).await;
-        if probe_handoff(lease, decode).await.is_none() {
-            // It is then safe only to let the request run to its end.
-            std::future::pending::<()>().await;
-        }
-    };
     tokio::select! {
         biased;
-        _ = &mut leg => return Some(()),
-        fetched = timeout(lease.inbound.config.timeouts.request, fetched) => fetched.ok()?,
+        _ = &mut leg.call => return Some(()),
+        fetched = timeout(timeouts.request, until_fetched(lease, decode, &leg.arrival)) => fetched.ok()?,
     }
     drop(leg);
-    // If the first transfer is still under way, decode's second request ends it.
-    let _ = timeout(CANCEL_TIMEOUT, ask_decode(lease, decode, None)).await;
-    let prefill = prefill_one_token(lease, &lease.members);
-    timeout(lease.inbound.config.timeouts.first_token, prefill).await.ok()?
-}
-
-async fn probe_handoff(lease: &Lease, decode: &Worker) -> Option<()> {
-    let members = Mooncake::for_another_transfer(&lease.members, decode.nonce())?;
-    prefill_one_token(lease, &members).await?;
-    ask_decode(lease, decode, Some(&members)).await
-}
-
-async fn prefill_one_token(lease: &Lease, members: &Object) -> Option<()> {
-    let body = Mooncake::tiny_prefill(lease.inbound.request.body.get("model"), members)?;
+    sleep(POLL_INTERVAL).await;
+    let body = Mooncake::tiny_prefill(lease.inbound.request.body.get("model"), &lease.members)?;
     let mut request = lease.inbound.upstream(body, &lease.request_id, lease.prefill_rank);
     *request.uri_mut() = Uri::from_static("/v1/completions");
-    read_whole(Leg::Prefill, lease.prefill().client.send(request).await.ok()?).await.ok().map(drop)
+    let reply = timeout(timeouts.first_token, lease.prefill().client.send(request)).await;
+    read_whole(Leg::Prefill, reply.ok()?.ok()?).await.ok().map(drop)
 }
 
-/// Asks for one token, and waits for it.
-async fn ask_decode(lease: &Lease, decode: &Worker, members: Option<&Object>) -> Option<()> {
-    let body = tiny_request(lease.inbound.request.body.get("model")).ok()?;
-    let none = Object::parse(Bytes::from_static(b"{}")).ok()?;
-    let shim_slot = decode.shim().map(ShimSlot::unreserved);
-    let request = lease.decode_request(
-        members.unwrap_or(&none),
-        &body,
-        shim_slot.as_ref(),
-        lease.decode_rank,
-    );
-    let mut request = request.await.ok()?;
-    *request.uri_mut() = Uri::from_static("/v1/completions");
-    read_whole(Leg::Decode, decode.client.send(request).await.ok()?).await.ok().map(drop)
+/// Decode takes requests in order. So this one has left its queue if a later one has been answered,
+/// or if the later ones alone make up that queue.
+async fn until_fetched(lease: &Lease, decode: &Worker, arrival: &Arrival) {
+    let mut since = arrival.sent + ARRIVAL_TIME + lease.prefill_time.min(RENDERING_MAX);
+    let later = arrival.sent + ORDER_MARGIN;
+    let mut generated = None;
+    loop {
+        // Abandoned requests share one scrape in each interval.
+        sleep_until((since + POLL_INTERVAL).into()).await;
+        let asked = since.max(Instant::now() - POLL_INTERVAL);
+        let reading =
+            decode.generated_tokens.read_since(asked, decode, &lease.inbound.config).await;
+        since = Instant::now();
+        let Reading::Counted { page, .. } = reading else { continue };
+        let Some(queue) = DecodeQueue::of(&page, arrival.rank) else { continue };
+        // The gauges of a decode that is not generating may be old.
+        let is_current =
+            generated.replace(queue.generated).is_some_and(|last| last < queue.generated);
+        let has_left = queue.waiting == 0
+            || queue.is_one_queue
+                && (arrival.has_answer_after(later)
+                    || queue.waiting <= arrival.open_among(later..asked - ARRIVAL_TIME));
+        if is_current && has_left && queue.fetching == 0 {
+            return;
+        }
+    }
 }

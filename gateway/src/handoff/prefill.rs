@@ -1,6 +1,11 @@
 //! The prefill leg.
 
-use std::{future::poll_fn, pin::Pin, sync::Arc, time::Instant};
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use http::Request;
@@ -85,6 +90,7 @@ impl PrefillLeg {
         let Self { inbound, load, rank, request_id, request, planned, .. } = self;
         let owner = Arc::clone(releaser);
         Detached::new(releaser, |abandoned| async move {
+            let began = Instant::now();
             let worker = load.worker();
             let epoch = match worker.dialect.traits().may_read_late {
                 true => worker.expired_leases.epoch(worker, &inbound.config).await,
@@ -104,7 +110,7 @@ impl PrefillLeg {
                 inbound,
                 guard: load.begin_lease(),
                 prefill_rank: rank,
-                decode_rank: None,
+                prefill_time: began.elapsed(),
                 request_id,
                 members,
                 abort: None,
@@ -130,7 +136,7 @@ impl PrefillLeg {
             inbound: Arc::clone(&inbound),
             guard: load.begin_lease(),
             prefill_rank: rank,
-            decode_rank: None,
+            prefill_time: Duration::ZERO,
             request_id,
             abort,
             sent_to: Some(Arc::clone(decode)),

@@ -9,8 +9,7 @@ use std::{
 use http::Uri;
 use kvgate_protocol::{
     Leg,
-    dialect::{Release, capped, tiny_request},
-    http::Call,
+    dialect::{KvSource, Release, capped, tiny_request},
     json::{Edit, Object},
 };
 use kvgate_scheduler::{PrefillNeed, RoutingRequest, WorkerId};
@@ -21,7 +20,12 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::{lease::Lease, mooncake, reply::read_whole, tickets::release_tickets};
+use super::{
+    lease::Lease,
+    mooncake::{self, OpenLeg},
+    reply::read_whole,
+    tickets::release_tickets,
+};
 use crate::{
     dispatch::Dispatcher,
     upstream::{Links, ShimSlot, Worker, leg_of},
@@ -79,12 +83,12 @@ impl Releaser {
         self.tasks.wait().await;
     }
 
-    pub(super) fn release(self: &Arc<Self>, lease: Box<Lease>, open_leg: Option<Box<Call>>) {
+    pub(super) fn release(self: &Arc<Self>, lease: Box<Lease>, open_leg: Option<OpenLeg>) {
         let releaser = Arc::clone(self);
         self.spawn(async move {
             let outcome = match open_leg {
                 Some(leg) => {
-                    Box::pin(mooncake::close(&lease, *leg)).await.map_or("failed", |()| "ok")
+                    Box::pin(mooncake::close(&lease, leg)).await.map_or("failed", |()| "ok")
                 }
                 None => releaser.try_release(&lease).await,
             };
@@ -197,7 +201,7 @@ async fn fetch_and_discard(
         _ => tiny_request(original.body.get("model")).ok()?,
     };
     // These blocks may not be the prompt's, so whatever decode caches of them must never be used.
-    let salt = Edit::Set("cache_salt", format!("\"{:032x}\"", decode.nonce()).into());
+    let salt = Edit::Set("cache_salt", KvSource(rand::random()).salt(None));
     let members = Object::parse(lease.members.splice(&[salt]).into_bytes()).ok()?;
     let shim_slot = decode.shim().map(ShimSlot::unreserved);
     let mut request = lease.decode_request(&members, &body, shim_slot.as_ref(), None).await.ok()?;

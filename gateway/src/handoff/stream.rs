@@ -90,6 +90,8 @@ impl EventStream {
             }
             if found.count > 0 {
                 opening.extend_from_slice(&events);
+            } else if let Some(keep_alive) = &inbound.keep_alive {
+                keep_alive.send_replace(events);
             }
             if opening.len() > OPENING_BYTES_MAX {
                 return Err(too_large());

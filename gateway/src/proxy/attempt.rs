@@ -13,7 +13,7 @@ use kvgate_protocol::{
     dialect::{Engine, Release},
     reply::Correction,
 };
-use kvgate_scheduler::{PrefillNeed, RoutingRequest};
+use kvgate_scheduler::{PrefillNeed, Role, RoutingRequest, SkipReason};
 use metrics::counter;
 use tokio::time::{error::Elapsed, sleep, timeout, timeout_at};
 
@@ -132,13 +132,18 @@ impl Attempts<'_> {
         self.record.decode_worker = Some(Arc::clone(slot.worker()));
         self.record.reasons.on_assigned(self.record.route, &slot, &prefill);
 
+        let mut evidence = Evidence::NotNeeded;
         let leg = match prefill {
             AssignedPrefill::On(load) => {
                 self.record.prefill_worker = Some(Arc::clone(load.worker()));
                 Some(PrefillLeg::new(&self.inbound, load, &slot)?)
             }
             AssignedPrefill::Done => None,
-            AssignedPrefill::Skipped(_) => {
+            AssignedPrefill::Skipped(reason) => {
+                use SkipReason::{Cached, Short, Slack};
+                if matches!(reason, Cached | Short | Slack) && !self.routing.is_retry {
+                    evidence = Evidence::of_earlier_turn(slot.worker(), &self.routing.prompt);
+                }
                 self.record.prefill_worker = None;
                 None
             }
@@ -148,7 +153,7 @@ impl Attempts<'_> {
             Some(leg) if slot.worker().dialect.traits().engine == Engine::Sglang => {
                 Box::pin(self.together(leg, &mut slot)).await?
             }
-            leg => self.in_turn(leg, &mut slot).await?,
+            leg => self.in_turn(leg, &mut slot, evidence).await?,
         };
         Ok(Answer { reply, slot, prefill, may_hide_output: self.inbound.request.may_hide_output() })
     }
@@ -184,10 +189,12 @@ impl Attempts<'_> {
     }
 
     /// Without `leg`, decode gets the hand-off of an earlier attempt, or computes the prompt itself.
+    /// `evidence` is for the last case.
     async fn in_turn(
         &mut self,
         leg: Option<PrefillLeg>,
         slot: &mut DecodeSlot,
+        evidence: Evidence,
     ) -> Result<(Response<Content>, PrefillOutcome), Failure> {
         let decode = Arc::clone(slot.worker());
         let prefill = slot.prefill.clone();
@@ -205,29 +212,34 @@ impl Attempts<'_> {
         let began = *self.record.decode_began.insert(self.record.phases.enter(Phase::Decode));
         let lender = prefill.filter(|_| self.handoff.is_some());
         let is_streamed = self.inbound.request.is_streamed();
-        let evidence =
-            self.handoff.as_ref().map_or(Evidence::NotNeeded, |it| it.evidence().clone());
+        let evidence = self.handoff.as_ref().map_or(evidence, |it| it.evidence().clone());
         // A hand-off is not sent to a worker that is lost already, so that another can have it.
         let reply = tokio::select! {
             biased;
             failure = until_lost(&decode) => Err(failure),
             failure = until_blocks_are_lost(lender.as_deref(), began, is_streamed) => Err(failure),
             failure = evidence.until_void(&self.inbound.config) => Err(failure),
-            reply = run_decode(&self.inbound, slot, self.handoff.as_mut()) => reply,
+            reply = run_decode(&self.inbound, slot, self.handoff.as_mut(), &evidence) => reply,
         };
         self.handoff
             .take_if(|handoff| handoff.sent().is_none() && handoff.prefill().liveness.is_lost());
         // A hand-off that was sent is never used again: its blocks may be another request's by now.
-        let Some(handoff) = self.handoff.take_if(|handoff| handoff.sent().is_some()) else {
-            return Ok((reply?, PrefillOutcome::Done(Correction::default())));
-        };
-        let has_token = matches!(reply.as_ref().map(Response::body), Ok(Content::Stream(_)));
-        self.record_handoff(&handoff, slot, began, has_token);
+        let handoff = self.handoff.take_if(|handoff| handoff.sent().is_some());
+        if let Some(handoff) = &handoff {
+            let has_token = matches!(reply.as_ref().map(Response::body), Ok(Content::Stream(_)));
+            self.record_handoff(handoff, slot, began, has_token);
+        }
         let reply = reply?;
         // The hand-off lasts until then, so that a prefill worker that is draining stays to be asked.
         let confirmed = evidence.confirm(&self.inbound.config).await;
-        let correction = handoff.consume();
-        confirmed.map(|()| (reply, PrefillOutcome::Done(correction)))
+        let correction = handoff.map(Handoff::consume).unwrap_or_default();
+        confirmed?;
+        let routing = &self.inbound.config.scheduler.routing;
+        let may_skip_prefill = routing.prefill_min_tokens > 0 || routing.targets.are_set();
+        if may_skip_prefill && routing.policy(Role::Decode).reads_prompt() {
+            evidence.remember(&decode, &self.routing.prompt);
+        }
+        Ok((reply, PrefillOutcome::Done(correction)))
     }
 
     fn record_handoff(
@@ -268,7 +280,7 @@ impl Attempts<'_> {
         let prefill = prefill.map(|prefilled| prefilled.unwrap_or_else(too_slow));
         let mut prefill = Box::pin(unless_lost(Arc::clone(handoff.prefill()), prefill));
         let decode_worker = Arc::clone(slot.worker());
-        let decode = run_decode(&self.inbound, slot, Some(&mut handoff));
+        let decode = run_decode(&self.inbound, slot, Some(&mut handoff), &Evidence::NotNeeded);
         let mut decode = Box::pin(unless_lost(decode_worker, decode));
         let (prefilled, reply) = match select(&mut prefill, &mut decode).await {
             Either::Left((prefilled, _)) => (Some(prefilled), None),

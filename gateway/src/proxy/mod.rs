@@ -2,10 +2,12 @@
 
 mod attempt;
 mod caller;
+mod keep_alive;
 mod phases;
 mod pick;
 mod placement;
 mod plan;
+mod read_check;
 mod record;
 mod recorder;
 mod relay;

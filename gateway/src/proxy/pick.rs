@@ -8,18 +8,19 @@ use http::{HeaderMap, Request, StatusCode};
 use kvgate_protocol::{
     ApiError, Leg, Route,
     dialect::{Plan, RANK_HEADER},
-    http::{BodyReader, REQUEST_ID, RequestBody, set_header},
+    http::{BodyReader, Pieces, REQUEST_ID, RequestBody, set_header},
     picker::PREFILL_HEADER,
     reply::Events,
     sse::Framer,
 };
-use kvgate_scheduler::{RoutingRequest, WorkerId};
+use kvgate_scheduler::{RoutingRequest, SkipReason, WorkerId};
 use tokio::time::timeout_at;
 
 use super::{
     caller::Caller,
     phases::Phase,
     plan::plan,
+    read_check::ReadCheck,
     record::RequestRecord,
     serve::{Admitted, Proxy, SERVER_TIMING, request_timeout},
 };
@@ -28,7 +29,7 @@ use crate::{
     dispatch::{
         Assigned, AssignedPrefill, BodyGuard, DecodeSlot, DispatchError, LoadGuard, RequestPermit,
     },
-    handoff::Inbound,
+    handoff::{Evidence, Inbound},
 };
 
 /// A reply's `usage` is read across two pieces if it begins this near the end of the first.
@@ -51,6 +52,7 @@ pub(crate) struct Picked {
     framer: Option<Framer>,
     /// The end of the last piece of a reply that is not streamed.
     tail: Vec<u8>,
+    check: Option<ReadCheck>,
     record: RequestRecord,
     permit: RequestPermit,
 }
@@ -87,14 +89,16 @@ impl Proxy {
                 Inbound::new(config, head, request, &record.id, record.caller.namespace(), budget);
             let mut routing = self.routing_for(&inbound, kinds, plan, &mut record).await?;
             routing.subset = subset;
-            let assigned = wait_for_workers(config, &permit, routing, &mut record).await?;
-            let request = inbound.for_decode(&assigned.decode)?;
-            Ok((request, inbound.budget, assigned, permit))
+            let mut assigned = wait_for_workers(config, &permit, routing, &mut record).await?;
+            let evidence = evidence_for(&mut assigned, config).await;
+            let request = inbound.for_decode(&assigned.decode, evidence.salt(&inbound))?;
+            let check = ReadCheck::new(evidence, config, route);
+            Ok((request.map(Pieces::into_bytes), inbound.budget, assigned, permit, check))
         };
         let picked = timeout_at(deadline.into(), picking).await;
         match picked.unwrap_or_else(|_| Err(request_timeout())) {
-            Ok((request, budget, assigned, permit)) => {
-                let picked = Picked::new(assigned, record, permit);
+            Ok((request, budget, assigned, permit, check)) => {
+                let picked = Picked::new(assigned, record, permit, check);
                 Ok((picked.outbound(request, budget), picked))
             }
             Err(error) => {
@@ -128,20 +132,38 @@ async fn wait_for_workers(
     Err(ApiError::new(StatusCode::BAD_GATEWAY, "shim_failed", message).on(Leg::Decode))
 }
 
+/// Takes the prefill worker away if its leg would not run, or could not be confirmed.
+async fn evidence_for(assigned: &mut Assigned, config: &Config) -> Evidence {
+    let AssignedPrefill::On(load) = &assigned.prefill else { return Evidence::NotNeeded };
+    // Only llm-d's sidecar runs a prefill leg. Behind our shim, decode computes the prompt.
+    let evidence = match assigned.decode.worker().shim() {
+        None => Evidence::of_forwarded(load.worker(), config).await,
+        Some(_) => None,
+    };
+    evidence.unwrap_or_else(|| {
+        assigned.prefill = AssignedPrefill::Skipped(SkipReason::NoPrefill);
+        Evidence::NotNeeded
+    })
+}
+
 impl Picked {
-    fn new(assigned: Assigned, mut record: RequestRecord, permit: RequestPermit) -> Self {
+    fn new(
+        assigned: Assigned,
+        mut record: RequestRecord,
+        permit: RequestPermit,
+        check: Option<ReadCheck>,
+    ) -> Self {
         let Assigned { decode: mut slot, prefill } = assigned;
         record.reasons.on_assigned(record.route, &slot, &prefill);
         let prefill = match prefill {
-            // Only llm-d's sidecar runs a prefill leg. Behind our shim, decode computes the prompt.
-            AssignedPrefill::On(load) if slot.worker().shim().is_none() => Some(load),
+            AssignedPrefill::On(load) => Some(load),
             _ => None,
         };
         slot.prefill = prefill.as_ref().map(|load| Arc::clone(load.worker()));
         record.prefill_worker.clone_from(&slot.prefill);
         record.decode_worker = Some(Arc::clone(slot.worker()));
         record.decode_began = Some(record.phases.enter(Phase::Decode));
-        Self { slot, prefill, framer: None, tail: Vec::new(), record, permit }
+        Self { slot, prefill, framer: None, tail: Vec::new(), check, record, permit }
     }
 
     fn outbound(&self, mut request: Request<Bytes>, budget: BodyGuard) -> Outbound {
@@ -154,8 +176,19 @@ impl Picked {
         Outbound { destination: self.slot.worker().spec.url.authority(), request, budget }
     }
 
-    /// The answer has begun. Returns the headers to add to it.
-    pub(crate) fn on_head(&mut self, status: StatusCode, is_stream: bool) -> HeaderMap {
+    /// The answer has begun. Returns the headers to add to it, or the error to send in its place.
+    pub(crate) async fn on_head(
+        &mut self,
+        status: StatusCode,
+        is_stream: bool,
+    ) -> Result<HeaderMap, ApiError> {
+        if let Some(check) = self.check.as_mut().filter(|_| status.is_success() && !is_stream)
+            && let Err(error) = check.confirm().await
+        {
+            self.record.on_error(&error);
+            self.record.status = Some(error.status);
+            return Err(error);
+        }
         self.record.status = Some(status);
         self.framer = (is_stream && status.is_success()).then(Framer::default);
         // Only a stream begins as soon as prefill has ended, and so shows prefill's speed.
@@ -174,26 +207,40 @@ impl Picked {
         let mut added = HeaderMap::new();
         set_header(&mut added, REQUEST_ID, Some(&self.record.id));
         set_header(&mut added, SERVER_TIMING, Some(self.record.server_timing()));
-        added
+        Ok(added)
     }
 
-    pub(crate) fn on_piece(&mut self, piece: &Bytes) {
+    /// Returns what the client is to get of `piece`. The error is the stream's last event.
+    pub(crate) async fn on_piece(&mut self, piece: Bytes) -> Result<Bytes, Bytes> {
         let Some(framer) = &mut self.framer else {
             self.tail.drain(..self.tail.len().saturating_sub(USAGE_OVERLAP_BYTES));
-            self.tail.extend_from_slice(piece);
-            return self.record.tokens.usage.read(&self.tail);
+            self.tail.extend_from_slice(&piece);
+            self.record.tokens.usage.read(&self.tail);
+            return Ok(piece);
         };
-        let Ok(events) = framer.push(piece.clone()) else { return };
-        let found = Events::inspect(&events);
+        let events = framer.push(piece.clone()).unwrap_or_default();
+        if let Some(check) = &mut self.check
+            && let Err((error, last_event)) = check.on_events(&events).await
+        {
+            self.record.on_error(&error);
+            return Err(last_event);
+        }
+        self.on_events(&events);
+        // Only whole events go on, so that an error event can follow them.
+        Ok(if self.check.is_some() { events } else { piece })
+    }
+
+    fn on_events(&mut self, events: &[u8]) {
+        let found = Events::inspect(events);
         if self.record.first_token.is_none()
             && found.failure.is_none()
-            && Events::have_token(&events)
+            && Events::have_token(events)
         {
             self.record.on_first_token();
         }
         self.slot.worker().liveness.on_served();
         self.record.tokens.events += found.outputs;
-        self.record.tokens.usage.read(&events);
+        self.record.tokens.usage.read(events);
         match found.failure {
             Some(failed) if failed.failure.status.is_client_error() => {
                 self.record.outcome = "rejected";

@@ -133,6 +133,7 @@ impl Resumption {
             headers: self.headers.clone(),
             path: self.path.clone(),
             asks_for_ids: true,
+            keep_alive: None,
             budget: relay.permit.body_guard(),
         };
         let attempts = Attempts {

@@ -17,11 +17,15 @@ use kvgate_protocol::{
     resume::Obstacle,
 };
 use kvgate_scheduler::{ModelKey, PrefillNeed, Quota, RoutingRequest, Upload, WorkerKinds};
-use tokio::time::{Sleep, sleep_until};
+use tokio::{
+    sync::watch,
+    time::{Sleep, sleep_until},
+};
 
 use super::{
     attempt::{Answer, Attempts, PrefillOutcome},
     caller::{Caller, shortened},
+    keep_alive::with_keep_alive,
     phases::Phase,
     plan::plan,
     record::RequestRecord,
@@ -115,13 +119,41 @@ impl Proxy {
                 let Admitted { request, .. } = { admitted };
                 return Box::pin(self.serve_samples(config, head, request, samples, record)).await;
             }
+            Ok((plan, admitted)) if admitted.request.is_streamed() => {
+                return self.serve_stream(config, head, admitted, plan, record).await;
+            }
             Ok((plan, admitted)) => {
-                let attempt = pin!(self.attempt(config, head, admitted, plan, &mut record));
+                let attempt = pin!(self.attempt(config, head, admitted, plan, None, &mut record));
                 until(timer, attempt).await
             }
             Err(failure) => Err(failure),
         };
         respond(config, outcome, record)
+    }
+
+    /// Its attempts may outlive the response's head, so they own all that they need.
+    fn serve_stream(
+        self: &Arc<Self>,
+        config: &Arc<Config>,
+        head: Parts,
+        admitted: Admitted,
+        plan: Plan,
+        mut record: RequestRecord,
+    ) -> impl Future<Output = Response<Body>> + use<> {
+        let (proxy, config) = (Arc::clone(self), Arc::clone(config));
+        let (route, id) = (record.route, HeaderValue::try_from(&record.id).ok());
+        let (keep_alive, comments) = watch::channel(Bytes::new());
+        let serving = async move {
+            let timer = pin!(sleep_until((record.arrived + config.timeouts.request).into()));
+            let outcome = {
+                let attempt =
+                    proxy.attempt(&config, head, admitted, plan, Some(keep_alive), &mut record);
+                until(timer, pin!(attempt)).await
+            };
+            let error = outcome.as_ref().err().map(Failure::to_error);
+            (respond(&config, outcome, record), error)
+        };
+        with_keep_alive(route, id, comments, Box::pin(serving))
     }
 
     pub(super) fn new_record(
@@ -207,6 +239,7 @@ impl Proxy {
         head: Parts,
         Admitted { request, kinds, permit, budget, is_sample }: Admitted,
         plan: Plan,
+        keep_alive: Option<watch::Sender<Bytes>>,
         record: &mut RequestRecord,
     ) -> Result<Begun, Failure> {
         let mut inbound =
@@ -224,6 +257,7 @@ impl Proxy {
                     prefill_need,
                 ),
             });
+        inbound.keep_alive = keep_alive;
         inbound.asks_for_ids = matches!(resumption, Some(Ok(_)));
         let attempts = Attempts {
             dispatcher: &self.dispatcher,
@@ -262,7 +296,7 @@ impl Proxy {
                 let served = async {
                     let admitted =
                         proxy.admit_sample(original, &record.caller, samples, sample).await?;
-                    proxy.attempt(&config, head, admitted, Plan::Together, &mut record).await
+                    proxy.attempt(&config, head, admitted, Plan::Together, None, &mut record).await
                 };
                 let outcome = until(timer, pin!(served)).await;
                 respond(&config, outcome, record)

@@ -6,11 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvgate_protocol::{
-    dialect::{Counter, LATE_READS_METRIC},
-    http::ClientError,
-    prometheus::Scrape,
-};
+use kvgate_protocol::{dialect::Counter, http::ClientError, prometheus::Scrape};
 use parking_lot::Mutex;
 use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
@@ -166,7 +162,16 @@ impl CounterWatch {
 
     /// The result of a scrape that begins after this call.
     pub(crate) async fn read(&self, worker: &Worker, config: &Config) -> Reading {
-        let asked = Instant::now();
+        self.read_since(Instant::now(), worker, config).await
+    }
+
+    /// The result of a scrape that began at `asked` or later.
+    pub(crate) async fn read_since(
+        &self,
+        asked: Instant,
+        worker: &Worker,
+        config: &Config,
+    ) -> Reading {
         let mut has_short_page = self.turn.lock().await;
         let earliest = match &*self.last.lock() {
             Some(last) if last.began >= asked => return last.reading.clone(),
@@ -209,7 +214,8 @@ impl CounterWatch {
                 self.on_gone();
             }
             let reply = reply.ok()?;
-            let page = Scrape::of(reply.body(), &[self.counter.name, LATE_READS_METRIC]);
+            let page =
+                Scrape::of(reply.body(), &[&[self.counter.name], self.counter.others].concat());
             (!reply.status().is_server_error()).then_some(page)
         };
         if worker.shim().is_some() {

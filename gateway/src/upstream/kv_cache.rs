@@ -8,6 +8,7 @@ use std::{
     fmt,
 };
 
+use kvgate_protocol::dialect::salt_owner;
 use serde::{
     Deserialize, Deserializer,
     de::{IgnoredAny, Visitor},
@@ -262,9 +263,9 @@ impl KvCache {
 }
 
 /// What a chain begins with. Prompts share blocks only if their adapters and salts are the same.
+/// A decode leg's salt counts as the request's own, whichever prefill worker it names.
 pub(crate) fn chain_seed(adapter: Option<&str>, salt: Option<&str>) -> u64 {
-    let texts = [adapter, salt].map(|text| text.unwrap_or_default().as_bytes());
-    texts.into_iter().fold(0, XxHash3_64::oneshot_with_seed)
+    XxHash3_64::oneshot_with_seed(salt_owner(salt) as u64, adapter.unwrap_or_default().as_bytes())
 }
 
 /// Our hashes of the whole blocks in `tokens`, which follow `parent`.

@@ -1,9 +1,11 @@
 //! The ways to a worker: HTTP to its engine, and the link to its shim.
 
+mod arrivals;
 mod counter;
 mod kv_cache;
 mod liveness;
 mod shim;
+mod sources;
 mod stats;
 mod worker;
 
@@ -11,9 +13,11 @@ pub(crate) use kvtransfer::Dialer as Links;
 
 pub use self::stats::LATENCY_BUCKETS;
 pub(crate) use self::{
+    arrivals::Arrival,
     counter::{Epoch, Reading},
     kv_cache::{KvCache, chain_hashes, chain_seed},
     shim::{ShimError, ShimLink, ShimSlot},
+    sources::CachedFrom,
     stats::{Latencies, ModelStats},
     worker::{ListedModel, Worker, WorkerInfo, leg_of, tag_of_response},
 };

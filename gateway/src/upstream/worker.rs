@@ -10,7 +10,9 @@ use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Uri};
 use kvgate_protocol::{
     Leg,
-    dialect::{ABORTED_REQUESTS, DEFAULT_BOOTSTRAP_PORT, Dialect, EXPIRED_LEASES, Engine},
+    dialect::{
+        ABORTED_REQUESTS, DEFAULT_BOOTSTRAP_PORT, Dialect, EXPIRED_LEASES, Engine, GENERATED_TOKENS,
+    },
     http::{Client, collect},
     shim::Accounts,
 };
@@ -22,10 +24,12 @@ use tokio_util::sync::CancellationToken;
 use twox_hash::XxHash3_64;
 
 use super::{
+    arrivals::Arrivals,
     counter::CounterWatch,
     kv_cache::KvCache,
     liveness::Liveness,
     shim::ShimLink,
+    sources::Sources,
     stats::{ModelStats, WorkerStats},
 };
 use crate::config::WorkerSpec;
@@ -83,6 +87,9 @@ pub(crate) struct Worker {
     pub(crate) late_reads: AtomicU64,
     pub(crate) expired_leases: CounterWatch,
     pub(crate) aborted_requests: CounterWatch,
+    pub(crate) generated_tokens: CounterWatch,
+    pub(crate) arrivals: Mutex<Arrivals>,
+    pub(crate) sources: Mutex<Sources>,
     pub(crate) liveness: Liveness,
     stats: Mutex<WorkerStats>,
     first_check: CancellationToken,
@@ -111,6 +118,9 @@ impl Worker {
             late_reads: AtomicU64::new(0),
             expired_leases: CounterWatch::new(&EXPIRED_LEASES),
             aborted_requests: CounterWatch::new(&ABORTED_REQUESTS),
+            generated_tokens: CounterWatch::new(&GENERATED_TOKENS),
+            arrivals: Mutex::default(),
+            sources: Mutex::default(),
             liveness: Liveness::default(),
             stats: Mutex::default(),
             first_check: CancellationToken::new(),

@@ -4,6 +4,7 @@
 mod kvtransfer;
 mod mooncake;
 mod nixl;
+mod salt;
 mod sglang;
 mod vllm;
 
@@ -12,8 +13,9 @@ use http::HeaderName;
 
 pub use self::{
     kvtransfer::{KvTransfer, RECORD_HEADER},
-    mooncake::{Mooncake, engine_ids},
+    mooncake::{DecodeQueue, GENERATED_TOKENS, Mooncake, engine_ids},
     nixl::{EXPIRED_LEASES, LATE_READS_METRIC, NixlPull, NixlPush},
+    salt::{KvSource, salt_owner},
     sglang::Sglang,
     vllm::{ABORTED_REQUESTS, Counter, capped, handoff_for, tiny_request},
 };

@@ -6,25 +6,63 @@ use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
+use super::{Counter, Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
 use crate::{
     ApiError, ClientRequest,
     http::Pieces,
     json::{self, Edit, Object},
+    prometheus::Scrape,
     reply::Choice,
 };
+
+const WAITING: &str = "vllm:num_requests_waiting";
+const FETCHING: &str = "vllm:num_requests_kv_fetch_by_stage";
+
+/// Counts the tokens that a decode has generated. Its page has all that a [`DecodeQueue`] needs.
+pub const GENERATED_TOKENS: Counter = Counter {
+    name: "vllm:generation_tokens",
+    label: None,
+    others: &[WAITING, FETCHING],
+    short_page: "/metrics/?name[]=vllm:generation_tokens_total&name[]=vllm:num_requests_waiting\
+        &name[]=vllm:num_requests_kv_fetch_by_stage",
+};
+
+/// The requests at a decode that do not have their blocks yet.
+pub struct DecodeQueue {
+    /// All of them.
+    pub waiting: usize,
+    /// Those whose transfer is under way.
+    pub fetching: usize,
+    /// The tokens generated so far, which show that the other figures are being updated.
+    pub generated: u64,
+    /// False if the figures are sums over several data-parallel ranks.
+    pub is_one_queue: bool,
+}
+
+impl DecodeQueue {
+    /// Of one rank, or without `rank`, of all.
+    pub fn of(page: &Scrape, rank: Option<u32>) -> Option<Self> {
+        let rank = rank.map(|rank| rank.to_string());
+        let values = |name| {
+            let samples = page.samples(name).filter(|sample| {
+                (rank.is_none() || sample.label("engine") == rank.as_deref())
+                    && sample.label("stage").is_none_or(|stage| stage == "in_progress")
+            });
+            samples.map(|sample| sample.value)
+        };
+        Some(Self {
+            waiting: values(WAITING).reduce(|sum, value| sum + value)? as usize,
+            fetching: values(FETCHING).sum::<f64>() as usize,
+            generated: values("vllm:generation_tokens_total").sum::<f64>() as u64,
+            is_one_queue: values(WAITING).count() == 1,
+        })
+    }
+}
 
 /// Prefill writes to decode's blocks when decode asks for them by the transfer's id.
 pub struct Mooncake;
 
 impl Mooncake {
-    /// The members of a hand-off between the same two ranks as `members`, for a new transfer.
-    pub fn for_another_transfer(members: &Object, nonce: u128) -> Option<Object> {
-        let id = Edit::Set("transfer_id", json!(transfer_id(nonce)).to_string().into());
-        let params = members.child(vllm::PARAMS).ok()??.splice(&[id]).into_bytes();
-        Object::parse(members.splice(&[Edit::Set(vllm::PARAMS, params)]).into_bytes()).ok()
-    }
-
     /// The body for `/v1/completions` that makes prefill hold one token for the transfer that
     /// `members` name. `model` is a JSON string.
     pub fn tiny_prefill(model: Option<&[u8]>, members: &Object) -> Option<Pieces> {
@@ -33,10 +71,6 @@ impl Mooncake {
         let edits = [Edit::Set(vllm::PARAMS, params), Edit::set("ignore_eos", "true")];
         Some(vllm::tiny_request(model).ok()?.splice(&edits))
     }
-}
-
-fn transfer_id(nonce: u128) -> String {
-    format!("xfer-{nonce:032x}")
 }
 
 fn prefill_params(id: &str) -> Bytes {
@@ -62,7 +96,7 @@ impl Dialect for Mooncake {
     }
 
     fn legs(&self, request: &ClientRequest, pair: &Pair<'_>) -> Result<Legs, ApiError> {
-        let id = transfer_id(pair.nonce);
+        let id = format!("xfer-{:032x}", pair.nonce);
         let handoff = json!({vllm::PARAMS: {
             "do_remote_decode": false,
             "do_remote_prefill": true,

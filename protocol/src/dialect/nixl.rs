@@ -13,6 +13,7 @@ use crate::{
 pub const EXPIRED_LEASES: Counter = Counter {
     name: "vllm:nixl_num_kv_expired_reqs",
     label: None,
+    others: &[LATE_READS_METRIC],
     short_page: "/metrics/?name[]=vllm:nixl_num_kv_expired_reqs_total\
         &name[]=vllm:nixl_num_kv_expired_reqs_created\
         &name[]=vllm:nixl_num_notifications_after_expiry_total",

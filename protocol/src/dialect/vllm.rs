@@ -17,7 +17,9 @@ pub struct Counter {
     pub name: &'static str,
     /// The label and the value of the series that count, if not all do.
     pub label: Option<(&'static str, &'static str)>,
-    /// A page with little else. vLLM takes far longer to write all of `/metrics`.
+    /// The metrics that are read with it.
+    pub others: &'static [&'static str],
+    /// A page with only those. vLLM takes far longer to write all of `/metrics`.
     pub short_page: &'static str,
 }
 
@@ -25,6 +27,7 @@ pub struct Counter {
 pub const ABORTED_REQUESTS: Counter = Counter {
     name: "vllm:request_success",
     label: Some(("finished_reason", "abort")),
+    others: &[],
     short_page: "/metrics/?name[]=vllm:request_success_total&name[]=vllm:request_success_created",
 };
 

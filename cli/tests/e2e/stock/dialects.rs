@@ -127,8 +127,9 @@ async fn a_client_that_leaves_in_any_phase_strands_nothing() {
         rig.abandon(ask("prefilling"), until(1, async || prefill.open())).await;
         rig.until_idle().await;
 
-        // Unless it is streamed, nothing tells that decode has not taken a push.
-        for stream in [true, rig.fabric.dialect == "nixl-push"] {
+        // Unless it is streamed, nothing tells that decode has not taken a push. With Mooncake,
+        // such a request stays until decode has its blocks.
+        for stream in [true, ["nixl-push", "mooncake"].contains(&rig.fabric.dialect)] {
             decode.once(Act::Hang);
             let handed_off = until((1, 1), async || (decode.open(), rig.fabric.held()));
             rig.abandon(

@@ -138,3 +138,23 @@ async fn a_stream_that_the_engine_aborts_ends_with_an_error() {
     }
     assert_eq!(rig.gateway.metric("kvgate_requests_total", "ok").await, 0);
 }
+
+#[tokio::test]
+async fn a_stream_that_has_had_only_keep_alive_comments_is_still_retried() {
+    for (flags, is_retried) in [("", true), ("--disable-retries", false)] {
+        let rig = Rig::new(flags).await;
+        let (live, chunks) = Act::live();
+        rig.decode[0].once(live);
+        chunks.send(": ping\n\n".into()).await.unwrap();
+        let mut stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
+        assert_eq!(stream.next().await.unwrap(), ": ping\n\n");
+        rig.fabric.lose_a_lease();
+        chunks.send(event("from a late read")).await.unwrap();
+        let reply = stream.rest().await;
+        match is_retried {
+            true => assert_eq!(reply.text(), answer_to("p")),
+            false => assert_eq!(reply.error(), "200 unconfirmed_read decode"),
+        }
+        assert!(!reply.body.contains("from a late read"));
+    }
+}

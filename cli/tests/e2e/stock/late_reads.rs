@@ -224,3 +224,21 @@ async fn blocks_that_a_decode_may_still_read_are_not_freed_through_another() {
     until(1, async || gateway.metric("kvgate_releases_total", "").await).await;
     assert_eq!((rig.fabric.held(), rig.decode[1].cleanups().len()), (1, 0));
 }
+
+#[tokio::test]
+async fn a_turn_that_skips_prefill_finds_the_blocks_of_the_last_unless_they_are_suspect() {
+    let flags = format!("{NO_CHECKS} --decode-policy cache_aware --prefill-min-tokens 500");
+    let rig = Rig::new(&flags).await;
+    let mut prompt = "a long conversation ".repeat(300);
+    rig.assert_serves(&prompt).await;
+    let salt = rig.decode[0].last().json["cache_salt"].clone();
+    for (is_suspect, salt) in [(false, salt), (true, Value::Null)] {
+        prompt += "and one more turn";
+        if is_suspect {
+            rig.fabric.lose_a_lease();
+        }
+        assert_eq!(rig.gateway.complete(ask(&prompt)).await.text(), answer_to(&prompt));
+        assert_eq!(rig.decode[0].last().json["cache_salt"], salt);
+    }
+    assert_eq!(rig.prefill[0].seen().len(), 1);
+}

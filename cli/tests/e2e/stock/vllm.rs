@@ -24,6 +24,18 @@ async fn clients_that_leave_do_not_stall_mooncakes_senders() {
 }
 
 #[tokio::test]
+async fn with_mooncake_a_request_in_decodes_queue_is_closed_only_once_it_has_its_blocks() {
+    let rig = Rig::start("mooncake", [1, 1], false, "").await;
+    let (decode, gate) = (&rig.decode[0], Gate::new());
+    decode.once(Act::Held(gate.clone(), Box::new(Act::UsualThen(Box::new(Act::Hang)))));
+    rig.abandon(ask("p"), until(1, async || decode.open())).await;
+    until(true, async || decode.asked_for("/metrics") > 3).await;
+    assert_eq!((decode.open(), rig.prefill[0].cleanups().len()), (1, 0));
+    gate.cancel();
+    rig.until_idle().await;
+}
+
+#[tokio::test]
 async fn a_release_of_blocks_that_decode_has_read_raises_no_alarm() {
     let rig = Rig::new("--health-check-interval-secs 20ms").await;
     until(true, async || rig.prefill[0].asked_for("/metrics") > 0).await;

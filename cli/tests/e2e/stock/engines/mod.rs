@@ -69,6 +69,11 @@ impl Fabric {
         state.expired_leases += state.held.drain().count() as u64;
     }
 
+    /// Counts one more expired lease, whose blocks decode has read or is about to.
+    pub(super) fn lose_a_lease(&self) {
+        self.state().expired_leases += 1;
+    }
+
     /// Prefill's counters start again.
     pub(super) fn restart_prefill(&self) {
         let mut state = self.state();

@@ -13,7 +13,7 @@ const TENSOR_PARALLEL_SIZE: u64 = 4;
 impl Fabric {
     pub(super) fn vllm_page(&self, engine: &Engine, path: &str) -> Option<String> {
         let port = engine.port;
-        let state = self.state();
+        let mut state = self.state();
         match path {
             "/version" => Some(json!({"version": "0.32.0"}).to_string()),
             "/query" => {
@@ -27,6 +27,11 @@ impl Fabric {
                 let mut page: String =
                     ranks.map(|rank| line("num_requests_running", rank, 0)).collect();
                 page += &line("nixl_num_notifications_after_expiry_total", 0, state.late_reads);
+                if self.dialect == "mooncake" {
+                    state.serial += 1;
+                    page += &line("generation_tokens_total", 0, state.serial);
+                    page += &line("num_requests_waiting", 0, state.held.len() as u64);
+                }
                 page += &line("nixl_num_kv_expired_reqs_created", 0, state.restarts);
                 page += &format!(
                     "vllm:request_success_total{{finished_reason=\"abort\"}} {}.0\n",

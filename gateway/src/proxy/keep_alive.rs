@@ -1,0 +1,66 @@
+//! Passes an engine's keep-alive comments on while a stream waits for its first token. An operator
+//! has turned them on for the proxies between us and the client. The attempts go on meanwhile.
+
+use std::{future::pending, time::Duration};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, future::BoxFuture, stream};
+use http::{HeaderValue, Response, header};
+use http_body_util::{BodyStream, StreamBody};
+use hyper::body::Frame;
+use kvgate_protocol::{
+    ApiError, Route,
+    http::{Body, REQUEST_ID, full, set_header},
+    reply::Ending,
+};
+use tokio::{sync::watch, time::sleep};
+
+/// The first comment is held back this long. A failure that follows at once still gets its status.
+const HOLD_TIME: Duration = Duration::from_secs(1);
+
+/// The response to a request, and its error if no answer began.
+pub(super) type Served = (Response<Body>, Option<ApiError>);
+
+pub(super) async fn with_keep_alive(
+    route: Route,
+    id: Option<HeaderValue>,
+    mut comments: watch::Receiver<Bytes>,
+    mut serving: BoxFuture<'static, Served>,
+) -> Response<Body> {
+    let held = async {
+        let comment = next_comment(&mut comments).await;
+        Box::pin(sleep(HOLD_TIME)).await;
+        comment
+    };
+    let first = tokio::select! {
+        biased;
+        (response, _) = &mut serving => return response,
+        comment = held => comment,
+    };
+    let bodies = stream::unfold(Some((serving, comments)), move |waiting| async move {
+        let (mut serving, mut comments) = waiting?;
+        let (response, error) = tokio::select! {
+            biased;
+            served = &mut serving => served,
+            comment = next_comment(&mut comments) => {
+                return Some((full(comment), Some((serving, comments))));
+            }
+        };
+        let last_event = |error| full(Ending::new(route).finish(Bytes::new(), &error));
+        Some((error.map_or_else(|| response.into_body(), last_event), None))
+    });
+    let frames = stream::iter([Ok(Frame::data(first))]).chain(bodies.flat_map(BodyStream::new));
+    let mut response = Response::new(Body::new(StreamBody::new(frames)));
+    let headers = response.headers_mut();
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+    set_header(headers, REQUEST_ID, id);
+    response
+}
+
+async fn next_comment(comments: &mut watch::Receiver<Bytes>) -> Bytes {
+    match comments.changed().await {
+        Ok(()) => comments.borrow_and_update().clone(),
+        Err(_) => pending().await,
+    }
+}
