@@ -5,6 +5,7 @@ use std::{cell::Cell, collections::HashMap, ops::Range, rc::Rc};
 use rand::seq::IndexedRandom;
 
 use super::{
+    SiteHistory,
     inspect::{Capture, InspectedPage, Inspector, Request, read_word},
     pages::{SampledPages, Site, StackUsage},
     unwind::{Stack, Unwinder},
@@ -67,11 +68,7 @@ impl HolderSearch {
     }
 
     /// Starts an inspection, if one is allowed now and some stack needs it.
-    pub(super) fn start_next(
-        &mut self,
-        usages: &[StackUsage],
-        faults_per_second: impl Fn(&Site) -> f64,
-    ) {
+    pub(super) fn start_next(&mut self, usages: &[StackUsage], sites: &HashMap<Site, SiteHistory>) {
         if !self.inspector.is_ready() {
             return;
         }
@@ -85,6 +82,12 @@ impl HolderSearch {
         };
         let Ok(usage) = usages.choose_weighted(&mut rand::rng(), priority) else { return };
         let Some(site) = usage.latest_site else { return };
+        let history = sites.get(&site);
+        let return_address = history.map(|history| history.ip).filter(|_| site.in_kernel);
+        if site.in_kernel && return_address.is_none() {
+            return;
+        }
+        let faults_per_second = history.map_or(0.0, SiteHistory::faults_per_second);
         let seconds = DRAW_SECONDS[rand::random_range(..DRAW_SECONDS.len())];
         self.refaults.clear();
         self.refaults_pid = Some(usage.pid);
@@ -92,8 +95,8 @@ impl HolderSearch {
             pid: usage.pid,
             thread: site.thread,
             stack_pointer: site.stack_pointer,
-            period: 1 + rand::random_range(0..=(faults_per_second(&site) * seconds) as u64),
-            in_kernel: site.in_kernel,
+            period: 1 + rand::random_range(0..=(faults_per_second * seconds) as u64),
+            return_address,
             quiet_seconds: self.quiet_seconds,
         });
     }

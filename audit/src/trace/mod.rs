@@ -80,6 +80,12 @@ struct SiteHistory {
     stack: Stack,
 }
 
+impl SiteHistory {
+    fn faults_per_second(&self) -> f64 {
+        self.faults as f64 / (now() - self.first_seconds).max(1.0)
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 struct Counts {
     faults: u64,
@@ -149,13 +155,7 @@ impl Tracer {
             self.holders.add_evidence(pid, page, &mut self.pages, &mut self.unwinder);
         }
         if self.inspects_pages {
-            let faults_per_second = |site: &Site| {
-                let history = self.sites.get(site);
-                history.map_or(0.0, |history| {
-                    history.faults as f64 / (now() - history.first_seconds).max(1.0)
-                })
-            };
-            self.holders.start_next(&self.summaries[0].usages, faults_per_second);
+            self.holders.start_next(&self.summaries[0].usages, &self.sites);
         }
         let Some(run) = self.period_review.begin() else { return };
         let before = std::mem::replace(&mut self.reviewed_counts, self.counts);

@@ -19,10 +19,6 @@ use perf_event_open_sys::{
 
 use crate::procfs::page_bytes;
 
-/// The signal with which an event pauses a traced thread. A process ignores it by default, so one
-/// that arrives after the tracer has gone does no harm.
-pub(super) const PAUSE_SIGNAL: i32 = libc::SIGURG;
-
 /// The attributes of a disabled event, whose records are stamped by [`crate::clock::now`]'s clock.
 pub(super) fn attributes(kind: u32, config: u64) -> perf_event_attr {
     let mut attributes = perf_event_attr {
@@ -81,8 +77,8 @@ impl Event {
         self.enable()
     }
 
-    /// Enables the event, and has it send [`PAUSE_SIGNAL`] to `thread` for each sample.
-    pub(super) fn signal_on_sample(&self, thread: u32) -> io::Result<()> {
+    /// Enables the event, and has it send `signal` to `thread` for each sample.
+    pub(super) fn signal_on_sample(&self, thread: u32, signal: i32) -> io::Result<()> {
         const F_SETSIG: i32 = 10;
         const F_SETOWN_EX: i32 = 15;
         const F_OWNER_TID: i32 = 0;
@@ -90,7 +86,7 @@ impl Event {
         // SAFETY: `owner` has the layout of `f_owner_ex`, and the other arguments are numbers.
         unsafe {
             checked(libc::fcntl(self.descriptor(), F_SETOWN_EX, &raw const owner))?;
-            checked(libc::fcntl(self.descriptor(), F_SETSIG, PAUSE_SIGNAL))?;
+            checked(libc::fcntl(self.descriptor(), F_SETSIG, signal))?;
             checked(libc::fcntl(self.descriptor(), libc::F_SETFL, libc::O_ASYNC))?;
         }
         self.enable()

@@ -1,35 +1,40 @@
 //! The helper process, which carries out inspections.
 //!
-//! Its perf events send `SIGURG` to the thread that triggers them. A traced thread stops when it
+//! Its perf events send a signal to the thread that triggers them. A traced thread stops when it
 //! gets a signal, so it is paused before it runs another instruction. The signal is then discarded.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     io::{self, Write},
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
+    time::Duration,
 };
 
-use perf_event_open_sys::bindings::{
-    HW_BREAKPOINT_W, PERF_COUNT_SW_PAGE_FAULTS_MIN, PERF_TYPE_BREAKPOINT, PERF_TYPE_SOFTWARE,
-    perf_event_attr,
-};
+use libc::c_int;
 
 use super::{
     Capture, InspectedPage, Reply, Request,
+    interruptions::Interruptions,
     ptrace::{Pause, Stop, Tracees, Watchdog, read_memory, read_word},
     python::Interpreters,
+    signals::{pause_signal, settled_status},
+    triggers::{FaultTrigger, PAUSES_AT_BREAKPOINTS, Watchpoint},
 };
 use crate::{
     clock::now,
-    procfs::{page_bytes, sysctl, tree},
-    trace::{
-        perf::{self, Event, Ring},
-        record::{self, Arch, Probe, Record, STACK_BYTES},
-    },
+    procfs::{page_bytes, sysctl, thread::ThreadStatus, tree},
+    trace::record::STACK_BYTES,
 };
 
 const FAULT_TIMEOUT_SECONDS: f64 = 2.0;
 const WATCH_SECONDS_MAX: f64 = 4.0;
+/// How long the end of an inspection waits for signals that are on their way.
+const DETACH_SECONDS_MAX: f64 = 0.1;
+const DETACH_POLL_INTERVAL: Duration = Duration::from_micros(200);
 /// An inspection is cut short once its pauses add up to this.
 const PAUSED_SECONDS_MAX: f64 = 0.05;
 /// Besides the faulting thread, writes are watched in this many of the process's busiest threads.
@@ -39,10 +44,9 @@ const NEW_THREAD_PERIOD_MAX: u64 = 16;
 const NEW_THREADS_MAX: usize = 64;
 /// Threads that run the same code have stack pointers that differ by a multiple of this.
 const STACK_ALIGNMENT: u64 = 4096;
-/// On aarch64 the kernel steps a thread over a watched write, and a pause would cancel that step.
-/// So there the writes are only recorded, which can confirm the first writer but cannot name
-/// another.
-const PAUSES_AT_WRITES: bool = !cfg!(target_arch = "aarch64");
+
+/// Set when the auditor closes stdin, which ends the open inspection early.
+static IS_CANCELLED: AtomicBool = AtomicBool::new(false);
 
 /// Answers the auditor's requests on stdin, until that is closed. It must be called before the
 /// program starts any thread.
@@ -50,12 +54,19 @@ pub fn run_inspection_helper() -> io::Result<()> {
     Tracees::prepare_signals();
     let watchdog = Watchdog::new()?;
     let mut interpreters = Interpreters::default();
-    for line in io::stdin().lines() {
+    let mut interruptions = Interruptions::default();
+    let (sender, lines) = mpsc::sync_channel(1);
+    thread::Builder::new().spawn(move || {
+        let _ = io::stdin().lines().try_for_each(|line| sender.send(line));
+        IS_CANCELLED.store(true, Relaxed);
+    })?;
+    for line in lines {
         let request: Request = serde_json::from_str(&line?)?;
         let python_problem = interpreters.attach(request.pid).err();
         // When a tracing thread exits, the kernel detaches its tracees without interrupting them.
         // So each inspection has a thread of its own.
-        let inspection = || Inspection::run(request, &mut interpreters, &watchdog);
+        let inspection =
+            || Inspection::run(request, &mut interpreters, &mut interruptions, &watchdog);
         let reply = thread::scope(|scope| scope.spawn(inspection).join());
         watchdog.disarm();
         let mut reply = reply.map_err(|_| io::Error::other("an inspection panicked"))?;
@@ -68,24 +79,35 @@ pub fn run_inspection_helper() -> io::Result<()> {
 struct Inspection<'a> {
     request: Request,
     interpreters: &'a mut Interpreters,
+    interruptions: &'a mut Interruptions,
     tracees: Tracees<'a>,
-    /// The traced threads, in which writes are watched.
-    threads: Vec<u32>,
-    /// The page fault event of each thread that is expected to fault.
-    fault_events: HashMap<u32, Ring>,
-    watchpoints: Vec<Ring>,
+    /// The traced threads, each with the signal that pauses it.
+    threads: HashMap<u32, c_int>,
+    /// Those of them that have been sent a signal which they ignore.
+    signalled: HashSet<u32>,
+    follows_new_threads: bool,
+    fault_triggers: HashMap<u32, FaultTrigger>,
+    watchpoints: HashMap<u32, Watchpoint>,
     problem: Option<String>,
 }
 
 impl<'a> Inspection<'a> {
-    fn run(request: Request, interpreters: &'a mut Interpreters, watchdog: &'a Watchdog) -> Reply {
+    fn run(
+        request: Request,
+        interpreters: &'a mut Interpreters,
+        interruptions: &'a mut Interruptions,
+        watchdog: &'a Watchdog,
+    ) -> Reply {
         let mut inspection = Self {
             request,
             interpreters,
-            tracees: Tracees::new(watchdog),
-            threads: Vec::new(),
-            fault_events: HashMap::new(),
-            watchpoints: Vec::new(),
+            interruptions,
+            tracees: Tracees::new(watchdog, &IS_CANCELLED),
+            threads: HashMap::new(),
+            signalled: HashSet::new(),
+            follows_new_threads: false,
+            fault_triggers: HashMap::new(),
+            watchpoints: HashMap::new(),
             problem: None,
         };
         let outcome = inspection.attach().and_then(|()| inspection.wait_for_fault());
@@ -96,6 +118,7 @@ impl<'a> Inspection<'a> {
                 None
             }
         };
+        inspection.finish();
         Reply {
             page,
             problem: inspection.problem,
@@ -105,83 +128,149 @@ impl<'a> Inspection<'a> {
 
     fn attach(&mut self) -> io::Result<()> {
         let Request { pid, thread, period, .. } = self.request;
-        let mut others = tree::threads_by_cpu_time(pid);
-        let has_ended = !others.contains(&thread);
-        others.retain(|&other| other != thread);
-        others.truncate(WATCHED_THREADS_MAX);
+        let mut candidates = tree::threads_by_cpu_time(pid);
         // The code of a thread that has ended probably runs in a new thread for each request.
+        self.follows_new_threads = !candidates.contains(&thread);
+        candidates.retain(|&other| other != thread);
+        candidates.truncate(WATCHED_THREADS_MAX);
+        let mut chosen = Vec::new();
+        if !self.follows_new_threads {
+            let Some(signal) = self.signal_for(thread) else { return Ok(()) };
+            chosen.push((thread, signal));
+        }
+        // Choosing can wait, and a traced thread must not be kept waiting.
+        chosen.extend(candidates.into_iter().filter_map(|id| Some((id, self.signal_for(id)?))));
         let mut failure = None;
-        for other in others {
-            match self.tracees.attach(other, has_ended) {
-                Ok(()) => self.threads.push(other),
+        for (id, signal) in chosen {
+            match self.tracees.attach(id, self.follows_new_threads) {
+                Ok(()) => drop(self.threads.insert(id, signal)),
+                Err(error) if id == thread => return Err(error),
                 Err(error) => failure = Some(error),
             }
         }
-        if has_ended {
+        if self.follows_new_threads {
             return failure.filter(|_| self.threads.is_empty()).map_or(Ok(()), Err);
         }
-        self.tracees.attach(thread, false)?;
-        self.threads.push(thread);
         self.pause_at_faults(thread, period)
     }
 
+    /// The signal that pauses a thread unnoticed. Without one, the thread is not traced.
+    fn signal_for(&mut self, thread: u32) -> Option<c_int> {
+        let status = settled_status(thread)?;
+        let obstacle = match pause_signal(&status) {
+            _ if self.interruptions.is_in_restarted_wait(thread, status.sleeps) => return None,
+            _ if self.interruptions.was_cut_short(thread) => {
+                "while it is traced, signals that it ignores cut its reads or writes short"
+            }
+            None => "it blocks SIGURG, and blocks or handles SIGWINCH",
+            Some(signal) => return Some(signal),
+        };
+        if thread == self.request.thread {
+            self.problem = Some(format!(
+                "Thread {thread} cannot be paused, so its owners are uncertain and have no Python \
+                 stacks: {obstacle}."
+            ));
+        }
+        None
+    }
+
     fn pause_at_faults(&mut self, thread: u32, period: u64) -> io::Result<()> {
-        let mut attributes =
-            perf::attributes(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_PAGE_FAULTS_MIN.into());
-        attributes.set_exclude_kernel((!self.request.in_kernel).into());
-        let ring = open_with_ring(attributes, thread, period)?;
-        ring.event().signal_on_sample(thread)?;
-        self.fault_events.insert(thread, ring);
+        let Some(&signal) = self.threads.get(&thread) else { return Ok(()) };
+        let trigger = FaultTrigger::open(thread, signal, period, self.request.return_address)?;
+        self.fault_triggers.insert(thread, trigger);
         Ok(())
+    }
+
+    /// Keeps the lists of threads up to date. Returns the stop, unless its thread has been let go.
+    fn on_stop(&mut self, stop: Stop) -> Option<Stop> {
+        let pause = match &stop {
+            Stop::Exited(thread) => {
+                self.forget(*thread);
+                return None;
+            }
+            Stop::Ignored(pause) => {
+                self.signalled.insert(pause.thread);
+                pause
+            }
+            Stop::Event(pause, _) | Stop::NewThread(pause) => pause,
+        };
+        let may_stay = pause.interruption.is_none_or(|kind| {
+            let sleeps = ThreadStatus::of(pause.thread).map_or(0, |status| status.sleeps);
+            self.interruptions.record(pause.thread, kind, sleeps)
+        });
+        if !may_stay {
+            self.detach(pause);
+        }
+        may_stay.then_some(stop)
+    }
+
+    fn detach(&mut self, pause: &Pause) {
+        self.fault_triggers.remove(&pause.thread);
+        self.watchpoints.remove(&pause.thread);
+        if !self.has_pending_pause(pause.thread) {
+            self.forget(pause.thread);
+            pause.detach_on_drop();
+        }
+    }
+
+    fn forget(&mut self, thread: u32) {
+        self.threads.remove(&thread);
+        self.signalled.remove(&thread);
+        self.fault_triggers.remove(&thread);
+    }
+
+    fn has_pending_pause(&self, thread: u32) -> bool {
+        let both = self.threads.get(&thread).zip(ThreadStatus::of(thread));
+        both.is_some_and(|(&signal, status)| status.pending.contains(signal))
     }
 
     fn wait_for_fault(&mut self) -> io::Result<Option<InspectedPage>> {
         let deadline = now() + FAULT_TIMEOUT_SECONDS;
         while self.tracees.paused_seconds() < PAUSED_SECONDS_MAX
+            && (self.follows_new_threads || !self.fault_triggers.is_empty())
             && let Some(stop) = self.tracees.wait(deadline)
         {
-            match stop {
-                Stop::NewThread(pause) if self.fault_events.len() < NEW_THREADS_MAX => {
-                    self.threads.push(pause.thread);
-                    self.pause_at_faults(
-                        pause.thread,
-                        1 + self.request.period % NEW_THREAD_PERIOD_MAX,
-                    )?;
-                }
-                Stop::NewThread(_) => {}
-                Stop::Exited(thread) => {
-                    self.threads.retain(|&traced| traced != thread);
-                    self.fault_events.remove(&thread);
-                }
-                Stop::Event(pause, _) => {
+            match self.on_stop(stop) {
+                Some(Stop::NewThread(pause)) => self.on_new_thread(pause.thread)?,
+                Some(Stop::Event(pause, _)) => {
                     if let Some(page) = self.on_fault(&pause)? {
                         return Ok(Some(page));
                     }
                 }
+                _ => {}
             }
         }
         Ok(None)
     }
 
+    fn on_new_thread(&mut self, thread: u32) -> io::Result<()> {
+        // The C library blocks every signal until the thread has started. It then has its parent's
+        // mask, and its parent is a traced thread.
+        let Some(&signal) = self.threads.values().next() else { return Ok(()) };
+        if self.threads.contains_key(&thread) || self.fault_triggers.len() == NEW_THREADS_MAX {
+            return Ok(());
+        }
+        self.threads.insert(thread, signal);
+        self.pause_at_faults(thread, 1 + self.request.period % NEW_THREAD_PERIOD_MAX)
+    }
+
     /// If this is the fault that was asked for, captures the stacks and sets the watchpoints.
     fn on_fault(&mut self, pause: &Pause) -> io::Result<Option<InspectedPage>> {
-        let address = self
-            .fault_events
-            .get_mut(&pause.thread)
-            .and_then(|ring| take_samples(ring).pop()?)
-            .map(|access| access.address);
+        let registers = pause.registers()?;
+        let trigger = self.fault_triggers.get_mut(&pause.thread);
+        let address = trigger.and_then(|trigger| trigger.take_fault(registers));
         let is_same_code =
-            pause.registers()?.sp % STACK_ALIGNMENT == self.request.stack_pointer % STACK_ALIGNMENT;
+            registers.sp % STACK_ALIGNMENT == self.request.stack_pointer % STACK_ALIGNMENT;
         let Some(address) = address.filter(|_| is_same_code) else { return Ok(None) };
         let seconds = now();
         // They stay open, so that no watchpoint gets the descriptor that a late signal names.
-        self.fault_events.values().for_each(|ring| ring.event().disable());
+        self.fault_triggers.values().for_each(FaultTrigger::disable);
 
         let word_address =
             address - address % page_bytes() + 8 * rand::random_range(0..page_bytes() / 8);
-        for &thread in &self.threads {
-            match watchpoint(thread, word_address) {
-                Ok(ring) => self.watchpoints.push(ring),
+        for (&thread, &signal) in &self.threads {
+            match Watchpoint::open(thread, signal, word_address) {
+                Ok(watchpoint) => drop(self.watchpoints.insert(thread, watchpoint)),
                 Err(error) if thread == pause.thread => {
                     self.problem = Some(format!(
                         "Reused memory cannot be traced to its last writer: no hardware watchpoint \
@@ -201,8 +290,8 @@ impl<'a> Inspection<'a> {
         let deadline = now() + WATCH_SECONDS_MAX;
         let mut quiet_until = now() + self.request.quiet_seconds;
         while let Some(stop) = self.tracees.wait(quiet_until.min(deadline)) {
-            let Stop::Event(pause, descriptor) = stop else { continue };
-            if !self.watchpoints.iter().any(|ring| ring.event().descriptor() == descriptor) {
+            let Some(Stop::Event(pause, descriptor)) = self.on_stop(stop) else { continue };
+            if self.watchpoints.get(&pause.thread).map(Watchpoint::descriptor) != Some(descriptor) {
                 continue;
             }
             page.word = read_word(self.request.pid, page.word_address);
@@ -215,17 +304,40 @@ impl<'a> Inspection<'a> {
         if now() < quiet_until {
             // The watch was cut short, so the last writer is unknown.
             page.word = None;
-        } else if !PAUSES_AT_WRITES {
+        } else if !PAUSES_AT_BREAKPOINTS {
             let word = read_word(self.request.pid, page.word_address);
-            match Vec::from_iter(self.watchpoints.iter_mut().flat_map(take_samples))[..] {
+            let writes = self.watchpoints.values_mut().flat_map(Watchpoint::take_writes);
+            match Vec::from_iter(writes)[..] {
                 [] => {}
-                [Some(write)] if write.stack_pointer == page.first_touch.registers.sp => {
+                [Some(write)] if write.registers.sp == page.first_touch.registers.sp => {
                     page.word = word
                 }
                 _ => page.word = None,
             }
         }
         page
+    }
+
+    /// Makes sure that no signal is left for a thread to see once it is no longer traced.
+    fn finish(&mut self) {
+        self.fault_triggers.clear();
+        self.watchpoints.clear();
+        let deadline = now() + DETACH_SECONDS_MAX;
+        while now() < deadline {
+            // A thread that gets ignored signals is let go at its next one. At any other moment,
+            // one could have woken it just before.
+            let is_quiet = self.signalled.is_empty()
+                && !self.threads.keys().any(|&thread| self.has_pending_pause(thread));
+            match self.tracees.poll() {
+                Some(stop) => {
+                    if let Some(Stop::Ignored(pause)) = self.on_stop(stop) {
+                        self.detach(&pause);
+                    }
+                }
+                None if is_quiet => return,
+                None => thread::sleep(DETACH_POLL_INTERVAL),
+            }
+        }
     }
 
     fn capture(&mut self, pause: &Pause) -> io::Result<Capture> {
@@ -236,48 +348,6 @@ impl<'a> Inspection<'a> {
         let python = self.interpreters.stack(self.request.pid, pause.thread_pointer()?)?;
         Ok(Capture { registers, stack, python })
     }
-}
-
-/// A page fault, or a write to the watched word.
-#[derive(Clone, Copy)]
-struct Access {
-    address: u64,
-    stack_pointer: u64,
-}
-
-fn open_with_ring(mut attributes: perf_event_attr, thread: u32, period: u64) -> io::Result<Ring> {
-    attributes.sample_type = Probe::Fault.fields();
-    attributes.sample_regs_user = Arch::NATIVE.register_mask();
-    attributes.__bindgen_anon_1.sample_period = period;
-    Ring::of(Event::open(attributes, thread, -1)?, page_bytes() as usize)
-}
-
-/// The accesses that a ring has recorded, with `None` where some were lost.
-fn take_samples(ring: &mut Ring) -> Vec<Option<Access>> {
-    let mut records = Vec::new();
-    ring.take(&mut records);
-    let access = |record| match record {
-        Record::Sample(sample) => {
-            Some(Access { address: sample.address, stack_pointer: sample.registers.sp })
-        }
-        Record::Lost(_) => None,
-    };
-    record::parse(&records, Arch::NATIVE, |_| Some(Probe::Fault)).map(access).collect()
-}
-
-fn watchpoint(thread: u32, address: u64) -> io::Result<Ring> {
-    let mut attributes = perf::attributes(PERF_TYPE_BREAKPOINT, 0);
-    attributes.set_exclude_kernel(1);
-    attributes.bp_type = HW_BREAKPOINT_W;
-    attributes.__bindgen_anon_3.bp_addr = address;
-    attributes.__bindgen_anon_4.bp_len = 8;
-    let ring = open_with_ring(attributes, thread, 1)?;
-    if PAUSES_AT_WRITES {
-        ring.event().signal_on_sample(thread)?
-    } else {
-        ring.event().enable()?
-    }
-    Ok(ring)
 }
 
 /// A thread that has just ended is no problem to report.

@@ -8,8 +8,11 @@
 //! This module runs in the auditor, and talks to the helper.
 
 mod helper;
+mod interruptions;
 mod ptrace;
 mod python;
+mod signals;
+mod triggers;
 
 use std::{
     io::{self, BufRead, BufReader, Write},
@@ -17,6 +20,7 @@ use std::{
     process::{Child, Command, Stdio},
     sync::mpsc::{self, Receiver, TryRecvError},
     thread,
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
@@ -33,6 +37,7 @@ pub const INSPECTION_HELPER_COMMAND: &str = "inspection-helper";
 /// Inspections are spaced so that the target is paused for at most this share of the time.
 const PAUSED_SHARE_MAX: f64 = 0.02;
 const HELPER_STARTS_MAX: u32 = 5;
+const HELPER_EXIT_SECONDS_MAX: f64 = 1.0;
 
 /// Asks for the inspection of the page of one future fault.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -44,8 +49,8 @@ pub(super) struct Request {
     pub(super) stack_pointer: u64,
     /// The helper looks at one fault in this many.
     pub(super) period: u64,
-    /// Whether the faults happen inside a system call, such as `read`.
-    pub(super) in_kernel: bool,
+    /// If the faults happen inside a system call, such as `read`: the address that it returns to.
+    pub(super) return_address: Option<u64>,
     /// The watch ends when the word has not been written for this long.
     pub(super) quiet_seconds: f64,
 }
@@ -162,6 +167,12 @@ impl Helper {
 
 impl Drop for Helper {
     fn drop(&mut self) {
+        // The helper first gets the chance to discard the signals that it has caused.
+        self.process.stdin = None;
+        let deadline = now() + HELPER_EXIT_SECONDS_MAX;
+        while matches!(self.process.try_wait(), Ok(None)) && now() < deadline {
+            thread::sleep(Duration::from_millis(2));
+        }
         let _ = self.process.kill();
         let _ = self.process.wait();
     }

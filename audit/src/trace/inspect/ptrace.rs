@@ -1,18 +1,28 @@
 //! Pauses threads with `ptrace`, and reads their registers and memory.
 #![allow(unsafe_code, reason = "it calls ptrace and the signal functions of libc")]
 
-use std::{cell::Cell, io, mem, os::fd::RawFd, ptr, rc::Rc};
+use std::{
+    cell::Cell,
+    io, mem,
+    os::fd::RawFd,
+    ptr,
+    rc::Rc,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use libc::{c_int, c_uint, c_void};
 
-use crate::{
-    clock::now,
-    trace::{perf::PAUSE_SIGNAL, record::Registers},
+use super::{
+    interruptions::{Interruption, ReturningCall},
+    signals::{PAUSE_SIGNALS, is_ignored},
 };
+use crate::{clock::now, procfs::thread::ThreadStatus, trace::record::Registers};
 
 /// The helper is killed if it does not get round to its tracees for this long.
 const WATCHDOG_SECONDS: libc::time_t = 1;
 const WAIT_SECONDS_MAX: f64 = 0.1;
+/// So that a flood of the target's own signals cannot keep an inspection from ending.
+const STOPS_PER_POLL_MAX: usize = 256;
 /// The estimated part of a pause that passes before the helper has woken up to measure it.
 const WAKE_UP_SECONDS: f64 = 50e-6;
 /// `si_code` from `POLL_IN` to `POLL_HUP`, which only a descriptor's `F_SETSIG` gives to a signal.
@@ -69,12 +79,15 @@ pub(super) enum Stop {
     Event(Pause, RawFd),
     /// A new thread is about to run its first instruction.
     NewThread(Pause),
+    /// The thread was sent a signal that it ignores.
+    Ignored(Pause),
     Exited(u32),
 }
 
 /// The threads that the calling thread traces. They are detached when it exits.
 pub(super) struct Tracees<'a> {
     watchdog: &'a Watchdog,
+    is_cancelled: &'a AtomicBool,
     paused_seconds: Rc<Cell<f64>>,
 }
 
@@ -88,8 +101,8 @@ impl<'a> Tracees<'a> {
         }
     }
 
-    pub(super) fn new(watchdog: &'a Watchdog) -> Self {
-        Self { watchdog, paused_seconds: Rc::default() }
+    pub(super) fn new(watchdog: &'a Watchdog, is_cancelled: &'a AtomicBool) -> Self {
+        Self { watchdog, is_cancelled, paused_seconds: Rc::default() }
     }
 
     /// The total length of all pauses that have ended.
@@ -106,26 +119,31 @@ impl<'a> Tracees<'a> {
 
     /// Waits for the next stop. Meanwhile, the target's own signals are passed on unchanged.
     pub(super) fn wait(&self, deadline: f64) -> Option<Stop> {
-        while now() < deadline {
-            self.watchdog.set(WATCHDOG_SECONDS);
+        while now() < deadline && !self.is_cancelled.load(Relaxed) {
+            if let Some(stop) = self.poll() {
+                return Some(stop);
+            }
+            let seconds = (deadline - now()).clamp(0.0, WAIT_SECONDS_MAX);
+            let timeout = libc::timespec { tv_sec: 0, tv_nsec: (seconds * 1e9) as _ };
+            // SAFETY: the set and the timeout are valid, and no `siginfo_t` is asked for.
+            unsafe { libc::sigtimedwait(&child_signal(), ptr::null_mut(), &timeout) };
+        }
+        None
+    }
+
+    /// Like [`Self::wait`], but only for a stop that has happened already.
+    pub(super) fn poll(&self) -> Option<Stop> {
+        self.watchdog.set(WATCHDOG_SECONDS);
+        for _ in 0..STOPS_PER_POLL_MAX {
             // With `WNOWAIT`, a signal that a tracee has stopped for is still delivered to it if
             // this process is killed.
-            match next_change(libc::P_ALL, 0, libc::WNOWAIT) {
-                Some((thread, libc::CLD_TRAPPED, status)) => {
-                    if let Some(stop) = self.on_trap(thread, status) {
-                        return Some(stop);
-                    }
-                }
-                Some((thread, ..)) => {
-                    next_change(libc::P_PID, thread, 0);
-                    return Some(Stop::Exited(thread));
-                }
-                None => {
-                    let seconds = (deadline - now()).clamp(0.0, WAIT_SECONDS_MAX);
-                    let timeout = libc::timespec { tv_sec: 0, tv_nsec: (seconds * 1e9) as _ };
-                    // SAFETY: the set and the timeout are valid, and no `siginfo_t` is asked for.
-                    unsafe { libc::sigtimedwait(&child_signal(), ptr::null_mut(), &timeout) };
-                }
+            let (thread, code, status) = next_change(libc::P_ALL, 0, libc::WNOWAIT)?;
+            if code != libc::CLD_TRAPPED {
+                next_change(libc::P_PID, thread, 0);
+                return Some(Stop::Exited(thread));
+            }
+            if let Some(stop) = self.on_trap(thread, status) {
+                return Some(stop);
             }
         }
         None
@@ -134,18 +152,36 @@ impl<'a> Tracees<'a> {
     fn on_trap(&self, thread: u32, status: c_int) -> Option<Stop> {
         let mut pause = Pause {
             thread,
-            resume: (libc::PTRACE_CONT, 0),
+            interruption: None,
+            resume: Cell::new((libc::PTRACE_CONT, 0)),
             started_at: now() - WAKE_UP_SECONDS,
             total_seconds: Rc::clone(&self.paused_seconds),
         };
         match (status >> 8, status & 0xff) {
-            (libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => return Some(Stop::NewThread(pause)),
+            // `SIGCONT` stops every traced thread in the same way as a new thread starts.
+            (libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => {
+                pause.undo_interruption();
+                return Some(Stop::NewThread(pause));
+            }
             // Somebody has stopped the process, as with Ctrl-Z, and it must stay stopped.
-            (libc::PTRACE_EVENT_STOP, _) => pause.resume = (libc::PTRACE_LISTEN, 0),
-            (0, signal) => match pause.signalling_descriptor().filter(|_| signal == PAUSE_SIGNAL) {
-                Some(descriptor) => return Some(Stop::Event(pause, descriptor)),
-                None => pause.resume = (libc::PTRACE_CONT, signal),
-            },
+            (libc::PTRACE_EVENT_STOP, _) => pause.resume.set((libc::PTRACE_LISTEN, 0)),
+            (0, signal) => {
+                let is_ours = PAUSE_SIGNALS.contains(&signal);
+                if let Some(descriptor) = pause.signalling_descriptor().filter(|_| is_ours) {
+                    // Taking the status discards the signal, even if this process is killed.
+                    next_change(libc::P_PID, thread, 0);
+                    pause.undo_interruption();
+                    return Some(Stop::Event(pause, descriptor));
+                }
+                pause.resume.set((libc::PTRACE_CONT, signal));
+                // `SIGPIPE` is the result of a call, and not what ended it.
+                if signal != libc::SIGPIPE
+                    && ThreadStatus::of(thread).is_some_and(|status| is_ignored(&status, signal))
+                {
+                    pause.undo_interruption();
+                    return Some(Stop::Ignored(pause));
+                }
+            }
             _ => {}
         }
         None
@@ -155,13 +191,47 @@ impl<'a> Tracees<'a> {
 /// A paused thread, which is resumed on drop.
 pub(super) struct Pause {
     pub(super) thread: u32,
+    /// What being traced has done to the system call that the thread was in.
+    pub(super) interruption: Option<Interruption>,
     /// The request that resumes the thread, and the signal that is then delivered.
-    resume: (c_uint, c_int),
+    resume: Cell<(c_uint, c_int)>,
     started_at: f64,
     total_seconds: Rc<Cell<f64>>,
 }
 
 impl Pause {
+    pub(super) fn detach_on_drop(&self) {
+        self.resume.update(|(_, signal)| (libc::PTRACE_DETACH, signal));
+    }
+
+    /// Notes how this stop has interrupted a system call, and has a wait start again.
+    ///
+    /// aarch64 has forgotten the call's number and first argument by the time of the stop.
+    fn undo_interruption(&mut self) {
+        // Indexes in x86-64's `user_regs_struct`.
+        const RESULT: usize = 10;
+        const NUMBER: usize = 15;
+        const ARGUMENTS: [usize; 4] = [14, 13, 12, 7];
+        /// The kernel restarts the call, or returns `EINTR` if a signal handler runs first.
+        const ERESTARTNOHAND: isize = 514;
+        if !cfg!(target_arch = "x86_64") {
+            return;
+        }
+        let Ok(words) = self.register_set::<27>(libc::NT_PRSTATUS) else { return };
+        let call = ReturningCall {
+            number: words[NUMBER].cast_signed(),
+            arguments: ARGUMENTS.map(|index| words[index]),
+            result: words[RESULT].cast_signed(),
+        };
+        self.interruption = call.interruption().filter(|_| call.number >= 0);
+        if self.interruption == Some(Interruption::Wait) {
+            // SAFETY: this request takes two numbers, and touches no memory of ours.
+            unsafe {
+                libc::ptrace(libc::PTRACE_POKEUSER, self.thread, 8 * RESULT, -ERESTARTNOHAND)
+            };
+        }
+    }
+
     #[cfg(not(target_arch = "aarch64"))]
     pub(super) fn registers(&self) -> io::Result<Registers> {
         // The layout of x86-64's `user_regs_struct`.
@@ -213,7 +283,7 @@ impl Pause {
 
 impl Drop for Pause {
     fn drop(&mut self) {
-        let (request, signal) = self.resume;
+        let (request, signal) = self.resume.get();
         // This fails only if the thread has been killed.
         let _ = control(request, self.thread, signal);
         self.total_seconds.update(|total| total + now() - self.started_at);

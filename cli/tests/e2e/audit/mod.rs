@@ -8,6 +8,7 @@ mod pauses;
 mod regions;
 mod resources;
 mod soak;
+mod transparency;
 mod ucx_leak;
 
 use std::{
