@@ -10,6 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from vllm.v1.kv_cache_interface import AttentionSpec, iter_layer_specs
 
 from .. import Node
+from .._model import check_cache_stays_in_place, rotation_of
 from .._weights import fingerprint
 from ._cache import groups_of
 
@@ -31,6 +32,7 @@ def check_supported(config: Any, cache_config: Any) -> None:
         raise ValueError(
             "KvTransferConnector does not support context parallelism, which deals tokens to ranks"
         )
+    check_cache_stays_in_place(config.model_config)
     groups_of(cache_config)
 
 
@@ -58,6 +60,7 @@ def traits_of(config: Any, cache_config: Any, is_on_gpu: bool) -> dict[str, str]
     traits = {
         "weights": _weights_of(config.model_config, config.load_config),
         "draft model": _drafter_of(config),
+        "LongRoPE table": rotation_of(config.model_config),
     }
     groups = cache_config.kv_cache_groups
     specs = (spec for group in groups for spec in iter_layer_specs(group.kv_cache_spec))
