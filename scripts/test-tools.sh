@@ -60,6 +60,18 @@ from_conda_forge() {
     micromamba create -y -q -p "$folder" -c conda-forge "${@:2}" && echo "$packages" >"$folder/installed"
 }
 
+# Each minor version that docs/transports.md names and conda-forge has, and both of 1.20, which look
+# up routes differently. 1.13 comes without its dependencies, which are 2 GB of CUDA.
+install_each_ucx() {
+    local version folders=$tools/ucx-1.13
+    from_conda_forge ucx-1.13 ucx=1.13 libnuma --no-deps || return 1
+    for version in 1.14 1.15 1.16 1.17 1.18 1.19 1.20.0 1.20.1 1.22; do
+        from_conda_forge "ucx-$version" "ucx=$version" || return 1
+        folders+=:$tools/ucx-$version
+    done
+    export KVGATE_TEST_UCX_VERSIONS=$folders
+}
+
 install_kubernetes() {
     from_conda_forge kubernetes kubernetes-server=1.34 etcd=3.4 kubernetes-helm=4.2 openssl
 }

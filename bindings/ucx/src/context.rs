@@ -4,7 +4,7 @@ use std::{ffi::CString, ops::Range, ptr, slice, sync::Arc};
 
 use kvgate_ucx_sys as sys;
 
-use crate::{Error, Library, cuda_ipc, report};
+use crate::{Error, Library, cuda_ipc, exit::InUse, report};
 
 /// The UCP features of a context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,7 @@ unsafe impl Sync for Context {}
 impl Context {
     /// Makes a context from the `UCX_*` environment, with `settings` laid over it.
     pub fn new(features: Features, settings: &[(&str, String)]) -> Result<Arc<Self>, Error> {
+        let _in_use = InUse::begin()?;
         let library = Library::load()?;
         let api = &library.api;
         let rma = if features == Features::MessagesAndRma { sys::UCP_FEATURE_RMA } else { 0 };
@@ -82,6 +83,7 @@ impl Context {
 
     /// Fails, with the cause, unless this context can move CUDA memory.
     pub fn check_cuda_support(&self) -> Result<(), Error> {
+        let _in_use = InUse::begin()?;
         self.library.check_version_for_cuda()?;
         let field_mask = sys::UCP_ATTR_FIELD_MEMORY_TYPES.into();
         let mut attributes = sys::ucp_context_attr_t { field_mask, ..Default::default() };
@@ -96,6 +98,7 @@ impl Context {
     ///
     /// That is `srd`, on Amazon's EFA. [`Worker::arm`](crate::Worker::arm) still allows a sleep.
     pub fn needs_polling(&self) -> bool {
+        let Ok(_in_use) = InUse::begin() else { return false };
         // SAFETY: the context is live, and the stream is open during the call.
         let report = report::capture(|stream| unsafe {
             self.library.api.ucp_context_print_info(self.handle, stream.cast());
@@ -105,6 +108,7 @@ impl Context {
 
     /// Registers `buffer` with every memory domain of the context.
     pub fn map(self: &Arc<Self>, buffer: Arc<dyn Buffer>) -> Result<Mapping, Error> {
+        let _in_use = InUse::begin()?;
         // A UCX without CUDA would accept the memory here, and fail only when it is read.
         if buffer.is_cuda() {
             self.check_cuda_support()?;
@@ -130,6 +134,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        let Ok(_in_use) = InUse::begin() else { return };
         // SAFETY: workers and mappings hold the context, so none is left.
         unsafe { self.library.api.ucp_cleanup(self.handle) };
     }
@@ -170,6 +175,7 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// The key with which a peer reaches this memory.
     pub fn packed_key(&self) -> Result<Vec<u8>, Error> {
+        let _in_use = InUse::begin()?;
         let Context { library, handle: context } = *self.context;
         let mut packed = ptr::null_mut();
         let mut len = 0;
@@ -195,6 +201,11 @@ impl Mapping {
         if handle.is_null() {
             return Ok(());
         }
+        let Ok(_in_use) = InUse::begin() else {
+            // The kernel deregisters it in a moment.
+            std::mem::forget(Arc::clone(&self.buffer));
+            return Ok(());
+        };
         let library = self.context.library;
         // SAFETY: operations hold the mapping, so none is left, and the handle is used once.
         let status = unsafe { library.api.ucp_mem_unmap(self.context.handle, handle) };

@@ -9,8 +9,10 @@
 
 mod context;
 mod cuda_ipc;
+mod exit;
 mod lane;
 mod library;
+mod loopback_route;
 mod operation;
 mod packed_key;
 mod pause;

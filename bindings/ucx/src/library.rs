@@ -10,6 +10,8 @@ use std::{
 
 use kvgate_ucx_sys::{self as sys, Ucp};
 
+use crate::{exit::InUse, loopback_route};
+
 /// The environment variable that gives the path of `libucp`, in place of the usual search.
 pub const LIBRARY_VARIABLE: &str = "KVTRANSFER_UCX_LIBRARY";
 const OLDEST: Version = Version::new(1, 13, 0);
@@ -53,6 +55,9 @@ pub enum Error {
     /// The endpoint has been closed.
     #[error("the UCX endpoint is closed")]
     Closed,
+    /// The process is exiting, so UCX must not be called.
+    #[error("the process is exiting")]
+    Exiting,
     /// The peer has left too many operations unfinished.
     #[error("the UCX endpoint has too many unfinished operations")]
     Backlog,
@@ -107,6 +112,7 @@ impl Library {
     }
 
     fn open() -> Result<Self, Error> {
+        let _in_use = InUse::begin()?;
         let path = Self::chosen_path().unwrap_or_else(|| "libucp.so.0".into());
         let load_error = |error: libloading::Error| {
             let cause = std::error::Error::source(&error).map(ToString::to_string);
@@ -125,6 +131,8 @@ impl Library {
         if version < OLDEST {
             return Err(Error::TooOld(version));
         }
+        // Without this only loopback fails, with UCX's own message. Other hosts can still be reached.
+        let _ = loopback_route::repair(&handle, version);
         Ok(Self { api, handle, version })
     }
 

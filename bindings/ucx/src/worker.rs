@@ -16,6 +16,7 @@ use kvgate_ucx_sys as sys;
 
 use crate::{
     Context, Error, Lanes, Library, Version,
+    exit::InUse,
     pause::{Pause, PauseSockets},
     report,
     socket_address::{CAddress, port_of},
@@ -78,6 +79,7 @@ pub(crate) struct Shared {
     receiver: Cell<Option<NonNull<Receiver<'static>>>>,
     /// Messages that arrived outside `progress`, as messages to the worker's own listener can.
     deferred_messages: RefCell<Vec<OwnedMessage>>,
+    in_use: InUse,
 }
 
 impl Shared {
@@ -131,6 +133,7 @@ impl Worker {
             connection_requests: RefCell::default(),
             receiver: Cell::new(None),
             deferred_messages: RefCell::default(),
+            in_use: InUse::begin()?,
         });
         let params = sys::ucp_worker_params_t {
             field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
@@ -160,6 +163,12 @@ impl Worker {
             library.check("wait for events", api.ucp_worker_get_efd(handle, &mut event_fd))?;
         }
         Ok(Self { shared, endpoints: HashMap::new(), is_closing: false, event_fd, next_id: 0 })
+    }
+
+    /// Has `stop` called, on the thread that exits, if the process exits before this worker is
+    /// dropped. The exit then waits a few seconds for that drop.
+    pub fn on_exit(&self, stop: impl FnOnce() + Send + 'static) {
+        self.shared.in_use.on_exit(Box::new(stop));
     }
 
     /// Listens at `address`, and returns it with the port in use. A worker has one listener at

@@ -5,6 +5,7 @@ mod checksums;
 mod conformance;
 mod control;
 mod devices;
+mod exit;
 mod faults;
 mod interleavings;
 mod misbehaving;

@@ -8,7 +8,7 @@ use kvgate_ucx::{Library, Version};
 use kvtransfer::KernelView;
 use rustix::process::{Resource, getrlimit};
 
-use super::{Finding, transfer_settings};
+use super::{Finding, transfer_settings, ucx_transfer};
 
 /// These versions queue a record of every `munmap`, without bound, in a process that seldom calls
 /// into UCX.
@@ -36,6 +36,9 @@ pub(super) async fn findings() -> Vec<Finding> {
         locked_memory(memlock, device.is_ok()),
         descriptors(getrlimit(Resource::Nofile).maximum),
     ];
+    if Library::load().is_ok() {
+        findings.insert(1, ucx_transfer::finding().await);
+    }
     findings.extend(transfer_settings::findings());
     findings.extend(audit().await);
     findings
@@ -47,7 +50,7 @@ fn ucx(loaded: Result<Version, kvgate_ucx::Error>, has_workaround: bool) -> Find
             "UCX",
             format!("{version} can grow a decode process without end"),
             format!(
-                "Start engines that use it with {LEAK_WORKAROUND}=1024, or install UCX 1.22. kvtransfer is not affected."
+                "Start engines that use it with {LEAK_WORKAROUND}=1024, or install UCX 1.22. kvtransfer turns off the cache that leaks."
             ),
         ),
         Ok(version) if LEAKY.contains(&version) => {

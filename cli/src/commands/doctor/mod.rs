@@ -3,6 +3,7 @@
 mod host;
 mod pairs;
 mod transfer_settings;
+mod ucx_transfer;
 mod worker_flags;
 
 use anyhow::ensure;

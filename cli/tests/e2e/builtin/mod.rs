@@ -8,6 +8,7 @@ mod released_api;
 mod resume;
 mod traces;
 mod transfers;
+mod ucx_versions;
 
 use std::time::Duration;
 

@@ -65,6 +65,8 @@ impl Driver {
         setup: Setup,
     ) -> Result<(Self, Option<SocketAddr>), kvgate_ucx::Error> {
         let mut worker = Worker::new(context)?;
+        let queue = Arc::clone(&command_queue);
+        worker.on_exit(move || queue.post(Command::Stop));
         let (at, service) = setup.listen.unzip();
         let socket = at.map(|at| worker.listen(at)).transpose()?;
         let driver = Self {

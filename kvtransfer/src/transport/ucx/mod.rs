@@ -136,7 +136,7 @@ impl Transport for Ucx {
 impl Drop for Ucx {
     fn drop(&mut self) {
         self.command_queue.post(Command::Stop);
-        // Join the thread, so that UCX is never running while the process exits.
+        // Join the thread, so that the port is free when this returns.
         if let Some(thread) =
             self.thread.take().filter(|driver| driver.thread().id() != thread::current().id())
         {

@@ -14,7 +14,9 @@ const SEGMENT_SIZE: &str = "257k";
 const SEGMENT_RANGES: &str = "16";
 
 /// Older versions take a transport's settings without its prefix.
-const TAKES_PREFIXES: Version = Version::new(1, 16, 0);
+const TAKES_PREFIXES: Version = Version::new(1, 17, 0);
+/// Older versions have no use for `cma` while they handle peer failures.
+const READS_BY_CMA: Version = Version::new(1, 16, 0);
 /// From this version on, only UCP caches registrations, and the IB layer does not.
 const ONE_CACHE: Version = Version::new(1, 16, 0);
 /// Older versions lack `MAX_RMA_RAILS`, or the value `try` for relaxed ordering.
@@ -101,7 +103,7 @@ impl Environment {
         }
         // Where `RNDV_THRESH` does not keep `cma`, have that lane claim that it can revoke keys.
         let drops_cma = self.version < KEEPS_LANES_WITHOUT_RENDEZVOUS || is_set("RNDV_THRESH");
-        if drops_cma && self.version >= TAKES_PREFIXES && self.allows_cma() {
+        if drops_cma && self.version >= READS_BY_CMA && self.allows_cma() {
             defaults.push(("CMA_MEMORY_INVALIDATE", "y"));
         }
         defaults
@@ -205,6 +207,7 @@ mod tests {
         assert_eq!(newest["IB_PCI_RELAXED_ORDERING"], "try");
         assert!(!newest.contains_key("CMA_MEMORY_INVALIDATE"));
         assert_eq!(settings(18, None, |_| None)["CMA_MEMORY_INVALIDATE"], "y");
+        assert_eq!(settings(16, None, |_| None)["MEMORY_INVALIDATE"], "y");
         let oldest = settings(13, None, |_| None);
         assert!(oldest.contains_key("CONN_NB") && !oldest.contains_key("PCI_RELAXED_ORDERING"));
     }
