@@ -54,7 +54,11 @@ async fn as_root_calls_that_fill_new_pages_are_not_cut_short() {
 
 #[tokio::test]
 async fn a_call_right_after_a_pause_is_not_cut_short_and_no_handler_runs() {
-    let ways = [("write", "leak_before_write"), ("handlers", "leak_with_handlers")];
+    let ways = [
+        ("write", "leak_before_write"),
+        ("between-reads", "leak_between_reads"),
+        ("handlers", "leak_with_handlers"),
+    ];
     owners_are_confirmed_unnoticed(&ways).await;
 }
 

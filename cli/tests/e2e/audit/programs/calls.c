@@ -76,6 +76,17 @@ VISIBLE void leak_before_write(void) {
     expect("write", write(ends[1], data, STEP), STEP);
 }
 
+/* A read of /dev/zero ends after any page at which a signal is pending. */
+VISIBLE void leak_between_reads(void) {
+    static char zeroes[8192];
+    volatile char *start = fresh();
+    for (size_t at = 0; at < STEP; at += 8) {
+        start[at] = 1;
+        expect("read", read(ends[0], zeroes, sizeof zeroes), sizeof zeroes);
+    }
+    wait_for_nothing();
+}
+
 VISIBLE void leak_with_handlers(void) {
     touch();
     wait_for_nothing();
@@ -94,7 +105,7 @@ VISIBLE void leak_beside_ignored_signals(void) {
     wait_for_nothing();
 }
 
-static void *end_children(void *unused) {
+static void *send_ignored_signals(void *unused) {
     for (;; usleep(3500 * TICK_MS)) kill(getpid(), SIGCHLD);
     return unused;
 }
@@ -115,6 +126,9 @@ int main(int argc, char **argv) {
     } else if (!strcmp(way, "write")) {
         expect("pipe", pipe(ends), 0);
         leak = leak_before_write, other = drain;
+    } else if (!strcmp(way, "between-reads")) {
+        ends[0] = open("/dev/zero", O_RDONLY);
+        leak = leak_between_reads;
     } else if (!strcmp(way, "handlers")) {
         for (int number = 1; number < SIGRTMIN; number++) signal(number, count);
         leak = leak_with_handlers;
@@ -123,7 +137,7 @@ int main(int argc, char **argv) {
         sigprocmask(SIG_BLOCK, &blocked, NULL);
         leak = leak_with_blocked_signals;
     } else if (!strcmp(way, "ignored")) {
-        leak = leak_beside_ignored_signals, other = end_children;
+        leak = leak_beside_ignored_signals, other = send_ignored_signals;
     } else {
         return fprintf(stderr, "no way '%s'\n", way), 2;
     }
