@@ -44,7 +44,7 @@ pub(crate) enum Activity {
     Running,
     InCall {
         number: i64,
-        first_argument: u64,
+        arguments: [u64; 4],
     },
     /// Asleep outside a system call, or not ours to look at.
     Other,
@@ -56,8 +56,8 @@ impl Activity {
         let mut words = text.split_whitespace();
         let mut call = || {
             let number = words.next()?.parse().ok().filter(|&number| number >= 0)?;
-            let first_argument = u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?;
-            Some(Self::InCall { number, first_argument })
+            let mut next = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
+            Some(Self::InCall { number, arguments: [next()?, next()?, next()?, next()?] })
         };
         if text.trim() == "running" { Self::Running } else { call().unwrap_or(Self::Other) }
     }

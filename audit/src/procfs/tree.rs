@@ -9,6 +9,7 @@ pub(crate) const PROCESSES_MAX: usize = 1024;
 /// Columns of `stat`, counted from the one after the name.
 const STATE: usize = 0;
 const MINOR_FAULTS: usize = 7;
+const CHILDRENS_MINOR_FAULTS: usize = 8;
 const USER_TIME: usize = 11;
 const START_TIME: usize = 19;
 
@@ -75,6 +76,11 @@ pub(crate) fn threads_by_cpu_time(pid: u32) -> Vec<u32> {
     let mut threads: Vec<_> = threads(pid).collect();
     threads.sort_by_cached_key(|&thread| Reverse(thread_counter(pid, thread, USER_TIME)));
     threads
+}
+
+/// The page faults of the children that a process has waited for. It rises when one has ended.
+pub(crate) fn faults_of_ended_children(pid: u32) -> Option<u64> {
+    thread_counter(pid, pid, CHILDRENS_MINOR_FAULTS)
 }
 
 fn thread_counter(pid: u32, thread: u32, index: usize) -> Option<u64> {

@@ -18,10 +18,10 @@ use libc::c_int;
 
 use super::{
     Capture, InspectedPage, Reply, Request,
-    interruptions::Interruptions,
+    interruptions::{Interruption, Interruptions, sleeps_in_transfers},
     ptrace::{Pause, Stop, Tracees, Watchdog, read_memory, read_word},
     python::Interpreters,
-    signals::{pause_signal, settled_status},
+    signals::{is_ignored, pause_signal, settled_status},
     triggers::{FaultTrigger, PAUSES_AT_BREAKPOINTS, Watchpoint},
 };
 use crate::{
@@ -157,10 +157,15 @@ impl<'a> Inspection<'a> {
     /// The signal that pauses a thread unnoticed. Without one, the thread is not traced.
     fn signal_for(&mut self, thread: u32) -> Option<c_int> {
         let status = settled_status(thread)?;
+        let ignores_children =
+            is_ignored(&status, libc::SIGCHLD) && !status.blocked.contains(libc::SIGCHLD);
+        if self.request.children_end && ignores_children && sleeps_in_transfers(thread) {
+            self.interruptions.record(thread, Interruption::Transfer, status.sleeps);
+        }
         let obstacle = match pause_signal(&status) {
             _ if self.interruptions.is_in_restarted_wait(thread, status.sleeps) => return None,
-            _ if self.interruptions.was_cut_short(thread) => {
-                "while it is traced, signals that it ignores cut its reads or writes short"
+            _ if self.interruptions.risks_short_transfers(thread) => {
+                "while it is traced, signals that it ignores would cut its reads or writes short"
             }
             None => "it blocks SIGURG, and blocks or handles SIGWINCH",
             Some(signal) => return Some(signal),

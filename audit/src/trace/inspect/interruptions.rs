@@ -4,9 +4,13 @@
 //! traced thread for it, so that the tracer can look. Most calls then restart by themselves. This
 //! module is about those that do not.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, thread::sleep, time::Duration};
+
+use crate::procfs::thread::Activity;
 
 const THREADS_MAX: usize = 4096;
+/// How often a thread is looked at, a millisecond apart, to learn which calls it sleeps in.
+const LOOKS: usize = 16;
 
 /// The system call that a paused thread is returning from.
 pub(super) struct ReturningCall {
@@ -44,6 +48,15 @@ impl ReturningCall {
     }
 }
 
+/// Whether a thread is seen asleep in a call that a signal could cut short.
+pub(super) fn sleeps_in_transfers(thread: u32) -> bool {
+    (0..LOOKS).any(|_| {
+        sleep(Duration::from_millis(1));
+        let Activity::InCall { number, arguments } = Activity::of(thread) else { return false };
+        ReturningCall { number, arguments, result: 1 }.interruption().is_some()
+    })
+}
+
 /// Keeps interrupted threads from being traced too soon again. It counts in a thread's sleeps, which
 /// grow by one when the thread is paused, and by one when it goes back to its wait.
 #[derive(Default)]
@@ -65,7 +78,7 @@ impl Interruptions {
         matches!(self.0.get(&thread), Some(&(Interruption::Wait, then)) if sleeps <= then + 1)
     }
 
-    pub(super) fn was_cut_short(&self, thread: u32) -> bool {
+    pub(super) fn risks_short_transfers(&self, thread: u32) -> bool {
         matches!(self.0.get(&thread), Some((Interruption::Transfer, _)))
     }
 }
@@ -95,6 +108,6 @@ mod tests {
         assert!(!history.record(1, Wait, 15));
         assert!(history.is_in_restarted_wait(1, 16) && !history.is_in_restarted_wait(1, 17));
         assert!(!history.record(2, Transfer, 10));
-        assert!(history.was_cut_short(2) && !history.was_cut_short(1));
+        assert!(history.risks_short_transfers(2) && !history.risks_short_transfers(1));
     }
 }

@@ -51,6 +51,8 @@ pub(super) struct Request {
     pub(super) period: u64,
     /// If the faults happen inside a system call, such as `read`: the address that it returns to.
     pub(super) return_address: Option<u64>,
+    /// Whether children of the process have ended during the audit, each with a `SIGCHLD`.
+    pub(super) children_end: bool,
     /// The watch ends when the word has not been written for this long.
     pub(super) quiet_seconds: f64,
 }

@@ -52,8 +52,8 @@ pub(super) fn settled_status(thread: u32) -> Option<ThreadStatus> {
                 sleep(Duration::from_millis(1));
                 continue;
             }
-            Activity::InCall { number: libc::SYS_rt_sigtimedwait, first_argument } => {
-                read_word(thread, first_argument)?
+            Activity::InCall { number: libc::SYS_rt_sigtimedwait, arguments: [set, ..] } => {
+                read_word(thread, set)?
             }
             _ => 0,
         };

@@ -16,6 +16,7 @@
 #include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -110,6 +111,15 @@ static void *send_ignored_signals(void *unused) {
     return unused;
 }
 
+/* The leaking thread's own children end while it waits for the rest of its data. */
+VISIBLE void leak_beside_children(void) {
+    while (waitpid(-1, NULL, WNOHANG) > 0) {}
+    if (fork() == 0) usleep(1000 * TICK_MS / 2), _exit(0);
+    static char data[STEP];
+    expect("recv", recv(ends[0], data, STEP, MSG_WAITALL), STEP);
+    touch();
+}
+
 static void count(int signal) { handled += signal > 0; }
 
 int main(int argc, char **argv) {
@@ -118,9 +128,9 @@ int main(int argc, char **argv) {
     void *(*other)(void *) = NULL;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     events = epoll_create1(0);
-    if (!strcmp(way, "recv")) {
+    if (!strcmp(way, "recv") || !strcmp(way, "children")) {
         expect("socketpair", socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
-        leak = leak_in_recv, other = feed;
+        leak = way[0] == 'r' ? leak_in_recv : leak_beside_children, other = feed;
     } else if (!strcmp(way, "getrandom")) {
         leak = leak_in_getrandom;
     } else if (!strcmp(way, "write")) {
