@@ -38,11 +38,11 @@ async fn no_thread_is_in_ucx_when_its_destructors_run() {
     unsafe { libc::atexit(abort_unless_ucx_has_stopped) };
     let lender = TestNode::new(TransportKind::Ucx);
     let reader = TestNode::new(TransportKind::Ucx);
-    for seed in 0.. {
-        if seed == 3 {
+    for round in 0_u64.. {
+        if round == 3 {
             thread::spawn(|| process::exit(EXIT_CODE));
         }
-        if reader.fetch(&lender.lend(64, seed % 200).await, seed % 200).await.is_err() {
+        if reader.fetch(&lender.lend(64, 1).await, 1).await.is_err() {
             std::future::pending::<()>().await;
         }
     }

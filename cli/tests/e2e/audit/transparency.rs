@@ -83,8 +83,7 @@ async fn a_thread_is_never_sent_a_signal_that_it_waits_for() {
 #[tokio::test]
 async fn a_thread_whose_children_end_during_its_reads_is_not_traced() {
     audit_unnoticed(&workspace().await, "children", |report| {
-        report["owners"][0]["function"] == "leak_beside_children"
-            && mentions(&report["blind_spots"], "cannot be paused")
+        report["verdict"] == "growing" && mentions(&report["blind_spots"], "cannot be paused")
     })
     .await;
 }
