@@ -5,11 +5,18 @@ use std::{cell::Cell, collections::HashMap, ops::Range, rc::Rc};
 use rand::seq::IndexedRandom;
 
 use super::{
+    SiteHistory,
     inspect::{Capture, InspectedPage, Inspector, Request, read_word},
     pages::{SampledPages, Site, StackUsage},
     unwind::{Stack, Unwinder},
 };
-use crate::{PythonFrame, procfs::page_bytes};
+use crate::{
+    PythonFrame,
+    procfs::{
+        page_bytes,
+        tree::{PROCESSES_MAX, faults_of_ended_children},
+    },
+};
 
 /// A stack needs no more inspections once each of them stands for less than this share of growth.
 const SHARE_PER_INSPECTION: f64 = 1.0 / 48.0;
@@ -51,6 +58,8 @@ pub(super) struct HolderSearch {
     /// The process whose faults those are.
     refaults_pid: Option<u32>,
     quiet_seconds: f64,
+    /// [`faults_of_ended_children`] when each process was first seen.
+    first_child_faults: HashMap<u32, Option<u64>>,
     /// The helper's last complaint. A later inspection that goes well clears it.
     pub(super) problem: Option<String>,
 }
@@ -62,16 +71,13 @@ impl HolderSearch {
             refaults: HashMap::new(),
             refaults_pid: None,
             quiet_seconds: QUIET_SECONDS.start,
+            first_child_faults: HashMap::new(),
             problem: None,
         }
     }
 
     /// Starts an inspection, if one is allowed now and some stack needs it.
-    pub(super) fn start_next(
-        &mut self,
-        usages: &[StackUsage],
-        faults_per_second: impl Fn(&Site) -> f64,
-    ) {
+    pub(super) fn start_next(&mut self, usages: &[StackUsage], sites: &HashMap<Site, SiteHistory>) {
         if !self.inspector.is_ready() {
             return;
         }
@@ -85,6 +91,12 @@ impl HolderSearch {
         };
         let Ok(usage) = usages.choose_weighted(&mut rand::rng(), priority) else { return };
         let Some(site) = usage.latest_site else { return };
+        let history = sites.get(&site);
+        let return_address = history.map(|history| history.ip).filter(|_| site.in_kernel);
+        if site.in_kernel && return_address.is_none() {
+            return;
+        }
+        let faults_per_second = history.map_or(0.0, SiteHistory::faults_per_second);
         let seconds = DRAW_SECONDS[rand::random_range(..DRAW_SECONDS.len())];
         self.refaults.clear();
         self.refaults_pid = Some(usage.pid);
@@ -92,8 +104,12 @@ impl HolderSearch {
             pid: usage.pid,
             thread: site.thread,
             stack_pointer: site.stack_pointer,
-            period: 1 + rand::random_range(0..=(faults_per_second(&site) * seconds) as u64),
-            in_kernel: site.in_kernel,
+            period: 1 + rand::random_range(0..=(faults_per_second * seconds) as u64),
+            return_address,
+            children_end: self
+                .first_child_faults
+                .get(&usage.pid)
+                .is_some_and(|&first| first != faults_of_ended_children(usage.pid)),
             quiet_seconds: self.quiet_seconds,
         });
     }
@@ -145,6 +161,10 @@ impl HolderSearch {
     /// Checks that the watched words of one process are unchanged. If one has changed, its watch
     /// may have ended too soon, so later watches last longer.
     pub(super) fn recheck(&mut self, pid: u32, pages: &SampledPages) {
+        if self.first_child_faults.len() > PROCESSES_MAX {
+            self.first_child_faults.clear();
+        }
+        self.first_child_faults.entry(pid).or_insert_with(|| faults_of_ended_children(pid));
         for (page, evidence) in pages.inspected(pid).filter(|(_, evidence)| evidence.is_confirmed())
         {
             let word = read_word(pid, page + evidence.word_offset);
