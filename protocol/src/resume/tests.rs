@@ -2,7 +2,8 @@
 //!
 //! The engine streams as vLLM's and SGLang's sources do. It holds back an unfinished character, and as
 //! much text as its longest stop string has less one character. Like vLLM, it answers a prompt that
-//! ends inside a character with the whole prompt.
+//! ends inside a character with the whole prompt, and spells out in `/detokenize` the special tokens that
+//! its streams hide.
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -15,6 +16,7 @@ use crate::{Route, sse};
 const PROMPT: &str = "SECRET ";
 const ANSWER: &str = "Añ 日本語 ☃🙂 ST STO, né… STOP never";
 const STOP: &str = "STOP";
+const SPECIAL_TOKENS: [&str; 2] = ["<|tool|>", "<s>"];
 
 struct Engine {
     /// The prompt's tokens and then the answer's. A token's id is its place here.
@@ -34,7 +36,20 @@ impl Engine {
         Self { tokens, tokens_per_event: rng.random_range(1..=3), is_cumulative: rng.random() }
     }
 
+    /// The answer has these tokens.
+    fn of(answer: &[&str], tokens_per_event: usize) -> Self {
+        let prompt = PROMPT.bytes().map(|byte| vec![byte]);
+        let tokens = prompt.chain(answer.iter().map(|token| token.as_bytes().to_vec())).collect();
+        Self { tokens, tokens_per_event, is_cumulative: false }
+    }
+
     fn text(&self, ids: impl Iterator<Item = usize>) -> String {
+        let is_special =
+            |&id: &usize| SPECIAL_TOKENS.iter().any(|token| self.tokens[id] == token.as_bytes());
+        self.spelling(ids.filter(|id| !is_special(id)))
+    }
+
+    fn spelling(&self, ids: impl Iterator<Item = usize>) -> String {
         String::from_utf8_lossy(&ids.flat_map(|id| self.tokens[id].clone()).collect::<Vec<_>>())
             .into()
     }
@@ -44,7 +59,7 @@ impl Engine {
             "/tokenize" => json!({"tokens": Vec::from_iter(0..PROMPT.len())}),
             _ => {
                 let ids = body["tokens"].as_array().unwrap().iter();
-                json!({"prompt": self.text(ids.map(|id| id.as_u64().unwrap() as usize))})
+                json!({"prompt": self.spelling(ids.map(|id| id.as_u64().unwrap() as usize))})
             }
         }
     }
@@ -242,6 +257,66 @@ fn a_stream_that_is_cut_at_any_byte_gives_the_same_answer_or_says_that_it_cannot
         resumed_with_stops > 2 * refused_with_stops,
         "{resumed_with_stops}, {refused_with_stops}"
     );
+}
+
+/// Breaks the stream after each of its events. Returns how often it was not resumed.
+fn refusals(engine: &Engine, route: Route, sampling: &Value) -> usize {
+    let request = request(route, sampling);
+    let text = |stream: &[u8]| {
+        let events = sse::data(stream).filter_map(|data| serde_json::from_slice(data).ok());
+        String::from_iter(events.filter_map(|event: Value| {
+            let choice = &event["choices"][0];
+            Some(choice["text"].as_str().or(choice["delta"]["content"].as_str())?.to_owned())
+        }))
+    };
+    let right = text(&engine.relay(&request, &[]).0);
+    let stream = engine.stream(&request, "first");
+    let mut refusals = 0;
+    for cut in (2..stream.len()).filter(|&cut| stream[..cut].ends_with(b"\n\n")) {
+        for cuts in [&[cut][..], &[cut, 400]] {
+            let (received, obstacle) = engine.relay(&request, cuts);
+            let received = text(&received);
+            let is_right =
+                received == right || (obstacle.is_some() && right.starts_with(&received));
+            assert!(is_right, "{route:?}, {sampling}, {cuts:?}: {received:?}, not {right:?}");
+            refusals += usize::from(obstacle.is_some() && cuts.len() == 1);
+        }
+    }
+    refusals
+}
+
+#[test]
+fn a_hidden_special_token_is_not_spelled_out_and_does_not_end_the_stream() {
+    let answer =
+        ["<s>", "one", " two", "<|tool|>", " three", "<s>", "<s>", " a", "<|tool|>", " end"];
+    for tokens_per_event in 1..=3 {
+        let engine = Engine::of(&answer, tokens_per_event);
+        for stop in [json!(STOP), Value::Null] {
+            let sampling = json!({"max_tokens": 99, "stop": stop});
+            assert_eq!(refusals(&engine, Route::Completions, &sampling), 0, "{tokens_per_event}");
+            refusals(&engine, Route::Chat, &sampling);
+        }
+    }
+    let engine = Engine::of(&["one", " two", "<|tool|>", " three"], 1);
+    let with_ids = json!({"max_tokens": 99, "stop": STOP, "return_token_ids": true});
+    // After the first token nothing has been sent, and that token cannot be taken back.
+    assert!(refusals(&engine, Route::Completions, &with_ids) <= 1);
+}
+
+#[test]
+fn special_tokens_anywhere_never_change_the_text() {
+    let pieces = ["<s>", "<|tool|>", "<", "s>", "<b>", "ST", "OP", "S", "abc", " ", " river", "é"];
+    for seed in 0..300 {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let answer = [(); 10].map(|()| pieces[rng.random_range(0..pieces.len())]);
+        let engine = Engine::of(&answer, rng.random_range(1..=3));
+        println!("{answer:?}");
+        for route in [Route::Completions, Route::Chat] {
+            let sampling =
+                json!({"max_tokens": 99, "stop": STOP, "return_token_ids": seed % 4 == 0});
+            refusals(&engine, route, &sampling);
+        }
+    }
 }
 
 #[test]

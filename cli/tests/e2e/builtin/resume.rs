@@ -136,3 +136,20 @@ async fn a_stream_that_is_not_resumed_ends_in_an_error_and_a_metric_says_why() {
     };
     join_all(cases.map(case)).await;
 }
+
+#[tokio::test]
+async fn every_stream_outlives_six_of_eight_workers() {
+    let engines = join_all([(); 8].map(|()| engine("both", "quic", SLOW))).await;
+    let urls = Vec::from_iter(engines.iter().map(|engine| engine.url())).join(" ");
+    let flags = format!("--worker-urls {urls} --resume-max 1 --policy least_load");
+    let gateway = Process::start(&format!("serve --port 0 --prometheus-port 0 {flags}")).await;
+    until(8, async || gateway.metric("kvgate_worker_healthy", "").await).await;
+    let request = request(json!({"max_tokens": 300}));
+    let unbroken = engines[0].complete(&request).await;
+    let streams = join_all([(); 24].map(|()| gateway.open(COMPLETIONS, &request))).await;
+    engines[2..].iter().for_each(|engine| engine.signal(Signal::KILL));
+    for reply in join_all(streams.into_iter().map(Stream::rest)).await {
+        assert_is_one_stream(&reply, &unbroken);
+    }
+    assert!(gateway.metric("kvgate_resumes_total", "resumed").await > 0);
+}

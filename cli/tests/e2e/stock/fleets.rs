@@ -7,7 +7,7 @@ use super::{discovery::under_load, *};
 const SERVE: &str = "serve --port 0 --prometheus-port 0";
 
 /// A workers file, in which each mock has its role and these further lines.
-fn save(file: &tempfile::NamedTempFile, workers: &[(&Mock, &str)]) {
+pub(super) fn save(file: &tempfile::NamedTempFile, workers: &[(&Mock, &str)]) {
     let entry = |(mock, more): &(&Mock, &str)| {
         let url = mock.url();
         let role = mock.role();
@@ -20,7 +20,10 @@ fn save(file: &tempfile::NamedTempFile, workers: &[(&Mock, &str)]) {
         .unwrap();
 }
 
-async fn gateway_of(workers: &[(&Mock, &str)], flags: &str) -> (Process, tempfile::NamedTempFile) {
+pub(super) async fn gateway_of(
+    workers: &[(&Mock, &str)],
+    flags: &str,
+) -> (Process, tempfile::NamedTempFile) {
     let file = tempfile::NamedTempFile::new().unwrap();
     save(&file, workers);
     (
@@ -29,7 +32,7 @@ async fn gateway_of(workers: &[(&Mock, &str)], flags: &str) -> (Process, tempfil
     )
 }
 
-fn long_prompt() -> String {
+pub(super) fn long_prompt() -> String {
     "a river ".repeat(200)
 }
 

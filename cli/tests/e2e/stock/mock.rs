@@ -161,6 +161,19 @@ impl Mock {
         self.state.engine.lock().unwrap().adapters.push(name);
     }
 
+    pub(super) fn change(&self, change: impl FnOnce(&mut Engine)) {
+        change(&mut self.state.engine.lock().unwrap());
+    }
+
+    /// Answers 404 to a request for a model that it does not list now, as vLLM does.
+    pub(super) fn check_model_names(&self) {
+        let engine = self.state.engine.lock().unwrap().clone();
+        self.always(move |seen| match seen.json["model"].as_str() {
+            Some(name) if !engine.lists(name) => Act::status(404),
+            _ => Act::Usual,
+        });
+    }
+
     /// For the next request that is no clean-up.
     pub(super) fn once(&self, act: Act) {
         self.state.next.lock().unwrap().push_back(act);
@@ -237,7 +250,7 @@ async fn handle(state: Arc<State>, request: Request<Incoming>) -> Response<Body>
     let json = serde_json::from_str(&text).unwrap_or_default();
     let path = head.uri.to_string().strip_prefix(engine.prefix).map(str::to_owned);
     let seen = Seen { path: path.unwrap_or_default(), headers: head.headers, text, json };
-    let (mut act, open) = match engine.key {
+    let (mut act, open) = match engine.key_for(state.fabric.dialect, &seen.path) {
         _ if seen.path.is_empty() => (Act::status(404), None),
         Some(key) if seen.header("authorization") != format!("Bearer {key}") => {
             (Act::status(401), None)

@@ -67,12 +67,23 @@ impl Fabric {
         let page = match path {
             "/health" => Some(String::new()),
             "/v1/models" => {
-                let mut models = vec![json!({"id": engine.model, "max_model_len": 2048})];
+                let names = [&engine.model].into_iter().chain(&engine.other_names);
+                let mut models =
+                    Vec::from_iter(names.map(|name| json!({"id": name, "max_model_len": 2048})));
+                if let Some(path) = engine.path.filter(|_| self.dialect != "sglang") {
+                    models.iter_mut().for_each(|model| model["root"] = path.into());
+                }
                 let adapters = engine.adapters.iter();
                 models.extend(adapters.map(|name| json!({"id": name, "parent": engine.model})));
                 Some(json!({"object": "list", "data": models}).to_string())
             }
             _ if self.dialect == "sglang" => sglang::page(engine, path),
+            "/version" if let Some(version) = engine.version => {
+                Some(json!({"version": version}).to_string())
+            }
+            "/weight_info" => {
+                engine.weight_version.map(|version| json!({"weight_version": version}).to_string())
+            }
             _ => self.vllm_page(engine, path),
         };
         page.map_or_else(|| Act::status(404), |page| Act::Reply(200, page))
@@ -91,6 +102,16 @@ impl Fabric {
 pub(super) struct Engine {
     pub(super) role: &'static str,
     pub(super) model: &'static str,
+    /// The further names of its model, which only vLLM can have.
+    pub(super) other_names: Vec<&'static str>,
+    /// Where it has loaded its weights from.
+    pub(super) path: Option<&'static str>,
+    /// Its release, if that is not the one that the mock follows.
+    pub(super) version: Option<&'static str>,
+    /// vLLM reports one only in its development mode.
+    pub(super) weight_version: Option<&'static str>,
+    /// The engine's own `--api-key`, which leaves its health checks open.
+    pub(super) api_key: Option<&'static str>,
     /// The LoRA adapters that it lists after its model.
     pub(super) adapters: Vec<&'static str>,
     /// Its data-parallel ranks. With `None` it reports no number, and takes any rank.
@@ -104,7 +125,34 @@ pub(super) struct Engine {
 
 impl Engine {
     pub(super) fn new(role: &'static str, model: &'static str) -> Self {
-        Self { role, model, adapters: Vec::new(), ranks: None, key: None, prefix: "", port: 0 }
+        Self {
+            role,
+            model,
+            other_names: Vec::new(),
+            path: None,
+            version: None,
+            weight_version: None,
+            api_key: None,
+            adapters: Vec::new(),
+            ranks: None,
+            key: None,
+            prefix: "",
+            port: 0,
+        }
+    }
+
+    /// The key that a call needs. See vLLM's `GUARDED_PREFIX`, and SGLang's `utils/auth.py`.
+    pub(super) fn key_for(&self, dialect: &str, path: &str) -> Option<&'static str> {
+        let is_guarded = match dialect {
+            "sglang" => !matches!(path, "/health" | "/ready" | "/metrics"),
+            _ => path.starts_with("/v1") || path.starts_with("/inference"),
+        };
+        self.key.or(self.api_key.filter(|_| is_guarded))
+    }
+
+    /// Whether vLLM would serve a request that names this model.
+    pub(super) fn lists(&self, name: &str) -> bool {
+        name == self.model || self.other_names.contains(&name) || self.adapters.contains(&name)
     }
 
     fn lacks_rank(&self, rank: Option<u64>) -> bool {

@@ -4,15 +4,22 @@
 use serde_json::json;
 
 use super::{Act, Engine, Fabric, Seen, reply, sequences};
-use crate::support::capture;
+use crate::support::{capture, json};
 
 pub(super) fn page(engine: &Engine, path: &str) -> Option<String> {
     match path {
         "/ready" => Some(String::new()),
-        "/model_info" | "/get_model_info" => Some(capture("sglang/model_info.json")),
+        "/model_info" | "/get_model_info" => {
+            let mut info = json(&capture("sglang/model_info.json"));
+            info["served_model_name"] = engine.model.into();
+            info["model_path"] = engine.path.unwrap_or(engine.model).into();
+            info["weight_version"] = engine.weight_version.unwrap_or("default").into();
+            Some(info.to_string())
+        }
         "/server_info" | "/get_server_info" => {
             let flags = json!({"dp_size": engine.ranks.unwrap_or(0), "max_total_tokens": 4096,
                 "host": "127.0.0.1", "port": engine.port, "api_key": "secret",
+                "version": engine.version.unwrap_or("1.0.1"),
                 "dist_init_addr": "127.0.0.1:5000", "otlp_traces_endpoint": "localhost:4317"});
             Some(flags.to_string())
         }

@@ -1,0 +1,111 @@
+//! Workers that pass their checks and never give a token, while clients give up first.
+
+use tokio::time::timeout;
+
+use super::{fleets::gateway_of, *};
+
+/// Stands for the two minutes that real clients wait.
+const CLIENT_PATIENCE: Duration = Duration::from_secs(2);
+const FLAGS: &str = "--policy round_robin --health-check-interval-secs 1h";
+
+/// Sends eight requests at once, and returns how many of their clients give up.
+async fn round(gateway: &Process, request: &Value, patience: Duration) -> usize {
+    let replies = join_all([(); 8].map(|()| timeout(patience, gateway.complete(request)))).await;
+    until(0, async || gateway.metric("kvgate_requests_open", "").await).await;
+    replies.iter().filter(|reply| reply.is_err()).count()
+}
+
+async fn avoided(gateway: &Process) -> Vec<Value> {
+    let listed = gateway.get("/workers").await.json();
+    let workers = listed["workers"].as_array().unwrap().iter();
+    workers
+        .filter(|worker| worker["breaker_open"] == true)
+        .map(|worker| worker["url"].clone())
+        .collect()
+}
+
+async fn silent_worker_is_avoided(dialect: &'static str, role: &str, request: Value) {
+    let fabric = Fabric::new(dialect);
+    let roles: &[_] = if role == "regular" {
+        &["regular"; 2]
+    } else {
+        &["prefill", "prefill", "decode", "decode"]
+    };
+    let mocks = Vec::from_iter(roles.iter().map(|role| Mock::start(&fabric, role, "smol")));
+    let silent = mocks.iter().find(|mock| mock.role() == role).unwrap();
+    silent.always(|_| Act::Hang);
+    let workers = Vec::from_iter(mocks.iter().map(|mock| (mock, "")));
+    let (gateway, _file) = gateway_of(&workers, &format!("--kv-connector {dialect} {FLAGS}")).await;
+    for _ in 0..3 {
+        round(&gateway, &request, CLIENT_PATIENCE).await;
+    }
+    let given = silent.seen().len();
+    assert!(given <= 5, "{dialect} {role} {request}: it was given {given}");
+    assert_eq!(avoided(&gateway).await, [silent.url()], "{dialect} {role} {request}");
+}
+
+#[tokio::test]
+async fn a_worker_that_gives_no_token_is_avoided_though_its_clients_leave_first() {
+    for request in [ask("p"), ask_stream("p")] {
+        let cases = [
+            ("nixl", "regular"),
+            ("nixl", "decode"),
+            ("nixl", "prefill"),
+            ("sglang", "decode"),
+            ("sglang", "prefill"),
+        ];
+        join_all(
+            cases.map(|(dialect, role)| silent_worker_is_avoided(dialect, role, request.clone())),
+        )
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn impatient_clients_and_long_answers_take_no_worker_out() {
+    let long = json!({"model": "smol", "prompt": "p", "max_tokens": 4000});
+    for (request, patience) in
+        [(ask_stream("p"), Duration::from_millis(100)), (long, CLIENT_PATIENCE)]
+    {
+        let rig = Rig::start("nixl", [1, 2], false, FLAGS).await;
+        round(&rig.gateway, &ask("p"), crate::support::PATIENCE).await;
+        rig.decode[0].always(|_| Act::UsualThen(Box::new(Act::Hang)));
+        for _ in 0..2 {
+            round(&rig.gateway, &request, patience).await;
+        }
+        assert_eq!(avoided(&rig.gateway).await, [""; 0]);
+        rig.decode[0].always(|_| Act::Usual);
+        let before = rig.decode[0].seen().len();
+        for _ in 0..8 {
+            rig.assert_serves("p").await;
+        }
+        assert!(rig.decode[0].seen().len() >= before + 3);
+    }
+}
+
+#[tokio::test]
+async fn a_worker_that_streams_to_others_is_only_busy() {
+    let rig = Rig::start("nixl", [1, 2], false, FLAGS).await;
+    let (live, chunks) = Act::live();
+    rig.decode[0].once(live);
+    chunks.send(event("a")).await.unwrap();
+    let mut stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
+    rig.decode[0].always(|_| Act::UsualThen(Box::new(Act::Hang)));
+    let tokens = async {
+        while stream.next().await.is_some() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            chunks.send(event("a")).await.unwrap();
+        }
+    };
+    let clients = async {
+        for _ in 0..2 {
+            let ask = || timeout(CLIENT_PATIENCE, rig.gateway.complete(ask_stream("p")));
+            join_all([(); 8].map(|()| ask())).await;
+            until(1, async || rig.gateway.metric("kvgate_requests_open", "").await).await;
+        }
+    };
+    tokio::select! {
+        () = tokens => panic!("the stream has ended"),
+        () = clients => assert_eq!(avoided(&rig.gateway).await, [""; 0]),
+    }
+}
