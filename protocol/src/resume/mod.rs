@@ -5,6 +5,7 @@
 
 mod event;
 mod seam;
+mod speller;
 mod template;
 mod transcript;
 

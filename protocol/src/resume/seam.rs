@@ -5,13 +5,11 @@
 
 use serde_json::{Value, json};
 
-use super::{Obstacle, Transcript};
+use super::{Obstacle, Transcript, speller::Speller};
 use crate::{ClientRequest, Route};
 
 /// The most tokens that are taken back in search of a seam.
-const TOKENS_BACK_MAX: usize = 32;
-/// Some tokenizers drop a space at the start of a text, so the answer is decoded after a little of its prompt.
-const CONTEXT_TOKENS: usize = 4;
+pub(super) const TOKENS_BACK_MAX: usize = 32;
 
 /// A place to continue from.
 pub struct Seam {
@@ -51,34 +49,121 @@ impl Transcript {
         if self.template.route == Route::SglangGenerate && self.is_cumulative.is_none() {
             return Err(Obstacle::Seam);
         }
-        ids.extend(&self.ids);
+        let mut speller = Speller::new(ask, &ids, self.template.skips_special_tokens).await?;
+        let (kept, held_text) = self.find_cut(&mut speller).await?;
+        ids.extend(&self.ids[..kept]);
+        let request = self.template.continuation(&ids, kept as u64)?;
+        Ok((request, Seam { prompt_tokens, ids, held_text }))
+    }
 
-        let text_until = |end: usize| {
-            let reply = ask(
-                "/detokenize",
-                json!({"tokens": ids[prompt_tokens.saturating_sub(CONTEXT_TOKENS)..end]}),
-            );
-            async {
-                let reply = reply.await.ok_or(Obstacle::NoWorker)?;
-                let text = reply.get("prompt").or(reply.get("text")).and_then(Value::as_str);
-                text.map(str::to_owned).ok_or(Obstacle::NoWorker)
-            }
-        };
-        let context = text_until(prompt_tokens).await?;
+    /// How many of the answer's tokens are kept, and what the client lacks of their text.
+    async fn find_cut<F: Future<Output = Option<Value>>>(
+        &self,
+        speller: &mut Speller<'_, impl Fn(&'static str, Value) -> F>,
+    ) -> Result<(usize, String), Obstacle> {
         let shows_tokens = self.template.shows_tokens || self.is_cumulative == Some(false);
-        let tokens_back_max = if shows_tokens { 0 } else { TOKENS_BACK_MAX.min(self.ids.len()) };
-        for tokens_back in 0..=tokens_back_max {
-            let end = ids.len() - tokens_back;
-            let text = text_until(end).await?;
-            let answer = text.strip_prefix(&context).ok_or(Obstacle::Seam)?;
-            if !text.ends_with(char::REPLACEMENT_CHARACTER) && !self.may_begin_stop(answer) {
-                let held_text = self.held_text(answer, tokens_back)?.to_owned();
-                let ids = ids[..end].to_vec();
-                let request = self.template.continuation(&ids, (end - prompt_tokens) as u64)?;
-                return Ok((request, Seam { prompt_tokens, ids, held_text }));
+        let fewest = self.ids.len().saturating_sub(if shows_tokens { 0 } else { TOKENS_BACK_MAX });
+        let mut latest = self.ids.len();
+        let mut text = speller.text(&self.ids).await?;
+        while is_unfinished(&text) && latest > fewest {
+            latest -= 1;
+            text = speller.text(&self.ids[..latest]).await?;
+        }
+        if is_unfinished(&text) {
+            return Err(Obstacle::Seam);
+        }
+        if self.template.route == Route::Chat {
+            self.check_for_parser(&text)?;
+        } else if self.template.stops.is_empty()
+            && latest == self.ids.len()
+            && replacements(&text) == replacements(&self.text)
+        {
+            // Nothing is held back, so the texts differ only in special tokens.
+            return Ok((latest, String::new()));
+        } else if !text.starts_with(&self.text) {
+            text = speller.align(&self.ids[..latest], &self.text).await?;
+        }
+        if !speller.is_exact() && !self.is_all_held(&text) {
+            match self.without_silent_tokens(speller, latest).await? {
+                Some(shown) => text = shown,
+                None => return self.earliest_cut(speller, fewest, latest, text).await,
+            }
+        }
+        for kept in (fewest..=latest).rev() {
+            if kept < latest {
+                text = speller.text(&self.ids[..kept]).await?;
+            }
+            if !is_unfinished(&text) && !self.may_begin_stop(&text) {
+                return Ok((kept, text.strip_prefix(&self.text).ok_or(Obstacle::Seam)?.to_owned()));
             }
         }
         Err(Obstacle::Seam)
+    }
+
+    /// Whether all that `answer` has beyond the client's text is what vLLM holds back for the stop
+    /// strings. That has a fixed length, so a special token in it would make it too long.
+    fn is_all_held(&self, answer: &str) -> bool {
+        answer.strip_prefix(&self.text).is_some_and(|held| {
+            held.is_empty()
+                || (self.has_text_from_worker() && held.chars().count() == self.template.held_chars)
+        })
+    }
+
+    /// The answer's text, if the tokens that have lately added none are special ones. In a chat, a
+    /// parser may have taken them.
+    async fn without_silent_tokens<F: Future<Output = Option<Value>>>(
+        &self,
+        speller: &mut Speller<'_, impl Fn(&'static str, Value) -> F>,
+        kept: usize,
+    ) -> Result<Option<String>, Obstacle> {
+        if self.template.route == Route::Chat {
+            return Ok(None);
+        }
+        let known = speller.hidden.len();
+        for &id in &self.silent_ids {
+            // A part of a character adds no text either.
+            if replacements(&speller.text(&[id]).await?) == 0 {
+                speller.hidden.push(id);
+            }
+        }
+        let text = speller.text(&self.ids[..kept]).await?;
+        let held = text.strip_prefix(&self.text).map(|held| held.chars().count());
+        if held == Some(self.template.held_chars) && self.has_text_from_worker() {
+            return Ok(Some(text));
+        }
+        speller.hidden.truncate(known);
+        Ok(None)
+    }
+
+    /// Takes back every token of which the client has no text, since any of them may be special.
+    /// `text` is that of the first `kept` tokens.
+    async fn earliest_cut<F: Future<Output = Option<Value>>>(
+        &self,
+        speller: &Speller<'_, impl Fn(&'static str, Value) -> F>,
+        fewest: usize,
+        mut kept: usize,
+        mut text: String,
+    ) -> Result<(usize, String), Obstacle> {
+        let mut before = kept;
+        while !text.is_empty() {
+            before =
+                before.checked_sub(1).filter(|&before| before >= fewest).ok_or(Obstacle::Seam)?;
+            let shorter = speller.text(&self.ids[..before]).await?;
+            if is_unfinished(&shorter) {
+                continue;
+            }
+            if !shorter.starts_with(&self.text) {
+                // The client has text of this token, unless that only looks like a special token's spelling.
+                let token = text.strip_prefix(&shorter).ok_or(Obstacle::Seam)?;
+                if token.trim_start().starts_with(['<', '[']) {
+                    return Err(Obstacle::Seam);
+                }
+                break;
+            }
+            (kept, text) = (before, shorter);
+        }
+        let held = text.strip_prefix(&self.text).filter(|_| !self.may_begin_stop(&text));
+        Ok((kept, held.ok_or(Obstacle::Seam)?.to_owned()))
     }
 
     fn member(&self, name: &str) -> Option<Value> {
@@ -93,22 +178,25 @@ impl Transcript {
         })
     }
 
-    /// What the client lacks of the `answer` that the kept tokens spell.
-    fn held_text<'a>(&self, answer: &'a str, tokens_back: usize) -> Result<&'a str, Obstacle> {
-        let stops = &self.template.stops;
-        let held = answer.strip_prefix(&self.text);
-        if self.template.route != Route::Chat {
-            // Here the texts differ only in special tokens, which a stream leaves out.
-            let nothing_is_held = stops.is_empty() && tokens_back == 0;
-            return if nothing_is_held { Ok("") } else { held.ok_or(Obstacle::Seam) };
+    /// Text that a chat lacks, and that no stop string explains, has been taken by a parser.
+    fn check_for_parser(&self, answer: &str) -> Result<(), Obstacle> {
+        let may_hold_text = !self.template.stops.is_empty()
+            && !self.text.is_empty()
+            && self.template.body.get("tools").is_none();
+        match answer.strip_prefix(&self.text) {
+            Some(held) if held.is_empty() || may_hold_text => Ok(()),
+            None if self.text.starts_with(answer) => Err(Obstacle::Seam),
+            _ => Err(Obstacle::Parser),
         }
-        // Text that a stop string does not explain has been taken by a parser.
-        let held_max = stops.iter().map(|stop| stop.chars().count().saturating_sub(1)).max();
-        let may_be_parsed = self.text.is_empty() || self.template.body.get("tools").is_some();
-        let held_max = held_max.filter(|_| !may_be_parsed).unwrap_or(0);
-        let cause = if self.text.starts_with(answer) { Obstacle::Seam } else { Obstacle::Parser };
-        held.filter(|held| held.chars().count() <= held_max).ok_or(cause)
     }
+}
+
+fn is_unfinished(text: &str) -> bool {
+    text.ends_with(char::REPLACEMENT_CHARACTER)
+}
+
+fn replacements(text: &str) -> usize {
+    text.matches(char::REPLACEMENT_CHARACTER).count()
 }
 
 fn ids_of(list: Value) -> Result<Vec<u32>, Obstacle> {

@@ -72,6 +72,9 @@ pub(super) struct Template {
     /// Without its prompt, except on `/generate`, whose stream would repeat the prompt's ids in every event.
     pub(super) body: Object,
     pub(super) stops: Vec<String>,
+    /// How many characters vLLM holds back for them.
+    pub(super) held_chars: usize,
+    pub(super) skips_special_tokens: bool,
     max_tokens: Option<u64>,
     min_tokens: u64,
     /// Whether the client has asked for the token ids.
@@ -112,10 +115,12 @@ impl Template {
         if limit.is_none() && default.is_some() && sampling.has(limits[0]) {
             return Err(Obstacle::Option);
         }
-        let stops = match sampling.get("stop") {
+        let stops: Vec<String> = match sampling.get("stop") {
             Some(one @ [b'"', ..]) => Vec::from_iter(parse(Some(one))?),
             many => parse(many)?.unwrap_or_default(),
         };
+        let longest_stop = stops.iter().map(|stop| stop.chars().count()).max();
+        let held_stop = longest_stop.filter(|_| !request.may_be_true("include_stop_str_in_output"));
         let wants_ids = request.may_be_true("return_token_ids");
         let usage =
             body.get("stream_options").and_then(|options| json::get(options, &["include_usage"]));
@@ -130,6 +135,8 @@ impl Template {
             route: *route,
             body: edited(body, &edits)?,
             stops,
+            held_chars: held_stop.unwrap_or(0).saturating_sub(1),
+            skips_special_tokens: parse(sampling.get("skip_special_tokens"))?.unwrap_or(true),
             max_tokens: parse(limit)?.or(default),
             min_tokens: parse(sampling.get(minimum))?.unwrap_or(0),
             wants_ids,

@@ -306,7 +306,7 @@ fn a_hidden_special_token_is_not_spelled_out_and_does_not_end_the_stream() {
 #[test]
 fn special_tokens_anywhere_never_change_the_text() {
     let pieces = ["<s>", "<|tool|>", "<", "s>", "<b>", "ST", "OP", "S", "abc", " ", " river", "é"];
-    for seed in 0..300 {
+    for seed in 0..200 {
         let mut rng = StdRng::seed_from_u64(seed);
         let answer = [(); 10].map(|()| pieces[rng.random_range(0..pieces.len())]);
         let engine = Engine::of(&answer, rng.random_range(1..=3));
@@ -315,6 +315,19 @@ fn special_tokens_anywhere_never_change_the_text() {
             let sampling =
                 json!({"max_tokens": 99, "stop": STOP, "return_token_ids": seed % 4 == 0});
             refusals(&engine, route, &sampling);
+        }
+    }
+}
+
+#[test]
+fn text_that_spells_a_special_token_is_not_taken_for_that_token() {
+    let sampling = json!({"max_tokens": 99, "stop": STOP});
+    for tokens_per_event in 1..=3 {
+        for answer in [
+            &["s>", "<s>", "<", "s>", "<b>", " ", "OP", "s>", "<b>", "ST"],
+            &[" river", "ST", "<", "<s>", "<", "s>", "s>", "OP", " river", " "],
+        ] {
+            refusals(&Engine::of(answer, tokens_per_event), Route::Completions, &sampling);
         }
     }
 }

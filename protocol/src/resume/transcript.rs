@@ -1,11 +1,14 @@
 //! What a client has been sent of its answer.
 
+use std::collections::VecDeque;
+
 use bytes::Bytes;
 use serde_json::{Value, json};
 
 use super::{
     Obstacle, Seam,
     event::{Event, Splice},
+    seam::TOKENS_BACK_MAX,
     template::Template,
 };
 use crate::{ClientRequest, Route, json, sse};
@@ -20,6 +23,10 @@ pub struct Transcript {
     pub(super) prompt_tokens: Option<usize>,
     pub(super) ids: Vec<u32>,
     pub(super) text: String,
+    /// The length of `text` at which the present worker's own text begins.
+    text_before_worker: usize,
+    /// The latest tokens whose events had no text, although their worker had sent some before.
+    pub(super) silent_ids: VecDeque<u32>,
     /// Whether each event of `/generate` repeats the whole answer. The second event shows that.
     pub(super) is_cumulative: Option<bool>,
     pub(super) obstacle: Option<Obstacle>,
@@ -38,6 +45,8 @@ impl Transcript {
             prompt_tokens: None,
             ids: Vec::new(),
             text: String::new(),
+            text_before_worker: 0,
+            silent_ids: VecDeque::new(),
             is_cumulative: None,
             obstacle: None,
             identity: Value::Null,
@@ -105,11 +114,22 @@ impl Transcript {
                 self.text.clear();
             }
         }
+        if event.text().is_empty() && self.has_text_from_worker() {
+            for &id in &ids {
+                self.silent_ids.retain(|&known| known != id);
+                self.silent_ids.truncate(TOKENS_BACK_MAX - 1);
+                self.silent_ids.push_front(id);
+            }
+        }
         self.ids.extend(ids);
         self.text += event.text();
         self.has_last_token |= event.is_last_token();
         self.has_usage |= event.is_final_usage();
         Ok(())
+    }
+
+    pub(super) fn has_text_from_worker(&self) -> bool {
+        self.text.len() > self.text_before_worker
     }
 
     /// Frees what was kept. The stream goes on, but cannot be continued any more.
@@ -154,6 +174,7 @@ impl Transcript {
     pub fn continue_from(&mut self, seam: Seam) {
         let Seam { prompt_tokens, ids, held_text } = seam;
         self.ids.truncate(ids.len() - prompt_tokens);
+        self.text_before_worker = self.text.len() + held_text.len();
         let is_cumulative = self.is_cumulative == Some(true);
         self.splice = Some(Splice {
             prompt_tokens,
