@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::{
     ids::{RequestId, Role, Time, WorkerId},
     policy::PickReason,
+    wait::Wait,
 };
 
 /// Something for the driver to do.
@@ -100,6 +101,8 @@ pub struct Load {
     pub(crate) cached: u64,
     pub(crate) reason: PickReason,
     pub(crate) since: Time,
+    /// At the worker that generates, until the first output.
+    pub(crate) wait: Option<Wait>,
 }
 
 impl Load {

@@ -7,8 +7,9 @@ use twox_hash::XxHash3_64;
 use crate::{
     config::Config,
     decision::Load,
-    ids::{ModelKey, Role, Time, WorkerId},
-    pools::{Group, Place, Pool, Pools},
+    ids::{ModelKey, Revision, Role, Time, WorkerId},
+    pools::{Group, ModelWorkers, Place, Pool, Pools, Scope},
+    request::RoutingRequest,
     worker::{
         CheckResult, DrainState, EngineLoad, HealthChange, Listing, Membership, Model, Pairing,
         Peer, Shim, ShimPhase, Worker, WorkerStatus, Workers, may_drain,
@@ -33,6 +34,8 @@ pub struct WorkerKinds {
     pub decode: bool,
     /// Decode workers that cannot.
     pub decode_needing_prefill: bool,
+    /// Workers that may have it, but list their models only to a client's key.
+    pub locked: bool,
 }
 
 /// All workers. Change it through [`Scheduler::update_fleet`](crate::Scheduler::update_fleet).
@@ -45,6 +48,7 @@ pub struct Fleet {
     /// Counts how often they were sorted. A scope is valid only within one generation.
     pub(crate) generation: u64,
     joined: u64,
+    pub(crate) waits_begun: u64,
 }
 
 impl Fleet {
@@ -56,6 +60,7 @@ impl Fleet {
             pools_are_stale: true,
             generation: 0,
             joined: 0,
+            waits_begun: 0,
         }
     }
 
@@ -125,7 +130,7 @@ impl Fleet {
         Role::ALL.into_iter().filter(has_unchecked).collect()
     }
 
-    /// Sets what a worker lists in `/v1/models`, which is nothing if it will not tell.
+    /// Sets what a worker lists in `/v1/models`, which is nothing if it has no such page.
     pub fn set_models(&mut self, id: WorkerId, models: Vec<Model>) {
         self.set_listing(id, Listing::Answered, models);
     }
@@ -133,6 +138,25 @@ impl Fleet {
     /// A worker is up, but has failed to say what it serves.
     pub fn on_listing_failed(&mut self, id: WorkerId) {
         self.set_listing(id, Listing::Failed, Vec::new());
+    }
+
+    /// A worker is up, and says what it serves only to a key that the gateway does not have.
+    pub fn on_listing_refused(&mut self, id: WorkerId) {
+        self.set_listing(id, Listing::Locked, Vec::new());
+    }
+
+    /// The available workers that wait for such a key.
+    pub fn locked_workers(&mut self) -> Vec<WorkerId> {
+        self.refresh_pools();
+        self.pools.locked.iter().copied().filter(|&id| self.is_available(id)).collect()
+    }
+
+    /// Says whether a worker's engine answers a request whatever model that names.
+    pub fn set_ignores_model_name(&mut self, id: WorkerId, ignores: bool) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            self.pools_are_stale |= worker.ignores_model_name != ignores;
+            worker.ignores_model_name = ignores;
+        }
     }
 
     fn set_listing(&mut self, id: WorkerId, listing: Listing, models: Vec<Model>) {
@@ -159,6 +183,21 @@ impl Fleet {
         }
     }
 
+    /// A worker's revision, unless it has been removed.
+    pub fn revision_of(&self, id: WorkerId) -> Option<Revision> {
+        Some(self.workers.get(id)?.pairing.revision)
+    }
+
+    /// This worker has begun the request's answer, so only its model and its revision may finish it.
+    pub fn bind_to_weights_of(&self, id: WorkerId, request: &mut RoutingRequest) {
+        let Some(worker) = self.workers.get(id) else { return };
+        request.revision = Some(worker.pairing.revision);
+        // With no name, or an unknown one, it would follow whatever model the fleet has later.
+        if worker.models.iter().all(|model| Some(model.name) != request.model) {
+            request.model = worker.base_names().next().or(request.model);
+        }
+    }
+
     /// Takes an engine's report on its load, or `None` if it has given none.
     pub fn on_engine_load(&mut self, id: WorkerId, load: Option<EngineLoad>) {
         if let Some(worker) = self.workers.get_mut(id) {
@@ -169,32 +208,60 @@ impl Fleet {
     /// The kinds of worker that serve a model.
     pub fn kinds_for(&mut self, model: Option<ModelKey>) -> WorkerKinds {
         self.refresh_pools();
-        let Ok(scope) = self.pools.scope(model) else { return WorkerKinds::default() };
+        let locked = !self.pools.locked.is_empty();
+        let Ok(scope) = self.pools.scope(model) else {
+            return WorkerKinds { locked, ..WorkerKinds::default() };
+        };
         let model = &self.pools.models[scope.model];
+        let lists_it = |group: &Group| {
+            let mut ids = group.targets.iter().map(|target| target.worker);
+            ids.any(|id| scope.includes(id, &self.workers[id]))
+        };
         let has_pool = |needs_prefill| {
-            model.pools.iter().any(|pool| pool.pairing.needs_prefill == needs_prefill)
+            let mut pools = model.pools.iter();
+            pools.any(|pool| pool.pairing.needs_prefill == needs_prefill && lists_it(&pool.decode))
         };
         WorkerKinds {
-            regular: !model.regular.targets.is_empty(),
+            regular: lists_it(&model.regular),
             decode: has_pool(false),
             decode_needing_prefill: has_pool(true),
+            locked,
         }
     }
 
     /// Whether some request could be served: by a regular worker, or by a pool that has both roles.
+    /// Locked workers count, since only a request brings their key.
     pub fn can_serve(&mut self) -> bool {
+        let has_available = |fleet: &Self, role| {
+            fleet.workers.values().any(|worker| worker.role == role && worker.is_available())
+        };
+        let has_locked = !self.locked_workers().is_empty();
+        let may_skip = self.config.routing.decode_without_prefill;
+        self.pools.models.iter().any(|model| self.is_whole(model, Scope::default()))
+            || has_locked
+                && (has_available(self, Role::Regular)
+                    || has_available(self, Role::Decode)
+                        && (may_skip || has_available(self, Role::Prefill)))
+    }
+
+    /// Whether the workers whose models are known could serve a request for `model`.
+    pub fn can_serve_model(&mut self, model: Option<ModelKey>) -> bool {
         self.refresh_pools();
-        let is_up =
-            |group: &Group| group.targets.iter().any(|target| self.is_available(target.worker));
+        let scope = self.pools.scope(model);
+        scope.is_ok_and(|scope| self.is_whole(&self.pools.models[scope.model], scope))
+    }
+
+    fn is_whole(&self, model: &ModelWorkers, scope: Scope) -> bool {
+        let is_up = |group: &Group| {
+            let mut ids = group.targets.iter().map(|target| target.worker);
+            ids.any(|id| self.is_available(id) && scope.includes(id, &self.workers[id]))
+        };
         let is_whole = |pool: &Pool| {
             let may_skip =
                 self.config.routing.decode_without_prefill && !pool.pairing.needs_prefill;
             is_up(&pool.decode) && (may_skip || is_up(&pool.prefill))
         };
-        self.pools
-            .models
-            .iter()
-            .any(|model| is_up(&model.regular) || model.pools.iter().any(is_whole))
+        is_up(&model.regular) || model.pools.iter().any(is_whole)
     }
 
     /// Sets a decode worker's shim, if it has one.
@@ -213,7 +280,12 @@ impl Fleet {
 
     /// Takes the result of a health check.
     pub fn on_check(&mut self, id: WorkerId, result: CheckResult) -> Option<HealthChange> {
-        self.workers.get_mut(id)?.health.on_check(result)
+        let worker = self.workers.get_mut(id)?;
+        let change = worker.health.on_check(result)?;
+        // Another engine may come up at its address.
+        worker.silence.clear();
+        self.pools_are_stale |= worker.listing == Listing::NotAsked;
+        Some(change)
     }
 
     /// Takes a shim's report, and grants its drain if it asks for one and may have it.

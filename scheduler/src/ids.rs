@@ -23,7 +23,15 @@ impl ModelKey {
     pub fn of(name: &str) -> Self {
         Self(XxHash3_64::oneshot(name.as_bytes()))
     }
+
+    pub(crate) fn to_u64(self) -> u64 {
+        self.0
+    }
 }
+
+/// Stands for an engine's release and its weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Revision(pub(crate) u64);
 
 /// The part of a request that a worker serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize)]

@@ -10,6 +10,7 @@ mod budget;
 mod config;
 mod decision;
 mod demand;
+mod first_output;
 mod fleet;
 mod ids;
 mod placement;
@@ -21,6 +22,7 @@ mod quotas;
 mod request;
 mod scheduler;
 mod tenant;
+mod wait;
 mod worker;
 
 pub use self::{
@@ -31,11 +33,11 @@ pub use self::{
     },
     demand::Demand,
     fleet::{Fleet, Outcome, WorkerKinds},
-    ids::{ModelKey, RequestId, Role, Time, WorkerId},
+    ids::{ModelKey, RequestId, Revision, Role, Time, WorkerId},
     policy::{PickReason, PolicyKind},
     prompt::Prompt,
     quotas::Bucket,
-    request::{CacheReport, PrefillNeed, RoutingRequest},
+    request::{CacheReport, FirstOutput, PrefillNeed, RoutingRequest},
     scheduler::{Scheduler, TICK, Totals},
     tenant::{Class, Quota, Rate, Sender, TenantKey},
     worker::{

@@ -4,6 +4,8 @@ use twox_hash::XxHash3_64;
 
 /// The gateway has no tokenizer. This is about right for English, for code and for JSON.
 const BYTES_PER_TOKEN: usize = 4;
+/// What a prompt or its hand-off costs whatever its size, in tokens.
+pub(crate) const OVERHEAD_TOKENS: u64 = 1024;
 const BLOCK_BYTES_MIN: usize = 256;
 /// Further into a prompt, a block is 1/32 of all that comes before it. A prompt then has few blocks
 /// however long it is, and the length of a match is still known to 3%.

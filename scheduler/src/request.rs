@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    ids::{ModelKey, WorkerId},
+    ids::{ModelKey, Revision, WorkerId},
     prompt::Prompt,
     tenant::Sender,
 };
@@ -29,6 +29,12 @@ pub struct RoutingRequest {
     pub pinned: Option<WorkerId>,
     /// The only workers that may generate its answer, in order, if a proxy has limited them.
     pub subset: Option<Box<[WorkerId]>>,
+    /// The revision that has begun its answer. No other may finish that.
+    pub revision: Option<Revision>,
+    /// What shows that its workers serve it. `None` if it does not run the model.
+    pub first_output: Option<FirstOutput>,
+    /// Whether another proxy runs its legs, so that the end of its prefill is not seen.
+    pub is_forwarded: bool,
     /// Whether it has had workers before. A retry goes ahead of new requests.
     pub is_retry: bool,
     /// The workers that have failed it. They get it again only if no other worker could.
@@ -39,6 +45,18 @@ impl RoutingRequest {
     pub(crate) fn may_generate_on(&self, worker: WorkerId) -> bool {
         self.subset.as_ref().is_none_or(|subset| subset.binary_search(&worker).is_ok())
     }
+}
+
+/// The first that a client gets of its answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FirstOutput {
+    /// A stream's first token.
+    Token,
+    /// The whole reply.
+    Reply {
+        /// The limit on its length, if the request has one.
+        max_tokens: Option<u32>,
+    },
 }
 
 /// Whether a request needs a prefill worker.

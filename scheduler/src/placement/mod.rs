@@ -138,7 +138,11 @@ impl Placement {
                 let seconds_per_token = pool.speed.seconds_per_token();
                 let group = &mut pool.prefill;
                 let pairs = &workers[decode.worker].pairs;
-                let pair_allows = |prefill, _: &Worker| pairs.allows(prefill, now);
+                // A trial of two suspects together would not show which of them is silent.
+                let is_trial = workers[decode.worker].silence.is_suspect(now);
+                let pair_allows = |id, prefill: &Worker| {
+                    pairs.allows(id, now) && !(is_trial && prefill.silence.is_suspect(now))
+                };
                 let view = View { workers, scope, request, now, pair_allows: &pair_allows };
                 let load = view.best_tier(&group.targets).and_then(|tier| {
                     let is_eligible = |id| view.tier(id) == Some(tier);
@@ -162,7 +166,7 @@ impl Placement {
                         ));
                     }
                     Some(load) => (load.worker, Prefill::On(take(fleet, load, now))),
-                    None if may_skip && config.routing.decode_without_prefill => {
+                    None if may_skip && view.may_do_without(&group.targets, &config.routing) => {
                         return Ok(Prefill::Skipped(SkipReason::NoPrefill));
                     }
                     None => return Err(Refusal::NoWorker(Role::Prefill)),
@@ -228,6 +232,7 @@ impl Placement {
             cached: pick.cached,
             reason: pick.reason,
             since: view.now,
+            wait: None,
         })
     }
 }

@@ -63,7 +63,7 @@ pub(super) fn find(
 fn assess(pool: &Pool, view: &View<'_>, routing: &Routing) -> Result<Choice, Role> {
     let prefills = &pool.prefill.targets;
     if let PrefillNeed::DoneBy(prefill) = view.request.prefill
-        && view.workers.get(prefill).is_none_or(|prefill| prefill.pairing != pool.pairing)
+        && prefills.iter().all(|target| target.worker != prefill)
     {
         return Err(Role::Decode);
     }
@@ -75,10 +75,12 @@ fn assess(pool: &Pool, view: &View<'_>, routing: &Routing) -> Result<Choice, Rol
     if view.request.prefill != PrefillNeed::Wanted {
         return Ok(choice);
     }
-    let may_skip = !pool.pairing.needs_prefill
-        && (routing.decode_without_prefill || routing.prefill_min_tokens > 0);
-    let prefill_tier =
-        view.best_tier(prefills).or(may_skip.then_some(Tier::NoPrefill)).ok_or(Role::Prefill)?;
+    let may_skip = || {
+        !pool.pairing.needs_prefill
+            && (routing.prefill_min_tokens > 0 || view.may_do_without(prefills, routing))
+    };
+    let prefill_tier = view.best_tier(prefills).or_else(|| may_skip().then_some(Tier::NoPrefill));
+    let prefill_tier = prefill_tier.ok_or(Role::Prefill)?;
     let has_room = |target: &Target| {
         view.workers[target.worker].room.engine_has_room()
             && view.tier(target.worker) == Some(prefill_tier)
@@ -123,9 +125,8 @@ pub(super) fn sort(
             (Some(pool), Some([prefills, decodes])) => {
                 let share = (usable(&pool.prefill.targets) / prefills)
                     .min(usable(&pool.decode.targets) / decodes);
-                let of_session = |session| {
-                    XxHash3_64::oneshot_with_seed(session, &pool.pairing.key.to_le_bytes())
-                };
+                let of_session =
+                    |session| XxHash3_64::oneshot_with_seed(session, &pool.key().to_le_bytes());
                 let draw = request.session.map_or_else(|| rng.random(), of_session);
                 // The least of these exponential draws falls to each pool as often as its share says.
                 -((draw as f64 + 1.0) / u64::MAX as f64).ln() / share.max(1e-9)

@@ -1,6 +1,7 @@
 //! Ranks the workers for one request.
 
 use crate::{
+    config::Routing,
     ids::{Time, WorkerId},
     policy::Target,
     pools::Scope,
@@ -16,7 +17,8 @@ pub(super) enum Tier {
     Good,
     /// It has failed this request.
     Tried,
-    /// Its breaker is open, or that of its pair, or it has failed its last check.
+    /// Its breaker is open, or that of its pair, or it has failed its last check, or it gives no
+    /// output.
     Failing,
     StandIn,
     /// For a pool: it has no prefill worker.
@@ -37,13 +39,15 @@ impl View<'_> {
     /// `None` if the worker cannot have the request at all.
     pub(super) fn tier(&self, id: WorkerId) -> Option<Tier> {
         let worker = &self.workers[id];
-        let is_allowed = !worker.role.generates() || self.request.may_generate_on(id);
+        let is_allowed = (!worker.role.generates() || self.request.may_generate_on(id))
+            && self.request.revision.is_none_or(|revision| revision == worker.pairing.revision);
         if !is_allowed || !self.scope.includes(id, worker) {
             None
         } else if !worker.is_available() {
             worker.can_stand_in().then_some(Tier::StandIn)
         } else if worker.health.is_suspect()
             || !worker.health.breaker_allows(self.now)
+            || !worker.silence.allows(self.now)
             || !(self.pair_allows)(id, worker)
         {
             Some(Tier::Failing)
@@ -63,6 +67,18 @@ impl View<'_> {
             }
         }
         best
+    }
+
+    /// Whether a decode worker may compute the prompt if none of `prefills` can. Apart from the
+    /// setting, it may if no other revision could finish the answer, or if the pool's prefill
+    /// workers are up and only lack the adapter.
+    pub(super) fn may_do_without(&self, prefills: &[Target], routing: &Routing) -> bool {
+        routing.decode_without_prefill
+            || self.request.revision.is_some()
+            || prefills.iter().any(|target| {
+                let worker = &self.workers[target.worker];
+                worker.is_available() && !self.scope.includes(target.worker, worker)
+            })
     }
 
     /// Whether a decode worker has a sound partner for this request among `prefills`.

@@ -19,6 +19,8 @@ pub(crate) struct Catalog {
     /// By the first name that its workers list. `None` stands for workers that list nothing.
     pub(crate) models: BTreeMap<Option<ModelKey>, KnownModel>,
     first_name_of: HashMap<ModelKey, ModelKey>,
+    /// The first name of each adapter's model.
+    base_of: HashMap<ModelKey, ModelKey>,
 }
 
 impl Catalog {
@@ -33,6 +35,16 @@ impl Catalog {
         if self.first_name_of.len() < NAMES_MAX {
             self.first_name_of.insert(name, first_name);
         }
+    }
+
+    pub(crate) fn add_adapter(&mut self, name: ModelKey, first_name: ModelKey) {
+        if self.base_of.len() < NAMES_MAX {
+            self.base_of.insert(name, first_name);
+        }
+    }
+
+    pub(crate) fn base_of(&self, adapter: ModelKey) -> Option<ModelKey> {
+        self.base_of.get(&adapter).copied()
     }
 
     pub(crate) fn model_named(&self, name: ModelKey) -> Option<ModelKey> {

@@ -9,13 +9,14 @@ use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
 };
 
-use self::{catalog::Catalog, partition::Members};
+use self::{catalog::Catalog, partition::Member};
 use crate::{
     config::Config,
     decision::Refusal,
     ids::{ModelKey, Role, Time, WorkerId},
     policy::{Policy, Target},
     request::{PrefillNeed, RoutingRequest},
+    wait::UsualWaits,
     worker::{Listing, Pairing, PrefillSpeed, Worker, Workers},
 };
 
@@ -24,7 +25,7 @@ use crate::{
 pub(crate) struct Scope {
     /// An index into [`Pools::models`].
     pub(crate) model: usize,
-    /// Set if only some of the model's prefill workers list the name, as with a LoRA adapter.
+    /// Set if some of the model's prefill workers do not list the name, as with a LoRA adapter.
     prefill_must_list: Option<ModelKey>,
     decode_must_list: Option<ModelKey>,
     /// Set if the request can have no prefill leg, and some decode workers cannot do without one.
@@ -62,9 +63,23 @@ impl Group {
 
 pub(crate) struct Pool {
     pub(crate) pairing: Pairing,
+    /// See [`Member::variant`].
+    variant: Option<ModelKey>,
     pub(crate) prefill: Group,
     pub(crate) decode: Group,
     pub(crate) speed: PrefillSpeed,
+}
+
+impl Pool {
+    /// Tells a model's pools apart, and is the same in every replica.
+    pub(crate) fn key(&self) -> u64 {
+        self.pairing.key ^ self.variant.map_or(0, ModelKey::to_u64)
+    }
+
+    fn takes(&self, member: &Member<'_>) -> bool {
+        member.worker.role != Role::Regular
+            && (member.worker.pairing, member.variant) == (self.pairing, self.variant)
+    }
 }
 
 /// All workers of one base model.
@@ -75,6 +90,7 @@ pub(crate) struct ModelWorkers {
     pub(crate) name: Option<ModelKey>,
     pub(crate) pools: Vec<Pool>,
     pub(crate) regular: Group,
+    pub(crate) usual_waits: UsualWaits,
 }
 
 impl ModelWorkers {
@@ -91,23 +107,19 @@ impl ModelWorkers {
         targets.filter(|target| target.rank == 0).map(|target| target.worker)
     }
 
-    fn set_members(&mut self, members: &Members<'_>, config: &Config) {
-        self.pools.retain(|pool| {
-            members
-                .iter()
-                .any(|(_, worker)| worker.role != Role::Regular && worker.pairing == pool.pairing)
-        });
+    fn set_members(&mut self, members: &[Member<'_>], config: &Config) {
+        self.pools.retain(|pool| members.iter().any(|member| pool.takes(member)));
         self.groups_mut().for_each(|group| group.targets.clear());
-        for &(id, worker) in members {
+        for member @ &Member { id, worker, .. } in members {
             let targets = (0..worker.ranks(config)).map(|rank| Target::new(id, worker.key, rank));
-            self.group_for(worker, config).targets.extend(targets);
+            self.group_for(member, config).targets.extend(targets);
         }
         // Round robin then goes through the workers before it comes to any worker's next rank.
         self.groups_mut().for_each(|group| group.targets.sort_by_key(|target| target.rank));
         let first_name = |generates| {
-            let mut workers =
-                members.iter().filter(|(_, worker)| worker.role.generates() == generates);
-            workers.find_map(|(_, worker)| worker.base_names().next())
+            let workers = members.iter().map(|member| member.worker);
+            let mut workers = workers.filter(|worker| worker.role.generates() == generates);
+            workers.find_map(|worker| worker.base_names().next())
         };
         self.name = first_name(true).or_else(|| first_name(false));
     }
@@ -117,21 +129,21 @@ impl ModelWorkers {
         groups.chain([&mut self.regular])
     }
 
-    fn pool_for(&self, worker: &Worker) -> Option<usize> {
-        self.pools
-            .iter()
-            .position(|pool| worker.role != Role::Regular && pool.pairing == worker.pairing)
+    fn pool_for(&self, member: &Member<'_>) -> Option<usize> {
+        self.pools.iter().position(|pool| pool.takes(member))
     }
 
-    fn group_for(&mut self, worker: &Worker, config: &Config) -> &mut Group {
+    fn group_for(&mut self, member: &Member<'_>, config: &Config) -> &mut Group {
+        let worker = member.worker;
         if worker.role == Role::Regular {
             return &mut self.regular;
         }
-        let index = self.pool_for(worker).unwrap_or_else(|| {
+        let index = self.pool_for(member).unwrap_or_else(|| {
             let [prefill, decode] =
                 [Role::Prefill, Role::Decode].map(|role| Group::new(role, config));
             self.pools.push(Pool {
                 pairing: worker.pairing,
+                variant: member.variant,
                 prefill,
                 decode,
                 speed: PrefillSpeed::default(),
@@ -157,8 +169,10 @@ pub(crate) struct Pools {
     pub(crate) catalog: Catalog,
     scopes: HashMap<ModelKey, Scope>,
     places: HashMap<WorkerId, Place>,
-    /// The role of a worker that has no place, because it is up and its models are unknown.
+    /// The role of a worker that may have a model which no other worker lists.
     unplaced: Option<Role>,
+    /// The workers that list their models only to a client's key.
+    pub(crate) locked: Vec<WorkerId>,
 }
 
 impl Pools {
@@ -171,7 +185,8 @@ impl Pools {
         let known = name.and_then(|name| self.catalog.model_named(name));
         let is_served =
             |model| self.models.iter().any(|workers| workers.name.is_none_or(|name| name == model));
-        let is_gone = known.is_some_and(|model| !is_served(model));
+        let base = known.or_else(|| self.catalog.base_of(name?));
+        let is_gone = base.is_some_and(|model| !is_served(model));
         match name {
             Some(_) if let Some(role) = self.unplaced => Err(Refusal::NoWorker(role)),
             _ if is_gone || (known.is_some() && self.models.len() > 1) => {
@@ -221,13 +236,18 @@ impl Pools {
                 name: None,
                 pools: Vec::new(),
                 regular: Group::new(Role::Regular, config),
+                usual_waits: UsualWaits::default(),
             });
             model.set_members(&members, config);
-            for &(id, worker) in &members {
-                self.places.insert(id, Place { model: index, pool: model.pool_for(worker) });
+            for member @ &Member { id, worker, .. } in &members {
+                self.places.insert(id, Place { model: index, pool: model.pool_for(member) });
                 self.catalog.add(model.name, Some(worker.role));
-                let names = worker.base_names().filter_map(|name| Some((name, model.name?)));
-                names.for_each(|(name, first)| self.catalog.add_name(name, first));
+                for (listed, first_name) in worker.models.iter().zip(model.name.iter().cycle()) {
+                    match listed.is_adapter {
+                        true => self.catalog.add_adapter(listed.name, *first_name),
+                        false => self.catalog.add_name(listed.name, *first_name),
+                    }
+                }
             }
             self.models.push(model);
             self.add_scopes(index, &members);
@@ -237,12 +257,19 @@ impl Pools {
             self.catalog.add_name(name, self.catalog.model_named(name).unwrap_or(name));
         }
         self.catalog.add(None, None);
-        let mut asked = workers.iter().filter(|(_, worker)| worker.listing != Listing::NotAsked);
-        let unplaced = asked.find(|(id, _)| !self.places.contains_key(id));
+        // A worker that is still loading matters only if another would answer in its place.
+        let any_name_is_answered = workers.values().any(|worker| worker.ignores_model_name);
+        let has_names = !self.scopes.is_empty();
+        let unplaced = workers.iter().find(|(id, worker)| match worker.listing {
+            Listing::NotAsked => any_name_is_answered && has_names && worker.health.is_checked(),
+            _ => !self.places.contains_key(id),
+        });
         self.unplaced = unplaced.map(|(_, worker)| worker.role);
+        let locked = workers.iter().filter(|(_, worker)| worker.listing == Listing::Locked);
+        self.locked = locked.map(|(id, _)| id).collect();
     }
 
-    fn add_scopes(&mut self, model: usize, members: &Members<'_>) {
+    fn add_scopes(&mut self, model: usize, members: &[Member<'_>]) {
         let [prefill, decode] = [false, true].map(|generates| Listings::of(members, generates));
         for &name in decode.by_name.keys() {
             self.scopes.entry(name).or_insert(Scope {
@@ -264,10 +291,10 @@ struct Listings {
 }
 
 impl Listings {
-    fn of(members: &Members<'_>, generates: bool) -> Self {
+    fn of(members: &[Member<'_>], generates: bool) -> Self {
         let mut listings = Self::default();
-        for (_, worker) in members.iter().filter(|(_, worker)| worker.role.generates() == generates)
-        {
+        let workers = members.iter().map(|member| member.worker);
+        for worker in workers.filter(|worker| worker.role.generates() == generates) {
             listings.workers += usize::from(!worker.models.is_empty());
             for model in &worker.models {
                 *listings.by_name.entry(model.name).or_default() += 1;
@@ -277,6 +304,6 @@ impl Listings {
     }
 
     fn is_partial(&self, name: ModelKey) -> bool {
-        self.by_name.get(&name).is_some_and(|&count| count < self.workers)
+        self.by_name.get(&name).copied().unwrap_or(0) < self.workers
     }
 }

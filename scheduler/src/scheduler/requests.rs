@@ -13,14 +13,14 @@ use std::{
 use crate::{
     budget::Budget,
     config::Config,
-    decision::{Action, Assignment, Decision, Load, Refusal, SlotRequest},
+    decision::{Action, Assignment, Decision, Load, Prefill, Refusal, SlotRequest},
     demand::{self, Demand},
     fleet::Fleet,
     ids::{ModelKey, RequestId, Role, Time, WorkerId},
     placement::Placement,
     queue::{Line, Need, Queue, Waiter},
     quotas::Quotas,
-    request::RoutingRequest,
+    request::{PrefillNeed, RoutingRequest},
     tenant::{Quota, Sender, TenantKey},
 };
 
@@ -243,6 +243,7 @@ impl Scheduler {
     pub fn release(&mut self, load: Load, now: Time) {
         let frees_slot =
             load.role.generates() || self.fleet.workers[load.worker].room.is_limited_by_engine();
+        self.fleet.end_wait(&load, now);
         self.give_back(load);
         if frees_slot {
             self.serve_workers(now);
@@ -355,7 +356,7 @@ impl Scheduler {
     pub(super) fn assign(
         &mut self,
         request: &RoutingRequest,
-        decode: Load,
+        mut decode: Load,
         takes_shim_slot: bool,
         now: Time,
     ) -> Decision {
@@ -363,7 +364,15 @@ impl Scheduler {
             self.placement.take_prefill(&mut self.fleet, scope, request, &decode, now)
         });
         match prefill {
-            Ok(prefill) => Decision::Assigned(Assignment { decode, prefill, takes_shim_slot }),
+            Ok(prefill) => {
+                let partner = match (&prefill, request.prefill) {
+                    (Prefill::On(load), _) => Some(load.worker),
+                    (Prefill::Done, PrefillNeed::DoneBy(worker)) => Some(worker),
+                    _ => None,
+                };
+                self.fleet.begin_wait(request, &mut decode, partner, now);
+                Decision::Assigned(Assignment { decode, prefill, takes_shim_slot })
+            }
             Err(refusal) => {
                 self.give_back(decode);
                 Decision::Refused(refusal)

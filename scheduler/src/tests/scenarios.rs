@@ -8,7 +8,7 @@ fn shim(slots: usize) -> Option<Shim> {
 #[test]
 fn pools_follow_the_base_models() {
     let mut rig = Rig::new(|_| {});
-    let prefill = rig.add(Role::Prefill, &[base("/weights/a"), adapter("sql")]);
+    let prefill = rig.add(Role::Prefill, &[base("alias"), base("a"), adapter("sql")]);
     rig.add(Role::Decode, &[base("a")]);
     let with_adapter = rig.add(Role::Decode, &[base("a"), base("alias"), adapter("sql")]);
     for request in [RoutingRequest::default(), asking("a"), asking("not listed")] {

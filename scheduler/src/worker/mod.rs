@@ -6,6 +6,7 @@ mod health;
 mod pace;
 mod pairs;
 mod room;
+mod silence;
 
 use slotmap::SlotMap;
 use twox_hash::XxHash3_64;
@@ -19,11 +20,12 @@ pub use self::{
 pub(crate) use self::{
     drains::{Peer, may_drain},
     pace::PrefillSpeed,
+    silence::LostWait,
 };
-use self::{health::Health, pace::Pace, pairs::Pairs, room::Room};
+use self::{health::Health, pace::Pace, pairs::Pairs, room::Room, silence::Silence};
 use crate::{
     config::Config,
-    ids::{ModelKey, Role, Time, WorkerId},
+    ids::{ModelKey, Revision, Role, Time, WorkerId},
 };
 
 pub(crate) type Workers = SlotMap<WorkerId, Worker>;
@@ -41,6 +43,7 @@ pub struct Model {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Pairing {
     pub(crate) key: u64,
+    pub(crate) revision: Revision,
     pub(crate) needs_prefill: bool,
 }
 
@@ -51,7 +54,7 @@ impl Pairing {
             XxHash3_64::oneshot(dialect.as_bytes()),
             revision.as_bytes(),
         );
-        Self { key, needs_prefill }
+        Self { key, revision: Revision(XxHash3_64::oneshot(revision.as_bytes())), needs_prefill }
     }
 }
 
@@ -60,8 +63,10 @@ impl Pairing {
 pub(crate) enum Listing {
     /// The worker has never been up.
     NotAsked,
-    /// It gave a list, or it keeps its list from this gateway.
+    /// It gave a list, or it has none to give.
     Answered,
+    /// It wants a key that only clients have.
+    Locked,
     /// It may do better soon.
     Failed,
 }
@@ -87,12 +92,15 @@ pub(crate) struct Worker {
     pub(crate) models: Vec<Model>,
     pub(crate) listing: Listing,
     pub(crate) pairing: Pairing,
+    /// Whether its engine answers a request whatever model that names.
+    pub(crate) ignores_model_name: bool,
     pub(crate) reported_ranks: Option<u32>,
     pub(crate) membership: Membership,
     pub(crate) is_drained_by_operator: bool,
     /// Its shim's drain, which comes before a restart.
     pub(crate) drain: DrainState,
     pub(crate) health: Health,
+    pub(crate) silence: Silence,
     /// For a decode worker: how hand-offs from each prefill worker go.
     pub(crate) pairs: Pairs,
     pub(crate) room: Room,
@@ -106,7 +114,7 @@ pub struct WorkerStatus {
     pub is_healthy: bool,
     /// Whether it is taken out of service, by an operator, by its shim or by discovery.
     pub is_draining: bool,
-    /// Whether it is avoided because its requests keep failing.
+    /// Whether it is avoided because its requests keep failing, or get no output.
     pub is_breaker_open: bool,
     /// Whether its engine says that it is full, or has just said so.
     pub is_limited_by_engine: bool,
@@ -129,11 +137,13 @@ impl Worker {
             models: Vec::new(),
             listing: Listing::NotAsked,
             pairing: Pairing::default(),
+            ignores_model_name: false,
             reported_ranks: None,
             membership: Membership::Named,
             is_drained_by_operator: false,
             drain: DrainState::Serving,
             health: Health::default(),
+            silence: Silence::default(),
             pairs: Pairs::default(),
             room: Room::default(),
             pace: Pace::default(),
@@ -168,7 +178,7 @@ impl Worker {
         WorkerStatus {
             is_healthy: self.health.is_up(),
             is_draining: self.is_drained() || self.membership != Membership::Named,
-            is_breaker_open: self.health.is_breaker_open(),
+            is_breaker_open: self.health.is_breaker_open() || self.silence.is_blamed(now),
             is_limited_by_engine: self.room.is_limited_by_engine(),
             requests: self.room.requests,
             requests_total: self.room.requests_total,

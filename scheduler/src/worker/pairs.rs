@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::breaker::Breaker;
-use crate::ids::{Time, WorkerId};
+use crate::{
+    ids::{Time, WorkerId},
+    prompt::OVERHEAD_TOKENS,
+};
 
 /// A hand-off is slow if its first token takes this many times as long as usual, and also
 /// [`SLOW_EXCESS`] longer.
@@ -13,8 +16,6 @@ const SLOW_EXCESS: Duration = Duration::from_millis(100);
 const SLOW_RUN: u32 = 3;
 /// A slow pair is avoided for this many cool-downs.
 const SLOW_COOL_DOWNS: u32 = 6;
-/// What a hand-off costs whatever its size, in tokens.
-const OVERHEAD_TOKENS: u64 = 1024;
 
 /// Why a pair is avoided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
