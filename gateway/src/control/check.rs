@@ -12,11 +12,13 @@ use kvgate_protocol::{
 };
 use kvgate_scheduler::{CheckResult, Role};
 use serde::{Deserialize, de::IgnoredAny};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use crate::{
     config::Config,
-    upstream::{Links, ListedModel, ShimError, ShimLink, Worker, WorkerInfo},
+    upstream::{
+        Build, Credentials, Links, ListedModel, ShimError, ShimLink, Worker, WorkerInfo, is_refusal,
+    },
 };
 
 /// vLLM has a series of this gauge for each data-parallel rank.
@@ -66,13 +68,32 @@ pub(super) struct Check<'a> {
     pub(super) links: &'a Links,
     /// Whether another engine may have come up at this address since the last good check.
     pub(super) may_be_new: bool,
-    /// Whether that is certain, because its port was closed.
+    /// Whether that is likely, because it has been down.
     pub(super) was_gone: bool,
+    /// A client's key that the worker has accepted.
+    pub(super) borrowed_key: Option<Credentials>,
+}
+
+/// What a worker has said about its models.
+enum Listing {
+    /// Empty if it has no such page.
+    Models(Arc<[ListedModel]>),
+    /// It wants a key that only clients have.
+    Locked,
+    Failed,
+}
+
+/// Whether a later request may well get another answer.
+pub(super) fn is_transient(status: StatusCode) -> bool {
+    status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS
 }
 
 impl Check<'_> {
-    async fn get(&self, path: &'static str) -> Result<Response<Bytes>, ClientError> {
-        self.worker.client.get_with(path, self.config.keys.engine.as_ref()).await
+    pub(super) async fn get(&self, path: &'static str) -> Result<Response<Bytes>, ClientError> {
+        match (&self.config.keys.engine, &self.borrowed_key) {
+            (None, Some(borrowed)) => borrowed.get(&self.worker.client, path).await,
+            (key, _) => self.worker.client.get_with(path, key.as_ref()).await,
+        }
     }
 
     pub(super) async fn run(&self) -> Result<WorkerInfo, CheckError> {
@@ -84,12 +105,7 @@ impl Check<'_> {
             (Some(incarnation), Some(known)) if known.incarnation == *incarnation => Some(known),
             (Some(_), _) => Some(Arc::new(ShimLink::connect(client, self.links).await?)),
         };
-        if self.was_gone {
-            info.models = Arc::default();
-        }
-        let listed = self.models().await?;
-        info.awaits_models = listed.is_none() && info.models.is_empty();
-        info.models = listed.filter(|models| !models.is_empty()).unwrap_or(info.models);
+        self.identify(&mut info).await?;
 
         // An engine that restarts comes back with a new id, so this is asked at each check.
         if self.worker.role() == Role::Prefill && self.worker.dialect.traits().needs_engine_id {
@@ -140,25 +156,56 @@ impl Check<'_> {
         })
     }
 
-    /// `None` if the worker has failed to tell. The list is empty if the worker will not tell, as
-    /// when it wants a key that only clients have.
-    async fn models(&self) -> Result<Option<Arc<[ListedModel]>>, CheckError> {
+    /// Finds out what the worker serves, and with which release and weights.
+    async fn identify(&self, info: &mut WorkerInfo) -> Result<(), CheckError> {
+        let deadline = Instant::now() + self.config.health_timeout / 2;
+        let listing = self.models(deadline).await?;
+        let is_locked = matches!(listing, Listing::Locked);
+        if self.was_gone || is_locked {
+            info.models = Arc::default();
+            info.build = Build::default();
+        }
+        info.is_locked = is_locked;
+        info.awaits_models = matches!(listing, Listing::Failed) && info.models.is_empty();
+        if let Listing::Models(models) = listing
+            && !models.is_empty()
+        {
+            info.models = models;
+        }
+        if is_locked || info.awaits_models || self.worker.given_revision().is_some() {
+            return Ok(());
+        }
+        match self.worker.is_sglang_by(&info.models) {
+            true => self.read_sglang_build(&mut info.build, deadline).await,
+            false => self.read_vllm_build(&mut info.build, &info.models, deadline).await,
+        }
+        // A regular worker has no partner that its build could differ from.
+        info.awaits_models = !info.build.is_known() && self.worker.role() != Role::Regular;
+        Ok(())
+    }
+
+    async fn models(&self, deadline: Instant) -> Result<Listing, CheckError> {
         #[derive(Deserialize)]
         struct List {
             data: Vec<ListedModel>,
         }
-        let reply = timeout(self.config.health_timeout / 2, self.get("/v1/models")).await;
-        let Ok(Ok(reply)) = reply else { return Ok(None) };
-        if reply.status().is_server_error() || reply.status() == StatusCode::TOO_MANY_REQUESTS {
-            return Ok(None);
+        let Ok(Ok(reply)) = timeout_at(deadline, self.get("/v1/models")).await else {
+            return Ok(Listing::Failed);
+        };
+        if is_transient(reply.status()) {
+            return Ok(Listing::Failed);
         }
         let has_key = self.config.keys.engine.is_some();
         let wants_certificate = || reply.body().windows(14).any(|word| word == b"no_certificate");
         if reply.status() == StatusCode::UNAUTHORIZED && (has_key || wants_certificate()) {
             return Err(CheckError::Unauthorized);
         }
+        if is_refusal(reply.status()) && !has_key {
+            self.worker.borrowed_key.on_check_refused(self.borrowed_key.is_some());
+            return Ok(Listing::Locked);
+        }
         let list = serde_json::from_slice::<List>(reply.body());
-        Ok(Some(list.map(|list| list.data.into()).unwrap_or_default()))
+        Ok(Listing::Models(list.map(|list| list.data.into()).unwrap_or_default()))
     }
 
     /// An engine refuses a rank that it lacks, and prefill and decode often have different numbers.

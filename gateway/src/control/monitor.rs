@@ -22,7 +22,7 @@ use super::{
 use crate::{
     config::{Config, LiveConfig},
     dispatch::{Dispatcher, WorkerRegistry},
-    upstream::{Links, Worker, WorkerInfo},
+    upstream::{Links, ListedModel, Worker, WorkerInfo},
 };
 
 /// The time between checks of a worker that is down, or whose requests fail.
@@ -34,6 +34,10 @@ const BATCHES: u32 = 16;
 /// A check is given up after this many times its limit, and the next takes a new connection.
 const TIMEOUTS_PER_CHECK: u32 = 3;
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Why a worker that is up gets no requests.
+const NO_MODELS: &str = "its /v1/models has failed";
+const NO_BUILD: &str = "it has failed to tell its version, and was given no revision";
 
 /// What all monitors share.
 #[derive(Clone)]
@@ -100,7 +104,7 @@ struct Monitor {
     worker: Arc<Worker>,
     /// The checks in a row that have failed, or have left its models unknown.
     failures: u32,
-    /// Whether its port has been closed since its last good check.
+    /// Whether it has been down since its last good check.
     was_gone: bool,
     late_reads: LateReadWatcher,
     shim_watcher: Option<ShimWatcher>,
@@ -134,8 +138,14 @@ impl Monitor {
         let worker = Arc::clone(&self.worker);
         let links = Arc::clone(&self.shared.links);
         let may_be_new = self.failures > 0 || !worker.is_checked();
-        let check =
-            Check { worker: &worker, config, links: &links, may_be_new, was_gone: self.was_gone };
+        let check = Check {
+            worker: &worker,
+            config,
+            links: &links,
+            may_be_new,
+            was_gone: self.was_gone,
+            borrowed_key: worker.borrowed_key.get(),
+        };
         let began = Instant::now().into_std();
         let mut running = pin!(check.run());
         for _ in 0..TIMEOUTS_PER_CHECK {
@@ -154,8 +164,13 @@ impl Monitor {
     async fn on_passed(&mut self, info: WorkerInfo, config: &Config) {
         self.failures = if info.awaits_models { self.failures.saturating_add(1) } else { 0 };
         self.was_gone = false;
+        let problem = match &info {
+            WorkerInfo { awaits_models: true, models, .. } if models.is_empty() => Some(NO_MODELS),
+            WorkerInfo { awaits_models: true, .. } => Some(NO_BUILD),
+            _ => None,
+        };
         self.apply(info, config);
-        self.report(CheckResult::Passed, None);
+        self.report(CheckResult::Passed, problem.map(str::to_owned));
         let worker = &self.worker;
         if worker.role() == Role::Prefill
             && worker.dialect.traits().counts_late_reads
@@ -170,14 +185,13 @@ impl Monitor {
         self.failures = self.failures.saturating_add(1);
         match error.result(self.worker.liveness.take_has_served()) {
             Some(result) => {
-                self.was_gone |= result == CheckResult::Refused;
                 self.report(result, Some(error.to_string()));
             }
             None => self.worker.on_checked(),
         }
     }
 
-    fn report(&self, result: CheckResult, problem: Option<String>) {
+    fn report(&mut self, result: CheckResult, problem: Option<String>) {
         let worker = &self.worker;
         let role = worker.role().name();
         worker.problem.lock().clone_from(&problem);
@@ -185,6 +199,7 @@ impl Monitor {
             self.shared.dispatcher.update_fleet(|fleet, _| fleet.on_check(worker.id, result));
         worker.on_checked();
         let Some(change) = change else { return };
+        self.was_gone |= change != HealthChange::Up;
         let is_lost = change == HealthChange::Lost;
         match problem.filter(|_| change != HealthChange::Up) {
             None => tracing::info!(worker = %worker.url, "a {role} worker is up"),
@@ -199,11 +214,8 @@ impl Monitor {
     /// Passes on what a good check has found.
     fn apply(&mut self, info: WorkerInfo, config: &Config) {
         let worker = &self.worker;
-        let models = info.models.iter().map(|model| Model {
-            name: ModelKey::of(&model.id),
-            is_adapter: model.parent.is_some(),
-        });
-        let models = (!info.awaits_models).then(|| models.collect());
+        let is_sglang = worker.is_sglang_by(&info.models);
+        let models = (!info.awaits_models).then(|| names_served(&info.models, is_sglang));
         let ranks = info.ranks;
         let shim = info
             .shim
@@ -213,9 +225,22 @@ impl Monitor {
             let base_models = info.models.iter().filter(|model| model.parent.is_none());
             self.shared.dispatcher.add_model_names(base_models.map(|model| &model.id));
         }
-        *worker.info.write() = info;
-        self.shared.dispatcher.update_fleet(|fleet, _| {
+        let earlier = worker.info.read().build.clone();
+        if earlier.is_known() && info.build.is_known() && earlier != info.build {
+            tracing::info!(worker = %worker.url, build = %info.build, "a worker reports another build");
+        }
+        let pairing = worker.pairing(&info.build);
+        let is_locked = info.is_locked;
+        self.shared.dispatcher.update_fleet(|fleet, now| {
+            // Under the scheduler's lock, so that a request which waits for this sees both change.
+            *worker.info.write() = info;
+            fleet.set_pairing(worker.id, pairing);
+            fleet.set_ignores_model_name(worker.id, is_sglang);
+            if worker.liveness.take_has_streamed() {
+                fleet.on_tokens(worker.id, now);
+            }
             match models {
+                _ if is_locked => fleet.on_listing_refused(worker.id),
                 Some(models) => fleet.set_models(worker.id, models),
                 None => fleet.on_listing_failed(worker.id),
             }
@@ -240,6 +265,16 @@ impl Monitor {
             self.engine_load = Some(AbortOnDropHandle::new(tokio::spawn(task)));
         }
     }
+}
+
+/// SGLang lists an adapter by its own name, and serves it as `base:adapter`.
+fn names_served(listed: &[ListedModel], is_sglang: bool) -> Vec<Model> {
+    let model = |name: &str, is_adapter| Model { name: ModelKey::of(name), is_adapter };
+    let own = listed.iter().map(|listed| model(&listed.id, listed.parent.is_some()));
+    let joined = listed.iter().filter(|_| is_sglang).filter_map(|listed| {
+        Some(model(&format!("{}:{}", listed.parent.as_ref()?, listed.id), true))
+    });
+    own.chain(joined).collect()
 }
 
 /// Rounds `time` up to a multiple of `step`, so that monitors wake together.

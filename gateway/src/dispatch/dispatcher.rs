@@ -51,6 +51,7 @@ pub(super) struct State {
     slot_ttl: Duration,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would be allocated under the lock")]
 enum Waiter {
     Waiting(Option<Waker>),
     Decided(Decision, Option<ShimSlot>),
@@ -130,6 +131,13 @@ impl Dispatcher {
             .filter(|worker| worker.role().generates())
             .cloned()
             .collect()
+    }
+
+    /// See [`Fleet::locked_workers`].
+    pub(crate) fn locked_workers(&self) -> Vec<Arc<Worker>> {
+        let mut state = self.state.lock();
+        let locked = state.scheduler.fleet_mut().locked_workers();
+        locked.into_iter().map(|id| state.worker(id)).collect()
     }
 
     /// Tells the scheduler what has happened to its workers.

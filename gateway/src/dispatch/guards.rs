@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kvgate_scheduler::{Load, Outcome, PickReason, RequestId, Role, Upload};
+use kvgate_scheduler::{Fleet, Load, Outcome, PickReason, RequestId, Role, Time, Upload};
 
 use super::dispatcher::Dispatcher;
 use crate::upstream::{ShimSlot, Worker};
@@ -91,7 +91,8 @@ impl Drop for TranscriptGuard {
     }
 }
 
-/// One request's share of one worker.
+/// One request's share of one worker. If it is dropped before the answer has begun, the scheduler
+/// may count the wait against the request's workers.
 pub(crate) struct LoadGuard {
     pub(super) dispatcher: Arc<Dispatcher>,
     pub(super) worker: Arc<Worker>,
@@ -111,7 +112,7 @@ impl LoadGuard {
 
     /// The worker has served its leg.
     pub(crate) fn on_success(&self) {
-        self.worker.liveness.on_served();
+        self.worker.liveness.on_replied();
         let worker = self.worker.id;
         self.dispatcher.with_fleet(|fleet, now| {
             fleet.on_outcome(worker, Outcome::Success, now);
@@ -136,8 +137,18 @@ impl LoadGuard {
 impl Drop for LoadGuard {
     fn drop(&mut self) {
         if let Some(load) = self.load.take() {
-            self.dispatcher.update(|state, now| state.scheduler.release(load, now));
+            self.dispatcher.update(|state, now| {
+                report_tokens(&self.worker, state.scheduler.fleet_mut(), now);
+                state.scheduler.release(load, now);
+            });
         }
+    }
+}
+
+/// A stream's tokens do not take the scheduler's lock, so it is told of them when a wait begins or ends.
+pub(super) fn report_tokens(worker: &Worker, fleet: &mut Fleet, now: Time) {
+    if worker.liveness.take_has_streamed() {
+        fleet.on_tokens(worker.id, now);
     }
 }
 
@@ -186,6 +197,12 @@ impl DecodeSlot {
         status.is_some_and(|status| status.is_healthy)
     }
 
+    /// The first token has come, or the whole reply.
+    pub(crate) fn on_answer_begun(&mut self) {
+        let LoadGuard { dispatcher, load: Some(load), .. } = &mut self.load else { return };
+        dispatcher.with_fleet(|fleet, now| fleet.on_first_output(load, now));
+    }
+
     /// The first event came `elapsed` after a hand-off of `tokens`.
     pub(crate) fn on_first_event(&self, elapsed: Duration, tokens: u64) {
         let Some(prefill) = &self.prefill else { return };
@@ -206,7 +223,7 @@ impl DecodeSlot {
     /// The answer is complete.
     pub(crate) fn on_success(&self) {
         let Some(prefill) = &self.prefill else { return self.load.on_success() };
-        self.worker().liveness.on_served();
+        self.worker().liveness.on_replied();
         self.load.dispatcher.with_fleet(|fleet, now| {
             fleet.on_pair_outcome(prefill.id, self.worker().id, Outcome::Success, now);
         });

@@ -11,7 +11,7 @@ use kvgate_scheduler::{
 
 use super::{
     dispatcher::{Dispatcher, State},
-    guards::{BodyGuard, DecodeSlot, LoadGuard},
+    guards::{BodyGuard, DecodeSlot, LoadGuard, report_tokens},
 };
 use crate::upstream::{ShimSlot, Worker, leg_of};
 
@@ -108,23 +108,29 @@ impl RequestPermit {
             if decision.is_none() {
                 state.begin_wait(self.id);
             }
-            decision.map(|decision| self.guard(state, decision, None))
+            decision.map(|decision| self.guard(state, decision, None, now))
         });
         if let Some(granted) = at_once {
             return granted;
         }
         let _cancel_on_drop = Wait(self);
         poll_fn(|cx| {
-            self.dispatcher.update(|state, _| {
+            self.dispatcher.update(|state, now| {
                 let decided = state.poll_wait(self.id, cx.waker());
-                decided.map(|(decision, shim_slot)| self.guard(state, decision, shim_slot))
+                decided.map(|(decision, shim_slot)| self.guard(state, decision, shim_slot, now))
             })
         })
         .await
     }
 
     /// Puts what the scheduler has handed out under guards.
-    fn guard(&self, state: &State, decision: Decision, shim_slot: Option<ShimSlot>) -> Granted {
+    fn guard(
+        &self,
+        state: &mut State,
+        decision: Decision,
+        shim_slot: Option<ShimSlot>,
+        now: Time,
+    ) -> Granted {
         let assignment = match decision {
             Decision::Buffered => return Ok(None),
             Decision::Assigned(assignment) => assignment,
@@ -144,6 +150,7 @@ impl RequestPermit {
             Prefill::Skipped(reason) => AssignedPrefill::Skipped(reason),
         };
         let decode = DecodeSlot { load: guard(assignment.decode), shim_slot, prefill: None };
+        report_tokens(decode.worker(), state.scheduler.fleet_mut(), now);
         Ok(Some(Assigned { decode, prefill }))
     }
 }

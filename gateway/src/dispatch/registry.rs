@@ -8,17 +8,17 @@ use std::{
 };
 
 use kvgate_protocol::{
-    dialect::{Dialect, Engine},
+    dialect::Dialect,
     http::{Client, ClientTls, Origin},
 };
-use kvgate_scheduler::{Pairing, Role, WorkerId, WorkerStatus};
+use kvgate_scheduler::{Role, WorkerId, WorkerStatus};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::dispatcher::Dispatcher;
 use crate::{
     config::{Config, WorkerSpec},
-    upstream::Worker,
+    upstream::{Build, Worker},
 };
 
 pub(crate) const WORKERS_MAX: usize = 8192;
@@ -165,14 +165,11 @@ impl WorkerRegistry {
         let client =
             Client::with_tls(spec.url.clone(), self.connect_timeout, self.worker_tls.clone());
         let dialect = spec.kv_connector.map_or(self.usual_dialect, |name| name.dialect());
-        let traits = dialect.traits();
-        let revision = spec.revision.as_deref().unwrap_or_default();
-        let pairing = Pairing::new(traits.name, revision, traits.engine == Engine::Sglang);
         self.dispatcher.update(|state, _| {
             let fleet = state.scheduler.fleet_mut();
             let id = fleet.add_worker(&name, spec.role);
-            fleet.set_pairing(id, pairing);
             let worker = Arc::new(Worker::new(id, spec.clone(), dialect, client));
+            fleet.set_pairing(id, worker.pairing(&Build::default()));
             state.workers.insert(id, Arc::clone(&worker));
             worker
         })

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod caller;
+mod locked;
 mod phases;
 mod pick;
 mod placement;
@@ -11,6 +12,7 @@ mod recorder;
 mod relay;
 mod report;
 mod resume;
+mod roll_call;
 mod routing;
 mod samples;
 mod serve;

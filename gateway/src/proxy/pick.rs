@@ -18,6 +18,7 @@ use tokio::time::timeout_at;
 
 use super::{
     caller::Caller,
+    locked::unlock_workers,
     phases::Phase,
     plan::plan,
     record::RequestRecord,
@@ -75,8 +76,9 @@ impl Proxy {
         let mut record = self.new_record(route, caller, &mut head.headers);
         let deadline = record.arrived + config.timeouts.request;
         let picking = async {
-            let Admitted { request, kinds, permit, budget, .. } =
+            let Admitted { request, mut kinds, permit, budget, .. } =
                 self.admit(config, body, &mut record).await?;
+            unlock_workers(&self.dispatcher, config, &head.headers, &request, &mut kinds).await?;
             let plan = plan(&request, kinds, config.dialect)?;
             if matches!(plan, Plan::Split(_)) {
                 return Err(ApiError::invalid(
@@ -86,6 +88,7 @@ impl Proxy {
             let inbound = Inbound::new(config, head, request, &record.id, budget);
             let mut routing = self.routing_for(&inbound, kinds, plan, &mut record).await;
             routing.subset = subset;
+            routing.is_forwarded = true;
             let assigned = wait_for_workers(config, &permit, routing, &mut record).await?;
             let request = inbound.for_decode(&assigned.decode)?;
             Ok((request, inbound.budget, assigned, permit))
@@ -186,9 +189,13 @@ impl Picked {
         let found = Events::inspect(&events);
         if self.record.tokens.events == 0 && found.outputs > 0 {
             self.record.on_first_token();
+            self.slot.on_answer_begun();
         }
-        self.slot.worker().liveness.on_served();
         self.record.tokens.events += found.outputs;
+        match found.outputs {
+            0 => self.slot.worker().liveness.on_replied(),
+            _ => self.slot.worker().liveness.on_served(),
+        }
         self.record.tokens.usage.read(&events);
         match found.failure {
             Some((failure, _)) if failure.status.is_client_error() => {
@@ -213,6 +220,7 @@ impl Picked {
             return;
         }
         self.record.outcome = "ok";
+        self.slot.on_answer_begun();
         self.slot.on_success();
         let total = self.record.arrived.elapsed();
         self.record.time_per_token(total).inspect(|&time| self.slot.on_token_time(time));

@@ -13,7 +13,7 @@ pub(super) fn plan(
     kinds: WorkerKinds,
     usual: &dyn Dialect,
 ) -> Result<Plan, ApiError> {
-    let WorkerKinds { regular, decode: vllm, decode_needing_prefill: sglang } = kinds;
+    let WorkerKinds { regular, decode: vllm, decode_needing_prefill: sglang, .. } = kinds;
     match (vllm, sglang) {
         (false, false) if regular => Ok(Plan::DecodeAlone),
         (false, false) => usual.plan(request),

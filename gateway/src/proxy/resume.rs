@@ -16,8 +16,9 @@ use kvgate_protocol::{
     http::Body,
     resume::{Obstacle, Seam, Transcript},
 };
-use kvgate_scheduler::{PrefillNeed, Role, RoutingRequest};
+use kvgate_scheduler::{PrefillNeed, Role, RoutingRequest, WorkerId};
 use metrics::{counter, histogram};
+use parking_lot::Mutex;
 use rand::seq::SliceRandom;
 use serde_json::Value;
 use tokio::time::timeout;
@@ -25,6 +26,7 @@ use tokio::time::timeout;
 use super::{
     attempt::{Answer, Attempts},
     relay::{Break, DecodeLeg, Relay},
+    roll_call,
     stall::StallTimer,
 };
 use crate::{
@@ -37,6 +39,8 @@ use crate::{
 /// How many workers are asked to turn ids into text, and how long each may take.
 const TOKENIZERS_MAX: usize = 3;
 const TOKENIZER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often a stream finds out which other workers have died, and tries again without them.
+const ROLL_CALLS_MAX: usize = 3;
 /// A stream whose worker still serves waits no longer than this for another, and then tries again
 /// after the same time.
 const MOVE_PATIENCE: Duration = Duration::from_secs(1);
@@ -87,43 +91,80 @@ impl Resumption {
         }))
     }
 
-    async fn find_seam(&self, old: &Worker) -> Result<(ClientRequest, Seam), Obstacle> {
+    /// The available workers of every role that could have a part in the rest of the answer.
+    fn candidates(&self) -> Vec<Arc<Worker>> {
+        let mut workers =
+            Role::ALL.map(|role| self.dispatcher.workers_for(self.routing.model, role)).concat();
+        self.dispatcher.with_fleet(|fleet, _| {
+            workers.retain(|worker| fleet.revision_of(worker.id) == self.routing.revision);
+        });
+        workers
+    }
+
+    async fn find_seam(&self, failed: &[WorkerId]) -> Result<(ClientRequest, Seam), Obstacle> {
         if self.resumes_left == 0 {
             return Err(Obstacle::Limit);
         }
-        let mut workers =
-            Role::ALL.map(|role| self.dispatcher.workers_for(self.routing.model, role)).concat();
-        workers.retain(|worker| worker.id != old.id);
+        let mut workers = self.candidates();
         workers.shuffle(&mut rand::rng());
+        workers.sort_by_key(|worker| failed.contains(&worker.id));
         workers.truncate(TOKENIZERS_MAX);
+        workers.reverse();
+        let workers = Mutex::new(workers);
         self.transcript.find_seam(|path, body| self.ask_any(&workers, path, body)).await
     }
 
+    /// A worker that fails is not asked again.
     async fn ask_any(
         &self,
-        workers: &[Arc<Worker>],
+        workers: &Mutex<Vec<Arc<Worker>>>,
         path: &'static str,
         body: Value,
     ) -> Option<Value> {
         let body = Bytes::from(body.to_string());
-        for worker in workers {
+        loop {
+            let worker = Arc::clone(workers.lock().last()?);
             let reply = worker.ask_tokenizer(path, &self.headers, body.clone());
             if let Ok(Some(reply)) = timeout(TOKENIZER_TIMEOUT, reply).await {
                 return Some(reply);
             }
+            workers.lock().pop();
         }
-        None
+    }
+
+    /// Other workers may have died with `old`, and the scheduler learns that only from their checks.
+    async fn continue_after_failure(
+        &mut self,
+        relay: &mut Relay,
+        old: &Worker,
+    ) -> Result<(), Obstacle> {
+        let start = Instant::now();
+        let mut failed = vec![old.id];
+        for _ in 0..ROLL_CALLS_MAX {
+            let candidates = self.candidates();
+            match self.continue_elsewhere(relay, &failed, None, start).await {
+                Err(Obstacle::NoWorker) => {}
+                outcome => return outcome,
+            }
+            let mut missing = roll_call::missing(&self.dispatcher, &candidates).await;
+            missing.retain(|id| !failed.contains(id));
+            if missing.is_empty() {
+                return Err(Obstacle::NoWorker);
+            }
+            failed.extend(missing);
+        }
+        self.continue_elsewhere(relay, &failed, None, start).await
     }
 
     /// Starts the rest of the answer at another worker. The relay is changed only if that succeeds.
     async fn continue_elsewhere(
         &mut self,
         relay: &mut Relay,
-        old: &Worker,
+        failed: &[WorkerId],
         max_wait: Option<Duration>,
+        start: Instant,
     ) -> Result<(), Obstacle> {
-        let start = Instant::now();
-        let (request, seam) = self.find_seam(old).await?;
+        let (request, seam) = self.find_seam(failed).await?;
         let Self { dispatcher, releaser, config, .. } = &*self;
         let inbound = Inbound {
             config: Arc::clone(config),
@@ -141,7 +182,7 @@ impl Resumption {
             record: &mut relay.record,
             inbound: Arc::new(inbound),
             prefill_need: self.prefill_need,
-            routing: RoutingRequest { tried: vec![old.id], max_wait, ..self.routing.clone() },
+            routing: RoutingRequest { tried: failed.to_vec(), max_wait, ..self.routing.clone() },
             handoff: None,
         };
         let answer =
@@ -171,7 +212,11 @@ pub(super) struct ResumingRelay {
 }
 
 impl ResumingRelay {
-    pub(super) fn body(relay: Relay, resumption: Result<Box<Resumption>, Obstacle>) -> Body {
+    pub(super) fn body(relay: Relay, mut resumption: Result<Box<Resumption>, Obstacle>) -> Body {
+        if let (Ok(resumption), Some(leg)) = (&mut resumption, &relay.leg) {
+            let Resumption { dispatcher, routing, .. } = &mut **resumption;
+            dispatcher.with_fleet(|fleet, _| fleet.bind_to_weights_of(leg.worker().id, routing));
+        }
         let this = Box::new(Self { relay, resumption, next_move: Instant::now() });
         let frames = stream::unfold(this, |mut this| async {
             Some((Ok(Frame::data(this.next().await?)), this))
@@ -231,7 +276,7 @@ impl ResumingRelay {
                     return Some(ending);
                 }
                 self.relay.record.on_stream_left(&broken.error);
-                resumption.continue_elsewhere(&mut self.relay, &old, None).await
+                resumption.continue_after_failure(&mut self.relay, &old).await
             }
             (Ok(_), _) => Err(Obstacle::NoWorker),
         };
@@ -247,9 +292,11 @@ impl ResumingRelay {
         if Instant::now() < self.next_move || resumption.transcript.ending().is_some() {
             return;
         }
-        let old = Arc::clone(leg.worker());
+        let old = [leg.worker().id];
         let before = self.relay.record.begin_move();
-        let moved = resumption.continue_elsewhere(&mut self.relay, &old, Some(MOVE_PATIENCE)).await;
+        let moved = resumption
+            .continue_elsewhere(&mut self.relay, &old, Some(MOVE_PATIENCE), Instant::now())
+            .await;
         self.relay.record.end_move(before, moved.is_ok());
         match moved {
             Ok(()) => self.count("moved"),

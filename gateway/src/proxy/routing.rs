@@ -2,8 +2,10 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use kvgate_protocol::Route;
-use kvgate_scheduler::{CacheReport, PolicyKind, Prompt, Role, RoutingRequest, WorkerKinds};
+use kvgate_protocol::{ClientRequest, Route, json};
+use kvgate_scheduler::{
+    CacheReport, FirstOutput, PolicyKind, Prompt, Role, RoutingRequest, WorkerKinds,
+};
 use rand::seq::IndexedRandom;
 use serde::Deserialize;
 use tokio::time::timeout;
@@ -51,7 +53,24 @@ pub(super) fn routing_request(
         session: session.flatten(),
         sender: caller.sender(),
         max_wait: caller.max_wait,
+        first_output: first_output(request),
         ..RoutingRequest::default()
+    }
+}
+
+fn first_output(request: &ClientRequest) -> Option<FirstOutput> {
+    const LIMITS: [&str; 4] =
+        ["max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens"];
+    let body = &request.body;
+    let limit = |name| body.get(name).or_else(|| json::get(body.get("sampling_params")?, &[name]));
+    let max_tokens = || serde_json::from_slice(LIMITS.into_iter().find_map(limit)?).ok();
+    match request.route {
+        // An engine's server answers these even if its model is stuck.
+        Route::Tokenizer => None,
+        Route::Responses if body.get("background") == Some(b"true") => None,
+        Route::Pooling => Some(FirstOutput::Reply { max_tokens: Some(0) }),
+        _ if request.is_streamed() => Some(FirstOutput::Token),
+        _ => Some(FirstOutput::Reply { max_tokens: max_tokens() }),
     }
 }
 

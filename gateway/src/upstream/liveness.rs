@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 #[derive(Default)]
 pub(crate) struct Liveness {
     has_served: AtomicBool,
+    has_streamed: AtomicBool,
     is_lost: AtomicBool,
     is_about_to_restart: AtomicBool,
     losses: Notify,
@@ -19,12 +20,20 @@ pub(crate) struct Liveness {
 }
 
 impl Liveness {
-    /// The worker has sent a reply or an event.
+    /// The worker has sent an event of an answer that has begun.
     pub(crate) fn on_served(&self) {
-        // Reading first keeps threads from writing to one cache line at every token.
-        if !self.has_served.load(Relaxed) {
-            self.has_served.store(true, Relaxed);
-        }
+        self.on_replied();
+        raise(&self.has_streamed);
+    }
+
+    /// The worker has sent a reply, perhaps one that did not take its model.
+    pub(crate) fn on_replied(&self) {
+        raise(&self.has_served);
+    }
+
+    /// Whether it has sent such an event since this was last asked.
+    pub(crate) fn take_has_streamed(&self) -> bool {
+        self.has_streamed.swap(false, Relaxed)
     }
 
     /// Whether it has served anything since this was last asked.
@@ -67,5 +76,12 @@ impl Liveness {
             }
             changed.await;
         }
+    }
+}
+
+/// Reading first keeps threads from writing to one cache line at every token.
+fn raise(flag: &AtomicBool) {
+    if !flag.load(Relaxed) {
+        flag.store(true, Relaxed);
     }
 }

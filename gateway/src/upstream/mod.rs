@@ -1,5 +1,7 @@
 //! The ways to a worker: HTTP to its engine, and the link to its shim.
 
+mod borrowed_key;
+mod build;
 mod kv_cache;
 mod liveness;
 mod shim;
@@ -10,6 +12,8 @@ pub(crate) use kvtransfer::Dialer as Links;
 
 pub use self::stats::LATENCY_BUCKETS;
 pub(crate) use self::{
+    borrowed_key::{Credentials, KeyVerdict, is_refusal},
+    build::Build,
     kv_cache::{KvCache, chain_hashes, chain_seed},
     shim::{ShimError, ShimLink, ShimSlot},
     stats::{Latencies, ModelStats},

@@ -14,7 +14,7 @@ use kvgate_protocol::{
     http::{Client, collect},
     shim::Accounts,
 };
-use kvgate_scheduler::{Role, WorkerId};
+use kvgate_scheduler::{Pairing, Role, WorkerId};
 use parking_lot::{Mutex, RwLock};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
@@ -22,6 +22,8 @@ use tokio_util::sync::CancellationToken;
 use twox_hash::XxHash3_64;
 
 use super::{
+    borrowed_key::BorrowedKey,
+    build::Build,
     kv_cache::KvCache,
     liveness::Liveness,
     shim::ShimLink,
@@ -39,6 +41,8 @@ pub(crate) struct ListedModel {
     pub(crate) parent: Option<String>,
     /// vLLM and SGLang put their own names here.
     pub(crate) owned_by: Option<String>,
+    /// vLLM puts the path of the weights here.
+    pub(crate) root: Option<String>,
 }
 
 /// What the last good health check found out.
@@ -46,8 +50,12 @@ pub(crate) struct ListedModel {
 pub(crate) struct WorkerInfo {
     /// The base model comes first. Empty if the worker would not tell.
     pub(crate) models: Arc<[ListedModel]>,
-    /// Whether its models are unknown because asking for them has failed.
+    /// Whether its models or its build are unknown because asking for them has failed.
     pub(crate) awaits_models: bool,
+    /// Whether its models are unknown because it wants a key that only clients have.
+    pub(crate) is_locked: bool,
+    /// It is read only of workers that were given no revision.
+    pub(crate) build: Build,
     pub(crate) shim: Option<Arc<ShimLink>>,
     /// Its number of data-parallel ranks, if it has been asked and has told.
     pub(crate) ranks: Option<u32>,
@@ -71,6 +79,7 @@ pub(crate) struct Worker {
     pub(crate) tag: u32,
     pub(crate) dialect: &'static dyn Dialect,
     pub(crate) client: Client,
+    pub(crate) borrowed_key: BorrowedKey,
     pub(crate) info: RwLock<WorkerInfo>,
     /// Why its last check failed.
     pub(crate) problem: Mutex<Option<String>>,
@@ -104,6 +113,7 @@ impl Worker {
             dialect,
             spec,
             client,
+            borrowed_key: BorrowedKey::default(),
             info: RwLock::default(),
             problem: Mutex::default(),
             memory: Mutex::default(),
@@ -125,11 +135,26 @@ impl Worker {
         self.spec.bootstrap_port.unwrap_or(DEFAULT_BOOTSTRAP_PORT)
     }
 
-    /// A regular worker's dialect may be only the default, so what it says of itself counts too.
     pub(crate) fn is_sglang(&self) -> bool {
+        self.is_sglang_by(&self.info.read().models)
+    }
+
+    /// A regular worker's dialect may be only the default, so what it says of itself counts too.
+    pub(crate) fn is_sglang_by(&self, models: &[ListedModel]) -> bool {
         let is_sglangs = |model: &ListedModel| model.owned_by.as_deref() == Some("sglang");
-        self.dialect.traits().engine == Engine::Sglang
-            || self.info.read().models.iter().any(is_sglangs)
+        self.dialect.traits().engine == Engine::Sglang || models.iter().any(is_sglangs)
+    }
+
+    /// The revision that its source has given it. An empty label is none.
+    pub(crate) fn given_revision(&self) -> Option<&str> {
+        self.spec.revision.as_deref().filter(|revision| !revision.is_empty())
+    }
+
+    /// What its partners must have too. A revision that it was given overrules what it reports.
+    pub(crate) fn pairing(&self, build: &Build) -> Pairing {
+        let traits = self.dialect.traits();
+        let revision = self.given_revision().map_or_else(|| build.to_string(), str::to_owned);
+        Pairing::new(traits.name, &revision, traits.engine == Engine::Sglang)
     }
 
     pub(crate) fn shim(&self) -> Option<Arc<ShimLink>> {

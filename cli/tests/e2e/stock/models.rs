@@ -94,10 +94,15 @@ async fn the_adapter_of_a_model_that_has_gone_is_not_answered_by_another() {
     let mocks = two_models("sglang");
     mocks[2..].iter().for_each(|mock| mock.load_adapter("sql"));
     let (gateway, file) = gateway_of(&plain(&mocks), "--kv-connector sglang").await;
-    assert_eq!(gateway.complete(ask_of("sql")).await.status, 200);
+    // SGLang's own way to name it is the second.
+    let statuses = async || {
+        let replies = ["sql", "b:sql"].map(|model| gateway.complete(ask_of(model)));
+        Vec::from_iter(join_all(replies).await.iter().map(|reply| reply.status))
+    };
+    assert_eq!(statuses().await, [200; 2]);
     save(&file, &plain(&mocks[..2]));
     until_workers(&gateway, 2).await;
-    assert_eq!(gateway.complete(ask_of("sql")).await.status, 503);
+    assert_eq!(statuses().await, [503; 2]);
 }
 
 #[tokio::test]

@@ -69,12 +69,16 @@ async fn impatient_clients_and_long_answers_take_no_worker_out() {
     {
         let rig = Rig::start("nixl", [1, 2], false, FLAGS).await;
         round(&rig.gateway, &ask("p"), crate::support::PATIENCE).await;
-        rig.decode[0].always(|_| Act::UsualThen(Box::new(Act::Hang)));
+        // Only one worker is slow to begin a stream, and a long answer is long at both.
+        let slow = if request["stream"] == true { 1 } else { 2 };
+        for mock in &rig.decode[..slow] {
+            mock.always(|_| Act::UsualThen(Box::new(Act::Hang)));
+        }
         for _ in 0..2 {
             round(&rig.gateway, &request, patience).await;
         }
         assert_eq!(avoided(&rig.gateway).await, [""; 0]);
-        rig.decode[0].always(|_| Act::Usual);
+        rig.decode.iter().for_each(|mock| mock.always(|_| Act::Usual));
         let before = rig.decode[0].seen().len();
         for _ in 0..8 {
             rig.assert_serves("p").await;

@@ -1,0 +1,125 @@
+//! A client's key, with which the gateway reads the pages of a worker that it has no key for.
+
+use std::{collections::VecDeque, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, Request, Response, StatusCode, Uri, header};
+use kvgate_protocol::http::{Client, ClientError, Pieces, collect};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+use twox_hash::XxHash3_64;
+
+const PAGE_BYTES_MAX: usize = 16 << 20;
+const REFUSED_KEYS_MAX: usize = 64;
+
+/// The headers of a request that may hold a key.
+#[derive(Clone)]
+pub(crate) struct Credentials(HeaderMap);
+
+impl Credentials {
+    /// `None` if the request has no key.
+    pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
+        let names = [header::AUTHORIZATION, HeaderName::from_static("x-api-key")];
+        let present = names.into_iter().filter_map(|name| {
+            // A copy, since the value itself would keep the client's whole buffer alive.
+            let mut value = http::HeaderValue::from_bytes(headers.get(&name)?.as_bytes()).ok()?;
+            value.set_sensitive(true);
+            Some((name, value))
+        });
+        Some(Self(present.collect())).filter(|credentials| !credentials.0.is_empty())
+    }
+
+    fn digest(&self) -> u64 {
+        let values = self.0.values();
+        values.fold(0, |seed, value| XxHash3_64::oneshot_with_seed(seed, value.as_bytes()))
+    }
+
+    pub(crate) async fn get(
+        &self,
+        client: &Client,
+        path: &'static str,
+    ) -> Result<Response<Bytes>, ClientError> {
+        let mut request = Request::new(Pieces::default());
+        *request.uri_mut() = Uri::from_static(path);
+        request.headers_mut().clone_from(&self.0);
+        let (head, body) = client.send(request).await?.into_parts();
+        Ok(Response::from_parts(head, collect(body, PAGE_BYTES_MAX).await?))
+    }
+}
+
+pub(crate) fn is_refusal(status: StatusCode) -> bool {
+    matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+}
+
+/// What a worker has said to a client's key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum KeyVerdict {
+    /// The worker has a key now, this one or another client's.
+    Unlocked,
+    Refused,
+    Unknown,
+}
+
+/// It is kept only in memory, and is sent only to the worker that has accepted it.
+#[derive(Default)]
+pub(crate) struct BorrowedKey {
+    accepted: Mutex<Option<Credentials>>,
+    /// Digests of the keys that the worker has refused since its last check.
+    refused: Mutex<VecDeque<u64>>,
+    /// A worker is asked about one key at a time.
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl BorrowedKey {
+    pub(crate) fn get(&self) -> Option<Credentials> {
+        self.accepted.lock().clone()
+    }
+
+    /// A check was refused. `had_key` says whether it had the borrowed key.
+    pub(crate) fn on_check_refused(&self, had_key: bool) {
+        self.accepted.lock().take_if(|_| had_key);
+        self.refused.lock().clear();
+    }
+
+    /// Whether an offer of this key would have to wait, or would tell nothing new.
+    pub(crate) fn is_settled_or_busy(&self, credentials: &Credentials) -> bool {
+        self.known_verdict(credentials).is_some() || self.turn.try_lock().is_err()
+    }
+
+    fn known_verdict(&self, credentials: &Credentials) -> Option<KeyVerdict> {
+        if self.accepted.lock().is_some() {
+            return Some(KeyVerdict::Unlocked);
+        }
+        self.refused.lock().contains(&credentials.digest()).then_some(KeyVerdict::Refused)
+    }
+
+    /// Keeps the key if the worker lists its models to it.
+    pub(crate) async fn offer(
+        &self,
+        client: &Client,
+        credentials: &Credentials,
+        limit: Duration,
+    ) -> KeyVerdict {
+        let ask = async {
+            let _turn = self.turn.lock().await;
+            if let Some(verdict) = self.known_verdict(credentials) {
+                return verdict;
+            }
+            match credentials.get(client, "/v1/models").await.map(|reply| reply.status()) {
+                Ok(status) if is_refusal(status) => {
+                    let mut refused = self.refused.lock();
+                    refused.truncate(REFUSED_KEYS_MAX - 1);
+                    refused.push_front(credentials.digest());
+                    KeyVerdict::Refused
+                }
+                // A proxy that has let the key through may have no such page behind it.
+                Ok(status) if status.is_success() || status == StatusCode::NOT_FOUND => {
+                    *self.accepted.lock() = Some(credentials.clone());
+                    KeyVerdict::Unlocked
+                }
+                _ => KeyVerdict::Unknown,
+            }
+        };
+        timeout(limit, ask).await.unwrap_or(KeyVerdict::Unknown)
+    }
+}
