@@ -12,6 +12,8 @@ pub(crate) struct Worker {
     pub(crate) url: String,
     pub(crate) worker_type: String,
     pub(crate) revision: Option<String>,
+    #[serde(default)]
+    pub(crate) build: String,
     pub(crate) kv_connector: Option<String>,
     pub(crate) is_healthy: bool,
     pub(crate) problem: Option<String>,

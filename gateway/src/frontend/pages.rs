@@ -83,7 +83,10 @@ impl Asker<'_> {
         let mut groups = Vec::<Vec<_>>::new();
         let mut index_of = HashMap::new();
         for worker in workers {
-            let index = *index_of.entry(worker.info.read().models.clone()).or_insert(groups.len());
+            let models = worker.info.read().models.clone();
+            // Lists that are unknown may differ.
+            let list = (models.is_empty().then_some(worker.id), models);
+            let index = *index_of.entry(list).or_insert(groups.len());
             groups.resize(groups.len().max(index + 1), Vec::new());
             groups[index].push(worker);
         }

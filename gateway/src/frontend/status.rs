@@ -33,6 +33,7 @@ fn describe(worker: &Worker, status: &WorkerStatus, urls: &HashMap<WorkerId, &st
         "url": worker.url,
         "worker_type": worker.role().name(),
         "revision": worker.spec.revision,
+        "build": info.build.to_string(),
         "kv_connector": worker.dialect.traits().name,
         "is_healthy": status.is_healthy,
         "limited_by_engine": status.is_limited_by_engine,

@@ -22,6 +22,7 @@ use tokio::time::{Sleep, sleep_until};
 use super::{
     attempt::{Answer, Attempts, PrefillOutcome},
     caller::{Caller, shortened},
+    locked::unlock_workers,
     phases::Phase,
     plan::plan,
     record::RequestRecord,
@@ -44,7 +45,7 @@ use crate::{
 pub(super) const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 
 pub(crate) struct Proxy {
-    dispatcher: Arc<Dispatcher>,
+    pub(super) dispatcher: Arc<Dispatcher>,
     releaser: Arc<Releaser>,
     exporter: Option<Arc<Exporter>>,
     recorder: Option<Arc<Recorder>>,
@@ -104,7 +105,9 @@ impl Proxy {
         let deadline = record.arrived + config.timeouts.request;
         let mut timer = pin!(sleep_until(deadline.into()));
         let planning = async {
-            let admitted = self.admit(config, body, &mut record).await?;
+            let mut admitted = self.admit(config, body, &mut record).await?;
+            let Admitted { request, kinds, .. } = &mut admitted;
+            unlock_workers(&self.dispatcher, config, &head.headers, request, kinds).await?;
             Ok((plan(&admitted.request, admitted.kinds, config.dialect)?, admitted))
         };
         let planned = until(timer.as_mut(), pin!(planning)).await;

@@ -87,6 +87,13 @@ pub(super) async fn check(
                 advice,
             ));
         }
+        let had_partners = !partners.is_empty();
+        partners.retain(|decode| decode.build == prefill.build);
+        if had_partners && partners.is_empty() {
+            let problem = format!("no decode worker reports its build, \"{}\"", prefill.build);
+            let advice = "Run one release with the same weights, or give both one revision.";
+            report(Finding::fail(&prefill.url, problem, advice));
+        }
         for decode in partners {
             let pair = [*prefill, *decode];
             for worker in pair {

@@ -149,7 +149,7 @@ async fn a_workers_pages_are_served_without_addresses_and_secrets() {
         assert_eq!(rig.gateway.get(path).await.json()["is_generation"], true);
     }
     let flags = rig.gateway.get("/get_server_info").await.json();
-    assert_eq!(flags, json!({"dp_size": 0, "max_total_tokens": 4096}));
+    assert_eq!(flags, json!({"dp_size": 0, "max_total_tokens": 4096, "version": "1.0.1"}));
     assert_eq!(rig.gateway.get("/v1/models/sm%6fl").await.json()["max_model_len"], 2048);
 }
 
