@@ -32,6 +32,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// An attempt on a connection that the engine had closed never reached the engine. Up to this many
 /// of those are repeated without counting as retries.
 const FREE_RETRIES: u32 = 2;
+/// Nor does an attempt count whose worker cannot be reached, until this many workers have been tried.
+const DEAD_ENDS_MAX: usize = 32;
 
 /// When the legs run together, decode's first event waits this long for prefill's reply. A prefill
 /// that refuses a prompt does so at once, and its decode may still generate nonsense.
@@ -101,9 +103,17 @@ impl Attempts<'_> {
                 Failure::Error(error, blame) if blame != Blame::Final => (error, blame),
                 failure => return Err(failure),
             };
+            let worker = match error.leg {
+                Leg::Prefill => &self.record.prefill_worker,
+                _ => &self.record.decode_worker,
+            };
+            let is_new_dead_end = error.cause == "unreachable"
+                && worker.as_ref().is_some_and(|worker| !self.routing.tried.contains(&worker.id));
             self.assign_blame(error.leg, blame);
             if blame == Blame::StaleConnection && free_retries > 0 {
                 free_retries -= 1;
+            } else if is_new_dead_end && retries > 0 && self.routing.tried.len() <= DEAD_ENDS_MAX {
+                // The request has reached no engine, and many workers can die at once.
             } else if retries > 0 {
                 retries -= 1;
                 sleep(RETRY_PAUSE).await;
