@@ -150,6 +150,7 @@ impl Attempts<'_> {
             }
             leg => self.in_turn(leg, &mut slot).await?,
         };
+        slot.on_answer_begun();
         Ok(Answer { reply, slot, prefill, may_hide_output: self.inbound.request.may_hide_output() })
     }
 
