@@ -14,6 +14,7 @@ mod report;
 mod resume;
 mod roll_call;
 mod routing;
+mod salt;
 mod samples;
 mod serve;
 mod stall;

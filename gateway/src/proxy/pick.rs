@@ -85,8 +85,9 @@ impl Proxy {
                     "n: SGLang's pairs give one sample for each request",
                 ));
             }
-            let inbound = Inbound::new(config, head, request, &record.id, budget);
-            let mut routing = self.routing_for(&inbound, kinds, plan, &mut record).await;
+            let inbound =
+                Inbound::new(config, head, request, &record.id, record.caller.namespace(), budget);
+            let mut routing = self.routing_for(&inbound, kinds, plan, &mut record).await?;
             routing.subset = subset;
             routing.is_forwarded = true;
             let assigned = wait_for_workers(config, &permit, routing, &mut record).await?;
@@ -187,7 +188,10 @@ impl Picked {
         };
         let Ok(events) = framer.push(piece.clone()) else { return };
         let found = Events::inspect(&events);
-        if self.record.tokens.events == 0 && found.outputs > 0 {
+        if self.record.first_token.is_none()
+            && found.failure.is_none()
+            && Events::have_token(&events)
+        {
             self.record.on_first_token();
             self.slot.on_answer_begun();
         }
@@ -198,7 +202,7 @@ impl Picked {
         }
         self.record.tokens.usage.read(&events);
         match found.failure {
-            Some((failure, _)) if failure.status.is_client_error() => {
+            Some(failed) if failed.failure.status.is_client_error() => {
                 self.record.outcome = "rejected";
             }
             Some(_) => self.fail("engine_failed"),

@@ -2,6 +2,7 @@
 
 mod borrowed_key;
 mod build;
+mod counter;
 mod kv_cache;
 mod liveness;
 mod shim;
@@ -14,6 +15,7 @@ pub use self::stats::LATENCY_BUCKETS;
 pub(crate) use self::{
     borrowed_key::{Credentials, KeyVerdict, is_refusal},
     build::Build,
+    counter::{Epoch, Reading},
     kv_cache::{KvCache, chain_hashes, chain_seed},
     shim::{ShimError, ShimLink, ShimSlot},
     stats::{Latencies, ModelStats},

@@ -72,11 +72,6 @@ impl Route {
     pub fn generates(self) -> bool {
         !matches!(self, Self::Pooling | Self::Tokenizer)
     }
-
-    /// Whether its stream's events have an `event:` line.
-    pub fn names_events(self) -> bool {
-        matches!(self, Self::Responses | Self::Messages)
-    }
 }
 
 impl From<JsonError> for ApiError {
@@ -108,8 +103,18 @@ impl ClientRequest {
 
     /// The same request, for another model.
     pub fn with_model(&self, name: &str) -> Result<Self, JsonError> {
-        let edit = Edit::Set("model", serde_json::Value::from(name).to_string().into());
+        self.with_text("model", name)
+    }
+
+    /// The same request, with this text in one member.
+    pub fn with_text(&self, member: &str, text: &str) -> Result<Self, JsonError> {
+        let edit = Edit::Set(member, serde_json::Value::from(text).to_string().into());
         Ok(Self { route: self.route, body: Object::parse(self.body.splice(&[edit]).into_bytes())? })
+    }
+
+    /// Its cache salt, if that is one string.
+    pub fn cache_salt(&self) -> Option<String> {
+        serde_json::from_slice(self.body.get("cache_salt")?).ok()
     }
 
     /// What sets its prompt's cache apart from that of an equal prompt.

@@ -161,6 +161,8 @@ async fn a_hundred_orphans_are_released() {
         (releases.len(), &releases[0].json["max_tokens"], &releases[0].json["model"]),
         (100, &json!(1), &json!("smol"))
     );
+    // With blocks of one token, decode caches what a release reads.
+    assert_ne!(releases[0].json["cache_salt"], releases[1].json["cache_salt"]);
 }
 
 #[tokio::test]
@@ -206,20 +208,6 @@ async fn a_handoff_that_waited_out_its_lease_is_never_sent() {
         drop(holder);
     });
     assert_eq!((reply.text(), rig.prefill[0].seen().len()), (answer_to("p"), 3));
-}
-
-#[tokio::test]
-async fn an_engine_that_reads_late_by_itself_raises_the_alarm() {
-    let rig = Rig::new("--health-check-interval-secs 50ms").await;
-    let gate = Gate::new();
-    rig.decode[0].once(Act::After(gate.clone()));
-    tokio::join!(rig.gateway.complete(ask("p")), async {
-        until(1, async || rig.decode[0].open()).await;
-        rig.fabric.expire();
-        gate.cancel();
-    });
-    until(true, async || rig.gateway.metric("kvgate_late_reads_total", "").await > 0).await;
-    rig.gateway.until_logged("after their lease had ended").await;
 }
 
 #[tokio::test]

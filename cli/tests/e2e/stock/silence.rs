@@ -33,7 +33,19 @@ async fn silent_worker_is_avoided(dialect: &'static str, role: &str, request: Va
     };
     let mocks = Vec::from_iter(roles.iter().map(|role| Mock::start(&fabric, role, "smol")));
     let silent = mocks.iter().find(|mock| mock.role() == role).unwrap();
-    silent.always(|_| Act::Hang);
+    // An engine's server opens a stream by itself, whatever its model does.
+    let opened = std::sync::Mutex::new(Vec::new());
+    let opens_streams = request["stream"] == true && role != "prefill";
+    silent.always(move |_| {
+        if !opens_streams {
+            return Act::Hang;
+        }
+        let (chunks, receiver) = tokio::sync::mpsc::channel(1);
+        let opening = json!({"choices": [{"delta": {"role": "assistant", "content": ""}}]});
+        chunks.try_send(format!("data: {opening}\n\n")).unwrap();
+        opened.lock().unwrap().push(chunks);
+        Act::Live(receiver)
+    });
     let workers = Vec::from_iter(mocks.iter().map(|mock| (mock, "")));
     let (gateway, _file) = gateway_of(&workers, &format!("--kv-connector {dialect} {FLAGS}")).await;
     for _ in 0..3 {
