@@ -69,7 +69,8 @@ fn first_output(request: &ClientRequest) -> Option<FirstOutput> {
         Route::Tokenizer => None,
         Route::Responses if body.get("background") == Some(b"true") => None,
         Route::Pooling => Some(FirstOutput::Reply { max_tokens: Some(0) }),
-        _ if request.is_streamed() => Some(FirstOutput::Token),
+        // A tool call or hidden reasoning may keep a stream silent for as long as a whole reply.
+        _ if request.is_streamed() && !request.may_hide_output() => Some(FirstOutput::Token),
         _ => Some(FirstOutput::Reply { max_tokens: max_tokens() }),
     }
 }

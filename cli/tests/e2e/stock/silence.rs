@@ -76,13 +76,19 @@ async fn a_worker_that_gives_no_token_is_avoided_though_its_clients_leave_first(
 #[tokio::test]
 async fn impatient_clients_and_long_answers_take_no_worker_out() {
     let long = json!({"model": "smol", "prompt": "p", "max_tokens": 4000});
-    for (request, patience) in
-        [(ask_stream("p"), Duration::from_millis(100)), (long, CLIENT_PATIENCE)]
-    {
+    let mut tool_call = long.clone();
+    (tool_call["stream"], tool_call["tools"]) = (true.into(), json!([{"type": "function"}]));
+    for (request, patience) in [
+        (ask_stream("p"), Duration::from_millis(100)),
+        (long, CLIENT_PATIENCE),
+        (tool_call, CLIENT_PATIENCE),
+    ] {
         let rig = Rig::start("nixl", [1, 2], false, FLAGS).await;
-        round(&rig.gateway, &ask("p"), crate::support::PATIENCE).await;
+        for quick in [ask("p"), ask_stream("p")] {
+            round(&rig.gateway, &quick, crate::support::PATIENCE).await;
+        }
         // Only one worker is slow to begin a stream, and a long answer is long at both.
-        let slow = if request["stream"] == true { 1 } else { 2 };
+        let slow = if patience < CLIENT_PATIENCE { 1 } else { 2 };
         for mock in &rig.decode[..slow] {
             mock.always(|_| Act::UsualThen(Box::new(Act::Hang)));
         }
