@@ -2,11 +2,13 @@
 
 mod attempt;
 mod caller;
+mod keep_alive;
 mod locked;
 mod phases;
 mod pick;
 mod placement;
 mod plan;
+mod read_check;
 mod record;
 mod recorder;
 mod relay;
