@@ -208,7 +208,9 @@ async fn a_handoff_that_waited_out_its_lease_is_never_sent() {
         rig.fabric.expire();
         drop(holder);
     });
-    assert_eq!((reply.text(), rig.prefill[0].seen().len()), (answer_to("p"), 3));
+    // The expiry falls between two readings of prefill's counter, which costs one more prefill.
+    assert_eq!(rig.gateway.metric("kvgate_retries_total", "unconfirmed_read").await, 1);
+    assert_eq!((reply.text(), rig.prefill[0].seen().len()), (answer_to("p"), 4));
 }
 
 #[tokio::test]
