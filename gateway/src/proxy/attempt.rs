@@ -35,6 +35,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// An attempt on a connection that the engine had closed never reached the engine. Up to this many
 /// of those are repeated without counting as retries.
 const FREE_RETRIES: u32 = 2;
+/// Nor does an attempt count whose worker cannot be reached, until this many workers have been tried.
+const DEAD_ENDS_MAX: usize = 32;
 
 /// When the legs run together, decode's first token waits this long for prefill's reply. A prefill
 /// that refuses a prompt does so at once, and its decode may still generate nonsense.
@@ -105,9 +107,17 @@ impl Attempts<'_> {
                 Failure::Error(error, blame) if blame != Blame::Final => (error, blame),
                 failure => return Err(failure),
             };
+            let worker = match error.leg {
+                Leg::Prefill => &self.record.prefill_worker,
+                _ => &self.record.decode_worker,
+            };
+            let is_new_dead_end = error.cause == "unreachable"
+                && worker.as_ref().is_some_and(|worker| !self.routing.tried.contains(&worker.id));
             self.assign_blame(error.leg, blame);
             if blame == Blame::StaleConnection && free_retries > 0 {
                 free_retries -= 1;
+            } else if is_new_dead_end && retries > 0 && self.routing.tried.len() <= DEAD_ENDS_MAX {
+                // The request has reached no engine, and many workers can die at once.
             } else if blame == Blame::NoEvidence {
                 self.prefill_need = PrefillNeed::None;
             } else if retries > 0 {
@@ -155,6 +165,7 @@ impl Attempts<'_> {
             }
             leg => self.in_turn(leg, &mut slot, evidence).await?,
         };
+        slot.on_answer_begun();
         Ok(Answer { reply, slot, prefill, may_hide_output: self.inbound.request.may_hide_output() })
     }
 

@@ -3,6 +3,7 @@
 mod attempt;
 mod caller;
 mod keep_alive;
+mod locked;
 mod phases;
 mod pick;
 mod placement;
@@ -13,6 +14,7 @@ mod recorder;
 mod relay;
 mod report;
 mod resume;
+mod roll_call;
 mod routing;
 mod salt;
 mod samples;

@@ -18,6 +18,7 @@ use tokio::time::timeout_at;
 
 use super::{
     caller::Caller,
+    locked::unlock_workers,
     phases::Phase,
     plan::plan,
     read_check::ReadCheck,
@@ -77,8 +78,9 @@ impl Proxy {
         let mut record = self.new_record(route, caller, &mut head.headers);
         let deadline = record.arrived + config.timeouts.request;
         let picking = async {
-            let Admitted { request, kinds, permit, budget, .. } =
+            let Admitted { request, mut kinds, permit, budget, .. } =
                 self.admit(config, body, &mut record).await?;
+            unlock_workers(&self.dispatcher, config, &head.headers, &request, &mut kinds).await?;
             let plan = plan(&request, kinds, config.dialect)?;
             if matches!(plan, Plan::Split(_)) {
                 return Err(ApiError::invalid(
@@ -89,6 +91,7 @@ impl Proxy {
                 Inbound::new(config, head, request, &record.id, record.caller.namespace(), budget);
             let mut routing = self.routing_for(&inbound, kinds, plan, &mut record).await?;
             routing.subset = subset;
+            routing.is_forwarded = true;
             let mut assigned = wait_for_workers(config, &permit, routing, &mut record).await?;
             let evidence = evidence_for(&mut assigned, config).await;
             let request = inbound.for_decode(&assigned.decode, evidence.salt(&inbound))?;
@@ -237,9 +240,14 @@ impl Picked {
             && Events::have_token(events)
         {
             self.record.on_first_token();
+            self.slot.on_answer_begun();
         }
-        self.slot.worker().liveness.on_served();
         self.record.tokens.events += found.outputs;
+        // An engine's server opens a stream even if its model is stuck.
+        match self.record.first_token {
+            Some(_) if found.outputs > 0 => self.slot.worker().liveness.on_served(),
+            _ => self.slot.worker().liveness.on_replied(),
+        }
         self.record.tokens.usage.read(events);
         match found.failure {
             Some(failed) if failed.failure.status.is_client_error() => {
@@ -264,6 +272,7 @@ impl Picked {
             return;
         }
         self.record.outcome = "ok";
+        self.slot.on_answer_begun();
         self.slot.on_success();
         let total = self.record.arrived.elapsed();
         self.record.time_per_token(total).inspect(|&time| self.slot.on_token_time(time));

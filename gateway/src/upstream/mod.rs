@@ -1,6 +1,8 @@
 //! The ways to a worker: HTTP to its engine, and the link to its shim.
 
 mod arrivals;
+mod borrowed_key;
+mod build;
 mod counter;
 mod kv_cache;
 mod liveness;
@@ -14,6 +16,8 @@ pub(crate) use kvtransfer::Dialer as Links;
 pub use self::stats::LATENCY_BUCKETS;
 pub(crate) use self::{
     arrivals::Arrival,
+    borrowed_key::{Credentials, KeyVerdict, is_refusal},
+    build::Build,
     counter::{Epoch, Reading},
     kv_cache::{KvCache, chain_hashes, chain_seed},
     shim::{ShimError, ShimLink, ShimSlot},
