@@ -42,7 +42,8 @@ impl LateReadWatcher {
             return;
         }
         self.checks_until_scrape = CHECKS_PER_IDLE_SCRAPE;
-        let Reading::Counted { epoch, page } = worker.expired_leases.read(worker, config).await
+        let Reading::Counted { epoch, page } =
+            worker.expired_leases.read(&worker.metrics(config)).await
         else {
             if !std::mem::replace(&mut self.has_warned, true) {
                 tracing::warn!(

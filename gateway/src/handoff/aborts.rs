@@ -23,7 +23,7 @@ impl AbortCheck {
         if inbound.request.route != Route::Responses || worker.is_sglang() {
             return None;
         }
-        let epoch = worker.aborted_requests.epoch(worker, &inbound.config).await?;
+        let epoch = worker.aborted_requests.epoch(&worker.metrics(&inbound.config)).await?;
         Some(Box::new(Self {
             worker: Arc::clone(worker),
             epoch,
@@ -34,7 +34,7 @@ impl AbortCheck {
     /// Call it when the response has ended.
     pub(super) async fn finish(self: Box<Self>) -> Result<(), Failure> {
         let Self { worker, epoch, config } = &*self;
-        let is_whole = worker.aborted_requests.confirm(epoch, worker, config).await;
+        let is_whole = worker.aborted_requests.confirm(epoch, &worker.metrics(config)).await;
         if is_whole { Ok(()) } else { Err(Failure::aborted()) }
     }
 }

@@ -78,7 +78,7 @@ impl Evidence {
         if !prefill.dialect.traits().may_read_late {
             return Some(Self::NotNeeded);
         }
-        let Some(epoch) = prefill.expired_leases.epoch(prefill, config).await else {
+        let Some(epoch) = prefill.expired_leases.epoch(&prefill.metrics(config)).await else {
             // That proxy chooses the dialect, so ours may be only the default.
             let models = Arc::clone(&prefill.info.read().models);
             let is_vllm = models.iter().any(|model| model.owned_by.as_deref() == Some("vllm"));
@@ -151,7 +151,7 @@ impl Evidence {
         let is_confirmed = match self {
             _ if self.is_void() => false,
             Self::Counter { prefill, epoch, .. } => {
-                Box::pin(prefill.expired_leases.confirm(epoch, prefill, config)).await
+                Box::pin(prefill.expired_leases.confirm(epoch, &prefill.metrics(config))).await
             }
             Self::NotNeeded | Self::Clock(_) => true,
         };

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use bytes::Bytes;
 use http::{Response, StatusCode, header};
-use kvgate_protocol::{ApiError, Leg, http::ClientError, json};
+use kvgate_protocol::{ApiError, Leg, http::ClientError, json, reply::disguised_status};
 
 use crate::upstream::ShimError;
 
@@ -130,7 +130,7 @@ impl Failure {
 
     /// An engine's own message on a 5xx may name its peers or quote the prompt, so it is dropped.
     pub(super) fn answered(leg: Leg, reply: Response<Bytes>) -> Self {
-        let status = reply.status();
+        let status = disguised_status(reply.status(), reply.body()).unwrap_or(reply.status());
         if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             let message = format!("the {} worker is overloaded", leg.name());
             let seconds = reply.headers().get(header::RETRY_AFTER);

@@ -100,7 +100,7 @@ impl Handoff {
         // is no such sign.
         lease.is_untouched &= is_streamed;
         let is_mooncake = self.prefill.dialect.traits().release == Release::TinyDecodeOnce;
-        self.arrival = is_mooncake.then(|| Arrival::new(decode.worker(), decode.rank()));
+        self.arrival = is_mooncake.then(|| Arrival::new(&decode.worker().arrivals, decode.rank()));
         let head = match is_mooncake && !is_streamed {
             true => self.open_leg.insert(Box::new(call)).await,
             false => call.await,

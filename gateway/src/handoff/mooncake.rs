@@ -62,7 +62,7 @@ async fn until_fetched(lease: &Lease, decode: &Worker, arrival: &Arrival) {
         sleep_until((since + POLL_INTERVAL).into()).await;
         let asked = since.max(Instant::now() - POLL_INTERVAL);
         let reading =
-            decode.generated_tokens.read_since(asked, decode, &lease.inbound.config).await;
+            decode.generated_tokens.read_since(asked, &decode.metrics(&lease.inbound.config)).await;
         since = Instant::now();
         let Reading::Counted { page, .. } = reading else { continue };
         let Some(queue) = DecodeQueue::of(&page, arrival.rank) else { continue };

@@ -93,7 +93,7 @@ impl PrefillLeg {
             let began = Instant::now();
             let worker = load.worker();
             let epoch = match worker.dialect.traits().may_read_late {
-                true => worker.expired_leases.epoch(worker, &inbound.config).await,
+                true => worker.expired_leases.epoch(&worker.metrics(&inbound.config)).await,
                 false => None,
             };
             let (bytes, reply) = call(&load, request, &abandoned).await?;

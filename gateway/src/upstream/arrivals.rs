@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use super::worker::Worker;
+use parking_lot::Mutex;
 
 /// By data-parallel rank.
 #[derive(Default)]
@@ -21,16 +21,16 @@ pub(crate) struct Arrivals {
 
 /// One hand-off's place in that order.
 pub(crate) struct Arrival {
-    decode: Arc<Worker>,
+    decode: Arc<Mutex<Arrivals>>,
     pub(crate) rank: Option<u32>,
     pub(crate) sent: Instant,
     number: u64,
 }
 
 impl Arrival {
-    pub(crate) fn new(decode: &Arc<Worker>, rank: Option<u32>) -> Self {
+    pub(crate) fn new(decode: &Arc<Mutex<Arrivals>>, rank: Option<u32>) -> Self {
         let sent = Instant::now();
-        let mut arrivals = decode.arrivals.lock();
+        let mut arrivals = decode.lock();
         arrivals.count += 1;
         let number = arrivals.count;
         arrivals.open.insert((rank, sent, number));
@@ -38,7 +38,7 @@ impl Arrival {
     }
 
     pub(crate) fn on_answered(self) {
-        let mut arrivals = self.decode.arrivals.lock();
+        let mut arrivals = self.decode.lock();
         let last = arrivals.answered.entry(self.rank).or_insert(self.sent);
         *last = self.sent.max(*last);
     }
@@ -46,17 +46,17 @@ impl Arrival {
     /// How many hand-offs were sent to the same rank in this time, and have had no answer.
     pub(crate) fn open_among(&self, sent: Range<Instant>) -> usize {
         let keys = (self.rank, sent.start, 0)..(self.rank, sent.end.max(sent.start), 0);
-        self.decode.arrivals.lock().open.range(keys).count()
+        self.decode.lock().open.range(keys).count()
     }
 
     /// Whether the same rank has answered a hand-off that was sent after `time`.
     pub(crate) fn has_answer_after(&self, time: Instant) -> bool {
-        self.decode.arrivals.lock().answered.get(&self.rank).is_some_and(|&sent| sent > time)
+        self.decode.lock().answered.get(&self.rank).is_some_and(|&sent| sent > time)
     }
 }
 
 impl Drop for Arrival {
     fn drop(&mut self) {
-        self.decode.arrivals.lock().open.remove(&(self.rank, self.sent, self.number));
+        self.decode.lock().open.remove(&(self.rank, self.sent, self.number));
     }
 }

@@ -6,13 +6,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvgate_protocol::{dialect::Counter, http::ClientError, prometheus::Scrape};
+use kvgate_protocol::{
+    dialect::Counter,
+    http::{Client, ClientError},
+    prometheus::Scrape,
+};
 use parking_lot::Mutex;
 use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use twox_hash::XxHash3_64;
 
-use super::worker::Worker;
+use super::borrowed_key::BorrowedKey;
 use crate::config::Config;
 
 /// Scrapes begin at least this far apart, which bounds what they cost the engine.
@@ -111,6 +115,14 @@ impl Epochs {
     }
 }
 
+/// How to reach one engine's metrics.
+pub(crate) struct MetricsEndpoint<'a> {
+    pub(super) client: &'a Client,
+    pub(super) config: &'a Config,
+    pub(super) borrowed_key: &'a BorrowedKey,
+    pub(super) has_shim: bool,
+}
+
 struct LastScrape {
     began: Instant,
     ended: Instant,
@@ -133,22 +145,22 @@ impl CounterWatch {
     /// An epoch that had begun before this call. `None` if the engine gives no evidence.
     ///
     /// It may have ended unseen, which costs a request one retry. So an old reading is renewed.
-    pub(crate) async fn epoch(&self, worker: &Worker, config: &Config) -> Option<Arc<Epoch>> {
+    pub(crate) async fn epoch(&self, engine: &MetricsEndpoint<'_>) -> Option<Arc<Epoch>> {
         if let Some(last) = &*self.last.lock() {
             let is_over =
                 matches!(&last.reading, Reading::Counted { epoch, .. } if epoch.has_ended());
-            let is_recent = last.ended.elapsed() < config.health_interval;
+            let is_recent = last.ended.elapsed() < engine.config.health_interval;
             // Only one request at a time waits for an engine that is slow to answer.
             if !is_over && (is_recent || self.turn.try_lock().is_err()) {
                 return last.reading.clone().epoch();
             }
         }
-        Box::pin(self.read(worker, config)).await.epoch()
+        Box::pin(self.read(engine)).await.epoch()
     }
 
     /// Whether a scrape that begins after this call shows that `epoch` still lasts.
-    pub(crate) async fn confirm(&self, epoch: &Epoch, worker: &Worker, config: &Config) -> bool {
-        matches!(self.read(worker, config).await, Reading::Counted { .. }) && !epoch.has_ended()
+    pub(crate) async fn confirm(&self, epoch: &Epoch, engine: &MetricsEndpoint<'_>) -> bool {
+        matches!(self.read(engine).await, Reading::Counted { .. }) && !epoch.has_ended()
     }
 
     /// The engine's port is closed, so whatever answers there next has other counters.
@@ -161,17 +173,12 @@ impl CounterWatch {
     }
 
     /// The result of a scrape that begins after this call.
-    pub(crate) async fn read(&self, worker: &Worker, config: &Config) -> Reading {
-        self.read_since(Instant::now(), worker, config).await
+    pub(crate) async fn read(&self, engine: &MetricsEndpoint<'_>) -> Reading {
+        self.read_since(Instant::now(), engine).await
     }
 
     /// The result of a scrape that began at `asked` or later.
-    pub(crate) async fn read_since(
-        &self,
-        asked: Instant,
-        worker: &Worker,
-        config: &Config,
-    ) -> Reading {
+    pub(crate) async fn read_since(&self, asked: Instant, engine: &MetricsEndpoint<'_>) -> Reading {
         let mut has_short_page = self.turn.lock().await;
         let earliest = match &*self.last.lock() {
             Some(last) if last.began >= asked => return last.reading.clone(),
@@ -182,12 +189,12 @@ impl CounterWatch {
         }
         let began = Instant::now();
         let scrapes = async {
-            match self.scrape(worker, config, &mut has_short_page).await {
+            match self.scrape(engine, &mut has_short_page).await {
                 Some(page) if began.elapsed() < PROMPT_SCRAPE_MAX => Some(page),
-                _ => self.scrape(worker, config, &mut has_short_page).await,
+                _ => self.scrape(engine, &mut has_short_page).await,
             }
         };
-        let reading = match timeout(config.health_timeout, scrapes).await.ok().flatten() {
+        let reading = match timeout(engine.config.health_timeout, scrapes).await.ok().flatten() {
             None => Reading::Failed,
             Some(page) => match Tally::of(self.counter, &page) {
                 None => Reading::Absent,
@@ -204,12 +211,14 @@ impl CounterWatch {
 
     async fn scrape(
         &self,
-        worker: &Worker,
-        config: &Config,
+        engine: &MetricsEndpoint<'_>,
         has_short_page: &mut bool,
     ) -> Option<Scrape> {
         let get = async |path| {
-            let reply = worker.client.get_with(path, config.keys.engine.as_ref()).await;
+            let reply = match (&engine.config.keys.engine, engine.borrowed_key.get()) {
+                (None, Some(borrowed)) => borrowed.get(engine.client, path).await,
+                (key, _) => engine.client.get_with(path, key.as_ref()).await,
+            };
             if reply.as_ref().is_err_and(ClientError::is_refused) {
                 self.on_gone();
             }
@@ -218,7 +227,7 @@ impl CounterWatch {
                 Scrape::of(reply.body(), &[&[self.counter.name], self.counter.others].concat());
             (!reply.status().is_server_error()).then_some(page)
         };
-        if worker.shim().is_some() {
+        if engine.has_shim {
             return get("/engine/metrics").await;
         }
         let has_counter = |page: &Scrape| Tally::of(self.counter, page).is_some();

@@ -21,7 +21,6 @@ pub(crate) use self::{
     counter::{Epoch, Reading},
     kv_cache::{KvCache, chain_hashes, chain_seed},
     shim::{ShimError, ShimLink, ShimSlot},
-    sources::CachedFrom,
     stats::{Latencies, ModelStats},
-    worker::{ListedModel, Worker, WorkerInfo, leg_of, tag_of_response},
+    worker::{CachedFrom, ListedModel, Worker, WorkerInfo, leg_of, tag_of_response},
 };

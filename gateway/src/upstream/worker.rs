@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{Arc, Weak, atomic::AtomicU64},
 };
 
 use bytes::Bytes;
@@ -11,7 +11,8 @@ use http::{HeaderMap, Method, Request, Uri};
 use kvgate_protocol::{
     Leg,
     dialect::{
-        ABORTED_REQUESTS, DEFAULT_BOOTSTRAP_PORT, Dialect, EXPIRED_LEASES, Engine, GENERATED_TOKENS,
+        ABORTED_REQUESTS, DEFAULT_BOOTSTRAP_PORT, Dialect, EXPIRED_LEASES, Engine,
+        GENERATED_TOKENS, KvSource,
     },
     http::{Client, collect},
     shim::Accounts,
@@ -27,14 +28,14 @@ use super::{
     arrivals::Arrivals,
     borrowed_key::BorrowedKey,
     build::Build,
-    counter::CounterWatch,
+    counter::{CounterWatch, Epoch, MetricsEndpoint},
     kv_cache::KvCache,
     liveness::Liveness,
     shim::ShimLink,
     sources::Sources,
     stats::{ModelStats, WorkerStats},
 };
-use crate::config::WorkerSpec;
+use crate::config::{Config, WorkerSpec};
 
 const TOKENIZER_REPLY_BYTES_MAX: usize = 32 << 20;
 
@@ -75,6 +76,13 @@ pub(crate) struct Rank {
     pub(crate) engine_id: Option<String>,
 }
 
+/// The prefill worker from which a decode worker got a prompt's KV, and when.
+pub(crate) struct CachedFrom {
+    pub(crate) prefill: Weak<Worker>,
+    pub(crate) epoch: Arc<Epoch>,
+    pub(crate) source: KvSource,
+}
+
 pub(crate) struct Worker {
     pub(crate) id: WorkerId,
     pub(crate) spec: WorkerSpec,
@@ -97,8 +105,8 @@ pub(crate) struct Worker {
     pub(crate) expired_leases: CounterWatch,
     pub(crate) aborted_requests: CounterWatch,
     pub(crate) generated_tokens: CounterWatch,
-    pub(crate) arrivals: Mutex<Arrivals>,
-    pub(crate) sources: Mutex<Sources>,
+    pub(crate) arrivals: Arc<Mutex<Arrivals>>,
+    pub(crate) sources: Mutex<Sources<CachedFrom>>,
     pub(crate) liveness: Liveness,
     stats: Mutex<WorkerStats>,
     first_check: CancellationToken,
@@ -129,8 +137,8 @@ impl Worker {
             expired_leases: CounterWatch::new(&EXPIRED_LEASES),
             aborted_requests: CounterWatch::new(&ABORTED_REQUESTS),
             generated_tokens: CounterWatch::new(&GENERATED_TOKENS),
-            arrivals: Mutex::default(),
-            sources: Mutex::default(),
+            arrivals: Arc::default(),
+            sources: Sources::new().into(),
             liveness: Liveness::default(),
             stats: Mutex::default(),
             first_check: CancellationToken::new(),
@@ -166,6 +174,11 @@ impl Worker {
         let traits = self.dialect.traits();
         let revision = self.given_revision().map_or_else(|| build.to_string(), str::to_owned);
         Pairing::new(traits.name, &revision, traits.engine == Engine::Sglang)
+    }
+
+    pub(crate) fn metrics<'a>(&'a self, config: &'a Config) -> MetricsEndpoint<'a> {
+        let has_shim = self.info.read().shim.is_some();
+        MetricsEndpoint { client: &self.client, config, borrowed_key: &self.borrowed_key, has_shim }
     }
 
     pub(crate) fn shim(&self) -> Option<Arc<ShimLink>> {

@@ -74,6 +74,14 @@ pub fn failure(json: &[u8]) -> Option<Failure> {
     choices.iter().any(has_failed).then_some(CUT_SHORT)
 }
 
+/// The status of the server's error that a 400 stands for, if it does. SGLang's Responses API makes
+/// a 400 of any exception, such as that of a failed transfer, and keeps its status in the message.
+pub fn disguised_status(status: StatusCode, json: &[u8]) -> Option<StatusCode> {
+    let message = json::get(json, &["error", "message"]).filter(|_| status == 400)?;
+    let digits = message.strip_prefix(b"\"")?.get(..5)?.strip_suffix(b": ")?;
+    StatusCode::from_bytes(digits).ok().filter(StatusCode::is_server_error)
+}
+
 fn error_status(code: &Value) -> Option<StatusCode> {
     let status = StatusCode::from_u16(code.as_u64()?.try_into().ok()?).ok();
     status.filter(|status| status.as_u16() >= 400)

@@ -12,6 +12,6 @@ pub use self::{
     correction::Correction,
     ending::Ending,
     events::{Events, FailedEvent},
-    failure::{Failure, failure},
+    failure::{Failure, disguised_status, failure},
     usage::Usage,
 };

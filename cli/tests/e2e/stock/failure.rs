@@ -279,3 +279,14 @@ async fn sigterm_lets_open_streams_finish() {
     assert_eq!(stream.rest().await.text(), "ab");
     assert!(rig.gateway.child.wait().await.unwrap().success());
 }
+
+#[tokio::test]
+async fn a_failed_transfer_that_sglang_reports_as_a_400_is_retried() {
+    let rig = Rig::start("sglang", [1, 1], false, "").await;
+    for (message, status) in
+        [("500: Decode transfer failed", 200), ("500 tokens are too many", 400)]
+    {
+        rig.decode[0].once(Act::Reply(400, json!({"error": {"message": message}}).to_string()));
+        assert_eq!(rig.gateway.post("/v1/responses", json!({"input": "p"})).await.status, status);
+    }
+}

@@ -5,6 +5,8 @@ use std::{collections::HashSet, sync::Mutex};
 use http::Request;
 use rustix::process::Signal;
 
+use kvgate_protocol::dialect::salt_owner;
+
 use super::*;
 use crate::support::{Reply, Server};
 
@@ -308,9 +310,9 @@ async fn every_leg_of_every_route_has_the_tenants_salt() {
             let samples = json!({"prompt": "p", "n": 2});
             assert_eq!(call(&rig.gateway, who, "POST /v1/completions", &samples).await.status, 200);
             let legs = [rig.prefill[0].seen(), rig.decode[0].seen()].concat();
-            salts.extend(legs.iter().map(|leg| leg.json["cache_salt"].as_str().map(str::to_owned)));
+            salts.extend(legs.iter().map(|leg| salt_owner(leg.json["cache_salt"].as_str())));
         }
-        assert!(salts.len() == 2 && !salts.contains(&None), "{salts:?}");
+        assert!(salts.len() == 2 && !salts.contains(&salt_owner(None)), "{salts:?}");
     }
 }
 
