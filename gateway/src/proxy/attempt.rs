@@ -1,7 +1,6 @@
 //! The attempts at one request. Each waits for workers, and runs the prefill leg and the decode leg.
 
 use std::{
-    mem::replace,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -20,6 +19,7 @@ use tokio::time::{error::Elapsed, sleep, timeout, timeout_at};
 use super::{
     phases::Phase,
     record::RequestRecord,
+    retries::{Retries, Retry},
     traces::{Span, SpanKind},
 };
 use crate::{
@@ -32,11 +32,6 @@ use crate::{
 
 /// A retry that goes back to the same worker should not reach it in the same instant.
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
-/// An attempt on a connection that the engine had closed never reached the engine. Up to this many
-/// of those are repeated without counting as retries.
-const FREE_RETRIES: u32 = 2;
-/// Nor does an attempt count whose worker cannot be reached, until this many workers have been tried.
-const DEAD_ENDS_MAX: usize = 32;
 
 /// When the legs run together, decode's first token waits this long for prefill's reply. A prefill
 /// that refuses a prompt does so at once, and its decode may still generate nonsense.
@@ -77,10 +72,8 @@ pub(super) enum PrefillOutcome {
 impl Attempts<'_> {
     /// Tries until an answer begins, or the retries are used up.
     pub(super) async fn run(mut self) -> Result<Answer, Failure> {
-        let mut retries = self.inbound.config.retries;
-        let mut free_retries = FREE_RETRIES;
+        let mut retries = Retries::new(self.inbound.config.retries);
         let mut earlier_error = None;
-        let mut has_lost_lease = false;
         loop {
             self.record.attempts += 1;
             let assigned = self.wait_for_workers().await;
@@ -111,24 +104,14 @@ impl Attempts<'_> {
                 Leg::Prefill => &self.record.prefill_worker,
                 _ => &self.record.decode_worker,
             };
-            let is_new_dead_end = error.cause == "unreachable"
+            let is_dead_end = error.cause == "unreachable"
                 && worker.as_ref().is_some_and(|worker| !self.routing.tried.contains(&worker.id));
             self.assign_blame(error.leg, blame);
-            if blame == Blame::StaleConnection && free_retries > 0 {
-                free_retries -= 1;
-            } else if is_new_dead_end && retries > 0 && self.routing.tried.len() <= DEAD_ENDS_MAX {
-                // The request has reached no engine, and many workers can die at once.
-            } else if blame == Blame::NoEvidence {
-                self.prefill_need = PrefillNeed::None;
-            } else if retries > 0 {
-                retries -= 1;
-                // While leases keep running out, only an answer without a hand-off is sure to stand.
-                if blame == Blame::Lease && (replace(&mut has_lost_lease, true) || retries == 0) {
-                    self.prefill_need = PrefillNeed::None;
-                }
-                sleep(RETRY_PAUSE).await;
-            } else {
-                return Err(error.into());
+            match retries.after(blame, is_dead_end) {
+                Some(Retry::AtOnce) => {}
+                Some(Retry::AfterPause) => sleep(RETRY_PAUSE).await,
+                Some(Retry::WithoutPrefill) => self.prefill_need = PrefillNeed::None,
+                None => return Err(error.into()),
             }
             counter!("kvgate_retries_total", "leg" => error.leg.name(), "cause" => error.cause)
                 .increment(1);

@@ -14,6 +14,7 @@ mod recorder;
 mod relay;
 mod report;
 mod resume;
+mod retries;
 mod roll_call;
 mod routing;
 mod salt;

@@ -48,7 +48,7 @@ pub(super) fn plan(request: &ClientRequest) -> Plan {
     let is_one_sequence =
         !request.may_fork() && !request.is_batch() && body.get("prompt_embeds").is_none();
     let suits_route = match request.route {
-        Route::Responses => is_one_turn(request),
+        Route::Responses => is_one_turn(request) && !is_stored_under_own_id(request),
         Route::SglangGenerate => false,
         _ => true,
     };
@@ -69,6 +69,11 @@ fn is_one_turn(request: &ClientRequest) -> bool {
     client_runs_tools
         && !request.may_be_true("background")
         && request.body.get("previous_response_id").is_none()
+}
+
+/// Decode stores even an answer that the gateway drops, and a client that chose its id could fetch it.
+fn is_stored_under_own_id(request: &ClientRequest) -> bool {
+    request.body.get("request_id").is_some() && request.body.get("store") != Some(b"false")
 }
 
 pub(super) fn prefill_body(request: &ClientRequest, params: Bytes) -> Result<Pieces, ApiError> {

@@ -242,3 +242,13 @@ async fn a_turn_that_skips_prefill_finds_the_blocks_of_the_last_unless_they_are_
     }
     assert_eq!(rig.prefill[0].seen().len(), 1);
 }
+
+#[tokio::test]
+async fn a_response_whose_id_the_client_knows_beforehand_never_rests_on_a_handoff() {
+    let rig = Rig::new("").await;
+    for (store, source) in [(true, "local"), (false, "transferred")] {
+        let request = json!({"input": "p", "request_id": "resp_mine", "store": store});
+        let reply = rig.gateway.post("/v1/responses", request).await;
+        assert_eq!(reply.json()["system_fingerprint"], source);
+    }
+}
