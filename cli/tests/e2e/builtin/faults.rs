@@ -137,7 +137,7 @@ async fn failed_connections_leave_no_descriptor(transport: &str) {
     assert!(decode.metric("kvtransfer_faults_injected_total", "lost_peer").await >= 900);
     for (engine, before) in [&prefill, &decode].into_iter().zip(before) {
         until(0, async || peers(engine).await).await;
-        // The test's own connection, and QUIC's one socket for dialling.
-        until(true, async || descriptors(engine) <= before + 2).await;
+        // The test's connections for requests and for metrics, and QUIC's one socket for dialling.
+        until(true, async || descriptors(engine) <= before + 3).await;
     }
 }
