@@ -32,7 +32,8 @@ class Replay(BaseHTTPRequestHandler):
             return self.reply(WHOLE["decode"])
         events = STREAMED["decode"]
         is_cut = request.get("system") == "break off"
-        self.reply(events[: len(events) // 2] if is_cut else events, "text/event-stream")
+        after_a_token = events.index("\n\n", events.index("content_block_delta")) + 10
+        self.reply(events[:after_a_token] if is_cut else events, "text/event-stream")
 
     def log_message(self, *_):
         pass
