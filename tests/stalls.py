@@ -73,9 +73,8 @@ def new_prompts():
     return [f"Note {uuid.uuid4().int % 10**6}.\n{prompt_for(word)}" for word in WORDS]
 
 
-@contextmanager
-def stopped(group, title):
-    """Stops the process with this title in a server's process group. Its API server goes on."""
+def pid_in(group, title):
+    """Of the process with this title in a server's process group."""
 
     def is_it(path):
         try:
@@ -85,6 +84,13 @@ def stopped(group, title):
         return name.startswith(title) and int(fields.split()[2]) == group
 
     (pid,) = (int(path.parent.name) for path in Path("/proc").glob("[0-9]*/stat") if is_it(path))
+    return pid
+
+
+@contextmanager
+def stopped(group, title):
+    """Stops one process of a server. Its API server goes on."""
+    pid = pid_in(group, title)
     os.kill(pid, signal.SIGSTOP)
     try:
         yield

@@ -15,7 +15,6 @@ from servers import (
     PREFILL,
     PROMPTS,
     begin,
-    blocks_held,
     complete,
     install_plugin,
     metric,
@@ -23,7 +22,7 @@ from servers import (
     real_vllm,
     seconds_until,
 )
-from stalls import CASES, ask, ask_all, ask_during, new_prompts, prompt_for, stopped
+from stalls import CASES, ask, ask_all, ask_during, new_prompts, pid_in, prompt_for, stopped
 
 # Each has the engines' lease in seconds, and the gateway's `--kv-connector`.
 CLUSTERS = {
@@ -150,21 +149,24 @@ def test_report_latency_beside_the_last_release(cluster, serve):
     if "KVGATE_LAST_RELEASE" not in os.environ:
         pytest.skip("KVGATE_LAST_RELEASE names no binary")
     urls = [serve(KVGATE=os.environ["KVGATE_LAST_RELEASE"]).url, serve().url]
-    times = {url: [] for url in urls}
-    for turn in range(100):
-        for url in urls[:: 1 if turn % 2 else -1]:
-            start = time.perf_counter()
-            assert ask(url, CASES[turn // 2 % 2], PROMPTS["name"], tokens=8)
-            times[url].append(time.perf_counter() - start)
-    old, new = (statistics.median(times[url]) * 1e3 for url in urls)
-    print(f"[median {new:.1f} ms, against {old:.1f} ms: {new / old - 1:+.1%}]", end=" ")
+    for _ in range(3):
+        times = {url: [] for url in urls}
+        for turn in range(40):
+            for url in urls[:: 1 if turn % 2 else -1]:
+                start = time.perf_counter()
+                assert ask(url, CASES[turn // 2 % 2], PROMPTS["name"], tokens=8)
+                times[url].append(time.perf_counter() - start)
+        old, new = (statistics.median(times[url]) * 1e3 for url in urls)
+        print(f"[median {new:.1f} ms, against {old:.1f} ms: {new / old - 1:+.1%}]", end=" ")
 
 
 def test_no_answer_is_cut_short_when_decode_is_shut_down(cluster, serve):
-    """This ends decode, so it comes last."""
-    only_on(cluster, "pull-6s")
-    gateway = serve()
-    seconds_until(lambda: blocks_held() == 0)
+    """This ends decode, so it comes last.
+
+    A core that gets the signal first aborts its requests. An API server leaves them open.
+    """
+    gateway, server = serve(), pid_of("decode")
+    victim = pid_in(server, "VLLM::EngineCor") if cluster in ("pull-6s", "push-6s") else server
     generated = lambda: metric(DECODE, "vllm:generation_tokens_total")  # noqa: E731
     with ThreadPoolExecutor(len(CASES)) as pool:
         long = {"tokens": 1500, "ignore_eos": True}
@@ -172,6 +174,6 @@ def test_no_answer_is_cut_short_when_decode_is_shut_down(cluster, serve):
         seconds_until(lambda: metric(DECODE, "vllm:num_requests_running") == len(CASES))
         before = generated()
         seconds_until(lambda: generated() > before + 2 * len(CASES))
-        os.killpg(pid_of("decode"), signal.SIGTERM)
+        os.kill(victim, signal.SIGTERM)
         assert [answer.result() for answer in asked] == [None] * len(CASES)
     assert metric(gateway.metrics_url, "kvgate_requests_total", "ok") == 1

@@ -9,7 +9,7 @@ SERVE = f"serve --port 0 --prometheus-port 0 --prefill {PREFILL} --decode {DECOD
 
 @pytest.fixture(scope="module", autouse=True)
 def engines():
-    real_vllm("up", "prefill", "decode", VLLM_ENABLE_RESPONSES_API_STORE="1")
+    real_vllm("up", ARGS="--enable-scale-out", VLLM_ENABLE_RESPONSES_API_STORE="1")
     yield
     real_vllm("down")
 

@@ -33,6 +33,8 @@ const EAGER_RECHECKS: u32 = 40;
 const BATCHES: u32 = 16;
 /// A check is given up after this many times its limit, and the next takes a new connection.
 const TIMEOUTS_PER_CHECK: u32 = 3;
+/// A server that has closed its port gets this many rechecks to send the replies that it has ready.
+const CHECKS_FOR_LAST_REPLIES: u32 = 8;
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Why a worker that is up gets no requests.
@@ -190,6 +192,13 @@ impl Monitor {
                     self.worker.aborted_requests.on_gone();
                 }
                 self.report(result, Some(error.to_string()));
+                // vLLM closes its port only after it has stopped its engine. The requests that are
+                // still open then never end, and keep it from exiting.
+                let is_closed =
+                    result == CheckResult::Refused && self.failures >= CHECKS_FOR_LAST_REPLIES;
+                if is_closed && self.worker.is_vllm() {
+                    self.worker.liveness.set_lost(true);
+                }
             }
             None => self.worker.on_checked(),
         }

@@ -80,9 +80,7 @@ impl Evidence {
         }
         let Some(epoch) = prefill.expired_leases.epoch(&prefill.metrics(config)).await else {
             // That proxy chooses the dialect, so ours may be only the default.
-            let models = Arc::clone(&prefill.info.read().models);
-            let is_vllm = models.iter().any(|model| model.owned_by.as_deref() == Some("vllm"));
-            return (!is_vllm).then_some(Self::NotNeeded);
+            return (!prefill.is_vllm()).then_some(Self::NotNeeded);
         };
         let source = source_of(prefill, &epoch, b"");
         Some(Self::Counter { prefill: Arc::clone(prefill), epoch, source })

@@ -154,6 +154,11 @@ impl Worker {
         self.spec.bootstrap_port.unwrap_or(DEFAULT_BOOTSTRAP_PORT)
     }
 
+    /// Whether it says so itself. Other engines speak vLLM's dialects too.
+    pub(crate) fn is_vllm(&self) -> bool {
+        self.info.read().models.iter().any(|model| model.owned_by.as_deref() == Some("vllm"))
+    }
+
     pub(crate) fn is_sglang(&self) -> bool {
         self.is_sglang_by(&self.info.read().models)
     }
