@@ -165,9 +165,8 @@ impl Evidence {
 }
 
 fn source_of(prefill: &Worker, epoch: &Epoch, engine_id: &[u8]) -> KvSource {
-    KvSource::of(&[
-        prefill.url.as_bytes(),
-        engine_id,
-        epoch.id().map(u64::to_le_bytes).as_flattened(),
-    ])
+    // Unless its settings name it, an engine draws a UUID at each start. The id is a JSON string.
+    let is_uuid = [9, 14, 19, 24].iter().all(|&at| engine_id.get(at) == Some(&b'-'));
+    let epoch_id = epoch.id(is_uuid).map(u64::to_le_bytes);
+    KvSource::of(&[prefill.url.as_bytes(), engine_id, epoch_id.as_flattened()])
 }

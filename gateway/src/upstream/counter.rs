@@ -30,13 +30,16 @@ pub(crate) struct Epoch {
     tally: Tally,
     /// Random, if the engine has restarted and its page does not tell one run from another.
     restart: u64,
+    nonce: u64,
     ended: CancellationToken,
 }
 
 impl Epoch {
-    /// The same in every replica of the gateway.
-    pub(crate) fn id(&self) -> [u64; 2] {
-        [self.tally.created.unwrap_or(self.restart), self.tally.count]
+    /// The same in every replica of the gateway, if one run of the engine can be told from another:
+    /// by its page, or with `is_run_named`, by the caller. Otherwise it is this replica's own.
+    pub(crate) fn id(&self, is_run_named: bool) -> [u64; 2] {
+        let run = if is_run_named { self.restart } else { self.nonce };
+        [self.tally.created.unwrap_or(run), self.tally.count]
     }
 
     pub(crate) fn count(&self) -> u64 {
@@ -107,7 +110,12 @@ impl Epochs {
             None => 0,
         };
         self.end();
-        Arc::clone(self.0.insert(Arc::new(Epoch { tally, restart, ended: Default::default() })))
+        Arc::clone(self.0.insert(Arc::new(Epoch {
+            tally,
+            restart,
+            nonce: rand::random(),
+            ended: Default::default(),
+        })))
     }
 
     fn end(&self) {
@@ -266,6 +274,14 @@ mod tests {
     }
 
     #[test]
+    fn replicas_share_an_id_only_if_it_names_the_engines_run() {
+        for (created, is_run_named) in [(Some(1), false), (None, true), (None, false)] {
+            let id = || Epochs::default().on_tally(Tally { count: 0, created }).id(is_run_named);
+            assert_eq!(id() == id(), created.is_some() || is_run_named);
+        }
+    }
+
+    #[test]
     fn an_epoch_ends_with_any_change_and_its_id_never_returns_after_a_rise() {
         for created in [[Some(1), Some(2)], [None, None]] {
             let mut epochs = Epochs::default();
@@ -276,8 +292,8 @@ mod tests {
             let risen = see(0, 1);
             assert!(first.has_ended() && !risen.has_ended());
             let restarted = see(1, 0);
-            assert!(risen.has_ended() && restarted.id() != first.id());
-            assert_ne!(see(1, 1).id(), risen.id());
+            assert!(risen.has_ended() && restarted.id(true) != first.id(true));
+            assert_ne!(see(1, 1).id(true), risen.id(true));
         }
     }
 }
