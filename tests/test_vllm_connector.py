@@ -217,7 +217,8 @@ def test_params_that_kill_stock_decode_do_not(gateway, right):
 
 def test_decode_outlives_a_prefill_that_is_killed_in_mid_transfer(cluster, gateway, right):
     """This test must run last, since it kills prefill."""
-    salt, failed = unseen(), lambda: ended("transport") + ended("timeout")
+    # The gateway may close the request first, once it sees that prefill has gone.
+    salt, failed = unseen(), lambda: ended("transport") + ended("timeout") + ended("cancelled")
     before = failed()
     cluster.inject("{kind = 'delay', time = '1500ms'}")
     with ThreadPoolExecutor() as pool:

@@ -83,7 +83,9 @@ async fn send_with_handoff(
     let head_deadline = (is_stock && lease.inbound.request.is_streamed()).then_some(lease.deadline);
     let request = {
         let body = lease.inbound.body_for(slot.worker())?;
-        lease.decode_request(&lease.members, &body, slot.shim_slot.as_ref(), slot.rank()).await?
+        lease
+            .decode_request(lease.salt.clone(), &body, slot.shim_slot.as_ref(), slot.rank())
+            .await?
     };
 
     let call = slot.worker().client.start(request).await.map_err(failed)?;

@@ -13,9 +13,8 @@ use std::{
 
 use bytes::Bytes;
 use kvgate_protocol::{
-    ApiError,
-    dialect::{KvSource, KvTransfer, Release},
-    json::{self, Edit, Object},
+    dialect::{KvSource, KvTransfer, NixlPull, Release},
+    json::Object,
 };
 use kvgate_scheduler::Prompt;
 use tokio::time::{sleep, sleep_until};
@@ -44,22 +43,22 @@ pub(crate) enum Evidence {
 }
 
 impl Evidence {
-    /// For a hand-off that prefill has just made. `epoch` is from before its leg began. Returns the
-    /// hand-off's members too, with decode's cache salt.
+    /// For a hand-off that prefill has just made. `epoch` is from before its leg began. Returns
+    /// the JSON of decode's cache salt too.
     pub(super) fn of(
         prefill: &Arc<Worker>,
         epoch: Option<Arc<Epoch>>,
         inbound: &Inbound,
-        members: Object,
-    ) -> Result<(Self, Object), ApiError> {
-        if !prefill.dialect.traits().may_read_late || KvTransfer::tickets(&members).is_some() {
-            return Ok((Self::NotNeeded, members));
+        members: &Object,
+    ) -> (Self, Option<Bytes>) {
+        let engine_id = NixlPull::engine_id(members);
+        let has_tickets = || engine_id.is_none() && KvTransfer::tickets(members).is_some();
+        if !prefill.dialect.traits().may_read_late || has_tickets() {
+            return (Self::NotNeeded, None);
         }
         let (evidence, source) = match epoch {
             Some(epoch) => {
-                let engine =
-                    json::get(members.bytes(), &["kv_transfer_params", "remote_engine_id"]);
-                let source = source_of(prefill, &epoch, engine.unwrap_or_default());
+                let source = source_of(prefill, &epoch, engine_id.unwrap_or_default());
                 (Self::Counter { prefill: Arc::clone(prefill), epoch, source }, source)
             }
             // Nothing shows what other requests have cached, so this one shares no blocks with them.
@@ -68,9 +67,7 @@ impl Evidence {
                 (Self::Clock(Instant::now() + less_margin(lease)), KvSource(rand::random()))
             }
         };
-        let salt = source.salt(inbound.request.cache_salt().as_deref());
-        let salted = members.splice(&[Edit::Set("cache_salt", salt)]);
-        Ok((evidence, Object::parse(salted.into_bytes())?))
+        (evidence, Some(source.salt(inbound.request.cache_salt().as_deref())))
     }
 
     /// For a request whose legs another proxy runs. `None` if no answer could be confirmed.
@@ -165,8 +162,8 @@ impl Evidence {
 }
 
 fn source_of(prefill: &Worker, epoch: &Epoch, engine_id: &[u8]) -> KvSource {
-    // Unless its settings name it, an engine draws a UUID at each start. The id is a JSON string.
-    let is_uuid = [9, 14, 19, 24].iter().all(|&at| engine_id.get(at) == Some(&b'-'));
+    // Unless its settings name it, an engine draws a UUID at each start.
+    let is_uuid = [8, 13, 18, 23].iter().all(|&at| engine_id.get(at) == Some(&b'-'));
     let epoch_id = epoch.id(is_uuid).map(u64::to_le_bytes);
     KvSource::of(&[prefill.url.as_bytes(), engine_id, epoch_id.as_flattened()])
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::Request;
 use kvgate_protocol::{
     http::{Pieces, set_header},
-    json::Object,
+    json::{Edit, Object},
     shim::SLOT_HEADER,
 };
 
@@ -35,6 +35,8 @@ pub(super) struct Lease {
     pub(super) request_id: String,
     /// The JSON members that tell decode where the blocks are.
     pub(super) members: Object,
+    /// The JSON of decode's `cache_salt`, in dialects that replace it.
+    pub(super) salt: Option<Bytes>,
     /// The body that aborts both legs, in dialects that have one.
     pub(super) abort: Option<Bytes>,
     /// The decode worker that has been sent the hand-off, and so may have used it.
@@ -50,19 +52,26 @@ impl Lease {
         self.guard.prefill()
     }
 
-    /// A request for decode. A hand-off's `members` ride in its body, or are first offered to the shim.
+    /// A request for decode. The hand-off and `salt` ride in its body, or are first offered to the shim.
     pub(super) async fn decode_request(
         &self,
-        members: &Object,
+        salt: Option<Bytes>,
         body: &Object,
         shim_slot: Option<&ShimSlot>,
         rank: Option<u32>,
     ) -> Result<Request<Pieces>, Failure> {
+        let salt = salt.map(|salt| Edit::Set("cache_salt", salt));
         let body = match shim_slot {
-            None => body.merge(members),
+            None => {
+                let bytes = self.members.bytes();
+                let members = self.members.members();
+                let edits = members.map(|(name, value)| Edit::Set(name, bytes.slice_ref(value)));
+                body.splice(&Vec::from_iter(edits.chain(salt)))
+            }
             Some(slot) => {
                 let ttl = self.deadline.saturating_duration_since(Instant::now());
-                let offer = slot.offer(&self.request_id, members.bytes().clone(), ttl);
+                let members = self.members.splice(salt.as_slice()).into_bytes();
+                let offer = slot.offer(&self.request_id, members, ttl);
                 // Boxed, so that requests without a shim do not carry the link's large future.
                 Box::pin(offer).await.map_err(|error| Failure::offer_failed(&error))?;
                 body.bytes().clone().into()

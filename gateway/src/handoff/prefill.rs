@@ -103,7 +103,7 @@ impl PrefillLeg {
                 return Ok(None);
             };
             let members = handoff_for(&inbound.request, members)?;
-            let (evidence, members) = Evidence::of(worker, epoch, &inbound, members)?;
+            let (evidence, salt) = Evidence::of(worker, epoch, &inbound, &members);
             let correction = Correction::from_prefill(&inbound.request, &bytes, Some(&reply));
             let kv_lease = inbound.config.kv_lease;
             let lease = Lease {
@@ -113,6 +113,7 @@ impl PrefillLeg {
                 prefill_time: began.elapsed(),
                 request_id,
                 members,
+                salt,
                 abort: None,
                 sent_to: None,
                 is_untouched: true,
@@ -138,6 +139,7 @@ impl PrefillLeg {
             prefill_rank: rank,
             prefill_time: Duration::ZERO,
             request_id,
+            salt: None,
             abort,
             sent_to: Some(Arc::clone(decode)),
             is_untouched: false,

@@ -10,7 +10,7 @@ use http::Uri;
 use kvgate_protocol::{
     Leg,
     dialect::{KvSource, Release, capped, tiny_request},
-    json::{Edit, Object},
+    json::Object,
 };
 use kvgate_scheduler::{PrefillNeed, RoutingRequest, WorkerId};
 use tokio::{
@@ -201,10 +201,9 @@ async fn fetch_and_discard(
         _ => tiny_request(original.body.get("model")).ok()?,
     };
     // These blocks may not be the prompt's, so whatever decode caches of them must never be used.
-    let salt = Edit::Set("cache_salt", KvSource(rand::random()).salt(None));
-    let members = Object::parse(lease.members.splice(&[salt]).into_bytes()).ok()?;
+    let salt = Some(KvSource(rand::random()).salt(None));
     let shim_slot = decode.shim().map(ShimSlot::unreserved);
-    let mut request = lease.decode_request(&members, &body, shim_slot.as_ref(), None).await.ok()?;
+    let mut request = lease.decode_request(salt, &body, shim_slot.as_ref(), None).await.ok()?;
     if how != Release::CappedDecode {
         *request.uri_mut() = Uri::from_static("/v1/completions");
     }

@@ -28,6 +28,16 @@ const PREFILL_PARAMS: &str = r#"{"do_remote_decode":true,"do_remote_prefill":fal
 /// Decode reads the blocks that prefill's reply names.
 pub struct NixlPull;
 
+impl NixlPull {
+    /// The id of the engine that made a hand-off. It does not parse the list of blocks, which is long.
+    pub fn engine_id(handoff: &Object) -> Option<&[u8]> {
+        const KEY: &[u8] = br#""remote_engine_id":"#;
+        let bytes = handoff.bytes();
+        let value = &bytes[memchr::memmem::find(bytes, KEY)? + KEY.len()..];
+        value.trim_ascii_start().strip_prefix(b"\"")?.split(|&byte| byte == b'"').next()
+    }
+}
+
 impl Dialect for NixlPull {
     fn traits(&self) -> Traits {
         Traits {
