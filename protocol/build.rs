@@ -1,7 +1,7 @@
-//! Generates the gRPC messages and services, with no `protoc`.
+//! Generates the shim's gRPC messages and service, with no `protoc`.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors = protox::compile(["shim.proto", "ext_proc.proto", "health.proto"], ["proto"])?;
+    let descriptors = protox::compile(["shim.proto"], ["proto"])?;
     Ok(tonic_prost_build::configure().bytes(".").compile_fds(descriptors)?)
 }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Uri, header};
 use http_body_util::BodyExt;
+use kvgate_http::{Client, Download, Key, Origin, collect};
 use kvgate_protocol::{
-    Key,
-    http::{Client, Download, Origin, Pieces, collect},
+    Pieces,
     reply::{self, Events},
     sse::{self, Framer},
 };

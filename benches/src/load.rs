@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use kvgate_protocol::{Key, http::Origin};
+use kvgate_http::{Key, Origin};
 use rand::seq::IndexedRandom;
 use serde::Serialize;
 use serde_json::json;

@@ -11,11 +11,11 @@ use clap::{
     ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use kvgate_gateway::TenantCache;
-use kvgate_protocol::{
-    Key,
-    dialect::{self, Dialect},
+use kvgate_gateway::{
+    TenantCache,
+    engines::{self, Dialect},
 };
+use kvgate_http::Key;
 use kvgate_scheduler::PolicyKind;
 use kvtransfer::{FaultPlan, FaultSite, Faults, LinkConfig, TransportKind, Verify};
 use tracing::level_filters::LevelFilter;
@@ -104,7 +104,7 @@ pub(crate) fn tenant_caches() -> impl TypedValueParser<Value = TenantCache> {
 }
 
 pub(crate) fn dialects() -> impl TypedValueParser<Value = &'static dyn Dialect> {
-    one_of(dialect::ALL, |dialect| dialect.traits().name)
+    one_of(engines::ALL, |dialect| dialect.traits().name)
 }
 
 /// Also accepts Python's names for levels, as vllm-router does.

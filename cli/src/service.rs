@@ -3,7 +3,7 @@
 use std::{fmt::Display, io, net::SocketAddr, pin::pin, time::Duration};
 
 use anyhow::Context;
-use kvgate_protocol::http::{Listener, Origin};
+use kvgate_http::{Listener, Origin};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use kvgate_gateway::LATENCY_BUCKETS;
-use kvgate_protocol::http::RenderMetrics;
+use kvgate_http::RenderMetrics;
 use metrics::{counter, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::runtime::Handle;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Context;
-use kvgate_protocol::http::{ClientTls, Identity, ServerTls};
+use kvgate_http::{ClientTls, Identity, ServerTls};
 use kvgate_stored::Watch;
 use kvtransfer::Credentials;
 

@@ -6,12 +6,12 @@ use http::{HeaderValue, Request, Response, StatusCode, Uri, header};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use kvgate_audit::render::Page;
+use kvgate_http::{
+    Body, CLIENT_TIMEOUT, RenderMetrics, error_response, full, metrics_response, receive,
+    set_header, strip_hop_by_hop,
+};
 use kvgate_protocol::{
-    ApiError, ClientRequest, Leg, Route,
-    http::{
-        Body, CLIENT_TIMEOUT, Pieces, RenderMetrics, full, metrics_response, receive, set_header,
-        strip_hop_by_hop,
-    },
+    ApiError, ClientRequest, Leg, Pieces, Route,
     json::Object,
     shim::{INCARNATION_HEADER, Phase, SLOT_HEADER, ShimServer},
     strip_internal_headers,
@@ -41,18 +41,16 @@ pub(crate) async fn handle(
             return metrics_response(render_metrics());
         }
         path @ ("/audit" | "/audit.html") => {
-            return report(&shim, path.ends_with(".html"))
-                .await
-                .unwrap_or_else(|error| error.response());
+            return report(&shim, path.ends_with(".html")).await.unwrap_or_else(error_response);
         }
-        "/idle" => return until_idle(&shim).await.unwrap_or_else(|error| error.response()),
+        "/idle" => return until_idle(&shim).await.unwrap_or_else(error_response),
         "/engine/metrics" => *request.uri_mut() = Uri::from_static("/metrics"),
         _ => {}
     }
     let is_check = matches!(request.uri().path(), "/health" | "/ready");
     let incarnation = is_check.then_some(&shim.description.incarnation);
     let mut response =
-        forward(&shim, request).await.unwrap_or_else(|error| error.on(Leg::Decode).response());
+        forward(&shim, request).await.unwrap_or_else(|error| error_response(error.on(Leg::Decode)));
     set_header(response.headers_mut(), INCARNATION_HEADER, incarnation);
     response
 }

@@ -17,11 +17,8 @@ mod slots;
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use kvgate_audit::{Accounts, Audit, AuditError, Mode};
-use kvgate_protocol::{
-    Key,
-    http::{Client, ClientTls, Listener, Origin, RenderMetrics},
-    shim::Description,
-};
+use kvgate_http::{Client, ClientTls, Key, Listener, Origin, RenderMetrics};
+use kvgate_protocol::shim::Description;
 use kvtransfer::{Ledger, Link, LinkConfig, TransportError, TransportKind};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;

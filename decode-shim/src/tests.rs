@@ -1,9 +1,7 @@
 //! The control plane, over real gRPC, before a stand-in engine.
 
-use kvgate_protocol::{
-    http::full,
-    shim::{DrainRequest, Phase, ShimClient, WatchRequest},
-};
+use kvgate_http::full;
+use kvgate_protocol::shim::{DrainRequest, Phase, ShimClient, WatchRequest};
 use tonic::{Code, Request, transport::Endpoint};
 
 use super::*;

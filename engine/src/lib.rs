@@ -20,7 +20,7 @@ use std::{
     time::Duration,
 };
 
-use kvgate_protocol::http::{Listener, RenderMetrics};
+use kvgate_http::{Listener, RenderMetrics};
 use kvtransfer::{Ledger, Node, NodeConfig, Pool, TransportKind};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -73,7 +73,7 @@ pub struct Config {
     /// Whether a failed transfer is made up for by computing the prompt. If not, it is a 500.
     pub recompute: bool,
     /// What every route but `/health` and `/metrics` then needs.
-    pub api_key: Option<kvgate_protocol::Key>,
+    pub api_key: Option<kvgate_http::Key>,
     /// How long `/health` takes.
     pub health_delay: Duration,
     /// The transport and the leases.

@@ -7,15 +7,11 @@ use futures_util::{StreamExt, future::join_all, stream};
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Frame, Incoming};
-use kvgate_protocol::{
-    ApiError,
-    dialect::RECORD_HEADER,
-    http::{
-        Body, CLIENT_TIMEOUT, RenderMetrics, json_response, metrics_response, receive, request_id,
-        set_header,
-    },
-    sse,
+use kvgate_http::{
+    Body, CLIENT_TIMEOUT, RenderMetrics, error_response, json_response, metrics_response, receive,
+    request_id, set_header,
 };
+use kvgate_protocol::{ApiError, RECORD_HEADER, sse};
 use kvtransfer::KernelView;
 use metrics::{counter, gauge};
 use serde_json::json;
@@ -42,7 +38,7 @@ pub(crate) async fn handle(
         && !matches!(request.uri().path(), "/health" | "/metrics")
         && let Err(refusal) = key.check("API", request.headers())
     {
-        return refusal.response();
+        return error_response(refusal);
     }
     let ok = |json| json_response(StatusCode::OK, &json);
     let chat = match (request.method().as_str(), request.uri().path()) {
@@ -51,7 +47,7 @@ pub(crate) async fn handle(
         ("POST", "/detokenize") => {
             let body = receive(request.into_body(), BODY_BYTES_MAX, CLIENT_TIMEOUT).await;
             let text = body.and_then(|body| api::detokenize(&engine, &body));
-            return text.map_or_else(|error| error.response(), |text| ok(json!({"prompt": text})));
+            return text.map_or_else(error_response, |text| ok(json!({"prompt": text})));
         }
         ("GET", "/health") => {
             if !engine.config.health_delay.is_zero() {
@@ -83,9 +79,9 @@ pub(crate) async fn handle(
                 .absolute(engine.prompt_tokens_computed.load(Relaxed));
             return metrics_response(render_metrics());
         }
-        _ => return ApiError::no_route().response(),
+        _ => return error_response(ApiError::no_route()),
     };
-    complete(engine, request, chat).await.unwrap_or_else(|error| error.response())
+    complete(engine, request, chat).await.unwrap_or_else(error_response)
 }
 
 /// A request whose sequences are running. Dropping it ends them.

@@ -17,10 +17,13 @@
 mod config;
 mod control;
 mod dispatch;
+pub mod engines;
 mod frontend;
 mod gateway;
 mod handoff;
+mod picker;
 mod proxy;
+mod resume;
 mod upstream;
 
 pub use self::{

@@ -6,8 +6,6 @@ use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 use serde_json::json;
 
-use crate::http::{Body, json_response};
-
 const NO_DESCRIPTORS: &str = "no_descriptors";
 
 /// Where a request failed.
@@ -105,8 +103,11 @@ impl ApiError {
     }
 
     /// As a whole response.
-    pub fn response(&self) -> Response<Body> {
-        let mut response = json_response(self.status, &self.json());
+    pub fn response(&self) -> Response<Bytes> {
+        let mut response = Response::new(self.json().to_string().into());
+        *response.status_mut() = self.status;
+        let json = HeaderValue::from_static("application/json");
+        response.headers_mut().insert(header::CONTENT_TYPE, json);
         if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response
                 .headers_mut()

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use kvgate_protocol::http::Client;
+use kvgate_http::Client;
 use kvtransfer::{FaultPlan, FaultSite};
 use rustix::process::Signal;
 use tempfile::TempDir;

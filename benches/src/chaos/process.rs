@@ -2,7 +2,8 @@
 
 use std::{ffi::OsString, fs::File, path::PathBuf, process::Stdio, time::Duration};
 
-use kvgate_protocol::{http::Client, prometheus::Scrape};
+use kvgate_http::Client;
+use kvgate_protocol::prometheus::Scrape;
 use kvtransfer::FaultSite;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::{

@@ -5,7 +5,8 @@ use std::{cell::RefCell, time::Duration};
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Uri, header};
 use http_body_util::BodyExt;
-use kvgate_protocol::{dialect::RECORD_HEADER, http::Client, reply, sse};
+use kvgate_http::Client;
+use kvgate_protocol::{RECORD_HEADER, reply, sse};
 use rand::{RngExt, distr::Alphanumeric, rngs::Xoshiro256PlusPlus};
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -135,7 +136,7 @@ async fn ask(
         record.is_some_and(|record| record.as_bytes().starts_with(b"outcome=ok"));
     let mut download = response.into_body();
     if !stream {
-        received.add(&kvgate_protocol::http::collect(download, REPLY_BYTES_MAX).await.ok()?);
+        received.add(&kvgate_http::collect(download, REPLY_BYTES_MAX).await.ok()?);
         received.is_whole = true;
         return Some(());
     }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
-use kvgate_protocol::{Key, http::Origin};
+use kvgate_http::{Key, Origin};
 
 use super::trace::Request;
 use crate::{

@@ -8,7 +8,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use kvgate_protocol::{Key, http::Origin};
+use kvgate_http::{Key, Origin};
 use kvgate_scheduler::Targets;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use serde_json::json;

@@ -276,7 +276,7 @@ fn an_array_and_whole_numbers_with_a_point_read_as_the_clean_trace() {
 
 #[tokio::test]
 async fn modelled_workers_render_ids_that_agree_as_far_as_the_prompts_do() {
-    use kvgate_protocol::http::{Client, collect};
+    use kvgate_http::{Client, collect};
 
     let model = cluster(PolicyKind::CacheAware, 1).model;
     let start = |port| Some((port, workers::Workers::start(port, [1, 0], model, 1.0).ok()?));

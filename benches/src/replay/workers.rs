@@ -15,10 +15,11 @@ use futures_util::{StreamExt, stream};
 use http::{Request, Response, StatusCode, header};
 use http_body_util::StreamBody;
 use hyper::body::{Frame, Incoming};
-use kvgate_protocol::{
-    ApiError,
-    http::{Body, CLIENT_TIMEOUT, Listener, json_response, metrics_response, receive, set_header},
+use kvgate_http::{
+    Body, CLIENT_TIMEOUT, Listener, error_response, json_response, metrics_response, receive,
+    set_header,
 };
+use kvgate_protocol::ApiError;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -111,7 +112,7 @@ impl Workers {
             let listener = listener.with_client_timeout(Duration::from_secs(3600));
             tokio::spawn(listener.serve(stop.clone(), move |request| {
                 let worker = Arc::clone(&worker);
-                async { worker.handle(request).await.unwrap_or_else(|error| error.response()) }
+                async { worker.handle(request).await.unwrap_or_else(error_response) }
             }));
         }
         Ok(workers)

@@ -3,10 +3,8 @@
 use std::{str::FromStr, time::Duration};
 
 use http::{Request, Uri};
-use kvgate_protocol::{
-    http::{Client, Origin, Pieces, collect},
-    prometheus::Scrape,
-};
+use kvgate_http::{Client, Origin, collect};
+use kvgate_protocol::{Pieces, prometheus::Scrape};
 use tokio::time::timeout;
 
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -3,7 +3,7 @@
 use std::{convert::Infallible, ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail, ensure};
-use kvgate_protocol::http::Origin;
+use kvgate_http::Origin;
 use kvgate_shim::{Config, DrainConfig, Shim};
 use kvtransfer::FaultSite;
 use tokio::process::Child;

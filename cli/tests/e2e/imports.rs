@@ -7,14 +7,17 @@ use std::{
 };
 
 /// Each of the gateway's modules, with those that it may import.
-const GATEWAY_LAYERS: [(&str, &[&str]); 8] = [
-    ("config", &[]),
-    ("upstream", &["config"]),
-    ("dispatch", &["config", "upstream"]),
-    ("control", &["config", "upstream", "dispatch"]),
-    ("handoff", &["config", "upstream", "dispatch"]),
-    ("proxy", &["config", "upstream", "dispatch", "handoff"]),
-    ("frontend", &["config", "upstream", "dispatch", "proxy"]),
+const GATEWAY_LAYERS: [(&str, &[&str]); 11] = [
+    ("engines", &[]),
+    ("resume", &[]),
+    ("picker", &[]),
+    ("config", &["engines"]),
+    ("upstream", &["config", "engines"]),
+    ("dispatch", &["config", "engines", "upstream"]),
+    ("control", &["config", "engines", "upstream", "dispatch"]),
+    ("handoff", &["config", "engines", "upstream", "dispatch"]),
+    ("proxy", &["config", "engines", "upstream", "dispatch", "handoff", "resume"]),
+    ("frontend", &["config", "engines", "upstream", "dispatch", "proxy", "picker"]),
     ("gateway", &["config", "upstream", "dispatch", "control", "handoff", "proxy", "frontend"]),
 ];
 

@@ -1,6 +1,6 @@
 //! Keys and certificates, on every listener.
 
-use kvgate_protocol::http::{ClientTls, Identity};
+use kvgate_http::{ClientTls, Identity};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::json;
 use tempfile::TempDir;

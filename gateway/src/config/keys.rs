@@ -1,7 +1,8 @@
 //! The keys of clients, operators and workers.
 
 use http::HeaderMap;
-use kvgate_protocol::{Key, Namespace};
+use kvgate_http::Key;
+use kvgate_protocol::Namespace;
 use kvgate_scheduler::{Class, Quota};
 
 /// Who may call, and which key the workers are sent.

@@ -8,10 +8,9 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use http::{HeaderName, Uri};
-use kvgate_protocol::{
-    dialect::Dialect,
-    http::{ClientTls, IdleLimits, Origin},
-};
+use kvgate_http::{ClientTls, IdleLimits, Origin};
+
+use crate::engines::Dialect;
 
 pub use self::{
     keys::{ClientKey, Keys},

@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
-use kvgate_protocol::{dialect, http::Origin};
+use kvgate_http::Origin;
 use kvgate_scheduler::Role;
 use kvgate_stored::normal_word;
 use serde::Deserialize;
+
+use crate::engines;
 
 /// The name of a dialect that exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
@@ -16,15 +18,15 @@ impl TryFrom<String> for DialectName {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        let names = dialect::ALL.map(|dialect| dialect.traits().name);
+        let names = engines::ALL.map(|dialect| dialect.traits().name);
         let position = names.iter().position(|known| normal_word(known) == normal_word(&name));
         position.map(Self).ok_or_else(|| format!("expected one of {}", names.join(", ")))
     }
 }
 
 impl DialectName {
-    pub(crate) fn dialect(self) -> &'static dyn dialect::Dialect {
-        dialect::ALL[self.0]
+    pub(crate) fn dialect(self) -> &'static dyn engines::Dialect {
+        engines::ALL[self.0]
     }
 }
 

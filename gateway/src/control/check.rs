@@ -4,18 +4,15 @@ use std::{collections::HashSet, io::ErrorKind, sync::Arc};
 
 use bytes::Bytes;
 use http::{Response, StatusCode, header};
-use kvgate_protocol::{
-    dialect::{Engine, engine_ids},
-    http::{Client, ClientError},
-    prometheus::Scrape,
-    shim::INCARNATION_HEADER,
-};
+use kvgate_http::{Client, ClientError};
+use kvgate_protocol::{prometheus::Scrape, shim::INCARNATION_HEADER};
 use kvgate_scheduler::{CheckResult, Role};
 use serde::{Deserialize, de::IgnoredAny};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
     config::Config,
+    engines::{Engine, engine_ids},
     upstream::{
         Build, Credentials, Links, ListedModel, ShimError, ShimLink, Worker, WorkerInfo, is_refusal,
     },

@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use kvgate_protocol::{dialect::Engine, prometheus::Scrape};
+use kvgate_protocol::prometheus::Scrape;
 use kvgate_scheduler::EngineLoad;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     config::{Config, LiveConfig},
     dispatch::Dispatcher,
+    engines::Engine,
     upstream::Worker,
 };
 

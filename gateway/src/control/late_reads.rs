@@ -6,11 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvgate_protocol::dialect::LATE_READS_METRIC;
 use kvgate_scheduler::WorkerStatus;
 
 use crate::{
     config::Config,
+    engines::LATE_READS_METRIC,
     upstream::{Reading, Worker},
 };
 

@@ -7,7 +7,6 @@ use std::{
     time::Duration,
 };
 
-use kvgate_protocol::dialect::Engine;
 use kvgate_scheduler::{CheckResult, HealthChange, Model, ModelKey, PolicyKind, Role, Shim};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
@@ -22,6 +21,7 @@ use super::{
 use crate::{
     config::{Config, LiveConfig},
     dispatch::{Dispatcher, WorkerRegistry},
+    engines::Engine,
     upstream::{Links, ListedModel, Worker, WorkerInfo},
 };
 

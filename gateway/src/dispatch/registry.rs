@@ -7,10 +7,7 @@ use std::{
     time::Duration,
 };
 
-use kvgate_protocol::{
-    dialect::Dialect,
-    http::{Client, ClientTls, Origin},
-};
+use kvgate_http::{Client, ClientTls, Origin};
 use kvgate_scheduler::{Role, WorkerId, WorkerStatus};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -18,6 +15,7 @@ use tokio::sync::Notify;
 use super::dispatcher::Dispatcher;
 use crate::{
     config::{Config, WorkerSpec},
+    engines::Dialect,
     upstream::{Build, Worker},
 };
 

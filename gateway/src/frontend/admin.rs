@@ -2,10 +2,8 @@
 
 use http::{HeaderMap, Request, StatusCode};
 use hyper::body::Incoming;
-use kvgate_protocol::{
-    ApiError,
-    http::{Origin, receive},
-};
+use kvgate_http::{Origin, receive};
+use kvgate_protocol::ApiError;
 use kvgate_stored::in_plain_words;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;

@@ -6,15 +6,12 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::{Request, Response, StatusCode, header};
 use hyper::body::Incoming;
-use kvgate_protocol::{
-    ApiError,
-    dialect::Engine,
-    http::{Body, collect, json_response, receive},
-};
+use kvgate_http::{Body, collect, json_response, receive};
+use kvgate_protocol::ApiError;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::{config::Config, dispatch::WorkerRegistry, upstream::Worker};
+use crate::{config::Config, dispatch::WorkerRegistry, engines::Engine, upstream::Worker};
 
 /// Each call's path on vLLM, and on SGLang. The gateway takes either.
 const CALLS: [[&str; 2]; 5] = [

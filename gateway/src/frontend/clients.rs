@@ -3,7 +3,8 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use http::{HeaderMap, HeaderName};
-use kvgate_protocol::{ApiError, Isolation, Key, KeyDigest, Namespace};
+use kvgate_http::{Key, KeyDigest};
+use kvgate_protocol::{ApiError, Isolation, Namespace};
 use kvgate_scheduler::{Class, Quota, TenantKey};
 
 use crate::{

@@ -4,7 +4,7 @@ use http::{
     HeaderMap, HeaderValue, Method, Request, Response, StatusCode,
     header::{self, ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_REQUEST_METHOD},
 };
-use kvgate_protocol::http::{Body, full, set_header};
+use kvgate_http::{Body, full, set_header};
 
 const EXPOSED_HEADERS: &str = "x-request-id, retry-after, server-timing";
 const PREFLIGHT_SECONDS: u32 = 3600;

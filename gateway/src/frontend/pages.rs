@@ -4,10 +4,8 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use http::{HeaderMap, Request, Response, StatusCode, header};
-use kvgate_protocol::{
-    ApiError, Leg,
-    http::{Body, Pieces, collect, json_response, set_header},
-};
+use kvgate_http::{Body, collect, json_response, set_header};
+use kvgate_protocol::{ApiError, Leg, Pieces};
 use kvgate_scheduler::Role;
 use percent_encoding::percent_decode_str;
 use rand::seq::SliceRandom;

@@ -15,21 +15,21 @@ use futures_util::{
 use http::{Request, Response, header, request::Parts};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Frame, Incoming, SizeHint};
-use kvgate_protocol::{
-    ApiError, Route,
-    http::{Body, BodyReader},
-    picker::{
-        ExternalProcessor, ExternalProcessorServer, Health, HealthCheckRequest,
-        HealthCheckResponse, HealthServer, HttpBody, Part, ProcessingRequest, ProcessingResponse,
-        SERVICE_NAME, ServingStatus,
-    },
-};
+use kvgate_http::{Body, BodyReader, error_response};
+use kvgate_protocol::{ApiError, Route};
 use kvgate_scheduler::WorkerId;
 use tokio::time::timeout;
 use tonic::{Status, Streaming, codegen::Service};
 
 use super::routes::Frontend;
-use crate::proxy::{Arrival, Outbound, Picked};
+use crate::{
+    picker::messages::{
+        ExternalProcessor, ExternalProcessorServer, Health, HealthCheckRequest,
+        HealthCheckResponse, HealthServer, HttpBody, Part, ProcessingRequest, ProcessingResponse,
+        SERVICE_NAME, ServingStatus,
+    },
+    proxy::{Arrival, Outbound, Picked},
+};
 
 /// The largest message from Envoy, and the largest page that the picker answers with itself.
 const MESSAGE_BYTES_MAX: usize = 32 << 20;
@@ -50,7 +50,7 @@ pub(crate) async fn handle_for_proxy(
         Some("grpc.health.v1.Health") => HealthServer::new(Picker(frontend)).call(request).await,
         _ if Route::of(request.uri().path()).is_some() => {
             let message = "this is an endpoint picker: send requests to the proxy before it";
-            return ApiError { message: message.into(), ..ApiError::no_route() }.response();
+            return error_response(ApiError { message: message.into(), ..ApiError::no_route() });
         }
         _ => return frontend.handle(request).await,
     };
@@ -101,7 +101,7 @@ async fn begin(frontend: Arc<Frontend>, mut messages: Messages) -> Result<Replie
             let subset = first.subset().map(|addresses| workers_at(&frontend, addresses));
             route(&frontend, head, subset, headers.end_of_stream, messages).await
         }
-        Err(error) => Err(error.response()),
+        Err(error) => Err(error_response(error)),
     };
     Ok(routed.unwrap_or_else(|answer| stream::once(immediate(answer)).boxed()))
 }
@@ -134,10 +134,10 @@ async fn route(
     mut messages: Messages,
 ) -> Result<Replies, Response<Body>> {
     let config = frontend.config();
-    let (route, caller) = frontend.admit_head(&head).map_err(|error| error.response())?;
+    let (route, caller) = frontend.admit_head(&head).map_err(error_response)?;
     let Some(route) = route else {
         let page = frontend.clients_page(&config, &caller, head).await;
-        return Err(page.unwrap_or_else(|error| error.response()));
+        return Err(page.unwrap_or_else(error_response));
     };
     let original = head.headers.clone();
     let length = original.get(header::CONTENT_LENGTH);
@@ -146,7 +146,7 @@ async fn route(
     let body = BodyReader::new(&mut upload, config.payload_bytes, config.timeouts.client);
     let arrival = Arrival { route, caller, request: Request::from_parts(head, body), subset };
     let picking = frontend.proxy().pick(&config, arrival);
-    let (outbound, picked) = picking.await.map_err(|error| error.response())?;
+    let (outbound, picked) = picking.await.map_err(error_response)?;
 
     let Outbound { destination, request, budget } = outbound;
     let (head, body) = request.into_parts();
@@ -170,7 +170,7 @@ fn watch_response(
             Some(Part::ResponseHeaders(head)) => {
                 match picked.on_head(head.status(), head.is_event_stream()).await {
                     Ok(added) => (ProcessingResponse::response_headers(&added), head.end_of_stream),
-                    Err(error) => (immediate(error.response()).await?, true),
+                    Err(error) => (immediate(error_response(error)).await?, true),
                 }
             }
             Some(Part::ResponseBody(piece)) => {

@@ -5,10 +5,8 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use http::{HeaderMap, Method, Request, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
-use kvgate_protocol::{
-    ApiError, Route,
-    http::{Body, BodyReader, ClientAddress, json_response},
-};
+use kvgate_http::{Body, BodyReader, ClientAddress, error_response, json_response};
+use kvgate_protocol::{ApiError, Route};
 use kvgate_scheduler::Role;
 use serde_json::{Value, json};
 
@@ -109,7 +107,7 @@ impl Frontend {
         let (head, body) = request.into_parts();
         let (route, caller) = match self.admit_head(&head) {
             Ok(admitted) => admitted,
-            Err(error) => return error.response(),
+            Err(error) => return error_response(error),
         };
         let request = Request::from_parts(head, body);
         let Some(route) = route else {
@@ -120,7 +118,7 @@ impl Frontend {
                 if uri.path() != "/readiness" {
                     caller.log_refusal(uri.path(), &error);
                 }
-                error.response()
+                error_response(error)
             });
         };
         let reader = |body| BodyReader::new(body, config.payload_bytes, config.timeouts.client);

@@ -2,18 +2,18 @@
 
 use bytes::Bytes;
 use http::Response;
-use kvgate_protocol::{
-    Leg,
-    dialect::Release,
-    http::{ClientError, Download, is_event_stream},
-};
+use kvgate_http::{ClientError, Download, is_event_stream};
+use kvgate_protocol::Leg;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
     aborts::AbortCheck, evidence::Evidence, failure::Failure, guard::Handoff, inbound::Inbound,
     reply::read_answer, stream::EventStream,
 };
-use crate::dispatch::{DecodeSlot, ReplyGuard};
+use crate::{
+    dispatch::{DecodeSlot, ReplyGuard},
+    engines::Release,
+};
 
 pub(crate) enum Content {
     /// A large reply has a guard.

@@ -12,10 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use kvgate_protocol::{
-    dialect::{KvSource, KvTransfer, NixlPull, Release},
-    json::Object,
-};
+use kvgate_protocol::json::Object;
 use kvgate_scheduler::Prompt;
 use tokio::time::{sleep, sleep_until};
 
@@ -26,6 +23,7 @@ use super::{
 };
 use crate::{
     config::Config,
+    engines::{KvSource, KvTransfer, NixlPull, Release},
     upstream::{CachedFrom, Epoch, Worker},
 };
 

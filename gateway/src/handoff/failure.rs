@@ -4,7 +4,8 @@ use std::fmt::Display;
 
 use bytes::Bytes;
 use http::{Response, StatusCode, header};
-use kvgate_protocol::{ApiError, Leg, http::ClientError, json, reply::disguised_status};
+use kvgate_http::ClientError;
+use kvgate_protocol::{ApiError, Leg, json, reply::disguised_status};
 
 use crate::upstream::ShimError;
 

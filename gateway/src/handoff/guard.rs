@@ -4,16 +4,13 @@
 use std::{sync::Arc, time::Instant};
 
 use http::Response;
-use kvgate_protocol::{
-    dialect::Release,
-    http::{Call, ClientError, Download},
-    json::Object,
-    reply::Correction,
-};
+use kvgate_http::{Call, ClientError, Download};
+use kvgate_protocol::{json::Object, reply::Correction};
 
 use super::{evidence::Evidence, lease::Lease, mooncake::OpenLeg, release::Releaser};
 use crate::{
     dispatch::DecodeSlot,
+    engines::Release,
     upstream::{Arrival, Worker},
 };
 

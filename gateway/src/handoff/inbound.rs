@@ -4,13 +4,11 @@ use std::{borrow::Cow, sync::Arc};
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, request::Parts};
+use kvgate_http::{REQUEST_ID, set_header, strip_hop_by_hop};
 use kvgate_protocol::{
-    ApiError, ClientRequest, Namespace, Route,
-    dialect::RANK_HEADER,
-    http::{Pieces, REQUEST_ID, set_header, strip_hop_by_hop},
+    ApiError, ClientRequest, Namespace, Pieces, Route,
     json::{Edit, Object},
     response_id,
-    resume::asking_for_ids,
     shim::SLOT_HEADER,
     strip_internal_headers,
 };
@@ -20,6 +18,8 @@ use tokio::sync::watch;
 use crate::{
     config::Config,
     dispatch::{BodyGuard, DecodeSlot},
+    engines::RANK_HEADER,
+    resume::asking_for_ids,
     upstream::{ShimSlot, Worker},
 };
 

@@ -7,8 +7,9 @@ use std::{
 
 use bytes::Bytes;
 use http::Request;
+use kvgate_http::set_header;
 use kvgate_protocol::{
-    http::{Pieces, set_header},
+    Pieces,
     json::{Edit, Object},
     shim::SLOT_HEADER,
 };

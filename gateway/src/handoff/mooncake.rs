@@ -9,15 +9,15 @@
 use std::time::{Duration, Instant};
 
 use http::Uri;
-use kvgate_protocol::{
-    Leg,
-    dialect::{DecodeQueue, Mooncake},
-    http::Call,
-};
+use kvgate_http::Call;
+use kvgate_protocol::Leg;
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::{lease::Lease, reply::read_whole};
-use crate::upstream::{Arrival, Reading, Worker};
+use crate::{
+    engines::{DecodeQueue, Mooncake},
+    upstream::{Arrival, Reading, Worker},
+};
 
 /// Time for a request to reach decode's queue, apart from a slow rendering of its prompt.
 const ARRIVAL_TIME: Duration = Duration::from_secs(1);

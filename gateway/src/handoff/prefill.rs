@@ -9,13 +9,8 @@ use std::{
 
 use bytes::Bytes;
 use http::Request;
-use kvgate_protocol::{
-    ApiError, Leg,
-    dialect::{Legs, Pair, handoff_for},
-    http::{ClientError, Pieces},
-    json::Object,
-    reply::Correction,
-};
+use kvgate_http::ClientError;
+use kvgate_protocol::{ApiError, Leg, Pieces, json::Object, reply::Correction};
 
 use super::{
     detached::{Abandoned, Detached},
@@ -29,6 +24,7 @@ use super::{
 };
 use crate::{
     dispatch::{DecodeSlot, LoadGuard},
+    engines::{Legs, Pair, handoff_for},
     upstream::Worker,
 };
 

@@ -7,11 +7,7 @@ use std::{
 };
 
 use http::Uri;
-use kvgate_protocol::{
-    Leg,
-    dialect::{KvSource, Release, capped, tiny_request},
-    json::Object,
-};
+use kvgate_protocol::{Leg, json::Object};
 use kvgate_scheduler::{PrefillNeed, RoutingRequest, WorkerId};
 use tokio::{
     runtime::Handle,
@@ -28,6 +24,7 @@ use super::{
 };
 use crate::{
     dispatch::Dispatcher,
+    engines::{KvSource, Release, capped, tiny_request},
     upstream::{Links, ShimSlot, Worker, leg_of},
 };
 

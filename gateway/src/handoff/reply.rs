@@ -3,11 +3,8 @@
 use bytes::Bytes;
 use http::{Response, response::Parts};
 use hyper::body::Body;
-use kvgate_protocol::{
-    Leg,
-    http::{BodyError, Download, collect, collect_paced, strip_hop_by_hop},
-    reply,
-};
+use kvgate_http::{BodyError, Download, collect, collect_paced, strip_hop_by_hop};
+use kvgate_protocol::{Leg, reply};
 use kvgate_scheduler::Upload;
 
 use super::failure::Failure;

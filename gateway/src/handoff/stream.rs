@@ -12,9 +12,9 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt};
 use http::{HeaderValue, Response, header};
 use hyper::body::Body;
+use kvgate_http::{BodyError, Download, strip_hop_by_hop};
 use kvgate_protocol::{
     Leg,
-    http::{BodyError, Download, strip_hop_by_hop},
     reply::Events,
     sse::{self, Framer},
 };

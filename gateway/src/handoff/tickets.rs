@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use kvgate_protocol::{dialect::KvTransfer, json::Object};
+use kvgate_protocol::json::Object;
 use kvtransfer::Ticket;
 use tokio::time::{sleep, timeout};
 
-use crate::upstream::Links;
+use crate::{engines::KvTransfer, upstream::Links};
 
 const RANKS_MAX: usize = 256;
 const RECORD_BYTES_MAX: usize = 256;

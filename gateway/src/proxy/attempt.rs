@@ -7,11 +7,7 @@ use std::{
 
 use futures_util::future::{BoxFuture, Either, FutureExt, select};
 use http::Response;
-use kvgate_protocol::{
-    Leg,
-    dialect::{Engine, Release},
-    reply::Correction,
-};
+use kvgate_protocol::{Leg, reply::Correction};
 use kvgate_scheduler::{PrefillNeed, Role, RoutingRequest, SkipReason};
 use metrics::counter;
 use tokio::time::{error::Elapsed, sleep, timeout, timeout_at};
@@ -24,6 +20,7 @@ use super::{
 };
 use crate::{
     dispatch::{Assigned, AssignedPrefill, DecodeSlot, DispatchError, Dispatcher, RequestPermit},
+    engines::{Engine, Release},
     handoff::{
         Blame, Content, Evidence, Failure, Handoff, Inbound, PrefillLeg, Releaser, run_decode,
     },

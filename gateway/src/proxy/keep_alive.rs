@@ -8,11 +8,8 @@ use futures_util::{StreamExt, future::BoxFuture, stream};
 use http::{HeaderValue, Response, header};
 use http_body_util::{BodyStream, StreamBody};
 use hyper::body::Frame;
-use kvgate_protocol::{
-    ApiError, Route,
-    http::{Body, REQUEST_ID, full, set_header},
-    reply::Ending,
-};
+use kvgate_http::{Body, REQUEST_ID, full, set_header};
+use kvgate_protocol::{ApiError, Route, reply::Ending};
 use tokio::{sync::watch, time::sleep};
 
 /// The first comment is held back this long. A failure that follows at once still gets its status.

@@ -5,7 +5,8 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use http::HeaderMap;
-use kvgate_protocol::{ApiError, ClientRequest, Key};
+use kvgate_http::Key;
+use kvgate_protocol::{ApiError, ClientRequest};
 use kvgate_scheduler::{ModelKey, WorkerKinds};
 use tokio::time::{sleep, timeout};
 

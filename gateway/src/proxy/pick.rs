@@ -5,14 +5,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, StatusCode};
-use kvgate_protocol::{
-    ApiError, Leg, Route,
-    dialect::{Plan, RANK_HEADER},
-    http::{BodyReader, Pieces, REQUEST_ID, RequestBody, set_header},
-    picker::PREFILL_HEADER,
-    reply::Events,
-    sse::Framer,
-};
+use kvgate_http::{BodyReader, REQUEST_ID, RequestBody, set_header};
+use kvgate_protocol::{ApiError, Leg, Pieces, Route, reply::Events, sse::Framer};
 use kvgate_scheduler::{RoutingRequest, SkipReason, WorkerId};
 use tokio::time::timeout_at;
 
@@ -30,7 +24,9 @@ use crate::{
     dispatch::{
         Assigned, AssignedPrefill, BodyGuard, DecodeSlot, DispatchError, LoadGuard, RequestPermit,
     },
+    engines::{Plan, RANK_HEADER},
     handoff::{Evidence, Inbound},
+    picker::messages::PREFILL_HEADER,
 };
 
 /// A reply's `usage` is read across two pieces if it begins this near the end of the first.

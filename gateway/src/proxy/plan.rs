@@ -1,10 +1,9 @@
 //! How to serve a request, given the kinds of worker that its model has.
 
-use kvgate_protocol::{
-    ApiError, ClientRequest,
-    dialect::{Dialect, NixlPull, Plan, Sglang},
-};
+use kvgate_protocol::{ApiError, ClientRequest};
 use kvgate_scheduler::WorkerKinds;
+
+use crate::engines::{Dialect, NixlPull, Plan, Sglang};
 
 /// All of vLLM's dialects plan alike. [`Plan::InTurn`] and [`Plan::Together`] both mean that a
 /// prefill is wanted: the dialect of the workers that are then chosen decides how the legs run.

@@ -7,9 +7,8 @@ use std::{
 };
 
 use http::{HeaderMap, StatusCode};
-use kvgate_protocol::{
-    ApiError, Leg, Route, dialect::RECORD_HEADER, http::request_id, json::Object,
-};
+use kvgate_http::request_id;
+use kvgate_protocol::{ApiError, Leg, RECORD_HEADER, Route, json::Object};
 
 use super::{
     caller::Caller,

@@ -11,11 +11,8 @@ use futures_util::stream;
 use http::{HeaderMap, Uri};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
-use kvgate_protocol::{
-    ClientRequest,
-    http::Body,
-    resume::{Obstacle, Seam, Transcript},
-};
+use kvgate_http::Body;
+use kvgate_protocol::ClientRequest;
 use kvgate_scheduler::{PrefillNeed, Role, RoutingRequest, WorkerId};
 use metrics::{counter, histogram};
 use parking_lot::Mutex;
@@ -33,6 +30,7 @@ use crate::{
     config::Config,
     dispatch::{Dispatcher, TranscriptGuard},
     handoff::{Content, Inbound, Releaser},
+    resume::{Obstacle, Seam, Transcript},
     upstream::Worker,
 };
 

@@ -11,11 +11,8 @@ use futures_util::{
 use http::{Response, StatusCode};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
-use kvgate_protocol::{
-    ApiError, Leg, Route, Samples, StreamMerger,
-    http::{Body, full, is_event_stream},
-    reply, sse,
-};
+use kvgate_http::{Body, error_response, full, is_event_stream};
+use kvgate_protocol::{ApiError, Leg, Route, Samples, StreamMerger, reply, sse};
 
 type Pending = FuturesUnordered<BoxFuture<'static, (usize, Response<Body>)>>;
 
@@ -46,7 +43,7 @@ pub(super) async fn merge_samples(
     }
     match first_head.zip(samples.merge_replies(route, &replies)) {
         Some((head, merged)) => Response::from_parts(head, full(merged)),
-        None => unmergeable().response(),
+        None => error_response(unmergeable()),
     }
 }
 

@@ -10,12 +10,8 @@ use std::{
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, request::Parts};
-use kvgate_protocol::{
-    ApiError, ClientRequest, Route, Samples,
-    dialect::Plan,
-    http::{Body, BodyReader, REQUEST_ID, RequestBody, full, set_header},
-    resume::Obstacle,
-};
+use kvgate_http::{Body, BodyReader, REQUEST_ID, RequestBody, error_response, full, set_header};
+use kvgate_protocol::{ApiError, ClientRequest, Route, Samples};
 use kvgate_scheduler::{ModelKey, PrefillNeed, Quota, RoutingRequest, Upload, WorkerKinds};
 use tokio::{
     sync::watch,
@@ -44,7 +40,9 @@ use super::{
 use crate::{
     config::Config,
     dispatch::{BodyGuard, Dispatcher, RequestPermit},
+    engines::Plan,
     handoff::{Content, Failure, Inbound, Releaser},
+    resume::Obstacle,
 };
 
 pub(super) const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
@@ -397,7 +395,7 @@ fn respond(
         Err(Failure::Error(error, _)) => {
             record.on_error(&error);
             record.status = Some(error.status);
-            error.response()
+            error_response(error)
         }
     };
     set_header(response.headers_mut(), REQUEST_ID, id);

@@ -9,11 +9,8 @@ use std::{io, sync::Arc};
 use futures_util::{StreamExt, stream};
 use http::{HeaderMap, Method, Request, Response, StatusCode, Uri, request::Parts};
 use http_body_util::BodyExt;
-use kvgate_protocol::{
-    ApiError, ClientRequest, Leg, Route,
-    http::{Body, Pieces, strip_hop_by_hop},
-    unsealed_response_id,
-};
+use kvgate_http::{Body, strip_hop_by_hop};
+use kvgate_protocol::{ApiError, ClientRequest, Leg, Pieces, Route, unsealed_response_id};
 use kvgate_scheduler::WorkerId;
 use tokio::time::timeout;
 

@@ -4,7 +4,8 @@ use std::{collections::VecDeque, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Request, Response, StatusCode, Uri, header};
-use kvgate_protocol::http::{Client, ClientError, Pieces, collect};
+use kvgate_http::{Client, ClientError, collect};
+use kvgate_protocol::Pieces;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use twox_hash::XxHash3_64;

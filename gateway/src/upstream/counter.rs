@@ -6,18 +6,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvgate_protocol::{
-    dialect::Counter,
-    http::{Client, ClientError},
-    prometheus::Scrape,
-};
+use kvgate_http::{Client, ClientError};
+use kvgate_protocol::prometheus::Scrape;
 use parking_lot::Mutex;
 use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use twox_hash::XxHash3_64;
 
 use super::borrowed_key::BorrowedKey;
-use crate::config::Config;
+use crate::{config::Config, engines::Counter};
 
 /// Scrapes begin at least this far apart, which bounds what they cost the engine.
 const SCRAPE_SPACING: Duration = Duration::from_millis(5);
@@ -253,9 +250,8 @@ impl CounterWatch {
 
 #[cfg(test)]
 mod tests {
-    use kvgate_protocol::dialect::ABORTED_REQUESTS;
-
     use super::*;
+    use crate::engines::ABORTED_REQUESTS;
 
     #[test]
     fn only_the_counters_own_series_count() {

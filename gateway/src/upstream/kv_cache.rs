@@ -8,12 +8,13 @@ use std::{
     fmt,
 };
 
-use kvgate_protocol::dialect::salt_owner;
 use serde::{
     Deserialize, Deserializer,
     de::{IgnoredAny, Visitor},
 };
 use twox_hash::XxHash3_64;
+
+use crate::engines::salt_owner;
 
 /// Far more than a GPU holds, in about 70 MB.
 const BLOCKS_MAX: usize = 900_000;

@@ -11,12 +11,10 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::Uri;
 use hyper_util::rt::TokioIo;
-use kvgate_protocol::{
-    http::{Client, Socket},
-    shim::{
-        Accounts, Action, Cancel, DescribeRequest, GrantDrain, LinkKey, LinkRequest, LinkStatus,
-        Offer, Reserve, ShimClient, WatchRequest,
-    },
+use kvgate_http::{Client, Socket};
+use kvgate_protocol::shim::{
+    Accounts, Action, Cancel, DescribeRequest, GrantDrain, LinkKey, LinkRequest, LinkStatus, Offer,
+    Reserve, ShimClient, WatchRequest,
 };
 use kvtransfer::{Address, Dialer as Links, Link, TransportError};
 use tokio::{runtime::Handle, time::sleep};

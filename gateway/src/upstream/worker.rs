@@ -8,15 +8,8 @@ use std::{
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Uri};
-use kvgate_protocol::{
-    Leg,
-    dialect::{
-        ABORTED_REQUESTS, DEFAULT_BOOTSTRAP_PORT, Dialect, EXPIRED_LEASES, Engine,
-        GENERATED_TOKENS, KvSource,
-    },
-    http::{Client, collect},
-    shim::Accounts,
-};
+use kvgate_http::{Client, collect};
+use kvgate_protocol::{Leg, shim::Accounts};
 use kvgate_scheduler::{Pairing, Role, WorkerId};
 use parking_lot::{Mutex, RwLock};
 use serde::de::DeserializeOwned;
@@ -35,7 +28,13 @@ use super::{
     sources::Sources,
     stats::{ModelStats, WorkerStats},
 };
-use crate::config::{Config, WorkerSpec};
+use crate::{
+    config::{Config, WorkerSpec},
+    engines::{
+        ABORTED_REQUESTS, DEFAULT_BOOTSTRAP_PORT, Dialect, EXPIRED_LEASES, Engine,
+        GENERATED_TOKENS, KvSource,
+    },
+};
 
 const TOKENIZER_REPLY_BYTES_MAX: usize = 32 << 20;
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytes::{Buf, Bytes};
 
 use self::scan::{DEPTH_MAX, MEMBERS_MAX};
-use crate::http::Pieces;
+use crate::Pieces;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 

@@ -107,9 +107,11 @@ fn status_of(error: &Value) -> Option<StatusCode> {
         .or_else(|| of_word(&error["type"]))
 }
 
+/// One answer of a reply to a chat or a completion.
 #[derive(serde::Deserialize)]
-pub(crate) struct Choice {
-    pub(crate) finish_reason: Option<String>,
+pub struct Choice {
+    /// Why it ended.
+    pub finish_reason: Option<String>,
 }
 
 #[cfg(test)]

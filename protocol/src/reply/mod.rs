@@ -7,7 +7,7 @@ mod failure;
 mod prompt_data;
 mod usage;
 
-pub(crate) use self::failure::Choice;
+pub use self::failure::Choice;
 pub use self::{
     correction::Correction,
     ending::Ending,

@@ -148,17 +148,17 @@ impl ClientRequest {
     }
 
     /// Whether its answer begins with the log probabilities of the prompt's tokens.
-    pub(crate) fn echoes_logprobs(&self) -> bool {
+    pub fn echoes_logprobs(&self) -> bool {
         self.may_be_true("echo") && self.may_be_true("logprobs")
     }
 
     /// Whether the member is there and may mean true. Engines take `1` and `"yes"` as well.
-    pub(crate) fn may_be_true(&self, name: &str) -> bool {
+    pub fn may_be_true(&self, name: &str) -> bool {
         self.body.get(name).is_some_and(|value| value != b"false")
     }
 
     /// Whether it may draw several sequences from one prompt. Engines take `"2"` and `2.0` as well.
-    pub(crate) fn may_fork(&self) -> bool {
+    pub fn may_fork(&self) -> bool {
         let forks = |object: &Object| {
             ["n", "best_of"].iter().any(|name| object.get(name).is_some_and(|count| count != b"1"))
         };
@@ -174,7 +174,7 @@ impl ClientRequest {
     }
 
     /// Whether it has more than one prompt. A flat list of numbers is one prompt's tokens.
-    pub(crate) fn is_batch(&self) -> bool {
+    pub fn is_batch(&self) -> bool {
         self.route == Route::Completions
             && self.body.get("prompt").is_some_and(|prompt| {
                 let first =

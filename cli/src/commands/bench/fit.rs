@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kvgate_benches::replay::fit;
-use kvgate_protocol::http::Origin;
+use kvgate_http::Origin;
 use serde_json::json;
 
 use crate::{flags, output};

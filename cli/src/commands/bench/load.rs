@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use kvgate_benches::load;
-use kvgate_protocol::http::Origin;
+use kvgate_http::Origin;
 
 use crate::{flags, output};
 

@@ -9,9 +9,9 @@ use anyhow::{Context, bail};
 use bytes::Bytes;
 use http::Request;
 use http_body_util::BodyExt;
+use kvgate_http::{Client, Origin, collect};
 use kvgate_protocol::{
-    dialect::RECORD_HEADER,
-    http::{Client, Origin, collect},
+    RECORD_HEADER,
     sse::{self, Framer},
 };
 use serde_json::{Value, json};

@@ -4,10 +4,8 @@ use std::{net::TcpListener, process::Stdio, time::Duration};
 
 use anyhow::{Context, bail};
 use futures_util::future::select_all;
-use kvgate_protocol::{
-    http::{Client, Origin},
-    prometheus::Scrape,
-};
+use kvgate_http::{Client, Origin};
+use kvgate_protocol::prometheus::Scrape;
 use kvtransfer::TransportKind;
 use tempfile::NamedTempFile;
 use tokio::{

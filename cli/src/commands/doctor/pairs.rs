@@ -5,13 +5,12 @@ use std::{net::Ipv4Addr, time::Duration};
 use anyhow::{anyhow, bail};
 use bytes::Bytes;
 use http::{Request, header};
-use kvgate_gateway::{Config, Gateway, Mode};
-use kvgate_protocol::{
-    Key,
-    dialect::{self, Release},
-    http::{Client, Listener, RenderMetrics, collect},
-    prometheus::Scrape,
+use kvgate_gateway::{
+    Config, Gateway, Mode,
+    engines::{self, Release},
 };
+use kvgate_http::{Client, Key, Listener, RenderMetrics, collect};
+use kvgate_protocol::prometheus::Scrape;
 use rand::RngExt;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
@@ -210,7 +209,7 @@ impl PairChecker {
         let added = self.counted_since(&before).await;
 
         let subject = format!("{} to {}", prefill.url, decode.url);
-        let mut dialects = dialect::ALL.into_iter().map(|dialect| dialect.traits());
+        let mut dialects = engines::ALL.into_iter().map(|dialect| dialect.traits());
         let traits = dialects.find(|traits| Some(traits.name) == prefill.kv_connector.as_deref());
         let traits = traits.unwrap_or(self.config.dialect.traits());
         let connector = format!(

@@ -3,8 +3,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use kvgate_gateway::Config;
-use kvgate_protocol::dialect::Dialect;
+use kvgate_gateway::{Config, engines::Dialect};
 
 use crate::{
     commands::serve::{self, DiscoveryFlags, Layers},

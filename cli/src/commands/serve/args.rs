@@ -4,8 +4,8 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use clap::ArgAction;
 use http::{HeaderName, Uri};
-use kvgate_gateway::TenantCache;
-use kvgate_protocol::{dialect::Dialect, http::Origin};
+use kvgate_gateway::{TenantCache, engines::Dialect};
+use kvgate_http::Origin;
 use kvgate_scheduler::{PolicyKind, Rate};
 
 use crate::flags;

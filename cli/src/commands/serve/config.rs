@@ -7,12 +7,9 @@ use http::Uri;
 use kvgate_gateway::{
     Config, Discovery, Keys, Kubernetes, KvEventPorts, RecordingConfig, Timeouts, TraceConfig,
     WorkerSpec,
+    engines::{self, Dialect, Engine},
 };
-use kvgate_protocol::{
-    Key,
-    dialect::{self, Dialect, Engine},
-    http::{ClientTls, IdleLimits, ServerTls},
-};
+use kvgate_http::{ClientTls, IdleLimits, Key, ServerTls};
 use kvgate_scheduler::{Class, Limits, ModelKey, PolicyKind, Role, Routing, Targets};
 use kvtransfer::LinkConfig;
 
@@ -114,9 +111,9 @@ impl Args {
     fn dialect(&self) -> &'static dyn Dialect {
         let is_sglang_router = self.pd_disaggregation && !self.vllm_pd_disaggregation;
         self.kv_connector.unwrap_or(if is_sglang_router {
-            &dialect::Sglang
+            &engines::Sglang
         } else {
-            &dialect::NixlPull
+            &engines::NixlPull
         })
     }
 

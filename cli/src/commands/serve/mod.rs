@@ -14,10 +14,8 @@ use anyhow::{Context, ensure};
 use arc_swap::ArcSwap;
 use http::{Request, Response, StatusCode};
 use kvgate_gateway::{Config, Gateway, Mode, check_sources};
-use kvgate_protocol::{
-    ApiError,
-    http::{Body, RenderMetrics, json_response, metrics_response},
-};
+use kvgate_http::{Body, RenderMetrics, error_response, json_response, metrics_response};
+use kvgate_protocol::ApiError;
 use kvtransfer::FaultSite;
 use rustix::fs::{Access, access};
 use tokio::signal::unix::{SignalKind, signal};
@@ -88,7 +86,7 @@ pub(crate) async fn run(
     // It is never stopped, so that a drain can be watched.
     tokio::spawn(scraped.serve(CancellationToken::new(), move |request| {
         let response = observe(&gateway, &settings.load(), &metrics, &request);
-        std::future::ready(response.unwrap_or_else(|error| error.response()))
+        std::future::ready(response.unwrap_or_else(error_response))
     }));
     let name = if mode == Mode::Picker { "picker" } else { "gateway" };
     service::announce(

@@ -7,7 +7,7 @@ mod view;
 use std::{collections::VecDeque, io::IsTerminal, time::Duration};
 
 use anyhow::Context;
-use kvgate_protocol::http::{Client, Origin};
+use kvgate_http::{Client, Origin};
 use tokio::time::sleep;
 
 use self::{

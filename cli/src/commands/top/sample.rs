@@ -5,11 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use bytes::Bytes;
 use http::{Request, StatusCode};
-use kvgate_protocol::{
-    Key,
-    http::{Client, Pieces, collect},
-    prometheus::Scrape,
-};
+use kvgate_http::{Client, Key, collect};
+use kvgate_protocol::{Pieces, prometheus::Scrape};
 use tokio::time::timeout;
 
 use crate::workers::{Worker, Workers};

@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 
 use kvgate_audit::render::{rate, size, table, time};
-use kvgate_protocol::{http::Origin, prometheus::Scrape};
+use kvgate_http::Origin;
+use kvgate_protocol::prometheus::Scrape;
 
 use super::sample::Sample;
 use crate::{output::printable, workers::Worker};

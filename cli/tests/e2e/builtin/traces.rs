@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use http::{Request, Response};
 use http_body_util::BodyExt;
-use kvgate_protocol::http::{Listener, full};
+use kvgate_http::{Listener, full};
 use tokio_util::sync::CancellationToken;
 
 use super::*;

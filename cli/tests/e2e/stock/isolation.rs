@@ -3,9 +3,8 @@
 use std::{collections::HashSet, sync::Mutex};
 
 use http::Request;
+use kvgate_gateway::engines::salt_owner;
 use rustix::process::Signal;
-
-use kvgate_protocol::dialect::salt_owner;
 
 use super::*;
 use crate::support::{Reply, Server};

@@ -1,10 +1,8 @@
 use bytes::Bytes;
 use http::{HeaderMap, Request};
 use http_body_util::BodyExt;
-use kvgate_protocol::{
-    http::{Client, ClientTls, Download},
-    sse,
-};
+use kvgate_http::{Client, ClientTls, Download};
+use kvgate_protocol::sse;
 use serde_json::Value;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},

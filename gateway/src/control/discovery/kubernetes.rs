@@ -8,7 +8,7 @@ use kube::{
     Api, ResourceExt,
     runtime::watcher::{self, Event, watcher},
 };
-use kvgate_protocol::http::Origin;
+use kvgate_http::Origin;
 use kvgate_scheduler::Role;
 use tokio::time::sleep;
 

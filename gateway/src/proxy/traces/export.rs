@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, header};
-use kvgate_protocol::http::{Client, collect};
+use kvgate_http::{Client, collect};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::{sleep, timeout};

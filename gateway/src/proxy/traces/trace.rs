@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use http::{HeaderMap, HeaderName};
-use kvgate_protocol::http::set_header;
+use kvgate_http::set_header;
 use serde_json::{Value, json};
 
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");

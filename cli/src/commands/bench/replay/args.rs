@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use kvgate_protocol::http::Origin;
+use kvgate_http::Origin;
 use kvgate_scheduler::PolicyKind;
 
 use crate::flags;

@@ -12,14 +12,14 @@ use bytes::Bytes;
 use http::HeaderName;
 
 pub use self::{
-    kvtransfer::{KvTransfer, RECORD_HEADER},
+    kvtransfer::KvTransfer,
     mooncake::{DecodeQueue, GENERATED_TOKENS, Mooncake, engine_ids},
     nixl::{EXPIRED_LEASES, LATE_READS_METRIC, NixlPull, NixlPush},
     salt::{KvSource, salt_owner},
     sglang::Sglang,
     vllm::{ABORTED_REQUESTS, Counter, capped, handoff_for, tiny_request},
 };
-use crate::{ApiError, ClientRequest, Samples, http::Pieces, json::Object};
+use kvgate_protocol::{ApiError, ClientRequest, Pieces, Samples, json::Object};
 
 /// Picks a data-parallel rank, on vLLM and on SGLang's OpenAI routes.
 pub const RANK_HEADER: HeaderName = HeaderName::from_static("x-data-parallel-rank");
@@ -93,7 +93,7 @@ pub struct Pair<'a> {
     /// Random, and new for each attempt.
     pub nonce: u128,
     /// Whose seal the id of a stored response gets.
-    pub tenant: Option<&'a crate::Namespace>,
+    pub tenant: Option<&'a kvgate_protocol::Namespace>,
     /// Prefill's host, with brackets if it is an IPv6 address.
     pub prefill_host: &'a str,
     /// Where prefill listens for its peers.

@@ -1,4 +1,6 @@
-//! The HTTP that the services share: one listener loop, one client, bounded bodies.
+//! The HTTP that the services share: one listener loop, one client, bounded bodies, TLS and keys.
+//!
+//! This crate serves the `kvgate` binary. It is not a stable interface.
 
 mod body;
 mod client;
@@ -7,18 +9,20 @@ mod headers;
 mod http1;
 mod http2;
 mod idle;
+mod key;
 mod origin;
 mod server;
 mod tapped;
 mod tls;
 
 pub use body::{
-    Body, BodyError, BodyReader, Pieces, RequestBody, collect, collect_paced, full, json_response,
-    metrics_response, receive,
+    Body, BodyError, BodyReader, RequestBody, collect, collect_paced, error_response, full,
+    json_response, metrics_response, receive,
 };
 pub use client::{Call, Client, ClientError, Download, Socket};
 pub use headers::{REQUEST_ID, is_event_stream, request_id, set_header, strip_hop_by_hop};
 pub use idle::IdleLimits;
+pub use key::{Key, KeyDigest, KeyError};
 pub use origin::{Origin, OriginError};
 pub use server::{CLIENT_TIMEOUT, ClientAddress, Listener};
 pub use tls::{ClientTls, Identity, ServerTls, TlsError};

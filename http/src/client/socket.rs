@@ -13,7 +13,7 @@ use tokio::{
 };
 use tokio_rustls::client::TlsStream;
 
-use crate::http::{ClientTls, Origin};
+use crate::{ClientTls, Origin};
 
 /// A connection to a server.
 pub enum Socket {

@@ -7,11 +7,11 @@
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use kvgate_protocol::{Route, sse};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{Route, sse};
 
 const PROMPT: &str = "SECRET ";
 const ANSWER: &str = "Añ 日本語 ☃🙂 ST STO, né… STOP never";

@@ -1,12 +1,12 @@
 //! SGLang. Both workers get the same request and meet in a room that the gateway numbers.
 
-use serde_json::json;
-
-use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of};
-use crate::{
+use kvgate_protocol::{
     ApiError, ClientRequest, Route, Samples,
     json::{Edit, Object},
 };
+use serde_json::json;
+
+use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of};
 
 /// Prefill stops after one token by itself, once decode has joined its room.
 pub struct Sglang;

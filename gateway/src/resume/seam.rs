@@ -3,16 +3,16 @@
 //! Token ids arrive before their text: an engine holds back an unfinished character, and text that
 //! may become a stop string. Only an engine can turn ids into text, so one is asked.
 
+use kvgate_protocol::{ClientRequest, Route};
 use serde_json::{Value, json};
 
 use super::{Obstacle, Transcript, speller::Speller};
-use crate::{ClientRequest, Route};
 
 /// The most tokens that are taken back in search of a seam.
 pub(super) const TOKENS_BACK_MAX: usize = 32;
 
 /// A place to continue from.
-pub struct Seam {
+pub(crate) struct Seam {
     pub(super) prompt_tokens: usize,
     /// The prompt, and then the tokens of the answer that are kept.
     pub(super) ids: Vec<u32>,
@@ -23,7 +23,7 @@ pub struct Seam {
 impl Transcript {
     /// Finds the latest seam, and the request that continues from there. `ask` posts JSON to a path
     /// of any engine of the model.
-    pub async fn find_seam<F: Future<Output = Option<Value>>>(
+    pub(crate) async fn find_seam<F: Future<Output = Option<Value>>>(
         &self,
         ask: impl Fn(&'static str, Value) -> F,
     ) -> Result<(ClientRequest, Seam), Obstacle> {

@@ -3,9 +3,8 @@
 use std::{fmt, str::FromStr};
 
 use http::{HeaderMap, HeaderValue, StatusCode, header};
+use kvgate_protocol::ApiError;
 use ring::digest::{SHA256, digest};
-
-use crate::ApiError;
 
 /// Why text is no [`Key`].
 #[derive(Debug, thiserror::Error)]

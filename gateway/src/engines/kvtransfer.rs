@@ -2,13 +2,9 @@
 //! with a ticket for each tensor-parallel rank.
 
 use bytes::Bytes;
-use http::HeaderName;
+use kvgate_protocol::{ApiError, ClientRequest, json::Object};
 
 use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, vllm};
-use crate::{ApiError, ClientRequest, json::Object};
-
-/// On decode's reply: the record of its transfer, as `key=value` words.
-pub const RECORD_HEADER: HeaderName = HeaderName::from_static("x-kv-transfer");
 
 /// Decode claims, reads and commits the lease that prefill's ticket names.
 pub struct KvTransfer;
@@ -17,7 +13,7 @@ impl KvTransfer {
     /// The JSON of the list of tickets in a hand-off.
     pub fn tickets(handoff: &Object) -> Option<&[u8]> {
         let bytes = handoff.bytes();
-        crate::json::find(bytes, &[vllm::PARAMS, "tickets"]).map(|at| &bytes[at])
+        kvgate_protocol::json::find(bytes, &[vllm::PARAMS, "tickets"]).map(|at| &bytes[at])
     }
 }
 

@@ -1,19 +1,15 @@
 //! Making bodies, and reading them within bounds.
 
-use std::{
-    collections::VecDeque,
-    io::{self, IoSlice},
-    time::Duration,
-};
+use std::{io, time::Duration};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::body::{Body as HttpBody, Frame, Incoming, SizeHint};
+use kvgate_protocol::ApiError;
 use tokio::time::{Instant, timeout_at};
 
 use super::Download;
-use crate::ApiError;
 
 /// After its first pause's worth of time, an upload must keep up this many bytes a second.
 const UPLOAD_RATE_MIN: f64 = 65_536.0;
@@ -42,71 +38,14 @@ pub fn json_response(status: StatusCode, json: &serde_json::Value) -> Response<B
     response(status, "application/json", json.to_string())
 }
 
+/// An error as a whole response.
+pub fn error_response(error: ApiError) -> Response<Body> {
+    error.response().map(full)
+}
+
 /// A response in Prometheus's text format.
 pub fn metrics_response(text: String) -> Response<Body> {
     response(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
-}
-
-/// A body of known length in several buffers, which are sent without being joined.
-#[derive(Clone, Default)]
-pub struct Pieces {
-    pieces: VecDeque<Bytes>,
-    len: usize,
-}
-
-impl Pieces {
-    pub(crate) fn push(&mut self, piece: Bytes) {
-        if !piece.is_empty() {
-            self.len += piece.len();
-            self.pieces.push_back(piece);
-        }
-    }
-
-    pub(super) fn push_front(&mut self, piece: Bytes) {
-        self.len += piece.len();
-        self.pieces.push_front(piece);
-    }
-
-    /// Joins them.
-    pub fn into_bytes(mut self) -> Bytes {
-        self.pieces.make_contiguous().concat().into()
-    }
-}
-
-impl From<Bytes> for Pieces {
-    fn from(bytes: Bytes) -> Self {
-        let mut pieces = Self::default();
-        pieces.push(bytes);
-        pieces
-    }
-}
-
-impl Buf for Pieces {
-    fn remaining(&self) -> usize {
-        self.len
-    }
-
-    fn chunk(&self) -> &[u8] {
-        self.pieces.front().map_or(&[], |piece| piece)
-    }
-
-    fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
-        slices
-            .iter_mut()
-            .zip(&self.pieces)
-            .map(|(slice, piece)| *slice = IoSlice::new(piece))
-            .count()
-    }
-
-    fn advance(&mut self, mut count: usize) {
-        self.len -= count;
-        while let Some(piece) = self.pieces.pop_front_if(|piece| piece.len() <= count) {
-            count -= piece.len();
-        }
-        if let Some(piece) = self.pieces.front_mut() {
-            piece.advance(count);
-        }
-    }
 }
 
 /// Why a peer's body could not be read.

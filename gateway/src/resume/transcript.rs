@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use kvgate_protocol::{ClientRequest, Route, json, sse};
 use serde_json::{Value, json};
 
 use super::{
@@ -11,13 +12,12 @@ use super::{
     seam::TOKENS_BACK_MAX,
     template::Template,
 };
-use crate::{ClientRequest, Route, json, sse};
 
 /// The members of the first event that later ones must repeat.
 const IDENTITY_MEMBERS: [&str; 4] = ["id", "object", "created", "model"];
 
 /// Follows one stream, over all the workers that serve it.
-pub struct Transcript {
+pub(crate) struct Transcript {
     pub(super) template: Template,
     pub(super) prompt: Option<Vec<u32>>,
     pub(super) prompt_tokens: Option<usize>,
@@ -38,7 +38,7 @@ pub struct Transcript {
 
 impl Transcript {
     /// A transcript for the stream that answers `request`, if that could be continued.
-    pub fn new(request: &ClientRequest) -> Result<Self, Obstacle> {
+    pub(crate) fn new(request: &ClientRequest) -> Result<Self, Obstacle> {
         Ok(Self {
             template: Template::of(request)?,
             prompt: None,
@@ -58,7 +58,7 @@ impl Transcript {
 
     /// Takes a worker's next whole events, and returns them as the client is to see them. After an
     /// error, nothing more of this worker may be sent.
-    pub fn pass(&mut self, mut events: Bytes) -> Result<Bytes, Obstacle> {
+    pub(crate) fn pass(&mut self, mut events: Bytes) -> Result<Bytes, Obstacle> {
         if let Some(splice) = &mut self.splice {
             let mut outcome = Ok(());
             events = sse::map_data(&events, |data| {
@@ -133,7 +133,7 @@ impl Transcript {
     }
 
     /// Frees what was kept. The stream goes on, but cannot be continued any more.
-    pub fn give_up(&mut self, obstacle: Obstacle) {
+    pub(crate) fn give_up(&mut self, obstacle: Obstacle) {
         self.obstacle.get_or_insert(obstacle);
         self.prompt = None;
         self.ids = Vec::new();
@@ -142,7 +142,7 @@ impl Transcript {
     }
 
     /// The memory that it takes.
-    pub fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         let ids = self.prompt.as_ref().map_or(0, Vec::capacity) + self.ids.capacity();
         // A cumulative stream's splice has a second copy of the answer so far.
         let copies = if self.splice.is_some() && self.is_cumulative == Some(true) { 2 } else { 1 };
@@ -152,7 +152,7 @@ impl Transcript {
     }
 
     /// The events that a stream lacks if it broke after its last token.
-    pub fn ending(&self) -> Option<Bytes> {
+    pub(crate) fn ending(&self) -> Option<Bytes> {
         let prompt_tokens = self.prompt_tokens.filter(|_| self.has_last_token)?;
         if !self.template.wants_usage
             || self.has_usage
@@ -171,7 +171,7 @@ impl Transcript {
     }
 
     /// The next events are those that answer the seam's request.
-    pub fn continue_from(&mut self, seam: Seam) {
+    pub(crate) fn continue_from(&mut self, seam: Seam) {
         let Seam { prompt_tokens, ids, held_text } = seam;
         self.ids.truncate(ids.len() - prompt_tokens);
         self.text_before_worker = self.text.len() + held_text.len();

@@ -2,8 +2,7 @@
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, request::Parts};
-
-use crate::ApiError;
+use kvgate_protocol::ApiError;
 
 #[allow(
     missing_docs,
@@ -27,7 +26,7 @@ use generated::ext_proc::{
     HttpStatus, ImmediateResponse, PartReply, Struct, Trailers, Value, processing_response::Reply,
     value::Kind,
 };
-pub use generated::{
+pub(crate) use generated::{
     ext_proc::{
         HttpBody, HttpHeaders, ProcessingRequest, ProcessingResponse,
         external_processor_server::{ExternalProcessor, ExternalProcessorServer, SERVICE_NAME},
@@ -40,10 +39,10 @@ pub use generated::{
 };
 
 /// The `ip:port` that Envoy sends the request to.
-pub const DESTINATION_HEADER: HeaderName =
+pub(crate) const DESTINATION_HEADER: HeaderName =
     HeaderName::from_static("x-gateway-destination-endpoint");
 /// The `ip:port` that llm-d's sidecar sends the prefill leg to.
-pub const PREFILL_HEADER: HeaderName = HeaderName::from_static("x-prefiller-host-port");
+pub(crate) const PREFILL_HEADER: HeaderName = HeaderName::from_static("x-prefiller-host-port");
 
 const DESTINATION_NAMESPACE: &str = "envoy.lb";
 const SUBSET_NAMESPACE: &str = "envoy.lb.subset_hint";
@@ -53,7 +52,7 @@ const PIECE_BYTES: usize = 64 << 10;
 
 impl ProcessingRequest {
     /// The only destinations that the proxy allows, if it has named any.
-    pub fn subset(&self) -> Option<Vec<&str>> {
+    pub(crate) fn subset(&self) -> Option<Vec<&str>> {
         let hints = self.metadata_context.as_ref()?.filter_metadata.get(SUBSET_NAMESPACE)?;
         let hint = hints.fields.get(SUBSET_KEY)?;
         let values = match &hint.kind {
@@ -68,7 +67,7 @@ impl ProcessingRequest {
     }
 
     /// Refuses a proxy that says it will not stream both bodies.
-    pub fn check_body_modes(&self) -> Result<(), ApiError> {
+    pub(crate) fn check_body_modes(&self) -> Result<(), ApiError> {
         let mut modes = self
             .protocol_config
             .iter()
@@ -91,7 +90,7 @@ impl HttpHeaders {
     }
 
     /// The head of a request.
-    pub fn to_request(&self) -> Result<Parts, ApiError> {
+    pub(crate) fn to_request(&self) -> Result<Parts, ApiError> {
         let start = Request::builder().method(self.value_of(":method")).uri(self.value_of(":path"));
         let headers = self.all().filter(|header| !header.key.starts_with(':'));
         let request = headers
@@ -101,20 +100,20 @@ impl HttpHeaders {
     }
 
     /// The status of a response.
-    pub fn status(&self) -> StatusCode {
+    pub(crate) fn status(&self) -> StatusCode {
         StatusCode::from_bytes(self.value_of(":status")).unwrap_or(StatusCode::BAD_GATEWAY)
     }
 
     /// Whether a response's body is server-sent events.
-    pub fn is_event_stream(&self) -> bool {
+    pub(crate) fn is_event_stream(&self) -> bool {
         self.value_of("content-type").starts_with(b"text/event-stream")
     }
 }
 
 impl ProcessingResponse {
     /// Turns a request's headers from `before` into `after`, and sends it to `destination`.
-    pub fn route(destination: &str, before: &HeaderMap, mut after: HeaderMap) -> Self {
-        crate::http::set_header(&mut after, DESTINATION_HEADER, Some(destination));
+    pub(crate) fn route(destination: &str, before: &HeaderMap, mut after: HeaderMap) -> Self {
+        kvgate_http::set_header(&mut after, DESTINATION_HEADER, Some(destination));
         let header_mutation = Some(mutation(before, &after));
         let changes = Changes { header_mutation, clear_route_cache: true, body_mutation: None };
         let destination = object(DESTINATION_HEADER.as_str(), Kind::Text(destination.into()));
@@ -125,7 +124,7 @@ impl ProcessingResponse {
     }
 
     /// The whole body of a request. With `has_trailers`, those end the request.
-    pub fn request_body(body: Bytes, has_trailers: bool) -> impl Iterator<Item = Self> {
+    pub(crate) fn request_body(body: Bytes, has_trailers: bool) -> impl Iterator<Item = Self> {
         let pieces = (0..body.len()).step_by(PIECE_BYTES).map(move |start| {
             let end = body.len().min(start + PIECE_BYTES);
             let end_of_stream = end == body.len() && !has_trailers;
@@ -135,24 +134,24 @@ impl ProcessingResponse {
     }
 
     /// Passes a response's headers on, with `added`.
-    pub fn response_headers(added: &HeaderMap) -> Self {
+    pub(crate) fn response_headers(added: &HeaderMap) -> Self {
         let header_mutation = Some(mutation(&HeaderMap::new(), added));
         let changes = Some(Changes { header_mutation, ..Changes::default() });
         Self::of(Reply::ResponseHeaders(PartReply { changes }))
     }
 
     /// Passes a piece of a response on.
-    pub fn response_body(piece: HttpBody) -> Self {
+    pub(crate) fn response_body(piece: HttpBody) -> Self {
         Self::of(Reply::ResponseBody(streamed(piece)))
     }
 
     /// Passes a response's trailers on.
-    pub fn response_trailers() -> Self {
+    pub(crate) fn response_trailers() -> Self {
         Self::of(Reply::ResponseTrailers(Trailers {}))
     }
 
     /// Answers the client in place of any worker.
-    pub fn immediate(response: Response<Bytes>) -> Self {
+    pub(crate) fn immediate(response: Response<Bytes>) -> Self {
         Self::of(Reply::Immediate(ImmediateResponse {
             status: Some(HttpStatus { code: response.status().as_u16().into() }),
             headers: Some(mutation(&HeaderMap::new(), response.headers())),

@@ -29,7 +29,9 @@ use tokio::{
 };
 
 pub use self::{call::Call, download::Download, socket::Socket};
-use super::{BodyError, ClientTls, Origin, Pieces, collect, tls::HTTP2};
+use kvgate_protocol::Pieces;
+
+use super::{BodyError, ClientTls, Origin, collect, tls::HTTP2};
 use crate::Key;
 
 /// Below the five seconds after which vLLM and SGLang close an idle connection.

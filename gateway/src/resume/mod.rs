@@ -11,15 +11,15 @@ mod transcript;
 
 use bytes::Bytes;
 
-pub use self::{seam::Seam, transcript::Transcript};
-use crate::{
+pub(crate) use self::{seam::Seam, transcript::Transcript};
+use kvgate_protocol::{
     ClientRequest, Route,
     json::{Edit, Object},
 };
 
 /// Why a stream is not continued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Obstacle {
+pub(crate) enum Obstacle {
     /// Its API gives no token ids.
     Route,
     /// It has several samples, beams or prompts.
@@ -50,7 +50,7 @@ pub enum Obstacle {
 
 impl Obstacle {
     /// The name in logs and metrics.
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Route => "route",
             Self::Samples => "samples",
@@ -71,7 +71,7 @@ impl Obstacle {
 
 /// The request's body, changed so that its stream has token ids. `None` if it has them anyway, or
 /// if the engine would refuse: SGLang does for chat.
-pub fn asking_for_ids(request: &ClientRequest, is_sglang: bool) -> Option<Bytes> {
+pub(crate) fn asking_for_ids(request: &ClientRequest, is_sglang: bool) -> Option<Bytes> {
     let can_ask =
         request.route == Route::Completions || (request.route == Route::Chat && !is_sglang);
     let ask = |body: &Object| body.splice(&[Edit::set("return_token_ids", "true")]).into_bytes();

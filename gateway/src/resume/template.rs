@@ -1,14 +1,14 @@
 //! Which requests can be continued, and the request that continues one.
 
 use bytes::Bytes;
+use kvgate_protocol::{
+    ClientRequest, Route,
+    json::{self, Edit, Object},
+};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::Obstacle;
-use crate::{
-    ClientRequest, Route,
-    json::{self, Edit, Object},
-};
 
 /// Members that mean the same for the rest of an answer as for its beginning, or that are adjusted.
 /// An engine may know others, which are not guessed at.

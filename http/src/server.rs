@@ -15,6 +15,7 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
+use kvgate_protocol::ApiError;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
@@ -24,11 +25,10 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    Body, Origin, ServerTls, http1, http2,
+    Body, Origin, ServerTls, error_response, http1, http2,
     idle::{ConnectionTimer, IdleConnections, IdleLimits},
     tls::HTTP2,
 };
-use crate::ApiError;
 
 /// How long, by default, a client may take over its headers, or pause in its body.
 pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -277,7 +277,7 @@ fn health_only(Handler { answer, client }: Handler) -> Handler {
         }
         let message = "this port needs a client certificate";
         let refusal = ApiError::new(StatusCode::UNAUTHORIZED, "no_certificate", message);
-        Box::pin(std::future::ready(Ok(refusal.response())))
+        Box::pin(std::future::ready(Ok(error_response(refusal))))
     });
     Handler { answer, client }
 }

@@ -8,11 +8,10 @@ use std::{
 
 use bytes::{Buf, Bytes};
 use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, header};
+use kvgate_protocol::Pieces;
 use tokio::io::AsyncWrite;
 
-use super::{
-    Client, ClientError, Download, Pieces, Socket, download::Framing, malformed, poll_more,
-};
+use super::{Client, ClientError, Download, Socket, download::Framing, malformed, poll_more};
 
 const HEAD_BYTES_MAX: usize = 64 << 10;
 const HEADERS_MAX: usize = 100;

@@ -1,13 +1,12 @@
 //! What the dialects that speak through `kv_transfer_params` have in common.
 
 use bytes::Bytes;
-
-use super::Plan;
-use crate::{
-    ApiError, ClientRequest, Route,
-    http::Pieces,
+use kvgate_protocol::{
+    ApiError, ClientRequest, Pieces, Route,
     json::{Edit, Object},
 };
+
+use super::Plan;
 
 pub(super) const PARAMS: &str = "kv_transfer_params";
 

@@ -1,12 +1,12 @@
 //! vLLM's `NixlConnector` and `NixlPushConnector`.
 
 use bytes::Bytes;
-
-use super::{Counter, Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
-use crate::{
+use kvgate_protocol::{
     ApiError, ClientRequest, Route,
     json::{Edit, Object},
 };
+
+use super::{Counter, Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
 
 /// Counts the leases that ran out before a decode had read their blocks. It rises in the step that
 /// frees the blocks, and so before any other request can be given them.
@@ -87,7 +87,7 @@ impl Dialect for NixlPush {
             return NixlPull.legs(request, pair);
         }
         // This route takes its id from the body, not from the header.
-        let id = serde_json::json!(crate::response_id(pair.nonce, pair.tenant));
+        let id = serde_json::json!(kvgate_protocol::response_id(pair.nonce, pair.tenant));
         let edits = vec![
             Edit::set(vllm::PARAMS, PREFILL_PARAMS),
             Edit::Set("request_id", id.to_string().into()),

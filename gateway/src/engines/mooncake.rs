@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use serde::Deserialize;
-use serde_json::json;
-
-use super::{Counter, Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
-use crate::{
-    ApiError, ClientRequest,
-    http::Pieces,
+use kvgate_protocol::{
+    ApiError, ClientRequest, Pieces,
     json::{self, Edit, Object},
     prometheus::Scrape,
     reply::Choice,
 };
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Counter, Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
 
 const WAITING: &str = "vllm:num_requests_waiting";
 const FETCHING: &str = "vllm:num_requests_kv_fetch_by_stage";

@@ -1,0 +1,3 @@
+//! All that is particular to Envoy.
+
+pub(crate) mod messages;
