@@ -1,4 +1,3 @@
-"""The fixtures that all test files share."""
+"""The fixtures that all tiers share. pyproject.toml puts support/ on the path."""
 
 from processes import kvgate, spawn  # noqa: F401
-from servers import right, stalling  # noqa: F401

@@ -1,12 +1,5 @@
-"""These tests need only torch, NIXL and pytest, so they do without the conftest.py above."""
-
 import os
 import sys
-from pathlib import Path
-
-sys.path.append(str(Path(__file__).parents[1]))
-
-from processes import spawn  # noqa: E402, F401 (a fixture)
 
 exit_statuses = []
 

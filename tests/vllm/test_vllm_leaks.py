@@ -20,7 +20,7 @@ from servers import install_plugin
 from test_vllm_audit import DECODE, PREFILL, REAL_VLLM, complete, series
 
 SPARE_DECODE = "http://127.0.0.1:8300"
-PLUGIN = Path(__file__).parent / "programs" / "leaky_plugin.py"
+PLUGIN = Path(__file__).parents[1] / "support" / "programs" / "leaky_plugin.py"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 VLLM_PYTHON = CACHE / "kvgate-tools" / "real-vllm" / "env" / "bin" / "python"
 # The plug-in fills this in under three minutes.

@@ -8,7 +8,7 @@ from pathlib import Path
 import anthropic
 import pytest
 
-RECORDED = Path(__file__).parents[1] / "cli" / "tests" / "captures" / "sglang" / "exchanges.json"
+RECORDED = Path(__file__).parents[2] / "cli" / "tests" / "captures" / "sglang" / "exchanges.json"
 WHOLE, STREAMED = (
     case for case in json.loads(RECORDED.read_text()) if case["path"] == "/v1/messages"
 )

@@ -31,7 +31,7 @@ from servers import (
     seconds_until,
 )
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SAMPLING = {"temperature": 0, "max_new_tokens": 4}
 LOGPROBS = {
     "return_logprob": True,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-REAL_VLLM = Path(__file__).parents[1] / "scripts" / "real-vllm"
+REAL_VLLM = Path(__file__).parents[2] / "scripts" / "real-vllm"
 PREFILL = "http://127.0.0.1:8100"
 DECODE = "http://127.0.0.1:8200"
 WORDS = "the river runs past old mill and under stone bridge to sea".split()

@@ -30,7 +30,7 @@ from servers import (
     unseen,
 )
 
-PROGRAMS = Path(__file__).parent / "programs"
+PROGRAMS = Path(__file__).parents[1] / "support" / "programs"
 BLOCK_TOKENS = 128
 PAGE_BYTES = 3 * BLOCK_TOKENS * 64 * 2 * 4
 """Of one layer: heads, tokens, head size, K and V, and float32."""

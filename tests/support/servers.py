@@ -19,8 +19,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "metrics.md").read_text()
-REAL_VLLM = Path(__file__).parents[1] / "scripts" / "real-vllm"
+MANUAL = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+REAL_VLLM = Path(__file__).parents[2] / "scripts" / "real-vllm"
 PREFILL, DECODE, SINGLE = (f"http://127.0.0.1:{port}" for port in (8100, 8200, 8300))
 GREEDY = {"model": "smol", "temperature": 0, "max_tokens": 8}
 FILLER = "The river runs past the old mill and under the stone bridge to the sea. "

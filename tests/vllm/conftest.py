@@ -1,0 +1,1 @@
+from servers import right, stalling  # noqa: F401
