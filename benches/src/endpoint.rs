@@ -3,27 +3,80 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Uri, header};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header};
 use http_body_util::BodyExt;
-use kvgate_http::{Client, Download, Key, Origin, collect};
+use kvgate_http::{BodyError, Client, ClientError, Download, Key, Origin, collect};
 use kvgate_protocol::{
-    Pieces,
     reply::{self, Events},
-    sse::{self, Framer},
+    sse::{self, EventTooLarge, Framer},
 };
 use serde_json::Value;
 use tokio::time::timeout;
 
-use crate::load::LoadError;
-
 const REPLY_BYTES_MAX: usize = 64 << 20;
 
-/// The timing and the usage of one chat completion.
+/// Why a request got no complete answer. Reports count failures by these messages, so the server's
+/// own words are only in a variant's source.
+#[derive(Debug, thiserror::Error)]
+pub enum AskError {
+    /// No response came.
+    #[error(transparent)]
+    Client(#[from] ClientError),
+    /// The response has this status.
+    #[error("HTTP {0}")]
+    Status(u16, #[source] ServerMessage),
+    /// The whole reply could not be read.
+    #[error(transparent)]
+    Body(#[from] BodyError),
+    /// The whole reply reports a failure.
+    #[error("an error under status 200")]
+    InReply,
+    /// The whole reply cannot be parsed.
+    #[error("the reply is not JSON")]
+    NotJson,
+    /// An event reports a failure.
+    #[error("an error in the stream")]
+    InStream(#[source] ServerMessage),
+    /// An event is over the limit.
+    #[error(transparent)]
+    Event(#[from] EventTooLarge),
+    /// The stream's connection broke.
+    #[error("the stream broke off")]
+    Broken,
+    /// The stream ended cleanly, but without its last event.
+    #[error("the stream broke off")]
+    Unfinished,
+    /// The time limit passed.
+    #[error("timed out")]
+    TimedOut,
+}
+
+/// The message in a server's error.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ServerMessage(Value);
+
+impl ServerMessage {
+    fn of(json: &[u8]) -> Self {
+        let error: Value = serde_json::from_slice(json).unwrap_or_default();
+        Self(error["error"]["message"].clone())
+    }
+}
+
+/// The endpoint named no model.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot list the models of {0} ({1}): is it up? If it is, give --model")]
+pub struct NoModel(Origin, String);
+
+/// A complete answer, without its text.
 #[derive(Default)]
-pub(crate) struct Answer {
-    /// When each chunk with text arrived, counted from the start of the request.
-    pub(crate) token_times: Vec<Duration>,
-    pub(crate) usage: Value,
+pub struct Answer {
+    /// The response's headers.
+    pub headers: HeaderMap,
+    /// When each event with text or reasoning arrived.
+    pub token_times: Vec<Instant>,
+    /// Its counts of tokens.
+    pub usage: Value,
 }
 
 impl Answer {
@@ -32,107 +85,128 @@ impl Answer {
     }
 }
 
-pub(crate) async fn with_timeout<T>(
-    limit: Duration,
-    work: impl Future<Output = Result<T, String>>,
-) -> Result<T, String> {
-    timeout(limit, work).await.unwrap_or_else(|_| Err("timed out".into()))
+/// The text of a choice, whole or streamed, of chat or completions.
+pub fn text_of(choice: &Value) -> &str {
+    let places = [&choice["text"], &choice["message"]["content"], &choice["delta"]["content"]];
+    places.into_iter().find_map(Value::as_str).unwrap_or_default()
 }
 
-/// A client of one endpoint. Each error is a short description, and reports count failures by it.
-pub(crate) struct Endpoint {
+/// A client of one endpoint.
+pub struct Endpoint {
     client: Client,
     key: Option<Key>,
+    timeout: Duration,
 }
 
 impl Endpoint {
-    pub(crate) fn new(url: &Origin, key: Option<&Key>, connect_timeout: Duration) -> Self {
-        Self { client: Client::new(url.clone(), connect_timeout), key: key.cloned() }
+    /// Each request may take `timeout` in all.
+    pub fn new(url: &Origin, key: Option<&Key>, timeout: Duration) -> Self {
+        Self { client: Client::new(url.clone(), timeout), key: key.cloned(), timeout }
+    }
+
+    /// Returns the model `named`, or else the first model that the endpoint lists.
+    pub(crate) async fn model(&self, named: Option<&str>) -> Result<String, NoModel> {
+        if let Some(named) = named {
+            return Ok(named.to_owned());
+        }
+        let failed = |cause: String| NoModel(self.client.origin().clone(), cause);
+        let list = self.get("/v1/models").await.map_err(|error| failed(error.to_string()))?;
+        let first = list["data"][0]["id"].as_str().ok_or_else(|| failed("it lists none".into()))?;
+        Ok(first.to_owned())
+    }
+
+    /// Fetches a page of JSON.
+    pub async fn get(&self, path: &'static str) -> Result<Value, AskError> {
+        let page = async { read_json(self.send(Method::GET, path, Bytes::new()).await?).await };
+        timeout(self.timeout, page).await.unwrap_or(Err(AskError::TimedOut))
+    }
+
+    pub(crate) async fn chat(&self, body: Bytes, stream: bool) -> Result<Answer, AskError> {
+        self.ask("/v1/chat/completions", body, stream, |_| {}).await
+    }
+
+    /// Posts a request, and gives `on_text` the first choice's text as it arrives.
+    pub async fn ask(
+        &self,
+        path: &'static str,
+        body: Bytes,
+        stream: bool,
+        mut on_text: impl FnMut(&str),
+    ) -> Result<Answer, AskError> {
+        let asking = async {
+            let mut response = self.send(Method::POST, path, body).await?;
+            let headers = std::mem::take(response.headers_mut());
+            if stream {
+                return Ok(Answer { headers, ..read_stream(response.into_body(), on_text).await? });
+            }
+            let reply = read_json(response).await?;
+            on_text(text_of(&reply["choices"][0]));
+            Ok(Answer { headers, token_times: Vec::new(), usage: reply["usage"].clone() })
+        };
+        timeout(self.timeout, asking).await.unwrap_or(Err(AskError::TimedOut))
     }
 
     async fn send(
         &self,
         method: Method,
         path: &'static str,
-        body: Pieces,
-    ) -> Result<Download, String> {
-        let mut request = Request::new(body);
+        body: Bytes,
+    ) -> Result<Response<Download>, AskError> {
+        let mut request = Request::new(body.into());
         *request.method_mut() = method;
         *request.uri_mut() = Uri::from_static(path);
-        request
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        self.key.iter().for_each(|key| key.put_in(request.headers_mut()));
-        let response = self.client.send(request).await.map_err(|error| error.to_string())?;
-        match response.status() {
-            status if status.is_success() => Ok(response.into_body()),
-            status => Err(format!("HTTP {}", status.as_u16())),
+        let headers = request.headers_mut();
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        self.key.iter().for_each(|key| key.put_in(headers));
+        let response = self.client.send(request).await?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
         }
-    }
-
-    /// Returns the model `named`, or else the first model that the endpoint lists.
-    pub(crate) async fn model(
-        &self,
-        named: Option<&str>,
-        limit: Duration,
-    ) -> Result<String, LoadError> {
-        let Some(named) = named else {
-            let listed = with_timeout(limit, self.first_model()).await;
-            return listed.map_err(|cause| LoadError::NoModel(self.client.origin().clone(), cause));
-        };
-        Ok(named.to_owned())
-    }
-
-    async fn first_model(&self) -> Result<String, String> {
-        let list =
-            read_json(self.send(Method::GET, "/v1/models", Pieces::default()).await?).await?;
-        list["data"][0]["id"].as_str().map(str::to_owned).ok_or_else(|| "it lists none".into())
-    }
-
-    pub(crate) async fn chat(
-        &self,
-        body: Bytes,
-        stream: bool,
-        sent: Instant,
-    ) -> Result<Answer, String> {
-        let mut download = self.send(Method::POST, "/v1/chat/completions", body.into()).await?;
-        let mut answer = Answer::default();
-        if !stream {
-            answer.usage = read_json(download).await?["usage"].clone();
-            return Ok(answer);
-        }
-        let mut framer = Framer::default();
-        let mut is_complete = false;
-        while let Some(Ok(frame)) = download.frame().await {
-            let events = framer
-                .push(frame.into_data().unwrap_or_default())
-                .map_err(|error| error.to_string())?;
-            let found = Events::inspect(&events);
-            if found.failure.is_some() {
-                return Err("an error in the stream".into());
-            }
-            is_complete |= found.is_complete;
-            for chunk in
-                sse::data(&events).filter_map(|data| serde_json::from_slice::<Value>(data).ok())
-            {
-                let delta = &chunk["choices"][0]["delta"];
-                let has = |field: &str| delta[field].as_str().is_some_and(|text| !text.is_empty());
-                if ["content", "reasoning", "reasoning_content"].into_iter().any(has) {
-                    answer.token_times.push(sent.elapsed());
-                }
-                if chunk["usage"].is_object() {
-                    answer.usage = chunk["usage"].clone();
-                }
-            }
-        }
-        if is_complete { Ok(answer) } else { Err("the stream broke off".into()) }
+        let error = collect(response.into_body(), REPLY_BYTES_MAX).await.unwrap_or_default();
+        Err(AskError::Status(status.as_u16(), ServerMessage::of(&error)))
     }
 }
 
-async fn read_json(download: Download) -> Result<Value, String> {
-    let bytes = collect(download, REPLY_BYTES_MAX).await.map_err(|error| error.to_string())?;
+async fn read_json(response: Response<Download>) -> Result<Value, AskError> {
+    let bytes = collect(response.into_body(), REPLY_BYTES_MAX).await?;
     if reply::failure(&bytes).is_some() {
-        return Err("an error under status 200".into());
+        return Err(AskError::InReply);
     }
-    serde_json::from_slice(&bytes).map_err(|_| "the reply is not JSON".into())
+    serde_json::from_slice(&bytes).map_err(|_| AskError::NotJson)
+}
+
+async fn read_stream(
+    mut download: Download,
+    mut on_text: impl FnMut(&str),
+) -> Result<Answer, AskError> {
+    let mut answer = Answer::default();
+    let mut framer = Framer::default();
+    let mut is_complete = false;
+    let early_end = loop {
+        let frame = match download.frame().await {
+            Some(Ok(frame)) => frame,
+            Some(Err(_)) => break AskError::Broken,
+            None => break AskError::Unfinished,
+        };
+        let events = framer.push(frame.into_data().unwrap_or_default())?;
+        for chunk in sse::data(&events).flat_map(serde_json::from_slice::<Value>) {
+            let choice = &chunk["choices"][0];
+            let has = |field| choice["delta"][field].as_str().is_some_and(|text| !text.is_empty());
+            if !text_of(choice).is_empty() || has("reasoning") || has("reasoning_content") {
+                answer.token_times.push(Instant::now());
+            }
+            on_text(text_of(choice));
+            if chunk["usage"].is_object() {
+                answer.usage = chunk["usage"].clone();
+            }
+        }
+        let found = Events::inspect(&events);
+        if let Some(failed) = found.failure {
+            let error = sse::data(&events[failed.at]).next().unwrap_or_default();
+            return Err(AskError::InStream(ServerMessage::of(error)));
+        }
+        is_complete |= found.is_complete;
+    };
+    if is_complete { Ok(answer) } else { Err(early_end) }
 }

@@ -15,7 +15,7 @@ use serde_json::json;
 
 use crate::{
     Percentiles,
-    endpoint::{Answer, Endpoint, with_timeout},
+    endpoint::{Answer, AskError, Endpoint, NoModel},
 };
 
 /// The words of prompts. Each is one token in most vocabularies.
@@ -72,14 +72,6 @@ pub struct Report {
     pub total_ms: Option<Percentiles>,
 }
 
-/// Why a run could not begin.
-#[derive(Debug, thiserror::Error)]
-pub enum LoadError {
-    /// The endpoint named no model.
-    #[error("cannot list the models of {0} ({1}): is it up? If it is, give --model")]
-    NoModel(Origin, String),
-}
-
 #[derive(Default)]
 struct Samples {
     first_tokens: Vec<Duration>,
@@ -90,9 +82,9 @@ struct Samples {
 }
 
 /// Sends the requests, and calls `on_done` after each.
-pub async fn run(config: &Config, on_done: impl Fn()) -> Result<Report, LoadError> {
+pub async fn run(config: &Config, on_done: impl Fn()) -> Result<Report, NoModel> {
     let endpoint = Endpoint::new(&config.url, config.api_key.as_ref(), config.timeout);
-    let model = endpoint.model(config.model.as_deref(), config.timeout).await?;
+    let model = endpoint.model(config.model.as_deref()).await?;
 
     let remaining = Cell::new(config.requests);
     let samples = RefCell::new(Samples::default());
@@ -102,9 +94,8 @@ pub async fn run(config: &Config, on_done: impl Fn()) -> Result<Report, LoadErro
             remaining.set(rest);
             let body = body(config, &model);
             let sent = Instant::now();
-            let answer =
-                with_timeout(config.timeout, endpoint.chat(body, config.stream, sent)).await;
-            samples.borrow_mut().add(answer, sent.elapsed());
+            let answer = endpoint.chat(body, config.stream).await;
+            samples.borrow_mut().add(answer, sent);
             on_done();
         }
     };
@@ -127,17 +118,17 @@ pub async fn run(config: &Config, on_done: impl Fn()) -> Result<Report, LoadErro
 }
 
 impl Samples {
-    fn add(&mut self, answer: Result<Answer, String>, total: Duration) {
+    fn add(&mut self, answer: Result<Answer, AskError>, sent: Instant) {
         match answer {
             Ok(answer) => {
                 let tokens = answer.tokens();
                 let token_times = answer.token_times;
-                self.first_tokens.extend(token_times.first());
+                self.first_tokens.extend(token_times.first().map(|&first| first - sent));
                 self.gaps.extend(token_times.windows(2).map(|pair| pair[1] - pair[0]));
-                self.totals.push(total);
+                self.totals.push(sent.elapsed());
                 self.tokens = self.tokens.saturating_add(tokens);
             }
-            Err(cause) => *self.failed.entry(cause).or_default() += 1,
+            Err(cause) => *self.failed.entry(cause.to_string()).or_default() += 1,
         }
     }
 }

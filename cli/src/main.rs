@@ -1,7 +1,6 @@
 //! The `kvgate` binary: arguments, wiring and terminal output.
 
 mod allocator;
-mod child;
 mod commands;
 mod engine_process;
 mod flags;
@@ -135,7 +134,7 @@ fn parse() -> anyhow::Result<(Cli, [Layers; 2])> {
 
 fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyhow::Result<()> {
     if let Command::Tethered { parent, command } = command {
-        return child::exec_tethered(parent, &command);
+        return Ok(kvgate_benches::child::exec_tethered(parent, &command)?);
     }
     if matches!(command, Command::InspectionHelper) {
         return Ok(kvgate_audit::run_inspection_helper()?);

@@ -10,9 +10,6 @@ use tokio_util::sync::CancellationToken;
 
 use crate::output;
 
-/// The text before the URL in the line that a service prints when it is ready.
-pub(crate) const READY: &str = " is ready on ";
-
 /// Raises the soft limit on open files to the hard limit, if it can. Each stream takes one or two
 /// descriptors, and the usual soft limit is only 1024.
 pub(crate) fn raise_descriptor_limit() {
@@ -27,7 +24,7 @@ pub(crate) fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<Listener> 
 }
 
 pub(crate) fn announce(what: impl Display, origin: &Origin) {
-    output::line(format_args!("{what}{READY}{origin}"));
+    output::line(format_args!("{what} is ready on {origin}"));
 }
 
 /// Handlers for SIGINT and SIGTERM. Once they are installed, neither signal ends the process.

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use kvgate_http::Client;
+use kvgate_http::{Client, Origin};
 use kvtransfer::{FaultPlan, FaultSite};
 use rustix::process::Signal;
 use tempfile::TempDir;
@@ -27,7 +27,7 @@ const PLAN_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) struct Cluster<'a> {
     pub(super) config: &'a Config,
     pub(super) processes: Vec<Process>,
-    pub(super) gateway: Client,
+    pub(super) gateway: Origin,
     /// Injected since the last [`Self::take_faults`], by processes that have ended too.
     pub(super) faults: u64,
     pub(super) crashes: Vec<String>,
@@ -41,10 +41,7 @@ impl<'a> Cluster<'a> {
         // A loopback address of its own, so that nobody takes the port of a process that is down.
         let host = Ipv4Addr::new(127, rand::random_range(1..255), rand::random(), rand::random());
         let url = |port: u16| format!("http://{host}:{port}");
-        let client = |port| {
-            let origin = url(port).parse().map_err(std::io::Error::other)?;
-            Ok::<_, ChaosError>(Client::new(origin, config.patience * 8))
-        };
+        let origin = |port| url(port).parse::<Origin>().map_err(io::Error::other);
         let folder = tempfile::Builder::new().prefix("kvgate-chaos-").tempdir()?;
         let sites = [FaultSite::Prefill, FaultSite::Decode, FaultSite::Shim];
         let sites =
@@ -60,7 +57,7 @@ impl<'a> Cluster<'a> {
                 arguments.extend(["--prometheus-host".into(), host.to_string().into()]);
             }
             let log = folder.path().join(format!("{name}.log"));
-            let client = client(port)?;
+            let client = Client::new(origin(port)?, config.patience * 8);
             processes.push(Process {
                 name,
                 site,
@@ -71,7 +68,7 @@ impl<'a> Cluster<'a> {
                 faults_counted: 0,
             });
         }
-        let gateway = client(GATEWAY_PORT)?;
+        let gateway = origin(GATEWAY_PORT)?;
         Ok(Self {
             config,
             processes,
@@ -133,7 +130,7 @@ impl<'a> Cluster<'a> {
                 _ => {}
             }
             let process = &mut self.processes[index];
-            if !process.start(self.config, &[], &more).await? {
+            if !process.start(&[], &more).await? {
                 return Err(ChaosError::Start(process.name.clone(), process.last_log_line()));
             }
         }

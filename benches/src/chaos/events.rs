@@ -98,7 +98,7 @@ impl Cluster<'_> {
     ) -> Result<(), ChaosError> {
         self.end(target, Signal::KILL).await;
         let process = &mut self.processes[target];
-        if process.start(self.config, wrapper, &[]).await? {
+        if process.start(wrapper, &[]).await? {
             process.end(Signal::KILL).await;
         } else if process.last_log_line().contains(words) {
             self.faults += 1;

@@ -15,19 +15,14 @@ mod traffic;
 
 use std::{
     cell::{Cell, RefCell},
-    ffi::OsStr,
     io,
-    path::PathBuf,
     time::Duration,
 };
 
 use futures_util::future::join_all;
 use kvtransfer::{FaultKind, FaultPlan, FaultRule, FaultSite, TransportKind};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus, seq::SliceRandom};
-use tokio::{
-    process::Command,
-    time::{Instant, sleep},
-};
+use tokio::time::{Instant, sleep};
 
 use self::{
     cluster::Cluster,
@@ -73,10 +68,6 @@ pub struct Config {
     pub resumes: bool,
     /// How long a message or a read may take. The cluster's other limits are multiples of it.
     pub patience: Duration,
-    /// The `kvgate` binary.
-    pub program: PathBuf,
-    /// Makes a command for a program that is to end with this process.
-    pub command: fn(&OsStr) -> io::Result<Command>,
 }
 
 /// Why a campaign could not be run to its end.
@@ -152,16 +143,15 @@ impl Plan {
     }
 }
 
-/// Runs the campaign, on the main thread. `on_phase` hears of each phase as it ends.
+/// Runs the campaign, on the main thread of `kvgate`. `on_phase` hears of each phase as it ends.
 pub async fn run(config: &Config, on_phase: impl Fn(&Phase)) -> Result<Report, ChaosError> {
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(config.seed.into());
     let mut cluster = Cluster::new(config)?;
     cluster.heal(0).await?;
     let prompts = (config.requests / 8).clamp(4, PROMPTS_MAX) as usize;
-    let engine = &cluster.processes[0].client;
-    let gateway = cluster.gateway.clone();
+    let engine = cluster.processes[0].client.origin();
     let traffic_rng = Xoshiro256PlusPlus::from_rng(&mut rng);
-    let traffic = Traffic::learn(engine, gateway, prompts, traffic_rng, config).await?;
+    let traffic = Traffic::learn(engine, &cluster.gateway, prompts, traffic_rng, config).await?;
     let mut campaign = Campaign { cluster, traffic, rng, held: Holdings::new() };
 
     let scripts = config.plan.scripts();

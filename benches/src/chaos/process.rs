@@ -1,20 +1,16 @@
 //! One service of the cluster, which can be ended and started again at the same address.
 
-use std::{ffi::OsString, fs::File, path::PathBuf, process::Stdio, time::Duration};
+use std::{ffi::OsString, fs::File, path::PathBuf, time::Duration};
 
 use kvgate_http::Client;
 use kvgate_protocol::prometheus::Scrape;
 use kvtransfer::FaultSite;
-use rustix::process::{Pid, Signal, kill_process};
-use tokio::{
-    io::{AsyncBufReadExt, BufReader},
-    process::Child,
-    time::timeout,
-};
+use rustix::process::Signal;
+use tokio::{process::Child, time::timeout};
 
-use super::{ChaosError, Config};
+use super::ChaosError;
+use crate::child::{self, Service};
 
-const START_TIMEOUT: Duration = Duration::from_secs(120);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -34,26 +30,15 @@ impl Process {
     /// Starts it under `wrapper`, which may be empty. Returns whether it became ready.
     pub(super) async fn start(
         &mut self,
-        config: &Config,
         wrapper: &[String],
         more: &[String],
     ) -> Result<bool, ChaosError> {
-        let mut words = wrapper.iter().map(OsString::from).chain([config.program.clone().into()]);
-        let mut command = (config.command)(&words.next().unwrap_or_default())?;
         let log = File::options().create(true).append(true).open(&self.log)?;
-        command.args(words).args(&self.arguments).args(more);
-        let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).spawn()?;
-        let mut ready = String::new();
-        if let Some(stdout) = child.stdout.take() {
-            let _ = timeout(START_TIMEOUT, BufReader::new(stdout).read_line(&mut ready)).await;
-        }
-        if ready.is_empty() {
-            child.kill().await?;
-            return Ok(false);
-        }
-        self.child = Some(child);
+        let mut command = child::kvgate(std::env::current_exe()?, wrapper);
+        command.args(&self.arguments).args(more).stderr(log);
+        self.child = Service::start(&mut command).await?.map(|service| service.child);
         self.faults_counted = 0;
-        Ok(true)
+        Ok(self.child.is_some())
     }
 
     pub(super) fn pid(&self) -> Option<u32> {
@@ -61,10 +46,7 @@ impl Process {
     }
 
     pub(super) fn signal(&self, signal: Signal) {
-        // A child has an id only until it is reaped, so this cannot signal an unrelated process.
-        if let Some(pid) = self.pid().and_then(|id| Pid::from_raw(id.cast_signed())) {
-            let _ = kill_process(pid, signal);
-        }
+        let _ = self.child.as_ref().map(|child| child::signal(child, signal));
     }
 
     /// Sends `signal`, and waits for the end. It is killed if it takes too long.

@@ -2,21 +2,19 @@
 
 use std::{cell::RefCell, time::Duration};
 
-use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Uri, header};
-use http_body_util::BodyExt;
-use kvgate_http::Client;
-use kvgate_protocol::{RECORD_HEADER, reply, sse};
+use kvgate_http::Origin;
+use kvgate_protocol::RECORD_HEADER;
 use rand::{RngExt, distr::Alphanumeric, rngs::Xoshiro256PlusPlus};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::timeout;
 
 use super::{ChaosError, Config};
+use crate::endpoint::{AskError, Endpoint};
 
 const PROMPT_BYTES_MAX: usize = 600;
 const ANSWER_TOKENS: usize = 6;
 const RESUMABLE_ANSWER_TOKENS: usize = 40;
-const REPLY_BYTES_MAX: usize = 1 << 20;
+const TEXT_BYTES_MAX: usize = 1 << 20;
 const ABANDONED_PERCENT: u32 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,44 +52,58 @@ impl Received {
         }
     }
 
-    fn add(&mut self, chunk: &[u8]) {
-        let chunk: Value = serde_json::from_slice(chunk).unwrap_or_default();
-        self.text += chunk["choices"][0]["text"].as_str().unwrap_or_default();
+    /// Keeps what has come so far, even if the future is dropped.
+    async fn ask(&mut self, server: &Endpoint, prompt: &str, tokens: usize, stream: bool) {
+        let body =
+            json!({"prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": stream});
+        let on_text = |text: &str| {
+            if self.text.len() < TEXT_BYTES_MAX {
+                self.text += text;
+            }
+        };
+        let answer = server.ask("/v1/completions", body.to_string().into(), stream, on_text).await;
+        // A client takes these failures for whole answers, since they end cleanly under status 200.
+        self.is_whole = matches!(
+            answer,
+            Ok(_) | Err(AskError::Unfinished | AskError::InReply | AskError::NotJson)
+        );
+        let record = answer.ok().and_then(|mut answer| answer.headers.remove(RECORD_HEADER));
+        self.was_transferred = record.is_some_and(|it| it.as_bytes().starts_with(b"outcome=ok"));
     }
 }
 
 pub(super) struct Traffic {
-    gateway: Client,
+    gateway: Endpoint,
     /// Each prompt, with its answer from one engine alone.
     known: Vec<(String, String)>,
     rng: RefCell<Xoshiro256PlusPlus>,
-    limit: Duration,
     tokens: usize,
 }
 
 impl Traffic {
     /// Asks `engine` for the answers to `count` prompts, with no hand-off.
     pub(super) async fn learn(
-        engine: &Client,
-        gateway: Client,
+        engine: &Origin,
+        gateway: &Origin,
         count: usize,
         mut rng: Xoshiro256PlusPlus,
         config: &Config,
     ) -> Result<Self, ChaosError> {
-        let limit = config.patience * 40;
+        let [engine, gateway] =
+            [engine, gateway].map(|url| Endpoint::new(url, None, config.patience * 40));
         let tokens = if config.resumes { RESUMABLE_ANSWER_TOKENS } else { ANSWER_TOKENS };
         let mut known = Vec::new();
         for _ in 0..count {
             let len = rng.random_range(1..=PROMPT_BYTES_MAX);
             let prompt: String = (0..len).map(|_| char::from(rng.sample(Alphanumeric))).collect();
             let mut received = Received::default();
-            let _ = timeout(limit, ask(engine, &prompt, tokens, false, &mut received)).await;
+            received.ask(&engine, &prompt, tokens, false).await;
             if !received.is_whole || received.text.is_empty() {
                 return Err(ChaosError::Hung("the engine that gives the right answers".into()));
             }
             known.push((prompt, received.text));
         }
-        Ok(Self { gateway, known, rng: rng.into(), limit, tokens })
+        Ok(Self { gateway, known, rng: rng.into(), tokens })
     }
 
     /// One request, streamed or not. If it `may_leave`, now and then its client does.
@@ -104,55 +116,13 @@ impl Traffic {
         };
         let (prompt, right) = &self.known[which];
         let mut received = Received::default();
-        let asking = ask(&self.gateway, prompt, self.tokens, stream, &mut received);
-        let has_ended = timeout(leaves_after.unwrap_or(self.limit), asking).await.is_ok();
+        let asking = received.ask(&self.gateway, prompt, self.tokens, stream);
+        let has_left = timeout(leaves_after.unwrap_or(Duration::MAX), asking).await.is_err();
         match received.verdict(right) {
-            Verdict::Failed | Verdict::Broken if !has_ended && leaves_after.is_some() => {
-                Verdict::Abandoned
-            }
+            Verdict::Failed | Verdict::Broken if has_left => Verdict::Abandoned,
             verdict => verdict,
         }
     }
-}
-
-async fn ask(
-    server: &Client,
-    prompt: &str,
-    tokens: usize,
-    stream: bool,
-    received: &mut Received,
-) -> Option<()> {
-    let body = json!({"prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": stream});
-    let mut request = Request::new(Bytes::from(body.to_string()).into());
-    *request.method_mut() = Method::POST;
-    *request.uri_mut() = Uri::from_static("/v1/completions");
-    request
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    let response =
-        server.send(request).await.ok().filter(|response| response.status().is_success())?;
-    let record = response.headers().get(RECORD_HEADER);
-    received.was_transferred =
-        record.is_some_and(|record| record.as_bytes().starts_with(b"outcome=ok"));
-    let mut download = response.into_body();
-    if !stream {
-        received.add(&kvgate_http::collect(download, REPLY_BYTES_MAX).await.ok()?);
-        received.is_whole = true;
-        return Some(());
-    }
-    let mut framer = sse::Framer::default();
-    while let Some(frame) = download.frame().await {
-        let events = framer.push(frame.ok()?.into_data().ok()?).ok()?;
-        sse::data(&events).for_each(|chunk| received.add(chunk));
-        if reply::Events::inspect(&events).failure.is_some()
-            || received.text.len() > REPLY_BYTES_MAX
-        {
-            return None;
-        }
-    }
-    // To a client, a stream that ends cleanly with no error is a whole answer.
-    received.is_whole = true;
-    Some(())
 }
 
 #[cfg(test)]

@@ -6,10 +6,7 @@ use futures_util::future::try_join_all;
 use kvgate_http::{Key, Origin};
 
 use super::trace::Request;
-use crate::{
-    endpoint::{Endpoint, with_timeout},
-    load::LoadError,
-};
+use crate::endpoint::{AskError, Endpoint, NoModel};
 
 /// The prompts' lengths, in sixteenths of the longest.
 const LENGTHS: [u64; 5] = [1, 2, 4, 8, 16];
@@ -38,30 +35,28 @@ pub struct Fit {
 pub enum FitError {
     /// It named no model.
     #[error(transparent)]
-    Load(#[from] LoadError),
+    Load(#[from] NoModel),
     /// It did not answer.
     #[error(
         "a prompt of {0} tokens failed ({1}): the worker must serve whole requests, and take --prompt-tokens"
     )]
-    Request(u64, String),
+    Request(u64, AskError),
 }
 
 struct Probe {
     endpoint: Endpoint,
     model: String,
-    timeout: Duration,
 }
 
 impl Probe {
     /// When the first and the last token came.
     async fn ask(&self, request: &Request) -> Result<[f64; 2], FitError> {
         let sent = Instant::now();
-        let answer =
-            with_timeout(self.timeout, self.endpoint.chat(request.body(&self.model), true, sent))
-                .await;
+        let answer = self.endpoint.chat(request.body(&self.model), true).await;
         let answer = answer.map_err(|cause| FitError::Request(request.input_length, cause))?;
-        let end = sent.elapsed();
-        Ok([*answer.token_times.first().unwrap_or(&end), end].map(|time| time.as_secs_f64()))
+        let end = Instant::now();
+        Ok([*answer.token_times.first().unwrap_or(&end), end]
+            .map(|time| (time - sent).as_secs_f64()))
     }
 
     /// The prompts are first put into the worker's cache, so that the sequences then run side by side.
@@ -85,7 +80,7 @@ pub async fn fit(
     timeout: Duration,
 ) -> Result<Fit, FitError> {
     let endpoint = Endpoint::new(url, key, timeout);
-    let probe = Probe { model: endpoint.model(model, timeout).await?, endpoint, timeout };
+    let probe = Probe { model: endpoint.model(model).await?, endpoint };
     let shortest = (prompt_tokens / 16).max(1);
     let alone = probe.step_seconds(1, shortest).await?;
     let together = probe.step_seconds(BATCH, prompt_tokens).await?;

@@ -20,10 +20,7 @@ use super::{
     report::Times,
     workers::{MODEL, Workers},
 };
-use crate::{
-    endpoint::{Endpoint, with_timeout},
-    load::LoadError,
-};
+use crate::endpoint::{AskError, Endpoint, NoModel};
 
 /// Past this, later requests wait, and the wait counts in their times.
 const OPEN_MAX: usize = 8192;
@@ -67,13 +64,13 @@ pub struct Modelled {
 pub enum LiveError {
     /// The endpoint named no model.
     #[error(transparent)]
-    Load(#[from] LoadError),
+    Load(#[from] NoModel),
     /// A port is taken.
     #[error("cannot start the modelled workers (see --workers-from-port): {0}")]
     Workers(#[from] io::Error),
     /// No request got through.
     #[error("no gateway at {0} serves the modelled workers ({1})")]
-    NoGateway(Origin, String),
+    NoGateway(Origin, AskError),
 }
 
 /// Returns the report, and the failures by cause. It calls `on_done` after each request.
@@ -93,9 +90,9 @@ pub async fn run(
         sleep_until(due.into()).await;
         let endpoint = Arc::clone(&endpoints[choice as usize % endpoints.len()]);
         let body = request.body(&model);
-        let limit = config.timeout;
         let ask = async move {
-            Ok((with_timeout(limit, endpoint.chat(body, true, due)).await?, due.elapsed()))
+            let answer = endpoint.chat(body, true).await.map_err(|cause| cause.to_string())?;
+            Ok((answer, due, due.elapsed()))
         };
         AbortOnDropHandle::new(tokio::spawn(ask))
             .await
@@ -108,8 +105,8 @@ pub async fn run(
     let mut outcomes = due.buffer_unordered(OPEN_MAX);
     while let Some(outcome) = outcomes.next().await {
         match outcome {
-            Ok((answer, end)) => {
-                let first_token = answer.token_times.first().unwrap_or(&end);
+            Ok((answer, due, end)) => {
+                let first_token = answer.token_times.first().map_or(end, |&first| first - due);
                 times.add(first_token.mul_f64(speed), end.mul_f64(speed), answer.tokens());
                 if let Some(cached) =
                     answer.usage["prompt_tokens_details"]["cached_tokens"].as_u64()
@@ -140,7 +137,7 @@ async fn prepare(
     endpoints: &[Arc<Endpoint>],
 ) -> Result<(String, Option<Workers>), LiveError> {
     let Some(Modelled { first_port, counts, model, speed }) = config.workers else {
-        let model = endpoints[0].model(config.model.as_deref(), config.timeout).await?;
+        let model = endpoints[0].model(config.model.as_deref()).await?;
         return Ok((model, None));
     };
     let workers = Workers::start(first_port, counts, model, speed)?;
@@ -148,10 +145,7 @@ async fn prepare(
     let probe =
         json!({"model": MODEL, "max_tokens": 1, "messages": [{"role": "user", "content": "?"}]});
     for (endpoint, url) in endpoints.iter().zip(&config.urls) {
-        while let Err(cause) =
-            with_timeout(config.timeout, endpoint.chat(probe.to_string().into(), false, start))
-                .await
-        {
+        while let Err(cause) = endpoint.chat(probe.to_string().into(), false).await {
             if start.elapsed() > GATEWAY_PATIENCE {
                 return Err(LiveError::NoGateway(url.clone(), cause));
             }

@@ -1,4 +1,4 @@
-//! Modelled workers as HTTP servers that answer like vLLM with NIXL, for any gateway to stand before.
+//! Modelled workers as mocks of vLLM with NIXL that keep the model's time, for any gateway to stand before.
 
 use std::{
     io,
@@ -10,20 +10,13 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
-use futures_util::{StreamExt, stream};
-use http::{Request, Response, StatusCode, header};
-use http_body_util::StreamBody;
-use hyper::body::{Frame, Incoming};
-use kvgate_http::{
-    Body, CLIENT_TIMEOUT, Listener, error_response, json_response, metrics_response, receive,
-    set_header,
-};
-use kvgate_protocol::ApiError;
+use kvgate_http::Listener;
 use parking_lot::Mutex;
-use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep, sleep_until, timeout},
+};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use twox_hash::XxHash3_64;
 
@@ -33,9 +26,10 @@ use super::{
     report::Tally,
     trace::{BLOCK_TOKENS, TOKEN_BYTES},
 };
+use crate::mock::{Act, DONE, Engine, Fabric, MockEngine, Seen, prefill_reply};
 
 pub(super) const MODEL: &str = "modelled";
-const BODY_BYTES_MAX: usize = 32 << 20;
+const CHAT: &str = "/v1/chat/completions";
 /// vllm-router has every worker render every prompt. With an id for each token, it could not keep
 /// up with a trace that is played faster than real time.
 const TOKENS_PER_RENDERED_ID: usize = 16;
@@ -56,29 +50,6 @@ struct Worker {
     tokens_held: AtomicU64,
 }
 
-#[derive(Deserialize)]
-struct Chat {
-    messages: Vec<Message>,
-    max_tokens: Option<u32>,
-    #[serde(default)]
-    stream: bool,
-}
-
-#[derive(Deserialize)]
-struct Message {
-    content: String,
-}
-
-impl Chat {
-    fn parse(body: &[u8]) -> Result<Self, ApiError> {
-        serde_json::from_slice(body).map_err(|error| ApiError::invalid(error.to_string()))
-    }
-
-    fn prompt(&self) -> String {
-        self.messages.iter().map(|message| message.content.as_str()).collect()
-    }
-}
-
 /// Without these ids, vllm-router's `cache_aware` silently routes by load alone.
 fn rendered_ids(prompt: &str) -> Vec<u32> {
     let pieces = prompt.as_bytes().chunks(TOKENS_PER_RENDERED_ID * TOKEN_BYTES);
@@ -95,6 +66,7 @@ impl Workers {
     ) -> io::Result<Self> {
         let stop = CancellationToken::new();
         let mut workers = Self { prefills: Vec::new(), _stop: stop.clone().drop_guard() };
+        let fabric = Fabric::new("nixl");
         for index in 0..prefills + decodes {
             let port = u16::try_from(usize::from(first_port) + index).map_err(io::Error::other)?;
             let listener = Listener::bind((Ipv4Addr::LOCALHOST, port).into())?;
@@ -110,10 +82,9 @@ impl Workers {
             workers.prefills.extend((index < prefills).then(|| Arc::clone(&worker)));
             // Some gateways keep idle connections for long, and do not expect them to be closed.
             let listener = listener.with_client_timeout(Duration::from_secs(3600));
-            tokio::spawn(listener.serve(stop.clone(), move |request| {
-                let worker = Arc::clone(&worker);
-                async { worker.handle(request).await.unwrap_or_else(error_response) }
-            }));
+            let engine = Engine::new(if index < prefills { "prefill" } else { "decode" }, MODEL);
+            MockEngine::new(&fabric, engine, move |seen| worker.act(seen))
+                .serve(listener, stop.clone());
         }
         Ok(workers)
     }
@@ -126,44 +97,42 @@ impl Workers {
 }
 
 impl Worker {
-    async fn handle(
-        self: Arc<Self>,
-        request: Request<Incoming>,
-    ) -> Result<Response<Body>, ApiError> {
-        let (head, body) = request.into_parts();
-        let body = receive(body, BODY_BYTES_MAX, CLIENT_TIMEOUT).await?;
-        let reply = match head.uri.path() {
-            "/health" | "/health_generate" => json!({}),
+    fn act(self: &Arc<Self>, seen: &Seen) -> Act {
+        let messages = seen.json["messages"].as_array().into_iter().flatten();
+        let prompt: String = messages.filter_map(|message| message["content"].as_str()).collect();
+        let reply = match &*seen.path {
+            "/health" | "/version" if seen.is_page => return Act::Usual,
+            "/health_generate" => json!({}),
             "/metrics" => {
                 let prompts = self.prompts.load(Relaxed);
                 let running = prompts.min(1);
                 let waiting = prompts - running;
-                return Ok(metrics_response(format!(
-                    "vllm:num_requests_running {running}\nvllm:num_requests_waiting {waiting}\n"
-                )));
+                return Act::Reply(
+                    200,
+                    format!(
+                        "vllm:num_requests_running {running}\nvllm:num_requests_waiting {waiting}\n"
+                    ),
+                );
             }
-            "/version" => json!({"version": "0.32.0"}),
             "/v1/models" => json!({"object": "list", "data": [
                 {"id": MODEL, "object": "model", "owned_by": "vllm", "root": MODEL, "max_model_len": 1 << 23}
             ]}),
-            "/v1/chat/completions" => return Ok(self.complete(Chat::parse(&body)?).await),
-            "/v1/chat/completions/render" => {
-                json!({"token_ids": rendered_ids(&Chat::parse(&body)?.prompt())})
+            CHAT => {
+                let outputs = seen.json["max_tokens"].as_u64().and_then(|max| max.try_into().ok());
+                let (outputs, stream) = (outputs.unwrap_or(1).max(1), seen.json["stream"] == true);
+                return Act::Later(Box::pin(Arc::clone(self).complete(prompt, outputs, stream)));
             }
-            _ => return Err(ApiError::no_route()),
+            "/v1/chat/completions/render" => json!({"token_ids": rendered_ids(&prompt)}),
+            _ => return Act::status(404),
         };
-        Ok(json_response(StatusCode::OK, &reply))
+        Act::Reply(200, reply.to_string())
     }
 
-    async fn complete(self: Arc<Self>, chat: Chat) -> Response<Body> {
-        let prompt = chat.prompt();
+    async fn complete(self: Arc<Self>, prompt: String, outputs: u32, stream: bool) -> Act {
         let tokens = prompt.len().div_ceil(TOKEN_BYTES) as u64;
-        let outputs = chat.max_tokens.unwrap_or(1).max(1);
-        let mut reply = json!({
-            "id": "chatcmpl-0", "object": "chat.completion", "created": 0, "model": MODEL,
-            "choices": [{"index": 0, "message": {"role": "assistant", "content": " a"}, "finish_reason": "length"}],
-            "usage": {"prompt_tokens": tokens, "completion_tokens": outputs, "total_tokens": tokens + u64::from(outputs)},
-        });
+        let mut reply = prefill_reply(CHAT);
+        reply["model"] = MODEL.into();
+        reply["usage"] = json!({"prompt_tokens": tokens, "completion_tokens": outputs, "total_tokens": tokens + u64::from(outputs)});
         if let Some((cached, end)) = self.enqueue(&prompt, tokens) {
             // The prompt is computed even if its client leaves.
             let worker = Arc::clone(&self);
@@ -174,15 +143,15 @@ impl Worker {
             });
             let _ = computed.await;
             reply["usage"]["prompt_tokens_details"] = json!({"cached_tokens": cached});
-            reply["kv_transfer_params"] = json!({"do_remote_prefill": true, "remote_engine_id": MODEL,
-                "remote_block_ids": [[0]], "remote_request_id": "0", "remote_host": "127.0.0.1", "remote_port": 0});
+            reply["kv_transfer_params"]["remote_prefill_cached_tokens"] = cached.into();
         } else {
+            reply["kv_transfer_params"] = Value::Null;
             sleep(self.model.transfer_time(tokens).div_f64(self.speed)).await;
         }
-        if chat.stream {
+        if stream {
             self.stream(reply, tokens, outputs)
         } else {
-            json_response(StatusCode::OK, &reply)
+            Act::Reply(200, reply.to_string())
         }
     }
 
@@ -205,8 +174,7 @@ impl Worker {
     }
 
     /// The first token, and then all the others in one event, at the pace of this moment.
-    fn stream(self: Arc<Self>, mut reply: Value, tokens: u64, outputs: u32) -> Response<Body> {
-        let held = Held(Arc::clone(&self), tokens);
+    fn stream(self: Arc<Self>, mut reply: Value, tokens: u64, outputs: u32) -> Act {
         let step = self
             .model
             .step_time(self.tokens_held.fetch_add(tokens, Relaxed) + tokens)
@@ -221,26 +189,17 @@ impl Worker {
         };
         let events = [
             (step, event(None, Value::Null)),
-            (step * (outputs - 1), event(Some("length"), usage) + "data: [DONE]\n\n"),
+            (step * (outputs - 1), event(Some("length"), usage) + DONE),
         ];
-        let frames = stream::iter(events).then(move |(wait, text)| {
-            let _until_the_body_is_dropped = &held;
-            async move {
-                sleep(wait).await;
-                Ok(Frame::data(Bytes::from(text)))
+        let (sender, receiver) = mpsc::channel(events.len());
+        tokio::spawn(async move {
+            for (wait, event) in events {
+                // The prompt's tokens count in the batch only while the client is there.
+                let _ = timeout(wait, sender.closed()).await;
+                let _ = sender.try_send(event);
             }
+            self.tokens_held.fetch_sub(tokens, Relaxed);
         });
-        let mut response = Response::new(Body::new(StreamBody::new(frames)));
-        set_header(response.headers_mut(), header::CONTENT_TYPE, Some("text/event-stream"));
-        response
-    }
-}
-
-/// A stream's prompt tokens, which count in its worker's batch until the stream ends.
-struct Held(Arc<Worker>, u64);
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        self.0.tokens_held.fetch_sub(self.1, Relaxed);
+        Act::Live(receiver)
     }
 }

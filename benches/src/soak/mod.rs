@@ -14,7 +14,7 @@ use serde::Serialize;
 use tokio::time::sleep;
 
 pub use self::runtime_stats::MetricsEndpoint;
-use crate::load::{self, LoadError};
+use crate::{endpoint::NoModel, load};
 
 /// A smaller rise is ignored, because what an allocator retains varies by a megabyte or two per
 /// round.
@@ -104,7 +104,7 @@ pub struct Round {
 pub enum SoakError {
     /// The load could not begin.
     #[error(transparent)]
-    Load(#[from] LoadError),
+    Load(#[from] NoModel),
     /// The process could not be watched.
     #[error(transparent)]
     Audit(#[from] AuditError),

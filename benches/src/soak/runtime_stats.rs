@@ -2,13 +2,11 @@
 
 use std::{str::FromStr, time::Duration};
 
-use http::{Request, Uri};
-use kvgate_http::{Client, Origin, collect};
-use kvgate_protocol::{Pieces, prometheus::Scrape};
+use kvgate_http::{Client, Origin};
+use kvgate_protocol::prometheus::Scrape;
 use tokio::time::timeout;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const PAGE_BYTES_MAX: usize = 16 << 20;
 
 const ALLOCATED: [&str; 3] = [
     "kvgate_allocator_allocated_bytes",
@@ -41,14 +39,10 @@ pub(super) struct RuntimeStats {
 impl MetricsEndpoint {
     /// If the scrape fails, every statistic is `None`.
     pub(super) async fn scrape(&self) -> RuntimeStats {
-        let page = async {
-            let mut request = Request::new(Pieces::default());
-            *request.uri_mut() = Uri::from_static("/metrics");
-            let response = Client::new(self.0.clone(), TIMEOUT).send(request).await.ok()?;
-            collect(response.into_body(), PAGE_BYTES_MAX).await.ok()
-        };
-        let page = timeout(TIMEOUT, page).await.ok().flatten().unwrap_or_default();
-        RuntimeStats::of(&page)
+        match timeout(TIMEOUT, Client::new(self.0.clone(), TIMEOUT).get("/metrics")).await {
+            Ok(Ok(page)) => RuntimeStats::of(page.body()),
+            _ => RuntimeStats::default(),
+        }
     }
 }
 

@@ -14,11 +14,12 @@ use kvgate_audit::{
     Audit, Comparison, Mode, Options, SavedReport,
     render::{Page, headline},
 };
+use kvgate_benches::child;
 use kvgate_stored::Document;
 use tokio::time::sleep;
 
 use crate::{
-    child, flags, output,
+    flags, output,
     service::{self, Signals},
 };
 

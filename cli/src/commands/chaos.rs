@@ -7,7 +7,6 @@ use kvgate_benches::chaos::{self, Config, PLANS, Phase, Plan, Tally};
 use kvtransfer::{FaultPlan, PlanError, TransportKind};
 
 use crate::{
-    child,
     flags::{self, Transport, Verification},
     output,
     service::Signals,
@@ -82,8 +81,6 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         readers: args.readers,
         resumes: args.resume,
         patience: args.patience,
-        program: std::env::current_exe()?,
-        command: |program| child::tethered(program),
     };
     if !args.json {
         print_header(config.seed, config.transport);

@@ -3,6 +3,7 @@
 use std::{convert::Infallible, ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail, ensure};
+use kvgate_benches::child;
 use kvgate_http::Origin;
 use kvgate_shim::{Config, DrainConfig, Shim};
 use kvtransfer::FaultSite;
@@ -10,7 +11,7 @@ use tokio::process::Child;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    child, engine_process,
+    engine_process,
     flags::{self, LinkFlags},
     service::{self, Signals},
     telemetry,

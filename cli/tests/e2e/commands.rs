@@ -2,7 +2,8 @@
 
 use std::{path::Path, process::Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
+use kvgate_benches::child;
+use rustix::process::Signal;
 use serde_json::Value;
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -89,7 +90,7 @@ async fn the_demo_serves_until_it_is_ended_and_leaves_no_process() {
 
         let children = children_of(demo.id().unwrap());
         assert_eq!(children.len(), 4);
-        kill_process(Pid::from_raw(demo.id().unwrap().cast_signed()).unwrap(), signal).unwrap();
+        child::signal(&demo, signal).unwrap();
         assert_eq!(demo.wait().await.unwrap().success(), signal == Signal::INT);
         until(false, async || children.iter().any(|pid| is_running(pid))).await;
     }

@@ -8,12 +8,14 @@ use std::{
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
-use kvgate_benches::transfer::{self, Config, ControlChannel, ProcessConfig, Report};
+use kvgate_benches::{
+    child,
+    transfer::{self, Config, ControlChannel, ProcessConfig, Report},
+};
 use kvtransfer::FaultSite;
 use tokio::net::{TcpListener, TcpStream, unix::pipe};
 
 use crate::{
-    child,
     flags::{self, DialFlags, Transport, Verification},
     output,
 };
@@ -99,7 +101,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<()> {
             (pipe, Some(own), None)
         }
         None => {
-            let mut lender = child::tethered(std::env::current_exe()?)?;
+            let mut lender = child::kvgate(std::env::current_exe()?, &[]);
             lender.args(std::env::args_os().skip(1)).arg("--hold");
             let mut lender = lender.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
             let pipes = lender.stdout.take().zip(lender.stdin.take()).context("no pipes")?;

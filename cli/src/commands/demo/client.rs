@@ -1,28 +1,18 @@
-//! The demo's HTTP client: one streamed chat request, and a read of an engine's ledger.
+//! The demo's question, and what the answer's headers say of its hand-off.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, time::Duration};
 
-use anyhow::{Context, bail};
-use bytes::Bytes;
-use http::Request;
-use http_body_util::BodyExt;
-use kvgate_http::{Client, Origin, collect};
-use kvgate_protocol::{
-    RECORD_HEADER,
-    sse::{self, Framer},
-};
+use anyhow::Context;
+use kvgate_benches::endpoint::Endpoint;
+use kvgate_http::Origin;
+use kvgate_protocol::RECORD_HEADER;
 use serde_json::{Value, json};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(1800);
 const ANSWER_TOKENS: u32 = 64;
-const ERROR_BYTES_MAX: usize = 1 << 20;
 /// The value of a field that an answer does not have.
 pub(super) const MISSING: &str = "?";
 
-#[derive(Default)]
 pub(super) struct Answer {
     pub(super) text: String,
     pub(super) usage: Value,
@@ -54,46 +44,26 @@ pub(super) async fn ask(
         "stream": true,
         "stream_options": {"include_usage": true},
     });
-    let request =
-        Request::post("/v1/chat/completions").body(Bytes::from(body.to_string()).into())?;
-    let response = Client::new(gateway.clone(), CONNECT_TIMEOUT).send(request).await;
-    let (head, mut body) = response.context("the gateway failed")?.into_parts();
-    if !head.status.is_success() {
-        let error: Value = serde_json::from_slice(&collect(body, ERROR_BYTES_MAX).await?)?;
-        bail!("the gateway answered {}: {}", head.status, error["error"]["message"]);
-    }
+    let mut text = String::new();
+    let on_text = |piece: &str| {
+        on_text(piece);
+        text += piece;
+    };
+    let endpoint = Endpoint::new(gateway, None, TIMEOUT);
+    let asking = endpoint.ask("/v1/chat/completions", body.to_string().into(), true, on_text);
+    let answer = asking.await.context("the gateway failed")?;
 
     let header = |name: &str| {
-        head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+        answer.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
     };
     let phases = header("server-timing").split(", ").filter_map(|phase| phase.split_once(";dur="));
     let record = header(RECORD_HEADER.as_str()).split(' ').filter_map(|pair| pair.split_once('='));
     let fields =
         phases.chain(record).map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-
-    let mut answer = Answer { fields, ..Answer::default() };
-    let mut framer = Framer::default();
-    let start = Instant::now();
-    while let Some(frame) = body.frame().await {
-        let events = framer.push(frame?.into_data().unwrap_or_default())?;
-        for mut chunk in
-            sse::data(&events).filter_map(|data| serde_json::from_slice::<Value>(data).ok())
-        {
-            if let Some(error) = chunk.get("error") {
-                bail!("the answer broke off: {}", error["message"]);
-            }
-            let text = chunk["choices"][0]["delta"]["content"].as_str().unwrap_or_default();
-            on_text(text);
-            answer.text += text;
-            if let Some(usage) = chunk.get_mut("usage") {
-                answer.usage = usage.take();
-            }
-        }
-    }
-    Ok(Answer { streamed_for: start.elapsed(), ..answer })
+    let streamed_for = answer.token_times.first().map(|first| first.elapsed()).unwrap_or_default();
+    Ok(Answer { text, usage: answer.usage, streamed_for, fields })
 }
 
 pub(super) async fn ledger(engine: &Origin) -> anyhow::Result<Value> {
-    let response = Client::new(engine.clone(), CONNECT_TIMEOUT).get("/ledger").await;
-    Ok(serde_json::from_slice(response.context("the decode engine failed")?.body())?)
+    Endpoint::new(engine, None, TIMEOUT).get("/ledger").await.context("the decode engine failed")
 }

@@ -59,28 +59,6 @@ async fn replay(listener: &TcpListener, recorded: &[Vec<Vec<u8>>], published: us
 }
 
 #[tokio::test]
-async fn each_data_parallel_rank_has_events_of_its_own() {
-    let recorded = frames(&json(&capture("kv_events/replay_frames_hex.json"))[0]);
-    let worker =
-        Mock::of(&Fabric::new("nixl"), Engine { ranks: Some(4), ..Engine::new("regular", "smol") });
-    let events = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let first_port = events.local_addr().unwrap().port() - 2;
-    let gateway = Process::start(&format!(
-        "serve --port 0 --prometheus-port 0 --worker-urls {} --policy kv_aware --intra-node-data-parallel-size 4 --kv-events-port {first_port} --kv-replay-port 1",
-        worker.url()
-    ))
-    .await;
-    let mut subscriber = Peer::accept(&events).await;
-    subscriber.frame().await;
-    subscriber.send(&recorded[1..]).await;
-    until(1, async || gateway.scrape().await.sum("kvgate_worker_kv_blocks").unwrap_or(0.0) as u64)
-        .await;
-    let tokens = json(&capture("kv_events/decoded.json"))[0][1][0]["token_ids"].take();
-    assert_eq!(gateway.complete(json!({"prompt": tokens})).await.status, 200);
-    assert_eq!(worker.last().header("x-data-parallel-rank"), "2");
-}
-
-#[tokio::test]
 async fn a_prompt_goes_where_events_say_that_it_is_cached_also_after_a_gap() {
     let recorded = json(&capture("kv_events/replay_frames_hex.json"));
     let recorded: Vec<_> = recorded.as_array().unwrap().iter().map(frames).collect();
@@ -122,10 +100,11 @@ async fn a_prompt_goes_where_events_say_that_it_is_cached_also_after_a_gap() {
 }
 
 #[tokio::test]
-async fn a_tenant_is_sent_to_the_blocks_that_have_its_own_salt() {
+async fn a_tenant_is_sent_to_the_rank_whose_blocks_have_its_own_salt() {
     let worker =
         Mock::of(&Fabric::new("nixl"), Engine { ranks: Some(8), ..Engine::new("regular", "smol") });
     let events = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    // Each rank publishes on the port after the last rank's, so this is rank 2.
     let first_port = events.local_addr().unwrap().port() - 2;
     let gateway = Process::start(&format!(
         "serve --port 0 --prometheus-port 0 --worker-urls {} --policy kv_aware --intra-node-data-parallel-size 8 --kv-events-port {first_port} --kv-replay-port 1 --client-key a --client-key b",

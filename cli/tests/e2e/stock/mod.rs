@@ -4,7 +4,6 @@ mod clients;
 mod configuration;
 mod dialects;
 mod discovery;
-mod engines;
 mod explaining;
 mod failure;
 mod fidelity;
@@ -32,12 +31,10 @@ mod vllm;
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
+use kvgate_benches::mock::{Act, DONE, Engine, Fabric, Gate, answer_to, event};
 use serde_json::{Value, json};
 
-use self::{
-    engines::{Engine, Fabric, answer_to},
-    mock::{Act, Gate, Mock},
-};
+use self::mock::Mock;
 use crate::support::{Process, until, until_within};
 
 struct Rig {
@@ -140,9 +137,3 @@ fn ask(prompt: &str) -> Value {
 fn ask_stream(prompt: &str) -> Value {
     json!({"model": "smol", "prompt": prompt, "max_tokens": 8, "stream": true})
 }
-
-fn event(text: &str) -> String {
-    format!("data: {}\n\n", json!({"choices": [{"index": 0, "text": text, "finish_reason": null}]}))
-}
-
-const DONE: &str = "data: [DONE]\n\n";

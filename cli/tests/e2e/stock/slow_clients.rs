@@ -5,8 +5,9 @@ use std::process::Stdio;
 use http_body_util::BodyExt;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use kvgate_benches::child::Service;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::AsyncWriteExt;
 
 use super::*;
 use crate::support::{Server, kvgate};
@@ -125,12 +126,8 @@ async fn a_log_that_nobody_reads_loses_lines_and_stops_no_request() {
     let workers = format!("--prefill {} --decode {}", rig.prefill[0].url(), rig.decode[0].url());
     let mut command =
         kvgate(&format!("serve --port 0 --prometheus-port 0 --log-format json {workers}"));
-    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    let ready =
-        BufReader::new(child.stdout.take().unwrap()).lines().next_line().await.unwrap().unwrap();
-    let urls = ready.split_whitespace().filter(|word| word.contains("://"));
-    let urls: Vec<_> = urls.map(|url| Server::at(url.trim_end_matches("/metrics,"))).collect();
-    let [metrics, gateway] = &urls[..] else { panic!("{ready}") };
+    let service = Service::start(command.stderr(Stdio::piped())).await.unwrap().unwrap();
+    let [metrics, gateway] = [service.metrics, service.url].map(|url| Server::at(&url.to_string()));
     // Each control character takes six bytes of the line.
     let request = json!({"model": "\u{1}".repeat(128)});
     while metrics.get("/metrics").await.body.contains("kvgate_log_lines_dropped_total 0\n") {

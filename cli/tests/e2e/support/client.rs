@@ -1,6 +1,7 @@
 use bytes::Bytes;
 use http::{HeaderMap, Request};
 use http_body_util::BodyExt;
+use kvgate_benches::endpoint::text_of;
 use kvgate_http::{Client, ClientTls, Download};
 use kvgate_protocol::sse;
 use serde_json::Value;
@@ -134,10 +135,7 @@ impl Reply {
         assert!(self.status == 200 && !self.body.contains(r#""error""#), "{self:?}");
         let chunks = self.chunks();
         let choices = chunks.iter().flat_map(|chunk| chunk["choices"].as_array().unwrap());
-        let texts = choices.filter(|choice| choice["index"] == index).flat_map(|choice| {
-            [&choice["text"], &choice["message"]["content"], &choice["delta"]["content"]]
-        });
-        texts.filter_map(Value::as_str).collect()
+        choices.filter(|choice| choice["index"] == index).map(text_of).collect()
     }
 
     pub(crate) fn text(&self) -> String {

@@ -34,9 +34,9 @@ pub(crate) async fn until_within<T: PartialEq + Debug>(
     }
 }
 
-/// A file of `tests/captures`.
+/// A file of `benches/captures`.
 pub(crate) fn capture(path: &str) -> String {
-    std::fs::read_to_string(format!("{}/tests/captures/{path}", env!("CARGO_MANIFEST_DIR")))
+    std::fs::read_to_string(format!("{}/../benches/captures/{path}", env!("CARGO_MANIFEST_DIR")))
         .unwrap()
 }
 

@@ -1,12 +1,10 @@
-use std::{ops::Deref, process::Stdio};
+use std::ops::Deref;
 
+use kvgate_benches::child::{self, Service};
 use kvgate_protocol::prometheus::{Sample, Scrape};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use tempfile::NamedTempFile;
-use tokio::{
-    io::{AsyncBufReadExt, BufReader},
-    process::{Child, Command},
-};
+use tokio::process::{Child, Command};
 
 use super::{Server, until};
 
@@ -19,14 +17,12 @@ fn binary() -> String {
 
 /// `kvgate` with these words as arguments. It is killed when the test's thread ends.
 pub(crate) fn kvgate(arguments: &str) -> Command {
-    let mut command = Command::new(binary());
-    command.args(["tethered", &std::process::id().to_string(), "--", &binary()]);
+    let mut command = child::kvgate(binary(), &[]);
     command.args(arguments.split_whitespace());
     // The RDMA VM names its own devices.
     if !std::env::var("UCX_NET_DEVICES").is_ok_and(|devices| devices.starts_with("rxe")) {
         command.env("UCX_NET_DEVICES", "lo");
     }
-    command.stdin(Stdio::null()).kill_on_drop(true);
     command
 }
 
@@ -63,14 +59,15 @@ impl Process {
 
     pub(crate) async fn of(mut command: Command) -> Self {
         let log = NamedTempFile::new().unwrap();
-        let mut child =
-            command.stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
-        let mut ready = String::new();
-        BufReader::new(child.stdout.take().unwrap()).read_line(&mut ready).await.unwrap();
-        let urls: Vec<_> = ready.split_whitespace().filter(|word| word.contains("://")).collect();
-        assert!(!urls.is_empty(), "{command:?}: {}", std::fs::read_to_string(&log).unwrap());
-        let metrics = Server::at(urls[0].trim_end_matches("/metrics,"));
-        Self { child, server: Server::at(urls[urls.len() - 1]), metrics, log }
+        let started = Service::start(command.stderr(log.reopen().unwrap())).await.unwrap();
+        let Service { child, url, metrics } = started
+            .unwrap_or_else(|| panic!("{command:?}: {}", std::fs::read_to_string(&log).unwrap()));
+        Self {
+            child,
+            server: Server::at(&url.to_string()),
+            metrics: Server::at(&metrics.to_string()),
+            log,
+        }
     }
 
     /// `kvgate serve` before these workers.
@@ -88,7 +85,7 @@ impl Process {
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_raw(self.pid().cast_signed()).unwrap(), signal).unwrap();
+        child::signal(&self.child, signal).unwrap();
     }
 
     pub(crate) fn log(&self) -> String {
