@@ -1,3 +1,3 @@
 """The fixtures that all tiers share. pyproject.toml puts support/ on the path."""
 
-from processes import kvgate, spawn  # noqa: F401
+from processes import kvgate, launch, spawn  # noqa: F401

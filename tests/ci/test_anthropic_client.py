@@ -1,14 +1,13 @@
 """Anthropic's own client, through the gateway, before a worker that replays SGLang's replies."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import anthropic
 import pytest
+from cluster import Handler, serving
 
-RECORDED = Path(__file__).parents[2] / "cli" / "tests" / "captures" / "sglang" / "exchanges.json"
+RECORDED = Path(__file__).parents[2] / "benches" / "captures" / "sglang" / "exchanges.json"
 WHOLE, STREAMED = (
     case for case in json.loads(RECORDED.read_text()) if case["path"] == "/v1/messages"
 )
@@ -16,39 +15,25 @@ ASKED = {"model": "smol", "max_tokens": 4, "messages": WHOLE["request"]["message
 TEXT = json.loads(WHOLE["single"])["content"][0]["text"]
 
 
-class Replay(BaseHTTPRequestHandler):
-    def reply(self, text, kind="application/json"):
-        self.send_response(200)
-        self.send_header("content-type", kind)
-        self.end_headers()
-        self.wfile.write(text.encode())
-
+class Replay(Handler):
     def do_GET(self):
-        self.reply('{"data": [{"id": "smol"}]}')
+        self.answer(b'{"data": [{"id": "smol"}]}')
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         if not request.get("stream"):
-            return self.reply(WHOLE["decode"])
-        events = STREAMED["decode"]
+            return self.answer(WHOLE["decode"].encode())
+        events = STREAMED["decode"].encode()
         is_cut = request.get("system") == "break off"
-        after_a_token = events.index("\n\n", events.index("content_block_delta")) + 10
-        self.reply(events[:after_a_token] if is_cut else events, "text/event-stream")
-
-    def log_message(self, *_):
-        pass
+        after_a_token = events.index(b"\n\n", events.index(b"content_block_delta")) + 10
+        self.answer(events[:after_a_token] if is_cut else events, kind="text/event-stream")
 
 
 @pytest.fixture(scope="module")
 def url(kvgate):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Replay) as server:
-        threading.Thread(target=server.serve_forever).start()
-        worker = f"127.0.0.1:{server.server_port}"
-        flags = f"--kv-connector sglang --client-key sesame --prefill {worker} --decode {worker}"
-        try:
-            yield kvgate(f"serve --port 0 --prometheus-port 0 {flags}").url
-        finally:
-            server.shutdown()
+    with serving(Replay) as worker:
+        workers = f"--prefill {worker.url} --decode {worker.url}"
+        yield kvgate.gateway(f"--kv-connector sglang --client-key sesame {workers}").url
 
 
 def client_of(url, key="sesame"):

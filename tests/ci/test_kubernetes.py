@@ -10,7 +10,7 @@ import urllib.request
 from urllib.parse import urlsplit
 
 import pytest
-from cluster import DEPLOY, ENGINE, answers, fetch, free_port, under_load
+from cluster import DEPLOY, ENGINE, answers, fetch, free_port, under_load, workers_of
 from servers import metric, seconds_until
 
 NAMESPACE, RELEASE = "models", "chat"
@@ -240,8 +240,7 @@ def test_every_worker_is_replaced_under_load_and_the_server_may_go_away(
 
     def until_workers_are(pods):
         def healthy():
-            workers = json.loads(fetch(f"{gateway.url}/workers"))["workers"]
-            return {it["url"] for it in workers if it["is_healthy"]}
+            return {it["url"] for it in workers_of(gateway) if it["is_healthy"]}
 
         seconds_until(lambda: healthy() == {processes[-1].url for processes in pods.values()})
 

@@ -2,6 +2,7 @@
 
 import openai
 import pytest
+from servers import client_of
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "sim", "temperature": 0, "max_tokens": 12}
@@ -10,14 +11,9 @@ GREEDY = {"model": "sim", "temperature": 0, "max_tokens": 12}
 def start_cluster(kvgate):
     engine = "engine --sim --port 0 --transport quic --on-transfer-failure fail --role"
     prefill, decode = kvgate(f"{engine} prefill"), kvgate(f"{engine} decode")
-    shim = kvgate(
-        f"shim --port 0 --transport quic --engine {decode.url} --pid {decode.process.pid}"
-    )
-    gateway = kvgate(
-        "serve --port 0 --prometheus-port 0 --kv-connector kvtransfer "
-        f"--prefill {prefill.url} --decode {shim.url}"
-    )
-    return openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused", max_retries=0), decode
+    shim = kvgate.shim(decode.url, f"--pid {decode.process.pid}")
+    flags = f"--kv-connector kvtransfer --prefill {prefill.url} --decode {shim.url}"
+    return client_of(kvgate.gateway(flags).url), decode
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,11 @@
-"""`kvgate picker`, behind real Envoy. With PICKER_CPU=1, one test also measures its CPU."""
+"""`kvgate picker`, behind real Envoy."""
 
 import json
-import os
-import statistics
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
-from cluster import ENGINE, fetch
-from envoy import begin, echo_worker, loads, send, start_envoy
+from cluster import ENGINE, begin, fetch, send
+from envoy import echo_worker, loads, start_envoy
 from servers import client_of, metric, seconds_until
 
 PICKER = "picker --port 0 --prometheus-port 0"
@@ -178,29 +175,3 @@ def test_openais_client_streams_from_an_engine_behind_its_shim(kvgate, cluster):
         chunks = client_of(url).completions.create(**request, stream=True)
         assert "".join(chunk.choices[0].text for chunk in chunks) == right
     seconds_until(lambda: ended(picker, "ok") == 3)
-
-
-def cpu_seconds(process):
-    stats = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
-    return sum(int(it.read_text().split()[0]) for it in stats) / 1e9
-
-
-@pytest.mark.skipif(not os.getenv("PICKER_CPU"), reason="a benchmark: set PICKER_CPU=1")
-def test_cpu_for_a_request_of_256_kib(kvgate, spawn, workers):
-    urls = " ".join(it.address for it in workers)
-    picker = kvgate(f"{PICKER} --worker-urls {urls}")
-    gateway = kvgate(f"serve --port 0 --prometheus-port 0 --worker-urls {urls}")
-    url, envoy = start_envoy(spawn, picker)
-
-    def microseconds(url, *processes):
-        before = [cpu_seconds(it) for it in processes]
-        for _ in range(1000):
-            echo(url, {"prompt": os.urandom(128 << 10).hex(), "quiet": True})
-        return [(cpu_seconds(it) - old) * 1e3 for it, old in zip(processes, before, strict=True)]
-
-    runs = [
-        microseconds(url, picker.process, envoy) + microseconds(gateway.url, gateway.process)
-        for _ in range(3)
-    ]
-    for name, times in zip(("picker", "Envoy", "serve"), zip(*runs, strict=True), strict=True):
-        print(f"{name}: {statistics.median(times):.0f} µs")

@@ -15,14 +15,9 @@ def pages(kvgate):
     """The URLs of the services' metrics, while they are under load."""
     prefill = kvgate(f"{ENGINE} --role prefill")
     decode = kvgate(f"{ENGINE} --role decode --leak 2MiB")
-    shim = kvgate(
-        f"shim --port 0 --transport quic --engine {decode.url} --find-engine "
-        "--memory-limit 2GiB --drain-before 0"
-    )
-    gateway = kvgate(
-        "serve --port 0 --prometheus-port 0 --kv-connector kvtransfer "
-        f"--prefill {prefill.url} --decode {shim.url}"
-    )
+    shim = kvgate.shim(decode.url, "--find-engine --memory-limit 2GiB --drain-before 0")
+    workers = f"--prefill {prefill.url} --decode {shim.url}"
+    gateway = kvgate.gateway(f"--kv-connector kvtransfer {workers}")
     with under_load(gateway.url, users=1) as answered:
         seconds_until(lambda: len(answered) > 1)
         yield [gateway.metrics_url, *(f"{it.url}/metrics" for it in (prefill, decode, shim))]

@@ -2,30 +2,24 @@
 
 import os
 import re
-import statistics
 import subprocess
 import time
 
+import lenders
 import numpy as np
-import peers
 import pytest
 import torch
-from peers import DEVICE, TIMEOUT_SECONDS, KvTransferLender, NixlLender, blank, child
+from lenders import DEVICE, TIMEOUT_SECONDS, KvTransferLender, blank, child
 
 import kvtransfer
 
-peers.use_nixls_ucx()
+lenders.use_nixls_ucx()
 
 LAYERS, BLOCKS, PAGE = 4, 64, 32 << 10
 CACHE_BYTES = LAYERS * BLOCKS * PAGE
 PLANES = [layer * BLOCKS * PAGE for layer in range(LAYERS)]
 POOL_BYTES = 1 << 30
-SHAPES = [(4 << 10, 8192), (32 << 10, 2048), (1 << 20, 64)]
-DESTINATION_BYTES = max(size * count for size, count in SHAPES)
-RUNS, ROUNDS = 3, 9
 EXPANDABLE_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-# kvtransfer sets this itself. Without it, NIXL 1.5.1 uses TCP on a host that has no NVLink.
-DIRECT_GETS = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="it means nothing on host memory")
 
 
@@ -51,7 +45,7 @@ class Reader:
     def read(self, ticket, lent, into):
         """Returns the lane, once `into` holds the `lent` blocks and nothing else has changed."""
         expected = by_layer(self.memory).clone()
-        expected[:, into] = by_layer(peers.numbered(CACHE_BYTES, "cpu"))[:, lent]
+        expected[:, into] = by_layer(lenders.numbered(CACHE_BYTES, "cpu"))[:, lent]
         record = self.pool.read(ticket, into, holds=b"").wait(TIMEOUT_SECONDS)
         assert torch.equal(by_layer(self.memory), expected)
         return record.lane
@@ -160,92 +154,3 @@ def test_doctor_finds_nothing_wrong_with_the_gpu():
     lines = (doctor.stdout + doctor.stderr).splitlines()
     about_the_gpu = [line for line in lines if re.search("GPU|CUDA|NVML", line)]
     assert about_the_gpu == ["ok   GPU memory: this UCX can move it"]
-
-
-def median_speed(memory, size, count, read):
-    """GB/s of the median round. `read(picks)` fills `memory` with those blocks of the pool."""
-    rng = np.random.default_rng(1)
-    received = memory[: size * count // 8].view(count, -1)
-    offsets = torch.arange(size // 8, device=DEVICE)
-    seconds = []
-    for _ in range(1 + ROUNDS):
-        picks = rng.choice(POOL_BYTES // size, count, replace=False)
-        received.fill_(-1)
-        peers.synchronize()
-        start = time.perf_counter()
-        read(picks)
-        seconds.append(time.perf_counter() - start)
-        first_words = torch.from_numpy(picks).to(DEVICE)[:, None] * (size // 8)
-        assert torch.equal(received, first_words + offsets)
-    return size * count / 1e9 / statistics.median(seconds[1:])
-
-
-class PoolLender(KvTransferLender):
-    """One pool, registered once for each block size."""
-
-    def __init__(self):
-        self.node = kvtransfer.Node("ucx", checksums=False)
-        self.memory = peers.numbered(POOL_BYTES, DEVICE)
-
-    def use_blocks_of(self, size):
-        self.pool = self.node.register(self.memory, size)
-
-
-class NixlReader:
-    """NIXL's side of the comparison, timed as vLLM uses it: make_prepped_xfer, post, poll."""
-
-    def __init__(self, metadata, base):
-        self.memory = blank(DESTINATION_BYTES, DEVICE)
-        self.agent = peers.start_nixl("reader", self.memory, progress_thread=False)
-        self.agent.add_remote_agent(metadata)
-        self.base = base
-
-    def speed(self, size, count):
-        agent = self.agent
-        local = peers.nixl_descriptors(agent, "", self.memory.data_ptr(), size, count)
-        remote = peers.nixl_descriptors(agent, "lender", self.base, size, POOL_BYTES // size)
-        into = np.arange(count, dtype=np.int32)
-
-        def read(picks):
-            handle = agent.make_prepped_xfer("READ", local, into, remote, picks.astype(np.int32))
-            state = agent.transfer(handle)
-            while state == "PROC":
-                state = agent.check_xfer_state(handle)
-            assert state == "DONE"
-            handle.release()
-
-        return median_speed(self.memory, size, count, read)
-
-
-def kvtransfer_speed(lender, pool, memory, size, count):
-    into = list(range(count))
-
-    def read(picks):
-        pool.read(lender.call("lend", picks.tolist()), into, holds=b"").wait(TIMEOUT_SECONDS)
-
-    return median_speed(memory, size, count, read)
-
-
-def test_speed_beside_nixl():
-    """kvtransfer's time includes lending, the ticket's trip through a pipe, claim and commit."""
-    memory = blank(DESTINATION_BYTES, DEVICE)
-    with (
-        child(PoolLender) as lender,
-        child(NixlLender, POOL_BYTES, **DIRECT_GETS) as nixl_lender,
-        child(NixlReader, *nixl_lender.call("describe"), **DIRECT_GETS) as nixl_reader,
-        child(NixlReader, *nixl_lender.call("describe")) as stock_reader,
-        kvtransfer.Node("ucx", checksums=False) as node,
-    ):
-        print(f"\nGB/s on {torch.cuda.get_device_name() if DEVICE == 'cuda' else 'host memory'}")
-        for size, count in SHAPES:
-            lender.call("use_blocks_of", size)
-            pool = node.register(memory, size)
-            ours, nixls, stocks = [], [], []
-            for _ in range(RUNS):
-                ours.append(kvtransfer_speed(lender, pool, memory, size, count))
-                nixls.append(nixl_reader.call("speed", size, count))
-                stocks.append(stock_reader.call("speed", size, count))
-            print(
-                f"{size >> 10:>5} KiB blocks: kvtransfer {np.median(ours):.2f}, "
-                f"NIXL with direct gets {np.median(nixls):.2f}, NIXL {np.median(stocks):.2f}"
-            )

@@ -1,37 +1,36 @@
 """The gateway before real SGLang on CPU. Run it with `scripts/test --sglang`.
 
-With RECORD=1, it also saves the engines' replies in cli/tests/captures/sglang, for CI to replay.
+With RECORD=1, it also saves the engines' replies in benches/captures/sglang, for CI to replay.
 """
 
-import http.client
 import json
 import os
 import random
-import subprocess
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from urllib.parse import urlsplit
 
 import anthropic
 import pytest
-from cluster import fetch
+from cluster import begin, fetch, send
 from servers import (
     DECODE,
     FILLER,
     GREEDY,
+    PAIR,
     PREFILL,
     PROMPTS,
     QUESTION,
+    ROOT,
     SINGLE,
-    chat,
+    answers_of,
+    check_text,
     client_of,
     complete,
     metric,
+    real_sglang,
     seconds_until,
 )
 
-ROOT = Path(__file__).parents[2]
 SAMPLING = {"temperature": 0, "max_new_tokens": 4}
 LOGPROBS = {
     "return_logprob": True,
@@ -55,61 +54,36 @@ CASES = [
 ]
 
 
-def real_sglang(*arguments, **environment):
-    command = [ROOT / "scripts" / "real-sglang", *arguments]
-    subprocess.run(command, check=True, env={**os.environ, **environment})
-
-
-def post(url, body):
-    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
-    connection.request(
-        "POST", urlsplit(url).path, json.dumps(body), {"content-type": "application/json"}
-    )
-    return connection
-
-
 def reply_to(url, body):
-    reply = post(url, body).getresponse()
-    text = reply.read().decode()
-    assert reply.status == 200, text
-    return text
+    reply = send(url, body)
+    assert reply.status == 200, reply.body
+    return reply.body.decode()
 
 
 @pytest.fixture(scope="module")
 def single():
-    real_sglang("up", "single")
-    try:
-        answers = {name: complete(SINGLE, prompt)[0] for name, prompt in PROMPTS.items()}
-        cases = [reply_to(SINGLE + path, body) for path, body in CASES]
-        return {**answers, "chat": chat(SINGLE), "cases": cases}
-    finally:
-        real_sglang("down", "single")
+    with real_sglang.running("single"):
+        return {**answers_of(SINGLE), "cases": [reply_to(SINGLE + path, it) for path, it in CASES]}
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two prefill ranks"])
 def gateway(request, single, kvgate):
     ranks = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "ARGS_PREFILL": "--dp-size 2"}
-    real_sglang("up", **(ranks if request.param > 1 else {}))
-    gateway = kvgate(
-        "serve --port 0 --prometheus-port 0 --kv-connector sglang --policy round_robin "
-        f"--disable-retries --intra-node-data-parallel-size {request.param} "
-        f"--prefill {PREFILL} --decode {DECODE}"
-    )
-    gateway.ranks = request.param
-    yield gateway
-    gateway.process.kill()
-    real_sglang("down", "prefill", "decode")
+    with real_sglang.running(**(ranks if request.param > 1 else {})):
+        gateway = kvgate.gateway(
+            f"--kv-connector sglang --policy round_robin --disable-retries {PAIR} "
+            f"--intra-node-data-parallel-size {request.param}"
+        )
+        gateway.ranks = request.param
+        yield gateway
+        gateway.process.kill()
 
 
 def test_text_equals_a_single_servers(gateway, single):
-    for name in ("short", "long", "name", "code"):
-        assert complete(gateway.url, PROMPTS[name]) == [single[name]]
-    assert chat(gateway.url) == single["chat"]
-    client = client_of(gateway.url)
-    for _ in range(2):
-        stream = client.chat.completions.create(messages=QUESTION, stream=True, **GREEDY)
-        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == single["chat"]
-    assert client.responses.create(**RESPONSE).output_text == single["chat"]
+    # Twice, so that a stream goes through each rank.
+    check_text(gateway.url, single, ("short", "long", "name"))
+    check_text(gateway.url, single, ("code",))
+    assert client_of(gateway.url).responses.create(**RESPONSE).output_text == single["chat"]
 
 
 def test_anthropics_client(gateway, single):
@@ -194,10 +168,10 @@ def test_a_client_that_leaves_frees_both_legs(gateway, path, body, stream):
         pytest.skip("the streams show it for several ranks")
     left = lambda: metric(gateway.metrics_url, "kvgate_requests_total", "client_left")  # noqa: E731
     before = left()
-    connection = post(gateway.url + path, {**body, "stream": stream})
+    connection = begin(gateway.url + path, {**body, "stream": stream})
     seconds_until(lambda: held() > 0)
     connection.close()
-    print(f"[free after {seconds_until(lambda: held() == 0, 15):.2f} s]", end=" ")
+    seconds_until(lambda: held() == 0, 15)
     seconds_until(lambda: left() == before + 1)
 
 
@@ -212,7 +186,7 @@ def test_record(gateway, single):
             prefill = pool.submit(reply_to, PREFILL + path, {**leg, "stream": False})
             legs = {"decode": reply_to(DECODE + path, leg), "prefill": prefill.result()}
         exchanges.append({"path": path, "request": body, **legs, "single": right})
-    folder = ROOT / "cli" / "tests" / "captures" / "sglang"
+    folder = ROOT / "benches" / "captures" / "sglang"
     (folder / "exchanges.json").write_text(json.dumps(exchanges, indent=1) + "\n")
     page = json.loads(fetch(f"{DECODE}/model_info"))
     page |= {name: "smol" for name in page if name.endswith("_path")}

@@ -5,9 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 from cluster import fetch
-from servers import DECODE, PREFILL, STATE, metric, seconds_until
+from servers import DECODE, PAIR, metric, real_sglang, seconds_until
 from stalls import CASES, ask, ask_all, ask_during, new_prompts, stopped
-from test_sglang import real_sglang
 
 TIMEOUTS = {
     "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "20",
@@ -18,17 +17,12 @@ TIMEOUTS = {
 
 @pytest.fixture(scope="module")
 def gateway(kvgate):
-    real_sglang("up", **TIMEOUTS)
-    workers = f"--kv-connector sglang --prefill {PREFILL} --decode {DECODE}"
-    gateway = kvgate(f"serve --port 0 --prometheus-port 0 {workers}")
-    yield gateway
-    gateway.process.kill()
-    real_sglang("down", "prefill", "decode")
+    with real_sglang.running(**TIMEOUTS):
+        yield kvgate.gateway(f"--kv-connector sglang {PAIR}")
 
 
 def scheduler_stopped(role):
-    group = int((STATE.with_name("real-sglang") / f"{role}.pid").read_text())
-    return stopped(group, "sglang::sched")
+    return stopped(real_sglang.pid_of(role, "sglang::sched"))
 
 
 def has_made_room():

@@ -1,7 +1,7 @@
 """Two tenants on real SGLang. Run it with `scripts/test --sglang`."""
 
 import pytest
-from servers import DECODE, PREFILL, SINGLE
+from servers import PAIR, SINGLE, real_sglang
 from tenancy import (
     KEYS,
     OPENAI_AND_ANTHROPIC,
@@ -10,16 +10,14 @@ from tenancy import (
     new_request,
     reports_a_hit,
 )
-from test_sglang import real_sglang
 
-SERVE = f"serve --port 0 --prometheus-port 0 --kv-connector sglang {KEYS}"
+FLAGS = f"--kv-connector sglang {KEYS}"
 
 
 @pytest.fixture(scope="class")
 def pair(kvgate):
-    real_sglang("up")
-    yield kvgate(f"{SERVE} --prefill {PREFILL} --decode {DECODE}").url
-    real_sglang("down", "prefill", "decode")
+    with real_sglang.running():
+        yield kvgate.gateway(f"{FLAGS} {PAIR}").url
 
 
 class TestOnAPair:
@@ -37,11 +35,8 @@ class TestOnAPair:
 
 
 def test_a_regular_workers_responses_are_private_and_its_scores_are_refused(kvgate):
-    real_sglang("up", "single", ARGS_SINGLE="--enable-response-store")
-    try:
-        first, second = (kvgate(f"{SERVE} --worker-urls {SINGLE}").url for _ in range(2))
+    with real_sglang.running("single", ARGS_SINGLE="--enable-response-store"):
+        first, second = (kvgate.gateway(f"{FLAGS} --worker-urls {SINGLE}").url for _ in range(2))
         check_responses_are_private(first, second)
         status, reply = call(f"{first}/v1/score", "ann", {"query": "a", "items": ["b"]})
         assert status == 400 and "unsalted_route" in reply
-    finally:
-        real_sglang("down", "single")

@@ -1,13 +1,11 @@
 """Real Envoy with deploy/envoy.yaml, and workers that show what they were sent."""
 
-import http.client
 import json
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
-from cluster import DEPLOY, answers, fetch, free_port
+from cluster import DEPLOY, Handler, answers, free_port, send, serving, workers_of
 from servers import seconds_until
 
 FIRST_FILTER = "                  - name: envoy.filters.http.ext_proc\n"
@@ -44,37 +42,16 @@ def start_envoy(spawn, picker, edit=lambda config: config):
     return url, process
 
 
-def begin(url, body, headers=None, path="/v1/completions"):
-    """Sends a request. Closing the connection abandons it."""
-    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
-    data = body if isinstance(body, bytes | None) else json.dumps(body)
-    connection.request("GET" if body is None else "POST", path, data, headers or {})
-    return connection
-
-
-def send(url, body, headers=None, path="/v1/completions"):
-    reply = begin(url, body, {"connection": "close", **(headers or {})}, path).getresponse()
-    reply.body = reply.read()
-    return reply
-
-
 def loads(picker):
     """Each worker's open requests, by its address."""
-    workers = json.loads(fetch(f"{picker.url}/workers"))["workers"]
-    return {urlsplit(it["url"]).netloc: it["load"] for it in workers}
+    return {urlsplit(it["url"]).netloc: it["load"] for it in workers_of(picker)}
 
 
-class Echo(BaseHTTPRequestHandler):
+class Echo(Handler):
     """Answers with its address and the request. A stream ends when `server.may_end` is set."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-
-    def answer(self, content, status=200):
-        self.send_response(status)
-        self.send_header("content-length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
 
     def do_GET(self):
         if self.path == "/metrics" and self.server.expired_leases is not None:
@@ -107,19 +84,12 @@ class Echo(BaseHTTPRequestHandler):
         self.server.may_end.wait(60)
         self.wfile.write(b"data: [DONE]\n\n")
 
-    def log_message(self, *_):
-        pass
-
 
 @contextmanager
 def echo_worker():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
-        server.address, server.may_end = f"127.0.0.1:{server.server_port}", threading.Event()
-        server.expired_leases, server.on_request = 0, lambda: None
-        server.handle_error = lambda *_: None
-        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+    with serving(Echo, may_end=threading.Event(), expired_leases=0) as server:
+        server.on_request = server.handle_error = lambda *_: None
         try:
             yield server
         finally:
             server.may_end.set()
-            server.shutdown()

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
@@ -14,33 +15,53 @@ class Service:
     metrics_url: str
 
 
-@pytest.fixture(scope="module")
-def spawn():
-    """spawn(command) starts a process, which runs until the module's tests are over."""
-    processes = []
+class Launcher:
+    """Its processes run until it is closed."""
 
-    def start(command, **options):
+    def __init__(self):
+        self.processes = []
+
+    def spawn(self, command, **options):
         tethered = [os.environ["KVGATE"], "tethered", str(os.getpid()), "--", *command]
-        processes.append(subprocess.Popen(tethered, **options))
-        return processes[-1]
+        self.processes.append(subprocess.Popen(tethered, **options))
+        return self.processes[-1]
 
-    yield start
-    for process in reversed(processes):
-        process.kill()
-        process.communicate()
-
-
-@pytest.fixture(scope="module")
-def kvgate(spawn):
-    """kvgate("engine --sim") starts a service, and waits until it is ready."""
-
-    def start(arguments, **environment):
+    def __call__(self, arguments, **environment):
+        """Starts a service, such as "engine --sim", and waits until it is ready."""
         environment = {**os.environ, **environment}
         command = [environment["KVGATE"], *arguments.split(), "--log-level", "warn"]
-        process = spawn(command, stdout=subprocess.PIPE, env=environment)
+        process = self.spawn(command, stdout=subprocess.PIPE, env=environment)
         words = process.stdout.readline().decode().split()
         urls = [word.rstrip(",") for word in words if word.startswith("http://")]
         assert urls, f"kvgate {arguments} did not start"
         return Service(process, urls[-1], urls[0])
 
-    return start
+    def gateway(self, flags):
+        return self(f"serve --port 0 --prometheus-port 0 {flags}")
+
+    def shim(self, engine, flags):
+        return self(f"shim --port 0 --transport quic --engine {engine} {flags}")
+
+    def close(self):
+        for process in reversed(self.processes):
+            process.kill()
+            process.communicate()
+
+
+@pytest.fixture(scope="module")
+def kvgate():
+    """A launcher for all of a module's tests."""
+    with closing(Launcher()) as launcher:
+        yield launcher
+
+
+@pytest.fixture
+def launch():
+    """A launcher for one test."""
+    with closing(Launcher()) as launcher:
+        yield launcher
+
+
+@pytest.fixture(scope="module")
+def spawn(kvgate):
+    return kvgate.spawn

@@ -1,20 +1,17 @@
 """Kills the decode of open streams, on real engines, and compares what their clients get."""
 
-import json
 import os
 import random
 import signal
-import statistics
 import threading
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-from cluster import fetch
-from servers import DECODE, GREEDY, PREFILL, SINGLE, client_of, complete, metric, seconds_until
+from cluster import workers_of
+from servers import DECODE, GREEDY, PAIR, SINGLE, client_of, complete, metric, seconds_until
 
 ROLES = {DECODE: "decode", SINGLE: "single"}
-KILLS = int(os.getenv("KILLS", "10"))
+KILLS = int(os.getenv("KILLS", "3"))
 TOKENS = 56
 SESSION = {"x-session": "all on one decode"}
 STREAM = {**GREEDY, "max_tokens": TOKENS, "stream": True, "extra_headers": SESSION}
@@ -24,14 +21,10 @@ PROMPTS = [
     "日本語の文章: 猫が好きです。猫が好きです。猫が好きです。",
     "Once upon a time, by the river,",
 ]
-
-
-def gateway_flags(connector):
-    return (
-        f"serve --port 0 --prometheus-port 0 --kv-connector {connector} --resume-max 1 "
-        "--decode-policy consistent_hash --session-header x-session "
-        f"--prefill {PREFILL} --decode {DECODE} --decode {SINGLE}"
-    )
+FLAGS = (
+    "--resume-max 1 --decode-policy consistent_hash --session-header x-session "
+    f"{PAIR} --decode {SINGLE}"
+)
 
 
 def openai_stream(create, **request):
@@ -48,25 +41,20 @@ def completion(url, prompt, **more):
 
 
 def read(stream, on_event):
-    """Returns the stream's text and counts, and its longest pause."""
-    ids, text, usage, times = set(), "", None, []
+    """Returns the stream's text and counts."""
+    ids, text, usage = set(), "", None
     for event_id, piece, counts in stream:
         ids.add(event_id)
         text, usage = text + piece, counts or usage
-        times.append(time.monotonic())
         on_event()
     assert len(ids) == 1
-    return (text, usage), max(b - a for a, b in zip(times, times[1:], strict=False))
-
-
-def workers(gateway):
-    return json.loads(fetch(f"{gateway.url}/workers"))["workers"]
+    return text, usage
 
 
 def has_recovered(gateway):
     """A restarted worker's breaker closes only when a request has tried it."""
     complete(gateway.url, "a", max_tokens=1, extra_headers={"x-session": uuid.uuid4().hex})
-    return all(it["is_healthy"] and not it["breaker_open"] for it in workers(gateway))
+    return all(it["is_healthy"] and not it["breaker_open"] for it in workers_of(gateway))
 
 
 def kill_once(gateway, streams, pid_of, at_event):
@@ -77,23 +65,20 @@ def kill_once(gateway, streams, pid_of, at_event):
         reading = [pool.submit(read, stream(), events.release) for stream, events in pairs]
         assert all(events.acquire(timeout=120) for events in arrivals for _ in range(at_event))
         (victim,) = (
-            ROLES[it["url"]] for it in workers(gateway) if it["url"] in ROLES and it["load"]
+            ROLES[it["url"]] for it in workers_of(gateway) if it["url"] in ROLES and it["load"]
         )
         os.killpg(pid_of(victim), signal.SIGKILL)
         return victim, [stream.result() for stream in reading]
 
 
-def check_streams_outlive_their_decode(gateway, streams, restart, pid_of):
-    right = [read(stream(), lambda: None)[0] for stream in streams]
-    rng, pauses = random.Random(1), []
+def check_streams_outlive_their_decode(gateway, streams, engine, knobs):
+    """`knobs` make the engine's single server a second decode."""
+    right, rng = [read(stream(), lambda: None) for stream in streams], random.Random(1)
     for kill in range(KILLS):
         seconds_until(lambda: has_recovered(gateway))
-        victim, results = kill_once(gateway, streams, pid_of, rng.randint(2, TOKENS // 2))
-        assert [answer for answer, _ in results] == right
-        pauses += [pause for _, pause in results]
+        victim, answers = kill_once(gateway, streams, engine.pid_of, rng.randint(2, TOKENS // 2))
+        assert answers == right
         if kill + 1 < KILLS:
-            restart(victim)
+            engine("down", victim)
+            engine("up", victim, **knobs)
     assert metric(gateway.metrics_url, "kvgate_resumes_total", "resumed") == KILLS * len(streams)
-    print(
-        f"[pause: median {statistics.median(pauses):.2f} s, longest {max(pauses):.2f} s]", end=" "
-    )

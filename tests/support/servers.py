@@ -1,27 +1,27 @@
-"""What the tests on real vLLM share: its servers, their right answers, and a decode that stalls."""
+"""What the tests on real engines share: their servers, and the questions to ask them."""
 
-import http.client
 import json
 import os
+import random
 import re
 import shutil
-import statistics
 import subprocess
-import threading
 import time
 import urllib.request
 import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import openai
-import pytest
+from cluster import begin
 from prometheus_client.parser import text_string_to_metric_families
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
-REAL_VLLM = Path(__file__).parents[2] / "scripts" / "real-vllm"
+ROOT = Path(__file__).parents[2]
+PROGRAMS = Path(__file__).with_name("programs")
+TOOLS = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvgate-tools"
+MANUAL = (ROOT / "docs" / "metrics.md").read_text()
 PREFILL, DECODE, SINGLE = (f"http://127.0.0.1:{port}" for port in (8100, 8200, 8300))
+PAIR = f"--prefill {PREFILL} --decode {DECODE}"
 GREEDY = {"model": "smol", "temperature": 0, "max_tokens": 8}
 FILLER = "The river runs past the old mill and under the stone bridge to the sea. "
 QUESTION = [{"role": "user", "content": "Explain why the sky is blue."}]
@@ -32,16 +32,72 @@ PROMPTS = {
     "code": "def add(a, b):\n    return",
     "shim": "Three colours of the rainbow are",
 }
-STATE = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvgate-tools" / "real-vllm"
 
 
-def real_vllm(*arguments, **environment):
-    subprocess.run([REAL_VLLM, *arguments], check=True, env={**os.environ, **environment})
+class RealEngine:
+    """The servers of scripts/real-vllm or scripts/real-sglang."""
+
+    def __init__(self, name):
+        self.script, self.state = ROOT / "scripts" / name, TOOLS / name
+
+    def __call__(self, *arguments, **knobs):
+        subprocess.run([self.script, *arguments], check=True, env={**os.environ, **knobs})
+
+    @contextmanager
+    def running(self, *roles, **knobs):
+        roles = roles or ("prefill", "decode")
+        self("up", *roles, **knobs)
+        try:
+            yield
+        finally:
+            self("down", *roles)
+
+    def pid_of(self, role, title=None):
+        """Of the server, or of the process with this title in its group."""
+        group = int((self.state / f"{role}.pid").read_text())
+        if not title:
+            return group
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                pid = int(folder.name)
+                if os.getpgid(pid) == group and title in (folder / "cmdline").read_text():
+                    return pid
+        raise AssertionError(f"{role} has no {title}")
+
+
+real_vllm, real_sglang = RealEngine("real-vllm"), RealEngine("real-sglang")
+
+
+def kvtransfer_config(role, policy, extra, **more):
+    """The --kv-transfer-config of our connector. `policy` is for a load that fails."""
+    config = {"kv_connector": "KvTransferConnector", "kv_connector_module_path": "kvtransfer.vllm"}
+    config |= {"kv_role": role, "kv_load_failure_policy": policy}
+    return json.dumps({**config, "kv_connector_extra_config": extra, **more})
+
+
+def stock_knobs(dialect, folder, lease=None):
+    """What has vLLM speak this `--kv-connector`. Mooncake needs a plug-in, in `folder`."""
+    if dialect != "mooncake":
+        name = {"nixl": "NixlConnector", "nixl-push": "NixlPushConnector"}[dialect]
+        return {"CONNECTOR": name, "EXTRA": json.dumps({"kv_lease_duration": lease or 30})}
+    return {
+        "CONNECTOR": "MooncakeConnector",
+        "EXTRA": json.dumps({"mooncake_protocol": "tcp"}),
+        "MC_FORCE_TCP": "1",
+        "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": str(lease or 480),
+        **install_plugin("cpu_device_plugin", folder),
+    }
+
+
+def inject(plan, rule=""):
+    plan.write_text(f"version = 1\nfault = [{rule}]")
+    # An engine reads the file ten times a second, and has no way to say that it has.
+    time.sleep(0.5)
 
 
 def install_plugin(name, folder):
     """Puts `programs/NAME.py` in `folder`. Returns the variables with which vLLM loads it."""
-    shutil.copy(Path(__file__).parent / "programs" / f"{name}.py", folder)
+    shutil.copy(PROGRAMS / f"{name}.py", folder)
     metadata = folder / f"{name}-1.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
@@ -57,6 +113,28 @@ def client_of(url):
 def complete(url, prompt, **more):
     reply = client_of(url).completions.create(prompt=prompt, **{**GREEDY, **more})
     return [choice.text for choice in sorted(reply.choices, key=lambda choice: choice.index)]
+
+
+def ask_at_random(url):
+    assert complete(url, " ".join(random.choices(FILLER.split(), k=48)), max_tokens=4)
+
+
+def streamed(url, prompt):
+    stream = client_of(url).completions.create(prompt=prompt, stream=True, **GREEDY)
+    return "".join(chunk.choices[0].text for chunk in stream)
+
+
+def answers_of(url):
+    return {**{name: complete(url, text)[0] for name, text in PROMPTS.items()}, "chat": chat(url)}
+
+
+def check_text(url, right, names=("short", "long")):
+    """Completions and chat must give a single server's text."""
+    for name in names:
+        assert complete(url, PROMPTS[name]) == [right[name]]
+    assert chat(url) == right["chat"]
+    stream = client_of(url).chat.completions.create(messages=QUESTION, stream=True, **GREEDY)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == right["chat"]
 
 
 def chat(url):
@@ -79,12 +157,16 @@ def metric(url, name, label=""):
     return sum(sample.value for sample in samples if not label or label in sample.labels.values())
 
 
-def transferred():
-    return metric(DECODE, "vllm:prompt_tokens_by_source_total", "external_kv_transfer")
+def transferred(url=DECODE):
+    return metric(url, "vllm:prompt_tokens_by_source_total", "external_kv_transfer")
 
 
-def blocks_held():
-    return metric(PREFILL, "vllm:kv_cache_usage_perc") + metric(DECODE, "vllm:kv_cache_usage_perc")
+def served(url):
+    return metric(url, "vllm:request_success_total")
+
+
+def blocks_held(*urls):
+    return sum(metric(url, "vllm:kv_cache_usage_perc") for url in urls or (PREFILL, DECODE))
 
 
 def seconds_until(condition, limit=60):
@@ -95,94 +177,22 @@ def seconds_until(condition, limit=60):
     return time.monotonic() - start
 
 
-def begin(url, prompt, **more):
-    """Sends a request. Closing the connection abandons it."""
-    connection = http.client.HTTPConnection(urlsplit(url).netloc)
-    connection.request("POST", "/v1/completions", json.dumps({**GREEDY, "prompt": prompt, **more}))
-    return connection
+def begin_greedy(url, prompt, **more):
+    return begin(url, {**GREEDY, "prompt": prompt, **more})
+
+
+def check_leaving_frees_blocks(url, within, stalling=None):
+    """The client leaves its stream, or leaves between the legs if decode is `stalling`."""
+    connection = begin_greedy(url, FILLER * 12, max_tokens=1500, ignore_eos=True, stream=True)
+    if stalling:
+        seconds_until(lambda: stalling.held)
+    else:
+        connection.getresponse().read(1)
+    seconds_until(lambda: blocks_held() > 0)
+    connection.close()
+    seconds_until(lambda: blocks_held() == 0, within)
 
 
 def unseen():
     """Makes a prompt new to every prefix cache, and leaves its answer the same."""
     return {"extra_body": {"cache_salt": uuid.uuid4().hex}}
-
-
-def pid_of(role):
-    return int((STATE / f"{role}.pid").read_text())
-
-
-def cpu_seconds(role):
-    """Of the server's whole process group."""
-    ticks = 0
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        try:
-            fields = path.read_text().rpartition(") ")[2].split()
-        except OSError:
-            continue
-        if int(fields[2]) == pid_of(role):
-            ticks += int(fields[11]) + int(fields[12])
-    return ticks / os.sysconf("SC_CLK_TCK")
-
-
-def report_speed(url, seconds_so_far):
-    """Prints the median of 21 transfers of one prompt, and then what the idle servers use."""
-    times = []
-    for _ in range(22):
-        before = seconds_so_far()
-        complete(url, PROMPTS["long"], max_tokens=1, **unseen())
-        seconds_until(lambda before=before: seconds_so_far() > before)
-        times.append(seconds_so_far() - before)
-    seconds_until(lambda: blocks_held() == 0)
-    before = [cpu_seconds("prefill"), cpu_seconds("decode")]
-    time.sleep(10)
-    idle = [
-        (cpu_seconds(role) - it) * 10
-        for role, it in zip(("prefill", "decode"), before, strict=True)
-    ]
-    print(f"[transfer {statistics.median(times[1:]) * 1e3:.1f} ms;", end=" ")
-    print(f"idle: prefill {idle[0]:.1f}%, decode {idle[1]:.1f}% of a core]", end=" ")
-
-
-@pytest.fixture(scope="session")
-def right():
-    """A single instance's answers. It is stopped again, to leave its core and memory free."""
-    real_vllm("up", "single")
-    try:
-        answers = {name: complete(SINGLE, prompt)[0] for name, prompt in PROMPTS.items()}
-        return {**answers, "chat": chat(SINGLE)}
-    finally:
-        real_vllm("down", "single")
-
-
-class StallOnce(BaseHTTPRequestHandler):
-    """Stands before decode, and keeps the first POST to itself until its sender leaves."""
-
-    def do_GET(self, body=None):
-        upstream = http.client.HTTPConnection(urlsplit(DECODE).netloc)
-        upstream.request(self.command, self.path, body, dict(self.headers))
-        reply = upstream.getresponse()
-        content = reply.read()
-        self.send_response(reply.status)
-        self.send_header("content-type", reply.getheader("content-type", "text/plain"))
-        self.send_header("content-length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["content-length"]))
-        if self.server.held:
-            return self.do_GET(body)
-        self.server.held = body
-        self.rfile.read()
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def stalling():
-    with ThreadingHTTPServer(("127.0.0.1", 0), StallOnce) as server:
-        server.url, server.held = f"http://127.0.0.1:{server.server_port}", None
-        threading.Thread(target=server.serve_forever).start()
-        yield server
-        server.shutdown()

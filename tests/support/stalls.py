@@ -3,13 +3,11 @@
 import json
 import os
 import signal
-import urllib.error
-import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
+from cluster import send
 from servers import GREEDY
 
 ROUTES = ["completions", "chat/completions", "messages", "responses"]
@@ -49,14 +47,10 @@ def text_of(reply):
 def ask(url, case, prompt, tokens=10, **more):
     """The answer's text, or None for an error."""
     route, stream = case
-    body = json.dumps({**body_for(route, prompt, tokens), "stream": stream, **more}).encode()
-    request = urllib.request.Request(
-        f"{url}/v1/{route}", body, {"content-type": "application/json"}
-    )
-    try:
-        reply = urllib.request.urlopen(request, timeout=600).read().decode()
-    except urllib.error.HTTPError as error:
-        assert error.code >= 500, error.read()
+    got = send(f"{url}/v1/{route}", {**body_for(route, prompt, tokens), "stream": stream, **more})
+    reply = got.body.decode()
+    if got.status != 200:
+        assert got.status >= 500, reply
         return None
     events = [line[5:] for line in reply.splitlines() if line.startswith("data: {")]
     texts = [text_of(json.loads(event)) for event in (events if stream else [reply])]
@@ -73,24 +67,9 @@ def new_prompts():
     return [f"Note {uuid.uuid4().int % 10**6}.\n{prompt_for(word)}" for word in WORDS]
 
 
-def pid_in(group, title):
-    """Of the process with this title in a server's process group."""
-
-    def is_it(path):
-        try:
-            name, _, fields = path.read_text().partition("(")[2].rpartition(") ")
-        except OSError:
-            return False
-        return name.startswith(title) and int(fields.split()[2]) == group
-
-    (pid,) = (int(path.parent.name) for path in Path("/proc").glob("[0-9]*/stat") if is_it(path))
-    return pid
-
-
 @contextmanager
-def stopped(group, title):
+def stopped(pid):
     """Stops one process of a server. Its API server goes on."""
-    pid = pid_in(group, title)
     os.kill(pid, signal.SIGSTOP)
     try:
         yield

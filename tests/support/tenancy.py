@@ -2,11 +2,10 @@
 
 import json
 import re
-import urllib.error
-import urllib.request
 import uuid
 from typing import Any
 
+from cluster import send
 from servers import FILLER
 
 KEYS = "--client-key ann name=ann --client-key ann2 name=ann --client-key bob name=bob"
@@ -16,13 +15,8 @@ HIT_TOKENS = 100
 
 
 def call(url: str, key: str, body: dict[str, Any] | None = None) -> tuple[int, str]:
-    headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
-    data = None if body is None else json.dumps(body).encode()
-    try:
-        with urllib.request.urlopen(urllib.request.Request(url, data, headers), timeout=180) as got:
-            return got.status, got.read().decode()
-    except urllib.error.HTTPError as refusal:
-        return refusal.code, refusal.read().decode()
+    reply = send(url, body, {"authorization": f"Bearer {key}"})
+    return reply.status, reply.body.decode()
 
 
 def new_request(path: str) -> dict[str, Any]:

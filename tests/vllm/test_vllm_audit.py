@@ -2,36 +2,16 @@
 
 import json
 import os
-import random
 import re
-import subprocess
 import time
-import urllib.request
 from pathlib import Path
 
 import pytest
+from cluster import fetch
+from servers import DECODE, PAIR, PREFILL, ask_at_random, metric, real_vllm
 
-REAL_VLLM = Path(__file__).parents[2] / "scripts" / "real-vllm"
-PREFILL = "http://127.0.0.1:8100"
-DECODE = "http://127.0.0.1:8200"
-WORDS = "the river runs past old mill and under stone bridge to sea".split()
 WARM_UP_REQUESTS = 10
 WATCH_SECONDS = 60
-
-
-def complete(url):
-    prompt = " ".join(random.choices(WORDS, k=48))
-    body = json.dumps({"model": "smol", "prompt": prompt, "max_tokens": 4}).encode()
-    request = urllib.request.Request(
-        f"{url}/v1/completions", body, {"content-type": "application/json"}
-    )
-    assert json.load(urllib.request.urlopen(request, timeout=180))["choices"]
-
-
-def series(url):
-    lines = urllib.request.urlopen(f"{url}/metrics").read().decode().splitlines()
-    pairs = (line.rsplit(" ", 1) for line in lines if line and not line.startswith("#"))
-    return {name: float(value) for name, value in pairs}
 
 
 def tree(pid):
@@ -44,62 +24,37 @@ def pss(pid):
     return 1024 * int(re.search(r"^Pss: +(\d+)", rollup, re.MULTILINE)[1])
 
 
-def cpu_seconds(pid, thread_name):
-    threads = Path(f"/proc/{pid}/task").iterdir()
-    (thread,) = (task for task in threads if (task / "comm").read_text().strip() == thread_name)
-    return int((thread / "schedstat").read_text().split()[0]) / 1e9
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture
 def decode_pid():
-    started = subprocess.run([REAL_VLLM, "up"], check=True, stdout=subprocess.PIPE, text=True)
-    yield int(re.search(r"decode is ready .*\(pid (\d+)\)", started.stdout)[1])
-    subprocess.run([REAL_VLLM, "down", "prefill", "decode"], check=True)
+    with real_vllm.running():
+        yield real_vllm.pid_of("decode")
 
 
-def test_the_accounts_add_up_and_a_warm_engine_raises_no_alarm(decode_pid, kvgate, tmp_path):
-    serve = f"serve --port 0 --prometheus-port 0 --prefill {PREFILL} --decode"
-    direct = kvgate(f"{serve} {DECODE}")
+def test_the_accounts_add_up_and_a_warm_engine_raises_no_alarm(decode_pid, launch, tmp_path):
+    direct = launch.gateway(PAIR)
     for _ in range(WARM_UP_REQUESTS):
-        complete(direct.url)
+        ask_at_random(direct.url)
 
     # The limit is so near that any steady growth would make the shim ask for a drain.
     limit = int(1.1 * sum(map(pss, tree(decode_pid))))
-    shim = kvgate(
-        f"shim --port 0 --transport quic --engine {DECODE} --pid {decode_pid} "
-        f"--memory-limit {limit} --report-dir {tmp_path}"
-    )
-    gateway = kvgate(f"{serve} {shim.url}")
+    shim = launch.shim(DECODE, f"--pid {decode_pid} --memory-limit {limit} --report-dir {tmp_path}")
+    gateway = launch.gateway(f"--prefill {PREFILL} --decode {shim.url}")
     start = time.monotonic()
-    requests = 0
-    cpu_before = cpu_seconds(shim.process.pid, "kvgate-audit")
-    while (elapsed := time.monotonic() - start) < WATCH_SECONDS:
-        complete(gateway.url)
-        requests += 1
-        now = series(shim.url)
-        assert now['kvgate_decode_verdict{verdict="growing"}'] == 0
-        assert now['kvgate_shim_phase{phase="serving"}'] == 1
-    share = (cpu_seconds(shim.process.pid, "kvgate-audit") - cpu_before) / elapsed
+    while time.monotonic() - start < WATCH_SECONDS:
+        ask_at_random(gateway.url)
+        assert metric(shim.url, "kvgate_decode_verdict", "growing") == 0
+        assert metric(shim.url, "kvgate_shim_phase", "serving") == 1
 
-    kinds = {
-        name: size for name, size in now.items() if name.startswith("kvgate_decode_memory_bytes")
-    }
-    accounted = sum(kinds.values())
+    accounted = metric(shim.url, "kvgate_decode_memory_bytes")
     expected = sum(map(pss, tree(decode_pid)))
-    report = json.load(urllib.request.urlopen(f"{shim.url}/audit"))
-    print(
-        f"[{accounted / 1e6:.1f} MB accounted of {expected / 1e6:.1f} MB PSS in "
-        f"{len(report['processes'])} processes; {report['verdict']} after {requests} requests; "
-        f"the auditor took {share:.2%} of a core]",
-        end=" ",
-    )
+    report = json.loads(fetch(f"{shim.url}/audit"))
+    print(f"[{accounted / 1e6:.1f} MB accounted of {expected / 1e6:.1f} MB PSS]", end=" ")
     assert accounted == pytest.approx(expected, rel=0.02)
     assert sorted(process["pid"] for process in report["processes"]) == sorted(tree(decode_pid))
     assert report["verdict"] in ("flat", "plateau") and report["advice"] == []
     assert os.listdir(tmp_path) == []
 
     # NIXL's wheel brings its own UCX, and vLLM sets the variable only after it has started.
-    print(f"[{report['ucx']}]", end=" ")
     assert report["ucx"]
     for ucx in report["ucx"]:
         assert "nixl" in ucx["path"] and re.fullmatch(r"1\.\d+\.\d+", ucx["version"])

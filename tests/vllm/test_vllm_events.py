@@ -1,11 +1,20 @@
 """`kv_aware` on the events of two real vLLM servers. Run it with `scripts/test --vllm`."""
 
-import json
-import urllib.request
 import uuid
 
 import pytest
-from servers import DECODE, FILLER, GREEDY, PREFILL, client_of, metric, real_vllm, seconds_until
+from cluster import send
+from servers import (
+    DECODE,
+    FILLER,
+    GREEDY,
+    PREFILL,
+    client_of,
+    metric,
+    real_vllm,
+    seconds_until,
+    served,
+)
 
 PORTS = {PREFILL: 5601, DECODE: 5701}
 
@@ -13,7 +22,6 @@ PORTS = {PREFILL: 5601, DECODE: 5701}
 @pytest.fixture(scope="module")
 def serve(kvgate, tmp_path_factory):
     """Both servers are decode workers, which answer alone. serve() starts a gateway."""
-    real_vllm("up", CONNECTOR="none", VLLM_SERVER_DEV_MODE="1")
     workers = tmp_path_factory.mktemp("events") / "workers.toml"
     entries = (
         f"[[workers]]\nurl = '{url}'\nworker_type = 'decode'\n"
@@ -21,11 +29,9 @@ def serve(kvgate, tmp_path_factory):
         for url, port in PORTS.items()
     )
     workers.write_text("version = 1\n" + "".join(entries))
-    yield lambda: kvgate(
-        f"serve --port 0 --prometheus-port 0 --workers-file {workers} "
-        "--decode-policy kv_aware --decode-without-prefill"
-    )
-    real_vllm("down", "prefill", "decode")
+    flags = f"--workers-file {workers} --decode-policy kv_aware --decode-without-prefill"
+    with real_vllm.running(CONNECTOR="none", VLLM_SERVER_DEV_MODE="1"):
+        yield lambda: kvgate.gateway(flags)
 
 
 def ask(url, text, is_chat):
@@ -38,10 +44,6 @@ def ask(url, text, is_chat):
 
 def blocks(gateway, worker):
     return metric(gateway.metrics_url, "kvgate_worker_kv_blocks", worker)
-
-
-def served(worker):
-    return metric(worker, "vllm:request_success_total")
 
 
 def test_prompts_that_no_gateway_has_seen_go_where_they_are_cached(serve):
@@ -73,7 +75,7 @@ def test_a_cache_that_is_reset_is_forgotten(serve):
     gateway = serve()
     ask(DECODE, f"{uuid.uuid4()} {FILLER * 10}", is_chat=False)
     seconds_until(lambda: blocks(gateway, DECODE) > 0)
-    urllib.request.urlopen(f"{DECODE}/reset_prefix_cache", json.dumps({}).encode())
+    assert send(f"{DECODE}/reset_prefix_cache", {}).status == 200
     # vLLM publishes events at the end of a step.
     ask(DECODE, "short", is_chat=False)
     seconds_until(lambda: blocks(gateway, DECODE) == 0)

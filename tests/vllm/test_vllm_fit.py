@@ -6,7 +6,10 @@ import random
 import subprocess
 
 import pytest
-from servers import SINGLE, real_vllm
+from servers import (
+    SINGLE,
+    real_vllm,
+)
 
 REQUESTS = 40
 
@@ -18,11 +21,8 @@ def bench(arguments):
 
 @pytest.fixture(scope="module")
 def fitted():
-    real_vllm("up", "single")
-    try:
+    with real_vllm.running("single"):
         yield bench(f"fit --url {SINGLE} --prompt-tokens 512")["flags"]
-    finally:
-        real_vllm("down", "single")
 
 
 @pytest.mark.parametrize("busy", [0.3, 0.6])

@@ -1,9 +1,7 @@
 """Stock vLLM whose decode is stopped, busy or shut down. Run it with `scripts/test --vllm`."""
 
-import json
 import os
 import signal
-import statistics
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -12,17 +10,19 @@ import pytest
 from servers import (
     DECODE,
     FILLER,
+    PAIR,
     PREFILL,
     PROMPTS,
-    begin,
+    begin_greedy,
+    blocks_held,
     complete,
-    install_plugin,
     metric,
-    pid_of,
     real_vllm,
     seconds_until,
+    served,
+    stock_knobs,
 )
-from stalls import CASES, ask, ask_all, ask_during, new_prompts, pid_in, prompt_for, stopped
+from stalls import CASES, ask, ask_all, ask_during, new_prompts, prompt_for, stopped
 
 # Each has the engines' lease in seconds, and the gateway's `--kv-connector`.
 CLUSTERS = {
@@ -31,47 +31,28 @@ CLUSTERS = {
     "push-6s": (6, "nixl-push"),
     "mooncake-6s": (6, "mooncake"),
 }
-CONNECTORS = {
-    "nixl": "NixlConnector",
-    "nixl-push": "NixlPushConnector",
-    "mooncake": "MooncakeConnector",
-}
 
 
 @pytest.fixture(scope="module", params=CLUSTERS)
 def cluster(request, tmp_path_factory):
-    lease, connector = CLUSTERS[request.param]
-    settings = {"EXTRA": json.dumps({"kv_lease_duration": lease})}
-    if connector == "mooncake":
-        settings = {
-            "EXTRA": json.dumps({"mooncake_protocol": "tcp"}),
-            "MC_FORCE_TCP": "1",
-            "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": str(lease),
-            **install_plugin("cpu_device_plugin", tmp_path_factory.mktemp("plugin")),
-        }
+    lease, dialect = CLUSTERS[request.param]
+    knobs = stock_knobs(dialect, tmp_path_factory.mktemp("plugin"), lease)
     # Prefill has 18 blocks, so it soon reuses those that it frees.
-    real_vllm("up", CONNECTOR=CONNECTORS[connector], KV_BYTES_PREFILL=str(110 << 20), **settings)
-    yield request.param
-    real_vllm("down", "prefill", "decode")
+    with real_vllm.running(KV_BYTES_PREFILL=str(110 << 20), **knobs):
+        yield request.param
 
 
 @pytest.fixture
-def serve(cluster, kvgate):
+def serve(cluster, launch):
     """serve(flags) starts a gateway, which is not told the engines' lease."""
-    started = []
 
-    def start(flags="", **environment):
-        workers = f"--kv-connector {CLUSTERS[cluster][1]} --prefill {PREFILL} --decode {DECODE}"
-        started.append(
-            kvgate(f"serve --port 0 --prometheus-port 0 {workers} {flags}", **environment)
-        )
+    def start(flags=""):
+        gateway = launch.gateway(f"--kv-connector {CLUSTERS[cluster][1]} {PAIR} {flags}")
         # The engines meet at their first request.
-        complete(started[-1].url, PROMPTS["short"])
-        return started[-1]
+        complete(gateway.url, PROMPTS["short"])
+        return gateway
 
-    yield start
-    for gateway in started:
-        gateway.process.kill()
+    return start
 
 
 def only_on(cluster, name):
@@ -79,22 +60,18 @@ def only_on(cluster, name):
         pytest.skip(f"it runs on {name}")
 
 
-def prefills():
-    return metric(PREFILL, "vllm:request_success_total")
-
-
 def check_stalled_decode(cluster, gateway, replica):
     prompts = new_prompts()
     right = ask_all(DECODE, prompts, cache_salt=uuid.uuid4().hex)
-    before = prefills()
+    before = served(PREFILL)
 
     def reuse_the_blocks():
-        seconds_until(lambda: prefills() >= before + len(CASES), 120)
+        seconds_until(lambda: served(PREFILL) >= before + len(CASES), 120)
         # Each of these needs more blocks than are free until leases have run out.
         for count in range(5):
             complete(PREFILL, f"{count} {uuid.uuid4()} {prompt_for('tiger', 70)}", max_tokens=1)
 
-    stall = stopped(pid_of("decode"), "VLLM::Worker")
+    stall = stopped(real_vllm.pid_of("decode", "VLLM::Worker"))
     answers = ask_during(stall, gateway.url, prompts, reuse_the_blocks)
     retries = metric(gateway.metrics_url, "kvgate_retries_total")
     print(f"[{answers.count(None)} errors, {retries:.0f} retries]", end=" ")
@@ -124,11 +101,13 @@ def test_requests_that_queue_at_decode_past_the_lease_are_prefilled_once(cluster
     gateway, prompts = serve(), new_prompts()
     right = ask_all(DECODE, prompts, cache_salt=uuid.uuid4().hex)
     holders = [
-        begin(gateway.url, f"{count} {FILLER}", max_tokens=1000, ignore_eos=True, stream=True)
+        begin_greedy(
+            gateway.url, f"{count} {FILLER}", max_tokens=1000, ignore_eos=True, stream=True
+        )
         for count in range(8)
     ]
     seconds_until(lambda: metric(DECODE, "vllm:num_requests_running") == len(holders))
-    before = prefills()
+    before = served(PREFILL)
     with ThreadPoolExecutor(len(CASES)) as pool:
         pairs = zip(CASES, prompts, strict=True)
         queued = [pool.submit(ask, gateway.url, case, prompt) for case, prompt in pairs]
@@ -136,28 +115,12 @@ def test_requests_that_queue_at_decode_past_the_lease_are_prefilled_once(cluster
         # Longer than the gateway's own `--kv-lease` too.
         time.sleep(35)
         assert not any(answer.done() for answer in queued)
-        assert metric(PREFILL, "vllm:kv_cache_usage_perc") > 0.5
+        assert blocks_held(PREFILL) > 0.5
         for holder in holders:
             holder.close()
         assert [answer.result() for answer in queued] == right
-    assert prefills() - before == len(CASES)
+    assert served(PREFILL) - before == len(CASES)
     assert metric(gateway.metrics_url, "kvgate_retries_total") == 0
-
-
-def test_report_latency_beside_the_last_release(cluster, serve):
-    only_on(cluster, "pull-30s")
-    if "KVGATE_LAST_RELEASE" not in os.environ:
-        pytest.skip("KVGATE_LAST_RELEASE names no binary")
-    urls = [serve(KVGATE=os.environ["KVGATE_LAST_RELEASE"]).url, serve().url]
-    for _ in range(3):
-        times = {url: [] for url in urls}
-        for turn in range(40):
-            for url in urls[:: 1 if turn % 2 else -1]:
-                start = time.perf_counter()
-                assert ask(url, CASES[turn // 2 % 2], PROMPTS["name"], tokens=8)
-                times[url].append(time.perf_counter() - start)
-        old, new = (statistics.median(times[url]) * 1e3 for url in urls)
-        print(f"[median {new:.1f} ms, against {old:.1f} ms: {new / old - 1:+.1%}]", end=" ")
 
 
 def test_no_answer_is_cut_short_when_decode_is_shut_down(cluster, serve):
@@ -165,8 +128,8 @@ def test_no_answer_is_cut_short_when_decode_is_shut_down(cluster, serve):
 
     A core that gets the signal first aborts its requests. An API server leaves them open.
     """
-    gateway, server = serve(), pid_of("decode")
-    victim = pid_in(server, "VLLM::EngineCor") if cluster in ("pull-6s", "push-6s") else server
+    title = "VLLM::EngineCore" if cluster in ("pull-6s", "push-6s") else None
+    gateway, victim = serve(), real_vllm.pid_of("decode", title)
     generated = lambda: metric(DECODE, "vllm:generation_tokens_total")  # noqa: E731
     with ThreadPoolExecutor(len(CASES)) as pool:
         long = {"tokens": 1500, "ignore_eos": True}

@@ -7,30 +7,32 @@ import json
 import os
 import shutil
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import closing, contextmanager
 
 import openai
 import pytest
+from processes import Launcher
 from servers import (
     DECODE,
     GREEDY,
     PREFILL,
+    PROGRAMS,
     PROMPTS,
     SINGLE,
-    STATE,
+    blocks_held,
     client_of,
     complete,
+    inject,
+    kvtransfer_config,
     metric,
-    pid_of,
     real_vllm,
     seconds_until,
+    transferred,
     unseen,
 )
 
-PROGRAMS = Path(__file__).parents[1] / "support" / "programs"
+MODEL = real_vllm.state / "model"
 BLOCK_TOKENS = 128
 PAGE_BYTES = 3 * BLOCK_TOKENS * 64 * 2 * 4
 """Of one layer: heads, tokens, head size, K and V, and float32."""
@@ -63,31 +65,18 @@ DUMMY_MODELS = {
 }
 
 
-def connector(plan=None, name="KvTransferConnector", module="kvtransfer.vllm"):
+def connector(plan=None, **more):
     extra = {"transport": "tcp", "lease_seconds": 120, "faults": plan and str(plan)}
-    return json.dumps(
-        {
-            "kv_connector": name,
-            "kv_connector_module_path": module,
-            "kv_role": "kv_both",
-            "kv_load_failure_policy": "recompute",
-            "kv_connector_extra_config": extra,
-        }
-    )
+    return kvtransfer_config("kv_both", "recompute", extra, **more)
 
 
 def flag(name, value):
     return f"--{name}={json.dumps(value, separators=(',', ':'))}"
 
 
-@contextmanager
 def engines(*roles, **knobs):
     knobs = {"KV_JSON": connector(), "KV_BYTES": str(256 << 20), **knobs}
-    real_vllm("up", *roles, **knobs)
-    try:
-        yield
-    finally:
-        real_vllm("down", *roles)
+    return real_vllm.running(*roles, **knobs)
 
 
 @pytest.fixture(scope="module")
@@ -103,41 +92,25 @@ def one_rank(plan):
         yield SINGLE
 
 
-@pytest.fixture
-def gateway(kvgate):
-    @contextmanager
-    def between(prefill, decode):
-        flags = f"--kv-connector kvtransfer --prefill {prefill} --decode {decode}"
-        gateway = kvgate(f"serve --port 0 --prometheus-port 0 {flags}")
-        yield gateway
-        gateway.process.kill()
-
-    return between
+@contextmanager
+def gateway(prefill, decode):
+    with closing(Launcher()) as launch:
+        yield launch.gateway(f"--kv-connector kvtransfer --prefill {prefill} --decode {decode}")
 
 
-def transferred(url):
-    return metric(url, "vllm:prompt_tokens_by_source_total", "external_kv_transfer")
-
-
-def is_free(url):
-    return metric(url, "vllm:kv_cache_usage_perc") == 0
-
-
-def check_transfers(gateway, prefill, decode, alone, prompts=None, left_to_decode=0):
+def check_transfers(prefill, decode, alone, prompts=None, left_to_decode=0):
     """`alone` gives the right text with no transfer. Returns the bytes moved for each prompt."""
     sizes = []
     with gateway(prefill, decode) as front:
         for prompt in prompts or [PROMPTS["name"], PROMPTS["long"]]:
             right = complete(alone, prompt, **unseen())
-            before, bytes_before = (
-                transferred(decode),
-                metric(decode, "vllm:kvtransfer_bytes_total"),
-            )
+            before = transferred(decode)
+            bytes_before = metric(decode, "vllm:kvtransfer_bytes_total")
             reply = client_of(front.url).completions.create(prompt=prompt, **GREEDY, **unseen())
             assert [reply.choices[0].text] == right
             wanted = before + reply.usage.prompt_tokens - left_to_decode
             seconds_until(lambda wanted=wanted: transferred(decode) == wanted, 10)
-            seconds_until(lambda: is_free(prefill) and is_free(decode), 10)
+            seconds_until(lambda: blocks_held(prefill, decode) == 0, 10)
             sizes.append(metric(decode, "vllm:kvtransfer_bytes_total") - bytes_before)
         seconds_until(lambda: metric(front.metrics_url, "kvgate_transfers_total") >= len(sizes))
         ok = metric(front.metrics_url, "kvgate_transfers_total", "ok")
@@ -146,65 +119,53 @@ def check_transfers(gateway, prefill, decode, alone, prompts=None, left_to_decod
     return sizes
 
 
-def kill_a_rank_in_mid_transfer(gateway, plan, prefill, decode):
+def kill_a_rank_in_mid_transfer(plan, prefill, decode):
     """Kills the second rank of the engine on decode's port."""
     right = complete(SINGLE, PROMPTS["long"], **unseen())
-    plan.write_text("version = 1\nfault = [{kind = 'delay', time = '2s'}]")
-    # The engines read the file ten times a second, and have no way to say that they have.
-    time.sleep(0.5)
+    inject(plan, "{kind = 'delay', time = '2s'}")
     with gateway(prefill, decode) as front, ThreadPoolExecutor() as pool:
         answer = pool.submit(complete, front.url, PROMPTS["long"], **unseen())
-        seconds_until(lambda: not is_free(decode) and not is_free(prefill))
-        os.kill(worker_of("decode", "Worker_TP1"), signal.SIGKILL)
+        seconds_until(lambda: blocks_held(decode) and blocks_held(prefill))
+        os.kill(real_vllm.pid_of("decode", "Worker_TP1"), signal.SIGKILL)
         plan.write_text("version = 1")
         error = answer.exception()
         assert isinstance(error, openai.APIStatusError) if error else answer.result() == right
-        seconds = seconds_until(lambda: is_free(SINGLE), 30)
-    print(f"[{'an error' if error else 'the right text'}; free after {seconds:.1f} s]", end=" ")
+        seconds_until(lambda: blocks_held(SINGLE) == 0, 30)
     assert complete(SINGLE, PROMPTS["long"], **unseen()) == right
 
 
-def worker_of(role, title):
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            is_ours = os.getpgid(int(folder.name)) == pid_of(role)
-            if is_ours and title in (folder / "cmdline").read_text():
-                return int(folder.name)
-    raise AssertionError(f"{role} has no {title}")
-
-
-def test_one_rank_to_three_and_then_one_of_the_three_is_killed(gateway, one_rank, plan):
+def test_one_rank_to_three_and_then_one_of_the_three_is_killed(one_rank, plan):
     with engines("decode", ARGS="--tensor-parallel-size 3", KV_JSON=connector(plan)):
-        sizes = check_transfers(gateway, one_rank, DECODE, one_rank)
+        sizes = check_transfers(one_rank, DECODE, one_rank)
         assert sizes == [30 * PAGE_BYTES, 60 * PAGE_BYTES]
-        kill_a_rank_in_mid_transfer(gateway, plan, one_rank, DECODE)
+        kill_a_rank_in_mid_transfer(plan, one_rank, DECODE)
 
 
-def test_three_ranks_to_one_and_then_one_of_the_three_is_killed(gateway, one_rank, plan):
+def test_three_ranks_to_one_and_then_one_of_the_three_is_killed(one_rank, plan):
     with engines("decode", ARGS="--tensor-parallel-size 3"):
-        sizes = check_transfers(gateway, DECODE, one_rank, one_rank)
+        sizes = check_transfers(DECODE, one_rank, one_rank)
         assert sizes == [30 * PAGE_BYTES, 60 * PAGE_BYTES]
-        kill_a_rank_in_mid_transfer(gateway, plan, DECODE, one_rank)
+        kill_a_rank_in_mid_transfer(plan, DECODE, one_rank)
 
 
-def test_two_pipeline_stages_on_either_side(gateway, one_rank):
+def test_two_pipeline_stages_on_either_side(one_rank):
     with engines("prefill", ARGS="--pipeline-parallel-size 2", EAGER="--no-enforce-eager"):
-        check_transfers(gateway, PREFILL, one_rank, one_rank)
-        check_transfers(gateway, one_rank, PREFILL, one_rank)
+        check_transfers(PREFILL, one_rank, one_rank)
+        check_transfers(one_rank, PREFILL, one_rank)
 
 
-def test_ngram_speculation_on_either_side(gateway, one_rank):
+def test_ngram_speculation_on_either_side(one_rank):
     ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     with engines("decode", ARGS=flag("speculative-config", {**ngram, "prompt_lookup_max": 3})):
-        check_transfers(gateway, one_rank, DECODE, one_rank)
+        check_transfers(one_rank, DECODE, one_rank)
         assert metric(DECODE, "vllm:spec_decode_num_draft_tokens_total") > 0
-        check_transfers(gateway, DECODE, one_rank, one_rank)
+        check_transfers(DECODE, one_rank, one_rank)
 
 
-def test_a_draft_model_gets_its_kv_too(gateway, one_rank):
-    draft = {"method": "draft_model", "model": str(STATE / "model"), "num_speculative_tokens": 3}
+def test_a_draft_model_gets_its_kv_too(one_rank):
+    draft = {"method": "draft_model", "model": str(MODEL), "num_speculative_tokens": 3}
     with engines("prefill", "decode", ARGS=flag("speculative-config", draft)):
-        sizes = check_transfers(gateway, PREFILL, DECODE, one_rank)
+        sizes = check_transfers(PREFILL, DECODE, one_rank)
         assert sizes == [60 * PAGE_BYTES, 120 * PAGE_BYTES]
         # The model drafts for itself, so with the right KV every draft is accepted. vLLM also
         # counts the three placeholders that pad each request's first step after a transfer.
@@ -212,7 +173,7 @@ def test_a_draft_model_gets_its_kv_too(gateway, one_rank):
         assert metric(DECODE, "vllm:spec_decode_num_accepted_tokens_total") == drafted > 0
 
 
-def test_a_sliding_window_moves_only_its_last_blocks(gateway):
+def test_a_sliding_window_moves_only_its_last_blocks():
     window = 64
     layers = ["sliding_attention", "sliding_attention", "full_attention"] * 10
     overrides = flag("hf-overrides", {"layer_types": layers, "sliding_window": window})
@@ -220,13 +181,13 @@ def test_a_sliding_window_moves_only_its_last_blocks(gateway):
     at_the_edge = [500 + index % 97 for index in range(3 * BLOCK_TOKENS + window - 1)]
     prompts = [PROMPTS["name"], at_the_edge, [*at_the_edge, 500]]
     with engines("prefill", "decode", ARGS=overrides):
-        sizes = check_transfers(gateway, PREFILL, DECODE, PREFILL, prompts, left_to_decode=1)
+        sizes = check_transfers(PREFILL, DECODE, PREFILL, prompts, left_to_decode=1)
     assert [size // PAGE_BYTES for size in sizes] == [30, 10 * 4 + 20 * 2, 10 * 4 + 20 * 1]
 
 
 @pytest.mark.parametrize(("name", "decode_ranks", "left"), [("mla", 2, 0), ("mamba", 1, 1)])
-def test_with_dummy_weights_the_caches_are_equal(gateway, tmp_path, name, decode_ranks, left):
-    for file in STATE.glob("model/*token*"):
+def test_with_dummy_weights_the_caches_are_equal(tmp_path, name, decode_ranks, left):
+    for file in MODEL.glob("*token*"):
         shutil.copy(file, tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({**TINY, **DUMMY_MODELS[name]}))
     hashes = tmp_path / "hashes"
@@ -234,12 +195,14 @@ def test_with_dummy_weights_the_caches_are_equal(gateway, tmp_path, name, decode
         "MODEL": str(tmp_path),
         "ARGS": "--load-format dummy",
         "ARGS_DECODE": f"--load-format dummy --tensor-parallel-size {decode_ranks}",
-        "KV_JSON": connector(name="HashingConnector", module="hashing_connector"),
+        "KV_JSON": connector(
+            kv_connector="HashingConnector", kv_connector_module_path="hashing_connector"
+        ),
         "PYTHONPATH": str(PROGRAMS),
         "PAGE_HASHES": str(hashes),
     }
     with engines("prefill", "decode", **knobs):
-        check_transfers(gateway, PREFILL, DECODE, DECODE, [PROMPTS["long"]], left)
+        check_transfers(PREFILL, DECODE, DECODE, [PROMPTS["long"]], left)
     (side, lent), *loaded = map(json.loads, hashes.read_text().splitlines())
     assert side == "lent" and loaded == [["loaded", lent]] * decode_ranks
     assert len(lent) == 2 and all(pages and "zeros" not in pages for pages in lent.values())

@@ -1,4 +1,4 @@
-"""A lender in a child process, for kvtransfer and for NIXL, and the memory that both sides use.
+"""A lender in a child process, and the memory that both sides use.
 
 DEVICE=cpu runs everything on host memory, which tests this harness where there is no GPU.
 """
@@ -6,10 +6,9 @@ DEVICE=cpu runs everything on host memory, which tests this harness where there 
 import contextlib
 import multiprocessing
 import os
-from importlib import import_module, metadata
+from importlib import metadata
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import kvtransfer
@@ -53,36 +52,6 @@ class KvTransferLender:
 
     def ledger(self):
         return kvtransfer.ledger()
-
-
-def start_nixl(name, memory, progress_thread):
-    os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
-    nixl = import_module(NIXL)
-    config = nixl.nixl_agent_config(enable_prog_thread=progress_thread, backends=[])
-    agent = nixl.nixl_agent(name, config)
-    agent.create_backend("UCX", {})
-    agent.register_memory([(memory.data_ptr(), memory.nbytes, 0, "")], nixl_memory_type())
-    return agent
-
-
-def nixl_memory_type():
-    return "VRAM" if DEVICE == "cuda" else "DRAM"
-
-
-def nixl_descriptors(agent, owner, base, size, count):
-    rows = np.zeros((count, 3), np.uint64)
-    rows[:, 0] = base + np.arange(count) * size
-    rows[:, 1] = size
-    return agent.prep_xfer_dlist(owner, rows, nixl_memory_type())
-
-
-class NixlLender:
-    def __init__(self, size):
-        self.memory = numbered(size, DEVICE)
-        self.agent = start_nixl("lender", self.memory, progress_thread=True)
-
-    def describe(self):
-        return self.agent.get_agent_metadata(), self.memory.data_ptr()
 
 
 def _serve(pipe, environment, kind, arguments):
