@@ -14,7 +14,7 @@ mod ucx_leak;
 use std::{
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
-    process::{Output, Stdio},
+    process::Output,
 };
 
 use serde_json::Value;
@@ -59,10 +59,8 @@ impl Workspace {
 
     /// A command line to run in the folder. The process is killed when the test's thread ends.
     fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(self.path("kvgate"));
-        command.args(["tethered", &std::process::id().to_string(), "--"]);
+        let mut command = kvgate_benches::child::tethered(self.path("kvgate"));
         command.args(words.split_whitespace()).current_dir(&self.0).env("UCX_NET_DEVICES", "lo");
-        command.stdin(Stdio::null()).kill_on_drop(true);
         command
     }
 
