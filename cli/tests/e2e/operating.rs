@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Process, json, json_of, kvgate, output_of, until};
+use crate::support::{Process, file_of, json, json_of, kvgate, output_of, until};
 
 const ENGINE: &str = "engine --sim --port 0 --transport quic";
 
@@ -79,8 +79,7 @@ async fn doctor_tells_a_good_pair_from_a_mismatched_one_and_says_what_to_do() {
 
 #[tokio::test]
 async fn a_pair_whose_link_keeps_breaking_is_marked_and_left_alone() {
-    let plan = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&plan, "version = 1\nfault = [{kind = 'queue_pair_error'}]").unwrap();
+    let plan = file_of("version = 1\nfault = [{kind = 'queue_pair_error'}]");
     let prefill = Process::start(ENGINE).await;
     let decode = Process::start(&format!("{ENGINE} --faults {}", plan.path().display())).await;
     let flags = "--kv-connector kvtransfer --health-check-interval-secs 1h";
@@ -110,9 +109,7 @@ fn trace() -> tempfile::NamedTempFile {
             json!({"timestamp": index * 200, "input_length": turn * 512, "output_length": 3, "hash_ids": ids})
         )
     };
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, String::from_iter((0..30).map(line))).unwrap();
-    file
+    file_of(String::from_iter((0..30).map(line)))
 }
 
 #[tokio::test]
@@ -153,12 +150,8 @@ async fn a_fitted_worker_sizes_a_cluster() {
     let engine = Process::start("engine --sim --port 0 --transport quic").await;
     let fitted =
         output_of(kvgate(&format!("bench fit --url {} --prompt-tokens 64", engine.url()))).await;
-    let trace = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(
-        &trace,
-        r#"{"timestamp": 0, "input_length": 9, "output_length": 2, "hash_ids": [1]}"#,
-    )
-    .unwrap();
+    let trace =
+        file_of(r#"{"timestamp": 0, "input_length": 9, "output_length": 2, "hash_ids": [1]}"#);
     let replay = |flags| {
         kvgate(&format!("bench replay --trace {} {fitted} {flags}", trace.path().display()))
     };

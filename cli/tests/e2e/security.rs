@@ -196,7 +196,7 @@ async fn renewed_cluster_certificates_need_no_restart() {
     };
     list(&shim);
     let flags = format!("--kv-connector kvtransfer --workers-file {workers} {member}");
-    let gateway = Process::start(&format!("serve --port 0 --prometheus-port 0 {flags}")).await;
+    let gateway = Process::serve(&flags).await;
 
     std::fs::write(mounted.path("key"), "cut short").unwrap();
     prefill.until_logged("keeping the old certificates").await;

@@ -90,9 +90,7 @@ async fn bytes_transferred_for_a_resumed_chat(flags: &str) -> u64 {
 async fn regular_workers(flags: &str) -> (Process, Vec<Process>) {
     let engines = join_all([(); 3].map(|()| engine("both", "quic", SLOW))).await;
     let urls = Vec::from_iter(engines.iter().map(|engine| engine.url())).join(" ");
-    let gateway =
-        Process::start(&format!("serve --port 0 --prometheus-port 0 --worker-urls {urls} {flags}"))
-            .await;
+    let gateway = Process::serve(&format!("--worker-urls {urls} {flags}")).await;
     until(3, async || gateway.metric("kvgate_worker_healthy", "").await).await;
     (gateway, engines)
 }
@@ -142,7 +140,7 @@ async fn every_stream_outlives_six_of_eight_workers() {
     let engines = join_all([(); 8].map(|()| engine("both", "quic", SLOW))).await;
     let urls = Vec::from_iter(engines.iter().map(|engine| engine.url())).join(" ");
     let flags = format!("--worker-urls {urls} --resume-max 1 --policy least_load");
-    let gateway = Process::start(&format!("serve --port 0 --prometheus-port 0 {flags}")).await;
+    let gateway = Process::serve(&flags).await;
     until(8, async || gateway.metric("kvgate_worker_healthy", "").await).await;
     let request = request(json!({"max_tokens": 300}));
     let unbroken = engines[0].complete(&request).await;

@@ -6,9 +6,7 @@ use super::*;
 async fn a_silent_stream_lives_while_its_engine_may_be_working_unseen() {
     let rig = Rig::new("--token-gap-timeout 300ms --health-check-interval-secs 50ms").await;
     let open = async |more: Value| {
-        let (live, chunks) = Act::live();
-        rig.decode[0].once(live);
-        chunks.send(event("a")).await.unwrap();
+        let chunks = rig.decode[0].stream(event("a"));
         let mut request = ask_stream("p");
         request.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
         (rig.gateway.open("/v1/completions", request).await, chunks)
@@ -28,16 +26,6 @@ async fn a_silent_stream_lives_while_its_engine_may_be_working_unseen() {
     }
     rig.decode[0].on_page(|_| Act::status(500));
     assert!(on_sick_engine.rest().await.error().ends_with(" decode"));
-}
-
-#[tokio::test]
-async fn keep_alive_comments_reach_the_client_before_the_first_token() {
-    let rig = Rig::new("").await;
-    let (live, chunks) = Act::live();
-    rig.decode[0].once(live);
-    chunks.send(": ping\n\n".into()).await.unwrap();
-    let mut stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
-    assert_eq!(stream.next().await.unwrap(), ": ping\n\n");
 }
 
 #[tokio::test]

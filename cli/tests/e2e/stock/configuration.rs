@@ -6,8 +6,7 @@ use super::*;
 use crate::support::{failure_of, kvgate, output_of};
 
 fn file_of(text: impl AsRef<[u8]>) -> (NamedTempFile, String) {
-    let file = NamedTempFile::new().unwrap();
-    std::fs::write(&file, text).unwrap();
+    let file = crate::support::file_of(text);
     let serve = format!("serve --config {}", file.path().display());
     (file, serve)
 }
@@ -44,9 +43,7 @@ async fn a_reload_drops_no_stream_and_a_bad_one_keeps_the_old_settings() {
     let rig = Rig::start("nixl", [1, 2], false, "").await;
     let (file, serve) = file_of(settings(&rig.prefill[0], &rig.decode[0]));
     let gateway = Process::start(&serve).await;
-    let (act, events) = Act::live();
-    rig.decode[0].once(act);
-    events.send(event("before")).await.unwrap();
+    let events = rig.decode[0].stream(event("before"));
     let stream = gateway.open("/v1/completions", ask_stream("p")).await;
     let reloads = async |outcome| gateway.metric("kvgate_reloads_total", outcome).await;
 

@@ -140,9 +140,7 @@ async fn a_client_that_leaves_in_any_phase_strands_nothing() {
             rig.until_idle().await;
         }
 
-        let (live, chunks) = Act::live();
-        decode.once(live);
-        chunks.send(event("a")).await.unwrap();
+        let chunks = decode.stream(event("a"));
         drop(rig.gateway.open("/v1/completions", ask_stream("decoding")).await);
         rig.until_idle().await;
         rig.assert_serves("next").await;
@@ -196,9 +194,7 @@ async fn a_handoff_that_waited_out_its_lease_is_never_sent() {
         "--kv-lease 1s --decode-slots 1 --health-check-interval-secs 1h",
     )
     .await;
-    let (live, chunks) = Act::live();
-    rig.decode[0].once(live);
-    chunks.send(event("a")).await.unwrap();
+    let chunks = rig.decode[0].stream(event("a"));
     let holder = rig.gateway.open("/v1/completions", ask_stream("holds the first decode")).await;
     rig.decode[1].shut().await;
 
@@ -261,7 +257,7 @@ async fn tokens_from_a_prompt_that_prefill_refused_never_pass_for_an_answer() {
 
 #[tokio::test]
 async fn a_retry_of_concurrent_legs_takes_a_new_room() {
-    let rig = Rig::start("sglang", [1, 2], false, "--health-check-interval-secs 1h").await;
+    let rig = Rig::start("sglang", [1, 2], false, NO_CHECKS).await;
     rig.decode[0].once(Act::Reset);
     rig.assert_serves("p").await;
     assert_ne!(

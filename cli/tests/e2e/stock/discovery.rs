@@ -4,20 +4,12 @@ use std::cell::Cell;
 
 use super::*;
 
-const SERVE: &str = "serve --port 0 --prometheus-port 0 --disable-retries";
-
 fn pair(fabric: &Arc<Fabric>) -> [(&'static str, Mock); 2] {
     ["prefill", "decode"].map(|role| (role, Mock::start(fabric, role, "smol")))
 }
 
 async fn urls(gateway: &Process) -> Vec<String> {
-    let workers = gateway.get("/workers").await.json()["workers"].take();
-    workers
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|worker| worker["url"].as_str().unwrap().to_owned())
-        .collect()
+    gateway.workers().await.iter().map(|worker| worker["url"].as_str().unwrap().into()).collect()
 }
 
 /// Runs `change` while four users ask, none of whom may fail.
@@ -55,10 +47,9 @@ async fn a_file_replaces_every_worker_under_load_and_a_bad_one_changes_nothing()
     let new = pair(&fabric);
     save(&old);
     let gateway =
-        Process::start(&format!("{SERVE} --workers-file {}", file.path().display())).await;
-    let (act, events) = Act::live();
-    old[1].1.once(act);
-    events.send(event("before")).await.unwrap();
+        Process::serve(&format!("--disable-retries --workers-file {}", file.path().display()))
+            .await;
+    let events = old[1].1.stream(event("before"));
     let stream = gateway.open("/v1/completions", ask_stream("p")).await;
 
     under_load(&gateway, async {
@@ -81,7 +72,7 @@ async fn a_file_replaces_every_worker_under_load_and_a_bad_one_changes_nothing()
 #[tokio::test]
 async fn the_admin_key_adds_and_removes_workers_under_load() {
     let fabric = Fabric::new("nixl");
-    let gateway = Process::start(&format!("{SERVE} --admin-key sesame")).await;
+    let gateway = Process::serve("--disable-retries --admin-key sesame").await;
     let send = async |method: &str, key, workers: &[(&str, Mock); 2]| {
         let mut statuses = Vec::new();
         for (role, mock) in workers {
@@ -112,7 +103,7 @@ async fn a_name_gives_a_worker_for_its_address() {
         prefill.port(),
         decode.port()
     );
-    let gateway = Process::start(&format!("{SERVE} {names}")).await;
+    let gateway = Process::serve(&format!("--disable-retries {names}")).await;
     assert_eq!(urls(&gateway).await, [prefill.url(), decode.url()]);
     assert_eq!(gateway.complete(ask("p")).await.text(), answer_to("p"));
 }

@@ -1,9 +1,7 @@
 //! The log and the metrics explain each request, and nothing changes silently.
 
-use tempfile::NamedTempFile;
-
 use super::*;
-use crate::support::{failure_of, json, json_of, kvgate};
+use crate::support::{failure_of, file_of, json, json_of, kvgate};
 
 async fn lines(gateway: &Process, message: &str, count: usize) -> Vec<Value> {
     let found = || {
@@ -93,12 +91,6 @@ async fn refusals_are_logged_at_a_bounded_rate() {
             && logged[0]["client"].is_string()
     );
     assert!(!rig.gateway.log().contains("guess"));
-}
-
-fn file_of(text: &str) -> NamedTempFile {
-    let file = NamedTempFile::new().unwrap();
-    std::fs::write(&file, text).unwrap();
-    file
 }
 
 fn workers_file(rig: &Rig, more_of_decode: &str) -> String {

@@ -5,8 +5,6 @@ use rustix::process::Signal;
 use super::*;
 use crate::support::capture;
 
-const NO_CHECKS: &str = "--health-check-interval-secs 1h";
-
 #[tokio::test]
 async fn a_failed_prefill_is_retried_elsewhere() {
     for act in [Act::status(500), Act::status(503), Act::Reset, Act::Reply(200, "<html>".into())] {
@@ -70,10 +68,7 @@ async fn a_stream_that_dies_ends_with_an_error() {
         (failed_choice, true, "engine_failed"),
         (": only a comment\n\n".into(), true, "token_gap_timeout"),
     ] {
-        let (live, chunks) = Act::live();
-        rig.decode[0].once(live);
-        chunks.send(event("a")).await.unwrap();
-        let stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
+        let (stream, chunks) = open_stream(&rig.gateway, &rig.decode[0]).await;
         chunks.send(last).await.unwrap();
         let _chunks = stays_open.then_some(chunks);
         let reply = stream.rest().await;
@@ -109,10 +104,7 @@ async fn a_decode_that_fails_with_every_prefill_opens_its_own_breaker() {
 #[tokio::test]
 async fn an_engines_own_error_event_is_the_last_and_counts() {
     let rig = Rig::new("").await;
-    let (live, chunks) = Act::live();
-    rig.decode[0].once(live);
-    chunks.send(event("a")).await.unwrap();
-    let stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
+    let (stream, chunks) = open_stream(&rig.gateway, &rig.decode[0]).await;
     let error = capture("prefill_killed_stream/decode.response.body");
     chunks.send(error.clone()).await.unwrap();
     assert_eq!(stream.rest().await.body + DONE, event("a") + &error);
@@ -156,10 +148,7 @@ async fn a_gateway_that_wakes_after_several_limits_names_the_first() {
 #[tokio::test]
 async fn the_request_timeout_cuts_no_stream_and_a_slow_prefill_has_no_other() {
     let rig = Rig::new("--request-timeout-secs 1").await;
-    let (live, chunks) = Act::live();
-    rig.decode[0].once(live);
-    chunks.send(event("a")).await.unwrap();
-    let stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
+    let (stream, chunks) = open_stream(&rig.gateway, &rig.decode[0]).await;
 
     let patient = Rig::new(
         "--request-timeout-secs 60 --connect-timeout 500ms --token-gap-timeout 100ms --kv-lease 2s",
@@ -268,10 +257,7 @@ async fn a_worker_that_restarts_is_taken_back() {
 #[tokio::test]
 async fn sigterm_lets_open_streams_finish() {
     let mut rig = Rig::new("").await;
-    let (live, chunks) = Act::live();
-    rig.decode[0].once(live);
-    chunks.send(event("a")).await.unwrap();
-    let stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
+    let (stream, chunks) = open_stream(&rig.gateway, &rig.decode[0]).await;
     rig.gateway.signal(Signal::TERM);
     until(true, async || rig.gateway.connect().await.is_err()).await;
     chunks.send(event("b") + DONE).await.unwrap();

@@ -74,9 +74,7 @@ async fn both_legs_get_the_clients_bytes_and_headers() {
 #[tokio::test]
 async fn each_event_arrives_before_the_next_is_made() {
     let rig = Rig::new("").await;
-    let (live, chunks) = Act::live();
-    rig.decode[0].once(live);
-    chunks.send(event("first")).await.unwrap();
+    let chunks = rig.decode[0].stream(event("first"));
     let mut stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
     assert_eq!(stream.next().await.unwrap(), event("first"));
     for cut in 1..event("x").len() {
@@ -94,9 +92,7 @@ async fn each_event_arrives_before_the_next_is_made() {
 #[tokio::test]
 async fn a_client_that_does_not_read_holds_the_engine_back() {
     let rig = Rig::new("").await;
-    let (live, chunks) = Act::live();
-    rig.decode[0].once(live);
-    chunks.send(event("first")).await.unwrap();
+    let chunks = rig.decode[0].stream(event("first"));
     let _unread = rig.gateway.open("/v1/completions", ask_stream("p")).await;
     // The sockets' buffers take some tens of megabytes at most.
     let large = event(&"x".repeat(1 << 18));

@@ -83,9 +83,7 @@ async fn the_time_to_the_first_token_is_measured_to_that_token() {
 /// A stream that gets `last` after its first token.
 async fn broken_by(rig: &Rig, path: &str, last: Option<String>, meanwhile: impl FnOnce()) -> Reply {
     let (opening, token) = opening_and_token(path);
-    let (live, chunks) = Act::live();
-    rig.decode[0].once(live);
-    chunks.send(opening + &token).await.unwrap();
+    let chunks = rig.decode[0].stream(opening + &token);
     let stream = rig.gateway.open(path, ask_stream("p")).await;
     meanwhile();
     if let Some(last) = last {
@@ -140,12 +138,10 @@ async fn a_stream_that_the_engine_aborts_ends_with_an_error() {
 }
 
 #[tokio::test]
-async fn a_stream_that_has_had_only_keep_alive_comments_is_still_retried() {
+async fn a_stream_whose_client_has_had_only_keep_alive_comments_is_still_retried() {
     for (flags, is_retried) in [("", true), ("--disable-retries", false)] {
         let rig = Rig::new(flags).await;
-        let (live, chunks) = Act::live();
-        rig.decode[0].once(live);
-        chunks.send(": ping\n\n".into()).await.unwrap();
+        let chunks = rig.decode[0].stream(": ping\n\n".into());
         let mut stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
         assert_eq!(stream.next().await.unwrap(), ": ping\n\n");
         rig.fabric.lose_a_lease();

@@ -4,8 +4,6 @@ use http::Request;
 
 use super::{discovery::under_load, *};
 
-const SERVE: &str = "serve --port 0 --prometheus-port 0";
-
 /// A workers file, in which each mock has its role and these further lines.
 pub(super) fn save(file: &tempfile::NamedTempFile, workers: &[(&Mock, &str)]) {
     let entry = |(mock, more): &(&Mock, &str)| {
@@ -26,10 +24,7 @@ pub(super) async fn gateway_of(
 ) -> (Process, tempfile::NamedTempFile) {
     let file = tempfile::NamedTempFile::new().unwrap();
     save(&file, workers);
-    (
-        Process::start(&format!("{SERVE} --workers-file {} {flags}", file.path().display())).await,
-        file,
-    )
+    (Process::serve(&format!("--workers-file {} {flags}", file.path().display())).await, file)
 }
 
 pub(super) fn long_prompt() -> String {
@@ -40,11 +35,9 @@ pub(super) fn long_prompt() -> String {
 async fn regular_workers_get_the_clients_own_bytes_and_keep_a_conversation() {
     let fabric = Fabric::new("nixl");
     let workers = [(); 3].map(|()| Mock::start(&fabric, "regular", "smol"));
-    let gateway = Process::start(&format!(
-        "{SERVE} --worker-urls {}",
-        workers.each_ref().map(Mock::url).join(" ")
-    ))
-    .await;
+    let gateway =
+        Process::serve(&format!("--worker-urls {}", workers.each_ref().map(Mock::url).join(" ")))
+            .await;
     assert_eq!(gateway.get("/readiness").await.json()["regular"], 3);
     assert_eq!(gateway.get("/v1/models").await.json()["data"][0]["id"], "smol");
     for turns in 1..=4 {
@@ -83,9 +76,7 @@ async fn regular_workers_get_the_clients_own_bytes_and_keep_a_conversation() {
 async fn beside_a_pool_a_regular_worker_takes_what_suits_it() {
     for dialect in ["nixl", "sglang"] {
         let regular = Mock::start(&Fabric::new("nixl"), "regular", "smol");
-        regular.on_page(
-            |path| if path == "/ready" { Act::Reply(200, String::new()) } else { Act::Usual },
-        );
+        regular.on_one_page("/ready", || Act::Reply(200, String::new()));
         let rig =
             Rig::start(dialect, [1, 1], false, &format!("--worker-urls {}", regular.url())).await;
         rig.assert_serves(&long_prompt()).await;
@@ -130,16 +121,9 @@ async fn a_rollout_under_load_never_pairs_two_revisions_and_fails_no_request() {
         for (old_ones, new_ones) in steps {
             save(&file, &fleet(old_ones, new_ones));
             let counts = async || {
-                let listed = gateway.get("/workers").await.json();
-                let workers = listed["workers"].as_array().unwrap();
-                ["1", "b"].map(|revision| {
-                    workers
-                        .iter()
-                        .filter(|worker| {
-                            worker["revision"] == revision && worker["state"] == "serving"
-                        })
-                        .count()
-                })
+                let mut workers = gateway.workers().await;
+                workers.retain(|worker| worker["state"] == "serving");
+                ["1", "b"].map(|name| workers.iter().filter(|it| it["revision"] == name).count())
             };
             until([old_ones.len(), new_ones.len()], counts).await;
             let answered = async || gateway.metric("kvgate_requests_total", "ok").await;

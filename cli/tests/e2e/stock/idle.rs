@@ -142,10 +142,7 @@ async fn idle_connections_end_at_their_own_timeout() {
 #[tokio::test]
 async fn past_their_bound_the_oldest_idle_connections_are_closed_and_no_busy_one() {
     let rig = Rig::new("--max-idle-connections 2 --threads 1").await;
-    let (act, events) = Act::live();
-    rig.decode[0].once(act);
-    events.send(event("a")).await.unwrap();
-    let stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
+    let (stream, events) = open_stream(&rig.gateway, &rig.decode[0]).await;
     let older = Connection::both(&rig.gateway).await;
     let clock = Rig::new("--client-timeout 1s").await;
     outwait_slow_headers(&clock.gateway).await;

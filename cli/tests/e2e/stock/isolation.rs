@@ -7,9 +7,8 @@ use kvgate_gateway::engines::salt_owner;
 use rustix::process::Signal;
 
 use super::*;
-use crate::support::{Reply, Server};
+use crate::support::{Reply, Server, file_of};
 
-const SERVE: &str = "serve --port 0 --prometheus-port 0";
 const TENANT: &str = "x-llm-d-inference-fairness-id";
 const KEYS: &str = "--client-key a name=ann --client-key b name=bob";
 const NOT_FOUND: &str = "404 unknown_response front";
@@ -41,7 +40,7 @@ async fn reach(gateway: &Server, who: &str, id: &str) -> [u16; 2] {
 }
 
 async fn before(worker: &Mock, flags: &str) -> Process {
-    Process::start(&format!("{SERVE} --worker-urls {} {flags}", worker.url())).await
+    Process::serve(&format!("--worker-urls {} {flags}", worker.url())).await
 }
 
 fn regular() -> Mock {
@@ -250,8 +249,7 @@ async fn tenants_that_a_header_names_are_kept_apart_as_keys_are() {
 #[tokio::test]
 async fn tenants_are_not_merged_by_smgs_header_or_by_a_reload() {
     let worker = regular();
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, "version = 1\ntrust_tenant_header = true").unwrap();
+    let file = file_of("version = 1\ntrust_tenant_header = true");
     let gateway = before(&worker, &format!("--config {}", file.path().display())).await;
     let head = Request::post("/v1/completions").header("x-smg-tenant-id", "x");
     let reply = gateway.send(head, ask("p")).await.rest().await;
@@ -327,8 +325,7 @@ async fn a_route_whose_engine_ignores_the_salt_is_refused_while_caches_must_stay
         ("--client-key a --trust-tenant-header".into(), "/v2/embed", 400),
         (format!("{KEYS} --tenant-cache best_effort"), "/v2/embed", 200),
     ] {
-        worker
-            .on_page(|path| if path == "/ready" { Act::Reply(200, "".into()) } else { Act::Usual });
+        worker.on_one_page("/ready", || Act::Reply(200, "".into()));
         let gateway = before(&worker, &flags).await;
         let reply = call(&gateway, "a", &format!("POST {path}"), &json!({"input": "p"})).await;
         assert_eq!(reply.status, status, "{flags} {path}: {reply:?}");

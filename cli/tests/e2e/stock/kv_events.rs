@@ -106,8 +106,7 @@ async fn a_tenant_is_sent_to_the_rank_whose_blocks_have_its_own_salt() {
     let events = TcpListener::bind("127.0.0.1:0").await.unwrap();
     // Each rank publishes on the port after the last rank's, so this is rank 2.
     let first_port = events.local_addr().unwrap().port() - 2;
-    let gateway = Process::start(&format!(
-        "serve --port 0 --prometheus-port 0 --worker-urls {} --policy kv_aware --intra-node-data-parallel-size 8 --kv-events-port {first_port} --kv-replay-port 1 --client-key a --client-key b",
+    let gateway = Process::serve(&format!("--worker-urls {} --policy kv_aware --intra-node-data-parallel-size 8 --kv-events-port {first_port} --kv-replay-port 1 --client-key a --client-key b",
         worker.url()
     ))
     .await;

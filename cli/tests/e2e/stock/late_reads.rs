@@ -2,7 +2,6 @@
 
 use super::*;
 
-const NO_CHECKS: &str = "--health-check-interval-secs 1h";
 const PATHS: [&str; 5] = [
     "/v1/completions",
     "/v1/chat/completions",
@@ -18,14 +17,7 @@ async fn held(
     request: &Value,
     meanwhile: impl Future<Output = ()>,
 ) -> String {
-    let gate = Gate::new();
-    rig.decode[0].once(Act::After(gate.clone()));
-    let (reply, ()) = tokio::join!(rig.gateway.post(path, request), async {
-        until(1, async || rig.decode[0].open()).await;
-        meanwhile.await;
-        gate.cancel();
-    });
-    reply.body
+    rig.decode[0].hold(Act::Usual, rig.gateway.post(path, request), meanwhile).await.body
 }
 
 async fn read_late(rig: &Rig, path: &str, request: &Value) -> String {
@@ -67,13 +59,8 @@ async fn without_retries_a_late_read_is_an_error_and_the_operator_is_told() {
     let rig = Rig::new("--disable-retries --health-check-interval-secs 50ms").await;
     // Two scrapes give the count of late reads a start.
     until(true, async || rig.prefill[0].asked_for("/metrics") > 1).await;
-    let gate = Gate::new();
-    rig.decode[0].once(Act::After(gate.clone()));
-    let (reply, ()) = tokio::join!(rig.gateway.complete(ask("p")), async {
-        until(1, async || rig.decode[0].open()).await;
-        rig.fabric.expire();
-        gate.cancel();
-    });
+    let expiry = async { rig.fabric.expire() };
+    let reply = rig.decode[0].hold(Act::Usual, rig.gateway.complete(ask("p")), expiry).await;
     assert_eq!(reply.error(), "502 unconfirmed_read decode");
     until(true, async || rig.gateway.metric("kvgate_late_reads_total", "").await > 0).await;
     rig.gateway.until_logged("after their lease had ended").await;
@@ -128,14 +115,8 @@ async fn a_request_at_a_stalled_decode_moves_once_its_lease_has_run_out() {
 #[tokio::test]
 async fn a_push_that_its_lease_ran_out_under_gives_no_answer() {
     let rig = Rig::start("nixl-push", [1, 1], false, NO_CHECKS).await;
-    let gate = Gate::new();
     let wrong = Act::Reply(200, json!({"choices": [{"text": "another request"}]}).to_string());
-    rig.decode[0].once(Act::Held(gate.clone(), Box::new(wrong)));
-    tokio::join!(rig.assert_serves("p"), async {
-        until(1, async || rig.decode[0].open()).await;
-        rig.fabric.expire();
-        gate.cancel();
-    });
+    rig.decode[0].hold(wrong, rig.assert_serves("p"), async { rig.fabric.expire() }).await;
 }
 
 #[tokio::test]
@@ -177,9 +158,7 @@ async fn an_answer_that_prefill_cannot_confirm_is_dropped() {
 async fn without_counters_only_a_prompt_answer_stands_and_nothing_is_shared() {
     let fabric = Fabric::new("nixl");
     let [prefill, decode] = ["prefill", "decode"].map(|role| Mock::start(&fabric, role, "smol"));
-    prefill.on_page(
-        |path| if path == "/metrics" { Act::Reply(200, String::new()) } else { Act::Usual },
-    );
+    prefill.on_one_page("/metrics", || Act::Reply(200, String::new()));
     let rig = Rig::of(fabric, vec![prefill], vec![decode], false, "--disable-retries").await;
     rig.gateway.until_logged("--disable-log-stats").await;
     for request in [ask("p"), ask_stream("p")] {

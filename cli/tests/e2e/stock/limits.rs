@@ -29,10 +29,7 @@ async fn requests_queue_by_count_and_by_bytes_and_then_get_429() {
 #[tokio::test]
 async fn a_stream_counts_until_its_end_and_the_queue_has_a_time_limit() {
     let rig = Rig::new("--max-concurrent-requests 1 --queue-timeout-secs 100ms").await;
-    let (live, chunks) = Act::live();
-    rig.decode[0].once(live);
-    chunks.send(event("a")).await.unwrap();
-    let _stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
+    let _stream = open_stream(&rig.gateway, &rig.decode[0]).await;
     assert_eq!(rig.gateway.complete(ask("q")).await.error(), "429 queue_timeout front");
     assert_eq!(rig.gateway.metric("kvgate_buffered_bytes", "").await, 0);
 }

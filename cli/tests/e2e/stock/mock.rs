@@ -6,10 +6,10 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use kvgate_benches::mock::{Act, Engine, Fabric, MockEngine, Seen};
+use kvgate_benches::mock::{Act, Engine, Fabric, Gate, MockEngine, Seen};
 use kvgate_http::Listener;
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
+use tokio::{net::TcpStream, sync::mpsc};
 use tokio_util::sync::CancellationToken;
 
 use crate::support::until;
@@ -108,7 +108,32 @@ impl Mock {
         self.script.lock().next.push_back(act);
     }
 
-    /// For all later ones.
+    /// The next request gets a stream that begins with `first`, and goes on with what is sent.
+    pub(super) fn stream(&self, first: String) -> mpsc::Sender<String> {
+        let (live, chunks) = Act::live();
+        self.once(live);
+        chunks.try_send(first).unwrap();
+        chunks
+    }
+
+    /// Runs `request`, whose leg waits here until `meanwhile` is over, and then gets `act`.
+    pub(super) async fn hold<T>(
+        &self,
+        act: Act,
+        request: impl Future<Output = T>,
+        meanwhile: impl Future<Output = ()>,
+    ) -> T {
+        let gate = Gate::new();
+        self.once(Act::Held(gate.clone(), Box::new(act)));
+        let release = async {
+            until(1, async || self.open()).await;
+            meanwhile.await;
+            gate.cancel();
+        };
+        tokio::join!(request, release).0
+    }
+
+    /// For all later requests.
     pub(super) fn always(&self, rule: impl Fn(&Seen) -> Act + Send + 'static) {
         self.script.lock().rule = Some(Box::new(rule));
     }
@@ -116,6 +141,11 @@ impl Mock {
     /// For all later GETs, by their path.
     pub(super) fn on_page(&self, rule: impl Fn(&str) -> Act + Send + 'static) {
         self.script.lock().page_rule = Some(Box::new(move |seen| rule(&seen.path)));
+    }
+
+    /// For all later GETs of this path. The other pages are as usual.
+    pub(super) fn on_one_page(&self, page: &'static str, act: impl Fn() -> Act + Send + 'static) {
+        self.on_page(move |path| if path == page { act() } else { Act::Usual });
     }
 
     fn requests(&self, is_wanted: impl Fn(&Seen) -> bool) -> Vec<Seen> {

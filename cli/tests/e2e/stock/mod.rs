@@ -33,9 +33,12 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use kvgate_benches::mock::{Act, DONE, Engine, Fabric, Gate, answer_to, event};
 use serde_json::{Value, json};
+use tokio::sync::mpsc;
 
 use self::mock::Mock;
-use crate::support::{Process, until, until_within};
+use crate::support::{self, Process, until, until_within};
+
+const NO_CHECKS: &str = "--health-check-interval-secs 1h";
 
 struct Rig {
     gateway: Process,
@@ -94,12 +97,8 @@ impl Rig {
     /// Waits until no blocks are held, no worker is busy, and the gateway counts nothing.
     async fn until_idle(&self) {
         let held = async || {
-            let workers = self.gateway.get("/workers").await.json();
-            let counted = workers["workers"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .flat_map(|worker| [&worker["load"], &worker["leases"]]);
+            let workers = self.gateway.workers().await;
+            let counted = workers.iter().flat_map(|worker| [&worker["load"], &worker["leases"]]);
             let counted: u64 = counted.map(|count| count.as_u64().unwrap()).sum();
             let busy: usize = self.prefill.iter().chain(&self.decode).map(Mock::open).sum();
             (
@@ -128,6 +127,12 @@ impl Rig {
         assert_eq!(reply.text(), answer_to(prompt));
         assert_eq!(reply.json()["system_fingerprint"], "transferred");
     }
+}
+
+/// A stream that has had its first token, "a", and the sender of the rest.
+async fn open_stream(gateway: &Process, decode: &Mock) -> (support::Stream, mpsc::Sender<String>) {
+    let chunks = decode.stream(event("a"));
+    (gateway.open("/v1/completions", ask_stream("p")).await, chunks)
 }
 
 fn ask(prompt: &str) -> Value {

@@ -24,8 +24,7 @@ fn two_models(dialect: &'static str) -> [Mock; 4] {
 }
 
 async fn until_workers(gateway: &Process, count: usize) {
-    let listed = async || gateway.get("/workers").await.json()["workers"].as_array().unwrap().len();
-    until(count, listed).await;
+    until(count, async || gateway.workers().await.len()).await;
 }
 
 async fn with_key(gateway: &Process, key: &str, model: &str) -> Reply {
@@ -74,7 +73,7 @@ async fn two_models_that_share_a_second_name_are_not_paired_under_it() {
 async fn a_worker_that_has_not_said_its_model_is_not_taken_for_anothers() {
     let mut mocks = two_models("sglang");
     let flags = "--kv-connector sglang";
-    mocks[3].on_page(|path| if path == "/v1/models" { Act::status(500) } else { Act::Usual });
+    mocks[3].on_one_page("/v1/models", || Act::status(500));
     let (gateway, _file) = gateway_of(&plain([&mocks[0], &mocks[3]]), flags).await;
     assert_eq!(gateway.complete(ask_of("a")).await.status, 503);
 

@@ -15,10 +15,7 @@ async fn a_conversation_leaves_a_worker_that_other_replicas_have_overloaded_and_
     rig.assert_serves(&turn(1)).await;
     rig.assert_serves(&turn(2)).await;
     let home = rig.prefill.iter().find(|prefill| prefill.seen().len() == 2).unwrap();
-    home.on_page(|path| match path {
-        "/metrics" => Act::Reply(200, "vllm:num_requests_waiting 90\n".into()),
-        _ => Act::Usual,
-    });
+    home.on_one_page("/metrics", || Act::Reply(200, "vllm:num_requests_waiting 90\n".into()));
     until(90, async || rig.gateway.metric("kvgate_pool_requests_waiting", "prefill").await).await;
     rig.assert_serves(&turn(3)).await;
     assert_eq!(home.seen().len(), 2);

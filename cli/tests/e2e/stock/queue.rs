@@ -2,10 +2,8 @@
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use rustix::process::Signal;
-use tokio::sync::mpsc;
 
 use super::*;
-use crate::support::Stream;
 
 async fn shim(decode: &Mock, transport: &str, slots: usize) -> Process {
     let engine = format!("--engine {} --pid {}", decode.url(), std::process::id());
@@ -15,14 +13,6 @@ async fn shim(decode: &Mock, transport: &str, slots: usize) -> Process {
 fn pair() -> (Mock, Mock) {
     let fabric = Fabric::new("nixl");
     (Mock::start(&fabric, "prefill", "smol"), Mock::start(&fabric, "decode", "smol"))
-}
-
-/// A stream that holds a slot until it is dropped.
-async fn hold(gateway: &Process, decode: &Mock) -> (Stream, mpsc::Sender<String>) {
-    let (live, chunks) = Act::live();
-    decode.once(live);
-    chunks.send(event("a")).await.unwrap();
-    (gateway.open("/v1/completions", ask_stream("holder")).await, chunks)
 }
 
 async fn queued(gateway: &Process) -> u64 {
@@ -68,7 +58,7 @@ async fn requests_for_one_slot_are_counted_and_served_in_order() {
         let gateway = Process::gateway(&prefills, &decodes, flags).await;
         let replica = Process::gateway(&prefills, &decodes, flags).await;
         let holder =
-            hold(if limit.contains("replica") { &replica } else { &gateway }, &decode).await;
+            open_stream(if limit.contains("replica") { &replica } else { &gateway }, &decode).await;
 
         let mut replies = Vec::new();
         for number in 0..30 {
@@ -90,7 +80,7 @@ async fn a_gateway_that_dies_while_it_waits_takes_no_slot_along(transport: &str)
     let shim = shim(&decode, transport, 1).await;
     let survivor = Process::gateway(&[prefill.url()], &[shim.url()], "").await;
     let mut doomed = Process::gateway(&[prefill.url()], &[shim.url()], "").await;
-    let holder = hold(&survivor, &decode).await;
+    let holder = open_stream(&survivor, &decode).await;
     // The hard case is a slot that comes free just after the shim has seen a waiting gateway go. The
     // shim shows no sign of either, and the outcome must be the same however long the pauses are.
     let pause = || tokio::time::sleep(Duration::from_millis(50));

@@ -60,7 +60,7 @@ async fn a_worker_that_restarts_is_paired_only_once_it_has_told_its_build() {
     for (dialect, page) in [("nixl", "/version"), ("sglang", "/server_info")] {
         let mut rig = Rig::start(dialect, [1, 1], false, "--health-check-interval-secs 50ms").await;
         let state = async || rig.gateway.get("/workers").await.json()["workers"][1]["state"].take();
-        rig.decode[0].on_page(move |path| if path == page { Act::status(500) } else { Act::Usual });
+        rig.decode[0].on_one_page(page, || Act::status(500));
         let checks = rig.decode[0].asked_for("/v1/models");
         until(true, async || rig.decode[0].asked_for("/v1/models") > checks + 2).await;
         assert_eq!(rig.gateway.complete(ask("p")).await.status, 200, "it is the same engine");

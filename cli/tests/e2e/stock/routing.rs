@@ -111,15 +111,12 @@ async fn a_prefill_drains_until_its_leases_have_ended() {
     let state = async || rig.gateway.get("/workers").await.json()["workers"][0]["state"].take();
     assert_eq!(admin("/workers/drain", "guess").await.error(), "401 bad_key front");
 
-    let gate = Gate::new();
-    rig.decode[0].once(Act::After(gate.clone()));
-    tokio::join!(rig.assert_serves("holds a lease"), async {
-        until(1, async || rig.decode[0].open()).await;
+    let meanwhile = async {
         assert_eq!(admin("/workers/drain", "sesame").await.status, 200);
         join_all(["a", "b", "c"].map(|prompt| rig.assert_serves(prompt))).await;
         assert_eq!((state().await, rig.prefill[0].seen().len()), (json!("draining"), 1));
-        gate.cancel();
-    });
+    };
+    rig.decode[0].hold(Act::Usual, rig.assert_serves("holds a lease"), meanwhile).await;
     assert_eq!(state().await, "drained");
     admin("/workers/resume", "sesame").await;
     join_all(["a", "b"].map(|prompt| rig.assert_serves(prompt))).await;

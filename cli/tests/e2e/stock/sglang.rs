@@ -66,7 +66,7 @@ async fn a_health_check_generates_nothing_unless_the_engine_has_no_other() {
     let decode = &rig.decode[0];
     until(true, async || decode.asked_for("/v1/models") > 2).await;
     assert_eq!(decode.asked_for("/health"), 0);
-    decode.on_page(|path| if path == "/ready" { Act::status(404) } else { Act::Usual });
+    decode.on_one_page("/ready", || Act::status(404));
     until(true, async || decode.asked_for("/health") > 4).await;
     rig.assert_serves("p").await;
 }

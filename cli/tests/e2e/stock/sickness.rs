@@ -9,22 +9,12 @@ fn freeze(mock: &Mock) {
     mock.on_page(|_| Act::Hang);
 }
 
-async fn open_stream(
-    rig: &Rig,
-    mock: &Mock,
-) -> (crate::support::Stream, tokio::sync::mpsc::Sender<String>) {
-    let (live, chunks) = Act::live();
-    mock.once(live);
-    chunks.send(event("a")).await.unwrap();
-    (rig.gateway.open("/v1/completions", ask_stream("p")).await, chunks)
-}
-
 #[tokio::test]
 async fn the_requests_of_a_frozen_decode_move_or_fail_once_it_is_down() {
     for (dialect, shimmed) in [("nixl", false), ("nixl", true), ("sglang", false)] {
         let rig = Rig::start(dialect, [1, 2], shimmed, QUICK_CHECKS).await;
         let frozen = &rig.decode[0];
-        let (begun, _chunks) = open_stream(&rig, frozen).await;
+        let (begun, _chunks) = open_stream(&rig.gateway, frozen).await;
         frozen.always(|_| Act::Hang);
         let requests = [ask("p"), ask("p"), ask_stream("p"), ask_stream("p")];
         let (replies, ()) =
@@ -59,15 +49,12 @@ async fn the_requests_of_a_frozen_prefill_move_in_either_leg() {
 #[tokio::test]
 async fn a_worker_that_shuts_down_in_order_keeps_its_open_requests() {
     let rig = Rig::new(QUICK_CHECKS).await;
-    let gate = Gate::new();
-    rig.decode[0].once(Act::After(gate.clone()));
-    tokio::join!(rig.assert_serves("p"), async {
-        until(1, async || rig.decode[0].open()).await;
+    let meanwhile = async {
         rig.decode[0].on_page(|_| Act::status(503));
         until(503, async || rig.gateway.get("/readiness").await.status).await;
         rig.decode[0].shut().await;
-        gate.cancel();
-    });
+    };
+    rig.decode[0].hold(Act::Usual, rig.assert_serves("p"), meanwhile).await;
 }
 
 #[tokio::test]
@@ -112,11 +99,9 @@ async fn a_worker_whose_models_are_unknown_gets_no_other_models_request() {
         for (mock, _) in
             [&prefill[1], &decode[1]].into_iter().zip(failing).filter(|&(_, fails)| fails)
         {
-            mock.on_page(|path| if path == "/v1/models" { Act::status(500) } else { Act::Usual });
+            mock.on_one_page("/v1/models", || Act::status(500));
         }
-        let rig =
-            Rig::of(Arc::clone(&fabric), prefill, decode, false, "--health-check-interval-secs 1h")
-                .await;
+        let rig = Rig::of(Arc::clone(&fabric), prefill, decode, false, NO_CHECKS).await;
         let status =
             async |model| rig.gateway.complete(json!({"model": model, "prompt": "p"})).await.status;
         for _ in 0..4 {

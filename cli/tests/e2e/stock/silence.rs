@@ -16,12 +16,8 @@ async fn round(gateway: &Process, request: &Value, patience: Duration) -> usize 
 }
 
 async fn avoided(gateway: &Process) -> Vec<Value> {
-    let listed = gateway.get("/workers").await.json();
-    let workers = listed["workers"].as_array().unwrap().iter();
-    workers
-        .filter(|worker| worker["breaker_open"] == true)
-        .map(|worker| worker["url"].clone())
-        .collect()
+    let workers = gateway.workers().await.into_iter();
+    workers.filter(|it| it["breaker_open"] == true).map(|it| it["url"].clone()).collect()
 }
 
 async fn silent_worker_is_avoided(dialect: &'static str, role: &str, request: Value) {
@@ -108,10 +104,7 @@ async fn impatient_clients_and_long_answers_take_no_worker_out() {
 #[tokio::test]
 async fn a_worker_that_streams_to_others_is_only_busy() {
     let rig = Rig::start("nixl", [1, 2], false, FLAGS).await;
-    let (live, chunks) = Act::live();
-    rig.decode[0].once(live);
-    chunks.send(event("a")).await.unwrap();
-    let mut stream = rig.gateway.open("/v1/completions", ask_stream("p")).await;
+    let (mut stream, chunks) = open_stream(&rig.gateway, &rig.decode[0]).await;
     rig.decode[0].always(|_| Act::UsualThen(Box::new(Act::Hang)));
     let tokens = async {
         while stream.next().await.is_some() {

@@ -172,10 +172,7 @@ async fn requests_wait_at_the_gateway_while_their_engine_says_that_it_is_full() 
         "--wait-for-full-engines --engine-load-interval 20ms --health-check-interval-secs 50ms",
     )
     .await;
-    line.worker.on_page(|path| match path {
-        "/metrics" => Act::Reply(200, "vllm:num_requests_waiting{engine=\"0\"} 40.0\nvllm:num_requests_running{engine=\"0\"} 20.0\n".into()),
-        _ => Act::Usual,
-    });
+    line.worker.on_one_page("/metrics", || Act::Reply(200, "vllm:num_requests_waiting{engine=\"0\"} 40.0\nvllm:num_requests_running{engine=\"0\"} 20.0\n".into()));
     until(40, async || line.gateway.metric("kvgate_pool_requests_waiting", "smol").await).await;
     let waiting = line.enqueue("p", &[]).await;
     assert_eq!(line.send("p", &[("x-llm-d-slo-ttft-ms", "30")]).await.unwrap().status, 429);

@@ -93,13 +93,9 @@ async fn a_whole_reply_that_the_engine_aborted_is_run_again() {
         ("/v1/messages", json!({"type": "message", "content": [{"text": "half"}]})),
         ("/v1/responses", json!({"status": "completed", "output": [{"text": "half"}]})),
     ] {
-        let gate = Gate::new();
-        rig.decode[0].once(Act::Held(gate.clone(), Box::new(Act::answers(aborted))));
-        let (reply, ()) = tokio::join!(rig.gateway.post(path, ask("p")), async {
-            until(1, async || rig.decode[0].open()).await;
-            rig.fabric.count_abort();
-            gate.cancel();
-        });
+        let (request, abort) =
+            (rig.gateway.post(path, ask("p")), async { rig.fabric.count_abort() });
+        let reply = rig.decode[0].hold(Act::answers(aborted), request, abort).await;
         assert_eq!(reply.text(), answer_to("p"), "{path}");
         rig.until_idle().await;
     }
@@ -110,10 +106,7 @@ async fn requests_that_vllm_leaves_open_as_it_shuts_down_move_on() {
     let rig = Rig::start("nixl", [1, 2], false, "--health-check-interval-secs 50ms").await;
     let stopping = &rig.decode[0];
     let models = json!({"data": [{"id": "smol", "owned_by": "vllm"}]}).to_string();
-    stopping.on_page(move |path| match path {
-        "/v1/models" => Act::Reply(200, models.clone()),
-        _ => Act::Usual,
-    });
+    stopping.on_one_page("/v1/models", move || Act::Reply(200, models.clone()));
     let checks = stopping.asked_for("/health");
     until(true, async || stopping.asked_for("/health") > checks + 1).await;
     stopping.once(Act::UsualThen(Box::new(Act::Hang)));

@@ -62,22 +62,25 @@ impl Process {
         let started = Service::start(command.stderr(log.reopen().unwrap())).await.unwrap();
         let Service { child, url, metrics } = started
             .unwrap_or_else(|| panic!("{command:?}: {}", std::fs::read_to_string(&log).unwrap()));
-        Self {
-            child,
-            server: Server::at(&url.to_string()),
-            metrics: Server::at(&metrics.to_string()),
-            log,
-        }
+        let [server, metrics] = [url, metrics].map(|url| Server::at(&url.to_string()));
+        Self { child, server, metrics, log }
     }
 
     /// `kvgate serve` before these workers.
     pub(crate) async fn gateway(prefill: &[String], decode: &[String], flags: &str) -> Self {
         let prefill = prefill.join(" --prefill ");
         let decode = decode.join(" --decode ");
-        Self::start(&format!(
-            "serve --port 0 --prometheus-port 0 --prefill {prefill} --decode {decode} {flags}"
-        ))
-        .await
+        Self::serve(&format!("--prefill {prefill} --decode {decode} {flags}")).await
+    }
+
+    /// `kvgate serve` on free ports.
+    pub(crate) async fn serve(flags: &str) -> Self {
+        Self::start(&format!("serve --port 0 --prometheus-port 0 {flags}")).await
+    }
+
+    /// A gateway's list of its workers.
+    pub(crate) async fn workers(&self) -> Vec<serde_json::Value> {
+        self.get("/workers").await.json()["workers"].as_array().unwrap().clone()
     }
 
     pub(crate) fn pid(&self) -> u32 {
