@@ -104,7 +104,7 @@ pub(crate) fn tenant_caches() -> impl TypedValueParser<Value = TenantCache> {
 }
 
 pub(crate) fn dialects() -> impl TypedValueParser<Value = &'static dyn Dialect> {
-    one_of(engines::ALL, |dialect| dialect.traits().name)
+    one_of(engines::ALL, |dialect| dialect.capabilities().name)
 }
 
 /// Also accepts Python's names for levels, as vllm-router does.

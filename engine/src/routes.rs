@@ -129,7 +129,7 @@ impl Running {
             )
         };
         let mut sequence_permits = acquire_permits(1)?;
-        let id = request_id(request.headers());
+        let id = request_id(request.headers()).to_str().unwrap_or_default().to_owned();
         let body = receive(request.into_body(), BODY_BYTES_MAX, CLIENT_TIMEOUT).await?;
         let parser = Arc::clone(engine);
         let task =

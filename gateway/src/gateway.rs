@@ -15,11 +15,11 @@ use crate::{
     config::{Config, LiveConfig},
     control::{DiscoveryError, Monitors, start_discovery},
     dispatch::{Dispatcher, WorkerRegistry},
-    frontend::{
-        Frontend, describe_workers, handle_for_proxy, publish_demand, render_worker_series,
-    },
+    frontend::{Frontend, describe_workers, publish_demand, render_worker_series},
     handoff::Releaser,
-    proxy::Proxy,
+    observe::Observer,
+    picker::handle_for_proxy,
+    request::Services,
     upstream::Links,
 };
 
@@ -71,9 +71,10 @@ impl Gateway {
         let dispatcher = Arc::new(Dispatcher::new(&config));
         let registry = Arc::new(WorkerRegistry::new(&dispatcher, &config));
         let releaser = Arc::new(Releaser::new(&dispatcher, &links));
-        let proxy =
-            Arc::new(Proxy::new(&dispatcher, &releaser, &config).map_err(StartError::Recording)?);
-        let frontend = Arc::new(Frontend::new(&config, &registry, proxy));
+        let observer = Observer::start(&config).map_err(StartError::Recording)?;
+        let services =
+            Arc::new(Services { dispatcher: Arc::clone(&dispatcher), releaser, observer });
+        let frontend = Arc::new(Frontend::new(&config, &registry, Arc::clone(&services)));
 
         let mut background = JoinSet::new();
         background.spawn(Arc::clone(&dispatcher).run_ticks());
@@ -105,7 +106,8 @@ impl Gateway {
                     listener.serve(stop, handle).await;
                 }
             }
-            frontend.proxy().finish().await;
+            services.releaser.finish().await;
+            services.observer.flush().await;
             drop(background);
         };
         Ok((gateway, serving))

@@ -4,13 +4,17 @@
 //!
 //! | Module | Its job |
 //! |---|---|
+//! | `picker` | all that is particular to Envoy |
 //! | `frontend` | routes, keys, body limits, admin |
-//! | `proxy` | one request: attempts, retries, the relay, its log line |
+//! | `request` | one request's life: what it holds, its attempts, the relay |
+//! | `observe` | the log line, metrics, traces and the recording |
+//! | `resume` | what a stream must keep in order to go on at another worker |
 //! | `handoff` | the two legs, the lease's clock, late reads, releasing orphans |
 //! | `control` | discovery, health checks, KV events, drains. None of the above uses it |
 //! | `dispatch` | drives the scheduler, which makes every decision |
 //! | `upstream` | HTTP to workers, and links to shims |
 //! | `config` | the settings |
+//! | `engines` | one file for each engine and connector |
 //!
 //! This crate serves the `kvgate` binary. It is not a stable interface.
 
@@ -21,8 +25,9 @@ pub mod engines;
 mod frontend;
 mod gateway;
 mod handoff;
+mod observe;
 mod picker;
-mod proxy;
+mod request;
 mod resume;
 mod upstream;
 

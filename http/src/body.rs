@@ -9,8 +9,6 @@ use hyper::body::{Body as HttpBody, Frame, Incoming, SizeHint};
 use kvgate_protocol::ApiError;
 use tokio::time::{Instant, timeout_at};
 
-use super::Download;
-
 /// After its first pause's worth of time, an upload must keep up this many bytes a second.
 const UPLOAD_RATE_MIN: f64 = 65_536.0;
 
@@ -59,14 +57,19 @@ pub enum BodyError {
     Broken(#[from] io::Error),
 }
 
+/// A server's body, from its connection or by way of a proxy.
+pub trait ReplyBody: HttpBody<Data = Bytes, Error = io::Error> + Unpin + Send + 'static {}
+
+impl<B: HttpBody<Data = Bytes, Error = io::Error> + Unpin + Send + 'static> ReplyBody for B {}
+
 /// Reads a whole body of at most `limit` bytes.
-pub async fn collect(body: Download, limit: usize) -> Result<Bytes, BodyError> {
+pub async fn collect(body: impl ReplyBody, limit: usize) -> Result<Bytes, BodyError> {
     collect_paced(body, limit, |_| std::future::ready(())).await
 }
 
 /// The same, but after each piece it waits for `pace`, which gets the number of bytes so far.
 pub async fn collect_paced<F: Future<Output = ()>>(
-    mut body: Download,
+    mut body: impl ReplyBody,
     limit: usize,
     pace: impl Fn(usize) -> F,
 ) -> Result<Bytes, BodyError> {

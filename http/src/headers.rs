@@ -8,12 +8,12 @@ pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const REQUEST_ID_BYTES_MAX: usize = 256;
 
 /// The client's id for the request if it is fit for a log line, and else a new one.
-pub fn request_id(headers: &HeaderMap) -> String {
+pub fn request_id(headers: &HeaderMap) -> HeaderValue {
     let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
-    match given.filter(|id| (1..=REQUEST_ID_BYTES_MAX).contains(&id.len())) {
-        Some(id) => id.to_owned(),
-        None => format!("{:032x}", rand::random::<u128>()),
-    }
+    let given = given.filter(|id| (1..=REQUEST_ID_BYTES_MAX).contains(&id.len()));
+    // A copy, since the value itself would keep the connection's whole buffer alive.
+    let id = given.map_or_else(|| hex::encode(rand::random::<[u8; 16]>()), str::to_owned);
+    HeaderValue::try_from(id).unwrap_or(HeaderValue::from_static("-"))
 }
 
 /// Removes what describes one connection or one framing of the body, and so must not be passed on.

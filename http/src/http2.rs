@@ -34,6 +34,9 @@ use super::{
 };
 
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(30);
+const STREAMS_MAX: u32 = 200;
+/// What a client may send on one stream before any of it is read.
+const STREAM_WINDOW_BYTES: u32 = 256 << 10;
 
 tokio::task_local! {
     /// Since when this stream's response has been waiting for its client to take more.
@@ -74,6 +77,10 @@ pub(super) async fn serve<F>(
     let mut served = Builder::new(streams)
         .timer(TokioTimer::new())
         .keep_alive_interval(KEEP_ALIVE_INTERVAL)
+        .max_concurrent_streams(STREAMS_MAX)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        // Bodies that wait in the queue are not read, and must not hold up other streams.
+        .initial_connection_window_size(STREAMS_MAX * STREAM_WINDOW_BYTES)
         .max_send_buf_size(limits.send_buffer_bytes)
         .serve_connection(TokioIo::new(socket), service);
     let expiry = tokio::select! {

@@ -16,10 +16,10 @@ mod tapped;
 mod tls;
 
 pub use body::{
-    Body, BodyError, BodyReader, RequestBody, collect, collect_paced, error_response, full,
-    json_response, metrics_response, receive,
+    Body, BodyError, BodyReader, ReplyBody, RequestBody, collect, collect_paced, error_response,
+    full, json_response, metrics_response, receive,
 };
-pub use client::{Call, Client, ClientError, Download, Socket};
+pub use client::{Call, Client, ClientError, Download, Message, Socket};
 pub use headers::{REQUEST_ID, is_event_stream, request_id, set_header, strip_hop_by_hop};
 pub use idle::IdleLimits;
 pub use key::{Key, KeyDigest, KeyError};

@@ -32,8 +32,8 @@ pub struct WorkerKinds {
     pub regular: bool,
     /// Decode workers that can also compute a prompt.
     pub decode: bool,
-    /// Decode workers that cannot.
-    pub decode_needing_prefill: bool,
+    /// A bit for the dialect of each decode worker.
+    pub dialects: u32,
     /// Workers that may have it, but list their models only to a client's key.
     pub locked: bool,
 }
@@ -217,16 +217,13 @@ impl Fleet {
             let mut ids = group.targets.iter().map(|target| target.worker);
             ids.any(|id| scope.includes(id, &self.workers[id]))
         };
-        let has_pool = |needs_prefill| {
-            let mut pools = model.pools.iter();
-            pools.any(|pool| pool.pairing.needs_prefill == needs_prefill && lists_it(&pool.decode))
-        };
-        WorkerKinds {
-            regular: lists_it(&model.regular),
-            decode: has_pool(false),
-            decode_needing_prefill: has_pool(true),
-            locked,
+        let mut kinds =
+            WorkerKinds { regular: lists_it(&model.regular), locked, ..Default::default() };
+        for pool in model.pools.iter().filter(|pool| lists_it(&pool.decode)) {
+            kinds.decode |= !pool.pairing.needs_prefill;
+            kinds.dialects |= pool.pairing.dialect_bit;
         }
+        kinds
     }
 
     /// Whether some request could be served: by a regular worker, or by a pool that has both roles.

@@ -6,19 +6,20 @@ use std::{
     path::Path,
 };
 
-/// Each of the gateway's modules, with those that it may import.
-const GATEWAY_LAYERS: [(&str, &[&str]); 11] = [
-    ("engines", &[]),
-    ("resume", &[]),
-    ("picker", &[]),
-    ("config", &["engines"]),
-    ("upstream", &["config", "engines"]),
-    ("dispatch", &["config", "engines", "upstream"]),
-    ("control", &["config", "engines", "upstream", "dispatch"]),
-    ("handoff", &["config", "engines", "upstream", "dispatch"]),
-    ("proxy", &["config", "engines", "upstream", "dispatch", "handoff", "resume"]),
-    ("frontend", &["config", "engines", "upstream", "dispatch", "proxy", "picker"]),
-    ("gateway", &["config", "upstream", "dispatch", "control", "handoff", "proxy", "frontend"]),
+/// The gateway's modules, each with those that it may import besides `engines` and `config`.
+const GATEWAY_LAYERS: [(&str, &str); 12] = [
+    ("engines", ""),
+    ("config", ""),
+    ("resume", ""),
+    ("upstream", ""),
+    ("dispatch", "upstream"),
+    ("control", "upstream dispatch"),
+    ("handoff", "upstream dispatch"),
+    ("observe", "upstream dispatch"),
+    ("request", "upstream dispatch handoff resume observe"),
+    ("frontend", "upstream dispatch observe request"),
+    ("picker", "dispatch handoff observe request frontend"),
+    ("gateway", "upstream dispatch control handoff observe request frontend picker"),
 ];
 
 /// A module's path from its crate's root.
@@ -139,7 +140,8 @@ fn the_gateways_imports_run_one_way() {
         let rule = GATEWAY_LAYERS.iter().find(|(name, _)| name == layer);
         let (_, allowed) = rule.unwrap_or_else(|| panic!("the module {layer} needs its rule"));
         for target in targets.iter().map(|target| &target[0]).filter(|&target| target != layer) {
-            assert!(allowed.contains(&&**target), "{} imports {target}", module.join("::"));
+            let mut allowed = allowed.split(' ').chain(["engines", "config"]);
+            assert!(allowed.any(|it| it == target), "{} imports {target}", module.join("::"));
         }
     }
 }

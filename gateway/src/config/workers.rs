@@ -18,7 +18,7 @@ impl TryFrom<String> for DialectName {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        let names = engines::ALL.map(|dialect| dialect.traits().name);
+        let names = engines::ALL.map(|dialect| dialect.capabilities().name);
         let position = names.iter().position(|known| normal_word(known) == normal_word(&name));
         position.map(Self).ok_or_else(|| format!("expected one of {}", names.join(", ")))
     }

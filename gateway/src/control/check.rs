@@ -1,25 +1,22 @@
 //! One health check: whether a worker is up, what it serves, and whether it has a shim.
 
-use std::{collections::HashSet, io::ErrorKind, sync::Arc};
+use std::{io::ErrorKind, sync::Arc};
 
 use bytes::Bytes;
-use http::{Response, StatusCode, header};
+use http::{Response, StatusCode};
 use kvgate_http::{Client, ClientError};
-use kvgate_protocol::{prometheus::Scrape, shim::INCARNATION_HEADER};
+use kvgate_protocol::shim::INCARNATION_HEADER;
 use kvgate_scheduler::{CheckResult, Role};
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
+use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
     config::Config,
-    engines::{Engine, engine_ids},
-    upstream::{
-        Build, Credentials, Links, ListedModel, ShimError, ShimLink, Worker, WorkerInfo, is_refusal,
-    },
+    engines::{Build, ListedModel, Page},
+    upstream::{Links, ShimError, ShimLink, Worker, WorkerInfo, is_refusal},
 };
 
-/// vLLM has a series of this gauge for each data-parallel rank.
-const VLLM_RANK_METRIC: &str = "vllm:num_requests_running";
 const RANKS_MAX: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -67,8 +64,6 @@ pub(super) struct Check<'a> {
     pub(super) may_be_new: bool,
     /// Whether that is likely, because it has been down.
     pub(super) was_gone: bool,
-    /// A client's key that the worker has accepted.
-    pub(super) borrowed_key: Option<Credentials>,
 }
 
 /// What a worker has said about its models.
@@ -81,22 +76,19 @@ enum Listing {
 }
 
 /// Whether a later request may well get another answer.
-pub(super) fn is_transient(status: StatusCode) -> bool {
+fn is_transient(status: StatusCode) -> bool {
     status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS
 }
 
 impl Check<'_> {
-    pub(super) async fn get(&self, path: &'static str) -> Result<Response<Bytes>, ClientError> {
-        match (&self.config.keys.engine, &self.borrowed_key) {
-            (None, Some(borrowed)) => borrowed.get(&self.worker.client, path).await,
-            (key, _) => self.worker.client.get_with(path, key.as_ref()).await,
-        }
+    async fn get(&self, path: &'static str) -> Result<Response<Bytes>, ClientError> {
+        self.worker.pages(self.config).get(Page::At(path)).await
     }
 
     pub(super) async fn run(&self) -> Result<WorkerInfo, CheckError> {
         let client = &self.worker.client;
         let mut info = self.worker.info.read().clone();
-        let health = self.health(info.shim.is_some()).await?;
+        let health = self.health().await?;
         info.shim = match (health.headers().get(INCARNATION_HEADER), info.shim) {
             (None, _) => None,
             (Some(incarnation), Some(known)) if known.incarnation == *incarnation => Some(known),
@@ -105,11 +97,13 @@ impl Check<'_> {
         self.identify(&mut info).await?;
 
         // An engine that restarts comes back with a new id, so this is asked at each check.
-        if self.worker.role() == Role::Prefill && self.worker.dialect.traits().needs_engine_id {
+        if self.worker.role() == Role::Prefill
+            && let Some((path, engine_ids)) = self.worker.dialect.capabilities().engine_ids
+        {
             let port = self.worker.bootstrap_port();
             let bootstrap =
                 Client::new(client.origin().with_port(port), self.config.health_timeout);
-            let ids = match bootstrap.get("/query").await {
+            let ids = match bootstrap.get(path).await {
                 Err(error) if error.is_local() => return Err(error.into()),
                 reply => reply.ok().and_then(|reply| engine_ids(reply.body())),
             };
@@ -119,38 +113,23 @@ impl Check<'_> {
         } else if self.config.scheduler.ranks == 1 {
             info.ranks = None;
         } else if self.may_be_new || info.ranks.is_none() {
-            info.ranks = self.ranks(info.shim.is_some()).await;
+            info.ranks = self.ranks(&info).await;
         }
         Ok(info)
     }
 
-    /// SGLang's `/health` generates a token, and takes a second or more. Its `/ready` does not.
-    async fn health(&self, had_shim: bool) -> Result<Response<Bytes>, CheckError> {
-        let is_sglang = self.worker.dialect.traits().engine == Engine::Sglang;
-        let mut path = if is_sglang { "/ready" } else { "/health" };
-        let mut reply = self.get(path).await?;
-        let may_hide_shim =
-            (had_shim || self.may_be_new) && !reply.headers().contains_key(INCARNATION_HEADER);
-        // Older releases of SGLang have no `/ready`, and older shims name themselves only on `/health`.
-        if is_sglang
-            && (reply.status() == StatusCode::NOT_FOUND
-                || (may_hide_shim && self.speaks_grpc().await))
-        {
-            path = "/health";
-            reply = self.get(path).await?;
+    async fn health(&self) -> Result<Response<Bytes>, CheckError> {
+        let mut error = CheckError::Timeout;
+        for &path in self.worker.engine().health_paths {
+            let reply = self.get(path).await?;
+            match reply.status() {
+                status if status.is_success() => return Ok(reply),
+                status if is_refusal(status) => return Err(CheckError::Unauthorized),
+                status @ StatusCode::NOT_FOUND => error = CheckError::Status(path, status),
+                status => return Err(CheckError::Status(path, status)),
+            }
         }
-        match reply.status() {
-            status if status.is_success() => Ok(reply),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(CheckError::Unauthorized),
-            status => Err(CheckError::Status(path, status)),
-        }
-    }
-
-    async fn speaks_grpc(&self) -> bool {
-        let reply = self.get("/kvgate.shim.v1.Shim/Probe").await;
-        reply.is_ok_and(|reply| {
-            reply.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/grpc")
-        })
+        Err(error)
     }
 
     /// Finds out what the worker serves, and with which release and weights.
@@ -172,13 +151,33 @@ impl Check<'_> {
         if is_locked || info.awaits_models || self.worker.given_revision().is_some() {
             return Ok(());
         }
-        match self.worker.is_sglang_by(&info.models) {
-            true => self.read_sglang_build(&mut info.build, deadline).await,
-            false => self.read_vllm_build(&mut info.build, &info.models, deadline).await,
+        // Weights can change while an engine runs. A page that fails leaves what is known as it is.
+        for page in self.worker.engine_by(&info.models).build_pages {
+            if (self.may_be_new || !(page.is_missing)(&info.build))
+                && let Some(json) = self.first_page(page.paths, deadline).await
+            {
+                (page.read)(&json, &info.models, &mut info.build);
+            }
         }
         // A regular worker has no partner that its build could differ from.
         info.awaits_models = !info.build.is_known() && self.worker.role() != Role::Regular;
         Ok(())
+    }
+
+    /// The first of these pages that exists, or `null` if none does. `None` if the worker has failed.
+    async fn first_page(&self, paths: &[&'static str], deadline: Instant) -> Option<Value> {
+        for path in paths {
+            let reply = timeout_at(deadline, self.get(path)).await.ok()?.ok()?;
+            match reply.status() {
+                StatusCode::NOT_IMPLEMENTED => {}
+                status if is_transient(status) => return None,
+                status if status.is_success() => {
+                    return Some(serde_json::from_slice(reply.body()).unwrap_or_default());
+                }
+                _ => {}
+            }
+        }
+        Some(Value::Null)
     }
 
     async fn models(&self, deadline: Instant) -> Result<Listing, CheckError> {
@@ -186,6 +185,7 @@ impl Check<'_> {
         struct List {
             data: Vec<ListedModel>,
         }
+        let had_borrowed_key = self.worker.borrowed_key.get().is_some();
         let Ok(Ok(reply)) = timeout_at(deadline, self.get("/v1/models")).await else {
             return Ok(Listing::Failed);
         };
@@ -198,7 +198,7 @@ impl Check<'_> {
             return Err(CheckError::Unauthorized);
         }
         if is_refusal(reply.status()) && !has_key {
-            self.worker.borrowed_key.on_check_refused(self.borrowed_key.is_some());
+            self.worker.borrowed_key.on_check_refused(had_borrowed_key);
             return Ok(Listing::Locked);
         }
         let list = serde_json::from_slice::<List>(reply.body());
@@ -206,28 +206,11 @@ impl Check<'_> {
     }
 
     /// An engine refuses a rank that it lacks, and prefill and decode often have different numbers.
-    async fn ranks(&self, has_shim: bool) -> Option<u32> {
-        #[derive(Deserialize)]
-        struct ServerInfo {
-            #[serde(default)]
-            internal_states: Vec<IgnoredAny>,
-            #[serde(default)]
-            dp_size: usize,
-        }
-        let ranks = match self.worker.dialect.traits().engine {
-            Engine::Sglang => {
-                let info: ServerInfo =
-                    serde_json::from_slice(self.get("/server_info").await.ok()?.body()).ok()?;
-                info.internal_states.len().max(info.dp_size)
-            }
-            Engine::Vllm => {
-                let page =
-                    self.get(if has_shim { "/engine/metrics" } else { "/metrics" }).await.ok()?;
-                let scrape = Scrape::of(page.body(), &[VLLM_RANK_METRIC]);
-                let engines = scrape.samples(VLLM_RANK_METRIC).map(|sample| sample.label("engine"));
-                engines.collect::<HashSet<_>>().len()
-            }
-        };
+    async fn ranks(&self, info: &WorkerInfo) -> Option<u32> {
+        let (page, count) = self.worker.engine_by(&info.models).ranks;
+        let mut pages = self.worker.pages(self.config);
+        pages.has_shim = info.shim.is_some();
+        let ranks = count(pages.get(page).await.ok()?.body());
         (ranks > 0).then_some(ranks.min(RANKS_MAX) as u32)
     }
 }

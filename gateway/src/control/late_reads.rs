@@ -10,7 +10,6 @@ use kvgate_scheduler::WorkerStatus;
 
 use crate::{
     config::Config,
-    engines::LATE_READS_METRIC,
     upstream::{Reading, Worker},
 };
 
@@ -35,16 +34,19 @@ impl LateReadWatcher {
         status: &WorkerStatus,
         config: &Config,
     ) {
+        let late_reads = worker.dialect.capabilities().late_reads;
+        let Some((late_reads, expired_leases)) = late_reads.zip(worker.expired_leases(config))
+        else {
+            return;
+        };
         let is_idle = self.requests_total == status.requests_total && status.leases == 0;
         self.requests_total = status.requests_total;
         self.checks_until_scrape = self.checks_until_scrape.saturating_sub(1);
-        if is_idle && self.checks_until_scrape > 0 && !worker.expired_leases.has_failed() {
+        if is_idle && self.checks_until_scrape > 0 && !expired_leases.has_failed() {
             return;
         }
         self.checks_until_scrape = CHECKS_PER_IDLE_SCRAPE;
-        let Reading::Counted { epoch, page } =
-            worker.expired_leases.read(&worker.metrics(config)).await
-        else {
+        let Reading::Counted { epoch, page } = expired_leases.read().await else {
             if !std::mem::replace(&mut self.has_warned, true) {
                 tracing::warn!(
                     worker = %worker.url,
@@ -56,7 +58,7 @@ impl LateReadWatcher {
             return;
         };
         self.has_warned = false;
-        let Some(reads) = page.sum(LATE_READS_METRIC) else { return };
+        let Some(reads) = page.sum(late_reads.reads_metric) else { return };
         let totals = Totals { late_reads: reads as u64, expired_leases: epoch.count() };
         let late = self.detector.observe(totals, Instant::now());
         worker.late_reads.fetch_add(late, Relaxed);

@@ -1,6 +1,5 @@
 //! Finds the workers and watches them. All that it learns goes to the scheduler as events.
 
-mod build;
 mod check;
 mod discovery;
 mod engine_load;

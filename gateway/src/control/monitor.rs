@@ -21,8 +21,8 @@ use super::{
 use crate::{
     config::{Config, LiveConfig},
     dispatch::{Dispatcher, WorkerRegistry},
-    engines::Engine,
-    upstream::{Links, ListedModel, Worker, WorkerInfo},
+    engines::{Engine, ListedModel},
+    upstream::{Links, Worker, WorkerInfo},
 };
 
 /// The time between checks of a worker that is down, or whose requests fail.
@@ -140,14 +140,8 @@ impl Monitor {
         let worker = Arc::clone(&self.worker);
         let links = Arc::clone(&self.shared.links);
         let may_be_new = self.failures > 0 || !worker.is_checked();
-        let check = Check {
-            worker: &worker,
-            config,
-            links: &links,
-            may_be_new,
-            was_gone: self.was_gone,
-            borrowed_key: worker.borrowed_key.get(),
-        };
+        let check =
+            Check { worker: &worker, config, links: &links, may_be_new, was_gone: self.was_gone };
         let began = Instant::now().into_std();
         let mut running = pin!(check.run());
         for _ in 0..TIMEOUTS_PER_CHECK {
@@ -175,7 +169,6 @@ impl Monitor {
         self.report(CheckResult::Passed, problem.map(str::to_owned));
         let worker = &self.worker;
         if worker.role() == Role::Prefill
-            && worker.dialect.traits().may_read_late
             && let Some(status) =
                 self.shared.dispatcher.with_fleet(|fleet, now| fleet.status(worker.id, now))
         {
@@ -188,15 +181,12 @@ impl Monitor {
         match error.result(self.worker.liveness.take_has_served()) {
             Some(result) => {
                 if result == CheckResult::Refused {
-                    self.worker.expired_leases.on_gone();
-                    self.worker.aborted_requests.on_gone();
+                    self.worker.on_gone();
                 }
                 self.report(result, Some(error.to_string()));
-                // vLLM closes its port only after it has stopped its engine. The requests that are
-                // still open then never end, and keep it from exiting.
                 let is_closed =
                     result == CheckResult::Refused && self.failures >= CHECKS_FOR_LAST_REPLIES;
-                if is_closed && self.worker.is_vllm() {
+                if is_closed && self.worker.stated_engine().is_some_and(|it| it.hangs_when_closed) {
                     self.worker.liveness.set_lost(true);
                 }
             }
@@ -227,8 +217,8 @@ impl Monitor {
     /// Passes on what a good check has found.
     fn apply(&mut self, info: WorkerInfo, config: &Config) {
         let worker = &self.worker;
-        let is_sglang = worker.is_sglang_by(&info.models);
-        let models = (!info.awaits_models).then(|| names_served(&info.models, is_sglang));
+        let engine = worker.engine_by(&info.models);
+        let models = (!info.awaits_models).then(|| names_served(&info.models, engine));
         let ranks = info.ranks;
         let shim = info
             .shim
@@ -248,7 +238,7 @@ impl Monitor {
             // Under the scheduler's lock, so that a request which waits for this sees both change.
             *worker.info.write() = info;
             fleet.set_pairing(worker.id, pairing);
-            fleet.set_ignores_model_name(worker.id, is_sglang);
+            fleet.set_ignores_model_name(worker.id, engine.ignores_model_name);
             if worker.liveness.take_has_streamed() {
                 fleet.on_tokens(worker.id, now);
             }
@@ -264,7 +254,7 @@ impl Monitor {
             ShimWatcher::renew(&mut self.shim_watcher, &self.shared.dispatcher, worker);
         }
         let follows_events = config.scheduler.routing.policy(worker.role()) == PolicyKind::KvAware
-            && worker.dialect.traits().engine == Engine::Vllm;
+            && engine.has_kv_events;
         let ranks = if follows_events { ranks.unwrap_or(config.scheduler.ranks) } else { 0 };
         self.kv_events.truncate(ranks as usize);
         let missing = self.kv_events.len() as u32..ranks;
@@ -280,14 +270,11 @@ impl Monitor {
     }
 }
 
-/// SGLang lists an adapter by its own name, and serves it as `base:adapter`.
-fn names_served(listed: &[ListedModel], is_sglang: bool) -> Vec<Model> {
+fn names_served(listed: &[ListedModel], engine: &Engine) -> Vec<Model> {
     let model = |name: &str, is_adapter| Model { name: ModelKey::of(name), is_adapter };
     let own = listed.iter().map(|listed| model(&listed.id, listed.parent.is_some()));
-    let joined = listed.iter().filter(|_| is_sglang).filter_map(|listed| {
-        Some(model(&format!("{}:{}", listed.parent.as_ref()?, listed.id), true))
-    });
-    own.chain(joined).collect()
+    let alias = |listed: &ListedModel| (engine.adapter_alias)(listed.parent.as_ref()?, &listed.id);
+    own.chain(listed.iter().filter_map(alias).map(|alias| model(&alias, true))).collect()
 }
 
 /// Rounds `time` up to a multiple of `step`, so that monitors wake together.

@@ -1,8 +1,8 @@
 //! What a request holds at the scheduler. Each guard gives its part back on drop.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem::take, sync::Arc, time::Duration};
 
-use kvgate_scheduler::{Fleet, Load, Outcome, PickReason, RequestId, Role, Time, Upload};
+use kvgate_scheduler::{Fleet, Load, Outcome, PickReason, RequestId, Scheduler, Time, Upload};
 
 use super::dispatcher::Dispatcher;
 use crate::upstream::{ShimSlot, Worker};
@@ -10,19 +10,15 @@ use crate::upstream::{ShimSlot, Worker};
 /// A request's body, in the budget of buffered bytes.
 pub(crate) struct BodyGuard {
     pub(super) dispatcher: Arc<Dispatcher>,
-    pub(super) request: RequestId,
-}
-
-impl BodyGuard {
-    /// The guard for the same request's reply.
-    pub(crate) fn reply_guard(&self) -> ReplyGuard {
-        ReplyGuard { dispatcher: Arc::clone(&self.dispatcher), request: self.request }
-    }
+    /// `None` once it has been given back.
+    pub(super) request: Option<RequestId>,
 }
 
 impl Drop for BodyGuard {
     fn drop(&mut self) {
-        self.dispatcher.update(|state, _| state.scheduler.release_body(self.request));
+        if let Some(request) = self.request {
+            self.dispatcher.update(|state, _| state.scheduler.release_body(request));
+        }
     }
 }
 
@@ -96,7 +92,7 @@ impl Drop for TranscriptGuard {
 pub(crate) struct LoadGuard {
     pub(super) dispatcher: Arc<Dispatcher>,
     pub(super) worker: Arc<Worker>,
-    /// `None` only during the drop.
+    /// `None` once it has been given back.
     pub(super) load: Option<Load>,
 }
 
@@ -110,39 +106,49 @@ impl LoadGuard {
         self.load.as_ref()?.rank()
     }
 
-    /// The worker has served its leg.
-    pub(crate) fn on_success(&self) {
-        self.worker.liveness.on_replied();
-        let worker = self.worker.id;
-        self.dispatcher.with_fleet(|fleet, now| {
-            fleet.on_outcome(worker, Outcome::Success, now);
-            if let Some(load) = self.load.as_ref().filter(|_| self.worker.role() == Role::Prefill) {
-                fleet.on_prefilled(load, now);
-            }
-        });
-    }
-
     /// Why the policy picked the worker.
     pub(crate) fn reason(&self) -> Option<PickReason> {
         self.load.as_ref().map(Load::reason)
     }
 
-    /// This prefill worker now holds blocks for a hand-off.
+    /// This prefill worker has computed the prompt. With `keeps_blocks`, a lease begins.
+    pub(crate) fn on_prefilled(mut self, keeps_blocks: bool) -> Option<LeaseGuard> {
+        let load = self.load.take()?;
+        self.worker.liveness.on_replied();
+        self.dispatcher.update(|state, now| {
+            let fleet = state.scheduler.fleet_mut();
+            fleet.on_outcome(self.worker.id, Outcome::Success, now);
+            fleet.on_prefilled(&load, now);
+            let lease = keeps_blocks.then(|| self.lease(fleet));
+            state.scheduler.release(load, now);
+            lease
+        })
+    }
+
+    /// For a prefill worker that holds blocks while its leg runs.
     pub(crate) fn begin_lease(&self) -> LeaseGuard {
-        self.dispatcher.with_fleet(|fleet, _| fleet.begin_lease(self.worker.id));
-        LeaseGuard { dispatcher: Arc::clone(&self.dispatcher), prefill: Arc::clone(&self.worker) }
+        self.dispatcher.with_fleet(|fleet, _| self.lease(fleet))
+    }
+
+    fn lease(&self, fleet: &mut Fleet) -> LeaseGuard {
+        fleet.begin_lease(self.worker.id);
+        let (dispatcher, prefill) = (Arc::clone(&self.dispatcher), Arc::clone(&self.worker));
+        LeaseGuard { dispatcher, prefill, is_open: true }
     }
 }
 
 impl Drop for LoadGuard {
     fn drop(&mut self) {
         if let Some(load) = self.load.take() {
-            self.dispatcher.update(|state, now| {
-                report_tokens(&self.worker, state.scheduler.fleet_mut(), now);
-                state.scheduler.release(load, now);
-            });
+            self.dispatcher
+                .update(|state, now| release(&self.worker, load, &mut state.scheduler, now));
         }
     }
+}
+
+pub(super) fn release(worker: &Worker, load: Load, scheduler: &mut Scheduler, now: Time) {
+    report_tokens(worker, scheduler.fleet_mut(), now);
+    scheduler.release(load, now);
 }
 
 /// A stream's tokens do not take the scheduler's lock, so it is told of them when a wait begins or ends.
@@ -156,6 +162,7 @@ pub(super) fn report_tokens(worker: &Worker, fleet: &mut Fleet, now: Time) {
 pub(crate) struct LeaseGuard {
     dispatcher: Arc<Dispatcher>,
     prefill: Arc<Worker>,
+    is_open: bool,
 }
 
 impl LeaseGuard {
@@ -166,7 +173,9 @@ impl LeaseGuard {
 
 impl Drop for LeaseGuard {
     fn drop(&mut self) {
-        self.dispatcher.with_fleet(|fleet, _| fleet.end_lease(self.prefill.id));
+        if self.is_open {
+            self.dispatcher.with_fleet(|fleet, _| fleet.end_lease(self.prefill.id));
+        }
     }
 }
 
@@ -177,7 +186,22 @@ pub(crate) struct DecodeSlot {
     pub(crate) shim_slot: Option<ShimSlot>,
     /// The worker whose hand-off the request has.
     pub(crate) prefill: Option<Arc<Worker>>,
+    pub(crate) news: News,
     pub(super) load: LoadGuard,
+    pub(super) request: RequestId,
+}
+
+/// What the scheduler is yet to be told of a slot. It is told all at once, under one lock.
+#[derive(Default)]
+pub(crate) struct News {
+    /// The lease whose blocks decode has taken.
+    pub(crate) used_lease: Option<LeaseGuard>,
+    /// How long after its hand-off the first event came, and the tokens of that hand-off.
+    pub(crate) first_event: Option<(Duration, u64)>,
+    /// Whether the answer is complete.
+    pub(crate) has_succeeded: bool,
+    /// A stream's mean time for each token after its first.
+    pub(crate) token_time: Option<Duration>,
 }
 
 impl DecodeSlot {
@@ -197,40 +221,32 @@ impl DecodeSlot {
         status.is_some_and(|status| status.is_healthy)
     }
 
-    /// The first token has come, or the whole reply.
-    pub(crate) fn on_answer_begun(&mut self) {
-        let LoadGuard { dispatcher, load: Some(load), .. } = &mut self.load else { return };
-        dispatcher.with_fleet(|fleet, now| fleet.on_first_output(load, now));
-    }
-
-    /// The first event came `elapsed` after a hand-off of `tokens`.
-    pub(crate) fn on_first_event(&self, elapsed: Duration, tokens: u64) {
-        let Some(prefill) = &self.prefill else { return };
-        self.load.dispatcher.with_fleet(|fleet, now| {
-            fleet.on_first_event(prefill.id, self.worker().id, elapsed, tokens, now);
-        });
-    }
-
     pub(crate) fn reason(&self) -> Option<PickReason> {
         self.load.reason()
     }
 
-    /// A stream has ended, with this mean time for each token after its first.
-    pub(crate) fn on_token_time(&self, time: Duration) {
-        self.load.dispatcher.with_fleet(|fleet, _| fleet.on_token_time(self.worker().id, time));
+    pub(crate) fn reply_guard(&self) -> ReplyGuard {
+        ReplyGuard { dispatcher: Arc::clone(&self.load.dispatcher), request: self.request }
     }
 
-    /// The answer is complete.
-    pub(crate) fn on_success(&self) {
-        let Some(prefill) = &self.prefill else { return self.load.on_success() };
-        self.worker().liveness.on_replied();
-        self.load.dispatcher.with_fleet(|fleet, now| {
-            fleet.on_pair_outcome(prefill.id, self.worker().id, Outcome::Success, now);
-        });
-    }
-
-    /// The answer has broken off.
-    pub(crate) fn on_failure(&self) {
-        self.load.dispatcher.on_failure(self.worker(), self.prefill.as_deref());
+    /// Tells the scheduler that the answer has begun, and the news.
+    pub(super) fn report(&mut self, fleet: &mut Fleet, now: Time) {
+        let News { used_lease, first_event, has_succeeded, token_time } = take(&mut self.news);
+        let decode = self.load.worker.id;
+        let prefill = self.prefill.as_ref().map(|prefill| prefill.id);
+        self.load.load.iter_mut().for_each(|load| fleet.on_first_output(load, now));
+        if let Some(mut lease) = used_lease {
+            lease.is_open = false;
+            fleet.end_lease(lease.prefill.id);
+        }
+        if let Some((prefill, (elapsed, tokens))) = prefill.zip(first_event) {
+            fleet.on_first_event(prefill, decode, elapsed, tokens, now);
+        }
+        match prefill {
+            _ if !has_succeeded => {}
+            Some(prefill) => fleet.on_pair_outcome(prefill, decode, Outcome::Success, now),
+            None => fleet.on_outcome(decode, Outcome::Success, now),
+        }
+        token_time.inspect(|&time| fleet.on_token_time(decode, time));
     }
 }

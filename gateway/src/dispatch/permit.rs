@@ -5,22 +5,36 @@ use std::{future::poll_fn, sync::Arc, time::Duration};
 use http::StatusCode;
 use kvgate_protocol::{ApiError, Leg};
 use kvgate_scheduler::{
-    Decision, Prefill, Quota, Refusal, RequestId, RoutingRequest, Scheduler, Sender, SkipReason,
-    Time, Upload,
+    Decision, Fleet, Prefill, Quota, Refusal, RequestId, RoutingRequest, Scheduler, Sender,
+    SkipReason, Time, Upload,
 };
 
 use super::{
+    caller::Caller,
     dispatcher::{Dispatcher, State},
-    guards::{BodyGuard, DecodeSlot, LoadGuard, report_tokens},
+    guards::{BodyGuard, DecodeSlot, LoadGuard, News, release, report_tokens},
 };
 use crate::upstream::{ShimSlot, Worker, leg_of};
 
-/// A request that has arrived, until it is dropped.
+/// A request's place at the scheduler, from the first time that it asks for anything until it is dropped.
 pub(crate) struct RequestPermit {
     dispatcher: Arc<Dispatcher>,
-    id: RequestId,
-    /// The length of its answer, which its tenant is charged for.
-    pub(crate) output_tokens: u64,
+    sender: Sender,
+    quota: Option<Quota>,
+    id: Option<RequestId>,
+    /// The body stays charged until this and every clone of it are gone.
+    pub(crate) body: Option<Arc<BodyGuard>>,
+}
+
+/// How far a request has come with its answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// Its body is no longer needed.
+    Begun,
+    /// Nor is its worker.
+    Answered,
+    /// Its tenant is charged for this many tokens of output.
+    Finished(u64),
 }
 
 /// The workers for one attempt.
@@ -48,76 +62,119 @@ pub(crate) enum DispatchError {
 type Granted = Result<Option<Assigned>, DispatchError>;
 
 impl RequestPermit {
+    pub(crate) fn new(dispatcher: &Arc<Dispatcher>, caller: &Caller) -> Self {
+        let (sender, quota) = (caller.sender(), caller.quota());
+        Self { dispatcher: Arc::clone(dispatcher), sender, quota, id: None, body: None }
+    }
+
+    /// For one of the requests that this one is split into, which all share its body.
+    pub(crate) fn for_sample(&self) -> Self {
+        Self {
+            dispatcher: Arc::clone(&self.dispatcher),
+            sender: self.sender,
+            // The request as a whole has been let in under the limit on open requests.
+            quota: self.quota.map(|quota| Quota { open: None, ..quota }),
+            id: None,
+            body: self.body.clone(),
+        }
+    }
+
     /// Counts a call of any kind against its tenant's rates.
     pub(crate) fn take_request(
         dispatcher: &Arc<Dispatcher>,
-        sender: Sender,
-        quota: Quota,
+        caller: &Caller,
     ) -> Result<(), ApiError> {
+        let Some(quota) = caller.quota() else { return Ok(()) };
         dispatcher
-            .update(|state, now| state.scheduler.take_request(sender.tenant, quota, now))
+            .update(|state, now| state.scheduler.take_request(caller.sender().tenant, quota, now))
             .map_err(error_of)
     }
 
-    pub(crate) fn arrive(
-        dispatcher: &Arc<Dispatcher>,
-        sender: Sender,
-        quota: Option<Quota>,
-    ) -> Result<Self, ApiError> {
-        let arrived = dispatcher.update(|state, now| {
-            state.last_arrival = Some(now);
-            match quota {
-                Some(quota) => state.scheduler.arrive_with_quota(sender, quota),
-                None => state.scheduler.arrive(sender),
+    /// Waits until there is room for the body so far. Under the same lock, `read` may look at the workers.
+    pub(crate) async fn buffer<T: Default>(
+        &mut self,
+        upload: Upload,
+        read: impl FnOnce(&mut Fleet) -> T,
+    ) -> Result<T, ApiError> {
+        let mut seen = T::default();
+        let granted = self.ask(true, |scheduler, id, now| {
+            seen = read(scheduler.fleet_mut());
+            match upload.received {
+                0 => Some(Decision::Buffered),
+                _ => scheduler.buffer(id, upload, now),
             }
         });
-        let id = arrived.map_err(error_of)?;
-        Ok(Self { dispatcher: Arc::clone(dispatcher), id, output_tokens: 0 })
-    }
-
-    /// The guard for all that [`Self::buffer`] is going to charge.
-    pub(crate) fn body_guard(&self) -> BodyGuard {
-        BodyGuard { dispatcher: Arc::clone(&self.dispatcher), request: self.id }
-    }
-
-    /// Waits until there is room for the body so far.
-    pub(crate) async fn buffer(&self, upload: Upload) -> Result<(), ApiError> {
-        match self.ask(|scheduler, now| scheduler.buffer(self.id, upload, now)).await {
+        match granted.await {
             Err(DispatchError::Refused(error)) => Err(error),
-            _ => Ok(()),
+            _ => Ok(seen),
         }
     }
 
     /// Waits for workers. If the future is dropped, a later call still has the request's place.
     pub(crate) async fn schedule(
-        &self,
+        &mut self,
         request: &RoutingRequest,
     ) -> Result<Assigned, DispatchError> {
         loop {
             let granted =
-                self.ask(|scheduler, now| scheduler.schedule(self.id, request, now)).await;
-            if let Some(assigned) = granted? {
+                self.ask(false, |scheduler, id, now| scheduler.schedule(id, request, now));
+            if let Some(assigned) = granted.await? {
                 return Ok(assigned);
             }
         }
     }
 
-    async fn ask(&self, ask: impl FnOnce(&mut Scheduler, Time) -> Option<Decision>) -> Granted {
-        let at_once = self.dispatcher.update(|state, now| {
-            let decision = ask(&mut state.scheduler, now);
-            if decision.is_none() {
-                state.begin_wait(self.id);
+    /// Gives back all that `stage` no longer needs, and tells the news of `slot`, under one lock.
+    pub(crate) fn report(&mut self, stage: Stage, mut slot: Option<&mut DecodeSlot>) {
+        let Some(id) = self.id else { return };
+        let body = self.body.take().and_then(Arc::into_inner).and_then(|mut it| it.request.take());
+        self.dispatcher.update(|State { scheduler, .. }, now| {
+            body.inspect(|&body| scheduler.release_body(body));
+            if let Some(slot) = &mut slot {
+                slot.report(scheduler.fleet_mut(), now);
+                if let Some(load) = slot.load.load.take_if(|_| stage != Stage::Begun) {
+                    release(slot.worker(), load, scheduler, now);
+                }
             }
-            decision.map(|decision| self.guard(state, decision, None, now))
+            if let Stage::Finished(output_tokens) = stage {
+                self.id = None;
+                scheduler.finish(id, output_tokens, now);
+            }
         });
+    }
+
+    async fn ask(
+        &mut self,
+        is_for_body: bool,
+        ask: impl FnOnce(&mut Scheduler, RequestId, Time) -> Option<Decision>,
+    ) -> Granted {
+        let asked = self.dispatcher.update(|state, now| {
+            state.last_arrival = Some(now);
+            let id = match (self.id, self.quota) {
+                (Some(id), _) => id,
+                (None, Some(quota)) => state.scheduler.arrive_with_quota(self.sender, quota)?,
+                (None, None) => state.scheduler.arrive(self.sender)?,
+            };
+            let decision = ask(&mut state.scheduler, id, now);
+            if decision.is_none() {
+                state.begin_wait(id);
+            }
+            Ok((id, decision.map(|decision| self.guard(id, state, decision, None, now))))
+        });
+        let (id, at_once) = asked.map_err(|refusal| DispatchError::Refused(error_of(refusal)))?;
+        self.id = Some(id);
+        if is_for_body && self.body.is_none() {
+            let dispatcher = Arc::clone(&self.dispatcher);
+            self.body = Some(Arc::new(BodyGuard { dispatcher, request: Some(id) }));
+        }
         if let Some(granted) = at_once {
             return granted;
         }
-        let _cancel_on_drop = Wait(self);
+        let _cancel_on_drop = Wait(&self.dispatcher, id);
         poll_fn(|cx| {
             self.dispatcher.update(|state, now| {
-                let decided = state.poll_wait(self.id, cx.waker());
-                decided.map(|(decision, shim_slot)| self.guard(state, decision, shim_slot, now))
+                let decided = state.poll_wait(id, cx.waker());
+                decided.map(|(decision, shim_slot)| self.guard(id, state, decision, shim_slot, now))
             })
         })
         .await
@@ -126,6 +183,7 @@ impl RequestPermit {
     /// Puts what the scheduler has handed out under guards.
     fn guard(
         &self,
+        request: RequestId,
         state: &mut State,
         decision: Decision,
         shim_slot: Option<ShimSlot>,
@@ -149,7 +207,13 @@ impl RequestPermit {
             Prefill::Done => AssignedPrefill::Done,
             Prefill::Skipped(reason) => AssignedPrefill::Skipped(reason),
         };
-        let decode = DecodeSlot { load: guard(assignment.decode), shim_slot, prefill: None };
+        let decode = DecodeSlot {
+            load: guard(assignment.decode),
+            shim_slot,
+            prefill: None,
+            news: News::default(),
+            request,
+        };
         report_tokens(decode.worker(), state.scheduler.fleet_mut(), now);
         Ok(Some(Assigned { decode, prefill }))
     }
@@ -157,17 +221,16 @@ impl RequestPermit {
 
 impl Drop for RequestPermit {
     fn drop(&mut self) {
-        self.dispatcher
-            .update(|state, now| state.scheduler.finish(self.id, self.output_tokens, now));
+        self.report(Stage::Finished(0), None);
     }
 }
 
 /// Takes a request out of the queue if its future is dropped.
-struct Wait<'a>(&'a RequestPermit);
+struct Wait<'a>(&'a Arc<Dispatcher>, RequestId);
 
 impl Drop for Wait<'_> {
     fn drop(&mut self) {
-        self.0.dispatcher.update(|state, now| state.cancel_wait(self.0.id, now));
+        self.0.update(|state, now| state.cancel_wait(self.1, now));
     }
 }
 

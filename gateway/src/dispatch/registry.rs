@@ -15,8 +15,8 @@ use tokio::sync::Notify;
 use super::dispatcher::Dispatcher;
 use crate::{
     config::{Config, WorkerSpec},
-    engines::Dialect,
-    upstream::{Build, Worker},
+    engines::{Build, Dialect},
+    upstream::Worker,
 };
 
 pub(crate) const WORKERS_MAX: usize = 8192;

@@ -2,31 +2,22 @@
 //! with a ticket for each tensor-parallel rank.
 
 use bytes::Bytes;
-use kvgate_protocol::{ApiError, ClientRequest, json::Object};
+use kvgate_protocol::{
+    ApiError, ClientRequest,
+    json::{self, Object},
+};
 
-use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, vllm};
+use super::{
+    dialect::{Capabilities, Dialect, Legs, Orphan, Pair, Plan, Release},
+    vllm::{self, VLLM},
+};
 
 /// Decode claims, reads and commits the lease that prefill's ticket names.
-pub struct KvTransfer;
-
-impl KvTransfer {
-    /// The JSON of the list of tickets in a hand-off.
-    pub fn tickets(handoff: &Object) -> Option<&[u8]> {
-        let bytes = handoff.bytes();
-        kvgate_protocol::json::find(bytes, &[vllm::PARAMS, "tickets"]).map(|at| &bytes[at])
-    }
-}
+pub(super) struct KvTransfer;
 
 impl Dialect for KvTransfer {
-    fn traits(&self) -> Traits {
-        Traits {
-            name: "kvtransfer",
-            engine: Engine::Vllm,
-            release: Release::Ticket,
-            needs_unique_id: false,
-            needs_engine_id: false,
-            may_read_late: false,
-        }
+    fn capabilities(&self) -> &'static Capabilities {
+        &const { Capabilities { has_tickets: true, ..Capabilities::plain("kvtransfer", &VLLM) } }
     }
 
     fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
@@ -38,7 +29,20 @@ impl Dialect for KvTransfer {
         Ok(Legs { prefill: vllm::prefill_body(request, params)?, handoff: None, abort: None })
     }
 
-    fn handoff(&self, _: Option<Object>, prefill_reply: &Object) -> Option<Object> {
-        vllm::relayed_params(prefill_reply)
+    fn handoff(
+        &self,
+        request: &ClientRequest,
+        _: Option<Object>,
+        reply: &Object,
+    ) -> Option<Object> {
+        vllm::relayed_params(request, reply)
+    }
+
+    fn release(&self, _: &Orphan<'_>) -> Option<Release> {
+        Some(Release::Tickets)
+    }
+
+    fn tickets<'a>(&self, handoff: &'a Object) -> Option<&'a [u8]> {
+        json::get(handoff.get(vllm::PARAMS)?, &["tickets"])
     }
 }

@@ -12,64 +12,53 @@ use kvgate_protocol::{
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Counter, Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
-
-const WAITING: &str = "vllm:num_requests_waiting";
-const FETCHING: &str = "vllm:num_requests_kv_fetch_by_stage";
-
-/// Counts the tokens that a decode has generated. Its page has all that a [`DecodeQueue`] needs.
-pub const GENERATED_TOKENS: Counter = Counter {
-    name: "vllm:generation_tokens",
-    label: None,
-    others: &[WAITING, FETCHING],
-    short_page: "/metrics/?name[]=vllm:generation_tokens_total&name[]=vllm:num_requests_waiting\
-        &name[]=vllm:num_requests_kv_fetch_by_stage",
+use super::{
+    dialect::{
+        Capabilities, DecodeQueue, Dialect, EngineIds, LateClose, Legs, Orphan, Pair, Plan,
+        Release, object_of,
+    },
+    engine::Counter,
+    vllm::{self, VLLM, WAITING},
 };
 
-/// The requests at a decode that do not have their blocks yet.
-pub struct DecodeQueue {
-    /// All of them.
-    pub waiting: usize,
-    /// Those whose transfer is under way.
-    pub fetching: usize,
-    /// The tokens generated so far, which show that the other figures are being updated.
-    pub generated: u64,
-    /// False if the figures are sums over several data-parallel ranks.
-    pub is_one_queue: bool,
+const FETCHING: &str = "vllm:num_requests_kv_fetch_by_stage";
+
+/// Prefill no longer has the blocks that decode asks for again, so one of its 20 senders would wait
+/// 480 s for them. A prefill of one token under the same transfer id ends that wait.
+const LATE_CLOSE: LateClose = LateClose {
+    counter: Counter {
+        name: "vllm:generation_tokens",
+        label: None,
+        others: &[WAITING, FETCHING],
+        short_page: "/metrics/?name[]=vllm:generation_tokens_total&name[]=vllm:num_requests_waiting\
+            &name[]=vllm:num_requests_kv_fetch_by_stage",
+    },
+    queue: decode_queue,
+    refill: tiny_prefill,
+};
+
+fn decode_queue(page: &Scrape, rank: Option<u32>) -> Option<DecodeQueue> {
+    let rank = rank.map(|rank| rank.to_string());
+    let values = |name| {
+        let samples = page.samples(name).filter(|sample| {
+            (rank.is_none() || sample.label("engine") == rank.as_deref())
+                && sample.label("stage").is_none_or(|stage| stage == "in_progress")
+        });
+        samples.map(|sample| sample.value)
+    };
+    Some(DecodeQueue {
+        waiting: values(WAITING).reduce(|sum, value| sum + value)? as usize,
+        fetching: values(FETCHING).sum::<f64>() as usize,
+        generated: values("vllm:generation_tokens_total").sum::<f64>() as u64,
+        is_one_queue: values(WAITING).count() == 1,
+    })
 }
 
-impl DecodeQueue {
-    /// Of one rank, or without `rank`, of all.
-    pub fn of(page: &Scrape, rank: Option<u32>) -> Option<Self> {
-        let rank = rank.map(|rank| rank.to_string());
-        let values = |name| {
-            let samples = page.samples(name).filter(|sample| {
-                (rank.is_none() || sample.label("engine") == rank.as_deref())
-                    && sample.label("stage").is_none_or(|stage| stage == "in_progress")
-            });
-            samples.map(|sample| sample.value)
-        };
-        Some(Self {
-            waiting: values(WAITING).reduce(|sum, value| sum + value)? as usize,
-            fetching: values(FETCHING).sum::<f64>() as usize,
-            generated: values("vllm:generation_tokens_total").sum::<f64>() as u64,
-            is_one_queue: values(WAITING).count() == 1,
-        })
-    }
-}
-
-/// Prefill writes to decode's blocks when decode asks for them by the transfer's id.
-pub struct Mooncake;
-
-impl Mooncake {
-    /// The body for `/v1/completions` that makes prefill hold one token for the transfer that
-    /// `members` name. `model` is a JSON string.
-    pub fn tiny_prefill(model: Option<&[u8]>, members: &Object) -> Option<Pieces> {
-        let id = json::get(members.bytes(), &[vllm::PARAMS, "transfer_id"])?;
-        let params = prefill_params(serde_json::from_slice(id).ok()?);
-        let edits = [Edit::Set(vllm::PARAMS, params), Edit::set("ignore_eos", "true")];
-        Some(vllm::tiny_request(model).ok()?.splice(&edits))
-    }
+fn tiny_prefill(request: &ClientRequest, handoff: &Object) -> Option<(&'static str, Pieces)> {
+    let id = json::get(handoff.get(vllm::PARAMS)?, &["transfer_id"])?;
+    let params = prefill_params(serde_json::from_slice(id).ok()?);
+    let edits = [Edit::Set(vllm::PARAMS, params), Edit::set("ignore_eos", "true")];
+    Some((vllm::COMPLETIONS, vllm::tiny_request(request)?.splice(&edits)))
 }
 
 fn prefill_params(id: &str) -> Bytes {
@@ -78,15 +67,17 @@ fn prefill_params(id: &str) -> Bytes {
         .into()
 }
 
+/// Prefill writes to decode's blocks when decode asks for them by the transfer's id.
+pub(super) struct Mooncake;
+
 impl Dialect for Mooncake {
-    fn traits(&self) -> Traits {
-        Traits {
-            name: "mooncake",
-            engine: Engine::Vllm,
-            release: Release::TinyDecodeOnce,
-            needs_unique_id: false,
-            needs_engine_id: true,
-            may_read_late: false,
+    fn capabilities(&self) -> &'static Capabilities {
+        &const {
+            Capabilities {
+                engine_ids: Some(("/query", engine_ids)),
+                late_close: Some(&LATE_CLOSE),
+                ..Capabilities::plain("mooncake", &VLLM)
+            }
         }
     }
 
@@ -109,21 +100,30 @@ impl Dialect for Mooncake {
 
     /// Prefill keeps its blocks only if it stopped at its length. After any other end, such as a
     /// first token that is a stop token, decode would wait for them in vain.
-    fn handoff(&self, planned: Option<Object>, reply: &Object) -> Option<Object> {
+    fn handoff(
+        &self,
+        request: &ClientRequest,
+        planned: Option<Object>,
+        reply: &Object,
+    ) -> Option<Object> {
         let by_choice = reply.get("choices").is_some_and(|choices| {
             serde_json::from_slice::<[Choice; 1]>(choices)
                 .is_ok_and(|[choice]| choice.finish_reason.as_deref() == Some("length"))
         });
-        planned.filter(|_| {
-            by_choice
-                || reply.get("stop_reason") == Some(br#""max_tokens""#)
-                || reply.get("status") == Some(br#""incomplete""#)
-        })
+        let has_kept_blocks = by_choice
+            || reply.get("stop_reason") == Some(br#""max_tokens""#)
+            || reply.get("status") == Some(br#""incomplete""#);
+        vllm::handoff_for(request, planned.filter(|_| has_kept_blocks)?)
+    }
+
+    /// Prefill takes a second request for the same blocks for a transfer that is yet to come, and
+    /// waits minutes for it. A decode that has seen the hand-off frees the blocks by itself.
+    fn release(&self, orphan: &Orphan<'_>) -> Option<Release> {
+        vllm::tiny_fetch(orphan.request, false).filter(|_| !orphan.was_sent)
     }
 }
 
-/// Each data-parallel rank's engine id, from the reply to `GET /query` on the bootstrap port.
-pub fn engine_ids(reply: &[u8]) -> Option<BTreeMap<u32, String>> {
+fn engine_ids(reply: &[u8]) -> Option<EngineIds> {
     #[derive(Deserialize)]
     struct Rank {
         engine_id: String,

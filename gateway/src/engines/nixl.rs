@@ -4,50 +4,52 @@ use bytes::Bytes;
 use kvgate_protocol::{
     ApiError, ClientRequest, Route,
     json::{Edit, Object},
+    response_id,
 };
 
-use super::{Counter, Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of, vllm};
-
-/// Counts the leases that ran out before a decode had read their blocks. It rises in the step that
-/// frees the blocks, and so before any other request can be given them.
-pub const EXPIRED_LEASES: Counter = Counter {
-    name: "vllm:nixl_num_kv_expired_reqs",
-    label: None,
-    others: &[LATE_READS_METRIC],
-    short_page: "/metrics/?name[]=vllm:nixl_num_kv_expired_reqs_total\
-        &name[]=vllm:nixl_num_kv_expired_reqs_created\
-        &name[]=vllm:nixl_num_notifications_after_expiry_total",
+use super::{
+    dialect::{Capabilities, Dialect, LateReads, Legs, Orphan, Pair, Plan, Release, object_of},
+    engine::Counter,
+    kvtransfer::KvTransfer,
+    vllm::{self, VLLM},
 };
-/// Counts the reads of blocks that prefill no longer held, whether their lease had run out or they
-/// had been read before.
-pub const LATE_READS_METRIC: &str = "vllm:nixl_num_notifications_after_expiry_total";
+
+const READS_METRIC: &str = "vllm:nixl_num_notifications_after_expiry_total";
+
+const LATE_READS: LateReads = LateReads {
+    expired_leases: Counter {
+        name: "vllm:nixl_num_kv_expired_reqs",
+        label: None,
+        others: &[READS_METRIC],
+        short_page: "/metrics/?name[]=vllm:nixl_num_kv_expired_reqs_total\
+            &name[]=vllm:nixl_num_kv_expired_reqs_created\
+            &name[]=vllm:nixl_num_notifications_after_expiry_total",
+    },
+    reads_metric: READS_METRIC,
+    // This dialect is the default, so the engines may have our connector.
+    lender: |handoff| {
+        engine_id(handoff).or_else(|| KvTransfer.tickets(handoff).is_none().then_some(b""))
+    },
+    closing_strands_blocks: false,
+};
 
 /// Older versions of vLLM look for all of these.
 const PREFILL_PARAMS: &str = r#"{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,"remote_block_ids":null,"remote_host":null,"remote_port":null}"#;
 
-/// Decode reads the blocks that prefill's reply names.
-pub struct NixlPull;
-
-impl NixlPull {
-    /// The id of the engine that made a hand-off. It does not parse the list of blocks, which is long.
-    pub fn engine_id(handoff: &Object) -> Option<&[u8]> {
-        const KEY: &[u8] = br#""remote_engine_id":"#;
-        let bytes = handoff.bytes();
-        let value = &bytes[memchr::memmem::find(bytes, KEY)? + KEY.len()..];
-        value.trim_ascii_start().strip_prefix(b"\"")?.split(|&byte| byte == b'"').next()
-    }
+/// It does not parse the list of blocks, which is long.
+fn engine_id(handoff: &Object) -> Option<&[u8]> {
+    const KEY: &[u8] = br#""remote_engine_id":"#;
+    let params = handoff.get(vllm::PARAMS)?;
+    let value = &params[memchr::memmem::find(params, KEY)? + KEY.len()..];
+    value.trim_ascii_start().strip_prefix(b"\"")?.split(|&byte| byte == b'"').next()
 }
 
+/// Decode reads the blocks that prefill's reply names.
+pub(super) struct NixlPull;
+
 impl Dialect for NixlPull {
-    fn traits(&self) -> Traits {
-        Traits {
-            name: "nixl",
-            engine: Engine::Vllm,
-            release: Release::TinyDecode,
-            needs_unique_id: false,
-            needs_engine_id: false,
-            may_read_late: true,
-        }
+    fn capabilities(&self) -> &'static Capabilities {
+        &const { Capabilities { late_reads: Some(&LATE_READS), ..Capabilities::plain("nixl", &VLLM) } }
     }
 
     fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
@@ -59,22 +61,32 @@ impl Dialect for NixlPull {
         Ok(Legs { prefill, handoff: None, abort: None })
     }
 
-    fn handoff(&self, _: Option<Object>, prefill_reply: &Object) -> Option<Object> {
-        vllm::relayed_params(prefill_reply)
+    fn handoff(
+        &self,
+        request: &ClientRequest,
+        _: Option<Object>,
+        reply: &Object,
+    ) -> Option<Object> {
+        vllm::relayed_params(request, reply)
+    }
+
+    fn release(&self, orphan: &Orphan<'_>) -> Option<Release> {
+        vllm::tiny_fetch(orphan.request, true)
     }
 }
 
 /// Decode announces its blocks, and prefill writes to them. The legs could run together, but only
 /// prefill's reply tells its engine id and side channel, and a guess at them can kill decode.
-pub struct NixlPush;
+pub(super) struct NixlPush;
 
 impl Dialect for NixlPush {
-    fn traits(&self) -> Traits {
-        Traits {
-            name: "nixl-push",
-            release: Release::CappedDecode,
-            needs_unique_id: true,
-            ..NixlPull.traits()
+    fn capabilities(&self) -> &'static Capabilities {
+        &const {
+            Capabilities {
+                needs_unique_id: true,
+                late_reads: Some(&LateReads { closing_strands_blocks: true, ..LATE_READS }),
+                ..Capabilities::plain("nixl-push", &VLLM)
+            }
         }
     }
 
@@ -87,7 +99,7 @@ impl Dialect for NixlPush {
             return NixlPull.legs(request, pair);
         }
         // This route takes its id from the body, not from the header.
-        let id = serde_json::json!(kvgate_protocol::response_id(pair.nonce, pair.tenant));
+        let id = serde_json::json!(response_id(pair.nonce, pair.tenant));
         let edits = vec![
             Edit::set(vllm::PARAMS, PREFILL_PARAMS),
             Edit::Set("request_id", id.to_string().into()),
@@ -96,11 +108,24 @@ impl Dialect for NixlPush {
         Ok(Legs { prefill: vllm::capped(request, edits)?, handoff, abort: None })
     }
 
-    fn handoff(&self, planned: Option<Object>, prefill_reply: &Object) -> Option<Object> {
-        let params = vllm::relayed_params(prefill_reply)?;
+    fn handoff(
+        &self,
+        request: &ClientRequest,
+        planned: Option<Object>,
+        reply: &Object,
+    ) -> Option<Object> {
+        let params = vllm::relayed_params(request, reply)?;
         match planned {
             Some(id) => Object::parse(id.merge(&params).into_bytes()).ok(),
             None => Some(params),
         }
+    }
+
+    /// Only the request itself matches the blocks. If they have been fetched already, the decode
+    /// that gets it waits for them for minutes.
+    fn release(&self, orphan: &Orphan<'_>) -> Option<Release> {
+        let body = vllm::capped(orphan.request, Vec::new()).ok().filter(|_| orphan.is_untouched)?;
+        let body = Object::parse(body.into_bytes()).ok()?;
+        Some(Release::Fetch { path: None, body, may_repeat: true })
     }
 }

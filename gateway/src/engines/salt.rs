@@ -8,16 +8,16 @@ const PREFIX: &str = "kvgate.";
 
 /// Names a source of KV. Decode shares cached blocks only between requests of one source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KvSource(pub u128);
+pub(crate) struct KvSource(pub(crate) u128);
 
 impl KvSource {
     /// The source that these parts describe.
-    pub fn of(parts: &[&[u8]]) -> Self {
+    pub(crate) fn of(parts: &[&[u8]]) -> Self {
         Self(digest(parts))
     }
 
     /// The JSON of `cache_salt` for a request whose own salt is `own`.
-    pub fn salt(self, own: Option<&str>) -> Bytes {
+    pub(crate) fn salt(self, own: Option<&str>) -> Bytes {
         format!("\"{PREFIX}{:032x}.{:032x}\"", self.0, own_half(own)).into()
     }
 }

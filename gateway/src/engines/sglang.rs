@@ -4,23 +4,79 @@ use kvgate_protocol::{
     ApiError, ClientRequest, Route, Samples,
     json::{Edit, Object},
 };
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::json;
 
-use super::{Dialect, Engine, Legs, Pair, Plan, Release, Traits, object_of};
+use super::{
+    build::field,
+    dialect::{Capabilities, Dialect, Legs, Orphan, Pair, Plan, Release, object_of},
+    engine::{AdminCall, BuildPage, Engine, Page, load_from},
+};
+
+static SGLANG: Engine = Engine {
+    owner: "sglang",
+    // `/health` generates a token, and takes a second or more. Older releases have nothing else.
+    health_paths: &["/ready", "/health"],
+    // Only `/model_info` follows an update of the weights. Older releases have the second paths.
+    build_pages: &[
+        BuildPage {
+            paths: &["/model_info", "/get_model_info"],
+            is_missing: |_| false,
+            read: |page, _, build| {
+                build.weight_version = field(page, "weight_version");
+                build.model_path = field(page, "model_path");
+            },
+        },
+        BuildPage {
+            paths: &["/server_info", "/get_server_info"],
+            is_missing: |_| false,
+            read: |page, _, build| {
+                build.version = field(page, "version");
+                build.model_revision = field(page, "revision");
+            },
+        },
+    ],
+    ranks: (Page::At("/server_info"), |page| {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct ServerInfo {
+            internal_states: Vec<IgnoredAny>,
+            dp_size: usize,
+        }
+        let info: ServerInfo = serde_json::from_slice(page).unwrap_or_default();
+        info.internal_states.len().max(info.dp_size)
+    }),
+    // It can repeat a figure for each tensor-parallel and pipeline rank, and split it by priority.
+    load: |page| {
+        let gauges = ["sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"];
+        load_from(page, gauges, "dp_rank", |sample| {
+            sample.label("priority").is_none_or(str::is_empty)
+                && sample.label("pp_rank").is_none_or(|rank| rank == "0")
+        })
+    },
+    admin_path: |call| match call {
+        AdminCall::ResetCache => "/flush_cache",
+        AdminCall::LoadAdapter => "/load_lora_adapter",
+        AdminCall::UnloadAdapter => "/unload_lora_adapter",
+        AdminCall::StartProfile => "/start_profile",
+        AdminCall::StopProfile => "/stop_profile",
+    },
+    adapter_alias: |base, adapter| Some(format!("{base}:{adapter}")),
+    ignores_model_name: true,
+    // It salts only what it generates: its `EmbeddingReqInput` and its scores have no salt.
+    ignores_salt: |_| true,
+    token_id_routes: &[Route::Completions],
+    hidden_aborts: None,
+    has_kv_events: false,
+    hangs_when_closed: false,
+};
 
 /// Prefill stops after one token by itself, once decode has joined its room.
-pub struct Sglang;
+pub(super) struct Sglang;
 
 impl Dialect for Sglang {
-    fn traits(&self) -> Traits {
-        Traits {
-            name: "sglang",
-            engine: Engine::Sglang,
-            release: Release::Abort,
-            needs_unique_id: false,
-            needs_engine_id: false,
-            may_read_late: false,
-        }
+    fn capabilities(&self) -> &'static Capabilities {
+        &const { Capabilities { runs_legs_together: true, ..Capabilities::plain("sglang", &SGLANG) } }
     }
 
     /// A decode of SGLang cannot compute a prompt, so what two legs cannot serve is refused.
@@ -38,7 +94,7 @@ impl Dialect for Sglang {
             Route::Pooling | Route::VllmGenerate => refused("this route"),
             Route::SglangGenerate if wants_hidden_states => refused("return_hidden_states"),
             _ if request.may_be_true("return_indexer_topk") => refused("return_indexer_topk"),
-            _ => Ok(Samples::of(request)?.map_or(Plan::Together, Plan::Split)),
+            _ => Ok(Samples::of(request)?.map_or(Plan::HandOff, Plan::Split)),
         }
     }
 
@@ -81,8 +137,12 @@ impl Dialect for Sglang {
         })
     }
 
-    fn handoff(&self, planned: Option<Object>, _: &Object) -> Option<Object> {
+    fn handoff(&self, _: &ClientRequest, planned: Option<Object>, _: &Object) -> Option<Object> {
         planned
+    }
+
+    fn release(&self, orphan: &Orphan<'_>) -> Option<Release> {
+        Some(Release::Abort("/abort_request", orphan.abort?.clone()))
     }
 }
 
@@ -93,5 +153,29 @@ fn id_member(route: Route) -> Option<(&'static str, &'static str)> {
         Route::Messages => None,
         Route::Responses => Some(("request_id", "resp_")),
         _ => Some(("rid", "")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kvgate_scheduler::EngineLoad;
+
+    use super::*;
+
+    #[test]
+    fn each_data_parallel_rank_counts_once() {
+        let page = br#"
+sglang:num_queue_reqs{dp_rank="0",tp_rank="0",pp_rank="0",priority="3"} 1
+sglang:num_queue_reqs{dp_rank="0",tp_rank="0",pp_rank="0",priority=""} 5
+sglang:num_queue_reqs{dp_rank="0",tp_rank="1",pp_rank="0",priority=""} 5
+sglang:num_queue_reqs{dp_rank="1",tp_rank="0",pp_rank="0",priority=""} 2
+sglang:token_usage{dp_rank="0"} 0.9
+sglang:token_usage{dp_rank="1"} 0.5
+"#;
+        assert_eq!(
+            (SGLANG.load)(page),
+            Some(EngineLoad { running: 0, waiting: 7, kv_usage: 0.5, ranks: 2 })
+        );
+        assert_eq!((SGLANG.load)(b"vllm:num_requests_waiting 1\n"), None);
     }
 }

@@ -1,33 +1,75 @@
-//! What the dialects that speak through `kv_transfer_params` have in common.
+//! vLLM, and what the dialects that speak through its `kv_transfer_params` have in common.
+
+use std::collections::HashSet;
 
 use bytes::Bytes;
 use kvgate_protocol::{
     ApiError, ClientRequest, Pieces, Route,
     json::{Edit, Object},
+    prometheus::Scrape,
 };
 
-use super::Plan;
+use super::{
+    build::field,
+    dialect::{Plan, Release},
+    engine::{AdminCall, BuildPage, Counter, Engine, Page, load_from},
+};
 
 pub(super) const PARAMS: &str = "kv_transfer_params";
+pub(super) const COMPLETIONS: &str = "/v1/completions";
+pub(super) const WAITING: &str = "vllm:num_requests_waiting";
+const RUNNING: &str = "vllm:num_requests_running";
 
-/// One of vLLM's counters.
-pub struct Counter {
-    /// Without `_total`, which has its value, and `_created`, which tells one start from another.
-    pub name: &'static str,
-    /// The label and the value of the series that count, if not all do.
-    pub label: Option<(&'static str, &'static str)>,
-    /// The metrics that are read with it.
-    pub others: &'static [&'static str],
-    /// A page with only those. vLLM takes far longer to write all of `/metrics`.
-    pub short_page: &'static str,
-}
-
-/// Counts the requests that the engine has aborted by itself, but not those whose client left.
-pub const ABORTED_REQUESTS: Counter = Counter {
-    name: "vllm:request_success",
-    label: Some(("finished_reason", "abort")),
-    others: &[],
-    short_page: "/metrics/?name[]=vllm:request_success_total&name[]=vllm:request_success_created",
+/// The built-in engine passes for it too.
+pub(super) static VLLM: Engine = Engine {
+    owner: "vllm",
+    health_paths: &["/health"],
+    build_pages: &[
+        BuildPage {
+            paths: &["/version"],
+            is_missing: |_| false,
+            read: |page, models, build| {
+                build.version = field(page, "version");
+                let base = models.iter().find(|model| model.parent.is_none());
+                build.model_path = base.and_then(|model| model.root.clone());
+            },
+        },
+        // Only its development mode has this. Otherwise it would log a 404 at every check.
+        BuildPage {
+            paths: &["/weight_info"],
+            is_missing: |build| build.weight_version.as_deref() == Some(""),
+            read: |page, _, build| build.weight_version = field(page, "weight_version"),
+        },
+    ],
+    ranks: (Page::Metrics, |page| {
+        let scrape = Scrape::of(page, &[RUNNING]);
+        HashSet::<_>::from_iter(scrape.samples(RUNNING).map(|sample| sample.label("engine"))).len()
+    }),
+    load: |page| {
+        load_from(page, [RUNNING, WAITING, "vllm:kv_cache_usage_perc"], "engine", |_| true)
+    },
+    admin_path: |call| match call {
+        AdminCall::ResetCache => "/reset_prefix_cache",
+        AdminCall::LoadAdapter => "/v1/load_lora_adapter",
+        AdminCall::UnloadAdapter => "/v1/unload_lora_adapter",
+        AdminCall::StartProfile => "/start_profile",
+        AdminCall::StopProfile => "/stop_profile",
+    },
+    adapter_alias: |_, _| None,
+    ignores_model_name: false,
+    // `CohereEmbedRequest` has no `cache_salt`. The other pooling requests have one.
+    ignores_salt: |path| path == "/v2/embed",
+    token_id_routes: &[Route::Completions, Route::Chat],
+    // It counts those that it has aborted by itself, but not those whose client left.
+    hidden_aborts: Some(&Counter {
+        name: "vllm:request_success",
+        label: Some(("finished_reason", "abort")),
+        others: &[],
+        short_page: "/metrics/?name[]=vllm:request_success_total&name[]=vllm:request_success_created",
+    }),
+    has_kv_events: true,
+    // It closes its port only after it has stopped its core, and then waits for those requests.
+    hangs_when_closed: true,
 };
 
 /// The tools that vLLM runs itself (`entrypoints/openai/responses/serving.py`). `mcp` can name any
@@ -51,7 +93,7 @@ pub(super) fn plan(request: &ClientRequest) -> Plan {
         Route::SglangGenerate => false,
         _ => true,
     };
-    if is_one_sequence && suits_route && !scores_prompt { Plan::InTurn } else { Plan::DecodeAlone }
+    if is_one_sequence && suits_route && !scores_prompt { Plan::HandOff } else { Plan::DecodeAlone }
 }
 
 /// Stored responses live on one worker, and after a built-in tool the engine generates again with
@@ -88,17 +130,20 @@ fn with_own_params(request: &ClientRequest, params: Bytes) -> Result<Bytes, ApiE
 }
 
 /// The members of a hand-off, changed so that they do not replace the request's own parameters.
-pub fn handoff_for(request: &ClientRequest, members: Object) -> Result<Object, ApiError> {
+pub(super) fn handoff_for(request: &ClientRequest, members: Object) -> Option<Object> {
     let Some(params) = members.get(PARAMS).filter(|_| request.body.has(PARAMS)) else {
-        return Ok(members);
+        return Some(members);
     };
-    let params = with_own_params(request, members.bytes().slice_ref(params))?;
-    Ok(Object::parse(members.splice(&[Edit::Set(PARAMS, params)]).into_bytes())?)
+    let params = with_own_params(request, members.bytes().slice_ref(params)).ok()?;
+    Object::parse(members.splice(&[Edit::Set(PARAMS, params)]).into_bytes()).ok()
 }
 
 /// The request for one token, with further `edits`. It is not streamed: on prefill, a stream would
 /// hold the blocks and name them nowhere.
-pub fn capped(request: &ClientRequest, mut edits: Vec<Edit<'_>>) -> Result<Pieces, ApiError> {
+pub(super) fn capped(
+    request: &ClientRequest,
+    mut edits: Vec<Edit<'_>>,
+) -> Result<Pieces, ApiError> {
     let body = &request.body;
     edits.extend([
         Edit::set("stream", "false"),
@@ -124,14 +169,19 @@ pub fn capped(request: &ClientRequest, mut edits: Vec<Edit<'_>>) -> Result<Piece
     Ok(body.splice(&edits))
 }
 
-/// Prefill's `kv_transfer_params`, unread and unchanged.
-pub(super) fn relayed_params(prefill_reply: &Object) -> Option<Object> {
-    prefill_reply.only(PARAMS)
+/// A hand-off of prefill's `kv_transfer_params`, unread.
+pub(super) fn relayed_params(request: &ClientRequest, prefill_reply: &Object) -> Option<Object> {
+    handoff_for(request, prefill_reply.only(PARAMS)?)
 }
 
-/// The least that makes a decode fetch, and so free, a hand-off's blocks: one token in, one out.
-/// It goes to `/v1/completions`. `model` is a JSON string.
-pub fn tiny_request(model: Option<&[u8]>) -> Result<Object, ApiError> {
-    let model = model.map(|model| [br#","model":"#, model].concat()).unwrap_or_default();
-    Ok(Object::parse([br#"{"prompt":[1],"max_tokens":1"#, &model[..], b"}"].concat().into())?)
+/// The body for [`COMPLETIONS`] with one token in and one out, for the model of `request`.
+pub(super) fn tiny_request(request: &ClientRequest) -> Option<Object> {
+    let model = request.body.get("model").map(|model| [br#","model":"#, model].concat());
+    let model = model.unwrap_or_default();
+    Object::parse([br#"{"prompt":[1],"max_tokens":1"#, &model[..], b"}"].concat().into()).ok()
+}
+
+/// Stock vLLM has no call that frees a hand-off. This is the least that makes a decode fetch it.
+pub(super) fn tiny_fetch(request: &ClientRequest, may_repeat: bool) -> Option<Release> {
+    Some(Release::Fetch { path: Some(COMPLETIONS), body: tiny_request(request)?, may_repeat })
 }

@@ -11,24 +11,24 @@ use kvgate_protocol::ApiError;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::{config::Config, dispatch::WorkerRegistry, engines::Engine, upstream::Worker};
+use crate::{
+    config::Config,
+    dispatch::WorkerRegistry,
+    engines::{AdminCall, engines},
+    upstream::Worker,
+};
 
-/// Each call's path on vLLM, and on SGLang. The gateway takes either.
-const CALLS: [[&str; 2]; 5] = [
-    ["/reset_prefix_cache", "/flush_cache"],
-    ["/v1/load_lora_adapter", "/load_lora_adapter"],
-    ["/v1/unload_lora_adapter", "/unload_lora_adapter"],
-    ["/start_profile", "/start_profile"],
-    ["/stop_profile", "/stop_profile"],
-];
 const BODY_BYTES_MAX: usize = 64 << 10;
 const AT_ONCE_MAX: usize = 256;
 
-pub(super) struct Broadcast([&'static str; 2]);
+pub(super) struct Broadcast(AdminCall);
 
 impl Broadcast {
+    /// The gateway takes a call's path on any engine.
     pub(super) fn of(path: &str) -> Option<Self> {
-        CALLS.into_iter().find(|paths| paths.contains(&path)).map(Self)
+        let is_named =
+            |&call: &AdminCall| engines().any(|engine| (engine.admin_path)(call) == path);
+        AdminCall::ALL.into_iter().find(is_named).map(Self)
     }
 
     /// `?model=NAME` picks the workers that list this name. The rest of the query is passed on.
@@ -69,7 +69,7 @@ impl Broadcast {
     }
 
     async fn call(&self, worker: Arc<Worker>, config: &Config, query: &str, body: &Bytes) -> Value {
-        let path = self.0[usize::from(worker.dialect.traits().engine == Engine::Sglang)];
+        let path = (worker.engine().admin_path)(self.0);
         let call = async {
             let uri = if query.is_empty() { path.into() } else { format!("{path}?{query}") };
             let request = Request::post(uri).header(header::CONTENT_TYPE, "application/json");

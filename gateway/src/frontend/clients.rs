@@ -9,7 +9,7 @@ use kvgate_scheduler::{Class, Quota, TenantKey};
 
 use crate::{
     config::{ClientKey, Config, Tenancy, TenantCache},
-    proxy::{Caller, Tenant},
+    dispatch::{Caller, Tenant},
 };
 
 /// llm-d's header for the time in which a client wants its first token.

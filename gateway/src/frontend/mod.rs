@@ -6,13 +6,12 @@ mod clients;
 mod cors;
 mod demand;
 mod pages;
-mod picker;
 mod redact;
 mod routes;
 mod series;
 mod status;
 
 pub(crate) use self::{
-    demand::publish_demand, picker::handle_for_proxy, routes::Frontend,
-    series::render_worker_series, status::describe_workers,
+    demand::publish_demand, routes::Frontend, series::render_worker_series,
+    status::describe_workers,
 };

@@ -1,6 +1,10 @@
 //! The pages about models and servers, which the gateway gets from its decode and regular workers.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use http::{HeaderMap, Request, Response, StatusCode, header};
@@ -90,12 +94,9 @@ impl Asker<'_> {
         }
         let replies = join_all(groups.into_iter().map(|group| self.ask_any(group, MODELS))).await;
         let replies: Vec<_> = replies.into_iter().flatten().collect();
-        let mut merged = Vec::<&Value>::new();
-        for entry in replies.iter().filter_map(|(_, list)| list["data"].as_array()).flatten() {
-            if merged.iter().all(|known| known["id"] != entry["id"]) {
-                merged.push(entry);
-            }
-        }
+        let mut seen = HashSet::new();
+        let entries = replies.iter().filter_map(|(_, list)| list["data"].as_array()).flatten();
+        let merged = Vec::from_iter(entries.filter(|entry| seen.insert(entry["id"].as_str())));
         if merged.is_empty() {
             return replies
                 .into_iter()

@@ -19,8 +19,9 @@ use super::{
 };
 use crate::{
     config::Config,
-    dispatch::WorkerRegistry,
-    proxy::{Caller, Proxy, stored_response_id},
+    dispatch::{Caller, RequestPermit, WorkerRegistry},
+    observe::log_refusal,
+    request::{Services, forward_stored, serve, stored_response_id},
 };
 
 fn is_clients_page(method: &Method, path: &str) -> bool {
@@ -30,7 +31,7 @@ fn is_clients_page(method: &Method, path: &str) -> bool {
 pub(crate) struct Frontend {
     settings: ArcSwap<Settings>,
     registry: Arc<WorkerRegistry>,
-    proxy: Arc<Proxy>,
+    services: Arc<Services>,
 }
 
 struct Settings {
@@ -48,25 +49,25 @@ impl Frontend {
     pub(crate) fn new(
         config: &Arc<Config>,
         registry: &Arc<WorkerRegistry>,
-        proxy: Arc<Proxy>,
+        services: Arc<Services>,
     ) -> Self {
         let settings = ArcSwap::from_pointee(Settings::new(config));
-        Self { settings, registry: Arc::clone(registry), proxy }
+        Self { settings, registry: Arc::clone(registry), services }
     }
 
     pub(crate) fn reload(&self, config: &Arc<Config>) {
         self.settings.store(Arc::new(Settings::new(config)));
     }
 
-    pub(crate) fn proxy(&self) -> &Proxy {
-        &self.proxy
+    pub(crate) fn services(&self) -> &Arc<Services> {
+        &self.services
     }
 
-    pub(super) fn config(&self) -> Arc<Config> {
+    pub(crate) fn config(&self) -> Arc<Config> {
         Arc::clone(&self.settings.load().config)
     }
 
-    pub(super) fn registry(&self) -> &WorkerRegistry {
+    pub(crate) fn registry(&self) -> &WorkerRegistry {
         &self.registry
     }
 
@@ -84,12 +85,12 @@ impl Frontend {
     fn admit(&self, headers: &HeaderMap, caller: &mut Caller) -> Result<(), ApiError> {
         self.settings.load().clients.identify(headers, caller)?;
         caller.max_wait = max_wait(headers);
-        self.proxy.take_request(caller)
+        RequestPermit::take_request(&self.services.dispatcher, caller)
     }
 
     /// Checks the client's key and rates, before the body is read. There is a route if the request
     /// is to be scheduled.
-    pub(super) fn admit_head(&self, head: &Parts) -> Result<(Option<Route>, Caller), ApiError> {
+    pub(crate) fn admit_head(&self, head: &Parts) -> Result<(Option<Route>, Caller), ApiError> {
         let path = head.uri.path();
         let route = Route::of(path).filter(|_| head.method == Method::POST);
         let address = head.extensions.get().map(|&ClientAddress(address)| address);
@@ -97,7 +98,7 @@ impl Frontend {
         let is_for_clients = route.is_some() || is_clients_page(&head.method, path);
         if is_for_clients && let Err(error) = self.admit(&head.headers, &mut caller) {
             metrics::counter!("kvgate_refused_total", "cause" => error.cause).increment(1);
-            caller.log_refusal(path, &error);
+            log_refusal(&caller, path, &error);
             return Err(error);
         }
         Ok((route, caller))
@@ -116,13 +117,13 @@ impl Frontend {
             let answer = Box::pin(self.answer(config, &caller, request)).await;
             return answer.unwrap_or_else(|error| {
                 if uri.path() != "/readiness" {
-                    caller.log_refusal(uri.path(), &error);
+                    log_refusal(&caller, uri.path(), &error);
                 }
                 error_response(error)
             });
         };
         let reader = |body| BodyReader::new(body, config.payload_bytes, config.timeouts.client);
-        self.proxy.serve(config, route, caller, request.map(reader)).await
+        serve(&self.services, config, route, caller, request.map(reader)).await
     }
 
     /// The routes that are not scheduled.
@@ -147,7 +148,7 @@ impl Frontend {
     }
 
     /// The clients' routes that are not scheduled: stored responses, and pages such as `/v1/models`.
-    pub(super) async fn clients_page(
+    pub(crate) async fn clients_page(
         &self,
         config: &Config,
         caller: &Caller,
@@ -155,7 +156,7 @@ impl Frontend {
     ) -> Result<Response<Body>, ApiError> {
         let path = head.uri.path();
         if let Some(id) = stored_response_id(&head.method, path).map(str::to_owned) {
-            self.proxy.forward_stored(config, caller, &id, head).await
+            forward_stored(&self.services.dispatcher, config, caller, &id, head).await
         } else if head.method == Method::GET && pages::is_workers_page(path) {
             pages::answer(&self.registry, config, path, &head.headers).await
         } else {

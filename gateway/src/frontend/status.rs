@@ -34,7 +34,7 @@ fn describe(worker: &Worker, status: &WorkerStatus, urls: &HashMap<WorkerId, &st
         "worker_type": worker.role().name(),
         "revision": worker.spec.revision,
         "build": info.build.to_string(),
-        "kv_connector": worker.dialect.traits().name,
+        "kv_connector": worker.dialect.capabilities().name,
         "is_healthy": status.is_healthy,
         "limited_by_engine": status.is_limited_by_engine,
         "problem": *worker.problem.lock(),

@@ -1,5 +1,5 @@
-//! vLLM calls a response `completed` even if it has aborted it half way, as it does when it shuts
-//! down. Only its count of aborted requests tells.
+//! An engine may call a response `completed` even if it has aborted it half way, as vLLM does when it
+//! shuts down. Only its count of aborted requests tells.
 
 use std::sync::Arc;
 
@@ -20,10 +20,10 @@ pub(super) struct AbortCheck {
 impl AbortCheck {
     /// Call it before the request is sent. `None` if the reply will tell, or the engine cannot.
     pub(super) async fn begin(inbound: &Inbound, worker: &Arc<Worker>) -> Option<Box<Self>> {
-        if inbound.request.route != Route::Responses || worker.is_sglang() {
+        if inbound.request.route != Route::Responses {
             return None;
         }
-        let epoch = worker.aborted_requests.epoch(&worker.metrics(&inbound.config)).await?;
+        let epoch = worker.aborted_requests(&inbound.config)?.epoch().await?;
         Some(Box::new(Self {
             worker: Arc::clone(worker),
             epoch,
@@ -34,7 +34,9 @@ impl AbortCheck {
     /// Call it when the response has ended.
     pub(super) async fn finish(self: Box<Self>) -> Result<(), Failure> {
         let Self { worker, epoch, config } = &*self;
-        let is_whole = worker.aborted_requests.confirm(epoch, &worker.metrics(config)).await;
-        if is_whole { Ok(()) } else { Err(Failure::aborted()) }
+        match worker.aborted_requests(config) {
+            Some(aborts) if aborts.confirm(epoch).await => Ok(()),
+            _ => Err(Failure::aborted()),
+        }
     }
 }

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    engines::{KvSource, KvTransfer, NixlPull, Release},
+    engines::KvSource,
     upstream::{CachedFrom, Epoch, Worker},
 };
 
@@ -49,14 +49,13 @@ impl Evidence {
         inbound: &Inbound,
         members: &Object,
     ) -> (Self, Option<Bytes>) {
-        let engine_id = NixlPull::engine_id(members);
-        let has_tickets = || engine_id.is_none() && KvTransfer::tickets(members).is_some();
-        if !prefill.dialect.traits().may_read_late || has_tickets() {
+        let late_reads = prefill.dialect.capabilities().late_reads;
+        let Some(engine_id) = late_reads.and_then(|it| (it.lender)(members)) else {
             return (Self::NotNeeded, None);
-        }
+        };
         let (evidence, source) = match epoch {
             Some(epoch) => {
-                let source = source_of(prefill, &epoch, engine_id.unwrap_or_default());
+                let source = source_of(prefill, &epoch, engine_id);
                 (Self::Counter { prefill: Arc::clone(prefill), epoch, source }, source)
             }
             // Nothing shows what other requests have cached, so this one shares no blocks with them.
@@ -70,12 +69,14 @@ impl Evidence {
 
     /// For a request whose legs another proxy runs. `None` if no answer could be confirmed.
     pub(crate) async fn of_forwarded(prefill: &Arc<Worker>, config: &Config) -> Option<Self> {
-        if !prefill.dialect.traits().may_read_late {
+        let Some(expired_leases) = prefill.expired_leases(config) else {
             return Some(Self::NotNeeded);
-        }
-        let Some(epoch) = prefill.expired_leases.epoch(&prefill.metrics(config)).await else {
+        };
+        let Some(epoch) = expired_leases.epoch().await else {
             // That proxy chooses the dialect, so ours may be only the default.
-            return (!prefill.is_vllm()).then_some(Self::NotNeeded);
+            let engine = prefill.dialect.capabilities().engine;
+            let speaks_it = prefill.stated_engine().is_some_and(|it| it.owner == engine.owner);
+            return (!speaks_it).then_some(Self::NotNeeded);
         };
         let source = source_of(prefill, &epoch, b"");
         Some(Self::Counter { prefill: Arc::clone(prefill), epoch, source })
@@ -128,9 +129,13 @@ impl Evidence {
             Self::NotNeeded => std::future::pending().await,
             Self::Counter { prefill, epoch, .. } => {
                 epoch.until_ended().await;
-                // In push mode, the blocks of a request that is closed in decode's queue wait out
-                // their lease. That would end the next epoch too, and so on for ever.
-                if prefill.dialect.traits().release == Release::CappedDecode {
+                // Stranded blocks would end the next epoch too, and so on for ever.
+                if prefill
+                    .dialect
+                    .capabilities()
+                    .late_reads
+                    .is_some_and(|it| it.closing_strands_blocks)
+                {
                     Box::pin(sleep(config.kv_lease)).await;
                 }
             }
@@ -143,9 +148,10 @@ impl Evidence {
     pub(crate) async fn confirm(&self, config: &Config) -> Result<(), Failure> {
         let is_confirmed = match self {
             _ if self.is_void() => false,
-            Self::Counter { prefill, epoch, .. } => {
-                Box::pin(prefill.expired_leases.confirm(epoch, &prefill.metrics(config))).await
-            }
+            Self::Counter { prefill, epoch, .. } => match prefill.expired_leases(config) {
+                Some(expired_leases) => Box::pin(expired_leases.confirm(epoch)).await,
+                None => false,
+            },
             Self::NotNeeded | Self::Clock(_) => true,
         };
         if is_confirmed { Ok(()) } else { Err(self.failure()) }

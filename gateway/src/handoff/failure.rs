@@ -86,7 +86,7 @@ impl Failure {
         Self::of_worker(leg, StatusCode::BAD_GATEWAY, cause, error, blame)
     }
 
-    pub(super) fn bad_reply(leg: Leg, what: &str) -> Self {
+    pub(crate) fn bad_reply(leg: Leg, what: &str) -> Self {
         Self::of_worker(leg, StatusCode::BAD_GATEWAY, "bad_reply", what, Blame::Worker)
     }
 

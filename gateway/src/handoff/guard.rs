@@ -3,14 +3,14 @@
 
 use std::{sync::Arc, time::Instant};
 
+use bytes::Bytes;
 use http::Response;
 use kvgate_http::{Call, ClientError, Download};
-use kvgate_protocol::{json::Object, reply::Correction};
+use kvgate_protocol::reply::Correction;
 
-use super::{evidence::Evidence, lease::Lease, mooncake::OpenLeg, release::Releaser};
+use super::{evidence::Evidence, late_close::OpenLeg, lease::Lease, release::Releaser};
 use crate::{
     dispatch::DecodeSlot,
-    engines::Release,
     upstream::{Arrival, Worker},
 };
 
@@ -78,8 +78,9 @@ impl Handoff {
         self.lease.as_deref().filter(|_| !self.is_expired())
     }
 
-    pub(crate) fn members(&self) -> Option<Object> {
-        self.lease.as_ref().map(|lease| lease.members.clone())
+    /// Its `kvtransfer` tickets, if it has any.
+    pub(crate) fn tickets(&self) -> Option<Bytes> {
+        self.lease.as_ref()?.tickets()
     }
 
     /// Sends decode's leg, and returns its reply's head. From here on, decode may use the blocks
@@ -96,9 +97,9 @@ impl Handoff {
         // An engine sends a stream's headers before it fetches anything. Without a stream, there
         // is no such sign.
         lease.is_untouched &= is_streamed;
-        let is_mooncake = self.prefill.dialect.traits().release == Release::TinyDecodeOnce;
-        self.arrival = is_mooncake.then(|| Arrival::new(&decode.worker().arrivals, decode.rank()));
-        let head = match is_mooncake && !is_streamed {
+        let closes_late = self.prefill.dialect.capabilities().late_close.is_some();
+        self.arrival = closes_late.then(|| Arrival::new(&decode.worker().arrivals, decode.rank()));
+        let head = match closes_late && !is_streamed {
             true => self.open_leg.insert(Box::new(call)).await,
             false => call.await,
         };
@@ -117,8 +118,8 @@ impl Handoff {
     }
 
     /// Decode has answered, so it has taken the blocks. Returns what prefill adds to the answer.
-    pub(crate) fn consume(mut self) -> Correction {
-        self.lease = None;
+    pub(crate) fn consume(mut self, slot: &mut DecodeSlot) -> Correction {
+        slot.news.used_lease = self.lease.take().map(|lease| lease.guard);
         if let Some(arrival) = self.arrival.take() {
             arrival.on_answered();
         }

@@ -3,8 +3,8 @@
 use std::{borrow::Cow, sync::Arc};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, request::Parts};
-use kvgate_http::{REQUEST_ID, set_header, strip_hop_by_hop};
+use http::{HeaderMap, HeaderName, HeaderValue, Uri, header};
+use kvgate_http::{Message, REQUEST_ID, strip_hop_by_hop};
 use kvgate_protocol::{
     ApiError, ClientRequest, Namespace, Pieces, Route,
     json::{Edit, Object},
@@ -19,25 +19,26 @@ use crate::{
     config::Config,
     dispatch::{BodyGuard, DecodeSlot},
     engines::RANK_HEADER,
-    resume::asking_for_ids,
     upstream::{ShimSlot, Worker},
 };
 
+#[derive(Clone)]
 pub(crate) struct Inbound {
     /// The settings that the request began with. A reload does not change them.
     pub(crate) config: Arc<Config>,
     pub(crate) request: ClientRequest,
-    pub(crate) id: String,
+    pub(crate) id: HeaderValue,
     /// The namespace of its tenant's stored responses.
     pub(crate) tenant: Option<Namespace>,
-    /// As the workers get them.
+    /// As the workers get them, but for those of each leg.
     pub(crate) headers: HeaderMap,
     pub(crate) path: Uri,
     /// Whether its stream is to have token ids, so that it can be resumed.
     pub(crate) asks_for_ids: bool,
     /// Where decode's keep-alive comments go until the first token.
     pub(crate) keep_alive: Option<watch::Sender<Bytes>>,
-    pub(crate) budget: BodyGuard,
+    /// Keeps the body charged for as long as it is kept.
+    pub(crate) _budget: Option<Arc<BodyGuard>>,
 }
 
 /// A client's headers, without what is meant for the gateway and what only a gateway may set.
@@ -45,34 +46,14 @@ pub(crate) fn headers_for_workers(config: &Config, mut headers: HeaderMap) -> He
     config.keys.swap_for_workers(&mut headers);
     strip_hop_by_hop(&mut headers);
     strip_internal_headers(&mut headers);
-    headers.remove(SLOT_HEADER);
-    headers.remove(RANK_HEADER);
+    for name in [REQUEST_ID, RANK_HEADER, SLOT_HEADER] {
+        headers.remove(name);
+    }
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     headers
 }
 
 impl Inbound {
-    pub(crate) fn new(
-        config: &Arc<Config>,
-        head: Parts,
-        request: ClientRequest,
-        id: &str,
-        tenant: Option<Namespace>,
-        budget: BodyGuard,
-    ) -> Self {
-        Self {
-            config: Arc::clone(config),
-            request,
-            id: id.to_owned(),
-            tenant,
-            headers: headers_for_workers(config, head.headers),
-            path: head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default(),
-            asks_for_ids: false,
-            keep_alive: None,
-            budget,
-        }
-    }
-
     pub(crate) fn model(&self) -> Option<ModelKey> {
         self.request.model().map(|name| ModelKey::of(&name))
     }
@@ -81,10 +62,9 @@ impl Inbound {
     /// back to this worker, unless the client has chosen one.
     pub(super) fn body_for(&self, worker: &Worker) -> Result<Cow<'_, Object>, ApiError> {
         let ClientRequest { route, body } = &self.request;
-        if self.asks_for_ids
-            && let Some(asking) = asking_for_ids(&self.request, worker.is_sglang())
-        {
-            return Ok(Cow::Owned(Object::parse(asking)?));
+        if self.asks_for_ids && worker.engine().token_id_routes.contains(route) {
+            let asking = body.splice(&[Edit::set("return_token_ids", "true")]);
+            return Ok(Cow::Owned(Object::parse(asking.into_bytes())?));
         }
         if *route != Route::Responses
             || body.get("store") == Some(b"false")
@@ -97,31 +77,46 @@ impl Inbound {
         Ok(Cow::Owned(Object::parse(body.splice(&[id]).into_bytes())?))
     }
 
-    /// The request for the worker that generates, without a hand-off.
-    pub(crate) fn for_decode(
+    /// The same with a salt, and without a hand-off.
+    pub(crate) fn body_alone(
         &self,
-        slot: &DecodeSlot,
+        worker: &Worker,
         salt: Option<Bytes>,
-    ) -> Result<Request<Pieces>, ApiError> {
-        let body = self.body_for(slot.worker())?;
-        let body = match salt {
-            Some(salt) => body.splice(&[Edit::Set("cache_salt", salt)]),
-            None => body.bytes().clone().into(),
-        };
-        let mut request = self.upstream(body, &self.id, slot.rank());
-        set_header(request.headers_mut(), SLOT_HEADER, slot.shim_slot.as_ref().map(ShimSlot::name));
-        Ok(request)
+    ) -> Result<Pieces, ApiError> {
+        let salt = salt.map(|salt| Edit::Set("cache_salt", salt));
+        Ok(self.body_for(worker)?.splice(salt.as_slice()))
     }
 
-    /// A request to a worker, with the client's path and headers.
-    pub(super) fn upstream<B>(&self, body: B, id: &str, rank: Option<u32>) -> Request<B> {
-        let mut request = Request::new(body);
-        *request.method_mut() = Method::POST;
-        *request.uri_mut() = self.path.clone();
-        let headers = request.headers_mut();
-        headers.clone_from(&self.headers);
-        set_header(headers, REQUEST_ID, Some(id));
-        set_header(headers, RANK_HEADER, rank);
-        request
+    /// A leg with the client's headers, and with its path unless there is another.
+    pub(super) fn post(
+        &self,
+        worker: &Worker,
+        path: Option<&str>,
+        leg: &LegHeaders,
+        body: Pieces,
+    ) -> Message {
+        let own = self.path.path_and_query().map_or("/", |path| path.as_str());
+        worker.client.post(path.unwrap_or(own), self.headers.iter().chain(leg.iter()), body)
+    }
+}
+
+/// The headers that differ from leg to leg.
+pub(crate) struct LegHeaders([(HeaderName, Option<HeaderValue>); 3]);
+
+impl LegHeaders {
+    pub(crate) fn of(id: &HeaderValue, slot: &DecodeSlot) -> Self {
+        Self::new(id, slot.rank(), slot.shim_slot.as_ref())
+    }
+
+    pub(super) fn new(id: &HeaderValue, rank: Option<u32>, slot: Option<&ShimSlot>) -> Self {
+        Self([
+            (REQUEST_ID, Some(id.clone())),
+            (RANK_HEADER, rank.map(HeaderValue::from)),
+            (SLOT_HEADER, slot.and_then(|slot| slot.name().try_into().ok())),
+        ])
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
+        self.0.iter().filter_map(|(name, value)| Some((name, value.as_ref()?)))
     }
 }

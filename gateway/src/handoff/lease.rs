@@ -6,15 +6,18 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::Request;
-use kvgate_http::set_header;
+use futures_util::{TryFutureExt, future::BoxFuture};
+use http::HeaderValue;
+use kvgate_http::Message;
 use kvgate_protocol::{
     Pieces,
     json::{Edit, Object},
-    shim::SLOT_HEADER,
 };
 
-use super::{failure::Failure, inbound::Inbound};
+use super::{
+    failure::Failure,
+    inbound::{Inbound, LegHeaders},
+};
 use crate::{
     dispatch::LeaseGuard,
     upstream::{ShimSlot, Worker},
@@ -33,7 +36,7 @@ pub(super) struct Lease {
     pub(super) prefill_rank: Option<u32>,
     pub(super) prefill_time: Duration,
     /// The request id that prefill was given.
-    pub(super) request_id: String,
+    pub(super) request_id: HeaderValue,
     /// The JSON members that tell decode where the blocks are.
     pub(super) members: Object,
     /// The JSON of decode's `cache_salt`, in dialects that replace it.
@@ -53,33 +56,48 @@ impl Lease {
         self.guard.prefill()
     }
 
-    /// A request for decode. The hand-off and `salt` ride in its body, or are first offered to the shim.
-    pub(super) async fn decode_request(
+    pub(super) fn tickets(&self) -> Option<Bytes> {
+        self.prefill().dialect.tickets(&self.members).map(Bytes::copy_from_slice)
+    }
+
+    /// The body of a leg for decode. The hand-off and `salt` ride in it, or are first offered to the shim.
+    pub(super) async fn decode_body(
         &self,
         salt: Option<Bytes>,
         body: &Object,
         shim_slot: Option<&ShimSlot>,
-        rank: Option<u32>,
-    ) -> Result<Request<Pieces>, Failure> {
+    ) -> Result<Pieces, Failure> {
         let salt = salt.map(|salt| Edit::Set("cache_salt", salt));
-        let body = match shim_slot {
-            None => {
-                let bytes = self.members.bytes();
-                let members = self.members.members();
-                let edits = members.map(|(name, value)| Edit::Set(name, bytes.slice_ref(value)));
-                body.splice(&Vec::from_iter(edits.chain(salt)))
-            }
-            Some(slot) => {
-                let ttl = self.deadline.saturating_duration_since(Instant::now());
-                let members = self.members.splice(salt.as_slice()).into_bytes();
-                let offer = slot.offer(&self.request_id, members, ttl);
-                // Boxed, so that requests without a shim do not carry the link's large future.
-                Box::pin(offer).await.map_err(|error| Failure::offer_failed(&error))?;
-                body.bytes().clone().into()
-            }
+        let Some(slot) = shim_slot else {
+            let bytes = self.members.bytes();
+            let members = self.members.members();
+            let edits = members.map(|(name, value)| Edit::Set(name, bytes.slice_ref(value)));
+            return Ok(body.splice(&Vec::from_iter(edits.chain(salt))));
         };
-        let mut request = self.inbound.upstream(body, &self.request_id, rank);
-        set_header(request.headers_mut(), SLOT_HEADER, shim_slot.map(ShimSlot::name));
-        Ok(request)
+        let ttl = self.deadline.saturating_duration_since(Instant::now());
+        offer(slot, &self.request_id, self.members.splice(salt.as_slice()), ttl).await?;
+        Ok(body.splice(&[]))
     }
+
+    /// A request to one of its workers, under the id that prefill was given.
+    pub(super) fn post(
+        &self,
+        worker: &Worker,
+        path: &str,
+        rank: Option<u32>,
+        body: Pieces,
+    ) -> Message {
+        self.inbound.post(worker, Some(path), &LegHeaders::new(&self.request_id, rank, None), body)
+    }
+}
+
+/// Boxed, so that requests without a shim do not carry the link's large future.
+pub(super) fn offer<'a>(
+    slot: &'a ShimSlot,
+    id: &'a HeaderValue,
+    members: Pieces,
+    ttl: Duration,
+) -> BoxFuture<'a, Result<(), Failure>> {
+    let offer = slot.offer(id.to_str().unwrap_or_default(), members.into_bytes(), ttl);
+    Box::pin(offer.map_err(|error| Failure::offer_failed(&error)))
 }

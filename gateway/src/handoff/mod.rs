@@ -7,8 +7,8 @@ mod evidence;
 mod failure;
 mod guard;
 mod inbound;
+mod late_close;
 mod lease;
-mod mooncake;
 mod prefill;
 mod release;
 mod reply;
@@ -16,13 +16,13 @@ mod stream;
 mod tickets;
 
 pub(crate) use self::{
-    decode::{Content, run_decode},
+    decode::{AnswerReader, Content, run_decode},
     evidence::Evidence,
     failure::{Blame, Failure},
     guard::Handoff,
-    inbound::{Inbound, headers_for_workers},
+    inbound::{Inbound, LegHeaders, headers_for_workers},
     prefill::PrefillLeg,
     release::Releaser,
-    stream::EventStream,
+    stream::{EventStream, by},
     tickets::fetch_transfer_records,
 };

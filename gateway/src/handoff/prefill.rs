@@ -8,23 +8,23 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::Request;
-use kvgate_http::ClientError;
-use kvgate_protocol::{ApiError, Leg, Pieces, json::Object, reply::Correction};
+use http::HeaderValue;
+use kvgate_http::{ClientError, Message};
+use kvgate_protocol::{ApiError, Leg, json::Object, reply::Correction};
 
 use super::{
     detached::{Abandoned, Detached},
     evidence::Evidence,
     failure::Failure,
     guard::Handoff,
-    inbound::Inbound,
+    inbound::{Inbound, LegHeaders},
     lease::{Lease, less_margin},
     release::Releaser,
     reply::read_whole,
 };
 use crate::{
     dispatch::{DecodeSlot, LoadGuard},
-    engines::{Legs, Pair, handoff_for},
+    engines::{Legs, Pair},
     upstream::Worker,
 };
 
@@ -33,8 +33,8 @@ pub(crate) struct PrefillLeg {
     load: LoadGuard,
     rank: Option<u32>,
     /// The id that both legs carry.
-    request_id: String,
-    request: Request<Pieces>,
+    request_id: HeaderValue,
+    request: Message,
     /// The hand-off's members, in dialects where the gateway writes them.
     planned: Option<Object>,
     abort: Option<Bytes>,
@@ -59,11 +59,17 @@ impl PrefillLeg {
             engine_id: rank.engine_id.as_deref(),
         };
         let Legs { prefill, handoff: planned, abort } = dialect.legs(&inbound.request, &pair)?;
-        let request_id = match dialect.traits().needs_unique_id {
-            true => format!("{}_{:016x}", inbound.id, pair.nonce as u64),
+        let request_id = match dialect.capabilities().needs_unique_id {
+            true => {
+                let suffix = format!("_{:016x}", pair.nonce as u64);
+                let id =
+                    HeaderValue::from_bytes(&[inbound.id.as_bytes(), suffix.as_bytes()].concat());
+                id.map_err(|error| ApiError::invalid(error.to_string()))?
+            }
             false => inbound.id.clone(),
         };
-        let request = inbound.upstream(prefill, &request_id, rank.number);
+        let request =
+            inbound.post(worker, None, &LegHeaders::new(&request_id, rank.number, None), prefill);
         Ok(Self {
             inbound: Arc::clone(inbound),
             load,
@@ -87,24 +93,24 @@ impl PrefillLeg {
         let owner = Arc::clone(releaser);
         Detached::new(releaser, |abandoned| async move {
             let began = Instant::now();
-            let worker = load.worker();
-            let epoch = match worker.dialect.traits().may_read_late {
-                true => worker.expired_leases.epoch(&worker.metrics(&inbound.config)).await,
-                false => None,
+            let worker = Arc::clone(load.worker());
+            let epoch = match worker.expired_leases(&inbound.config) {
+                Some(expired_leases) => expired_leases.epoch().await,
+                None => None,
             };
-            let (bytes, reply) = call(&load, request, &abandoned).await?;
+            let (bytes, reply) = call(request, &abandoned).await?;
             let reply = reply.ok_or_else(not_an_object)?;
-            let Some(members) = worker.dialect.handoff(planned, &reply) else {
+            let members = worker.dialect.handoff(&inbound.request, planned, &reply);
+            let Some((guard, members)) = load.on_prefilled(members.is_some()).zip(members) else {
                 metrics::counter!("kvgate_handoffs_absent_total").increment(1);
                 return Ok(None);
             };
-            let members = handoff_for(&inbound.request, members)?;
-            let (evidence, salt) = Evidence::of(worker, epoch, &inbound, &members);
+            let (evidence, salt) = Evidence::of(&worker, epoch, &inbound, &members);
             let correction = Correction::from_prefill(&inbound.request, &bytes, Some(&reply));
             let kv_lease = inbound.config.kv_lease;
             let lease = Lease {
                 inbound,
-                guard: load.begin_lease(),
+                guard,
                 prefill_rank: rank,
                 prefill_time: began.elapsed(),
                 request_id,
@@ -141,7 +147,8 @@ impl PrefillLeg {
             is_untouched: false,
         };
         let leg = async move {
-            let (bytes, reply) = call(&load, request, &Abandoned::default()).await?;
+            let (bytes, reply) = call(request, &Abandoned::default()).await?;
+            load.on_prefilled(false);
             Ok(Correction::from_prefill(&inbound.request, &bytes, reply.as_ref()))
         };
         let releaser = Arc::clone(releaser);
@@ -154,13 +161,9 @@ fn not_an_object() -> Failure {
 }
 
 /// The reply, and its members unless it is a list, as SGLang's reply to a batch is.
-async fn call(
-    load: &LoadGuard,
-    request: Request<Pieces>,
-    abandoned: &Abandoned,
-) -> Result<(Bytes, Option<Object>), Failure> {
+async fn call(request: Message, abandoned: &Abandoned) -> Result<(Bytes, Option<Object>), Failure> {
     let failed = |error: ClientError| Failure::connection(Leg::Prefill, &error);
-    let mut call = load.worker().client.start(request).await.map_err(failed)?;
+    let mut call = request.start().await.map_err(failed)?;
     let head = poll_fn(|cx| {
         if abandoned.is_set() {
             call.hang_up();
@@ -170,6 +173,5 @@ async fn call(
     let body = read_whole(Leg::Prefill, head.await.map_err(failed)?).await?.into_body();
     let object = (!body.starts_with(b"[")).then(|| Object::parse(body.clone()));
     let object = object.transpose().map_err(|_| not_an_object())?;
-    load.on_success();
     Ok((body, object))
 }

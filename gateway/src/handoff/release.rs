@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::Uri;
+use bytes::Bytes;
+use futures_util::FutureExt;
+use kvgate_http::Call;
 use kvgate_protocol::{Leg, json::Object};
 use kvgate_scheduler::{PrefillNeed, RoutingRequest, WorkerId};
 use tokio::{
@@ -17,14 +19,15 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 
 use super::{
+    inbound::LegHeaders,
+    late_close::{self, OpenLeg},
     lease::Lease,
-    mooncake::{self, OpenLeg},
     reply::read_whole,
     tickets::release_tickets,
 };
 use crate::{
     dispatch::Dispatcher,
-    engines::{KvSource, Release, capped, tiny_request},
+    engines::{KvSource, Orphan, Page, Release},
     upstream::{Links, ShimSlot, Worker, leg_of},
 };
 
@@ -61,10 +64,6 @@ impl Releaser {
         &self.links
     }
 
-    pub(crate) fn dispatcher(&self) -> &Dispatcher {
-        &self.dispatcher
-    }
-
     /// Runs a task that a shutdown waits for. Past the limit, the task is dropped.
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if self.tasks.len() < TASKS_MAX {
@@ -85,14 +84,14 @@ impl Releaser {
         self.spawn(async move {
             let outcome = match open_leg {
                 Some(leg) => {
-                    Box::pin(mooncake::close(&lease, leg)).await.map_or("failed", |()| "ok")
+                    Box::pin(late_close::close(&lease, leg)).await.map_or("failed", |()| "ok")
                 }
                 None => releaser.try_release(&lease).await,
             };
             count(outcome);
             if outcome == "failed" {
                 tracing::warn!(
-                    id = lease.request_id,
+                    id = lease.request_id.to_str().ok(),
                     prefill = %lease.prefill().url,
                     "could not release an orphan's blocks: they wait out their lease"
                 );
@@ -102,15 +101,16 @@ impl Releaser {
 
     /// Returns the outcome, as the metric names it.
     async fn try_release(&self, lease: &Lease) -> &'static str {
-        let how = lease.prefill().dialect.traits().release;
-        let is_by_decode = !matches!(how, Release::Ticket | Release::Abort);
-        match how {
-            Release::CappedDecode if !lease.is_untouched => return "skipped",
-            // A decode that has seen the hand-off frees the blocks itself when its request is dropped.
-            Release::TinyDecodeOnce if lease.sent_to.is_some() => return "skipped",
-            Release::Abort if lease.abort.is_none() => return "skipped",
-            _ if is_by_decode && lease.sent_to.is_some() => sleep(ABORT_DELAY).await,
-            _ => {}
+        let orphan = Orphan {
+            request: &lease.inbound.request,
+            abort: lease.abort.as_ref(),
+            was_sent: lease.sent_to.is_some(),
+            is_untouched: lease.is_untouched,
+        };
+        let Some(how) = lease.prefill().dialect.release(&orphan) else { return "skipped" };
+        let is_by_decode = matches!(how, Release::Fetch { .. });
+        if is_by_decode && orphan.was_sent {
+            sleep(ABORT_DELAY).await;
         }
         let _permit = self.concurrency.acquire().await;
         let mut tried = Vec::new();
@@ -119,17 +119,17 @@ impl Releaser {
             if is_by_decode && Instant::now() >= lease.deadline {
                 return "expired";
             }
-            if was_sent && how == Release::TinyDecodeOnce {
-                break;
-            }
             let released = async {
-                match how {
-                    Release::Ticket => release_tickets(&self.links, &lease.members).await,
-                    Release::Abort => abort_both_legs(lease).await,
-                    Release::TinyDecode | Release::TinyDecodeOnce | Release::CappedDecode => {
+                match &how {
+                    Release::Tickets => release_tickets(&self.links, &lease.tickets()?).await,
+                    Release::Abort(path, body) => abort_both_legs(lease, path, body).await,
+                    Release::Fetch { may_repeat: false, .. } if was_sent => None,
+                    Release::Fetch { path, body, .. } => {
                         let decode = self.decode_for(lease, &tried).await?;
                         tried.push(decode.id);
-                        fetch_and_discard(lease, how, &decode, &mut was_sent).await
+                        let call = start_fetch(lease, &decode, *path, body).await?;
+                        was_sent = true;
+                        read_whole(Leg::Decode, call.await.ok()?).await.ok().map(drop)
                     }
                 }
             };
@@ -150,8 +150,8 @@ impl Releaser {
             if tried.is_empty() {
                 return Some(Arc::clone(worker));
             }
-            let check =
-                worker.client.get_with("/health", lease.inbound.config.keys.engine.as_ref());
+            let pages = worker.pages(&lease.inbound.config);
+            let check = pages.get(Page::At(worker.engine().health_paths[0]));
             if check.await.is_err_and(|error| !error.is_refused()) {
                 return None;
             }
@@ -169,12 +169,10 @@ fn count(outcome: &'static str) {
     metrics::counter!("kvgate_releases_total", "outcome" => outcome).increment(1);
 }
 
-async fn abort_both_legs(lease: &Lease) -> Option<()> {
+async fn abort_both_legs(lease: &Lease, path: &str, body: &Bytes) -> Option<()> {
     let abort = async |worker: &Worker| {
-        let mut request =
-            lease.inbound.upstream(lease.abort.clone()?.into(), &lease.request_id, None);
-        *request.uri_mut() = Uri::from_static("/abort_request");
-        read_whole(leg_of(worker.role()), worker.client.send(request).await.ok()?).await.ok()
+        let reply = lease.post(worker, path, None, body.clone().into()).send().await.ok()?;
+        read_whole(leg_of(worker.role()), reply).await.ok()
     };
     // Only prefill's answer counts: it holds the blocks, and decode may be the one that failed.
     let decode = timeout(DECODE_ABORT_TIMEOUT, abort(lease.sent_to.as_ref()?));
@@ -182,29 +180,18 @@ async fn abort_both_legs(lease: &Lease) -> Option<()> {
     prefill.map(drop)
 }
 
-/// Stock vLLM has no call that frees a hand-off. A request for one token makes `decode` fetch the
-/// blocks, which frees them.
-async fn fetch_and_discard(
+/// The shim's slot, if any, lasts as long as the call.
+async fn start_fetch(
     lease: &Lease,
-    how: Release,
     decode: &Worker,
-    was_sent: &mut bool,
-) -> Option<()> {
-    let original = &lease.inbound.request;
-    let body = match how {
-        Release::CappedDecode => {
-            Object::parse(capped(original, Vec::new()).ok()?.into_bytes()).ok()?
-        }
-        _ => tiny_request(original.body.get("model")).ok()?,
-    };
+    path: Option<&str>,
+    body: &Object,
+) -> Option<impl Future<Output = <Call as Future>::Output> + use<>> {
     // These blocks may not be the prompt's, so whatever decode caches of them must never be used.
     let salt = Some(KvSource(rand::random()).salt(None));
     let shim_slot = decode.shim().map(ShimSlot::unreserved);
-    let mut request = lease.decode_request(salt, &body, shim_slot.as_ref(), None).await.ok()?;
-    if how != Release::CappedDecode {
-        *request.uri_mut() = Uri::from_static("/v1/completions");
-    }
-    let call = decode.client.start(request).await.ok()?;
-    *was_sent = true;
-    read_whole(Leg::Decode, call.await.ok()?).await.ok().map(drop)
+    let body = lease.decode_body(salt, body, shim_slot.as_ref()).await.ok()?;
+    let headers = LegHeaders::new(&lease.request_id, None, shim_slot.as_ref());
+    let call = lease.inbound.post(decode, path, &headers, body).start().await.ok()?;
+    Some(call.inspect(move |_| drop(shim_slot)))
 }

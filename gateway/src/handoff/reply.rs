@@ -2,13 +2,12 @@
 
 use bytes::Bytes;
 use http::{Response, response::Parts};
-use hyper::body::Body;
-use kvgate_http::{BodyError, Download, collect, collect_paced, strip_hop_by_hop};
+use kvgate_http::{BodyError, ReplyBody, collect, collect_paced, strip_hop_by_hop};
 use kvgate_protocol::{Leg, reply};
 use kvgate_scheduler::Upload;
 
 use super::failure::Failure;
-use crate::dispatch::{BodyGuard, ReplyGuard};
+use crate::dispatch::{DecodeSlot, ReplyGuard};
 
 /// Replies with `logprobs` or embeddings can be large.
 const REPLY_BYTES_MAX: usize = 256 << 20;
@@ -19,7 +18,7 @@ const UNCHARGED_BYTES_MAX: usize = 64 << 10;
 /// Reads the whole reply, and passes it if it is a success, both by its status and by its content.
 pub(super) async fn read_whole(
     leg: Leg,
-    reply: Response<Download>,
+    reply: Response<impl ReplyBody>,
 ) -> Result<Response<Bytes>, Failure> {
     let (head, body) = reply.into_parts();
     checked(leg, head, collect(body, REPLY_BYTES_MAX).await)
@@ -27,21 +26,21 @@ pub(super) async fn read_whole(
 
 /// The same for decode's answer. A large one is read only when the budget has room for it.
 pub(super) async fn read_answer(
-    reply: Response<Download>,
-    budget: &BodyGuard,
+    reply: Response<impl ReplyBody>,
+    slot: &DecodeSlot,
 ) -> Result<Response<(Bytes, Option<ReplyGuard>)>, Failure> {
     let length = reply.body().size_hint().exact().map(|length| length as usize);
     if length.is_some_and(|length| !(UNCHARGED_BYTES_MAX..=REPLY_BYTES_MAX).contains(&length)) {
         return Ok(read_whole(Leg::Decode, reply).await?.map(|bytes| (bytes, None)));
     }
-    let guard = budget.reply_guard();
+    let guard = slot.reply_guard();
     let (head, body) = reply.into_parts();
     let body = Box::pin(read_charged(body, length, &guard)).await;
     Ok(checked(Leg::Decode, head, body)?.map(|bytes| (bytes, Some(guard))))
 }
 
 async fn read_charged(
-    body: Download,
+    body: impl ReplyBody,
     length: Option<usize>,
     guard: &ReplyGuard,
 ) -> Result<Bytes, BodyError> {

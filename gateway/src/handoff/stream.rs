@@ -11,16 +11,19 @@ use std::{
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt};
 use http::{HeaderValue, Response, header};
-use hyper::body::Body;
-use kvgate_http::{BodyError, Download, strip_hop_by_hop};
+use hyper::body::Body as _;
+use kvgate_http::{Body, BodyError, strip_hop_by_hop};
 use kvgate_protocol::{
     Leg,
     reply::Events,
     sse::{self, Framer},
 };
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout_at},
+};
 
-use super::{aborts::AbortCheck, failure::Failure, inbound::Inbound};
+use super::{aborts::AbortCheck, failure::Failure};
 
 /// An engine sends a few events before it has read any block. After this many it is generating,
 /// though its tokens have no text.
@@ -31,7 +34,7 @@ const OPENING_BYTES_MAX: usize = 256 << 20;
 pub(crate) struct EventStream {
     /// The events up to the first token.
     first: Bytes,
-    download: Download,
+    download: Body,
     framer: Framer,
     ending: Ending,
 }
@@ -47,26 +50,21 @@ impl EventStream {
     /// Reads up to the first token, which must come by `deadline`. Until then the client is sent
     /// nothing, so a failure can be retried.
     pub(super) async fn begin(
-        inbound: &Inbound,
-        reply: Response<Download>,
+        reply: Response<Body>,
         aborts: Option<Box<AbortCheck>>,
-        mut deadline: Instant,
+        mut deadline: Option<Instant>,
+        mut hidden_output: Duration,
+        keep_alive: Option<watch::Sender<Bytes>>,
     ) -> Result<Response<Self>, Failure> {
         let (mut head, download) = reply.into_parts();
         strip_hop_by_hop(&mut head.headers);
         let ending = aborts.map_or(Ending::Pass, Ending::Check);
         let mut stream = Self { first: Bytes::new(), download, framer: Framer::default(), ending };
-        let mut hidden_output = match inbound.request.may_hide_output() {
-            true => inbound.config.timeouts.hidden_output,
-            false => Duration::ZERO,
-        };
         let mut opening = Vec::new();
         let mut count = 0;
         loop {
-            let events = timeout_at(deadline, poll_fn(|cx| stream.poll_events(cx)))
-                .await
-                .map_err(|_| Failure::too_slow(Leg::Decode))?
-                .ok_or_else(|| {
+            let events =
+                by(deadline, poll_fn(|cx| stream.poll_events(cx))).await?.ok_or_else(|| {
                     Failure::bad_reply(Leg::Decode, "ended its stream before any token")
                 })??;
             let found = Events::inspect(&events);
@@ -85,12 +83,14 @@ impl EventStream {
                 return Ok(Response::from_parts(head, stream));
             }
             // A role chunk shows that the engine has begun, and it may be collecting a tool call.
-            if found.outputs > 0 {
-                deadline = deadline.max(Instant::now() + take(&mut hidden_output));
+            if found.outputs > 0
+                && let Some(deadline) = &mut deadline
+            {
+                *deadline = (*deadline).max(Instant::now() + take(&mut hidden_output));
             }
             if found.count > 0 {
                 opening.extend_from_slice(&events);
-            } else if let Some(keep_alive) = &inbound.keep_alive {
+            } else if let Some(keep_alive) = &keep_alive {
                 keep_alive.send_replace(events);
             }
             if opening.len() > OPENING_BYTES_MAX {
@@ -133,6 +133,19 @@ impl EventStream {
             let last = events.split_off(start);
             self.ending = Ending::Checking(async { check.finish().await.map(|()| last) }.boxed());
         }
+    }
+}
+
+/// Fails if decode has given nothing by `deadline`.
+pub(crate) async fn by<T>(
+    deadline: Option<Instant>,
+    work: impl Future<Output = T> + Unpin,
+) -> Result<T, Failure> {
+    match deadline {
+        Some(deadline) => {
+            timeout_at(deadline, work).await.map_err(|_| Failure::too_slow(Leg::Decode))
+        }
+        None => Ok(work.await),
     }
 }
 

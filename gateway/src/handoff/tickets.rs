@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::join_all;
-use kvgate_protocol::json::Object;
 use kvtransfer::Ticket;
 use tokio::time::{sleep, timeout};
 
-use crate::{engines::KvTransfer, upstream::Links};
+use crate::upstream::Links;
 
 const RANKS_MAX: usize = 256;
 const RECORD_BYTES_MAX: usize = 256;
@@ -16,13 +16,13 @@ const RECORD_TIMEOUT: Duration = Duration::from_secs(1);
 const RECORD_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// One for each tensor-parallel rank.
-fn tickets(handoff: &Object) -> Option<Vec<Ticket>> {
-    let tickets: Vec<_> = serde_json::from_slice(KvTransfer::tickets(handoff)?).ok()?;
+fn tickets(handoff: &[u8]) -> Option<Vec<Ticket>> {
+    let tickets: Vec<_> = serde_json::from_slice(handoff).ok()?;
     (tickets.len() <= RANKS_MAX).then_some(tickets)
 }
 
 /// Ends the lease of every rank. `None` if any of them could not be told.
-pub(super) async fn release_tickets(links: &Links, handoff: &Object) -> Option<()> {
+pub(super) async fn release_tickets(links: &Links, handoff: &[u8]) -> Option<()> {
     let release = async |ticket: Ticket| links.release(&ticket).await.ok();
     join_all(tickets(handoff)?.into_iter().map(release)).await.into_iter().collect()
 }
@@ -33,9 +33,9 @@ pub(super) async fn release_tickets(links: &Links, handoff: &Object) -> Option<(
 /// Each hand-off has an entry for each lender that answered, which is `None` if it has no record.
 pub(crate) async fn fetch_transfer_records(
     links: &Links,
-    handoffs: &[Object],
+    handoffs: &[Bytes],
 ) -> Vec<Vec<Option<String>>> {
-    let of_handoff = async |handoff| {
+    let of_handoff = async |handoff: &Bytes| {
         let tickets = tickets(handoff).into_iter().flatten();
         let fetches = tickets.map(|ticket| timeout(RECORD_TIMEOUT, fetch_record(links, ticket)));
         join_all(fetches).await.into_iter().flatten().flatten().collect()

@@ -22,13 +22,13 @@ mod generated {
 }
 
 use generated::ext_proc::{
-    AppendAction, BodyMode, BodyMutation, Changes, Header, HeaderMutation, HeaderOption,
+    AppendAction, BodyMode, BodyMutation, Changes, Header, HeaderMutation, HeaderOption, HttpBody,
     HttpStatus, ImmediateResponse, PartReply, Struct, Trailers, Value, processing_response::Reply,
     value::Kind,
 };
-pub(crate) use generated::{
+pub(super) use generated::{
     ext_proc::{
-        HttpBody, HttpHeaders, ProcessingRequest, ProcessingResponse,
+        HttpHeaders, ProcessingRequest, ProcessingResponse,
         external_processor_server::{ExternalProcessor, ExternalProcessorServer, SERVICE_NAME},
         processing_request::Part,
     },
@@ -39,10 +39,10 @@ pub(crate) use generated::{
 };
 
 /// The `ip:port` that Envoy sends the request to.
-pub(crate) const DESTINATION_HEADER: HeaderName =
+pub(super) const DESTINATION_HEADER: HeaderName =
     HeaderName::from_static("x-gateway-destination-endpoint");
 /// The `ip:port` that llm-d's sidecar sends the prefill leg to.
-pub(crate) const PREFILL_HEADER: HeaderName = HeaderName::from_static("x-prefiller-host-port");
+pub(super) const PREFILL_HEADER: HeaderName = HeaderName::from_static("x-prefiller-host-port");
 
 const DESTINATION_NAMESPACE: &str = "envoy.lb";
 const SUBSET_NAMESPACE: &str = "envoy.lb.subset_hint";
@@ -50,9 +50,17 @@ const SUBSET_KEY: &str = "x-gateway-destination-endpoint-subset";
 /// A request's body goes back to Envoy in pieces of this size.
 const PIECE_BYTES: usize = 64 << 10;
 
+/// The part with which a request or a response ends.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum End {
+    Headers,
+    Body,
+    Trailers,
+}
+
 impl ProcessingRequest {
     /// The only destinations that the proxy allows, if it has named any.
-    pub(crate) fn subset(&self) -> Option<Vec<&str>> {
+    pub(super) fn subset(&self) -> Option<Vec<&str>> {
         let hints = self.metadata_context.as_ref()?.filter_metadata.get(SUBSET_NAMESPACE)?;
         let hint = hints.fields.get(SUBSET_KEY)?;
         let values = match &hint.kind {
@@ -67,7 +75,7 @@ impl ProcessingRequest {
     }
 
     /// Refuses a proxy that says it will not stream both bodies.
-    pub(crate) fn check_body_modes(&self) -> Result<(), ApiError> {
+    pub(super) fn check_body_modes(&self) -> Result<(), ApiError> {
         let mut modes = self
             .protocol_config
             .iter()
@@ -89,30 +97,40 @@ impl HttpHeaders {
         self.all().find(|header| header.key == name).map_or(&[], |header| &header.raw_value)
     }
 
-    /// The head of a request.
-    pub(crate) fn to_request(&self) -> Result<Parts, ApiError> {
-        let start = Request::builder().method(self.value_of(":method")).uri(self.value_of(":path"));
+    pub(super) fn content_length(&self) -> Option<u64> {
+        str::from_utf8(self.value_of("content-length")).ok()?.parse().ok()
+    }
+
+    fn header_map(&self) -> Result<HeaderMap, http::Error> {
         let headers = self.all().filter(|header| !header.key.starts_with(':'));
-        let request = headers
-            .fold(start, |request, header| request.header(&header.key, &header.raw_value[..]));
-        let request = request.body(()).map_err(|error| ApiError::invalid(error.to_string()))?;
-        Ok(request.into_parts().0)
+        headers
+            .map(|it| Ok(((&it.key).try_into()?, it.raw_value[..].try_into()?)))
+            .collect::<Result<Vec<(HeaderName, _)>, _>>()
+            .map(HeaderMap::from_iter)
     }
 
-    /// The status of a response.
-    pub(crate) fn status(&self) -> StatusCode {
-        StatusCode::from_bytes(self.value_of(":status")).unwrap_or(StatusCode::BAD_GATEWAY)
+    /// The head of a request.
+    pub(super) fn to_request(&self) -> Result<Parts, ApiError> {
+        let start = Request::builder().method(self.value_of(":method")).uri(self.value_of(":path"));
+        let request = start.body(()).and_then(|request| Ok((request, self.header_map()?)));
+        let (request, headers) = request.map_err(|error| ApiError::invalid(error.to_string()))?;
+        let mut head = request.into_parts().0;
+        head.headers = headers;
+        Ok(head)
     }
 
-    /// Whether a response's body is server-sent events.
-    pub(crate) fn is_event_stream(&self) -> bool {
-        self.value_of("content-type").starts_with(b"text/event-stream")
+    pub(super) fn to_response<B>(&self, body: B) -> Response<B> {
+        let mut response = Response::new(body);
+        let status = StatusCode::from_bytes(self.value_of(":status"));
+        *response.status_mut() = status.unwrap_or(StatusCode::BAD_GATEWAY);
+        *response.headers_mut() = self.header_map().unwrap_or_default();
+        response
     }
 }
 
 impl ProcessingResponse {
     /// Turns a request's headers from `before` into `after`, and sends it to `destination`.
-    pub(crate) fn route(destination: &str, before: &HeaderMap, mut after: HeaderMap) -> Self {
+    pub(super) fn route(destination: &str, before: &HeaderMap, mut after: HeaderMap) -> Self {
         kvgate_http::set_header(&mut after, DESTINATION_HEADER, Some(destination));
         let header_mutation = Some(mutation(before, &after));
         let changes = Changes { header_mutation, clear_route_cache: true, body_mutation: None };
@@ -124,7 +142,7 @@ impl ProcessingResponse {
     }
 
     /// The whole body of a request. With `has_trailers`, those end the request.
-    pub(crate) fn request_body(body: Bytes, has_trailers: bool) -> impl Iterator<Item = Self> {
+    pub(super) fn request_body(body: Bytes, has_trailers: bool) -> impl Iterator<Item = Self> {
         let pieces = (0..body.len()).step_by(PIECE_BYTES).map(move |start| {
             let end = body.len().min(start + PIECE_BYTES);
             let end_of_stream = end == body.len() && !has_trailers;
@@ -134,24 +152,29 @@ impl ProcessingResponse {
     }
 
     /// Passes a response's headers on, with `added`.
-    pub(crate) fn response_headers(added: &HeaderMap) -> Self {
+    pub(super) fn response_headers(added: &HeaderMap) -> Self {
         let header_mutation = Some(mutation(&HeaderMap::new(), added));
         let changes = Some(Changes { header_mutation, ..Changes::default() });
         Self::of(Reply::ResponseHeaders(PartReply { changes }))
     }
 
     /// Passes a piece of a response on.
-    pub(crate) fn response_body(piece: HttpBody) -> Self {
-        Self::of(Reply::ResponseBody(streamed(piece)))
+    pub(super) fn response_body(body: Bytes) -> Self {
+        Self::of(Reply::ResponseBody(streamed(HttpBody { body, end_of_stream: false })))
     }
 
-    /// Passes a response's trailers on.
-    pub(crate) fn response_trailers() -> Self {
-        Self::of(Reply::ResponseTrailers(Trailers {}))
+    /// Ends a response as its worker did. Without `end`, the rest of the worker's is dropped.
+    pub(super) fn response_end(end: Option<End>) -> Option<Self> {
+        let last = HttpBody { body: Bytes::new(), end_of_stream: true };
+        match end {
+            Some(End::Headers) => None,
+            Some(End::Trailers) => Some(Self::of(Reply::ResponseTrailers(Trailers {}))),
+            Some(End::Body) | None => Some(Self::of(Reply::ResponseBody(streamed(last)))),
+        }
     }
 
     /// Answers the client in place of any worker.
-    pub(crate) fn immediate(response: Response<Bytes>) -> Self {
+    pub(super) fn immediate(response: Response<Bytes>) -> Self {
         Self::of(Reply::Immediate(ImmediateResponse {
             status: Some(HttpStatus { code: response.status().as_u16().into() }),
             headers: Some(mutation(&HeaderMap::new(), response.headers())),

@@ -1,3 +1,8 @@
 //! All that is particular to Envoy.
 
-pub(crate) mod messages;
+mod body;
+mod messages;
+mod pick;
+mod service;
+
+pub(crate) use self::service::handle_for_proxy;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json, value::RawValue};
 
-use super::Obstacle;
+use super::obstacle::Obstacle;
 
 #[derive(Deserialize)]
 pub(super) struct Event<'a> {

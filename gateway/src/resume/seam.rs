@@ -6,7 +6,7 @@
 use kvgate_protocol::{ClientRequest, Route};
 use serde_json::{Value, json};
 
-use super::{Obstacle, Transcript, speller::Speller};
+use super::{Transcript, obstacle::Obstacle, speller::Speller};
 
 /// The most tokens that are taken back in search of a seam.
 pub(super) const TOKENS_BACK_MAX: usize = 32;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::{Value, json};
 
-use super::Obstacle;
+use super::obstacle::Obstacle;
 
 /// Some tokenizers drop a space at the start of a text, so the answer is decoded after a little of its prompt.
 const CONTEXT_TOKENS: usize = 4;

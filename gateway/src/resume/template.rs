@@ -8,7 +8,7 @@ use kvgate_protocol::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::Obstacle;
+use super::obstacle::Obstacle;
 
 /// Members that mean the same for the rest of an answer as for its beginning, or that are adjusted.
 /// An engine may know others, which are not guessed at.

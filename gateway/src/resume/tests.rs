@@ -7,7 +7,7 @@
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use kvgate_protocol::{Route, sse};
+use kvgate_protocol::{ClientRequest, Route, sse};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serde_json::{Value, json};
 
@@ -65,8 +65,7 @@ impl Engine {
     }
 
     fn stream(&self, request: &ClientRequest, id: &str) -> Vec<u8> {
-        let body = asking_for_ids(request, false).unwrap_or(request.body.bytes().clone());
-        let body: Value = serde_json::from_slice(&body).unwrap();
+        let body: Value = serde_json::from_slice(request.body.bytes()).unwrap();
         let given =
             [&body["prompt"], &body["input_ids"], &body["kv_transfer_params"]["prompt_token_ids"]];
         let start = given.into_iter().find_map(Value::as_array).map_or(PROMPT.len(), Vec::len);

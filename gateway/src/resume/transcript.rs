@@ -7,9 +7,9 @@ use kvgate_protocol::{ClientRequest, Route, json, sse};
 use serde_json::{Value, json};
 
 use super::{
-    Obstacle, Seam,
     event::{Event, Splice},
-    seam::TOKENS_BACK_MAX,
+    obstacle::Obstacle,
+    seam::{Seam, TOKENS_BACK_MAX},
     template::Template,
 };
 

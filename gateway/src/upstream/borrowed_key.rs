@@ -2,20 +2,17 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use bytes::Bytes;
-use http::{HeaderMap, HeaderName, Request, Response, StatusCode, Uri, header};
-use kvgate_http::{Client, ClientError, collect};
-use kvgate_protocol::Pieces;
+use http::{HeaderMap, HeaderName, StatusCode, header};
+use kvgate_http::Client;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use twox_hash::XxHash3_64;
 
-const PAGE_BYTES_MAX: usize = 16 << 20;
 const REFUSED_KEYS_MAX: usize = 64;
 
 /// The headers of a request that may hold a key.
 #[derive(Clone)]
-pub(crate) struct Credentials(HeaderMap);
+pub(crate) struct Credentials(pub(super) HeaderMap);
 
 impl Credentials {
     /// `None` if the request has no key.
@@ -33,18 +30,6 @@ impl Credentials {
     fn digest(&self) -> u64 {
         let values = self.0.values();
         values.fold(0, |seed, value| XxHash3_64::oneshot_with_seed(seed, value.as_bytes()))
-    }
-
-    pub(crate) async fn get(
-        &self,
-        client: &Client,
-        path: &'static str,
-    ) -> Result<Response<Bytes>, ClientError> {
-        let mut request = Request::new(Pieces::default());
-        *request.uri_mut() = Uri::from_static(path);
-        request.headers_mut().clone_from(&self.0);
-        let (head, body) = client.send(request).await?.into_parts();
-        Ok(Response::from_parts(head, collect(body, PAGE_BYTES_MAX).await?))
     }
 }
 
@@ -106,7 +91,8 @@ impl BorrowedKey {
             if let Some(verdict) = self.known_verdict(credentials) {
                 return verdict;
             }
-            match credentials.get(client, "/v1/models").await.map(|reply| reply.status()) {
+            let reply = client.get_with("/v1/models", credentials.0.clone()).await;
+            match reply.map(|reply| reply.status()) {
                 Ok(status) if is_refusal(status) => {
                     let mut refused = self.refused.lock();
                     refused.truncate(REFUSED_KEYS_MAX - 1);

@@ -6,15 +6,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvgate_http::{Client, ClientError};
+use kvgate_http::ClientError;
 use kvgate_protocol::prometheus::Scrape;
 use parking_lot::Mutex;
 use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use twox_hash::XxHash3_64;
 
-use super::borrowed_key::BorrowedKey;
-use crate::{config::Config, engines::Counter};
+use super::pages::Pages;
+use crate::engines::{Counter, Page};
 
 /// Scrapes begin at least this far apart, which bounds what they cost the engine.
 const SCRAPE_SPACING: Duration = Duration::from_millis(5);
@@ -120,72 +120,69 @@ impl Epochs {
     }
 }
 
-/// How to reach one engine's metrics.
-pub(crate) struct MetricsEndpoint<'a> {
-    pub(super) client: &'a Client,
-    pub(super) config: &'a Config,
-    pub(super) borrowed_key: &'a BorrowedKey,
-    pub(super) has_shim: bool,
-}
-
 struct LastScrape {
     began: Instant,
     ended: Instant,
     reading: Reading,
 }
 
-pub(crate) struct CounterWatch {
-    counter: &'static Counter,
+/// What is known of one counter of one worker.
+#[derive(Default)]
+pub(crate) struct CounterState {
     epochs: Mutex<Epochs>,
     last: Mutex<Option<LastScrape>>,
-    /// Held during a scrape. It says whether the short page is worth asking for.
+    /// Held during a scrape. It says whether the short page has proved to be of no use.
     turn: tokio::sync::Mutex<bool>,
 }
 
-impl CounterWatch {
-    pub(super) fn new(counter: &'static Counter) -> Self {
-        Self { counter, epochs: Mutex::default(), last: Mutex::default(), turn: true.into() }
-    }
-
-    /// An epoch that had begun before this call. `None` if the engine gives no evidence.
-    ///
-    /// It may have ended unseen, which costs a request one retry. So an old reading is renewed.
-    pub(crate) async fn epoch(&self, engine: &MetricsEndpoint<'_>) -> Option<Arc<Epoch>> {
-        if let Some(last) = &*self.last.lock() {
-            let is_over =
-                matches!(&last.reading, Reading::Counted { epoch, .. } if epoch.has_ended());
-            let is_recent = last.ended.elapsed() < engine.config.health_interval;
-            // Only one request at a time waits for an engine that is slow to answer.
-            if !is_over && (is_recent || self.turn.try_lock().is_err()) {
-                return last.reading.clone().epoch();
-            }
-        }
-        Box::pin(self.read(engine)).await.epoch()
-    }
-
-    /// Whether a scrape that begins after this call shows that `epoch` still lasts.
-    pub(crate) async fn confirm(&self, epoch: &Epoch, engine: &MetricsEndpoint<'_>) -> bool {
-        matches!(self.read(engine).await, Reading::Counted { .. }) && !epoch.has_ended()
-    }
-
+impl CounterState {
     /// The engine's port is closed, so whatever answers there next has other counters.
     pub(crate) fn on_gone(&self) {
         self.epochs.lock().end();
     }
+}
+
+pub(crate) struct CounterWatch<'a> {
+    pub(super) counter: &'static Counter,
+    pub(super) state: &'a CounterState,
+    pub(super) pages: Pages<'a>,
+}
+
+impl CounterWatch<'_> {
+    /// An epoch that had begun before this call. `None` if the engine gives no evidence.
+    ///
+    /// It may have ended unseen, which costs a request one retry. So an old reading is renewed.
+    pub(crate) async fn epoch(&self) -> Option<Arc<Epoch>> {
+        if let Some(last) = &*self.state.last.lock() {
+            let is_over =
+                matches!(&last.reading, Reading::Counted { epoch, .. } if epoch.has_ended());
+            let is_recent = last.ended.elapsed() < self.pages.config.health_interval;
+            // Only one request at a time waits for an engine that is slow to answer.
+            if !is_over && (is_recent || self.state.turn.try_lock().is_err()) {
+                return last.reading.clone().epoch();
+            }
+        }
+        Box::pin(self.read()).await.epoch()
+    }
+
+    /// Whether a scrape that begins after this call shows that `epoch` still lasts.
+    pub(crate) async fn confirm(&self, epoch: &Epoch) -> bool {
+        matches!(self.read().await, Reading::Counted { .. }) && !epoch.has_ended()
+    }
 
     pub(crate) fn has_failed(&self) -> bool {
-        self.last.lock().as_ref().is_some_and(|last| matches!(last.reading, Reading::Failed))
+        self.state.last.lock().as_ref().is_some_and(|last| matches!(last.reading, Reading::Failed))
     }
 
     /// The result of a scrape that begins after this call.
-    pub(crate) async fn read(&self, engine: &MetricsEndpoint<'_>) -> Reading {
-        self.read_since(Instant::now(), engine).await
+    pub(crate) async fn read(&self) -> Reading {
+        self.read_since(Instant::now()).await
     }
 
     /// The result of a scrape that began at `asked` or later.
-    pub(crate) async fn read_since(&self, asked: Instant, engine: &MetricsEndpoint<'_>) -> Reading {
-        let mut has_short_page = self.turn.lock().await;
-        let earliest = match &*self.last.lock() {
+    pub(crate) async fn read_since(&self, asked: Instant) -> Reading {
+        let mut lacks_short_page = self.state.turn.lock().await;
+        let earliest = match &*self.state.last.lock() {
             Some(last) if last.began >= asked => return last.reading.clone(),
             last => last.as_ref().map(|last| last.began + SCRAPE_SPACING),
         };
@@ -194,56 +191,50 @@ impl CounterWatch {
         }
         let began = Instant::now();
         let scrapes = async {
-            match self.scrape(engine, &mut has_short_page).await {
+            match self.scrape(&mut lacks_short_page).await {
                 Some(page) if began.elapsed() < PROMPT_SCRAPE_MAX => Some(page),
-                _ => self.scrape(engine, &mut has_short_page).await,
+                _ => self.scrape(&mut lacks_short_page).await,
             }
         };
-        let reading = match timeout(engine.config.health_timeout, scrapes).await.ok().flatten() {
+        let reading = match timeout(self.pages.config.health_timeout, scrapes).await.ok().flatten()
+        {
             None => Reading::Failed,
             Some(page) => match Tally::of(self.counter, &page) {
                 None => Reading::Absent,
                 Some(tally) => Reading::Counted {
-                    epoch: self.epochs.lock().on_tally(tally),
+                    epoch: self.state.epochs.lock().on_tally(tally),
                     page: page.into(),
                 },
             },
         };
-        *self.last.lock() =
+        *self.state.last.lock() =
             Some(LastScrape { began, ended: Instant::now(), reading: reading.clone() });
         reading
     }
 
-    async fn scrape(
-        &self,
-        engine: &MetricsEndpoint<'_>,
-        has_short_page: &mut bool,
-    ) -> Option<Scrape> {
-        let get = async |path| {
-            let reply = match (&engine.config.keys.engine, engine.borrowed_key.get()) {
-                (None, Some(borrowed)) => borrowed.get(engine.client, path).await,
-                (key, _) => engine.client.get_with(path, key.as_ref()).await,
-            };
+    async fn scrape(&self, lacks_short_page: &mut bool) -> Option<Scrape> {
+        let get = async |page| {
+            let reply = self.pages.get(page).await;
             if reply.as_ref().is_err_and(ClientError::is_refused) {
-                self.on_gone();
+                self.state.on_gone();
             }
             let reply = reply.ok()?;
             let page =
                 Scrape::of(reply.body(), &[&[self.counter.name], self.counter.others].concat());
             (!reply.status().is_server_error()).then_some(page)
         };
-        if engine.has_shim {
-            return get("/engine/metrics").await;
+        if self.pages.has_shim {
+            return get(Page::Metrics).await;
         }
         let has_counter = |page: &Scrape| Tally::of(self.counter, page).is_some();
-        if *has_short_page
-            && let Some(page) = get(self.counter.short_page).await.filter(has_counter)
+        if !*lacks_short_page
+            && let Some(page) = get(Page::At(self.counter.short_page)).await.filter(has_counter)
         {
             return Some(page);
         }
-        let page = get("/metrics").await?;
+        let page = get(Page::Metrics).await?;
         // It is tried again now and then, in case it had only failed once.
-        *has_short_page = rand::random_ratio(1, 64);
+        *lacks_short_page = rand::random_ratio(63, 64);
         Some(page)
     }
 }
@@ -251,11 +242,11 @@ impl CounterWatch {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engines::ABORTED_REQUESTS;
 
     #[test]
     fn only_the_counters_own_series_count() {
-        let tally = |page: &str| Tally::of(&ABORTED_REQUESTS, &Scrape::parse(page));
+        let aborts = crate::engines::engines().find_map(|engine| engine.hidden_aborts).unwrap();
+        let tally = |page: &str| Tally::of(aborts, &Scrape::parse(page));
         let page = |created| {
             format!(
                 "vllm:request_success_total{{engine=\"0\",finished_reason=\"abort\"}} 2.0\n\

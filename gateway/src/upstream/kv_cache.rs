@@ -3,96 +3,18 @@
 //! An engine's block hashes cannot be computed outside it. So each block also gets a hash of ours,
 //! chained over its tokens, by which a prompt is looked up.
 
-use std::{
-    collections::{HashMap, hash_map::Entry},
-    fmt,
-};
+use std::collections::{HashMap, hash_map::Entry};
 
-use serde::{
-    Deserialize, Deserializer,
-    de::{IgnoredAny, Visitor},
-};
 use twox_hash::XxHash3_64;
 
-use crate::engines::salt_owner;
+use crate::engines::{BlockHash, KvEvent, salt_owner};
 
 /// Far more than a GPU holds, in about 70 MB.
 const BLOCKS_MAX: usize = 900_000;
-const NESTING_MAX: usize = 16;
 /// The values of vLLM's `KVCacheSpecKind` whose layers attend to all earlier tokens.
 const FULL_ATTENTION_KINDS: [&str; 3] = ["full_attention", "mla_attention", "sink_full_attention"];
 /// An engine offloads chunks of several blocks, and may name only the last block of each.
 const OFFLOAD_CHUNK_BLOCKS_MAX: usize = 64;
-
-/// A timestamp, the events, and the data-parallel rank.
-#[derive(Deserialize)]
-struct Batch(IgnoredAny, Vec<Event>, #[serde(default)] IgnoredAny);
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Event {
-    r#type: String,
-    block_hashes: Vec<BlockHash>,
-    parent_block_hash: Option<BlockHash>,
-    token_ids: Vec<u32>,
-    block_size: usize,
-    lora_name: Option<String>,
-    /// For each block, what its hash covers besides its tokens.
-    extra_keys: Option<Vec<Option<Vec<ExtraKey>>>>,
-    medium: Option<String>,
-    group_idx: Option<u32>,
-    kv_cache_spec_kind: Option<String>,
-}
-
-impl Event {
-    /// The texts among a prompt's first keys are its adapter's name and then its salt.
-    fn cache_salt(&self) -> Option<&str> {
-        let keys = self.extra_keys.as_ref()?.first()?.as_ref()?;
-        let mut texts = keys.iter().filter_map(|key| match key {
-            ExtraKey::Text(text) => Some(&**text),
-            ExtraKey::Other(_) => None,
-        });
-        texts.nth(usize::from(self.lora_name.is_some()))
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum ExtraKey {
-    Text(String),
-    /// A medium's id and offset, or the digest of embeddings.
-    Other(IgnoredAny),
-}
-
-/// A number, or bytes with `VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0`.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct BlockHash(u64);
-
-impl<'de> Deserialize<'de> for BlockHash {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
-        impl Visitor<'_> for Either {
-            type Value = u64;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a block's hash")
-            }
-
-            fn visit_u64<E>(self, hash: u64) -> Result<u64, E> {
-                Ok(hash)
-            }
-
-            fn visit_i64<E>(self, hash: i64) -> Result<u64, E> {
-                Ok(hash.cast_unsigned())
-            }
-
-            fn visit_bytes<E>(self, hash: &[u8]) -> Result<u64, E> {
-                Ok(XxHash3_64::oneshot(hash))
-            }
-        }
-        deserializer.deserialize_any(Either).map(Self)
-    }
-}
 
 /// How many copies of a block the engine has announced and not removed.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -103,7 +25,7 @@ struct Copies {
 }
 
 impl Copies {
-    fn of(&mut self, event: &Event) -> &mut u32 {
+    fn of(&mut self, event: &KvEvent) -> &mut u32 {
         match event.medium.as_deref() {
             None | Some("GPU") => &mut self.on_gpu,
             Some(_) => &mut self.offloaded,
@@ -167,17 +89,16 @@ impl KvCache {
         if sequence < self.next_sequence {
             return;
         }
-        let mut reader = rmp_serde::Deserializer::from_read_ref(batch);
-        reader.set_max_depth(NESTING_MAX);
-        let batch = Batch::deserialize(&mut reader).inspect_err(|_| {
+        let events = KvEvent::of_batch(batch);
+        if events.is_none() {
             metrics::counter!("kvgate_kv_event_errors_total").increment(1);
-        });
-        if sequence > self.next_sequence || batch.is_err() {
+        }
+        if sequence > self.next_sequence || events.is_none() {
             // Removals may be among what was missed, and such blocks would stay for ever.
             *self = Self { has_missed: true, ..Self::default() };
         }
         self.next_sequence = sequence.saturating_add(1);
-        for event in batch.map(|batch| batch.1).unwrap_or_default() {
+        for event in events.unwrap_or_default() {
             match &*event.r#type {
                 "AllBlocksCleared" => self.clear_gpu(),
                 "BlockStored" if self.follows(&event) => self.store(&event),
@@ -190,7 +111,7 @@ impl KvCache {
     }
 
     /// Only full attention keeps a block for every token. Older engines name no kind.
-    fn follows(&mut self, event: &Event) -> bool {
+    fn follows(&mut self, event: &KvEvent) -> bool {
         let group = event.group_idx.unwrap_or(0);
         let is_full = match &event.kv_cache_spec_kind {
             Some(kind) => FULL_ATTENTION_KINDS.contains(&&**kind),
@@ -201,7 +122,7 @@ impl KvCache {
         self.group == Some(group)
     }
 
-    fn store(&mut self, event: &Event) {
+    fn store(&mut self, event: &KvEvent) {
         // An offloading connector names only the hashes, of blocks that the GPU has announced.
         if event.token_ids.is_empty() {
             for &hash in &event.block_hashes {
@@ -228,14 +149,14 @@ impl KvCache {
         }
     }
 
-    fn add(&mut self, hash: BlockHash, ours: u64, event: &Event) {
+    fn add(&mut self, hash: BlockHash, ours: u64, event: &KvEvent) {
         let (ours, copies) = self.stored.entry(hash).or_insert((ours, Copies::default()));
         for count in [copies.of(event), self.chained.entry(*ours).or_default().of(event)] {
             *count = count.saturating_add(1);
         }
     }
 
-    fn remove(&mut self, hash: BlockHash, event: &Event) {
+    fn remove(&mut self, hash: BlockHash, event: &KvEvent) {
         let Entry::Occupied(mut stored) = self.stored.entry(hash) else { return };
         let (ours, copies) = stored.get_mut();
         let Entry::Occupied(mut chained) = self.chained.entry(*ours) else { return };

@@ -2,10 +2,10 @@
 
 mod arrivals;
 mod borrowed_key;
-mod build;
 mod counter;
 mod kv_cache;
 mod liveness;
+mod pages;
 mod shim;
 mod sources;
 mod stats;
@@ -17,10 +17,9 @@ pub use self::stats::LATENCY_BUCKETS;
 pub(crate) use self::{
     arrivals::Arrival,
     borrowed_key::{Credentials, KeyVerdict, is_refusal},
-    build::Build,
-    counter::{Epoch, Reading},
+    counter::{CounterWatch, Epoch, Reading},
     kv_cache::{KvCache, chain_hashes, chain_seed},
     shim::{ShimError, ShimLink, ShimSlot},
     stats::{Latencies, ModelStats},
-    worker::{CachedFrom, ListedModel, Worker, WorkerInfo, leg_of, tag_of_response},
+    worker::{CachedFrom, Worker, WorkerInfo, leg_of, tag_of_response},
 };

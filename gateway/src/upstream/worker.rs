@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderMap, Method, Request, Uri};
+use http::HeaderMap;
 use kvgate_http::{Client, collect};
 use kvgate_protocol::{Leg, shim::Accounts};
 use kvgate_scheduler::{Pairing, Role, WorkerId};
@@ -20,10 +20,10 @@ use twox_hash::XxHash3_64;
 use super::{
     arrivals::Arrivals,
     borrowed_key::BorrowedKey,
-    build::Build,
-    counter::{CounterWatch, Epoch, MetricsEndpoint},
+    counter::{CounterState, CounterWatch, Epoch},
     kv_cache::KvCache,
     liveness::Liveness,
+    pages::Pages,
     shim::ShimLink,
     sources::Sources,
     stats::{ModelStats, WorkerStats},
@@ -31,24 +31,11 @@ use super::{
 use crate::{
     config::{Config, WorkerSpec},
     engines::{
-        ABORTED_REQUESTS, DEFAULT_BOOTSTRAP_PORT, Dialect, EXPIRED_LEASES, Engine,
-        GENERATED_TOKENS, KvSource,
+        self, Build, DEFAULT_BOOTSTRAP_PORT, Dialect, Engine, KvSource, ListedModel, engine_of,
     },
 };
 
 const TOKENIZER_REPLY_BYTES_MAX: usize = 32 << 20;
-
-/// An entry of a worker's `/v1/models`.
-#[derive(Clone, PartialEq, Eq, Hash, serde::Deserialize)]
-pub(crate) struct ListedModel {
-    pub(crate) id: String,
-    /// The base model, if this is a LoRA adapter.
-    pub(crate) parent: Option<String>,
-    /// vLLM and SGLang put their own names here.
-    pub(crate) owned_by: Option<String>,
-    /// vLLM puts the path of the weights here.
-    pub(crate) root: Option<String>,
-}
 
 /// What the last good health check found out.
 #[derive(Clone, Default)]
@@ -101,9 +88,9 @@ pub(crate) struct Worker {
     pub(crate) kv_caches: Mutex<BTreeMap<u32, KvCache>>,
     /// Reads of its blocks after their lease had ended.
     pub(crate) late_reads: AtomicU64,
-    pub(crate) expired_leases: CounterWatch,
-    pub(crate) aborted_requests: CounterWatch,
-    pub(crate) generated_tokens: CounterWatch,
+    expired_leases: CounterState,
+    aborted_requests: CounterState,
+    decode_queue: CounterState,
     pub(crate) arrivals: Arc<Mutex<Arrivals>>,
     pub(crate) sources: Mutex<Sources<CachedFrom>>,
     pub(crate) liveness: Liveness,
@@ -133,9 +120,9 @@ impl Worker {
             memory: Mutex::default(),
             kv_caches: Mutex::default(),
             late_reads: AtomicU64::new(0),
-            expired_leases: CounterWatch::new(&EXPIRED_LEASES),
-            aborted_requests: CounterWatch::new(&ABORTED_REQUESTS),
-            generated_tokens: CounterWatch::new(&GENERATED_TOKENS),
+            expired_leases: CounterState::default(),
+            aborted_requests: CounterState::default(),
+            decode_queue: CounterState::default(),
             arrivals: Arc::default(),
             sources: Sources::new().into(),
             liveness: Liveness::default(),
@@ -153,19 +140,18 @@ impl Worker {
         self.spec.bootstrap_port.unwrap_or(DEFAULT_BOOTSTRAP_PORT)
     }
 
-    /// Whether it says so itself. Other engines speak vLLM's dialects too.
-    pub(crate) fn is_vllm(&self) -> bool {
-        self.info.read().models.iter().any(|model| model.owned_by.as_deref() == Some("vllm"))
+    /// The engine that it says it is. Other engines speak vLLM's dialects too.
+    pub(crate) fn stated_engine(&self) -> Option<&'static Engine> {
+        engine_of(&self.info.read().models)
     }
 
-    pub(crate) fn is_sglang(&self) -> bool {
-        self.is_sglang_by(&self.info.read().models)
+    pub(crate) fn engine(&self) -> &'static Engine {
+        self.engine_by(&self.info.read().models)
     }
 
-    /// A regular worker's dialect may be only the default, so what it says of itself counts too.
-    pub(crate) fn is_sglang_by(&self, models: &[ListedModel]) -> bool {
-        let is_sglangs = |model: &ListedModel| model.owned_by.as_deref() == Some("sglang");
-        self.dialect.traits().engine == Engine::Sglang || models.iter().any(is_sglangs)
+    /// A regular worker's dialect may be only the default, so what it says of itself comes first.
+    pub(crate) fn engine_by(&self, models: &[ListedModel]) -> &'static Engine {
+        engine_of(models).unwrap_or(self.dialect.capabilities().engine)
     }
 
     /// The revision that its source has given it. An empty label is none.
@@ -175,14 +161,39 @@ impl Worker {
 
     /// What its partners must have too. A revision that it was given overrules what it reports.
     pub(crate) fn pairing(&self, build: &Build) -> Pairing {
-        let traits = self.dialect.traits();
+        let own = self.dialect.capabilities();
+        let number = engines::ALL.iter().position(|it| it.capabilities().name == own.name);
         let revision = self.given_revision().map_or_else(|| build.to_string(), str::to_owned);
-        Pairing::new(traits.name, &revision, traits.engine == Engine::Sglang)
+        Pairing::new(own.name, &revision, own.runs_legs_together).numbered(number.unwrap_or(0))
     }
 
-    pub(crate) fn metrics<'a>(&'a self, config: &'a Config) -> MetricsEndpoint<'a> {
+    pub(crate) fn pages<'a>(&'a self, config: &'a Config) -> Pages<'a> {
         let has_shim = self.info.read().shim.is_some();
-        MetricsEndpoint { client: &self.client, config, borrowed_key: &self.borrowed_key, has_shim }
+        Pages { client: &self.client, config, borrowed_key: &self.borrowed_key, has_shim }
+    }
+
+    /// `None` if its dialect has no late reads.
+    pub(crate) fn expired_leases<'a>(&'a self, config: &'a Config) -> Option<CounterWatch<'a>> {
+        let counter = &self.dialect.capabilities().late_reads?.expired_leases;
+        Some(CounterWatch { counter, state: &self.expired_leases, pages: self.pages(config) })
+    }
+
+    /// `None` if its replies show every abort.
+    pub(crate) fn aborted_requests<'a>(&'a self, config: &'a Config) -> Option<CounterWatch<'a>> {
+        let counter = self.engine().hidden_aborts?;
+        Some(CounterWatch { counter, state: &self.aborted_requests, pages: self.pages(config) })
+    }
+
+    /// `None` if its legs can be closed at any time.
+    pub(crate) fn decode_queue<'a>(&'a self, config: &'a Config) -> Option<CounterWatch<'a>> {
+        let counter = &self.dialect.capabilities().late_close?.counter;
+        Some(CounterWatch { counter, state: &self.decode_queue, pages: self.pages(config) })
+    }
+
+    /// Its port is closed.
+    pub(crate) fn on_gone(&self) {
+        self.expired_leases.on_gone();
+        self.aborted_requests.on_gone();
     }
 
     pub(crate) fn shim(&self) -> Option<Arc<ShimLink>> {
@@ -220,12 +231,8 @@ impl Worker {
         headers: &HeaderMap,
         body: Bytes,
     ) -> Option<T> {
-        let mut call = Request::new(body.into());
-        *call.method_mut() = Method::POST;
-        *call.uri_mut() = Uri::from_static(path);
-        call.headers_mut().clone_from(headers);
-        let reply =
-            self.client.send(call).await.ok().filter(|reply| reply.status().is_success())?;
+        let reply = self.client.post(path, headers, body.into()).send().await;
+        let reply = reply.ok().filter(|reply| reply.status().is_success())?;
         let json = collect(reply.into_body(), TOKENIZER_REPLY_BYTES_MAX).await.ok()?;
         serde_json::from_slice(&json).ok()
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
-use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, header};
+use http::{HeaderName, HeaderValue, Method, Response, StatusCode, header};
 use kvgate_protocol::Pieces;
 use tokio::io::AsyncWrite;
 
@@ -18,38 +18,65 @@ const HEADERS_MAX: usize = 100;
 
 /// A request as it goes on the wire.
 #[derive(Clone)]
-pub(super) struct Message {
+pub struct Message {
+    client: Client,
     unsent: Pieces,
     expects_body: bool,
 }
 
 impl Message {
-    pub(super) fn new(request: Request<Pieces>, authority: &str, prefix: &str) -> Self {
-        let (parts, mut unsent) = request.into_parts();
-        let mut head = Vec::with_capacity(256);
-        let target = parts.uri.path_and_query().map_or("/", |target| target.as_str());
-        // The types of `http` hold no line breaks, so nothing here can add a line of its own.
-        for text in [parts.method.as_str(), " ", prefix, target, " HTTP/1.1\r\nhost: ", authority] {
+    pub(super) fn new<'a>(
+        client: &Client,
+        method: &Method,
+        target: &str,
+        headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
+        mut unsent: Pieces,
+    ) -> Self {
+        let (prefix, authority) = (client.0.origin.path(), &client.0.authority);
+        let mut head = Vec::with_capacity(512);
+        // Paths and the types of `http` hold no line breaks, so nothing here can add a line.
+        for text in [method.as_str(), " ", prefix, target, " HTTP/1.1\r\nhost: ", authority] {
             head.extend_from_slice(text.as_bytes());
         }
-        for (name, value) in &parts.headers {
+        for (name, value) in headers {
             for bytes in [b"\r\n", name.as_str().as_bytes(), b": ", value.as_bytes()] {
                 head.extend_from_slice(bytes);
             }
         }
-        if parts.method == Method::POST || unsent.has_remaining() {
+        if method == Method::POST || unsent.has_remaining() {
             // Writing to a vector cannot fail.
             let _ = write!(head, "\r\ncontent-length: {}", unsent.remaining());
         }
         head.extend_from_slice(b"\r\n\r\n");
         unsent.push_front(head.into());
-        Self { unsent, expects_body: parts.method != Method::HEAD }
+        Self { client: client.clone(), unsent, expects_body: method != Method::HEAD }
+    }
+
+    /// Takes a connection. The request goes out as the call is polled.
+    pub async fn start(self) -> Result<Call, ClientError> {
+        let idle = self.client.take_idle();
+        let may_be_stale = idle.is_some();
+        let socket = match idle {
+            Some(socket) => socket,
+            None => {
+                Box::pin(self.client.connect(b"http/1.1")).await.map_err(ClientError::Connect)?
+            }
+        };
+        let unread = Bytes::new();
+        Ok(Call { socket: Some(socket), message: self, unread, may_be_stale, can_write: true })
+    }
+
+    /// Sends it, and sends it once more if its connection was [stale](ClientError::Stale).
+    pub async fn send(self) -> Result<Response<Download>, ClientError> {
+        match self.clone().start().await?.await {
+            Err(ClientError::Stale) => self.start().await?.await,
+            outcome => outcome,
+        }
     }
 }
 
 /// A request on its way. It resolves to the response's head.
 pub struct Call {
-    client: Client,
     /// `None` once it has passed to the response's body.
     socket: Option<Socket>,
     message: Message,
@@ -60,17 +87,6 @@ pub struct Call {
 }
 
 impl Call {
-    pub(super) fn new(client: Client, socket: Socket, reused: bool, message: Message) -> Self {
-        Self {
-            client,
-            socket: Some(socket),
-            message,
-            unread: Bytes::new(),
-            may_be_stale: reused,
-            can_write: true,
-        }
-    }
-
     /// Tells the server that the caller has left, but goes on listening: a reply that was already
     /// on its way still arrives.
     pub fn hang_up(&mut self) {
@@ -118,7 +134,7 @@ impl Call {
         };
         let framing = Framing::of(&head, self.message.expects_body)?;
         let is_reusable = keeps_alive && self.can_write && !unsent.has_remaining();
-        let home = is_reusable.then(|| self.client.clone());
+        let home = is_reusable.then(|| self.message.client.clone());
         let download =
             Download::new(self.socket.take(), std::mem::take(&mut self.unread), framing, home);
         Poll::Ready(Ok(head.map(|()| download)))
@@ -134,7 +150,7 @@ impl Future for Call {
                 return ClientError::Broken(error);
             }
             // The other idle connections are as old as this one, or older.
-            self.client.0.idle.lock().clear();
+            self.message.client.0.idle.lock().clear();
             if self.never_arrived(&error) { ClientError::Stale } else { ClientError::Broken(error) }
         })
     }

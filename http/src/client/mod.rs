@@ -20,7 +20,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, Response, Uri};
+use http::{HeaderName, HeaderValue, Method, Request, Response};
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, ReadBuf},
@@ -28,11 +28,15 @@ use tokio::{
     time::timeout,
 };
 
-pub use self::{call::Call, download::Download, socket::Socket};
+pub use self::{
+    call::{Call, Message},
+    download::Download,
+    socket::Socket,
+};
+use http::HeaderMap;
 use kvgate_protocol::Pieces;
 
 use super::{BodyError, ClientTls, Origin, collect, tls::HTTP2};
-use crate::Key;
 
 /// Below the five seconds after which vLLM and SGLang close an idle connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -109,49 +113,39 @@ impl Client {
         &self.0.origin
     }
 
-    /// Starts a request, whose URI is a path and whose headers name no host and no length. It goes
-    /// out as the call is polled.
-    pub fn start(
+    /// A POST to a path, with headers that name no host and no length.
+    pub fn post<'a>(
+        &self,
+        target: &str,
+        headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
+        body: Pieces,
+    ) -> Message {
+        Message::new(self, &Method::POST, target, headers, body)
+    }
+
+    /// [Sends](Message::send) a request whose URI is a path.
+    pub fn send(
         &self,
         request: Request<Pieces>,
-    ) -> impl Future<Output = Result<Call, ClientError>> {
-        self.start_message(call::Message::new(request, &self.0.authority, self.0.origin.path()))
-    }
-
-    async fn start_message(&self, message: call::Message) -> Result<Call, ClientError> {
-        let (socket, reused) = match self.take_idle() {
-            Some(socket) => (socket, true),
-            None => {
-                (Box::pin(self.connect(b"http/1.1")).await.map_err(ClientError::Connect)?, false)
-            }
-        };
-        Ok(Call::new(self.clone(), socket, reused, message))
-    }
-
-    /// Sends a request, and sends it once more if its connection was [stale](ClientError::Stale).
-    pub async fn send(&self, request: Request<Pieces>) -> Result<Response<Download>, ClientError> {
-        let message = call::Message::new(request, &self.0.authority, self.0.origin.path());
-        match self.start_message(message.clone()).await?.await {
-            Err(ClientError::Stale) => self.start_message(message).await?.await,
-            outcome => outcome,
-        }
+    ) -> impl Future<Output = Result<Response<Download>, ClientError>> + use<> {
+        let (head, body) = request.into_parts();
+        let target = head.uri.path_and_query().map_or("/", |target| target.as_str());
+        Message::new(self, &head.method, target, &head.headers, body).send()
     }
 
     /// Fetches a small resource whole.
     pub async fn get(&self, path: &'static str) -> Result<Response<Bytes>, ClientError> {
-        self.get_with(path, None).await
+        self.get_with(path, HeaderMap::new()).await
     }
 
-    /// The same, from a server that may want a key.
+    /// The same, with headers such as a key.
     pub async fn get_with(
         &self,
         path: &'static str,
-        key: Option<&Key>,
+        headers: HeaderMap,
     ) -> Result<Response<Bytes>, ClientError> {
-        let mut request = Request::new(Pieces::default());
-        key.inspect(|key| key.put_in(request.headers_mut()));
-        *request.uri_mut() = Uri::from_static(path);
-        let (head, body) = self.send(request).await?.into_parts();
+        let message = Message::new(self, &Method::GET, path, &headers, Pieces::default());
+        let (head, body) = message.send().await?.into_parts();
         Ok(Response::from_parts(head, collect(body, GET_BYTES_MAX).await?))
     }
 

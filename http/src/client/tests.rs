@@ -92,7 +92,7 @@ async fn only_a_request_that_the_server_never_had_is_stale() {
             socket
         };
         let (_, mut socket) = tokio::join!(client.get("/"), serve_one);
-        let call = client.start(Request::new(Pieces::default())).await.unwrap();
+        let call = client.post("/", [], Pieces::default()).start().await.unwrap();
         let close = async move {
             if is_read {
                 assert!(socket.read(&mut [0; 1024]).await.unwrap() > 0);
@@ -108,8 +108,8 @@ async fn only_a_request_that_the_server_never_had_is_stale() {
 #[tokio::test]
 async fn a_reply_that_was_on_its_way_outlives_a_hang_up() {
     let (client, listener) = pair().await;
-    let request = Request::post("/p?q").header("a", "b").body(Bytes::from("body").into()).unwrap();
-    let mut call = client.start(request).await.unwrap();
+    let header = (&HeaderName::from_static("a"), &HeaderValue::from_static("b"));
+    let mut call = client.post("/p?q", [header], Bytes::from("body").into()).start().await.unwrap();
     let (mut socket, _) = listener.accept().await.unwrap();
     let mut sent = vec![0; 1024];
     tokio::select! {

@@ -81,6 +81,7 @@ impl From<JsonError> for ApiError {
 }
 
 /// A request body, without the fields that only a router may set.
+#[derive(Clone)]
 pub struct ClientRequest {
     /// Where it was sent.
     pub route: Route,

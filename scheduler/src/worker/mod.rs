@@ -45,6 +45,7 @@ pub struct Pairing {
     pub(crate) key: u64,
     pub(crate) revision: Revision,
     pub(crate) needs_prefill: bool,
+    pub(crate) dialect_bit: u32,
 }
 
 impl Pairing {
@@ -54,7 +55,18 @@ impl Pairing {
             XxHash3_64::oneshot(dialect.as_bytes()),
             revision.as_bytes(),
         );
-        Self { key, revision: Revision(XxHash3_64::oneshot(revision.as_bytes())), needs_prefill }
+        Self {
+            key,
+            revision: Revision(XxHash3_64::oneshot(revision.as_bytes())),
+            needs_prefill,
+            dialect_bit: 0,
+        }
+    }
+
+    /// Gives its dialect this bit of [`WorkerKinds::dialects`](crate::WorkerKinds::dialects).
+    #[must_use]
+    pub fn numbered(self, dialect: usize) -> Self {
+        Self { dialect_bit: 1 << dialect, ..self }
     }
 }
 

@@ -5,10 +5,7 @@ use std::{net::Ipv4Addr, time::Duration};
 use anyhow::{anyhow, bail};
 use bytes::Bytes;
 use http::{Request, header};
-use kvgate_gateway::{
-    Config, Gateway, Mode,
-    engines::{self, Release},
-};
+use kvgate_gateway::{Config, Gateway, Mode, engines};
 use kvgate_http::{Client, Key, Listener, RenderMetrics, collect};
 use kvgate_protocol::prometheus::Scrape;
 use rand::RngExt;
@@ -209,12 +206,11 @@ impl PairChecker {
         let added = self.counted_since(&before).await;
 
         let subject = format!("{} to {}", prefill.url, decode.url);
-        let mut dialects = engines::ALL.into_iter().map(|dialect| dialect.traits());
-        let traits = dialects.find(|traits| Some(traits.name) == prefill.kv_connector.as_deref());
-        let traits = traits.unwrap_or(self.config.dialect.traits());
+        let dialect = prefill.kv_connector.as_deref().and_then(engines::named);
+        let dialect = dialect.unwrap_or(self.config.dialect).capabilities();
         let connector = format!(
             "Start both engines with the connector for --kv-connector {}, or name theirs.",
-            traits.name
+            dialect.name
         );
         let network = "Read decode's log, and check that it reaches the address that prefill announces: \
             VLLM_NIXL_SIDE_CHANNEL_HOST, the bootstrap port, or kvtransfer's host.";
@@ -238,7 +234,7 @@ impl PairChecker {
             (Ok(answer), None) => answer,
         };
         if added.sum("kvgate_handoffs_absent_total").unwrap_or(0.0) > 0.0
-            || (traits.release == Release::Ticket && transfers.is_empty())
+            || (dialect.has_tickets && transfers.is_empty())
         {
             return Finding::fail(
                 subject,
@@ -248,8 +244,7 @@ impl PairChecker {
         }
         let lanes = added.by("kvgate_transfer_bytes_total", "lane");
         let lane = lanes.first().map(|(lane, _)| format!(", on lane {lane}")).unwrap_or_default();
-        // SGLang's prefill cannot answer alone.
-        if traits.release != Release::Abort && self.differs_alone(prefill, &body, &answer).await {
+        if !dialect.runs_legs_together && self.differs_alone(prefill, &body, &answer).await {
             let advice = "Check that both have the same weights and data type. GPUs can differ by rounding: run this again.";
             return Finding::warn(
                 subject,

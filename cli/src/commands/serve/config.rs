@@ -7,7 +7,7 @@ use http::Uri;
 use kvgate_gateway::{
     Config, Discovery, Keys, Kubernetes, KvEventPorts, RecordingConfig, Timeouts, TraceConfig,
     WorkerSpec,
-    engines::{self, Dialect, Engine},
+    engines::{self, Dialect},
 };
 use kvgate_http::{ClientTls, IdleLimits, Key, ServerTls};
 use kvgate_scheduler::{Class, Limits, ModelKey, PolicyKind, Role, Routing, Targets};
@@ -110,11 +110,8 @@ impl Args {
 
     fn dialect(&self) -> &'static dyn Dialect {
         let is_sglang_router = self.pd_disaggregation && !self.vllm_pd_disaggregation;
-        self.kv_connector.unwrap_or(if is_sglang_router {
-            &engines::Sglang
-        } else {
-            &engines::NixlPull
-        })
+        let implied = engines::named("sglang").filter(|_| is_sglang_router);
+        self.kv_connector.or(implied).unwrap_or(engines::ALL[0])
     }
 
     /// The values of `--prefill` are URLs, each perhaps followed by a port or by `none`.
@@ -205,15 +202,15 @@ impl Args {
             prefill_min_tokens: flags.prefill_min_tokens as u64,
             decode_without_prefill: flags.decode_without_prefill,
         };
-        let is_sglang = self.dialect().traits().engine == Engine::Sglang;
+        let dialect = self.dialect().capabilities();
         ensure!(
-            !is_sglang
+            !dialect.runs_legs_together
                 || !(routing.decode_without_prefill
                     || (routing.prefill_min_tokens > 0 && !self.names_regular_workers())),
             "SGLang's decode cannot serve alone: leave out --prefill-min-tokens and --decode-without-prefill"
         );
         ensure!(
-            !routing.policies().contains(&PolicyKind::KvAware) || !is_sglang,
+            !routing.policies().contains(&PolicyKind::KvAware) || dialect.has_kv_events(),
             "kv_aware follows vLLM workers: use cache_aware"
         );
         ensure!(

@@ -1,0 +1,22 @@
+//! Watches requests: the log line, metrics, traces and the recording. It calls no worker, and decides
+//! nothing.
+
+mod log_line;
+mod metrics;
+mod observer;
+mod phases;
+mod placement;
+mod record;
+mod tokens;
+mod trace_file;
+mod traces;
+mod transfers;
+
+pub(crate) use self::{
+    log_line::log_refusal,
+    metrics::{count_first_token, count_token_gap},
+    observer::Observer,
+    phases::Phase,
+    record::RequestRecord,
+    transfers::overall_outcome,
+};

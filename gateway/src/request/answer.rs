@@ -1,0 +1,101 @@
+//! Turns the outcome of a request's attempts into its response.
+
+use std::{pin::Pin, time::Instant};
+
+use http::{HeaderName, Response, StatusCode};
+use kvgate_http::{Body, REQUEST_ID, error_response, full, set_header};
+use kvgate_protocol::ApiError;
+use tokio::time::sleep_until;
+
+use super::{
+    attempt::{Answer, PrefillOutcome},
+    keep_alive::Served,
+    life::OpenRequest,
+    relay::{DecodeLeg, Relay},
+    resuming::{ResumingRelay, Resumption},
+    whole::LargeReply,
+};
+use crate::{
+    config::Config,
+    handoff::{Content, Failure},
+    resume::Obstacle,
+};
+
+pub(crate) const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
+
+/// Gives `work` until the request's deadline. It is borrowed, since an `async fn` holds two copies
+/// of a future that it owns.
+pub(crate) async fn before<T, E: From<ApiError>>(
+    deadline: Instant,
+    work: Pin<&mut impl Future<Output = Result<T, E>>>,
+) -> Result<T, E> {
+    let message = "the request had no answer within --request-timeout-secs";
+    tokio::select! {
+        // If a leg's timeout has passed as well, the request's is reported, and no worker is blamed.
+        biased;
+        () = sleep_until(deadline.into()) => {
+            Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, "request_timeout", message).into())
+        }
+        outcome = work => outcome,
+    }
+}
+
+/// `resumption` is `None` unless it is a stream, and streams are resumed.
+pub(crate) fn respond(
+    config: &Config,
+    mut open: Box<OpenRequest>,
+    outcome: Result<Answer, Failure>,
+    resumption: Option<Result<Box<Resumption>, Obstacle>>,
+) -> Served {
+    let record = &mut open.record;
+    let (id, timing) = (record.id.clone(), record.server_timing());
+    let error = outcome.as_ref().err().map(Failure::to_error);
+    record.status = error.as_ref().map(|error| error.status);
+    let mut response = match outcome {
+        Ok(answer) => pass_on(config, open, answer, resumption),
+        Err(Failure::Rejected(response)) => {
+            record.outcome = "rejected";
+            (*response).map(full)
+        }
+        Err(Failure::Error(error, _)) => {
+            record.on_error(&error);
+            error_response(error)
+        }
+    };
+    response.headers_mut().insert(REQUEST_ID, id);
+    set_header(response.headers_mut(), SERVER_TIMING, Some(timing));
+    (response, error)
+}
+
+fn pass_on(
+    config: &Config,
+    mut open: Box<OpenRequest>,
+    Answer { reply, slot, prefill, may_hide_output }: Answer,
+    resumption: Option<Result<Box<Resumption>, Obstacle>>,
+) -> Response<Body> {
+    let (head, content) = reply.into_parts();
+    open.record.status = Some(head.status);
+    let body = match content {
+        Content::Stream(stream) => {
+            open.on_stream_begun(slot);
+            let relay = Relay::new(open, DecodeLeg::new(config, stream, prefill, may_hide_output));
+            match resumption {
+                None => Body::new(relay),
+                Some(resumption) => ResumingRelay::body(relay, resumption),
+            }
+        }
+        Content::Whole(bytes, guard) => {
+            let bytes = match prefill {
+                PrefillOutcome::Done(mut correction) => correction.reply(bytes),
+                PrefillOutcome::Pending(_) => bytes,
+            };
+            let guard = guard.filter(|_| !bytes.is_empty());
+            open.on_reply(slot, &bytes, guard.is_some());
+            match guard {
+                Some(guard) => Body::new(LargeReply { unsent: bytes, open, _guard: guard }),
+                None => full(bytes),
+            }
+        }
+    };
+    Response::from_parts(head, body)
+}
