@@ -4,7 +4,6 @@ mod engine;
 mod faults;
 mod model;
 mod rdma_vm;
-mod released_api;
 mod resume;
 mod traces;
 mod transfers;
