@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use crate::{
-    Address, Ledger, Link, LinkConfig, Ticket, TransferError, TransportError, TransportKind,
+    Address, Ledger, Link, LinkConfig, Record, Ticket, TransferError, TransportError, TransportKind,
 };
 
 /// How long a lender's control address has to answer, before its own transport is tried as well.
@@ -62,7 +62,7 @@ impl Dialer {
     }
 
     /// Like [`Link::record_of`], on whichever transport reaches the lender.
-    pub async fn record_of(&self, ticket: &Ticket) -> Result<Option<String>, TransferError> {
+    pub async fn record_of(&self, ticket: &Ticket) -> Result<Option<Record>, TransferError> {
         self.ask_lender(ticket, |link, ticket| async move { link.record_of(&ticket).await }).await
     }
 

@@ -10,8 +10,8 @@ use bytes::Bytes;
 use tokio::{runtime::Handle, time::timeout};
 
 use crate::{
-    Address, Credentials, Faults, Ledger, Memory, RegisterError, Service, Ticket, TransferError,
-    TransportError, TransportKind,
+    Address, Credentials, Faults, Ledger, Memory, Record, RegisterError, Service, Ticket,
+    TransferError, TransportError, TransportKind,
     connections::Connections,
     faults, lease,
     ledger::Region,
@@ -191,9 +191,9 @@ impl Link {
         lease::release(self, ticket, None).await
     }
 
-    /// The [record](crate::Record) of a ticket's transfer, as text, if its reader has
+    /// The record of a ticket's transfer, if its reader has
     /// [left](crate::NodeConfig::report_to_lender) one with the lender.
-    pub async fn record_of(&self, ticket: &Ticket) -> Result<Option<String>, TransferError> {
+    pub async fn record_of(&self, ticket: &Ticket) -> Result<Option<Record>, TransferError> {
         lease::record_of(self, ticket).await
     }
 

@@ -51,12 +51,14 @@ impl Members<'_> {
 }
 
 impl Visit for Members<'_> {
-    /// Times in milliseconds and the list of attempts are JSON already.
+    /// Times in milliseconds and the list of attempts are JSON already. A transfer's alternate form is.
     fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
-        if field.name().ends_with("_ms") || field.name() == "failed_attempts" {
-            self.add(field, format_args!("{value:?}"));
-        } else {
-            self.add(field, Value::from(format!("{value:?}")));
+        match field.name() {
+            "transfer" => self.add(field, format_args!("{value:#?}")),
+            name if name.ends_with("_ms") || name == "failed_attempts" => {
+                self.add(field, format_args!("{value:?}"));
+            }
+            _ => self.add(field, Value::from(format!("{value:?}"))),
         }
     }
 

@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use kvgate_protocol::json::Object;
-use kvtransfer::Ticket;
+use kvtransfer::{Record, Ticket};
 use tokio::time::{sleep, timeout};
 
 use crate::{engines::KvTransfer, upstream::Links};
 
 const RANKS_MAX: usize = 256;
-const RECORD_BYTES_MAX: usize = 256;
 const RECORD_TIMEOUT: Duration = Duration::from_secs(1);
 /// A record may still be on its way to the lender when a request fails or is abandoned.
 const RECORD_RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -34,7 +33,7 @@ pub(super) async fn release_tickets(links: &Links, handoff: &Object) -> Option<(
 pub(crate) async fn fetch_transfer_records(
     links: &Links,
     handoffs: &[Object],
-) -> Vec<Vec<Option<String>>> {
+) -> Vec<Vec<Option<Record>>> {
     let of_handoff = async |handoff| {
         let tickets = tickets(handoff).into_iter().flatten();
         let fetches = tickets.map(|ticket| timeout(RECORD_TIMEOUT, fetch_record(links, ticket)));
@@ -47,11 +46,10 @@ pub(crate) async fn fetch_transfer_records(
     records
 }
 
-async fn fetch_record(links: &Links, ticket: Ticket) -> Option<Option<String>> {
-    let mut record = links.record_of(&ticket).await.ok()?;
-    if record.is_none() {
-        sleep(RECORD_RETRY_PAUSE).await;
-        record = links.record_of(&ticket).await.ok()?;
+async fn fetch_record(links: &Links, ticket: Ticket) -> Option<Option<Record>> {
+    if let Some(record) = links.record_of(&ticket).await.ok()? {
+        return Some(Some(record));
     }
-    Some(record).filter(|record| record.as_ref().is_none_or(|text| text.len() <= RECORD_BYTES_MAX))
+    sleep(RECORD_RETRY_PAUSE).await;
+    links.record_of(&ticket).await.ok()
 }

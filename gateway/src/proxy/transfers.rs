@@ -1,30 +1,29 @@
-//! The records of `kvtransfer`'s transfers, as metrics and as spans. A record is `key=value` words.
+//! The records of a request's transfers, as metrics, spans and a field of the log.
 
-use std::time::{Duration, Instant};
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
 
 use kvgate_scheduler::Outcome;
 use kvtransfer::Record;
 use metrics::{counter, histogram};
+use serde::Serialize;
 
 use super::traces::{Span, SpanKind};
 
 /// The prefixes of lanes' names: `rc` also stands for `rc_verbs` and `rc_mlx5`.
 const LANES: [&str; 9] = ["rc", "dc", "ud_", "cma", "posix", "sysv", "cuda", "tcp", "udp"];
+/// The outcome of a rank that has left no record, since it could not reach its lender.
+const UNREPORTED: &str = "transport";
 
-fn value<'a>(record: &'a str, key: &str) -> Option<&'a str> {
-    record.split(' ').find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
-}
+/// One hand-off's records, with an entry for each lending rank.
+pub(super) type Ranks = Vec<Option<Record>>;
 
-/// A record is a peer's text, so only known words become labels.
-fn outcome(record: &str) -> &'static str {
-    let outcome = value(record, "outcome");
-    Record::OUTCOMES.into_iter().find(|&known| Some(known) == outcome).unwrap_or("other")
-}
-
-/// How a hand-off's transfer went, from its ranks' records. A rank that has left no record could
-/// not reach its lender. `None` if nothing is known, or the link was not at fault.
-pub(super) fn overall_outcome(records: &[Option<String>]) -> Option<Outcome> {
-    let mut outcomes = records.iter().map(|record| record.as_deref().map_or("transport", outcome));
+/// Whether a hand-off's transfer worked. `None` if nothing is known, or the link was not at fault.
+pub(super) fn overall_outcome(ranks: &Ranks) -> Option<Outcome> {
+    let mut outcomes =
+        ranks.iter().map(|rank| rank.as_ref().map_or(UNREPORTED, |rank| rank.outcome));
     if outcomes
         .clone()
         .any(|outcome| !matches!(outcome, "ok" | "cancelled" | "no_room" | "expired"))
@@ -34,33 +33,100 @@ pub(super) fn overall_outcome(records: &[Option<String>]) -> Option<Outcome> {
     outcomes.any(|outcome| outcome == "ok").then_some(Outcome::Success)
 }
 
-fn lane(record: &str) -> &'static str {
-    let lane = value(record, "lane").unwrap_or_default();
-    LANES.into_iter().find(|known| lane.starts_with(known)).unwrap_or("other")
-}
+/// The hand-offs that reached a decode worker, oldest first.
+#[derive(Clone, Default)]
+pub(super) struct Transfers(pub(super) Vec<Ranks>);
 
-fn time(record: &str, phases: &[&str]) -> Duration {
-    let millis = phases.iter().filter_map(|key| value(record, key)?.parse::<f64>().ok());
-    Duration::try_from_secs_f64(millis.sum::<f64>() / 1e3).unwrap_or_default()
-}
+impl Transfers {
+    fn records(&self) -> impl Iterator<Item = &Record> {
+        self.0.iter().flatten().flatten()
+    }
 
-pub(super) fn count(record: &str) {
-    counter!("kvgate_transfers_total", "outcome" => outcome(record)).increment(1);
-    if outcome(record) == "ok" {
-        let bytes = value(record, "bytes").and_then(|bytes| bytes.parse().ok());
-        counter!("kvgate_transfer_bytes_total", "lane" => lane(record))
-            .increment(bytes.unwrap_or(0));
-        histogram!("kvgate_transfer_seconds")
-            .record(time(record, &["claim_ms", "read_ms", "commit_ms"]));
+    pub(super) fn count(&self) {
+        for record in self.records() {
+            counter!("kvgate_transfers_total", "outcome" => record.outcome).increment(1);
+            if record.is_ok() {
+                // A lane is a peer's text, so only known words become labels.
+                let lane = LANES.into_iter().find(|known| record.lane.starts_with(known));
+                counter!("kvgate_transfer_bytes_total", "lane" => lane.unwrap_or("other"))
+                    .increment(record.bytes);
+                histogram!("kvgate_transfer_seconds").record(sum(&[
+                    record.claim,
+                    record.read,
+                    record.commit,
+                ]));
+            }
+        }
+    }
+
+    /// A record has no clock time, so its span begins at `start`, when decode was sent the hand-off.
+    pub(super) fn spans(&self, start: Instant) -> impl Iterator<Item = Span> {
+        self.records().map(move |record| Span {
+            length: sum(&[record.claim, record.wait, record.read, record.commit]),
+            attributes: vec![("kvgate.transfer", record.to_string())],
+            error: (!record.is_ok()).then_some(record.outcome),
+            ..Span::since("transfer", SpanKind::Internal, start)
+        })
+    }
+
+    /// The log's `transfer` field, if there is any record.
+    pub(super) fn logged(&self) -> Option<Logged> {
+        let total = |ranks: &Ranks| {
+            let mut total = Record::total(ranks.iter().flatten())?;
+            if total.is_ok() && ranks.iter().any(Option::is_none) {
+                total.outcome = UNREPORTED;
+            }
+            Some(total)
+        };
+        let mut earlier: Vec<_> = self.0.iter().filter_map(total).collect();
+        Some(Logged { last: earlier.pop()?, earlier })
     }
 }
 
-/// A record has no clock time, so its span begins at `start`, when decode was sent the hand-off.
-pub(super) fn span(record: &str, start: Instant) -> Span {
-    Span {
-        length: time(record, &["claim_ms", "wait_ms", "read_ms", "commit_ms"]),
-        attributes: vec![("kvgate.transfer", record.to_owned())],
-        error: Some(outcome(record)).filter(|&outcome| outcome != "ok"),
-        ..Span::since("transfer", SpanKind::Internal, start)
+/// A peer chooses these times, so they may overflow.
+fn sum(times: &[Duration]) -> Duration {
+    times.iter().copied().fold(Duration::ZERO, Duration::saturating_add)
+}
+
+/// One record for each hand-off, which is the total of its ranks.
+#[derive(Serialize)]
+pub(super) struct Logged {
+    #[serde(flatten)]
+    last: Record,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    earlier: Vec<Record>,
+}
+
+/// Quoted words for the plain log, oldest first. The JSON log asks for an object with `{:#}`.
+impl fmt::Display for Logged {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if f.alternate() {
+            return f.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?);
+        }
+        let records = self.earlier.iter().chain([&self.last]).map(Record::to_string);
+        write!(f, "{:?}", Vec::from_iter(records).join("; "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_log_has_the_total_of_each_handoffs_ranks() {
+        let rank =
+            |words| Record::parse(format!("transport=ucx bytes=5 outcome={words}").as_bytes());
+        let transfers = Transfers(vec![
+            vec![rank("cancelled"), rank("checksum"), rank("ok")],
+            vec![rank("ok"), None],
+            vec![rank("ok read_ms=2.50"), rank("ok read_ms=1.00")],
+        ]);
+        let json = format!("{:#}", transfers.logged().unwrap());
+        let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+        let shown =
+            |record: &serde_json::Value| format!("{} {}", record["outcome"], record["bytes"]);
+        let records = [&json["earlier"][0], &json["earlier"][1], &json];
+        assert_eq!(records.map(shown), [r#""checksum" 15"#, r#""transport" 5"#, r#""ok" 10"#]);
+        assert_eq!(json["read_ms"], 2.5);
     }
 }

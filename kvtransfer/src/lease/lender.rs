@@ -13,7 +13,7 @@ use serde::Serialize;
 use tokio::{runtime::Handle, sync::Semaphore};
 
 use super::{
-    Digest, Issuer, Refusal, Ticket,
+    Digest, Issuer, Record, Refusal, Ticket,
     record_cache::RecordCache,
     table::LeaseTable,
     ticket::{ControlAddress, SecretId},
@@ -134,9 +134,13 @@ impl Lender {
             Action::Renew { claimant } => table.renew(lease, claimant, peer, now)?,
             Action::Commit { claimant } => table.commit(lease, claimant, now)?,
             Action::Release { claimant } => table.release(lease, claimant, now),
-            Action::Report { record } => self.record_cache.lock().add(lease, record),
+            Action::Report { record } => {
+                let record = Record::parse(record.as_bytes()).ok_or(Refusal::Malformed)?;
+                self.record_cache.lock().add(lease, record);
+            }
             Action::GetRecord => {
-                return Ok(Answer::Now(encode(self.record_cache.lock().get(lease))));
+                let record = self.record_cache.lock().get(lease);
+                return Ok(Answer::Now(encode(record.as_ref().map(Record::to_string))));
             }
         }
         Ok(Answer::Now(encode(None::<()>)))

@@ -370,8 +370,10 @@ pub(crate) async fn release(
 pub(crate) async fn record_of(
     link: &Link,
     ticket: &Ticket,
-) -> Result<Option<String>, TransferError> {
-    connect_and_call(link, ticket, Action::GetRecord).await
+) -> Result<Option<Record>, TransferError> {
+    let text: Option<String> = connect_and_call(link, ticket, Action::GetRecord).await?;
+    let parse = |text: String| Record::parse(text.as_bytes()).ok_or(TransportError::Malformed);
+    Ok(text.map(parse).transpose()?)
 }
 
 async fn connect_and_call<T: DeserializeOwned>(

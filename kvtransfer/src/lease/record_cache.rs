@@ -4,21 +4,20 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::ticket::SecretId;
+use super::{Record, ticket::SecretId};
 
 const KEPT_MAX: usize = 16_384;
-const BYTES_MAX: usize = 256;
 
 #[derive(Default)]
 pub(super) struct RecordCache {
-    by_lease: BTreeMap<SecretId, String>,
+    by_lease: BTreeMap<SecretId, Record>,
     oldest_first: VecDeque<SecretId>,
 }
 
 impl RecordCache {
-    /// Stores the record, unless it is too long or the lease already has one.
-    pub(super) fn add(&mut self, lease: SecretId, record: String) {
-        if record.len() > BYTES_MAX || self.by_lease.contains_key(&lease) {
+    /// Stores the record, unless the lease already has one.
+    pub(super) fn add(&mut self, lease: SecretId, record: Record) {
+        if self.by_lease.contains_key(&lease) {
             return;
         }
         if self.oldest_first.len() == KEPT_MAX
@@ -30,21 +29,8 @@ impl RecordCache {
         self.oldest_first.push_back(lease);
     }
 
-    /// Of a lease with several readers, the record with the worst outcome, and the bytes of all.
-    pub(super) fn get(&self, lease: SecretId) -> Option<String> {
-        let records = self.by_lease.range(lease.with_shares()).map(|(_, record)| record);
-        let worst = records.clone().max_by_key(|record| match value(record, "outcome=") {
-            Some("ok") => 0,
-            Some("cancelled") => 1,
-            _ => 2,
-        })?;
-        let sizes = records.filter_map(|record| value(record, "bytes=")?.parse().ok());
-        let total = sizes.fold(0, u64::saturating_add);
-        let own = value(worst, "bytes=").unwrap_or_default();
-        Some(worst.replacen(&format!(" bytes={own}"), &format!(" bytes={total}"), 1))
+    /// A lease with several readers has the total of their records.
+    pub(super) fn get(&self, lease: SecretId) -> Option<Record> {
+        Record::total(self.by_lease.range(lease.with_shares()).map(|(_, record)| record))
     }
-}
-
-fn value<'a>(record: &'a str, key: &str) -> Option<&'a str> {
-    record.split(' ').find_map(|word| word.strip_prefix(key))
 }

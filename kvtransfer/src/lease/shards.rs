@@ -89,7 +89,9 @@ pub(crate) async fn fetch_shard(
     // The first failure cancels the other reads. Each keeps the blocks until it cannot write to them.
     let outcome = tokio::try_join!(try_join_all(reads), hand_out_views);
     let outcome = outcome.and_then(|(records, blocks)| {
-        records.into_iter().for_each(|record| total.add(record));
+        if let Some(of_reads) = Record::total(records.iter()) {
+            total = of_reads;
+        }
         let mut blocks = Arc::into_inner(blocks).ok_or(TransferError::BlocksShared)?;
         blocks.end_write();
         Ok(blocks)

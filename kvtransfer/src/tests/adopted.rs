@@ -77,7 +77,7 @@ async fn pages_cross_between_caches_of_different_sizes(kind: TransportKind) {
 
     let report =
         async || decode.test_node.node.link().record_of(&ticket).await.unwrap().ok_or("none");
-    assert_eq!(eventually(report).await, record.to_string());
+    assert_eq!(eventually(report).await.to_string(), record.to_string());
 }
 
 async fn an_early_claim_waits_for_the_blocks(kind: TransportKind) {

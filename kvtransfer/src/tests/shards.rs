@@ -102,12 +102,10 @@ async fn heads_are_split_and_joined(kind: TransportKind) {
         prefill.until_idle().await;
         decode.until_idle().await;
 
-        let bytes = format!(" bytes={} ", 2 * BLOCK / tickets.len());
+        let bytes = (2 * BLOCK / tickets.len()) as u64;
         let record = async || {
             let record = decode.ranks[0].0.node.link().record_of(&tickets[0]).await.unwrap();
-            record
-                .filter(|record| record.starts_with("outcome=ok") && record.contains(&bytes))
-                .ok_or(())
+            record.filter(|record| record.is_ok() && record.bytes == bytes).ok_or(())
         };
         eventually(record).await;
     }

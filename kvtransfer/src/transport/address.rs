@@ -32,6 +32,10 @@ impl TransportKind {
         }
     }
 
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        [Self::Ucx, Self::Verbs, Self::Quic, Self::Tcp].into_iter().find(|kind| kind.name() == name)
+    }
+
     /// The name in flags, addresses and metrics.
     pub fn name(self) -> &'static str {
         match self {
@@ -78,15 +82,13 @@ impl Address {
     }
 
     fn parse(text: &str) -> Option<Self> {
-        let (transport, socket, fingerprint) = match text.split_once("://")? {
-            ("ucx", socket) => (TransportKind::Ucx, socket, None),
-            ("verbs", socket) => (TransportKind::Verbs, socket, None),
-            ("tcp", socket) => (TransportKind::Tcp, socket, None),
-            ("quic", rest) => {
-                let (socket, fingerprint) = rest.split_once('/')?;
-                (TransportKind::Quic, socket, Some(hex::FromHex::from_hex(fingerprint).ok()?))
-            }
-            _ => return None,
+        let (name, rest) = text.split_once("://")?;
+        let transport = TransportKind::named(name)?;
+        let (socket, fingerprint) = if transport == TransportKind::Quic {
+            let (socket, fingerprint) = rest.split_once('/')?;
+            (socket, Some(hex::FromHex::from_hex(fingerprint).ok()?))
+        } else {
+            (rest, None)
         };
         Some(Self { transport, socket: socket.parse().ok()?, fingerprint })
     }

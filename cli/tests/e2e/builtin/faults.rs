@@ -106,11 +106,14 @@ async fn the_gateway_logs_and_counts_the_transfer_of_each_attempt() {
     let plan = NamedTempFile::new().unwrap();
     std::fs::write(&plan, "version = 1\nfault = [{kind = 'flip_bit', limit = 1}]").unwrap();
     let decode = format!("--sim --on-transfer-failure fail --faults {}", plan.path().display());
-    let Cluster { gateway, .. } = &Cluster::start("quic", 1, ["--sim", &decode, "", ""]).await;
+    let flags = ["--sim", &decode, "", "--log-format json"];
+    let Cluster { gateway, .. } = &Cluster::start("quic", 1, flags).await;
     gateway.complete(greedy("a prompt", 3)).await.text();
-    gateway.until_logged("attempts=2").await;
-    let log = gateway.log();
-    assert!(log.contains("transfer=\"outcome=checksum ") && log.contains("; outcome=ok "), "{log}");
+    gateway.until_logged(r#""attempts":2"#).await;
+    let line = gateway.log().lines().map(crate::support::json).find(|line| line["attempts"] == 2);
+    let transfer = &line.unwrap()["transfer"];
+    assert_eq!([&transfer["earlier"][0]["outcome"], &transfer["outcome"]], ["checksum", "ok"]);
+    assert!(transfer["bytes"].as_u64() > Some(0) && transfer["read_ms"].is_number(), "{transfer}");
     for outcome in ["checksum", "ok"] {
         assert_eq!(gateway.metric("kvgate_transfers_total", outcome).await, 1);
     }
