@@ -9,6 +9,7 @@ use std::{
 use http::{HeaderMap, StatusCode};
 use kvgate_http::request_id;
 use kvgate_protocol::{ApiError, Leg, RECORD_HEADER, Route, json::Object};
+use kvtransfer::Record;
 
 use super::{
     caller::Caller,
@@ -17,7 +18,7 @@ use super::{
     recorder::{HashedPrompt, Recorder},
     tokens::TokenCounts,
     traces::{Exporter, Span, SpanKind, Trace},
-    transfers,
+    transfers::{self, Ranks, Transfers},
 };
 use crate::{
     handoff::{Failure, Releaser, fetch_transfer_records},
@@ -56,8 +57,7 @@ pub(super) struct RequestRecord {
     pub(super) decode_began: Option<Instant>,
     pub(super) tokens: TokenCounts,
     pub(super) recording: Option<Box<(HashedPrompt, Arc<Recorder>)>>,
-    /// Decode's records of its transfers, one for each rank and attempt.
-    pub(super) transfers: Vec<String>,
+    pub(super) transfers: Transfers,
     unrecorded: Option<Box<UnrecordedTransfers>>,
     pub(super) tracing: Option<Box<(Trace, Arc<Exporter>)>>,
     /// Set if the request ended before this record is logged.
@@ -125,7 +125,7 @@ impl RequestRecord {
             decode_began: None,
             tokens: TokenCounts::default(),
             recording: None,
-            transfers: Vec::new(),
+            transfers: Transfers::default(),
             unrecorded: None,
             tracing,
             ended: None,
@@ -230,20 +230,23 @@ impl RequestRecord {
 
     /// The built-in engine puts the record of the last hand-off on its reply.
     pub(super) fn add_transfer_from(&mut self, reply: &HeaderMap) {
-        let Some(record) = reply.get(RECORD_HEADER).and_then(|value| value.to_str().ok()) else {
+        let Some(record) =
+            reply.get(RECORD_HEADER).and_then(|value| Record::parse(value.as_bytes()))
+        else {
             return;
         };
-        self.transfers.push(record.into());
+        let ranks = vec![Some(record)];
         if let Some(mut unrecorded) = self.unrecorded.take() {
             unrecorded.handoffs.pop();
             unrecorded.attempt = 0;
-            self.report_transfer(&unrecorded.releaser, &[Some(record.into())]);
+            self.report_transfer(&unrecorded.releaser, &ranks);
             self.unrecorded = Some(unrecorded);
         }
+        self.transfers.0.push(ranks);
     }
 
     /// Tells the scheduler whether decode answered from the blocks, or computed the prompt.
-    fn report_transfer(&self, releaser: &Releaser, records: &[Option<String>]) {
+    fn report_transfer(&self, releaser: &Releaser, records: &Ranks) {
         if let (Some(prefill), Some(decode), Some(outcome)) =
             (&self.prefill_worker, &self.decode_worker, transfers::overall_outcome(records))
         {
@@ -261,7 +264,7 @@ impl RequestRecord {
         {
             self.report_transfer(&releaser, last);
         }
-        self.transfers.splice(..0, fetched.into_iter().flatten().flatten());
+        self.transfers.0.splice(..0, fetched);
     }
 
     /// The phases so far, as a `Server-Timing` header.

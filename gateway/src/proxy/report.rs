@@ -14,7 +14,6 @@ use super::{
     phases::{Millis, Phase},
     record::RequestRecord,
     traces::{Span, SpanKind},
-    transfers,
 };
 use crate::upstream::Worker;
 
@@ -35,7 +34,7 @@ impl RequestRecord {
         let Some(tracing) = self.tracing.take() else { return };
         let (mut trace, exporter) = *tracing;
         let start = trace.handed_off.unwrap_or(self.arrived);
-        self.transfers.iter().for_each(|record| trace.add(transfers::span(record, start)));
+        self.transfers.spans(start).for_each(|span| trace.add(span));
         let attributes = vec![
             ("kvgate.request_id", self.id.clone()),
             ("kvgate.route", self.route.name().into()),
@@ -47,7 +46,7 @@ impl RequestRecord {
     }
 
     pub(super) fn count(&self, total: Duration) {
-        self.transfers.iter().for_each(|record| transfers::count(record));
+        self.transfers.count();
         counter!("kvgate_requests_total", "route" => self.route.name(), "outcome" => self.outcome)
             .increment(1);
         record_time!("kvgate_request_seconds", total);
@@ -130,7 +129,7 @@ impl RequestRecord {
             ttft_ms = self.first_token.map(millis),
             total_ms = millis(total),
             failed_attempts = (!self.failed_attempts.is_empty()).then(|| display(self.failed_attempts_json())),
-            transfer = (!self.transfers.is_empty()).then(|| self.transfers.join("; ")),
+            transfer = self.transfers.logged().map(display),
             logged_after_seconds = self.ended.map(|ended| ended.elapsed().as_millis() as f64 / 1e3),
             unlogged_refusals = (unlogged > 0).then_some(unlogged),
             "request"
