@@ -132,8 +132,9 @@ async fn ask(
     let response =
         server.send(request).await.ok().filter(|response| response.status().is_success())?;
     let record = response.headers().get(RECORD_HEADER);
-    received.was_transferred =
-        record.is_some_and(|record| record.as_bytes().starts_with(b"outcome=ok"));
+    received.was_transferred = record
+        .and_then(|text| kvtransfer::Record::parse(text.as_bytes()))
+        .is_some_and(|record| record.is_ok());
     let mut download = response.into_body();
     if !stream {
         received.add(&kvgate_http::collect(download, REPLY_BYTES_MAX).await.ok()?);

@@ -14,30 +14,26 @@ use kvgate_protocol::{
     RECORD_HEADER,
     sse::{self, Framer},
 };
+use kvtransfer::Record;
 use serde_json::{Value, json};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_TOKENS: u32 = 64;
 const ERROR_BYTES_MAX: usize = 1 << 20;
-/// The value of a field that an answer does not have.
-pub(super) const MISSING: &str = "?";
 
 #[derive(Default)]
 pub(super) struct Answer {
     pub(super) text: String,
     pub(super) usage: Value,
     pub(super) streamed_for: Duration,
-    /// The phases in the `Server-Timing` header, and the fields of decode's transfer record.
-    fields: HashMap<String, String>,
+    pub(super) transfer: Option<Record>,
+    /// From the `Server-Timing` header.
+    phases_ms: HashMap<String, f64>,
 }
 
 impl Answer {
-    pub(super) fn field(&self, name: &str) -> &str {
-        self.fields.get(name).map_or(MISSING, String::as_str)
-    }
-
-    pub(super) fn number(&self, name: &str) -> f64 {
-        self.field(name).parse().unwrap_or_default()
+    pub(super) fn phase_ms(&self, name: &str) -> f64 {
+        self.phases_ms.get(name).copied().unwrap_or_default()
     }
 }
 
@@ -67,11 +63,10 @@ pub(super) async fn ask(
         head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
     };
     let phases = header("server-timing").split(", ").filter_map(|phase| phase.split_once(";dur="));
-    let record = header(RECORD_HEADER.as_str()).split(' ').filter_map(|pair| pair.split_once('='));
-    let fields =
-        phases.chain(record).map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+    let phases_ms = phases.filter_map(|(name, ms)| Some((name.into(), ms.parse().ok()?))).collect();
+    let transfer = Record::parse(header(RECORD_HEADER.as_str()).as_bytes());
 
-    let mut answer = Answer { fields, ..Answer::default() };
+    let mut answer = Answer { transfer, phases_ms, ..Answer::default() };
     let mut framer = Framer::default();
     let start = Instant::now();
     while let Some(frame) = body.frame().await {

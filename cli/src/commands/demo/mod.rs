@@ -4,7 +4,9 @@ mod client;
 mod cluster;
 mod scenarios;
 
+use anyhow::Context;
 use bytesize::ByteSize;
+use kvtransfer::Record;
 use serde_json::{Value, json};
 
 use self::{
@@ -93,9 +95,10 @@ async fn run_demo(args: &Args, cluster: &mut Cluster) -> anyhow::Result<()> {
     let question = args.prompt.as_deref().unwrap_or(QUESTION);
     narrator.say(&format!("\n> {question}\n"));
     let answer = client::ask(&addresses.gateway, question, |text| narrator.say(text)).await?;
+    let transfer = answer.transfer.as_ref().context("decode answered without a KV transfer")?;
     let ledger = client::ledger(&addresses.decode).await?;
-    narrator.say(&format!("\n\n{}", summary(&answer, &ledger)));
-    let mut report = as_json(&answer, &ledger);
+    narrator.say(&format!("\n\n{}", summary(&answer, transfer, &ledger)));
+    let mut report = as_json(&answer, transfer, &ledger);
     if args.faults {
         cluster.inject(scenarios::PLAN, &addresses.decode).await?;
         report["faults"] = scenarios::faults(&addresses, question, narrator).await?;
@@ -113,31 +116,33 @@ async fn run_demo(args: &Args, cluster: &mut Cluster) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn as_json(answer: &Answer, ledger: &Value) -> Value {
-    let phases = ["queue", "prefill", "handoff", "claim_ms", "read_ms", "commit_ms"];
-    let phases =
-        phases.map(|name| (name.trim_end_matches("_ms").to_owned(), json!(answer.number(name))));
+fn as_json(answer: &Answer, transfer: &Record, ledger: &Value) -> Value {
+    let record = json!(transfer);
     json!({
         "text": answer.text,
-        "transport": answer.field("transport"),
-        "lane": answer.field("lane"),
-        "kv_blocks": answer.number("blocks") as u64,
-        "kv_bytes": answer.number("bytes") as u64,
+        "transport": transfer.transport,
+        "lane": transfer.lane,
+        "kv_blocks": transfer.blocks,
+        "kv_bytes": transfer.bytes,
         "prompt_tokens": answer.usage["prompt_tokens"],
         "completion_tokens": answer.usage["completion_tokens"],
-        "phases_ms": serde_json::Map::from_iter(phases),
+        "phases_ms": {
+            "queue": answer.phase_ms("queue"),
+            "prefill": answer.phase_ms("prefill"),
+            "handoff": answer.phase_ms("handoff"),
+            "claim": record["claim_ms"],
+            "read": record["read_ms"],
+            "commit": record["commit_ms"],
+        },
         "ledger": ledger,
     })
 }
 
-fn summary(answer: &Answer, ledger: &Value) -> String {
+fn summary(answer: &Answer, transfer: &Record, ledger: &Value) -> String {
     let size = |bytes: &Value| ByteSize(bytes.as_u64().unwrap_or(0));
-    let queue = answer.number("queue");
-    let prefill = answer.number("prefill");
-    let offer = answer.number("handoff");
-    let claim = answer.number("claim_ms");
-    let read = answer.number("read_ms");
-    let commit = answer.number("commit_ms");
+    let [queue, prefill, offer] = ["queue", "prefill", "handoff"].map(|name| answer.phase_ms(name));
+    let [claim, read, commit] =
+        [transfer.claim, transfer.read, transfer.commit].map(|time| time.as_secs_f64() * 1e3);
     let prompt = &answer.usage["prompt_tokens"];
     let completion = &answer.usage["completion_tokens"];
     format!(
@@ -146,10 +151,10 @@ fn summary(answer: &Answer, ledger: &Value) -> String {
          Hand-off  offer {offer:.1} ms, claim {claim:.1} ms, read {read:.1} ms, commit {commit:.1} ms\n\
          Decode    {:.0} ms for {completion} tokens; it computed {} of the prompt's\n\
          Ledger    decode has {} registered, {} read, {} blocks in use, {} leases open\n",
-        answer.field("blocks"),
-        ByteSize(answer.number("bytes") as u64),
-        answer.field("transport"),
-        answer.field("lane"),
+        transfer.blocks,
+        ByteSize(transfer.bytes),
+        transfer.transport,
+        transfer.lane,
         answer.streamed_for.as_secs_f64() * 1e3,
         ledger["prompt_tokens_computed"],
         size(&ledger["registered_bytes"]),

@@ -39,16 +39,14 @@ pub(super) async fn faults(
     let mut wrong = 0;
     for number in 1..=REQUESTS {
         let answer = client::ask(&addresses.gateway, question, |_| {}).await?;
-        let explanation = match answer.field("outcome") {
-            client::MISSING => {
-                "the gateway avoids this link for now, so decode computed alone".into()
-            }
-            "ok" => "the transfer was confirmed".into(),
-            "checksum" => "the checksum caught it, and decode recomputed".into(),
-            outcome => format!("the read failed ({outcome}), and decode recomputed"),
+        let explanation = match answer.transfer.as_ref().map(|record| record.outcome) {
+            None => "the gateway avoids this link for now, so decode computed alone".into(),
+            Some("ok") => "the transfer was confirmed".into(),
+            Some("checksum") => "the checksum caught it, and decode recomputed".into(),
+            Some(outcome) => format!("the read failed ({outcome}), and decode recomputed"),
         };
         let is_right = answer.text == expected;
-        spoiled += usize::from(!matches!(answer.field("outcome"), "ok" | client::MISSING));
+        spoiled += usize::from(answer.transfer.is_some_and(|record| !record.is_ok()));
         wrong += usize::from(!is_right);
         narrator.say(&format!(
             "  {number}  {} answer: {explanation}\n",
