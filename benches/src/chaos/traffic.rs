@@ -68,7 +68,8 @@ impl Received {
             Ok(_) | Err(AskError::Unfinished | AskError::InReply | AskError::NotJson)
         );
         let record = answer.ok().and_then(|mut answer| answer.headers.remove(RECORD_HEADER));
-        self.was_transferred = record.is_some_and(|it| it.as_bytes().starts_with(b"outcome=ok"));
+        let record = record.and_then(|text| kvtransfer::Record::parse(text.as_bytes()));
+        self.was_transferred = record.is_some_and(|record| record.is_ok());
     }
 }
 

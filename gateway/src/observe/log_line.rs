@@ -61,7 +61,7 @@ pub(super) fn log(record: &RequestRecord) {
         ttft_ms = record.first_token.map(millis),
         total_ms = millis(record.total),
         failed_attempts = (!record.failed_attempts.is_empty()).then(|| display(failed_attempts_json(record))),
-        transfer = (!record.transfers.is_empty()).then(|| record.transfers.join("; ")),
+        transfer = record.transfers.logged().map(display),
         logged_after_seconds = record.is_logged_late.then(|| (record.arrived.elapsed() - record.total).as_millis() as f64 / 1e3),
         unlogged_refusals = (unlogged > 0).then_some(unlogged),
         "request"

@@ -11,7 +11,7 @@ use kvgate_scheduler::Class;
 use metrics::{Counter, Histogram, counter, histogram};
 use parking_lot::Mutex;
 
-use super::{phases::Phase, record::RequestRecord, transfers};
+use super::{phases::Phase, record::RequestRecord};
 use crate::dispatch::Tenant;
 
 /// Further tenants share one label.
@@ -41,7 +41,7 @@ pub(super) fn count(record: &RequestRecord) {
         count_at_workers(record);
     }
     record.caller.tenant.iter().for_each(|tenant| count_for_tenant(tenant, record));
-    record.transfers.iter().for_each(|transfer| transfers::count(transfer));
+    record.transfers.count();
     count_outcome(record.route.name(), record.outcome);
     let queue = record.phases.spent(Phase::Queue);
     record_time!("kvgate_request_seconds", record.total);

@@ -18,5 +18,5 @@ pub(crate) use self::{
     observer::Observer,
     phases::Phase,
     record::RequestRecord,
-    transfers::overall_outcome,
+    transfers::{Ranks, overall_outcome},
 };

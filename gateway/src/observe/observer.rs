@@ -11,7 +11,6 @@ use super::{
     record::RequestRecord,
     trace_file::Recorder,
     traces::{Exporter, Span, SpanKind, Trace},
-    transfers,
 };
 use crate::{config::Config, dispatch::Caller};
 
@@ -73,7 +72,7 @@ impl Observer {
 
 fn finished(mut trace: Trace, record: &RequestRecord) -> Trace {
     let start = trace.handed_off.unwrap_or(record.arrived);
-    record.transfers.iter().for_each(|transfer| trace.add(transfers::span(transfer, start)));
+    record.transfers.spans(start).for_each(|span| trace.add(span));
     let attributes = vec![
         ("kvgate.request_id", record.id().into()),
         ("kvgate.route", record.route.name().into()),

@@ -16,6 +16,7 @@ use super::{
     tokens::TokenCounts,
     trace_file::HashedPrompt,
     traces::{Span, SpanKind, Trace},
+    transfers::Transfers,
 };
 use crate::{dispatch::Caller, upstream::Worker};
 
@@ -53,8 +54,7 @@ pub(crate) struct RequestRecord {
     pub(crate) decode_began: Option<Instant>,
     pub(crate) tokens: TokenCounts,
     pub(super) prompt: Option<Box<HashedPrompt>>,
-    /// Decode's records of its transfers, one for each rank and attempt.
-    pub(crate) transfers: Vec<String>,
+    pub(crate) transfers: Transfers,
     pub(super) trace: Option<Box<Trace>>,
     /// From arrival to its end, once it has ended.
     pub(super) total: Duration,
@@ -109,7 +109,7 @@ impl RequestRecord {
             decode_began: None,
             tokens: TokenCounts::default(),
             prompt: None,
-            transfers: Vec::new(),
+            transfers: Transfers::default(),
             trace: trace.map(Box::new),
             total: Duration::ZERO,
             is_logged_late: false,

@@ -9,7 +9,7 @@ use http::HeaderMap;
 use kvgate_protocol::{Leg, Route, reply::Events};
 use kvgate_scheduler::{RoutingRequest, WorkerId};
 
-use super::transfers::Transfers;
+use super::transfers::AwaitedTransfers;
 use crate::{
     dispatch::{
         Assigned, AssignedPrefill, Caller, DecodeSlot, DispatchError, Dispatcher, RequestPermit,
@@ -33,7 +33,7 @@ pub(crate) struct OpenRequest {
     /// At the worker whose answer has begun. An attempt that has not come so far has its own.
     slot: Option<DecodeSlot>,
     pub(crate) record: RequestRecord,
-    pub(super) transfers: Transfers,
+    pub(super) transfers: AwaitedTransfers,
     last_event: Option<Instant>,
 }
 
@@ -49,7 +49,7 @@ impl OpenRequest {
     }
 
     fn with(services: &Arc<Services>, permit: RequestPermit, record: RequestRecord) -> Box<Self> {
-        let (services, transfers) = (Arc::clone(services), Transfers::default());
+        let (services, transfers) = (Arc::clone(services), AwaitedTransfers::default());
         Box::new(Self { services, permit, slot: None, record, transfers, last_event: None })
     }
 

@@ -3,23 +3,24 @@
 use bytes::Bytes;
 use http::HeaderMap;
 use kvgate_protocol::RECORD_HEADER;
+use kvtransfer::Record;
 
 use crate::{
     dispatch::Dispatcher,
     handoff::fetch_transfer_records,
-    observe::{RequestRecord, overall_outcome},
+    observe::{Ranks, RequestRecord, overall_outcome},
     upstream::Links,
 };
 
 /// Hand-offs that reached a decode worker, and whose records are with their lenders.
 #[derive(Default)]
-pub(super) struct Transfers {
+pub(super) struct AwaitedTransfers {
     tickets: Vec<Bytes>,
     /// The attempt that the last of them belongs to.
     attempt: u32,
 }
 
-impl Transfers {
+impl AwaitedTransfers {
     pub(super) fn expect(&mut self, tickets: Bytes, attempt: u32) {
         self.tickets.push(tickets);
         self.attempt = attempt;
@@ -36,14 +37,13 @@ impl Transfers {
         dispatcher: &Dispatcher,
         record: &mut RequestRecord,
     ) {
-        let Some(transfer) = reply.get(RECORD_HEADER).and_then(|value| value.to_str().ok()) else {
-            return;
-        };
-        record.transfers.push(transfer.into());
+        let transfer = reply.get(RECORD_HEADER).and_then(|value| Record::parse(value.as_bytes()));
+        let Some(ranks) = transfer.map(|transfer| vec![Some(transfer)]) else { return };
         if self.tickets.pop().is_some() {
             self.attempt = 0;
-            report(dispatcher, record, &[Some(transfer.into())]);
+            report(dispatcher, record, &ranks);
         }
+        record.transfers.0.push(ranks);
     }
 
     pub(super) async fn fetch(
@@ -57,12 +57,12 @@ impl Transfers {
         if let Some(last) = fetched.last().filter(|_| gave_the_answer) {
             report(dispatcher, record, last);
         }
-        record.transfers.splice(..0, fetched.into_iter().flatten().flatten());
+        record.transfers.0.splice(..0, fetched);
     }
 }
 
 /// Tells the scheduler whether decode answered from the blocks, or computed the prompt.
-fn report(dispatcher: &Dispatcher, record: &RequestRecord, ranks: &[Option<String>]) {
+fn report(dispatcher: &Dispatcher, record: &RequestRecord, ranks: &Ranks) {
     if let (Some(prefill), Some(decode), Some(outcome)) =
         (&record.prefill_worker, &record.decode_worker, overall_outcome(ranks))
     {
