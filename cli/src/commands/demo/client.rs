@@ -6,28 +6,24 @@ use anyhow::Context;
 use kvgate_benches::endpoint::Endpoint;
 use kvgate_http::Origin;
 use kvgate_protocol::RECORD_HEADER;
+use kvtransfer::Record;
 use serde_json::{Value, json};
 
 const TIMEOUT: Duration = Duration::from_secs(1800);
 const ANSWER_TOKENS: u32 = 64;
-/// The value of a field that an answer does not have.
-pub(super) const MISSING: &str = "?";
 
 pub(super) struct Answer {
     pub(super) text: String,
     pub(super) usage: Value,
     pub(super) streamed_for: Duration,
-    /// The phases in the `Server-Timing` header, and the fields of decode's transfer record.
-    fields: HashMap<String, String>,
+    pub(super) transfer: Option<Record>,
+    /// From the `Server-Timing` header.
+    phases_ms: HashMap<String, f64>,
 }
 
 impl Answer {
-    pub(super) fn field(&self, name: &str) -> &str {
-        self.fields.get(name).map_or(MISSING, String::as_str)
-    }
-
-    pub(super) fn number(&self, name: &str) -> f64 {
-        self.field(name).parse().unwrap_or_default()
+    pub(super) fn phase_ms(&self, name: &str) -> f64 {
+        self.phases_ms.get(name).copied().unwrap_or_default()
     }
 }
 
@@ -57,11 +53,10 @@ pub(super) async fn ask(
         answer.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
     };
     let phases = header("server-timing").split(", ").filter_map(|phase| phase.split_once(";dur="));
-    let record = header(RECORD_HEADER.as_str()).split(' ').filter_map(|pair| pair.split_once('='));
-    let fields =
-        phases.chain(record).map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+    let phases_ms = phases.filter_map(|(name, ms)| Some((name.into(), ms.parse().ok()?))).collect();
+    let transfer = Record::parse(header(RECORD_HEADER.as_str()).as_bytes());
     let streamed_for = answer.token_times.first().map(|first| first.elapsed()).unwrap_or_default();
-    Ok(Answer { text, usage: answer.usage, streamed_for, fields })
+    Ok(Answer { text, usage: answer.usage, streamed_for, transfer, phases_ms })
 }
 
 pub(super) async fn ledger(engine: &Origin) -> anyhow::Result<Value> {
