@@ -12,6 +12,8 @@ async fn chaos(plan: &str, flags: &str) -> (Value, Option<String>) {
     std::fs::write(&file, plan).unwrap();
     let mut command = kvgate(&format!("chaos --json --seed 1 {flags} --faults"));
     command.arg(if plan.contains('=') { file.as_os_str() } else { plan.as_ref() });
+    // A setting of the user's own gateway must not reach the campaign's.
+    command.env("KVGATE_CLIENT_KEY", "sesame");
     let output = command.env("TMPDIR", folder.path()).output().await.unwrap();
     let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
     assert!(!output.stdout.is_empty(), "{stderr}");

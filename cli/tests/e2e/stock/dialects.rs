@@ -140,7 +140,7 @@ async fn a_client_that_leaves_in_any_phase_strands_nothing() {
             rig.until_idle().await;
         }
 
-        let chunks = decode.stream(event("a"));
+        let _chunks = decode.stream(event("a"));
         drop(rig.gateway.open("/v1/completions", ask_stream("decoding")).await);
         rig.until_idle().await;
         rig.assert_serves("next").await;
@@ -194,7 +194,7 @@ async fn a_handoff_that_waited_out_its_lease_is_never_sent() {
         "--kv-lease 1s --decode-slots 1 --health-check-interval-secs 1h",
     )
     .await;
-    let chunks = rig.decode[0].stream(event("a"));
+    let _chunks = rig.decode[0].stream(event("a"));
     let holder = rig.gateway.open("/v1/completions", ask_stream("holds the first decode")).await;
     rig.decode[1].shut().await;
 

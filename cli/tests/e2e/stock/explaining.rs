@@ -112,7 +112,7 @@ async fn a_reload_never_turns_keys_off_and_says_what_it_changed() {
         rig.prefill[0].url(),
         rig.decode[0].url()
     );
-    let file = file_of(&format!("{start}client_key = 'sesame'\nmetrics_key = 'other'"));
+    let file = file_of(format!("{start}client_key = 'sesame'\nmetrics_key = 'other'"));
     let serve = format!(
         "serve --port 0 --prometheus-port 0 --log-format json --config {}",
         file.path().display()
@@ -155,7 +155,7 @@ async fn the_check_finds_all_that_a_start_would() {
 #[tokio::test]
 async fn drains_are_logged_and_a_workers_file_can_state_one() {
     let rig = Rig::new("").await;
-    let file = file_of(&workers_file(&rig, "drained = true"));
+    let file = file_of(workers_file(&rig, "drained = true"));
     let flags = "--port 0 --prometheus-port 0 --log-format json --admin-key sesame";
     let gateway =
         Process::start(&format!("serve {flags} --workers-file {}", file.path().display())).await;
@@ -176,13 +176,13 @@ async fn drains_are_logged_and_a_workers_file_can_state_one() {
 #[tokio::test]
 async fn doctor_finds_workers_where_serve_does() {
     let rig = Rig::start("sglang", [1, 1], false, "").await;
-    let workers = file_of(&workers_file(&rig, "").replacen(
+    let workers = file_of(workers_file(&rig, "").replacen(
         "worker_type",
         &format!("bootstrap_port = {}\nworker_type", rig.prefill[0].port()),
         1,
     ));
     let workers_path = workers.path().display();
-    let settings = file_of(&format!(
+    let settings = file_of(format!(
         "version = 1\nkv_connector = 'sglang'\nclient_key = 'k'\nworkers_file = '{workers_path}'"
     ));
     for flags in [
