@@ -15,7 +15,10 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep};
 
-use super::{ChaosError, Config, process::Process};
+use super::{
+    config::{ChaosError, Config},
+    process::Process,
+};
 
 pub(super) const ENGINES_PER_ROLE: usize = 2;
 /// Shims follow the decode engines, in the same order.

@@ -8,8 +8,8 @@ use rustix::process::{Signal, geteuid};
 use tokio::time::sleep;
 
 use super::{
-    ChaosError,
     cluster::Cluster,
+    config::ChaosError,
     packets::DroppedPackets,
     plan::{Event, EventKind},
 };

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use kvtransfer::{FaultSite, KernelView, PeerResource, Snapshot, TransportKind};
 
 use super::{
-    ChaosError,
     cluster::{Cluster, ENGINES_PER_ROLE},
+    config::ChaosError,
     process::Process,
 };
 

@@ -8,7 +8,7 @@ use kvtransfer::FaultSite;
 use rustix::process::Signal;
 use tokio::{process::Child, time::timeout};
 
-use super::ChaosError;
+use super::config::ChaosError;
 use crate::child::{self, Service};
 
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);

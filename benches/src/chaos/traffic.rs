@@ -8,7 +8,7 @@ use rand::{RngExt, distr::Alphanumeric, rngs::Xoshiro256PlusPlus};
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::{ChaosError, Config};
+use super::config::{ChaosError, Config};
 use crate::endpoint::{AskError, Endpoint};
 
 const PROMPT_BYTES_MAX: usize = 600;

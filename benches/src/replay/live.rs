@@ -16,8 +16,9 @@ use tokio::time::{sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Model, Report, Trace,
-    report::Times,
+    model::Model,
+    report::{Report, Times},
+    trace::Trace,
     workers::{MODEL, Workers},
 };
 use crate::endpoint::{AskError, Endpoint, NoModel};

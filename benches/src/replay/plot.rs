@@ -4,7 +4,7 @@ use std::error::Error;
 
 use plotters::{coord::Shift, prelude::*};
 
-use super::Report;
+use super::report::Report;
 use crate::plot::{COLOURS, FONT};
 
 /// A title, and a run's figure.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use kvgate_scheduler::{CheckResult, RequestId, Role, Scheduler, WorkerId};
 
-use super::Cluster;
+use super::cluster::Cluster;
 
 pub(super) struct Replica {
     pub(super) scheduler: Scheduler,

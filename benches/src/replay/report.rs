@@ -5,7 +5,7 @@ use std::time::Duration;
 use kvgate_scheduler::Targets;
 use serde::Serialize;
 
-use super::Trace;
+use super::trace::Trace;
 use crate::Percentiles;
 
 /// One play of a trace. A figure that could not be seen is `None`.

@@ -13,12 +13,12 @@ use kvgate_scheduler::{
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
 use super::{
-    Cluster, Report, Trace,
     batch::Batch,
     cache::PrefixCache,
+    cluster::Cluster,
     replica::Replica,
-    report::{Times, imbalance, share},
-    trace::Request,
+    report::{Report, Times, imbalance, share},
+    trace::{Request, Trace},
 };
 
 /// A request of the trace that has workers.

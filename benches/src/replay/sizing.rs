@@ -2,7 +2,11 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Cluster, Report, Shape, Simulator};
+use super::{
+    cluster::{Cluster, Shape},
+    report::Report,
+    simulation::Simulator,
+};
 
 /// A cluster meets its targets if this share of the requests do.
 const GOODPUT_MIN: f64 = 0.9;

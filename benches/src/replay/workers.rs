@@ -21,8 +21,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use twox_hash::XxHash3_64;
 
 use super::{
-    Model,
     cache::PrefixCache,
+    model::Model,
     report::Tally,
     trace::{BLOCK_TOKENS, TOKEN_BYTES},
 };

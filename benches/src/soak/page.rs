@@ -5,7 +5,7 @@ use kvgate_audit::{
     render::{Content, Page, Section, other_growth, rate, size},
 };
 
-use super::{GrowthPattern, Report, Round};
+use super::report::{GrowthPattern, Report, Round};
 
 const COLUMNS: [&str; 9] = [
     "round",

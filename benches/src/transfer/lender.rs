@@ -5,8 +5,8 @@ use std::io;
 use kvtransfer::Blocks;
 
 use super::{
-    BenchError, BenchNode, Command, Config, ControlChannel, LendResponse, ProcessConfig, WORD,
-    cpu_time, digest,
+    channel::{Command, ControlChannel, LendResponse},
+    config::{BenchError, BenchNode, Config, ProcessConfig, WORD, cpu_time, digest},
 };
 
 /// Runs the lender's side: executes the reader's commands until the reader closes the channel.

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, error::Error};
 use bytesize::ByteSize;
 use plotters::{coord::Shift, prelude::*};
 
-use super::Report;
+use super::reader::Report;
 use crate::plot::{COLOURS, FONT};
 
 /// The runs of one sweep, as SVG.

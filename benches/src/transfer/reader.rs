@@ -8,8 +8,8 @@ use serde::Serialize;
 use tokio::time::sleep;
 
 use super::{
-    BenchError, BenchNode, Command, Config, ControlChannel, LendResponse, ProcessConfig, WORD,
-    cpu_time, digest,
+    channel::{Command, ControlChannel, LendResponse},
+    config::{BenchError, BenchNode, Config, ProcessConfig, WORD, cpu_time, digest},
 };
 use crate::Percentiles;
 

@@ -2,6 +2,7 @@
 
 mod client;
 mod cluster;
+mod narrator;
 mod scenarios;
 
 use anyhow::Context;
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 use self::{
     client::Answer,
     cluster::{Addresses, Cluster, ClusterOptions},
+    narrator::Narrator,
 };
 use super::engine::{DEFAULT_MODEL, fetch_model};
 use crate::{flags::Transport, output, service::Signals};
@@ -58,20 +60,6 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     };
     cluster.stop().await;
     outcome
-}
-
-/// Prints the demo's commentary, unless `--json` was given.
-#[derive(Clone, Copy)]
-struct Narrator {
-    is_silent: bool,
-}
-
-impl Narrator {
-    fn say(self, text: &str) {
-        if !self.is_silent {
-            output::text(output::printable(text));
-        }
-    }
 }
 
 async fn run_demo(args: &Args, cluster: &mut Cluster) -> anyhow::Result<()> {

@@ -10,7 +10,7 @@ use kvgate_audit::{
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{Narrator, client, cluster::Addresses};
+use super::{client, cluster::Addresses, narrator::Narrator};
 
 pub(super) const LEAK_RATE: &str = "4MiB";
 const AUDIT_TIMEOUT: Duration = Duration::from_secs(60);

@@ -1,0 +1,54 @@
+//! A campaign's settings and errors.
+
+use std::{io, time::Duration};
+
+use kvtransfer::TransportKind;
+
+use super::plan::Plan;
+
+/// A campaign.
+pub struct Config {
+    /// The faults and the events.
+    pub plan: Plan,
+    /// In place of the plan's own.
+    pub seed: u32,
+    /// The least number of requests under faults. A phase also lasts until its events are over.
+    pub requests: u64,
+    /// How many are open at once.
+    pub users: usize,
+    /// The transport.
+    pub transport: TransportKind,
+    /// For verbs: that of prefill and the gateway first, and that of decode and the shims last.
+    pub rdma_devices: Vec<String>,
+    /// Whether transfers are checksummed.
+    pub checksums: bool,
+    /// How many readers each lease has.
+    pub readers: u8,
+    /// Whether the gateway resumes broken streams. Answers are then longer, so that some do break.
+    pub resumes: bool,
+    /// How long a message or a read may take. The cluster's other limits are multiples of it.
+    pub patience: Duration,
+}
+
+/// Why a campaign could not be run to its end.
+#[derive(Debug, thiserror::Error)]
+pub enum ChaosError {
+    /// A process ended before it was ready, with these last words.
+    #[error("{0} did not start: {1}")]
+    Start(String, String),
+    /// A process runs, and does not answer.
+    #[error("{0} does not answer")]
+    Hung(String),
+    /// A process lacks a metric that a check relies on.
+    #[error("{0} has no metric {1}")]
+    NoMetric(String, &'static str),
+    /// `ip` or `tc` refused.
+    #[error("`{0}` failed: {1}")]
+    Link(String, String),
+    /// The kernel keeps this process from its child's sockets.
+    #[error("drop_packets needs Linux 5.6 and the right to trace a child process: {0}")]
+    DropPackets(io::Error),
+    /// A file or a process could not be made.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
