@@ -14,6 +14,8 @@ from processes import Launcher
 from servers import DECODE, PAIR, PREFILL, metric, real_vllm, seconds_until
 
 IDLE_SECONDS = 10
+# The engines must not import the tests' helpers.
+os.environ.pop("PYTHONPATH", None)
 
 
 def transfer_seconds(dialect: str) -> float:

@@ -13,6 +13,8 @@ from envoy import echo_worker, start_envoy
 from processes import Launcher
 
 REQUESTS = 1000
+# Envoy's launcher is a Python package that has the name of the tests' helper.
+os.environ.pop("PYTHONPATH", None)
 
 
 def cpu_seconds(pid: int) -> float:

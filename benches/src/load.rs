@@ -14,8 +14,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::{
-    Percentiles,
     endpoint::{Answer, AskError, Endpoint, NoModel},
+    percentiles::Percentiles,
 };
 
 /// The words of prompts. Each is one token in most vocabularies.

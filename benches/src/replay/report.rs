@@ -6,7 +6,7 @@ use kvgate_scheduler::Targets;
 use serde::Serialize;
 
 use super::trace::Trace;
-use crate::Percentiles;
+use crate::percentiles::Percentiles;
 
 /// One play of a trace. A figure that could not be seen is `None`.
 #[derive(Debug, Default, Serialize)]

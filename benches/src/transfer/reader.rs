@@ -11,7 +11,7 @@ use super::{
     channel::{Command, ControlChannel, LendResponse},
     config::{BenchError, BenchNode, Config, ProcessConfig, WORD, cpu_time, digest},
 };
-use crate::Percentiles;
+use crate::percentiles::Percentiles;
 
 const IDLE_WINDOW: Duration = Duration::from_millis(500);
 /// Longer than a transport takes to drop a silent peer.
