@@ -66,8 +66,8 @@ impl Dialer {
         self.ask_lender(ticket, |link, ticket| async move { link.record_of(&ticket).await }).await
     }
 
-    /// The control address comes first. The lender's own transport is the fallback, for a lender of
-    /// release 0.1.0 and for a firewall that lets only that transport through.
+    /// The control address comes first. The lender's own transport is the fallback, for a firewall
+    /// that lets only that transport through.
     async fn ask_lender<T, F: Future<Output = Result<T, TransferError>>>(
         &self,
         ticket: &Ticket,

@@ -14,8 +14,7 @@ use crate::{
 pub fn lease_messages(bytes: &[u8]) {
     let lender = Lender::new(Duration::from_secs(1));
     lender.call(PeerId(0), Bytes::copy_from_slice(bytes), Reply(Box::new(drop)));
-    let _ = wire::decode::<wire::Response<wire::GrantV2>>(bytes);
-    if let Some(Ok(Some(grant))) = wire::decode::<wire::Response>(bytes) {
+    if let Ok(Ok(Some(grant))) = wire::decode::<wire::Response>(bytes) {
         let copies = grant.extents.copies_to(&grant.extents, 0..usize::MAX);
         assert_eq!(copies.map(|(_, to)| to.len()).sum::<usize>(), grant.extents.len());
     }

@@ -74,6 +74,7 @@ pub use pool::{Adopted, BlockIdError, Blocks, Pool, PoolTooSmall, RegisterError}
 pub use shard::{GroupedBlocks, LayerSet, Pages, ShapeError, Shard, Sharding};
 pub use transport::{
     Address, Credentials, CredentialsError, PeerId, Reply, Service, TransportError, TransportKind,
+    VersionMismatch,
 };
 
 #[cfg(test)]

@@ -154,18 +154,9 @@ impl Node {
         lent: GroupedBlocks,
         digest: Digest,
     ) {
-        let blocks = Arc::new(lent.blocks);
         let hashing = (self.config.verify == Verify::Checksum).then(|| self.link.runtime().clone());
-        let of_whole_blocks = hashing.as_ref().filter(|_| shard.is_uniform());
-        let checksums = of_whole_blocks.map(|runtime| LenderChecksums::start(&blocks, runtime));
         let shard = LentShard { shard: Arc::clone(shard), counts: lent.counts, digest, hashing };
-        self.lender.offer(ticket, blocks, checksums, Some(shard));
-    }
-
-    /// The former name of [`Self::lend_with_ticket`].
-    #[deprecated(note = "renamed to `lend_with_ticket`")]
-    pub async fn honour(&self, ticket: &Ticket, blocks: Blocks) {
-        self.lend_with_ticket(ticket, blocks).await;
+        self.lender.offer(ticket, Arc::new(lent.blocks), None, Some(shard));
     }
 
     /// Claims a lease, reads it into the first blocks of `destination`, and commits.

@@ -9,7 +9,7 @@ use futures_util::{
 use tokio::runtime::Handle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Cells, legacy};
+use super::Cells;
 use crate::{Blocks, threads};
 
 /// Up to this size, hashing at once is quicker than waking another thread.
@@ -23,9 +23,7 @@ pub(crate) type PendingChecksums = Shared<BoxFuture<'static, Option<Arc<[u64]>>>
 
 /// The checksums of one lease. Dropping this stops the hashing, which then lets go of the blocks.
 pub(crate) struct LenderChecksums {
-    pub(crate) current: PendingChecksums,
-    /// Computed only if it is polled, which happens when an old reader claims.
-    pub(crate) legacy: PendingChecksums,
+    pub(crate) of_blocks: PendingChecksums,
     pub(crate) runtime: Handle,
     _cancel_on_drop: DropGuard,
 }
@@ -35,15 +33,13 @@ impl LenderChecksums {
         let cancelled = CancellationToken::new();
         let cells = Cells::new(blocks, 0..blocks.len());
         let hasher = Hasher { blocks: Arc::clone(blocks), cells, cancelled: cancelled.clone() };
-        let current = if blocks.len() * blocks.block_size() <= INLINE_BYTES_MAX {
+        let of_blocks = if blocks.len() * blocks.block_size() <= INLINE_BYTES_MAX {
             std::future::ready(hasher.hash_cells(0..cells.len()).map(Arc::from)).boxed()
         } else {
-            runtime.spawn(hasher.clone().hash_on_threads()).map(|joined| joined.ok()?).boxed()
+            runtime.spawn(hasher.hash_on_threads()).map(|joined| joined.ok()?).boxed()
         };
-        let current = current.shared();
         Self {
-            legacy: hasher.hash_for_old_reader(current.clone()).boxed().shared(),
-            current,
+            of_blocks: of_blocks.shared(),
             runtime: runtime.clone(),
             _cancel_on_drop: cancelled.drop_guard(),
         }
@@ -90,21 +86,5 @@ impl Hasher {
             }
         }
         Some(sums.into())
-    }
-
-    /// These are computed at the claim, which may be long after the lend. So a block that no longer
-    /// has its checksum from the lend gets a wrong one, and the reader throws the block away.
-    async fn hash_for_old_reader(self, when_lent: PendingChecksums) -> Option<Arc<[u64]>> {
-        let when_lent = when_lent.await?;
-        let hash = move || {
-            let of_block = |index| {
-                (!self.cancelled.is_cancelled()).then(|| legacy::of_block(&self.blocks, index))
-            };
-            let checksums: Vec<_> = (0..self.blocks.len()).map(of_block).collect::<Option<_>>()?;
-            let now = self.hash_cells(0..self.cells.len())?;
-            let spoil_if_changed = |index: usize| checksums[index] ^ now[index] ^ when_lent[index];
-            Some((0..checksums.len()).map(spoil_if_changed).collect())
-        };
-        threads::run_hashing(hash).await?
     }
 }

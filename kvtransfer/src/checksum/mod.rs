@@ -4,11 +4,8 @@
 //! XXH3 of its bytes, hashed again with its position: its block's index in the lease, its plane,
 //! and its offset in the page. The checksum of some blocks is the wrapping sum of their cells'.
 //! So a cell that is corrupt, missing or in another cell's place changes the sum.
-//!
-//! Release 0.1.0 knows only [`legacy`] checksums, which take a pass of their own over the blocks.
 #![allow(unsafe_code, reason = "cells are hashed while other cells of their blocks are written")]
 
-pub(crate) mod legacy;
 mod lender;
 mod reader;
 

@@ -17,11 +17,11 @@ use super::{
     record_cache::RecordCache,
     table::LeaseTable,
     ticket::{ControlAddress, SecretId},
-    wire::{self, Action, Checksum, Grant, GrantV2, Request, Response, Share},
+    wire::{self, Action, Checksum, Grant, Request, Response, Share},
 };
 use crate::{
-    Address, Blocks, PeerId, Reply, Service, Shard,
-    checksum::{self, LenderChecksums, legacy},
+    Address, Blocks, PeerId, Reply, Service, Shard, TransportError,
+    checksum::{self, LenderChecksums},
     ledger::{Holder, Region},
 };
 
@@ -77,7 +77,7 @@ impl Lender {
 
     pub(crate) fn issuer(&self, address: Address, control: Option<ControlAddress>) -> Issuer {
         let ttl_ms = self.ttl.as_millis() as u64;
-        Issuer { address, incarnation: self.incarnation, ttl_ms, revision: wire::REVISION, control }
+        Issuer { address, incarnation: self.incarnation, ttl_ms, control }
     }
 
     pub(crate) fn offer(
@@ -110,14 +110,10 @@ impl Lender {
         let mut table = self.table.lock();
         let now = now();
         match action {
+            Action::Retired => return Err(refuse(wire::mismatch("1.0").into())),
             Action::Claim { claimant, digest, blocks } => {
                 return table.claim(lease, claimant, peer, now, |lent| {
-                    self.grant_to_old_reader(lent, digest, to_usize(blocks))
-                });
-            }
-            Action::ClaimV2 { claimant, digest, blocks } => {
-                return table.claim(lease, claimant, peer, now, |lent| {
-                    self.grant_v2(lent, digest, to_usize(blocks))
+                    self.grant(lent, digest, to_usize(blocks))
                 });
             }
             Action::GetChecksum { claimant, blocks } => {
@@ -146,48 +142,34 @@ impl Lender {
         Ok(Answer::Now(encode(None::<()>)))
     }
 
-    fn grant(&self, lent: &LentBlocks, digest: Digest, blocks: Range<usize>) -> Option<Grant> {
-        (digest == lent.digest && lent.has(&blocks)).then(|| Grant {
-            key: lent.region.key().clone(),
-            checksum: None,
-            extents: lent.blocks.extents(blocks),
-            block_size: lent.blocks.block_size(),
-            ttl_ms: self.ttl.as_millis() as u64,
-        })
-    }
-
-    fn grant_v2(&self, lent: &LentBlocks, digest: Digest, blocks: Range<usize>) -> Option<Answer> {
-        let grant = self.grant(lent, digest, blocks.clone())?;
+    fn grant(&self, lent: &LentBlocks, digest: Digest, blocks: Range<usize>) -> Option<Answer> {
+        if digest != lent.digest || !lent.has(&blocks) {
+            return None;
+        }
         let checksum = match &lent.checksums {
             None => Checksum::Off,
-            Some(checksums) => match checksums.current.clone().now_or_never().flatten() {
-                Some(sums) => Checksum::Ready(checksum::sum(&sums[blocks])),
+            Some(checksums) => match checksums.of_blocks.clone().now_or_never().flatten() {
+                Some(sums) => Checksum::Ready(checksum::sum(&sums[blocks.clone()])),
                 None => Checksum::Pending,
             },
         };
-        let rail_keys = grant.key.rail_keys.clone();
-        Some(Answer::Now(encode(Some(GrantV2 { grant, checksum, rail_keys }))))
+        let key = lent.region.key();
+        Some(Answer::Now(encode(Some(Grant {
+            key: key.clone(),
+            extents: lent.blocks.extents(blocks),
+            block_size: lent.blocks.block_size(),
+            reserved: 0,
+            ttl_ms: self.ttl.as_millis() as u64,
+            checksum,
+            rail_keys: key.rail_keys.clone(),
+        }))))
     }
 
-    fn grant_to_old_reader(
-        &self,
-        lent: &LentBlocks,
-        digest: Digest,
-        blocks: Range<usize>,
-    ) -> Option<Answer> {
-        let grant = self.grant(lent, digest, blocks.clone())?;
-        let Some(checksums) = &lent.checksums else {
-            return Some(Answer::Now(encode(Some(grant))));
+    fn respond(&self, peer: PeerId, request: Result<Request, TransportError>, reply: Reply) {
+        let request = match request {
+            Ok(request) => request,
+            Err(error) => return reply.send(encode_refusal(refuse(error))),
         };
-        let response = checksums.legacy.clone().map(move |sums| {
-            let checksum = Some(legacy::combine(&sums?[blocks]));
-            Some(encode(Some(Grant { checksum, ..grant })))
-        });
-        Some(Answer::Later(checksums.runtime.clone(), response.boxed()))
-    }
-
-    fn respond(&self, peer: PeerId, request: Option<Request>, reply: Reply) {
-        let Some(request) = request else { return reply.send(encode_refusal(Refusal::Malformed)) };
         let lease = request.lease;
         match self.handle_request(peer, request) {
             Err(refusal) => reply.send(encode_refusal(refusal)),
@@ -230,8 +212,10 @@ impl LentBlocks {
 
     fn checksum_when_ready(&self, blocks: Range<usize>) -> Option<Answer> {
         let checksums = self.checksums.as_ref().filter(|_| self.has(&blocks))?;
-        let response =
-            checksums.current.clone().map(|sums| Some(encode(Some(checksum::sum(&sums?[blocks])))));
+        let response = checksums
+            .of_blocks
+            .clone()
+            .map(|sums| Some(encode(Some(checksum::sum(&sums?[blocks])))));
         Some(Answer::Later(checksums.runtime.clone(), response.boxed()))
     }
 }
@@ -251,13 +235,20 @@ pub(crate) struct ControlService(pub(crate) Arc<Lender>);
 
 impl Service for ControlService {
     fn call(&self, peer: PeerId, request: Bytes, reply: Reply) {
-        let is_offered = |request: &Request| {
-            matches!(request.action, Action::Release { .. } | Action::GetRecord)
-        };
-        self.0.respond(peer, wire::decode(&request).filter(is_offered), reply);
+        let request = wire::decode(&request).and_then(|request: Request| match request.action {
+            Action::Release { .. } | Action::GetRecord => Ok(request),
+            _ => Err(TransportError::Malformed),
+        });
+        self.0.respond(peer, request, reply);
     }
 
     fn peer_gone(&self, _: PeerId) {}
+}
+
+/// A reader of another version learns ours from the first byte of the refusal.
+fn refuse(error: TransportError) -> Refusal {
+    error.log_refusal("a reader");
+    Refusal::Malformed
 }
 
 fn encode<T: Serialize>(value: Option<T>) -> Bytes {

@@ -12,11 +12,11 @@ use tokio::time::{sleep, timeout};
 use super::{
     Digest, Record, Refusal, Ticket,
     ticket::SecretId,
-    wire::{self, Action, Checksum, Grant, GrantV2, Request, Response, Share},
+    wire::{self, Action, Checksum, Grant, Request, Response, Share},
 };
 use crate::{
-    Blocks, Link, MemoryKind, NodeConfig, ShapeError, TransportError, Verify,
-    checksum::{ReaderChecksum, legacy},
+    Blocks, Link, MemoryKind, NodeConfig, ShapeError, TransportError, Verify, VersionMismatch,
+    checksum::ReaderChecksum,
     transport::{self, Connection},
 };
 
@@ -44,8 +44,8 @@ pub struct Fetch<'a> {
 #[non_exhaustive]
 pub enum TransferError {
     /// The ticket is of a protocol version that this build does not speak.
-    #[error("the ticket has version {0}, and this reader speaks {ours}", ours = wire::VERSION)]
-    Version(u8),
+    #[error(transparent)]
+    Version(VersionMismatch),
     /// The lent blocks are not those of this request.
     #[error("the ticket is for another prompt, model or layout")]
     Mismatch,
@@ -76,7 +76,7 @@ impl TransferError {
     /// A word from a closed set, for metrics and logs.
     pub fn label(&self) -> &'static str {
         match self {
-            Self::Version(_) => "version",
+            Self::Version(_) | Self::Transport(TransportError::Version(_)) => "version",
             Self::Mismatch | Self::Shape(_) | Self::Refused(Refusal::Mismatch) => "mismatch",
             Self::Refused(Refusal::Expired) => "expired",
             Self::Refused(_) => "refused",
@@ -86,14 +86,6 @@ impl TransferError {
             Self::Checksum | Self::NoChecksum => "checksum",
         }
     }
-}
-
-/// A finished read, with its checksum on each side.
-struct Received {
-    blocks: Blocks,
-    /// `None` unless the blocks were hashed as they arrived.
-    ours: Option<u64>,
-    theirs: Option<u64>,
 }
 
 /// One transfer. On drop it publishes its record, and releases a lease that it did not commit.
@@ -154,9 +146,7 @@ impl<'a> Reader<'a> {
     ) -> Result<Blocks, TransferError> {
         let ticket = self.fetch.ticket;
         let claimant = self.claimant;
-        if ticket.version != wire::VERSION {
-            return Err(TransferError::Version(ticket.version));
-        }
+        ticket.check_version()?;
         if ticket.digest != self.fetch.digest || self.fetch.blocks.end > ticket.blocks {
             return Err(TransferError::Mismatch);
         }
@@ -170,34 +160,24 @@ impl<'a> Reader<'a> {
             let open = || call(self.link, &*connection, ticket, Action::OpenShare(share.clone()));
             self.fetch.blocks = 0..self.once_lent(open).await?;
         }
-        let granted = self.claim(&*connection).await?;
+        let grant = self.claim(&*connection).await?;
         self.record.claim = end_phase(&mut phase_start);
 
-        let renewal = Duration::from_millis(granted.grant.ttl_ms / 3).max(Duration::from_millis(1));
+        let renewal = Duration::from_millis(grant.ttl_ms / 3).max(Duration::from_millis(1));
         let link = self.link;
-        let Received { blocks, mut ours, theirs } = tokio::select! {
-            read = self.read(&connection, granted, destination, &mut phase_start) => read?,
+        let (blocks, is_intact) = tokio::select! {
+            read = self.read(&connection, grant, destination, &mut phase_start) => read?,
             error = keep_renewed(link, &*connection, ticket, claimant, renewal) => return Err(error),
         };
 
-        // The commit goes first, so that the lender's blocks are free while a legacy checksum runs.
+        // The commit goes first: if the lease has ended, that is why the checksums differ.
         call::<Grant>(link, &*connection, ticket, Action::Commit { claimant }).await?;
         self.committed = true;
-        if self.config.verify == Verify::Checksum {
-            if self.has_old_lender() {
-                ours = Some(legacy::of_blocks(&blocks, self.fetch.blocks.len()).await);
-            }
-            if ours.is_none() || ours != theirs {
-                return Err(TransferError::Checksum);
-            }
+        if !is_intact {
+            return Err(TransferError::Checksum);
         }
         self.record.commit = end_phase(&mut phase_start);
         Ok(blocks)
-    }
-
-    /// Whether the lender is of release 0.1.0, which knows only legacy checksums.
-    fn has_old_lender(&self) -> bool {
-        self.fetch.ticket.revision == 0
     }
 
     /// Repeats a request for as long as the lender may not yet have lent what its ticket promises.
@@ -220,55 +200,36 @@ impl<'a> Reader<'a> {
         }
     }
 
-    async fn claim(&mut self, connection: &dyn Connection) -> Result<GrantV2, TransferError> {
-        let granted = self.once_lent(|| self.try_claim(connection)).await?;
-        let grant = &granted.grant;
+    async fn claim(&mut self, connection: &dyn Connection) -> Result<Grant, TransferError> {
+        let Fetch { ticket, digest, ref blocks, .. } = self.fetch;
+        let action = || Action::Claim { claimant: self.claimant, digest, blocks: blocks.clone() };
+        let mut grant: Grant =
+            self.once_lent(|| call(self.link, connection, ticket, action())).await?;
+        grant.key.rail_keys = std::mem::take(&mut grant.rail_keys);
         if Some(grant.extents.len()) != grant.block_size.checked_mul(self.fetch.blocks.len())
             || !grant.extents.fits(grant.key.len)
         {
             return Err(TransportError::Malformed.into());
         }
-        if self.config.verify == Verify::Checksum && granted.checksum == Checksum::Off {
+        if self.config.verify == Verify::Checksum && grant.checksum == Checksum::Off {
             return Err(TransferError::NoChecksum);
         }
         // Until there is a destination, assume that it is the same kind of memory as the source.
         self.record.lane = connection.lane(&grant.key, &grant.key);
         self.record.blocks = self.fetch.blocks.len() as u64;
         self.record.bytes = grant.extents.len() as u64;
-        Ok(granted)
+        Ok(grant)
     }
 
-    async fn try_claim(
-        &self,
-        connection: &dyn Connection,
-    ) -> Result<Option<GrantV2>, TransferError> {
-        let Fetch { ticket, digest, blocks, .. } = self.fetch.clone();
-        let claimant = self.claimant;
-        if !self.has_old_lender() {
-            return call(
-                self.link,
-                connection,
-                ticket,
-                Action::ClaimV2 { claimant, digest, blocks },
-            )
-            .await;
-        }
-        let grant =
-            call(self.link, connection, ticket, Action::Claim { claimant, digest, blocks }).await?;
-        Ok(grant.map(|grant: Grant| {
-            let checksum = grant.checksum.map_or(Checksum::Off, Checksum::Ready);
-            GrantV2 { grant, checksum, rail_keys: Vec::new() }
-        }))
-    }
-
-    /// Waits for the destination, reads into it, and gets the lender's checksum.
+    /// Waits for the destination, and reads into it. Also returns whether the blocks pass their
+    /// checksum, which they do if none is required.
     async fn read(
         &mut self,
         connection: &Arc<dyn Connection>,
-        mut granted: GrantV2,
+        mut grant: Grant,
         destination: impl Future<Output = Option<Blocks>>,
         phase_start: &mut Instant,
-    ) -> Result<Received, TransferError> {
+    ) -> Result<(Blocks, bool), TransferError> {
         let blocks = destination.await.filter(|blocks| !blocks.is_empty());
         self.record.wait = end_phase(phase_start);
         let mut blocks = blocks.ok_or(TransferError::NoRoom)?;
@@ -281,11 +242,9 @@ impl<'a> Reader<'a> {
                 return Err(TransferError::NoRoom);
             }
             self.fetch.blocks.start = self.fetch.blocks.end - blocks.len() as u32;
-            granted = self.claim(&**connection).await?;
+            grant = self.claim(&**connection).await?;
         }
-        let GrantV2 { grant: Grant { mut key, extents, block_size, .. }, checksum, rail_keys } =
-            granted;
-        key.rail_keys = rail_keys;
+        let Grant { key, extents, block_size, checksum, .. } = grant;
         if blocks.block_size() != block_size || blocks.planes() != extents.planes() {
             return Err(TransferError::Mismatch);
         }
@@ -295,8 +254,8 @@ impl<'a> Reader<'a> {
         self.record.lane = connection.lane(&key, blocks.region().key());
         let in_lease = self.fetch.blocks.start as usize..self.fetch.blocks.end as usize;
         let count = in_lease.len();
-        let hashes_on_arrival = self.config.verify == Verify::Checksum && !self.has_old_lender();
-        let ours = hashes_on_arrival.then(|| ReaderChecksum::new(&blocks, in_lease));
+        let verifies = self.config.verify == Verify::Checksum;
+        let ours = verifies.then(|| ReaderChecksum::new(&blocks, in_lease));
         let read = transport::read(connection, key.clone(), extents, blocks, count, ours);
         let outcome = timeout(self.config.read_timeout, read).await;
         self.record.read = end_phase(phase_start);
@@ -307,10 +266,10 @@ impl<'a> Reader<'a> {
         }
         let theirs = match checksum {
             Checksum::Ready(checksum) => Some(checksum),
-            Checksum::Pending if hashes_on_arrival => self.wait_for_checksum(&**connection).await?,
+            Checksum::Pending if verifies => self.wait_for_checksum(&**connection).await?,
             Checksum::Pending | Checksum::Off => None,
         };
-        Ok(Received { blocks, ours, theirs })
+        Ok((blocks, !verifies || (ours.is_some() && ours == theirs)))
     }
 
     /// A busy lender may hash for longer than a call may take, so timeouts are retried. Meanwhile
@@ -412,7 +371,7 @@ async fn call<T: DeserializeOwned>(
         wire::encode(&Request { incarnation: ticket.incarnation, lease: ticket.lease, action });
     for _ in 0..CALL_ATTEMPTS {
         if let Ok(reply) = timeout(link.call_timeout(), connection.call(request.clone())).await {
-            return Ok(wire::decode::<Response<T>>(&reply?).ok_or(TransportError::Malformed)??);
+            return Ok(wire::decode::<Response<T>>(&reply?)??);
         }
     }
     Err(TransportError::TimedOut.into())

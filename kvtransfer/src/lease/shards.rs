@@ -104,10 +104,6 @@ fn plan(fetch: &ShardFetch<'_>) -> Result<Plan, TransferError> {
     if fetch.tickets.len() != fetch.prefill.ranks() {
         return Err(ShapeError::Invalid("there must be one ticket for each rank").into());
     }
-    if !fetch.tickets.iter().all(Ticket::has_shares) {
-        return Err(
-            ShapeError::Invalid("prefill is of a release that lends only whole blocks").into()
-        );
-    }
+    fetch.tickets.iter().try_for_each(Ticket::check_version)?;
     Ok(Plan::new(fetch.prefill, fetch.decode, fetch.shard.rank)?)
 }

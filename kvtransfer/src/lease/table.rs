@@ -51,7 +51,7 @@ pub enum Refusal {
     #[error("the lease is already committed")]
     Committed,
     /// The digest or the range does not match what was lent.
-    #[error("the lease holds other blocks than were asked for")]
+    #[error("the lease is for another prompt, model or layout")]
     Mismatch,
     /// The request could not be decoded.
     #[error("the lender could not read the request")]

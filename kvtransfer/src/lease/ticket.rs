@@ -4,7 +4,8 @@ use std::{fmt, ops::RangeInclusive, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Address;
+use super::wire::{self, REVISION, VERSION};
+use crate::{Address, TransferError};
 
 /// Names what blocks hold, so that a reader can tell whether they are its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,7 +85,7 @@ pub struct Ticket {
     /// Set if the ticket was issued before its blocks were lent, so a claim may need retries.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) promised: bool,
-    /// The lender's [revision](super::wire::REVISION). Release 0.1.0 gives none, and ignores this.
+    /// The lender's [`REVISION`].
     #[serde(default)]
     pub(crate) revision: u8,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -97,9 +98,6 @@ pub struct Issuer {
     pub(crate) address: Address,
     pub(crate) incarnation: SecretId,
     pub(crate) ttl_ms: u64,
-    #[serde(default)]
-    pub(crate) revision: u8,
-    #[serde(default)]
     pub(crate) control: Option<ControlAddress>,
 }
 
@@ -107,11 +105,10 @@ impl Issuer {
     /// Issues a ticket for [`Node::lend_with_ticket`](crate::Node::lend_with_ticket). A reader that
     /// claims before the blocks are lent waits for them.
     pub fn issue(&self, blocks: u32, tokens: u64, digest: Digest) -> Ticket {
-        let Self { address, incarnation, ttl_ms, revision, control } = self.clone();
-        let version = super::wire::VERSION;
+        let Self { address, incarnation, ttl_ms, control } = self.clone();
         let lease = SecretId::random();
         Ticket {
-            version,
+            version: VERSION,
             address,
             incarnation,
             lease,
@@ -120,21 +117,19 @@ impl Issuer {
             blocks,
             digest,
             promised: true,
-            revision,
+            revision: REVISION,
             control,
         }
-    }
-
-    /// The former name of [`Self::issue`].
-    #[deprecated(note = "renamed to `issue`")]
-    pub fn promise(&self, blocks: u32, tokens: u64, digest: Digest) -> Ticket {
-        self.issue(blocks, tokens, digest)
     }
 }
 
 impl Ticket {
-    pub(crate) fn has_shares(&self) -> bool {
-        self.revision >= 2
+    pub(crate) fn check_version(&self) -> Result<(), TransferError> {
+        let Self { version, revision, .. } = *self;
+        if version == VERSION && revision >= REVISION {
+            return Ok(());
+        }
+        Err(TransferError::Version(wire::mismatch(format!("{version}.{revision}"))))
     }
 
     /// The ticket of one reader's share, which has at most as many blocks as the lease.

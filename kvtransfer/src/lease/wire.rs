@@ -1,17 +1,19 @@
 //! The lease protocol's messages: a version byte, then postcard.
 
-use std::ops::Range;
+use std::{fmt::Display, ops::Range};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Digest, Refusal, ticket::SecretId};
-use crate::{extents::Extents, ledger::RegionKey, shard::Selection};
+use crate::{
+    TransportError, VersionMismatch, extents::Extents, ledger::RegionKey, shard::Selection,
+};
 
 /// The version of tickets and messages.
 pub(crate) const VERSION: u8 = 1;
-/// Counts the additions within [`VERSION`]. A ticket has its lender's revision, and a reader sends
-/// only the actions of that revision. Revision 1 added `ClaimV2` and `GetChecksum`, and 2 `OpenShare`.
+/// Counts the additions within [`VERSION`]. A ticket has its lender's revision, and a reader refuses
+/// one that is below its own.
 pub(crate) const REVISION: u8 = 2;
 
 #[derive(Serialize, Deserialize)]
@@ -24,12 +26,8 @@ pub(crate) struct Request {
 /// Variants are encoded by position, so a new one goes at the end.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Action {
-    /// Answered with a [`Grant`], which has the legacy checksum.
-    Claim {
-        claimant: SecretId,
-        digest: Digest,
-        blocks: Range<u32>,
-    },
+    /// The claim of revision 0, which is refused.
+    Retired,
     Renew {
         claimant: SecretId,
     },
@@ -39,13 +37,14 @@ pub(crate) enum Action {
     Release {
         claimant: Option<SecretId>,
     },
+    /// Holds a [`Record`](super::Record)'s words.
     Report {
         record: String,
     },
     /// Asks for the record that the reader reported. The response holds it in place of a grant.
     GetRecord,
-    /// Answered with a [`GrantV2`], without waiting for the lender's checksum.
-    ClaimV2 {
+    /// Answered with a [`Grant`], without waiting for the lender's checksum.
+    Claim {
         claimant: SecretId,
         digest: Digest,
         blocks: Range<u32>,
@@ -79,15 +78,10 @@ pub(crate) struct Grant {
     pub(crate) key: RegionKey,
     pub(crate) extents: Extents,
     pub(crate) block_size: usize,
-    /// The legacy checksum of the claimed blocks, if the lender computes checksums.
-    pub(crate) checksum: Option<u64>,
+    /// Always zero.
+    pub(crate) reserved: u8,
     /// How long the claim, and each renewal, lasts.
     pub(crate) ttl_ms: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct GrantV2 {
-    pub(crate) grant: Grant,
     pub(crate) checksum: Checksum,
     /// The region's key on each rail after the first.
     pub(crate) rail_keys: Vec<Bytes>,
@@ -108,6 +102,17 @@ pub(crate) fn encode(message: &impl Serialize) -> Bytes {
     postcard::to_extend(message, vec![VERSION]).unwrap_or_default().into()
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    postcard::from_bytes(bytes.strip_prefix(&[VERSION])?).ok()
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, TransportError> {
+    match bytes {
+        [VERSION, message @ ..] => postcard::from_bytes(message).or(Err(TransportError::Malformed)),
+        [version, ..] => Err(mismatch(version).into()),
+        [] => Err(TransportError::Malformed),
+    }
+}
+
+pub(crate) fn mismatch(theirs: impl Display) -> VersionMismatch {
+    VersionMismatch::new(
+        format!("kvtransfer/lease/{theirs}"),
+        format!("kvtransfer/lease/{VERSION}.{REVISION}"),
+    )
 }

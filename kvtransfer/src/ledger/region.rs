@@ -35,8 +35,7 @@ pub(crate) struct RegionKey {
     pub(crate) kind: MemoryKind,
     /// The transport's own key, for reads that bypass the owner.
     pub(crate) packed: Bytes,
-    /// The same for each rail after the first. Old readers do not expect these, so they travel
-    /// beside the key.
+    /// The same for each rail after the first. A grant has them apart from the key.
     #[serde(skip)]
     pub(crate) rail_keys: Vec<Bytes>,
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Holder, Ledger, RegionState};
 use crate::{MemoryKind, TransportKind};
 
-const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 1;
 
 /// All that a process has registered and connected.
 ///

@@ -1,6 +1,6 @@
 //! The ledger of a process, for other processes of its host, on a socket named after its pid.
 
-use std::{io, time::Duration};
+use std::{io, sync::Once, time::Duration};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -8,7 +8,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Ledger, Snapshot};
+use super::{Ledger, Snapshot, snapshot::VERSION};
+use crate::VersionMismatch;
 
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(2);
 const SNAPSHOT_BYTES_MAX: u64 = 16 << 20;
@@ -53,8 +54,25 @@ impl Snapshot {
             }
             let mut json = Vec::new();
             stream.take(SNAPSHOT_BYTES_MAX).read_to_end(&mut json).await?;
-            Ok(serde_json::from_slice(&json)?)
+            Self::parse(&json)
         };
         timeout(EXCHANGE_TIMEOUT, exchange).await?
+    }
+
+    /// The version is read first, since another's keys may have other types or meanings.
+    pub(crate) fn parse(json: &[u8]) -> io::Result<Self> {
+        #[derive(serde::Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let Versioned { version } = serde_json::from_slice(json)?;
+        if version != VERSION {
+            let mismatch = VersionMismatch::new(version, VERSION);
+            // An auditor asks each second, and takes any error to mean that there is no ledger.
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| tracing::warn!("cannot read a process's ledger: {mismatch}"));
+            return Err(io::Error::other(mismatch));
+        }
+        Ok(serde_json::from_slice(json)?)
     }
 }

@@ -82,11 +82,6 @@ impl Shard {
         Ok(Self { rank, tensor_ranks, sets, layers })
     }
 
-    /// Whether all its layers are in one set, so that a reader like it may take whole blocks.
-    pub(crate) fn is_uniform(&self) -> bool {
-        self.sets.len() == 1
-    }
-
     /// The selected bytes of a request's blocks. `None` if this rank does not hold them so.
     pub(crate) fn view(
         &self,

@@ -1,9 +1,9 @@
-//! What the checksums catch, and that they still match those of release 0.1.0.
+//! What the checksums catch.
 
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
 use super::{misbehaving::intercept_reads, *};
-use crate::{checksum::legacy, transport::Destination};
+use crate::transport::Destination;
 
 /// Two whole cells and a short one.
 const LARGE_BLOCK: usize = (128 << 10) + 1000;
@@ -79,32 +79,21 @@ async fn a_write_to_a_cell_that_has_been_hashed_fails() {
     assert_eq!(outcome_of(deliver).await, "checksum");
 }
 
-/// A ticket of revision 0 makes the reader behave as release 0.1.0 does.
 #[tokio::test(flavor = "multi_thread")]
 #[allow(unsafe_code, reason = "the test stands in for an engine that overwrites lent blocks")]
-async fn a_block_that_is_overwritten_while_lent_fails_for_old_and_new_readers() {
+async fn a_block_that_is_overwritten_while_lent_fails() {
     let lender = TestNode::new(TransportKind::Tcp);
     let reader = TestNode::new(TransportKind::Tcp);
-    for revision in [0, 1] {
-        let ticket = Ticket { revision, ..lender.lend(300, 1).await };
-        let last_ones = Fetch { blocks: 40..300, ..whole(&ticket, 1) };
-        let (blocks, _) = reader.node.fetch(last_ones, async { Some(reader.filled(260, 9)) }).await;
-        assert_holds(&blocks.unwrap(), 1, 40);
+    let ticket = lender.lend(300, 1).await;
+    let last_ones = Fetch { blocks: 40..300, ..whole(&ticket, 1) };
+    let (blocks, _) = reader.node.fetch(last_ones, async { Some(reader.filled(260, 9)) }).await;
+    assert_holds(&blocks.unwrap(), 1, 40);
 
-        let blocks = lender.filled(2, 1);
-        let (_, first_byte) = blocks.extents(1..2).slice(0..1).next().unwrap();
-        let ticket = Ticket { revision, ..lender.node.lend(blocks, 1, digest(1)).await };
-        // SAFETY: so few blocks were hashed inside `lend`, and no read has started.
-        let byte = unsafe { lender.pool.region().memory().slice_mut(first_byte) };
-        byte[0] ^= 1;
-        assert!(matches!(reader.fetch(&ticket, 1).await, Err(TransferError::Checksum)));
-    }
-}
-
-#[tokio::test]
-async fn the_legacy_checksum_is_that_of_the_release() {
-    use twox_hash::XxHash3_64;
-    let blocks = TestNode::new(TransportKind::Tcp).filled(2, 1);
-    let of_each = [0, 1].map(|block| XxHash3_64::oneshot(&pattern(1, block)).to_le_bytes());
-    assert_eq!(legacy::of_blocks(&blocks, 2).await, XxHash3_64::oneshot(of_each.as_flattened()));
+    let blocks = lender.filled(2, 1);
+    let (_, first_byte) = blocks.extents(1..2).slice(0..1).next().unwrap();
+    let ticket = lender.node.lend(blocks, 1, digest(1)).await;
+    // SAFETY: so few blocks were hashed inside `lend`, and no read has started.
+    let byte = unsafe { lender.pool.region().memory().slice_mut(first_byte) };
+    byte[0] ^= 1;
+    assert!(matches!(reader.fetch(&ticket, 1).await, Err(TransferError::Checksum)));
 }

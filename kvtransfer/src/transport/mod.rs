@@ -13,6 +13,7 @@ mod tcp;
 mod tls;
 pub(crate) mod ucx;
 mod verbs;
+mod version;
 
 use std::{any::Any, net::SocketAddr, sync::Arc};
 
@@ -24,6 +25,7 @@ pub use self::address::{Address, TransportKind};
 pub use self::credentials::{Credentials, CredentialsError};
 pub(crate) use self::destination::{Destination, read};
 pub(crate) use self::rails::RAILS_MAX;
+pub use self::version::VersionMismatch;
 use crate::{
     Ledger, LinkConfig, MemoryKind,
     extents::Extents,
@@ -57,6 +59,9 @@ pub enum TransportError {
         /// The peer's.
         theirs: TransportKind,
     },
+    /// The two sides speak different versions of a protocol.
+    #[error(transparent)]
+    Version(#[from] VersionMismatch),
     /// Text that should be an [`Address`] is none.
     #[error("not a transport address, such as ucx://127.0.0.1:5600")]
     BadAddress,
@@ -89,6 +94,15 @@ pub enum TransportError {
 impl TransportError {
     pub(crate) fn connection(cause: impl std::fmt::Display) -> Self {
         Self::Connection(cause.to_string())
+    }
+
+    /// Logs why a listener has refused a peer. Only another version is worth a warning, since any
+    /// port scanner causes the other errors.
+    pub(crate) fn log_refusal(&self, peer: impl std::fmt::Display) {
+        match self {
+            Self::Version(_) => tracing::warn!("refused {peer}: {self}"),
+            _ => tracing::debug!("refused {peer}: {self}"),
+        }
     }
 
     fn closed() -> Self {

@@ -1,23 +1,52 @@
 //! The TLS of QUIC and TCP. With credentials it is mutual. Without them, a QUIC listener makes a
 //! new certificate at each start, and its address holds the fingerprint.
 
-use std::{error::Error, sync::Arc};
+use std::{error::Error, io, sync::Arc};
 
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme,
+    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, ServerConfig,
+    SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
     server::ParsedCertificate,
 };
 
-use super::{Credentials, address::Fingerprint};
+use super::{Credentials, TransportError, VersionMismatch, address::Fingerprint};
 
 pub(super) const SERVER_NAME: &str = "kvtransfer";
 /// The ALPN name. It carries the version of the stream format.
 const PROTOCOL: &[u8] = b"kvtransfer/1";
 
 pub(super) type Failure = Box<dyn Error + Send + Sync>;
+
+/// TLS tells neither side which name the other has.
+fn other_protocol() -> TransportError {
+    VersionMismatch::new("a different one", PROTOCOL.escape_ascii()).into()
+}
+
+/// Why a handshake on a TCP socket failed.
+pub(super) fn tcp_error(error: io::Error) -> TransportError {
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(
+            rustls::Error::NoApplicationProtocol
+            | rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol),
+        ) => other_protocol(),
+        _ => TransportError::connection(error),
+    }
+}
+
+/// Why a QUIC handshake failed.
+pub(super) fn quic_error(error: quinn::ConnectionError) -> TransportError {
+    let alert = quinn::TransportErrorCode::crypto(AlertDescription::NoApplicationProtocol.into());
+    match error {
+        quinn::ConnectionError::TransportError(ours) if ours.code == alert => other_protocol(),
+        quinn::ConnectionError::ConnectionClosed(theirs) if theirs.error_code == alert => {
+            other_protocol()
+        }
+        error => TransportError::connection(error),
+    }
+}
 
 #[allow(deprecated, reason = "the post-quantum provider would add a long C build")]
 pub(super) fn provider() -> Arc<CryptoProvider> {

@@ -2,7 +2,6 @@
 
 mod client;
 mod config;
-
 mod server;
 
 use std::{
@@ -98,7 +97,7 @@ impl Transport for Quic {
             let dialer = self.dialer(peer.socket).map_err(TransportError::connection)?;
             let connecting = dialer.connect_with(config, peer.socket, tls::SERVER_NAME);
             let connection = connecting.map_err(TransportError::connection)?.await;
-            let connection = connection.map_err(TransportError::connection)?;
+            let connection = connection.map_err(tls::quic_error)?;
             Ok(Arc::new(client::Client::new(connection, &self.ledger)) as Arc<dyn Connection>)
         })
     }

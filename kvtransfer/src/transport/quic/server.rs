@@ -9,7 +9,7 @@ use tokio::{sync::oneshot, task::JoinSet, time::timeout};
 use super::{CALL, READ, REFUSED, client::CALL_PRIORITY};
 use crate::{
     Ledger, PeerId, PeerResource, Reply, Service, TransportKind,
-    transport::{MESSAGE_BYTES_MAX, ServedRead},
+    transport::{MESSAGE_BYTES_MAX, ServedRead, tls},
 };
 
 const CONNECTIONS_MAX: usize = 4096;
@@ -29,8 +29,11 @@ pub(super) async fn accept(endpoint: Endpoint, service: Arc<dyn Service>, ledger
 }
 
 async fn serve(incoming: Incoming, service: Arc<dyn Service>, ledger: Ledger) {
-    let Ok(connection) = incoming.await else { return };
-    let address = connection.remote_address().to_string();
+    let address = incoming.remote_address().to_string();
+    let connection = match incoming.await {
+        Ok(connection) => connection,
+        Err(error) => return tls::quic_error(error).log_refusal(address),
+    };
     let ledger_entry = ledger.track_peer(PeerResource::Endpoint, TransportKind::Quic, address);
     let peer = PeerId(ledger_entry.id());
     // QUIC's limit on concurrent streams bounds this set.

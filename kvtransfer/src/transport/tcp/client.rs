@@ -23,7 +23,9 @@ use crate::{
     Ledger, PeerResource, TransportError, TransportKind,
     extents::Extents,
     ledger::RegionKey,
-    transport::{Cancel, Connection, Destination, ServedRead, rails::PIECES_PER_RAIL},
+    transport::{
+        Cancel, Connection, Destination, ServedRead, rails::PIECES_PER_RAIL, tls, version,
+    },
 };
 
 #[derive(Clone)]
@@ -43,13 +45,20 @@ impl Dialer {
         let greet = async {
             let mut stream = self.greet(socket, CONTROL_SOCKET, id).await?;
             let welcome = stream::read_message(&mut stream).await?;
-            io::Result::Ok((stream, postcard::from_bytes(&welcome).map_err(io::Error::other)?))
+            io::Result::Ok((stream, welcome))
         };
-        let (stream, welcome) = greet.await.map_err(|error| {
-            TransportError::Connection(format!(
+        let (stream, welcome) = greet.await.map_err(|error| match tls::tcp_error(error) {
+            TransportError::Connection(error) => TransportError::Connection(format!(
                 "the peer did not accept us ({error}): both sides need certificates of the same cluster, or neither"
-            ))
+            )),
+            error => error,
         })?;
+        if let Some(greeting) =
+            welcome.first_chunk().filter(|bytes| bytes.starts_with(b"kvtransfer/"))
+        {
+            version::check_greeting(greeting, GREETING)?;
+        }
+        let welcome = postcard::from_bytes(&welcome).or(Err(TransportError::Malformed))?;
         let control = Control::new(self.stop.child_token());
         let ledger_entry =
             self.ledger.track_peer(PeerResource::Endpoint, TransportKind::Tcp, peer.to_string());

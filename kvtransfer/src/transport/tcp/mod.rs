@@ -9,7 +9,7 @@ mod control;
 mod server;
 mod stream;
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc};
 
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ use super::{
 };
 use crate::memory::Memory;
 
-/// Opens every socket, and carries the protocol's version.
+/// Opens every socket. A listener of another version answers with its own, in place of a [`Welcome`].
 const GREETING: &[u8; 16] = b"kvtransfer/tcp/1";
 /// The byte after the greeting says what the socket is for. The session's id follows.
 const CONTROL_SOCKET: u8 = 0;
@@ -140,8 +140,4 @@ impl Transport for Tcp {
             Ok(Arc::new(Rails::start(first, 0, count, connect).await) as Arc<dyn Connection>)
         })
     }
-}
-
-fn invalid_data() -> io::Error {
-    io::ErrorKind::InvalidData.into()
 }

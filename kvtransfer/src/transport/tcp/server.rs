@@ -16,10 +16,12 @@ use tokio_util::{either::Either, sync::CancellationToken};
 use super::{
     ACCEPTED, CONTROL_SOCKET, DATA_SOCKET, GREETING, REFUSED, Welcome,
     control::Control,
-    invalid_data,
     stream::{self, Stream},
 };
-use crate::{Ledger, PeerId, PeerResource, Service, TransportKind, transport::ServedRead};
+use crate::{
+    Ledger, PeerId, PeerResource, Service, TransportError, TransportKind,
+    transport::{ServedRead, tls, version},
+};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -37,30 +39,39 @@ pub(super) struct Server {
 impl Server {
     pub(super) async fn serve(self: Arc<Self>, socket: TcpStream, from: SocketAddr) {
         let greeting = timeout(GREETING_TIMEOUT, self.receive_greeting(socket));
-        match self.stop.run_until_cancelled(greeting).await {
-            Some(Ok(Ok((stream, CONTROL_SOCKET, id)))) => self.run_session(stream, id, from).await,
-            Some(Ok(Ok((stream, DATA_SOCKET, id)))) if self.serves_reads => {
+        let Some(greeting) = self.stop.run_until_cancelled(greeting).await else { return };
+        match greeting.unwrap_or(Err(TransportError::TimedOut)) {
+            Ok((stream, CONTROL_SOCKET, id)) => self.run_session(stream, id, from).await,
+            Ok((stream, DATA_SOCKET, id)) if self.serves_reads => {
                 let Some(closed) = self.sessions.lock().get(&id).cloned() else { return };
                 closed.run_until_cancelled(self.send_pieces(stream)).await;
             }
-            _ => tracing::debug!(%from, "refused a TCP connection"),
+            other => other.err().unwrap_or(TransportError::Malformed).log_refusal(from),
         }
     }
 
     /// Returns the stream, what it is for, and its session's id.
-    async fn receive_greeting(&self, socket: TcpStream) -> io::Result<(Stream, u8, u128)> {
-        socket.set_nodelay(true)?;
+    async fn receive_greeting(
+        &self,
+        socket: TcpStream,
+    ) -> Result<(Stream, u8, u128), TransportError> {
+        socket.set_nodelay(true).map_err(TransportError::connection)?;
         let mut stream = match &self.tls {
             None => Either::Left(socket),
-            Some(tls) => Either::Right(Box::new(tls.accept(socket).await?.into())),
+            Some(tls) => {
+                Either::Right(Box::new(tls.accept(socket).await.map_err(tls::tcp_error)?.into()))
+            }
         };
         let mut greeting = [0; GREETING.len()];
-        stream.read_exact(&mut greeting).await?;
-        if greeting != *GREETING {
-            return Err(invalid_data());
+        stream.read_exact(&mut greeting).await.map_err(TransportError::connection)?;
+        if let Err(error) = version::check_greeting(&greeting, GREETING) {
+            if let TransportError::Version(_) = error {
+                version::refuse(stream, &stream::with_length(GREETING)).await;
+            }
+            return Err(error);
         }
-        let purpose = stream.read_u8().await?;
-        let id = stream.read_u128().await?;
+        let purpose = stream.read_u8().await.map_err(TransportError::connection)?;
+        let id = stream.read_u128().await.map_err(TransportError::connection)?;
         Ok((stream, purpose, id))
     }
 

@@ -11,7 +11,6 @@ use tokio::{
 use tokio_rustls::TlsStream;
 use tokio_util::either::Either;
 
-use super::invalid_data;
 use crate::{
     extents::Extents,
     memory::Memory,
@@ -25,9 +24,12 @@ const TLS_CHUNK_BYTES: usize = 64 << 10;
 
 pub(super) type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
-/// Writes a message with its length before it.
+pub(super) fn with_length(message: &[u8]) -> Vec<u8> {
+    [&(message.len() as u32).to_be_bytes(), message].concat()
+}
+
 pub(super) async fn write_message(stream: &mut Stream, message: &[u8]) -> io::Result<()> {
-    stream.write_all(&[&(message.len() as u32).to_be_bytes(), message].concat()).await?;
+    stream.write_all(&with_length(message)).await?;
     stream.flush().await
 }
 
@@ -35,7 +37,7 @@ pub(super) async fn write_message(stream: &mut Stream, message: &[u8]) -> io::Re
 pub(super) async fn read_message(stream: &mut Stream) -> io::Result<Vec<u8>> {
     let len = stream.read_u32().await? as usize;
     if len > MESSAGE_BYTES_MAX {
-        return Err(invalid_data());
+        return Err(io::ErrorKind::InvalidData.into());
     }
     let mut message = Vec::with_capacity(len.min(4096));
     if stream.take(len as u64).read_to_end(&mut message).await? < len {

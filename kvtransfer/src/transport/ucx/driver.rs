@@ -41,6 +41,7 @@ struct Peer {
     status: Arc<Status>,
     /// The caller of `connect`, who waits until the peer's first message arrives.
     pending_connect: Option<Responder<OutboundEndpoint>>,
+    is_refused: bool,
     calls: PendingCalls,
     heartbeat: Heartbeat,
     keys: HashMap<u128, (Rc<RemoteKey>, PeerGuard)>,
@@ -167,15 +168,19 @@ impl Driver {
         let mut busy =
             self.worker.progress(
                 &mut |Message { from, header, data }| match Frame::decode(header) {
-                    Some(Frame::Data(read, position)) => reads.on_data(from, read, position, data),
-                    Some(frame) if data.len() <= MESSAGE_BYTES_MAX => {
-                        arrived.push((from, Some(frame), Bytes::copy_from_slice(data)));
+                    Ok(Frame::Data(read, position)) => reads.on_data(from, read, position, data),
+                    Ok(_) if data.len() > MESSAGE_BYTES_MAX => {
+                        arrived.push((from, Err(TransportError::Malformed)))
                     }
-                    _ => arrived.push((from, None, Bytes::new())),
+                    frame => arrived
+                        .push((from, frame.map(|frame| (frame, Bytes::copy_from_slice(data))))),
                 },
             );
-        for (from, frame, payload) in arrived {
-            self.on_message(from, frame, payload);
+        for (from, message) in arrived {
+            match message {
+                Ok((frame, payload)) => self.on_message(from, frame, payload),
+                Err(error) => self.refuse(from, &error),
+            }
         }
         // Handle only the events queued so far. Each may start a send that completes at once, which
         // would keep this loop from ending.
@@ -202,7 +207,23 @@ impl Driver {
         }
     }
 
-    fn on_message(&mut self, from: EndpointId, frame: Option<Frame>, payload: Bytes) {
+    /// A dialer of another version gets one ping, whose header tells it ours. Closing now could lose
+    /// that ping, so the endpoint stays until the dialer leaves, sends more, or counts as silent.
+    fn refuse(&mut self, from: EndpointId, error: &TransportError) {
+        let Some(peer) = self.peers.get_mut(&from) else { return };
+        if matches!(error, TransportError::Version(_))
+            && peer.pending_connect.is_none()
+            && !peer.is_refused
+        {
+            peer.is_refused = true;
+            error.log_refusal("a peer on UCX");
+            self.send(from, Frame::Ping, Bytes::new());
+        } else {
+            self.close(from, error);
+        }
+    }
+
+    fn on_message(&mut self, from: EndpointId, frame: Frame, payload: Bytes) {
         let Some(peer) = self.peers.get_mut(&from) else { return };
         peer.heartbeat.on_message();
         if let Some(pending_connect) = peer.pending_connect.take() {
@@ -216,20 +237,20 @@ impl Driver {
             let _ = pending_connect.send(Ok(OutboundEndpoint { id: from, status, command_queue }));
         }
         match (frame, &self.service) {
-            (Some(Frame::Ping), _) => {}
-            (Some(Frame::Hello), _) => self.send(from, Frame::Ping, Bytes::new()),
-            (Some(Frame::Call(call)), Some(service)) => {
+            (Frame::Ping, _) => {}
+            (Frame::Hello, _) => self.send(from, Frame::Ping, Bytes::new()),
+            (Frame::Call(call), Some(service)) => {
                 let command_queue = Arc::clone(&self.command_queue);
                 let reply =
                     move |reply| command_queue.post(Command::Reply { to: from, call, reply });
                 service.call(PeerId(peer.ledger_entry.id()), payload, Reply(Box::new(reply)));
             }
-            (Some(Frame::Reply(call)), _) => peer.calls.answer(call, Ok(payload)),
-            (Some(Frame::Read(read)), _) => {
+            (Frame::Reply(call), _) => peer.calls.answer(call, Ok(payload)),
+            (Frame::Read(read), _) => {
                 self.served_reads.start(&mut self.worker, &self.ledger, (from, read), &payload);
             }
-            (Some(Frame::Cancel(read)), _) => self.served_reads.cancel(from, read),
-            (Some(Frame::Refused(read)), _) => self.reads.on_refused(from, read),
+            (Frame::Cancel(read), _) => self.served_reads.cancel(from, read),
+            (Frame::Refused(read), _) => self.reads.on_refused(from, read),
             _ => self.close(from, &TransportError::Malformed),
         }
     }
@@ -259,6 +280,7 @@ impl Driver {
             ledger_entry,
             status: Arc::default(),
             pending_connect,
+            is_refused: false,
             calls: PendingCalls::default(),
             heartbeat: Heartbeat::default(),
             keys: HashMap::new(),

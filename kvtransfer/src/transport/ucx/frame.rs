@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{TransportError, VersionMismatch};
+
 const VERSION: u8 = 1;
 
 /// A frame names its call or read by the id that the side which started it chose.
@@ -26,7 +28,14 @@ impl Frame {
         postcard::to_extend(&self, vec![VERSION]).unwrap_or_default()
     }
 
-    pub(crate) fn decode(header: &[u8]) -> Option<Self> {
-        postcard::from_bytes(header.strip_prefix(&[VERSION])?).ok()
+    pub(crate) fn decode(header: &[u8]) -> Result<Self, TransportError> {
+        let name = |version| format!("kvtransfer/ucx/{version}");
+        match *header {
+            [VERSION, ref frame @ ..] => {
+                postcard::from_bytes(frame).or(Err(TransportError::Malformed))
+            }
+            [version, ..] => Err(VersionMismatch::new(name(version), name(VERSION)).into()),
+            [] => Err(TransportError::Malformed),
+        }
     }
 }

@@ -1,8 +1,11 @@
-//! The queue pairs of one connection, on the devices of `scripts/rdma-vm`.
+//! The handshake and the queue pairs of one connection. Most need the devices of `scripts/rdma-vm`.
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpListener,
+};
 
 use super::{handshake::Established, reads::Reads, *};
 use crate::{Layout, LinkConfig, Pool};
@@ -26,6 +29,27 @@ async fn connect(shared: &Shared) -> (Established, Established) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let accept = async { handshake::accept(listener.accept().await.unwrap().0, shared).await };
     tokio::try_join!(handshake::dial(listener.local_addr().unwrap(), 0, shared), accept).unwrap()
+}
+
+#[tokio::test]
+async fn both_sides_of_a_handshake_name_the_others_version() {
+    let pools = DeviceRegistrar { devices: Vec::new(), access: Access::Local };
+    let shared = Shared { pools, ledger: Ledger::new(0), stop: CancellationToken::new() };
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut dialer = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    dialer.write_all(&[&b"kvtransfer/rc/1\n"[..], &[0; 28]].concat()).await.unwrap();
+    let refusal = handshake::accept(listener.accept().await.unwrap().0, &shared).await.err();
+    assert!(
+        refusal.unwrap().to_string().contains("is kvtransfer/rc/1, and ours is kvtransfer/rc/2:")
+    );
+    let mut reply = String::new();
+    dialer.read_to_string(&mut reply).await.unwrap();
+    assert_eq!(reply, "kvtransfer/rc/2\n");
+
+    let mut dialer = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    listener.accept().await.unwrap().0.write_all(b"kvtransfer/rc/3\n").await.unwrap();
+    let refusal = handshake::receive(&mut dialer).await.err();
+    assert!(refusal.unwrap().to_string().contains("is kvtransfer/rc/3,"));
 }
 
 #[tokio::test]
