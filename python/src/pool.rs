@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvtransfer::{Adopted, BlockIdError, Blocks, Digest, Fetch, Node, Record, TransferError};
+use kvtransfer::{Adopted, BlockIdError, Blocks, Digest, Fetch, Record, TransferError};
 use pyo3::{
     exceptions::{PyIndexError, PyValueError},
     prelude::*,
@@ -66,7 +66,12 @@ impl Pool {
         Ok(self.start(|cancelled| async move {
             let blocks = ticket.blocks() - ids.len() as u32..ticket.blocks();
             let fetch = Fetch { request_id: &request_id, ticket: &ticket, digest, blocks };
-            let read_result = ReadResult::of_fetch(&node, fetch, destination, &cancelled).await;
+            let read_result = ReadResult::unless_cancelled(
+                fetch.request_id,
+                node.fetch_last(fetch, destination),
+                &cancelled,
+            )
+            .await;
             let _ = returned.await;
             serde_json::to_string(&read_result).unwrap_or_default()
         }))
@@ -110,17 +115,7 @@ pub(crate) struct ReadResult {
 }
 
 impl ReadResult {
-    /// Fetches. A cancelled read may still hold its blocks when this returns.
-    pub(crate) async fn of_fetch(
-        node: &Node,
-        fetch: Fetch<'_>,
-        destination: impl Future<Output = Option<Blocks>>,
-        cancelled: &CancellationToken,
-    ) -> Self {
-        Self::unless_cancelled(fetch.request_id, node.fetch_last(fetch, destination), cancelled)
-            .await
-    }
-
+    /// Awaits a fetch. A cancelled read may still hold its blocks when this returns.
     pub(crate) async fn unless_cancelled(
         request_id: &str,
         fetching: impl Future<Output = (Result<Blocks, TransferError>, Record)>,

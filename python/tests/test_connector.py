@@ -12,10 +12,6 @@ from kvtransfer import _native
 BLOCK_TOKENS, BLOCKS, LAYERS, PAGE = 4, 8, 2, 16
 PROMPT = list(range(10))
 TRAITS = {"weights": "a", "cache packing": "vec"}
-# What release 0.1.0 puts in the second rank's ticket for this model, layout and prompt.
-FIRST_RELEASES_DIGEST = "a4b1e8afb888d9dfac8b9c523c7eb783e7b7bf4660acd7a528b67e8c03983e26"
-
-
 FULL = {"kind": "full", "block_tokens": BLOCK_TOKENS}
 
 
@@ -53,7 +49,6 @@ class Engine:
             "sharding": {"tensor_ranks": ranks, "stages": [[names for names, _ in sets]]},
             "traits": traits,
             "issuers": [json.loads(worker.issuer()) for worker in self.workers],
-            "whole_layouts": ["layout"] * ranks,
         }
         self.scheduler = _native.Scheduler(json.dumps(setup))
         self.results = {kind: Counter() for kind in ("lent", "loaded", "failed", "failed_blocks")}
@@ -118,16 +113,6 @@ def test_only_the_missing_blocks_are_read_from_the_same_rank(start):
     assert [record["bytes"] for record in decode.records] == [2 * LAYERS * PAGE] * 2
     assert not decode.results["failed"] and decode.scheduler.loadable("r", 0) == 0
     prefill.until_each_rank("lent")
-
-
-def test_a_handoff_of_tickets_alone_as_the_first_release_gives_still_transfers(start):
-    prefill, decode = start(0), start(100)
-    tickets = json.loads(prefill.prefill())["tickets"]
-    assert tickets[1]["digest"] == FIRST_RELEASES_DIGEST
-    decode.load(json.dumps({"tickets": tickets}))
-    prefill.step()
-    decode.until_each_rank("loaded")
-    assert decode.outcomes() == ["ok", "ok"]
 
 
 @pytest.mark.parametrize(("lenders", "readers"), [(1, 3), (4, 2)])
@@ -253,6 +238,7 @@ def test_a_request_that_never_loads_releases_and_is_not_reported(start, end):
 def test_what_does_not_match_is_released_unread(start, engine, load, words):
     prefill, decode = start(0), start(100, **engine)
     decode.load(prefill.prefill(), **load)
+    prefill.step()
     decode.until_each_rank("failed")
     assert all(words in record["error"] for record in decode.records)
     assert decode.block(0)[0] == 100

@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.v1.kv_cache_interface import (
     ChunkedLocalAttentionSpec,
     FullAttentionSpec,
@@ -143,19 +142,6 @@ class RankCache:
             blocks=self._cache_config.num_blocks,
             owner="vllm-kv-cache",
         )
-
-    def whole_layout(self) -> str | None:
-        """The layout as release 0.1.0 describes it, if all layers are alike."""
-        groups = self._cache_config.kv_cache_groups
-        if len(self.sets) > 1 or not isinstance(groups[0].kv_cache_spec, FullAttentionSpec):
-            return None
-        # This is too coarse for CPUs with AMX, which the trait "cache packing" tells apart.
-        packing = "cuda" if self._first.is_cuda else torch.backends.cpu.get_cpu_capability()
-        backends = sorted(backend.get_name() for backend in get_current_attn_backends(self._config))
-        planes = len(self._own_layers(groups[0]))
-        page_size = groups[0].kv_cache_spec.page_size_bytes
-        shape = list(self._first.shape[1:])
-        return json.dumps([self._order.name, backends, packing, shape, planes, page_size])
 
 
 def _spec_of(group: Any, layer: str) -> Any:

@@ -33,7 +33,6 @@ class Commands(KVConnectorMetadata):
 class Handshake(KVConnectorHandshakeMetadata):
     issuer: str
     sets: list[dict[str, Any]]
-    whole_layout: str | None
     traits: dict[str, str]
 
 
@@ -93,8 +92,6 @@ class KvTransferConnector(KVConnectorBase_V1, SupportsHMA):
         workers = [worker for _, worker in sorted(metadata.items())]
         tensor_ranks = self._vllm_config.parallel_config.tensor_parallel_size
         stages = [worker.sets for worker in workers[::tensor_ranks]]
-        layouts = [worker.whole_layout for worker in workers]
-        has_whole_blocks = len(stages) == 1 and all(layouts)
         if "weights" not in workers[0].traits:
             logger.warning("kvtransfer finds no files of weights, so it compares only their name")
         setup = {
@@ -103,7 +100,6 @@ class KvTransferConnector(KVConnectorBase_V1, SupportsHMA):
             "sharding": {"tensor_ranks": tensor_ranks, "stages": stages},
             "traits": workers[0].traits,
             "issuers": [json.loads(worker.issuer) for worker in workers],
-            "whole_layouts": layouts if has_whole_blocks else None,
         }
         self._scheduler = _native.Scheduler(json.dumps(setup))
 
@@ -176,7 +172,7 @@ class KvTransferConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker = _native.Worker(pool._native, rank, tensor_ranks, json.dumps(cache.sets))
         traits = {} if rank else _setup.traits_of(config, cache_config, is_on_gpu)
         sets = [layer_set for layer_set, _ in cache.sets]
-        self._handshake = Handshake(self._worker.issuer(), sets, cache.whole_layout(), traits)
+        self._handshake = Handshake(self._worker.issuer(), sets, traits)
         logger.info("kvtransfer has registered the KV cache, on %s", self._node.transport)
 
     def get_handshake_metadata(self) -> Handshake | None:

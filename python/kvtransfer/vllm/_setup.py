@@ -55,8 +55,8 @@ def model_of(config: Any) -> str:
 
 
 def traits_of(config: Any, cache_config: Any, is_on_gpu: bool) -> dict[str, str]:
-    """What else must be equal on both sides. Release 0.1.0 knows none of these, so they travel
-    beside the digest, and each is compared only if both sides give it."""
+    """What else must be equal on both sides. These travel beside the digest, so that an error can
+    name them, and each is compared only if both sides give it."""
     traits = {
         "weights": _weights_of(config.model_config, config.load_config),
         "draft model": _drafter_of(config),

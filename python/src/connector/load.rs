@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use futures_util::{FutureExt, future::join_all};
-use kvtransfer::{Fetch, GroupedBlocks, Node, Shard, ShardFetch, Ticket};
+use futures_util::future::join_all;
+use kvtransfer::{GroupedBlocks, Node, Shard, ShardFetch, Ticket};
 use tokio_util::sync::CancellationToken;
 
 use super::Method;
@@ -29,18 +29,6 @@ impl Load {
     ) -> ReadResult {
         let Self { id: request_id, rank, shard, tickets, node, cancelled, .. } = self;
         match &self.method {
-            Method::WholeBlocks { digests, blocks } => {
-                let Some((ticket, &digest)) = tickets.get(*rank).zip(digests.get(*rank)) else {
-                    return ReadResult::failure(
-                        request_id,
-                        "mismatch",
-                        "this rank has no ticket".into(),
-                    );
-                };
-                let fetch = Fetch { request_id, ticket, digest, blocks: 0..*blocks };
-                let destination = destination.map(|grouped| Some(grouped?.blocks));
-                ReadResult::of_fetch(node, fetch, destination, cancelled).await
-            }
             Method::Shards { digest, prefill, decode } => {
                 let fetch =
                     ShardFetch { request_id, tickets, digest: *digest, prefill, decode, shard };

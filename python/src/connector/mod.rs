@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{scheduler::Scheduler, worker::Worker};
 
-/// A command about one request. Its lists of tickets and digests are indexed by rank.
+/// A command about one request. Its list of tickets is indexed by rank.
 #[derive(Serialize, Deserialize)]
 enum Command {
     /// Lend these blocks. Each rank reports the request once, when its lease has ended.
@@ -33,8 +33,6 @@ type BlockIds = Vec<Vec<u32>>;
 /// How the ranks of decode take a hand-off.
 #[derive(Serialize, Deserialize)]
 enum Method {
-    /// Each reads whole blocks from the rank of the same number, as release 0.1.0 does.
-    WholeBlocks { digests: Vec<Digest>, blocks: u32 },
     /// Each reads its layers and heads from whichever ranks have them.
     Shards { digest: Digest, prefill: Sharding, decode: Sharding },
     /// This many ranks release the tickets unread, for this reason.

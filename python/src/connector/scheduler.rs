@@ -25,17 +25,14 @@ struct Setup {
     traits: Traits,
     /// By rank.
     issuers: Vec<Issuer>,
-    /// A description of each rank's blocks, if they can also be read whole. It goes into its digests.
-    whole_layouts: Option<Vec<String>>,
 }
 
-/// The members of `kv_transfer_params` that are ours. Release 0.1.0 gives only the tickets.
+/// The members of `kv_transfer_params` that are ours.
 #[derive(Serialize, Deserialize)]
 struct Handoff {
     tickets: Vec<Ticket>,
-    #[serde(default)]
     traits: Traits,
-    sharding: Option<Sharding>,
+    sharding: Sharding,
 }
 
 /// A request that came with a hand-off.
@@ -81,13 +78,9 @@ impl Scheduler {
         let Some(blocks) = blocks_of(groups, &blocks, 0..tokens.len()) else { return Ok(None) };
         let count = blocks.iter().map(Vec::len).sum::<usize>() as u32;
         let digest = self.digest(&tokens, context);
-        let whole = self.whole_block_digests(digest);
-        let issue = |(rank, issuer): (usize, &Issuer)| {
-            let digest = whole.as_ref().map_or(digest, |(digests, _)| digests[rank]);
-            issuer.issue(count, tokens.len() as u64, digest)
-        };
-        let tickets = issuers.iter().enumerate().map(issue).collect();
-        let handoff = Handoff { tickets, traits: traits.clone(), sharding: Some(sharding.clone()) };
+        let issue = |issuer: &Issuer| issuer.issue(count, tokens.len() as u64, digest);
+        let tickets = issuers.iter().map(issue).collect();
+        let handoff = Handoff { tickets, traits: traits.clone(), sharding: sharding.clone() };
         let json = serde_json::to_string(&handoff).map_err(raise::<Error>)?;
         self.commands.push((id, Command::Lend { tickets: handoff.tickets, blocks, digest }));
         Ok(Some(json))
@@ -99,7 +92,9 @@ impl Scheduler {
         let handoff = serde_json::from_str::<Handoff>(handoff).ok();
         let method = match &handoff {
             Some(handoff) => self.method(handoff, &tokens, context),
-            None => Err("kv_transfer_params holds no tickets of kvtransfer".into()),
+            None => {
+                Err("kv_transfer_params holds no hand-off of this version of kvtransfer".into())
+            }
         };
         let ranks = self.setup.issuers.len();
         let method = method.unwrap_or_else(|reason| Method::Release { ranks, reason });
@@ -162,38 +157,12 @@ impl Scheduler {
             return Err(format!("prefill and decode differ in their {name}"));
         }
         let digest = self.digest(tokens, context);
-        let is_alike = handoff.tickets.len() == sharding.ranks()
-            && handoff.sharding.as_ref().is_none_or(|theirs| theirs == sharding);
-        if is_alike && let Some((digests, block_tokens)) = self.whole_block_digests(digest) {
-            return Ok(Method::WholeBlocks {
-                digests,
-                blocks: tokens.len().div_ceil(block_tokens) as u32,
-            });
-        }
-        let prefill = handoff.sharding.clone().ok_or(
-            "prefill runs release 0.1.0, so decode needs the same number of ranks and one cache group",
-        )?;
-        Ok(Method::Shards { digest, prefill, decode: sharding.clone() })
+        Ok(Method::Shards { digest, prefill: handoff.sharding.clone(), decode: sharding.clone() })
     }
 
     /// Prefill and decode each compute this, so the blocks of another prompt or model are never read.
     fn digest(&self, tokens: &[u32], context: &str) -> Digest {
         let tokens: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
         Digest::of([self.setup.model.as_bytes(), context.as_bytes(), &tokens])
-    }
-
-    /// If whole blocks can be read: for each rank, a digest that also names the rank and its layout,
-    /// and the tokens in a block.
-    fn whole_block_digests(&self, prompt: Digest) -> Option<(Vec<Digest>, usize)> {
-        let [Group::Full { block_tokens: block_tokens @ 1.. }] = self.setup.groups[..] else {
-            return None;
-        };
-        let ranks = self.setup.issuers.len();
-        let layouts = self.setup.whole_layouts.as_ref().filter(|layouts| layouts.len() == ranks)?;
-        let of_rank = |(rank, layout): (usize, &String)| {
-            let place = serde_json::json!([prompt, rank, ranks, block_tokens]);
-            Digest::of([place.to_string().as_bytes(), layout.as_bytes()])
-        };
-        Some((layouts.iter().enumerate().map(of_rank).collect(), block_tokens))
     }
 }
