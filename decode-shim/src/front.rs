@@ -20,7 +20,7 @@ use tokio::{
     sync::OwnedSemaphorePermit,
     time::{sleep, timeout},
 };
-use tonic::codegen::Service;
+use tonic::{Status, codegen::Service, server::NamedService};
 
 use crate::{OTHER_REQUESTS_MAX, Shim, UPKEEP_INTERVAL, control::Control, gauges};
 
@@ -56,7 +56,15 @@ pub(crate) async fn handle(
 }
 
 async fn grpc(shim: Arc<Shim>, request: Request<Incoming>) -> Response<Body> {
-    let Ok(response) = ShimServer::new(Control(shim)).call(request).await;
+    let ours = ShimServer::<Control>::NAME;
+    let theirs = request.uri().path().split('/').nth(1).unwrap_or_default();
+    let Ok(response) = if theirs == ours {
+        ShimServer::new(Control(shim)).call(request).await
+    } else {
+        let message = format!("the caller's wire version is {theirs:.40}, and ours is {ours}");
+        tracing::warn!("refused a gRPC call: {message}");
+        Ok(Status::unimplemented(message).into_http())
+    };
     response.map(|body| body.map_err(io::Error::other).boxed_unsync())
 }
 

@@ -2,7 +2,7 @@
 
 use kvgate_http::full;
 use kvgate_protocol::shim::{DrainRequest, Phase, ShimClient, WatchRequest};
-use tonic::{Code, Request, transport::Endpoint};
+use tonic::{Code, Request, Status, transport::Endpoint};
 
 use super::*;
 
@@ -37,6 +37,14 @@ async fn an_operators_drain_takes_the_key_and_shows_in_the_stream() {
     let url = format!("http://{}", front.address());
 
     let operate = async {
+        let client = Client::new(url.parse().unwrap(), CONNECT_TIMEOUT);
+        let refusal = client.get("/kvgate.shim.v9.Shim/Describe").await.unwrap();
+        let refusal = Status::from_header_map(refusal.headers()).unwrap();
+        assert!(
+            refusal.message().ends_with("v9.Shim, and ours is kvgate.shim.v1.Shim"),
+            "{refusal}"
+        );
+
         let mut control =
             ShimClient::new(Endpoint::try_from(url.clone()).unwrap().connect().await.unwrap());
         let mut stream =
@@ -61,8 +69,7 @@ async fn an_operators_drain_takes_the_key_and_shows_in_the_stream() {
         shim.slots.advance(Phase::WantsDrain, Phase::Draining);
         shim.run_until_drained().await;
         while stream.message().await.unwrap().unwrap().phase() != Phase::Drained {}
-        let health = Client::new(url.parse().unwrap(), CONNECT_TIMEOUT).get("/health").await;
-        assert_eq!(health.unwrap().status(), 503);
+        assert_eq!(client.get("/health").await.unwrap().status(), 503);
         assert_eq!(reports.path().read_dir().unwrap().count(), 2);
 
         stop.cancel();

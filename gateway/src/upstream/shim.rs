@@ -19,7 +19,7 @@ use kvgate_protocol::shim::{
 use kvtransfer::{Address, Dialer as Links, Link, TransportError};
 use tokio::{runtime::Handle, time::sleep};
 use tonic::{
-    Status, Streaming,
+    Code, Status, Streaming,
     codegen::Service,
     transport::{Channel, Endpoint},
 };
@@ -33,6 +33,10 @@ const CANCEL_PAUSE: Duration = Duration::from_secs(1);
 pub(crate) enum ShimError {
     #[error("its control plane failed: {0}")]
     Control(String),
+    #[error(
+        "it speaks another version of the control plane: upgrade the older side, one release at a time"
+    )]
+    Version,
     #[error("its link failed: {0}")]
     Link(#[from] TransportError),
     #[error("it answered {}", .0.as_str_name())]
@@ -78,7 +82,12 @@ impl ShimLink {
             Endpoint::from(url.clone()).connect_with_connector(Dialer(client.clone())).await;
         let mut control = ShimClient::with_origin(channel.map_err(|error| failed(&error))?, url);
         let reply = control.describe(DescribeRequest {}).await;
-        let description = reply.map_err(|error| failed(&error))?.into_inner();
+        let description = match reply {
+            Ok(reply) => reply.into_inner(),
+            // The version is in the name of the gRPC package.
+            Err(status) if status.code() == Code::Unimplemented => return Err(ShimError::Version),
+            Err(status) => return Err(failed(&status)),
+        };
         let address: Address = description.link_address.parse()?;
         let shim = Self {
             incarnation: description.incarnation,
@@ -196,5 +205,24 @@ impl Drop for ShimSlot {
                 sleep(CANCEL_PAUSE).await;
             }
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kvgate_http::{Listener, full};
+    use tokio_util::sync::CancellationToken;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_shim_of_another_version_is_named_as_such() {
+        let shim = Listener::bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let client =
+            Client::new(shim.address().to_string().parse().unwrap(), Duration::from_secs(20));
+        let refuse = async |_| Status::unimplemented("").into_http::<()>().map(|()| full(""));
+        tokio::spawn(shim.serve(CancellationToken::new(), refuse));
+        let connected = ShimLink::connect(&client, &Links::new(Default::default())).await;
+        assert!(matches!(connected, Err(ShimError::Version)), "{:?}", connected.err());
     }
 }
