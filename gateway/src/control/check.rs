@@ -3,7 +3,7 @@
 use std::{collections::HashSet, io::ErrorKind, sync::Arc};
 
 use bytes::Bytes;
-use http::{Response, StatusCode, header};
+use http::{Response, StatusCode};
 use kvgate_http::{Client, ClientError};
 use kvgate_protocol::{prometheus::Scrape, shim::INCARNATION_HEADER};
 use kvgate_scheduler::{CheckResult, Role};
@@ -96,7 +96,7 @@ impl Check<'_> {
     pub(super) async fn run(&self) -> Result<WorkerInfo, CheckError> {
         let client = &self.worker.client;
         let mut info = self.worker.info.read().clone();
-        let health = self.health(info.shim.is_some()).await?;
+        let health = self.health().await?;
         info.shim = match (health.headers().get(INCARNATION_HEADER), info.shim) {
             (None, _) => None,
             (Some(incarnation), Some(known)) if known.incarnation == *incarnation => Some(known),
@@ -125,17 +125,12 @@ impl Check<'_> {
     }
 
     /// SGLang's `/health` generates a token, and takes a second or more. Its `/ready` does not.
-    async fn health(&self, had_shim: bool) -> Result<Response<Bytes>, CheckError> {
+    async fn health(&self) -> Result<Response<Bytes>, CheckError> {
         let is_sglang = self.worker.dialect.traits().engine == Engine::Sglang;
         let mut path = if is_sglang { "/ready" } else { "/health" };
         let mut reply = self.get(path).await?;
-        let may_hide_shim =
-            (had_shim || self.may_be_new) && !reply.headers().contains_key(INCARNATION_HEADER);
-        // Older releases of SGLang have no `/ready`, and older shims name themselves only on `/health`.
-        if is_sglang
-            && (reply.status() == StatusCode::NOT_FOUND
-                || (may_hide_shim && self.speaks_grpc().await))
-        {
+        // Older releases of SGLang have no `/ready`.
+        if is_sglang && reply.status() == StatusCode::NOT_FOUND {
             path = "/health";
             reply = self.get(path).await?;
         }
@@ -144,13 +139,6 @@ impl Check<'_> {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(CheckError::Unauthorized),
             status => Err(CheckError::Status(path, status)),
         }
-    }
-
-    async fn speaks_grpc(&self) -> bool {
-        let reply = self.get("/kvgate.shim.v1.Shim/Probe").await;
-        reply.is_ok_and(|reply| {
-            reply.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/grpc")
-        })
     }
 
     /// Finds out what the worker serves, and with which release and weights.
