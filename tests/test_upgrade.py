@@ -21,7 +21,7 @@ MIXES = [mix for mix in itertools.product(BINARIES, repeat=len(ROLES)) if len(se
 PROMPTS = ["a short prompt", "a long prompt " * 150]
 
 
-@pytest.fixture(params=os.getenv("TRANSPORTS", "quic ucx").split())
+@pytest.fixture(params=os.getenv("TRANSPORTS", "quic tcp ucx").split())
 def transport(request):
     return request.param
 

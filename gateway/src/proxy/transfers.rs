@@ -128,5 +128,10 @@ mod tests {
         let records = [&json["earlier"][0], &json["earlier"][1], &json];
         assert_eq!(records.map(shown), [r#""checksum" 15"#, r#""transport" 5"#, r#""ok" 10"#]);
         assert_eq!(json["read_ms"], 2.5);
+        let plain = transfers.logged().unwrap().to_string();
+        assert!(
+            plain.starts_with("\"outcome=checksum ") && plain.contains("; outcome=ok "),
+            "{plain}"
+        );
     }
 }
