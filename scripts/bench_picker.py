@@ -23,7 +23,7 @@ def cpu_seconds(pid: int) -> float:
 def microseconds(url: str, *pids: int) -> list[float]:
     before = [cpu_seconds(pid) for pid in pids]
     for _ in range(REQUESTS):
-        assert send(url, {"prompt": os.urandom(128 << 10).hex(), "quiet": True}).status == 200
+        assert send(url, {"prompt": os.urandom(128 << 10).hex(), "reply": {}}).status == 200
     return [(cpu_seconds(it) - old) * 1e6 / REQUESTS for it, old in zip(pids, before, strict=True)]
 
 

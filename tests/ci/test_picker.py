@@ -1,6 +1,7 @@
 """`kvgate picker`, behind real Envoy."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -122,8 +123,7 @@ def test_an_answer_that_may_rest_on_a_late_read_does_not_reach_the_client(cluste
 
     decode.on_request = lambda: setattr(prefill, "expired_leases", prefill.expired_leases + 1)
     assert refusal(send(url, {"prompt": "a"})) == (502, "unconfirmed_read")
-    (event,) = send(url, STREAM).body.decode().split("\n\n")[:-1]
-    assert json.loads(event.removeprefix("data: "))["error"]["cause"] == "unconfirmed_read"
+    assert refusal(send(url, STREAM)) == (502, "unconfirmed_read")
     seconds_until(lambda: ended(picker, "unconfirmed_read") == 2)
 
     decode.on_request = decode.may_end.set
@@ -149,13 +149,44 @@ def test_bad_requests_and_the_engines_own_routes_reach_no_worker(cluster, worker
     assert refusal(send(picker.url, {"prompt": "a"})) == (404, "no_route")
 
 
-def test_a_worker_that_fails_is_avoided(cluster, workers):
+def test_a_worker_that_fails_is_avoided_and_one_that_lacks_a_feature_is_not(cluster, workers):
     picker, url = cluster("--policy round_robin", worker_urls=workers[:2])
-    for _ in range(12):
-        failed = send(url, {"prompt": "a", "status": 500}, {"x-subset": workers[0].address})
-        assert failed.status == 500
-    assert {echo(url, {"prompt": "a"})["worker"] for _ in range(4)} == {workers[1].address}
-    assert ended(picker, "engine_failed") == 12
+    for status, seen, left in (501, 501, workers[:2]), (500, 502, workers[1:2]):
+        for _ in range(12):
+            failed = send(url, {"prompt": "a", "status": status}, {"x-subset": workers[0].address})
+            assert failed.status == seen
+        used = {echo(url, {"prompt": "a"})["worker"] for _ in range(4)}
+        assert used == {it.address for it in left}
+    assert ended(picker, "engine_failed") == ended(picker, "rejected") == 12
+
+
+def test_half_an_answer_that_the_engine_has_aborted_is_an_error(cluster, workers):
+    picker, url = cluster(worker_urls=workers[:1])
+    worker, half = workers[0], {"reply": {"choices": [{"text": "b", "finish_reason": "abort"}]}}
+    worker.may_end.set()
+    assert refusal(send(url, {"prompt": "a", **half})) == (502, "engine_failed")
+    last_event = send(url, STREAM | half).body.split(b"data: ")[-1]
+    assert json.loads(last_event)["error"]["cause"] == "engine_failed"
+
+    response = {"input": "a", "reply": {"status": "completed"}}
+    assert send(url, response, path="/v1/responses").status == 200
+    worker.on_request = lambda: setattr(worker, "aborts", 1)
+    assert refusal(send(url, response, path="/v1/responses")) == (502, "engine_failed")
+    seconds_until(lambda: ended(picker, "engine_failed") == 3)
+
+
+def test_bodies_that_wait_for_the_buffer_hold_up_no_stream(cluster, workers):
+    flags = "--max-buffered-size 2MiB --max-concurrent-requests 1"
+    picker, url = cluster(flags, worker_urls=workers[:1])
+    stream = begin(url, STREAM).getresponse()
+    assert stream.readline()
+    large = {"prompt": "a" * (4 << 20), "reply": {"choices": [{"text": "b" * (1 << 20)}]}}
+    with ThreadPoolExecutor(12) as pool:
+        waiting = [pool.submit(echo, url, large) for _ in range(12)]
+        seconds_until(lambda: metric(picker.metrics_url, "kvgate_requests_queued") == 12, 10)
+        workers[0].may_end.set()
+        assert stream.read().endswith(b"[DONE]\n\n")
+        assert all(it.result() == large["reply"] for it in waiting)
 
 
 def test_envoy_must_stream_both_bodies(kvgate, spawn, workers):

@@ -56,6 +56,7 @@ class Echo(Handler):
     def do_GET(self):
         if self.path == "/metrics" and self.server.expired_leases is not None:
             page = f"vllm:nixl_num_kv_expired_reqs_total {self.server.expired_leases}\n"
+            page += f'vllm:request_success_total{{finished_reason="abort"}} {self.server.aborts}\n'
             return self.answer(page.encode())
         self.answer(json.dumps({"data": [{"id": "m", "owned_by": "vllm"}]}).encode())
 
@@ -70,24 +71,26 @@ class Echo(Handler):
         body = json.loads(self.rfile.read(int(length)) if length else b"".join(self.read_chunks()))
         self.server.on_request()
         if body.get("stream"):
-            return self.stream()
+            return self.stream(body.get("reply"))
         headers = {name.lower(): self.headers.get_all(name) for name in self.headers}
         seen = {"worker": self.server.address, "headers": headers, "body": body}
-        self.answer(json.dumps({} if body.get("quiet") else seen).encode(), body.get("status", 200))
+        self.answer(json.dumps(body.get("reply", seen)).encode(), body.get("status", 200))
 
-    def stream(self):
+    def stream(self, last):
         self.send_response(200)
         self.send_header("content-type", "text/event-stream")
         self.send_header("connection", "close")
         self.end_headers()
         self.wfile.write(b'data: {"choices": [{"text": "a"}]}\n\n')
         self.server.may_end.wait(60)
+        if last:
+            self.wfile.write(f"data: {json.dumps(last)}\n\n".encode())
         self.wfile.write(b"data: [DONE]\n\n")
 
 
 @contextmanager
 def echo_worker():
-    with serving(Echo, may_end=threading.Event(), expired_leases=0) as server:
+    with serving(Echo, may_end=threading.Event(), expired_leases=0, aborts=0) as server:
         server.on_request = server.handle_error = lambda *_: None
         try:
             yield server

@@ -10,7 +10,10 @@ mod speller;
 mod template;
 mod transcript;
 
-pub(crate) use self::{obstacle::Obstacle, seam::Seam, transcript::Transcript};
+pub(crate) use self::{
+    obstacle::Obstacle,
+    transcript::{Seam, Transcript},
+};
 
 #[cfg(test)]
 mod tests;

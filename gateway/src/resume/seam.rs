@@ -6,19 +6,11 @@
 use kvgate_protocol::{ClientRequest, Route};
 use serde_json::{Value, json};
 
-use super::{Transcript, obstacle::Obstacle, speller::Speller};
-
-/// The most tokens that are taken back in search of a seam.
-pub(super) const TOKENS_BACK_MAX: usize = 32;
-
-/// A place to continue from.
-pub(crate) struct Seam {
-    pub(super) prompt_tokens: usize,
-    /// The prompt, and then the tokens of the answer that are kept.
-    pub(super) ids: Vec<u32>,
-    /// The text of those tokens that the client has not been sent.
-    pub(super) held_text: String,
-}
+use super::{
+    obstacle::Obstacle,
+    speller::Speller,
+    transcript::{Seam, TOKENS_BACK_MAX, Transcript},
+};
 
 impl Transcript {
     /// Finds the latest seam, and the request that continues from there. `ask` posts JSON to a path

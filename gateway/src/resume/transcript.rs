@@ -9,9 +9,20 @@ use serde_json::{Value, json};
 use super::{
     event::{Event, Splice},
     obstacle::Obstacle,
-    seam::{Seam, TOKENS_BACK_MAX},
     template::Template,
 };
+
+/// The most tokens that are taken back in search of a seam.
+pub(super) const TOKENS_BACK_MAX: usize = 32;
+
+/// A place to continue from.
+pub(crate) struct Seam {
+    pub(super) prompt_tokens: usize,
+    /// The prompt, and then the tokens of the answer that are kept.
+    pub(super) ids: Vec<u32>,
+    /// The text of those tokens that the client has not been sent.
+    pub(super) held_text: String,
+}
 
 /// The members of the first event that later ones must repeat.
 const IDENTITY_MEMBERS: [&str; 4] = ["id", "object", "created", "model"];

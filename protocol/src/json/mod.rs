@@ -140,6 +140,9 @@ impl Object {
 
     /// The object with these edits. All else is the same bytes, which are not copied.
     pub fn splice(&self, edits: &[Edit<'_>]) -> Pieces {
+        if edits.is_empty() {
+            return self.bytes.clone().into();
+        }
         let mut added = Vec::new();
         for edit in edits {
             if let Edit::Set(name, value) = edit {
