@@ -12,7 +12,7 @@ type Result<T> = std::result::Result<T, Error>;
 
 const USAGE: &str = "\
 usage: rig engine --role prefill|decode --port P [--host IP] [--delay-ms MS]
-       rig load --url http://IP:PORT --pid PID --scenario small|long|stream|hold|rounds
+       rig load --address IP:PORT --pid PID --scenario NAME [--shim-pids PID,...] [--tls-ca FILE]
                 [--users N] [--requests N_PER_USER] [--delay-ms MS] [--label TEXT]
                 [--message-bytes N] [--settle-secs S]";
 

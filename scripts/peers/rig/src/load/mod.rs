@@ -7,7 +7,7 @@ mod prompt;
 mod report;
 mod scenario;
 
-use std::{net::SocketAddr, time::Duration};
+use std::time::Duration;
 
 use tokio::{
     task::JoinSet,
@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use self::{
-    client::{Answer, Client},
+    client::{Answer, Client, Endpoint},
     process::ProcessTree,
     prompt::Conversation,
     report::Run,
@@ -29,8 +29,9 @@ const TIME_LIMIT: Duration = Duration::from_secs(45);
 const WARM_UP: Scenario = Scenario { users: 4, requests: 25, ..scenario::SMALL };
 
 pub async fn run(mut args: Args) -> Result<()> {
-    let address = loopback_address(&args.required::<String>("url")?)?;
-    let gateway = ProcessTree::of(args.required("pid")?)?;
+    let endpoint = Endpoint::new(args.required("address")?, args.optional("tls-ca")?)?;
+    let gateway: ProcessTree = args.required("pid")?;
+    let shims: Option<ProcessTree> = args.optional("shim-pids")?;
     let label: String = args.optional("label")?.unwrap_or_default();
     let mut scenario: Scenario = args.required("scenario")?;
     scenario.users = args.optional("users")?.unwrap_or(scenario.users);
@@ -41,7 +42,7 @@ pub async fn run(mut args: Args) -> Result<()> {
     let settle = Duration::from_secs(args.optional("settle-secs")?.unwrap_or(0));
     args.finish()?;
 
-    let mut run = measure(address, &gateway, scenario).await?;
+    let mut run = measure(&endpoint, &gateway, shims, scenario).await?;
     time::sleep(settle.saturating_sub(scenario.idle)).await;
     run.rss_settled_kib = gateway.rss_kib()?;
     println!("{}", run.report(&label, &scenario));
@@ -51,54 +52,53 @@ pub async fn run(mut args: Args) -> Result<()> {
     }
 }
 
-fn loopback_address(url: &str) -> Result<SocketAddr> {
-    let address = url.strip_prefix("http://").map(|rest| rest.trim_end_matches('/').parse());
-    match address {
-        Some(Ok(address)) if SocketAddr::ip(&address).is_loopback() => Ok(address),
-        _ => Err("--url: expected http://IP:PORT with a loopback IP".into()),
-    }
-}
-
-async fn measure(address: SocketAddr, gateway: &ProcessTree, scenario: Scenario) -> Result<Run> {
+async fn measure(
+    endpoint: &Endpoint,
+    gateway: &ProcessTree,
+    shims: Option<ProcessTree>,
+    scenario: Scenario,
+) -> Result<Run> {
     let deadline = Instant::now() + TIME_LIMIT + scenario.delay * u32::try_from(scenario.tokens)?;
-    round(address, WARM_UP, 0, deadline).await;
+    round(endpoint, WARM_UP, 0, deadline).await;
 
     let mut run = Run { rss_before_kib: gateway.rss_kib()?, ..Run::default() };
     let peak_rss = gateway.watch_rss();
-    let cpu_before = gateway.cpu()?;
+    let shims_cpu = || shims.as_ref().map(ProcessTree::cpu).transpose();
+    let (cpu_before, shims_before) = (gateway.cpu()?, shims_cpu()?);
     for number in 1..=scenario.rounds {
         let start = Instant::now();
-        run.outcomes.extend(round(address, scenario, number, deadline).await);
+        run.outcomes.extend(round(endpoint, scenario, number, deadline).await);
         run.busy += start.elapsed();
         time::sleep(scenario.idle).await;
         run.rss_after_round_kib.push(gateway.rss_kib()?);
     }
     run.cpu = gateway.cpu()? - cpu_before;
+    run.shims_cpu = shims_cpu()?.zip(shims_before).map(|(after, before)| after - before);
     run.rss_peak_kib = peak_rss();
     Ok(run)
 }
 
 /// Each round has new users, with new connections and new histories.
 async fn round(
-    address: SocketAddr,
+    endpoint: &Endpoint,
     scenario: Scenario,
     number: u64,
     deadline: Instant,
 ) -> Vec<Result<Answer>> {
     let users: JoinSet<_> = (0..scenario.users)
-        .map(|index| user(address, scenario, number * scenario.users + index, deadline))
+        .map(|index| user(endpoint.clone(), scenario, number * scenario.users + index, deadline))
         .collect();
     users.join_all().await.into_iter().flatten().collect()
 }
 
 async fn user(
-    address: SocketAddr,
+    endpoint: Endpoint,
     scenario: Scenario,
     user_id: u64,
     deadline: Instant,
 ) -> Vec<Result<Answer>> {
     let conversation = Conversation::new(scenario, user_id);
-    let mut client = Client::new(address);
+    let mut client = Client::new(endpoint);
     let mut outcomes = Vec::new();
     for index in 0..scenario.requests {
         let number = user_id * scenario.requests + index;

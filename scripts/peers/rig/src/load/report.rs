@@ -13,6 +13,7 @@ pub struct Run {
     /// Wall time under load, without the idle periods.
     pub busy: Duration,
     pub cpu: Duration,
+    pub shims_cpu: Option<Duration>,
     pub rss_before_kib: u64,
     pub rss_peak_kib: u64,
     pub rss_after_round_kib: Vec<u64>,
@@ -46,6 +47,7 @@ impl Run {
             "ttft_p50_ms": ttft_ms(50),
             "ttft_p99_ms": ttft_ms(99),
             "cpu_us_per_request": per(cpu_us, ok),
+            "shim_cpu_us_per_request": self.shims_cpu.map(|cpu| per(cpu.as_secs_f64() * 1e6, ok)),
             "cpu_us_per_chunk": per(cpu_us, chunks),
             "rss_before_mib": mib(self.rss_before_kib),
             "rss_peak_mib": mib(self.rss_peak_kib),
