@@ -7,11 +7,22 @@ use kvgate_protocol::{ClientRequest, Route, json, sse};
 use serde_json::{Value, json};
 
 use super::{
-    Obstacle, Seam,
     event::{Event, Splice},
-    seam::TOKENS_BACK_MAX,
+    obstacle::Obstacle,
     template::Template,
 };
+
+/// The most tokens that are taken back in search of a seam.
+pub(super) const TOKENS_BACK_MAX: usize = 32;
+
+/// A place to continue from.
+pub(crate) struct Seam {
+    pub(super) prompt_tokens: usize,
+    /// The prompt, and then the tokens of the answer that are kept.
+    pub(super) ids: Vec<u32>,
+    /// The text of those tokens that the client has not been sent.
+    pub(super) held_text: String,
+}
 
 /// The members of the first event that later ones must repeat.
 const IDENTITY_MEMBERS: [&str; 4] = ["id", "object", "created", "model"];
