@@ -8,9 +8,11 @@ use serde::Serialize;
 
 use crate::{
     Process,
-    procfs::maps::{Code, Mapping},
+    procfs::{
+        maps::{Code, Mapping},
+        memory::{read_memory, read_word},
+    },
     text::printable,
-    trace::{read_memory, read_word},
 };
 
 /// These minor versions of UCX 1 queue every `munmap` of a process that seldom calls into UCX.
@@ -108,7 +110,7 @@ fn environment(pid: u32, mappings: &[Mapping]) -> Vec<String> {
                 (0..VARIABLES_MAX).map_while(|index| read_word(pid, list.wrapping_add(8 * index)));
             let variable = |pointer| {
                 let mut text = vec![0; 64];
-                read_memory(pid, pointer, &mut text);
+                let _ = read_memory(pid, pointer, &mut text);
                 text.truncate(text.iter().position(|&byte| byte == 0).unwrap_or(text.len()));
                 text.push(0);
                 text

@@ -3,8 +3,8 @@
 pub(crate) mod cgroup;
 pub(crate) mod descriptors;
 pub(crate) mod maps;
+pub(crate) mod memory;
 pub(crate) mod pagemap;
-pub(crate) mod thread;
 pub(crate) mod tree;
 
 use std::{fs, path::Path};

@@ -2,16 +2,16 @@
 
 use std::{cmp::Reverse, fs};
 
-use super::read;
+use super::{field, read};
 
 pub(crate) const PROCESSES_MAX: usize = 1024;
 
 /// Columns of `stat`, counted from the one after the name.
 const STATE: usize = 0;
 const MINOR_FAULTS: usize = 7;
-const CHILDRENS_MINOR_FAULTS: usize = 8;
 const USER_TIME: usize = 11;
 const START_TIME: usize = 19;
+const CPU: usize = 36;
 
 /// The start time tells a process from a later one with the same id.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,9 +78,15 @@ pub(crate) fn threads_by_cpu_time(pid: u32) -> Vec<u32> {
     threads
 }
 
-/// The page faults of the children that a process has waited for. It rises when one has ended.
-pub(crate) fn faults_of_ended_children(pid: u32) -> Option<u64> {
-    thread_counter(pid, pid, CHILDRENS_MINOR_FAULTS)
+/// The CPU on which a thread runs, waits to run, or has last run.
+pub(crate) fn cpu_of(thread: u32) -> Option<usize> {
+    thread_counter(thread, thread, CPU).map(|cpu| cpu as usize)
+}
+
+/// The id by which a thread knows itself, which in a container differs from ours for it.
+pub(crate) fn own_id(thread: u32) -> Option<u64> {
+    let status = read(format!("/proc/{thread}/task/{thread}/status"))?;
+    field(&status, "NSpid:")?.split_whitespace().next_back()?.parse().ok()
 }
 
 fn thread_counter(pid: u32, thread: u32, index: usize) -> Option<u64> {

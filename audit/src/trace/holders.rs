@@ -6,16 +6,13 @@ use rand::seq::IndexedRandom;
 
 use super::{
     SiteHistory,
-    inspect::{Capture, InspectedPage, Inspector, Request, read_word},
+    inspect::{Capture, InspectedPage, Inspector, Request},
     pages::{SampledPages, Site, StackUsage},
     unwind::{Stack, Unwinder},
 };
 use crate::{
     PythonFrame,
-    procfs::{
-        page_bytes,
-        tree::{PROCESSES_MAX, faults_of_ended_children},
-    },
+    procfs::{memory::read_word, page_bytes},
 };
 
 /// A stack needs no more inspections once each of them stands for less than this share of growth.
@@ -58,8 +55,6 @@ pub(super) struct HolderSearch {
     /// The process whose faults those are.
     refaults_pid: Option<u32>,
     quiet_seconds: f64,
-    /// [`faults_of_ended_children`] when each process was first seen.
-    first_child_faults: HashMap<u32, Option<u64>>,
     /// The helper's last complaint. A later inspection that goes well clears it.
     pub(super) problem: Option<String>,
 }
@@ -71,7 +66,6 @@ impl HolderSearch {
             refaults: HashMap::new(),
             refaults_pid: None,
             quiet_seconds: QUIET_SECONDS.start,
-            first_child_faults: HashMap::new(),
             problem: None,
         }
     }
@@ -106,10 +100,6 @@ impl HolderSearch {
             stack_pointer: site.stack_pointer,
             period: 1 + rand::random_range(0..=(faults_per_second * seconds) as u64),
             return_address,
-            children_end: self
-                .first_child_faults
-                .get(&usage.pid)
-                .is_some_and(|&first| first != faults_of_ended_children(usage.pid)),
             quiet_seconds: self.quiet_seconds,
         });
     }
@@ -161,10 +151,6 @@ impl HolderSearch {
     /// Checks that the watched words of one process are unchanged. If one has changed, its watch
     /// may have ended too soon, so later watches last longer.
     pub(super) fn recheck(&mut self, pid: u32, pages: &SampledPages) {
-        if self.first_child_faults.len() > PROCESSES_MAX {
-            self.first_child_faults.clear();
-        }
-        self.first_child_faults.entry(pid).or_insert_with(|| faults_of_ended_children(pid));
         for (page, evidence) in pages.inspected(pid).filter(|(_, evidence)| evidence.is_confirmed())
         {
             let word = read_word(pid, page + evidence.word_offset);

@@ -15,7 +15,6 @@ mod unwind;
 use std::{collections::HashMap, io, ops::Range, time::Duration};
 
 pub use self::inspect::{INSPECTION_HELPER_COMMAND, run_inspection_helper};
-pub(crate) use self::inspect::{read_memory, read_word};
 use self::{
     holders::HolderSearch,
     pages::{Residency, SampledPages, Site, StackUsage},
@@ -177,6 +176,7 @@ impl Tracer {
         let mut just_sampled = None;
         self.probes.drain(&mut self.buffer, |record| match record {
             Record::Lost(count) => self.counts.lost += count,
+            Record::Preempted(_) | Record::Switched => {}
             Record::Sample(sample) => {
                 self.counts.faults += u64::from(sample.probe == Probe::Fault);
                 // Both events report a sampled fault. The second report must not evict the sample.

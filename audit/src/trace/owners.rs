@@ -184,18 +184,25 @@ fn split<'a>(usages: &[&'a StackUsage], frames: &'a Frames) -> Vec<Part<'a>> {
     let part = |(pid, page): (u32, &'a Evidence)| {
         let first = Stacks::of(&page.first, frames);
         // A known cause is recognized by the stack of the first touch, so it keeps that.
-        let holder = if is_known {
+        let mut holder = if is_known {
             Stacks { python: first.python, ..stacks.clone() }
         } else {
             Stacks::of(&page.last, frames)
         };
+        // If the thread was not paused at the write, the same native code suggests the same line.
+        let is_guess = holder.python.is_empty()
+            && !first.python.is_empty()
+            && holder.native_key() == first.native_key();
+        if is_guess {
+            holder.python = first.python;
+        }
         let first_touched_by = if holder.key() == first.key() { None } else { first.location() };
         Part {
             pid,
             stacks: holder,
             bytes: bytes / count,
             samples: samples / count,
-            is_confirmed: is_known || page.is_confirmed(),
+            is_confirmed: is_known || (page.is_confirmed() && !is_guess),
             first_touched_by,
         }
     };

@@ -4,7 +4,7 @@
 use std::{
     ffi::CStr,
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
     sync::atomic::{AtomicU64, Ordering},
 };
 
@@ -74,36 +74,13 @@ impl Event {
     pub(super) fn start(&self, ring: &Ring) -> io::Result<()> {
         // SAFETY: the argument is an open descriptor.
         checked(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), ring.as_fd().as_raw_fd()) })?;
-        self.enable()
-    }
-
-    /// Enables the event, and has it send `signal` to `thread` for each sample.
-    pub(super) fn signal_on_sample(&self, thread: u32, signal: i32) -> io::Result<()> {
-        const F_SETSIG: i32 = 10;
-        const F_SETOWN_EX: i32 = 15;
-        const F_OWNER_TID: i32 = 0;
-        let owner = [F_OWNER_TID, thread.cast_signed()];
-        // SAFETY: `owner` has the layout of `f_owner_ex`, and the other arguments are numbers.
-        unsafe {
-            checked(libc::fcntl(self.descriptor(), F_SETOWN_EX, &raw const owner))?;
-            checked(libc::fcntl(self.descriptor(), F_SETSIG, signal))?;
-            checked(libc::fcntl(self.descriptor(), libc::F_SETFL, libc::O_ASYNC))?;
-        }
-        self.enable()
-    }
-
-    pub(super) fn enable(&self) -> io::Result<()> {
         // SAFETY: the argument is a set of flags.
-        checked(unsafe { ioctls::ENABLE(self.descriptor(), 0) }).map(drop)
+        checked(unsafe { ioctls::ENABLE(self.0.as_raw_fd(), 0) }).map(drop)
     }
 
     pub(super) fn disable(&self) {
         // SAFETY: the argument is a set of flags.
-        unsafe { ioctls::DISABLE(self.descriptor(), 0) };
-    }
-
-    pub(super) fn descriptor(&self) -> RawFd {
-        self.0.as_raw_fd()
+        unsafe { ioctls::DISABLE(self.0.as_raw_fd(), 0) };
     }
 }
 
@@ -115,34 +92,38 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    /// Opens a ring for one CPU's records. It belongs to a dummy event on the auditor's own thread,
-    /// so that it outlives the target's threads.
-    pub(super) fn open(cpu: i32, bytes: usize) -> io::Result<Self> {
+    /// Opens a ring for the records of one CPU or of one thread, named as for [`Event::open`]. A
+    /// CPU's ring belongs to the caller, so that it outlives the target's threads. `bytes` is a power
+    /// of two, and at least a page.
+    pub(super) fn open(thread: u32, cpu: i32, bytes: usize) -> io::Result<Self> {
         let mut attributes = attributes(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY.into());
         attributes.set_exclude_kernel(1);
         attributes.set_watermark(1);
         attributes.__bindgen_anon_2.wakeup_watermark = (bytes / 4) as u32;
-        Ok(Self { cpu, ..Self::of(Event::open(attributes, 0, cpu)?, bytes)? })
-    }
-
-    /// Maps a ring for one event's records. `bytes` is a power of two, and at least a page.
-    pub(super) fn of(owner: Event, bytes: usize) -> io::Result<Self> {
+        let owner = Event::open(attributes, thread, cpu)?;
         let memory = MmapOptions::new().len(page_bytes() as usize + bytes).map_raw(&owner.0)?;
-        Ok(Self { cpu: -1, owner, memory })
+        Ok(Self { cpu, owner, memory })
     }
 
-    pub(super) fn event(&self) -> &Event {
-        &self.owner
-    }
-
-    /// Moves the records that are waiting into `records`.
-    pub(super) fn take(&mut self, records: &mut Vec<u8>) {
+    /// The positions up to which the kernel has written, and up to which records were taken.
+    fn head_and_tail(&self) -> (&AtomicU64, &AtomicU64) {
         let control = self.memory.as_mut_ptr().cast::<perf_event_mmap_page>();
         // SAFETY: the first page is the control page, in which both words are aligned. The kernel
         // accesses them atomically too.
         let head = unsafe { AtomicU64::from_ptr(&raw mut (*control).data_head) };
         // SAFETY: as for `head`.
         let tail = unsafe { AtomicU64::from_ptr(&raw mut (*control).data_tail) };
+        (head, tail)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        let (head, tail) = self.head_and_tail();
+        head.load(Ordering::Acquire) == tail.load(Ordering::Relaxed)
+    }
+
+    /// Moves the records that are waiting into `records`.
+    pub(super) fn take(&mut self, records: &mut Vec<u8>) {
+        let (head, tail) = self.head_and_tail();
         let from = tail.load(Ordering::Relaxed);
         let to = head.load(Ordering::Acquire);
         let size = self.memory.len() - page_bytes() as usize;

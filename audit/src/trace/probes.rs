@@ -159,7 +159,7 @@ fn open_rings() -> io::Result<Vec<Ring>> {
     let mut bytes = share.clamp(*RING_BYTES.start(), *RING_BYTES.end());
     loop {
         let is_offline = |error: &io::Error| error.raw_os_error() == Some(libc::ENODEV);
-        let rings = (0..cpus).map(|cpu| Ring::open(cpu, bytes));
+        let rings = (0..cpus).map(|cpu| Ring::open(0, cpu, bytes));
         match rings.filter(|ring| !ring.as_ref().is_err_and(is_offline)).collect() {
             Err(_) if bytes > *RING_BYTES.start() => bytes /= 2,
             Ok(rings) if Vec::is_empty(&rings) => return Err(io::ErrorKind::Unsupported.into()),

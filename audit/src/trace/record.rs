@@ -1,9 +1,9 @@
 //! The records in a ring, laid out as in `perf_event_open(2)`.
 
 use perf_event_open_sys::bindings::{
-    PERF_RECORD_LOST, PERF_RECORD_SAMPLE, PERF_SAMPLE_ADDR, PERF_SAMPLE_IDENTIFIER, PERF_SAMPLE_IP,
-    PERF_SAMPLE_REGS_ABI_64, PERF_SAMPLE_REGS_USER, PERF_SAMPLE_STACK_USER, PERF_SAMPLE_TID,
-    PERF_SAMPLE_TIME,
+    PERF_RECORD_LOST, PERF_RECORD_MISC_SWITCH_OUT_PREEMPT, PERF_RECORD_SAMPLE, PERF_RECORD_SWITCH,
+    PERF_SAMPLE_ADDR, PERF_SAMPLE_IDENTIFIER, PERF_SAMPLE_IP, PERF_SAMPLE_REGS_ABI_64,
+    PERF_SAMPLE_REGS_USER, PERF_SAMPLE_STACK_USER, PERF_SAMPLE_TID, PERF_SAMPLE_TIME,
 };
 
 use serde::{Deserialize, Serialize};
@@ -65,7 +65,7 @@ impl Probe {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Registers {
+pub(crate) struct Registers {
     /// A system call's result.
     pub(super) result: u64,
     /// A system call's second argument.
@@ -97,6 +97,10 @@ pub(super) enum Record<'a> {
     Sample(Sample<'a>),
     /// The number of records that did not fit in the ring.
     Lost(u64),
+    /// The time at which a thread had to give its CPU to another.
+    Preempted(f64),
+    /// A thread went to sleep, or got a CPU.
+    Switched,
 }
 
 struct Reader<'a>(&'a [u8]);
@@ -130,13 +134,17 @@ pub(super) fn parse(
     let mut rest = Reader(records);
     let framed = std::iter::from_fn(move || {
         let kind = rest.u32()?;
-        let _flags = rest.array::<2>()?;
+        let flags = u32::from(u16::from_ne_bytes(rest.array()?));
         let size = usize::from(u16::from_ne_bytes(rest.array()?));
-        Some((kind, Reader(rest.bytes(size.checked_sub(8)?)?)))
+        Some((kind, flags, Reader(rest.bytes(size.checked_sub(8)?)?)))
     });
-    framed.filter_map(move |(kind, mut body)| match (kind, body.u64()?) {
+    framed.filter_map(move |(kind, flags, mut body)| match (kind, body.u64()?) {
         (PERF_RECORD_SAMPLE, id) => sample(probe_of(id)?, arch, body).map(Record::Sample),
         (PERF_RECORD_LOST, _) => body.u64().map(Record::Lost),
+        (PERF_RECORD_SWITCH, _) if flags & PERF_RECORD_MISC_SWITCH_OUT_PREEMPT != 0 => {
+            Some(Record::Preempted(body.u64()? as f64 / 1e9))
+        }
+        (PERF_RECORD_SWITCH, _) => Some(Record::Switched),
         _ => None,
     })
 }

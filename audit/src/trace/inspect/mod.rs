@@ -8,10 +8,9 @@
 //! This module runs in the auditor, and talks to the helper.
 
 mod helper;
-mod interruptions;
-mod ptrace;
+mod messages;
+mod pause;
 mod python;
-mod signals;
 mod triggers;
 
 use std::{
@@ -20,15 +19,12 @@ use std::{
     process::{Child, Command, Stdio},
     sync::mpsc::{self, Receiver, TryRecvError},
     thread,
-    time::Duration,
 };
 
-use serde::{Deserialize, Serialize};
-
 pub use self::helper::run_inspection_helper;
-pub(crate) use self::ptrace::{read_memory, read_word};
-use super::record::Registers;
-use crate::{PythonFrame, clock::now};
+use self::messages::Reply;
+pub(super) use self::messages::{Capture, InspectedPage, Request};
+use crate::clock::now;
 
 /// The argument with which the auditor runs its own executable as the helper. The program must then
 /// call [`run_inspection_helper`].
@@ -37,54 +33,6 @@ pub const INSPECTION_HELPER_COMMAND: &str = "inspection-helper";
 /// Inspections are spaced so that the target is paused for at most this share of the time.
 const PAUSED_SHARE_MAX: f64 = 0.02;
 const HELPER_STARTS_MAX: u32 = 5;
-const HELPER_EXIT_SECONDS_MAX: f64 = 1.0;
-
-/// Asks for the inspection of the page of one future fault.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Request {
-    pub(super) pid: u32,
-    /// If this thread has ended, the helper waits for a fault in a new thread.
-    pub(super) thread: u32,
-    /// Faults with another stack pointer come from other code, and are skipped.
-    pub(super) stack_pointer: u64,
-    /// The helper looks at one fault in this many.
-    pub(super) period: u64,
-    /// If the faults happen inside a system call, such as `read`: the address that it returns to.
-    pub(super) return_address: Option<u64>,
-    /// Whether children of the process have ended during the audit, each with a `SIGCHLD`.
-    pub(super) children_end: bool,
-    /// The watch ends when the word has not been written for this long.
-    pub(super) quiet_seconds: f64,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct Reply {
-    /// It is `None` if no such fault came in time.
-    pub(super) page: Option<InspectedPage>,
-    /// What went wrong, as a blind spot for the report.
-    pub(super) problem: Option<String>,
-    pub(super) paused_seconds: f64,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) struct InspectedPage {
-    /// When the thread was paused at the fault.
-    pub(super) seconds: f64,
-    pub(super) first_touch: Capture,
-    pub(super) last_write: Option<Capture>,
-    pub(super) word_address: u64,
-    /// The word after the last write that was seen. Any other value means that a write was missed.
-    pub(super) word: Option<u64>,
-}
-
-/// The stacks of a paused thread.
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Capture {
-    pub(super) registers: Registers,
-    /// A copy of the native stack, from the stack pointer upwards.
-    pub(super) stack: Vec<u8>,
-    pub(super) python: Vec<PythonFrame>,
-}
 
 /// Runs one inspection at a time, and starts the helper when it is first needed.
 #[derive(Default)]
@@ -131,9 +79,8 @@ impl Inspector {
     }
 }
 
-/// The helper is a separate process for two reasons. A parent that traced its own child would take
-/// each pause for the child's exit. And if the helper hangs, the kernel can kill it, which resumes
-/// the target.
+/// The helper is a separate process, so that py-spy cannot crash or bloat a shim by what it reads
+/// from a running interpreter.
 struct Helper {
     process: Child,
     replies: Receiver<Reply>,
@@ -142,7 +89,7 @@ struct Helper {
 impl Helper {
     fn start() -> io::Result<Self> {
         let (sender, replies) = mpsc::sync_channel(1);
-        // In a process group of its own, it is not stopped by Ctrl-Z while it has a thread paused.
+        // In a process group of its own, it outlasts Ctrl-C, after which the audit still reports.
         let process = Command::new("/proc/self/exe")
             .arg0("kvgate")
             .arg(INSPECTION_HELPER_COMMAND)
@@ -169,12 +116,6 @@ impl Helper {
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        // The helper first gets the chance to discard the signals that it has caused.
-        self.process.stdin = None;
-        let deadline = now() + HELPER_EXIT_SECONDS_MAX;
-        while matches!(self.process.try_wait(), Ok(None)) && now() < deadline {
-            thread::sleep(Duration::from_millis(2));
-        }
         let _ = self.process.kill();
         let _ = self.process.wait();
     }

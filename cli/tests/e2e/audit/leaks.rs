@@ -53,12 +53,7 @@ async fn reused_memory_belongs_to_its_last_writer_or_else_its_owner_is_uncertain
     let uncertain = json!(["touch_and_free", true, null]);
     assert_eq!(findings(&unpaused), uncertain, "{unpaused:#}");
     let found = json!(["leak_reused", false, "touch_and_free in leaks"]);
-    // On aarch64 a last writer cannot be named.
-    assert_eq!(
-        findings(&paused),
-        if cfg!(target_arch = "aarch64") { uncertain } else { found },
-        "{paused:#}"
-    );
+    assert_eq!(findings(&paused), found, "{paused:#}");
 }
 
 #[tokio::test]

@@ -4,7 +4,6 @@ mod compare;
 mod drain;
 mod gpu;
 mod leaks;
-mod pauses;
 mod regions;
 mod resources;
 mod soak;

@@ -5,19 +5,13 @@ use std::process::Stdio;
 use futures_util::future::join_all;
 use serde_json::Value;
 
-use super::{Workspace, mentions, report_of};
+use super::{Workspace, report_of};
 
 /// An audit that has not got far enough, as on a busy machine, is repeated for longer.
 const DURATIONS: [&str; 2] = ["10s", "30s"];
 
-async fn workspace() -> Workspace {
-    let workspace = Workspace::new().await;
-    workspace.shell(r#"cc -O2 -Wall -Werror -o calls "$SOURCES/calls.c" -lpthread"#).await;
-    workspace
-}
-
-/// Audits one way of `calls.c` until the report `is_complete`. The program must notice nothing.
-async fn audit_unnoticed(workspace: &Workspace, way: &str, is_complete: impl Fn(&Value) -> bool) {
+/// Audits one way of `calls.c` until its owner is confirmed. The program must notice nothing.
+async fn audit_unnoticed(workspace: &Workspace, way: &str, function: &str) {
     let mut program = workspace.command(&format!("./calls {way}"));
     let mut program = program.stderr(Stdio::piped()).spawn().unwrap();
     let audit = format!("./kvgate audit --json --pid {}", program.id().unwrap());
@@ -27,7 +21,8 @@ async fn audit_unnoticed(workspace: &Workspace, way: &str, is_complete: impl Fn(
         if program.try_wait().unwrap().is_some() {
             panic!("{way}: {:?}", program.wait_with_output().await.unwrap());
         }
-        if is_complete(&report) {
+        let owner = &report["owners"][0];
+        if owner["function"] == function && owner["uncertain"] == false {
             return;
         }
     }
@@ -35,14 +30,9 @@ async fn audit_unnoticed(workspace: &Workspace, way: &str, is_complete: impl Fn(
 }
 
 async fn owners_are_confirmed_unnoticed(ways: &[(&str, &str)]) {
-    let workspace = workspace().await;
-    let audits = ways.iter().map(|&(way, function)| {
-        audit_unnoticed(&workspace, way, move |report| {
-            let owner = &report["owners"][0];
-            owner["function"] == function && owner["uncertain"] == false
-        })
-    });
-    join_all(audits).await;
+    let workspace = Workspace::new().await;
+    workspace.shell(r#"cc -O2 -Wall -Werror -o calls "$SOURCES/calls.c" -lpthread"#).await;
+    join_all(ways.iter().map(|(way, function)| audit_unnoticed(&workspace, way, function))).await;
 }
 
 #[tokio::test]
@@ -63,27 +53,17 @@ async fn a_call_right_after_a_pause_is_not_cut_short_and_no_handler_runs() {
 }
 
 #[tokio::test]
-async fn a_signal_that_the_target_ignores_interrupts_no_wait() {
-    owners_are_confirmed_unnoticed(&[("ignored", "leak_beside_ignored_signals")]).await;
+async fn a_signal_that_the_target_ignores_cuts_no_call_short_in_any_thread() {
+    let ways = [
+        ("ignored-wait", "leak_before_wait"),
+        ("ignored-write", "leak_before_write"),
+        ("ignored-recv", "leak_after_recv"),
+        ("ignored-elsewhere", "leak_beside_recv"),
+    ];
+    owners_are_confirmed_unnoticed(&ways).await;
 }
 
 #[tokio::test]
-async fn a_thread_is_never_sent_a_signal_that_it_waits_for() {
-    let workspace = workspace().await;
-    let is_named_without_a_pause = |report: &Value| {
-        report["owners"][0]["function"] == "leak_with_blocked_signals"
-            && mentions(&report["blind_spots"], "cannot be paused")
-    };
-    tokio::join!(
-        owners_are_confirmed_unnoticed(&[("urgent-blocked", "leak_with_blocked_signals")]),
-        audit_unnoticed(&workspace, "all-blocked", is_named_without_a_pause),
-    );
-}
-
-#[tokio::test]
-async fn a_thread_whose_children_end_during_its_reads_is_not_traced() {
-    audit_unnoticed(&workspace().await, "children", |report| {
-        report["verdict"] == "growing" && mentions(&report["blind_spots"], "cannot be paused")
-    })
-    .await;
+async fn a_thread_that_waits_for_every_signal_gets_none() {
+    owners_are_confirmed_unnoticed(&[("all-blocked", "leak_with_blocked_signals")]).await;
 }

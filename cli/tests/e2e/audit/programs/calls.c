@@ -1,7 +1,7 @@
 /* Leaks beside system calls that a signal would cut short, and exits with 1 at the first thing that
  * would not have happened without an audit.
  *
- *   calls WAY
+ *   calls [ignored-]WAY
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -16,7 +16,6 @@
 #include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -100,24 +99,44 @@ VISIBLE void leak_with_blocked_signals(void) {
     expect("sigtimedwait's error", errno, EAGAIN);
 }
 
-/* The kernel drops an ignored signal as it is sent, unless the thread is traced. */
-VISIBLE void leak_beside_ignored_signals(void) {
+VISIBLE void leak_before_wait(void) {
     touch();
     wait_for_nothing();
 }
 
-static void *send_ignored_signals(void *unused) {
-    for (;; usleep(3500 * TICK_MS)) kill(getpid(), SIGCHLD);
+static void receive(void) {
+    static char data[STEP];
+    expect("recv", recv(ends[0], data, STEP, MSG_WAITALL), STEP);
+}
+
+VISIBLE void leak_after_recv(void) {
+    receive();
+    touch();
+}
+
+/* The kernel hands a signal to another thread while the main one is stopped. */
+VISIBLE void leak_beside_recv(void) {
+    touch();
+    usleep(1000 * TICK_MS);
+}
+
+static void *keep_receiving(void *unused) {
+    for (;;) receive();
     return unused;
 }
 
-/* The leaking thread's own children end while it waits for the rest of its data. */
-VISIBLE void leak_beside_children(void) {
-    while (waitpid(-1, NULL, WNOHANG) > 0) {}
-    if (fork() == 0) usleep(1000 * TICK_MS / 2), _exit(0);
-    static char data[STEP];
-    expect("recv", recv(ends[0], data, STEP, MSG_WAITALL), STEP);
-    touch();
+/* The kernel drops these signals as they are sent, unless the thread is traced. */
+static void send_ignored_signals_from_a_child(void) {
+    const int ignored[] = {SIGWINCH, SIGURG, SIGCHLD, SIGUSR1};
+    pid_t parent = getpid();
+    signal(SIGUSR1, SIG_IGN);
+    if (fork()) return;
+    for (unsigned sent = 0; getppid() == parent; usleep(1000)) kill(parent, ignored[sent++ % 4]);
+    _exit(0);
+}
+
+static void start(void *(*thread)(void *)) {
+    expect("pthread_create", pthread_create(&(pthread_t){0}, NULL, thread, NULL), 0);
 }
 
 static void count(int signal) { handled += signal > 0; }
@@ -125,32 +144,34 @@ static void count(int signal) { handled += signal > 0; }
 int main(int argc, char **argv) {
     const char *way = argc > 1 ? argv[1] : "";
     void (*leak)(void);
-    void *(*other)(void *) = NULL;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     events = epoll_create1(0);
-    if (!strcmp(way, "recv") || !strcmp(way, "children")) {
-        expect("socketpair", socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
-        leak = way[0] == 'r' ? leak_in_recv : leak_beside_children, other = feed;
+    int is_signalled = !strncmp(way, "ignored-", 8);
+    if (is_signalled) way += 8, send_ignored_signals_from_a_child();
+    expect("socketpair", socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
+    if (!strcmp(way, "recv")) {
+        leak = is_signalled ? leak_after_recv : leak_in_recv, start(feed);
+    } else if (!strcmp(way, "elsewhere")) {
+        leak = leak_beside_recv, start(keep_receiving), start(feed);
     } else if (!strcmp(way, "getrandom")) {
         leak = leak_in_getrandom;
     } else if (!strcmp(way, "write")) {
         expect("pipe", pipe(ends), 0);
-        leak = leak_before_write, other = drain;
+        leak = leak_before_write, start(drain);
     } else if (!strcmp(way, "between-reads")) {
         ends[0] = open("/dev/zero", O_RDONLY);
         leak = leak_between_reads;
     } else if (!strcmp(way, "handlers")) {
         for (int number = 1; number < SIGRTMIN; number++) signal(number, count);
         leak = leak_with_handlers;
-    } else if (!strcmp(way, "urgent-blocked") || !strcmp(way, "all-blocked")) {
-        way[0] == 'a' ? sigfillset(&blocked) : sigaddset(&blocked, SIGURG);
+    } else if (!strcmp(way, "all-blocked")) {
+        sigfillset(&blocked);
         sigprocmask(SIG_BLOCK, &blocked, NULL);
         leak = leak_with_blocked_signals;
-    } else if (!strcmp(way, "ignored")) {
-        leak = leak_beside_ignored_signals, other = send_ignored_signals;
+    } else if (!strcmp(way, "wait")) {
+        leak = leak_before_wait;
     } else {
         return fprintf(stderr, "no way '%s'\n", way), 2;
     }
-    if (other) expect("pthread_create", pthread_create(&(pthread_t){0}, NULL, other, NULL), 0);
     for (int tick = 0; tick < TICKS; tick++) leak();
 }
