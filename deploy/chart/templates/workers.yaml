@@ -128,7 +128,7 @@ spec:
             runAsUser: 0
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL], add: [SYS_PTRACE, PERFMON, DAC_READ_SEARCH, IPC_LOCK]}
+            capabilities: {drop: [ALL], add: [SYS_PTRACE, SYS_NICE, PERFMON, DAC_READ_SEARCH, IPC_LOCK]}
           volumeMounts:
             - {name: reports, mountPath: /reports}
             {{- if $clusterSecret }}
