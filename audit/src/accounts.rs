@@ -2,7 +2,7 @@
 
 use serde::{Serialize, Serializer};
 
-use crate::{Gpu, Registered, Trend, Ucx, Verdict};
+use crate::{Gpu, Process, Registered, Trend, Ucx, Verdict};
 
 /// The memory accounts of a process tree: what it holds, its limits, and the trend.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -198,17 +198,12 @@ impl ResourceUsage {
     }
 }
 
-/// One process of the tree.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Process {
-    /// Its id.
-    pub pid: u32,
-    /// Its name.
-    pub name: String,
-    /// Its PSS, or its RSS if its mappings cannot be read.
-    pub pss_bytes: u64,
-    /// Its RSS.
-    pub rss_bytes: u64,
-    /// Its memory on all GPUs, if NVML lists it.
-    pub gpu_bytes: Option<u64>,
+/// PSS at one time.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct TimelineEntry {
+    /// The time since the audit began.
+    pub seconds: f64,
+    /// PSS by kind.
+    #[serde(flatten)]
+    pub kinds: PssByKind,
 }

@@ -1,6 +1,6 @@
 //! Advice for known causes of growth. It is given only when a stack or a figure shows the cause.
 
-use crate::{Accounts, Frame, Owner, Resource, TimelineEntry, Verdict, render::size};
+use crate::{Accounts, Frame, Owner, Resource, TimelineEntry, Verdict, text::size};
 
 /// Advice on a limit is given once this share of it is used.
 const NEAR_LIMIT: f64 = 0.8;

@@ -10,14 +10,16 @@ use std::{
 };
 
 use kvtransfer::Snapshot;
-use tokio::{runtime::Runtime, sync::watch};
+use tokio::{
+    runtime::Runtime,
+    sync::{oneshot, watch},
+};
 
 use crate::{
     Accounts, Mode, Options, Report, TimelineEntry, Verdict,
     clock::now,
     forecast::{Forecaster, Quantity},
     gpu::GpuMonitor,
-    handle::Request,
     procfs::{
         Status,
         cgroup::Cgroup,
@@ -69,6 +71,12 @@ impl Schedule {
     fn next_due(&self) -> f64 {
         self.counters.due.min(self.discover.due).min(self.scan.due).min(self.publish.due)
     }
+}
+
+pub(crate) enum Request {
+    Accounts(oneshot::Sender<Arc<Accounts>>),
+    Report(oneshot::Sender<Report>),
+    ResetTrend(oneshot::Sender<()>),
 }
 
 pub(crate) struct Auditor {

@@ -1,9 +1,9 @@
 //! Compares a report with an earlier one, to show which owners have gone, stayed or come.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use crate::{
-    Owner, PythonFrame, Report, Verdict,
+    Change, Comparison, Owner, OwnerChange, PythonFrame, Report, Verdict,
     report::VERSION,
     text::{library_stem, printable},
 };
@@ -70,59 +70,6 @@ impl SavedReport {
         });
         owners.chain([&mut report.verdict]).for_each(|text| *text = printable(text));
         Ok(report)
-    }
-}
-
-/// How a report differs from an earlier one.
-#[derive(Clone, Debug, Serialize)]
-pub struct Comparison {
-    /// The earlier report's verdict.
-    pub verdict_before: String,
-    /// The earlier report's growth.
-    pub growth_bytes_per_min_before: f64,
-    /// The earlier report's owners, and then the new ones.
-    pub owners: Vec<OwnerChange>,
-}
-
-/// One owner, before and after.
-#[derive(Clone, Debug, Serialize)]
-pub struct OwnerChange {
-    /// What has become of it.
-    pub change: Change,
-    /// Its library.
-    pub library: String,
-    /// Its function.
-    pub function: String,
-    /// Its Python stack, from the later report that has it.
-    pub python: Vec<PythonFrame>,
-    /// Its rate in the earlier report.
-    pub bytes_per_min_before: Option<f64>,
-    /// Its rate now.
-    pub bytes_per_min: Option<f64>,
-}
-
-/// What has become of an owner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Change {
-    /// Only the earlier report has it.
-    Gone,
-    /// Both reports have it.
-    Stayed,
-    /// Only the new report has it.
-    New,
-    /// Only the earlier report has it, but the new audit could have missed it.
-    Unknown,
-}
-
-impl Change {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Gone => "gone",
-            Self::Stayed => "stayed",
-            Self::New => "new",
-            Self::Unknown => "unknown",
-        }
     }
 }
 

@@ -8,37 +8,13 @@ use std::{
 
 use tokio::sync::{oneshot, watch};
 
-use crate::{Accounts, Report, auditor::Auditor, procfs::Status};
+use crate::{
+    Accounts, Options, Report,
+    auditor::{Auditor, Request},
+    procfs::Status,
+};
 
 const REQUESTS_MAX: usize = 16;
-
-/// How closely an audit looks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    /// For `kvgate audit`: samples page faults all the time, and evaluates the whole run.
-    OnDemand,
-    /// For the shim: evaluates the last ten minutes, and samples page faults only after it has seen
-    /// growth.
-    Continuous,
-}
-
-/// The settings of an audit.
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    /// How closely it looks.
-    pub mode: Mode,
-    /// A memory limit to use in place of the cgroup's.
-    pub memory_limit: Option<u64>,
-    /// Whether it may pause threads of a target that grows. Without that, owners are uncertain and
-    /// have no Python stacks.
-    pub may_pause: bool,
-}
-
-impl From<Mode> for Options {
-    fn from(mode: Mode) -> Self {
-        Self { mode, memory_limit: None, may_pause: true }
-    }
-}
 
 /// Why an audit cannot start or cannot answer.
 #[derive(Debug, thiserror::Error)]
@@ -52,12 +28,6 @@ pub enum AuditError {
     /// The auditor's thread has ended, or has too many requests waiting.
     #[error("the auditor does not answer")]
     Unresponsive,
-}
-
-pub(crate) enum Request {
-    Accounts(oneshot::Sender<Arc<Accounts>>),
-    Report(oneshot::Sender<Report>),
-    ResetTrend(oneshot::Sender<()>),
 }
 
 /// A running audit of a process and its descendants. It stops when the last clone is dropped.

@@ -9,9 +9,13 @@ mod advice;
 mod auditor;
 mod clock;
 mod compare;
+mod comparison;
 mod forecast;
 mod gpu;
 mod handle;
+mod options;
+mod owner;
+mod process;
 mod procfs;
 mod registered;
 pub mod render;
@@ -25,13 +29,17 @@ mod trend;
 mod ucx;
 
 pub use accounts::{
-    Accounts, MemoryLimit, Process, PssByKind, Resource, ResourceUsage, UnmappedFiles,
+    Accounts, MemoryLimit, PssByKind, Resource, ResourceUsage, TimelineEntry, UnmappedFiles,
 };
-pub use compare::{Change, Comparison, OwnerChange, SavedReport, SavedReportError};
+pub use compare::{SavedReport, SavedReportError};
+pub use comparison::{Change, Comparison, OwnerChange};
 pub use gpu::Gpu;
-pub use handle::{Audit, AuditError, Mode, Options};
+pub use handle::{Audit, AuditError};
+pub use options::{Mode, Options};
+pub use owner::{Frame, Owner, PythonFrame};
+pub use process::Process;
 pub use registered::{Region, Registered};
-pub use report::{Frame, Owner, PythonFrame, Report, TimelineEntry};
+pub use report::Report;
 pub use trace::{INSPECTION_HELPER_COMMAND, run_inspection_helper};
 pub use trend::{Point, Trend, Verdict};
 pub use ucx::Ucx;

@@ -1,4 +1,6 @@
-//! Sanitizes names that come from the target.
+//! Names that come from the target, and sizes, as text.
+
+use bytesize::ByteSize;
 
 const CHARACTERS_MAX: usize = 240;
 
@@ -20,6 +22,15 @@ pub(crate) fn printable(name: &str) -> String {
 /// `libucm-1a2b3c4d.so.0`.
 pub(crate) fn library_stem(name: &str) -> &str {
     name.split(['.', '-']).next().unwrap_or_default()
+}
+
+pub(crate) fn is_interpreter(library: &str) -> bool {
+    library.starts_with("python") || library.starts_with("libpython")
+}
+
+/// Formats a size, such as `1.5 MiB`.
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().iec().to_string()
 }
 
 #[cfg(test)]

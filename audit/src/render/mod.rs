@@ -7,12 +7,11 @@ mod terminal;
 
 use std::ops::Range;
 
-use bytesize::ByteSize;
-
 pub use self::{
     sections::{headline, other_growth},
     terminal::{table, wrapped},
 };
+pub use crate::text::size;
 use crate::{Report, TimelineEntry, Trend};
 
 /// A report's content, for the terminal or for HTML. Every string is plain text, not yet escaped.
@@ -82,11 +81,6 @@ impl Page {
             Content::Stacks(stacks) => !stacks.is_empty(),
         })
     }
-}
-
-/// Formats a size, such as `1.5 MiB`.
-pub fn size(bytes: u64) -> String {
-    ByteSize(bytes).display().iec().to_string()
 }
 
 /// Formats a growth rate, such as `-1.5 MiB/min`.

@@ -1,7 +1,7 @@
 //! Turns a report into a headline, tables and notes.
 
 use super::{Content, OwnerStacks, Section, rate, size, time};
-use crate::{Accounts, Owner, Report, Resource, Ucx, Verdict, report::location};
+use crate::{Accounts, Owner, Report, Resource, Ucx, Verdict, owner::location};
 
 /// The verdict, with a sentence for each thing that grows.
 pub fn headline(accounts: &Accounts) -> String {

@@ -7,7 +7,10 @@ use std::collections::HashMap;
 
 use gimli::{AArch64, CfaRule, Register, RegisterRule, UnwindContext};
 
-use super::{library::Library, record::Registers, unwind::CodeAddress};
+use super::{
+    library::{CodeAddress, Library},
+    record::Registers,
+};
 
 /// A signed return address has its signature in the bits above these.
 const ADDRESS_MASK: u64 = (1 << 48) - 1;

@@ -5,13 +5,12 @@ use std::{cell::Cell, collections::HashMap, ops::Range, rc::Rc};
 use rand::seq::IndexedRandom;
 
 use super::{
-    SiteHistory,
     inspect::{Capture, InspectedPage, Inspector, Request},
-    pages::{SampledPages, Site, StackUsage},
+    pages::{Evidence, SampledPages, Site, StackUsage, Writer},
     unwind::{Stack, Unwinder},
 };
 use crate::{
-    PythonFrame,
+    clock::now,
     procfs::{memory::read_word, page_bytes},
 };
 
@@ -23,28 +22,19 @@ const DRAW_SECONDS: [f64; 4] = [0.03, 0.1, 0.3, 1.0];
 const QUIET_SECONDS: Range<f64> = 0.1..2.0;
 const REFAULTS_MAX: usize = 1 << 18;
 
-/// The stacks of the code that wrote to a page.
-#[derive(Clone, Debug)]
-pub(super) struct Writer {
+/// The sampled faults at one site.
+pub(super) struct SiteHistory {
+    pub(super) first_seconds: f64,
+    /// An estimate of all faults there since then.
+    pub(super) faults: u64,
+    /// The instruction pointer and the stack of the latest sample.
+    pub(super) ip: u64,
     pub(super) stack: Stack,
-    pub(super) python: Vec<PythonFrame>,
 }
 
-/// What the inspection of one page has found.
-#[derive(Debug)]
-pub(super) struct Evidence {
-    pub(super) first: Writer,
-    /// The code that wrote last, which is taken to hold the page.
-    pub(super) last: Writer,
-    /// Where in the page the watched word is.
-    pub(super) word_offset: u64,
-    /// What `last` left in the word. It is `None` once other code may have overwritten that.
-    pub(super) word: Cell<Option<u64>>,
-}
-
-impl Evidence {
-    pub(super) fn is_confirmed(&self) -> bool {
-        self.word.get().is_some()
+impl SiteHistory {
+    fn faults_per_second(&self) -> f64 {
+        self.faults as f64 / (now() - self.first_seconds).max(1.0)
     }
 }
 

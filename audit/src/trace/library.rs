@@ -17,6 +17,9 @@ use crate::{
     text::printable,
 };
 
+/// A library's number in the high 32 bits, and a virtual address in that library in the low 32. The
+/// same code thus has the same value wherever it is loaded, and one unwinder serves all processes.
+pub(super) type CodeAddress = u64;
 pub(super) type Bytes = Rc<[u8]>;
 type Table<'a> = EndianSlice<'a, NativeEndian>;
 

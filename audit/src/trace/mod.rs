@@ -16,7 +16,7 @@ use std::{collections::HashMap, io, ops::Range, time::Duration};
 
 pub use self::inspect::{INSPECTION_HELPER_COMMAND, run_inspection_helper};
 use self::{
-    holders::HolderSearch,
+    holders::{HolderSearch, SiteHistory},
     pages::{Residency, SampledPages, Site, StackUsage},
     period::SamplingPeriod,
     probes::Probes,
@@ -67,22 +67,6 @@ struct UnwoundSample {
     seconds: f64,
     range: Range<u64>,
     stack: Option<Stack>,
-}
-
-/// The sampled faults at one site.
-struct SiteHistory {
-    first_seconds: f64,
-    /// An estimate of all faults there since then.
-    faults: u64,
-    /// The instruction pointer and the stack of the latest sample.
-    ip: u64,
-    stack: Stack,
-}
-
-impl SiteHistory {
-    fn faults_per_second(&self) -> f64 {
-        self.faults as f64 / (now() - self.first_seconds).max(1.0)
-    }
 }
 
 #[derive(Clone, Copy, Default)]

@@ -4,12 +4,14 @@
 use std::{collections::HashMap, hash::Hash};
 
 use super::{
-    holders::{Evidence, Writer},
-    pages::{StackUsage, leaked_bytes},
-    unwind::CodeAddress,
+    library::CodeAddress,
+    pages::{Evidence, StackUsage, Writer, leaked_bytes},
 };
 use crate::{
-    Frame, Owner, PythonFrame, advice::is_known_cause, report::location, text::library_stem,
+    Frame, Owner, PythonFrame,
+    advice::is_known_cause,
+    owner::location,
+    text::{is_interpreter, library_stem},
 };
 
 type Frames = HashMap<CodeAddress, Frame>;
@@ -71,10 +73,6 @@ fn requester(stack: &[&Frame]) -> usize {
     };
     let outside = stack.iter().rposition(is_entry).map_or(0, |entry| entry + 1);
     (outside..stack.len()).find(|&at| !is_runtime(stack[at])).unwrap_or(0)
-}
-
-pub(super) fn is_interpreter(library: &str) -> bool {
-    library.starts_with("python") || library.starts_with("libpython")
 }
 
 /// Whether a library allocates objects that Python code then holds.

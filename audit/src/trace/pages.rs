@@ -5,6 +5,7 @@
 //! weights of the remaining samples add up to an estimate of the memory that was retained.
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, HashMap},
     ops::Range,
     rc::Rc,
@@ -12,14 +13,42 @@ use std::{
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use super::{holders::Evidence, unwind::Stack};
-use crate::procfs::maps::{self, Kind, Mapping};
+use super::unwind::Stack;
+use crate::{
+    PythonFrame,
+    procfs::maps::{self, Kind, Mapping},
+};
 
 const SAMPLES_MAX: usize = 1 << 15;
 /// Inspected pages are never thinned out, so they have a limit of their own.
 const INSPECTED_MAX: usize = 2048;
 /// The most mappings that are tried as the source, or as the destination, of a move.
 const MOVES_MAX: usize = 16;
+
+/// The stacks of the code that wrote to a page.
+#[derive(Clone, Debug)]
+pub(super) struct Writer {
+    pub(super) stack: Stack,
+    pub(super) python: Vec<PythonFrame>,
+}
+
+/// What the inspection of one page has found.
+#[derive(Debug)]
+pub(super) struct Evidence {
+    pub(super) first: Writer,
+    /// The code that wrote last, which is taken to hold the page.
+    pub(super) last: Writer,
+    /// Where in the page the watched word is.
+    pub(super) word_offset: u64,
+    /// What `last` left in the word. It is `None` once other code may have overwritten that.
+    pub(super) word: Cell<Option<u64>>,
+}
+
+impl Evidence {
+    pub(super) fn is_confirmed(&self) -> bool {
+        self.word.get().is_some()
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Residency {

@@ -13,7 +13,7 @@ use framehop::{
 
 use super::{
     aarch64::Aarch64,
-    library::{Bytes, Library},
+    library::{Bytes, CodeAddress, Library},
     record::{Arch, Registers},
 };
 use crate::{
@@ -29,9 +29,6 @@ const FRAMES_MAX: usize = 32;
 const LIBRARIES_MAX: usize = 512;
 const TABLE_BYTES_MAX: u64 = 256 << 20;
 
-/// A library's number in the high 32 bits, and a virtual address in that library in the low 32. The
-/// same code thus has the same value wherever it is loaded, and one unwinder serves all processes.
-pub(super) type CodeAddress = u64;
 /// The innermost frame first.
 pub(super) type Stack = Rc<[CodeAddress]>;
 /// Stands for code that is not mapped from a file, such as a JIT's.

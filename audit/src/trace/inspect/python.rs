@@ -8,8 +8,7 @@ use py_spy::{Config, PythonSpy, StackTrace, config::LockingStrategy};
 use crate::{
     PythonFrame,
     procfs::{maps, tree},
-    text::printable,
-    trace::owners::is_interpreter,
+    text::{is_interpreter, printable},
 };
 
 const FRAMES_MAX: usize = 32;
