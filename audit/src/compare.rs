@@ -1,5 +1,6 @@
 //! Compares a report with an earlier one, to show which owners have gone, stayed or come.
 
+use kvgate_stored::{from_json, parse_json};
 use serde::Deserialize;
 
 use crate::{
@@ -34,18 +35,11 @@ struct SavedOwner {
 #[derive(Debug, thiserror::Error)]
 pub enum SavedReportError {
     /// It is not JSON, or not a report.
-    #[error("it is not a report of `kvgate audit --json` ({})", kvgate_stored::in_plain_words(.0))]
-    NotAReport(serde_json::Error),
+    #[error("it is not a report of `kvgate audit --json` ({0})")]
+    NotAReport(String),
     /// A later release has saved it.
     #[error("it has version {0}, and this kvgate reads version {VERSION}")]
     Version(u32),
-}
-
-// Not `#[from]`, which would print serde's own words as the error's source.
-impl From<serde_json::Error> for SavedReportError {
-    fn from(error: serde_json::Error) -> Self {
-        Self::NotAReport(error)
-    }
 }
 
 impl SavedReport {
@@ -57,11 +51,13 @@ impl SavedReport {
             /// A soak's report has its audit here.
             audit: Option<serde_json::Value>,
         }
-        let mut report: Self = match serde_json::from_str(json)? {
-            Header { version: VERSION, audit: Some(audit) } => serde_json::from_value(audit)?,
-            Header { version: VERSION, audit: None } => serde_json::from_str(json)?,
+        let json = json.as_bytes();
+        let report = match parse_json(json).map_err(SavedReportError::NotAReport)? {
+            Header { version: VERSION, audit: Some(audit) } => from_json(audit),
+            Header { version: VERSION, audit: None } => parse_json(json),
             Header { version, .. } => return Err(SavedReportError::Version(version)),
         };
+        let mut report: Self = report.map_err(SavedReportError::NotAReport)?;
         report.owners.truncate(OWNERS_MAX);
         let owners = report.owners.iter_mut().flat_map(|owner| {
             let frames =

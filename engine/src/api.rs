@@ -95,11 +95,8 @@ struct Fields(Map<String, Value>);
 impl Fields {
     fn take<T: serde::de::DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
         let value = self.0.remove(name).unwrap_or_default();
-        serde_json::from_value(value).map_err(|error| {
-            ApiError::invalid(format!(
-                "{name}: {}",
-                kvgate_stored::in_plain_words(error).chars().take(200).collect::<String>()
-            ))
+        kvgate_stored::from_json(value).map_err(|error| {
+            ApiError::invalid(format!("{name}: {}", error.chars().take(200).collect::<String>()))
         })
     }
 

@@ -42,8 +42,8 @@ impl Node {
     /// `settings` is JSON.
     #[new]
     fn new(py: Python<'_>, settings: &str) -> PyResult<Self> {
-        let settings: Settings = serde_json::from_str(settings)
-            .map_err(|error| raise::<PyValueError>(kvgate_stored::in_plain_words(error)))?;
+        let settings: Settings =
+            kvgate_stored::parse_json(settings.as_bytes()).map_err(raise::<PyValueError>)?;
         let process = Process::current()?;
         let certificate_files = settings.watch_certificates();
         let mut config = settings.config()?;

@@ -8,9 +8,8 @@ use std::{
 };
 
 use serde::{Deserialize, de::DeserializeOwned};
-use toml::Spanned;
 
-use crate::spelling::{TomlError, parse_toml};
+use crate::spelling::{TomlError, parse_toml, top_entries};
 
 const VERSION: i64 = 1;
 const BYTES_MAX: u64 = 4 << 20;
@@ -55,21 +54,25 @@ impl Document {
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, FileError> {
         #[derive(Deserialize)]
         struct Versioned {
-            version: Option<Spanned<i64>>,
+            version: Option<i64>,
         }
         let failed = |error| self.error(error);
         match parse_toml::<Versioned>(&self.text).map_err(failed)?.version {
-            None => Err(self.error_at(0, format!("it must begin with `version = {VERSION}`"))),
-            Some(version) if *version.get_ref() != VERSION => {
-                let problem = format!("this kvgate reads version {VERSION}, not {version}");
-                Err(self.error_at(version.span().start, problem))
+            Some(VERSION) => parse_toml(&self.text).map_err(failed),
+            Some(version) => Err(self.error_at(
+                "version",
+                format!("this kvgate reads version {VERSION}, not {version}"),
+            )),
+            None => {
+                Err(self.error_at("version", format!("it must begin with `version = {VERSION}`")))
             }
-            Some(_) => parse_toml(&self.text).map_err(failed),
         }
     }
 
-    /// An error on the line that holds the byte at `offset`.
-    pub fn error_at(&self, offset: usize, problem: impl fmt::Display) -> FileError {
+    /// An error on the line of one of the file's top keys, or else on its first line.
+    pub fn error_at(&self, key: &str, problem: impl fmt::Display) -> FileError {
+        let entry = top_entries(&self.text).into_iter().flatten().find(|entry| entry.key == key);
+        let offset = entry.map_or(0, |entry| entry.key_offset);
         self.error(TomlError::at(&self.text, offset, problem.to_string()))
     }
 

@@ -4,13 +4,17 @@
 //! This crate serves `kvgate` and `kvtransfer`. It is not a stable interface.
 
 mod document;
-mod message;
+mod json;
+mod problem;
 mod spelling;
+mod tree;
 mod watch;
 
 pub use self::{
     document::{Document, FileError, decode},
-    message::{in_plain_words, unknown_key},
-    spelling::{TomlError, normal_word, parse_toml},
+    json::{from_json, parse_json},
+    problem::unknown_key,
+    spelling::{TomlError, parse_toml},
+    tree::{normal_word, whole_number},
     watch::Watch,
 };

@@ -1,17 +1,14 @@
 //! Parses TOML as people type it: `Worker-Type = "Prefill"`, `port = 8998.0`, `version = "1"`.
 
+use std::collections::BTreeMap;
+
 use serde::de::DeserializeOwned;
 use toml::{
     Spanned,
-    de::{DeTable, DeValue, Deserializer},
+    de::{DeTable, DeValue},
 };
 
-use crate::message::in_plain_words;
-
-/// The keys whose value is one of a few words.
-const WORD_KEYS: [&str; 3] = ["worker_type", "kind", "where"];
-/// The keys whose value is a whole number, besides those of ports. Templates put quotes around them.
-const NUMBER_KEYS: [&str; 5] = ["version", "seed", "every", "limit", "times"];
+use crate::tree::{Entry, Node, Value, normal_word, whole_number};
 
 /// What is wrong with a text, and where. It never quotes the line, which may hold a key.
 #[derive(Debug, thiserror::Error)]
@@ -30,64 +27,50 @@ impl TomlError {
     }
 }
 
-/// A key or a choice, whatever its letter case, and whether it has hyphens or underscores.
-pub fn normal_word(word: &str) -> String {
-    word.trim().to_lowercase().replace(['-', ' '], "_")
-}
-
-/// Parses `text`, in which keys and whole numbers may have any of their usual spellings.
+/// Parses `text`, in which keys, choices and whole numbers may have any of their usual spellings.
 pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, TomlError> {
-    let failed = |error: toml::de::Error| {
-        let offset = error.span().map_or(0, |span| span.start);
-        TomlError::at(text, offset, in_plain_words(error.message()))
-    };
-    let mut root = DeTable::parse(text).map_err(failed)?;
-    normalise_table(root.get_mut(), text)?;
-    T::deserialize(Deserializer::from(root)).map_err(failed)
+    T::deserialize(Node { offset: 0, value: Value::Table(top_entries(text)?) })
+        .map_err(|problem| TomlError::at(text, problem.offset.unwrap_or(0), problem.words))
 }
 
-fn normalise_table<'a>(table: &mut DeTable<'a>, text: &'a str) -> Result<(), TomlError> {
-    for (spelled, mut value) in std::mem::take(table) {
-        let key = normal_word(spelled.get_ref());
-        normalise_value(&key, &mut value, text)?;
-        if table.insert(Spanned::new(spelled.span(), key.clone().into()), value).is_some() {
-            return Err(TomlError::at(text, spelled.span().start, format!("{key} is set twice")));
+pub(crate) fn top_entries(text: &str) -> Result<Vec<Entry>, TomlError> {
+    let root = DeTable::parse(text).map_err(|error| {
+        TomlError::at(text, error.span().map_or(0, |span| span.start), error.message().into())
+    })?;
+    entries(root.into_inner(), text)
+}
+
+fn entries(table: DeTable<'_>, text: &str) -> Result<Vec<Entry>, TomlError> {
+    let mut entries = BTreeMap::new();
+    for (spelled, value) in table {
+        let (key, key_offset) = (normal_word(spelled.get_ref()), spelled.span().start);
+        let entry = Entry { key: key.clone(), key_offset, node: node(value, text)? };
+        if entries.insert(key.clone(), entry).is_some() {
+            return Err(TomlError::at(text, key_offset, format!("{key} is set twice")));
         }
     }
-    Ok(())
+    Ok(entries.into_values().collect())
 }
 
-fn normalise_value<'a>(
-    key: &str,
-    value: &mut Spanned<DeValue<'a>>,
-    text: &'a str,
-) -> Result<(), TomlError> {
+fn node(value: Spanned<DeValue<'_>>, text: &str) -> Result<Node, TomlError> {
+    let offset = value.span().start;
     let written = text.get(value.span()).unwrap_or_default();
-    let number = match value.get_mut() {
-        DeValue::Table(table) => return normalise_table(table, text),
+    let whole = || whole_number(written).map(Value::Integer);
+    let too_large = || TomlError::at(text, offset, "expected a smaller number".into());
+    let value = match value.into_inner() {
+        DeValue::Boolean(value) => Value::Bool(value),
+        DeValue::Integer(_) => whole().ok_or_else(too_large)?,
+        DeValue::Float(number) => {
+            whole().or(number.as_str().parse().ok().map(Value::Float)).ok_or_else(too_large)?
+        }
+        DeValue::String(text) => Value::Typed(text.into()),
+        DeValue::Datetime(time) => Value::Text(time.to_string()),
         DeValue::Array(items) => {
-            return items.iter_mut().try_for_each(|item| normalise_value(key, item, text));
+            Value::List(items.into_iter().map(|item| node(item, text)).collect::<Result<_, _>>()?)
         }
-        DeValue::String(word) if WORD_KEYS.contains(&key) => {
-            *word = normal_word(word).into();
-            None
-        }
-        DeValue::String(_) if key.ends_with("_port") || NUMBER_KEYS.contains(&key) => {
-            whole_number(written.trim_matches(['"', '\'', ' ']))
-        }
-        DeValue::Float(_) => whole_number(written),
-        _ => None,
+        DeValue::Table(table) => Value::Table(entries(table, text)?),
     };
-    if let Some(number) = number {
-        *value.get_mut() = number;
-    }
-    Ok(())
-}
-
-fn whole_number(written: &str) -> Option<DeValue<'_>> {
-    let (digits, fraction) = written.split_once('.').unwrap_or((written, ""));
-    let number = DeValue::parse(digits).ok()?.into_inner();
-    (number.is_integer() && fraction.bytes().all(|digit| digit == b'0')).then_some(number)
+    Ok(Node { offset, value })
 }
 
 #[cfg(test)]
@@ -103,9 +86,15 @@ mod tests {
     }
 
     #[derive(Debug, PartialEq, Deserialize)]
+    #[serde(rename_all = "snake_case")]
+    enum Role {
+        Prefill,
+    }
+
+    #[derive(Debug, PartialEq, Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Worker {
-        worker_type: String,
+        worker_type: Role,
         name: String,
         bootstrap_port: u16,
     }
@@ -138,6 +127,7 @@ mod tests {
             ("'A-1'", "1", "line 3: expected text in quotes"),
             ("[[workers]]", "[workers]", "line 1: expected a list"),
             (CLEAN, "workers = ['a']", "line 1: expected a table of keys and values"),
+            ("'prefill'", "'p'", "line 2: unknown value `p`, expected one of `prefill`"),
             ("name", "nam", "line 3: unknown key `nam`; the nearest is `name`"),
             ("name = 'A-1'", "", "line 1: `name` is missing"),
             ("name = 'A-1'", "name = 'a'\nNAME = 'b'", "name is set twice"),
@@ -145,5 +135,13 @@ mod tests {
             let error = parse_toml::<File>(&CLEAN.replace(right, wrong)).unwrap_err().to_string();
             assert!(error.ends_with(message), "{error}");
         }
+    }
+
+    #[test]
+    fn json_is_forgiven_nothing_and_its_mistakes_are_named_by_key() {
+        let error = |json: &str| crate::parse_json::<Worker>(json.as_bytes()).unwrap_err();
+        let port = "bootstrap_port: expected a whole number from 0 to 65535";
+        assert_eq!(error(r#"{"bootstrap_port": "8998"}"#), port);
+        assert_eq!(error(r#""secret""#), "expected a table of keys and values");
     }
 }

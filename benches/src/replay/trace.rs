@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fs::File, io::Read, path::Path, sync::OnceLock, time::Duration};
 
 use bytes::Bytes;
-use kvgate_stored::{decode, in_plain_words};
+use kvgate_stored::decode;
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use serde_json::{Value, json, value::RawValue};
 
@@ -93,7 +93,7 @@ impl Trace {
 }
 
 fn without_line(error: &serde_json::Error) -> String {
-    in_plain_words(error).replace(&format!("line {} ", error.line()), "")
+    error.to_string().replace(&format!("line {} ", error.line()), "")
 }
 
 /// pandas writes `2048.0` for a whole number, and Python's own hashes can be negative.

@@ -4,7 +4,7 @@ use http::{HeaderMap, Request, StatusCode};
 use hyper::body::Incoming;
 use kvgate_http::{Origin, receive};
 use kvgate_protocol::ApiError;
-use kvgate_stored::in_plain_words;
+use kvgate_stored::parse_json;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -59,8 +59,7 @@ async fn read<T: DeserializeOwned>(
 ) -> Result<T, ApiError> {
     check_key(config, request.headers())?;
     let body = receive(request.into_body(), BODY_BYTES_MAX, config.timeouts.client).await?;
-    serde_json::from_slice(&body)
-        .map_err(|error| ApiError::invalid(format!("the body: {}", in_plain_words(error))))
+    parse_json(&body).map_err(|error| ApiError::invalid(format!("the body: {error}")))
 }
 
 /// Answers after the worker's first check, so that the caller may then remove the one it replaces.

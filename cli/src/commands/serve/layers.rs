@@ -10,8 +10,8 @@ use std::{
 
 use anyhow::{anyhow, bail};
 use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory, Parser, parser::ValueSource};
-use kvgate_stored::{Document, normal_word, unknown_key};
-use toml::{Spanned, Value};
+use kvgate_stored::{Document, normal_word, unknown_key, whole_number};
+use toml::Value;
 
 use super::Args;
 use crate::Cli;
@@ -102,9 +102,8 @@ impl Layers {
 
     fn add_file(&mut self, command: &Command, document: &Document) -> anyhow::Result<()> {
         let known = || settings(command).filter(|arg| arg.get_id() != "config");
-        for (spelled, value) in document.parse::<BTreeMap<Spanned<String>, Value>>()? {
-            let key = spelled.get_ref().clone();
-            let failed = |problem: String| document.error_at(spelled.span().start, problem);
+        for (key, value) in document.parse::<BTreeMap<String, Value>>()? {
+            let failed = |problem: String| document.error_at(&key, problem);
             if key == "version" {
                 continue;
             }
@@ -167,6 +166,10 @@ fn is_list(arg: &Arg) -> bool {
 
 fn entries(arg: &Arg, value: Value) -> Result<Vec<String>, String> {
     let text = |value| match value {
+        // Templates put quotes around ports.
+        Value::String(text) if arg.get_id().as_str().ends_with("port") => {
+            Ok(whole_number(&text).map_or(text, |port| port.to_string()))
+        }
         Value::String(text) => Ok(text),
         Value::Table(_) | Value::Array(_) => Err("expected text, a number, true or false".into()),
         other => Ok(other.to_string()),
