@@ -8,6 +8,7 @@ mod terminal;
 use std::ops::Range;
 
 pub use self::{
+    chart::COLOURS,
     sections::{headline, other_growth},
     terminal::{table, wrapped},
 };

@@ -123,7 +123,11 @@ async fn a_cache_that_fills_is_a_plateau_and_the_targets_name_stays_text() {
     assert!(output.status.success() && text.starts_with("plateau: "), "{text}");
     assert!(text.contains("fill_cache") && text.contains("<b>\u{fffd}[2J"), "{text}");
     let page = std::fs::read_to_string(workspace.path("page.html")).unwrap();
-    assert!(page.contains("<polygon class=\"anonymous\"") && page.contains("fill_cache (leaks)"));
+    assert!(
+        page.contains("<polygon ")
+            && page.contains("</i>anonymous")
+            && page.contains("fill_cache (leaks)")
+    );
     assert!(page.contains("&lt;b&gt;") && !page.contains("<b>") && !page.contains('\x1b'));
 }
 
