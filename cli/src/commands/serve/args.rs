@@ -1,14 +1,21 @@
-//! The gateway's flags. Each is also a key of `--config`, and a `KVGATE_*` variable.
+//! The gateway's flags, and where each goes. Each is also a key of `--config`, and a `KVGATE_*`
+//! variable.
 
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use clap::ArgAction;
 use http::{HeaderName, Uri};
-use kvgate_gateway::{TenantCache, engines::Dialect};
-use kvgate_http::Origin;
-use kvgate_scheduler::{PolicyKind, Rate};
+use kvgate_gateway::{
+    Config, Keys, KvEventPorts, RecordingConfig, TenantCache, Timeouts, engines::Dialect,
+};
+use kvgate_http::{ClientTls, IdleLimits, Origin};
+use kvgate_scheduler::{Limits, ModelKey, PolicyKind, Rate, Routing, Targets};
+use kvtransfer::LinkConfig;
 
 use crate::flags;
+
+/// The group of the flags that a reload cannot change. All flags of discovery are in it.
+pub(super) const RESTART: &str = "restart";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -21,11 +28,11 @@ pub(crate) struct Args {
     pub(super) check: bool,
 
     /// Where to listen for clients
-    #[arg(long, default_value = "127.0.0.1", value_parser = flags::host)]
+    #[arg(long, default_value = "127.0.0.1", value_parser = flags::host, group = RESTART)]
     pub(super) host: IpAddr,
 
     /// The port for clients; 0 takes a free one
-    #[arg(long, default_value_t = 30000)]
+    #[arg(long, default_value_t = 30000, group = RESTART)]
     pub(super) port: u16,
 
     /// A prefill worker, and for SGLang or Mooncake its bootstrap port (8998). Repeat for more
@@ -41,7 +48,7 @@ pub(crate) struct Args {
     pub(super) worker_urls: Vec<Origin>,
 
     /// The engines' P/D protocol [default: nixl, or sglang with --pd-disaggregation]
-    #[arg(long, value_name = "DIALECT", value_parser = flags::dialects())]
+    #[arg(long, value_name = "DIALECT", value_parser = flags::dialects(), group = RESTART)]
     pub(super) kv_connector: Option<&'static dyn Dialect>,
 
     /// How long prefill keeps blocks for decode: the engines' own setting
@@ -54,39 +61,39 @@ pub(crate) struct Args {
     pub(super) intra_node_data_parallel_size: usize,
 
     /// Where to serve metrics
-    #[arg(long, default_value = "127.0.0.1", value_name = "HOST", value_parser = flags::host)]
+    #[arg(long, default_value = "127.0.0.1", value_name = "HOST", value_parser = flags::host, group = RESTART)]
     pub(super) prometheus_host: IpAddr,
 
     /// The port for metrics; 0 takes a free one
-    #[arg(long, default_value_t = 29000, value_name = "PORT")]
+    #[arg(long, default_value_t = 29000, value_name = "PORT", group = RESTART)]
     pub(super) prometheus_port: u16,
 
     /// Send traces to this OpenTelemetry collector, as OTLP over HTTP (usually port 4318)
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", group = RESTART)]
     pub(super) otlp_traces_endpoint: Option<Uri>,
 
     /// The share of requests that are traced, unless their traceparent header decides
-    #[arg(long, default_value = "1", value_name = "SHARE", value_parser = ratio)]
+    #[arg(long, default_value = "1", value_name = "SHARE", value_parser = ratio, group = RESTART)]
     pub(super) trace_sample_ratio: f64,
 
     /// Add the traffic to this file for `bench replay`, as keyed hashes and no text
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", group = RESTART)]
     pub(super) record_trace: Option<PathBuf>,
 
     /// Recording stops when that file has this size
-    #[arg(long, default_value = "256MiB", value_name = "SIZE", value_parser = flags::size)]
+    #[arg(long, default_value = "256MiB", value_name = "SIZE", value_parser = flags::size, group = RESTART)]
     pub(super) record_trace_size: usize,
 
     /// The key of its hashes. Give replicas one key, so that their files can be joined [default: random]
-    #[arg(long, value_name = "KEY")]
+    #[arg(long, value_name = "KEY", group = RESTART)]
     pub(super) record_trace_key: Option<String>,
 
     /// Accepted from vllm-router's command lines; it changes nothing
-    #[arg(long)]
+    #[arg(long, group = RESTART)]
     pub(super) vllm_pd_disaggregation: bool,
 
     /// Accepted from SGLang's router's command lines; it makes sglang the default dialect
-    #[arg(long)]
+    #[arg(long, group = RESTART)]
     pub(super) pd_disaggregation: bool,
 
     #[command(flatten)]
@@ -135,11 +142,11 @@ pub(super) struct RoutingFlags {
     pub(super) session_header: HeaderName,
 
     /// Where workers publish KV events, for kv_aware
-    #[arg(long, default_value_t = 5557, value_name = "PORT")]
+    #[arg(long, default_value_t = 5557, value_name = "PORT", group = RESTART)]
     pub(super) kv_events_port: u16,
 
     /// The port on which workers replay missed KV events
-    #[arg(long, default_value_t = 5558, value_name = "PORT")]
+    #[arg(long, default_value_t = 5558, value_name = "PORT", group = RESTART)]
     pub(super) kv_replay_port: u16,
 
     /// Skip prefill if the decode worker lacks fewer of the prompt's tokens than this. Regular workers
@@ -175,6 +182,7 @@ pub(super) struct RoutingFlags {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Discovery")]
+#[group(id = RESTART)]
 pub(crate) struct DiscoveryFlags {
     /// A TOML file of workers, which is read again when it changes
     #[arg(long, value_name = "FILE")]
@@ -308,7 +316,7 @@ pub(super) struct TenantFlags {
 #[command(next_help_heading = "Limits")]
 pub(super) struct LimitFlags {
     /// The threads that serve clients [default: one for each core, up to 32]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..), group = RESTART)]
     pub(super) threads: Option<u8>,
 
     /// The most requests that are served at once
@@ -336,15 +344,15 @@ pub(super) struct LimitFlags {
     pub(super) queue_timeout_secs: Duration,
 
     /// How long a client may take over its headers, or pause in its body
-    #[arg(long, default_value = "10s", value_name = "TIME", value_parser = flags::time)]
+    #[arg(long, default_value = "10s", value_name = "TIME", value_parser = flags::time, group = RESTART)]
     pub(super) client_timeout: Duration,
 
     /// How long a client's idle connection is kept. Make it longer than a load balancer keeps its own
-    #[arg(long, default_value = "900s", value_name = "TIME", value_parser = flags::time)]
+    #[arg(long, default_value = "900s", value_name = "TIME", value_parser = flags::time, group = RESTART)]
     pub(super) idle_timeout: Duration,
 
     /// The most idle connections that are kept; past that, the oldest is closed
-    #[arg(long, default_value = "8192", value_name = "N", value_parser = flags::count)]
+    #[arg(long, default_value = "8192", value_name = "N", value_parser = flags::count, group = RESTART)]
     pub(super) max_idle_connections: usize,
 }
 
@@ -356,7 +364,7 @@ pub(super) struct FailureFlags {
     pub(super) request_timeout_secs: Duration,
 
     /// How long a connection to a worker may take
-    #[arg(long, default_value = "5s", value_name = "TIME", value_parser = flags::time)]
+    #[arg(long, default_value = "5s", value_name = "TIME", value_parser = flags::time, group = RESTART)]
     pub(super) connect_timeout: Duration,
 
     /// How long prefill's reply may take, and then a stream's first event
@@ -392,8 +400,99 @@ pub(super) struct FailureFlags {
     pub(super) health_check_timeout_secs: Duration,
 
     /// How long open requests may go on after SIGTERM
-    #[arg(long, default_value = "180s", value_name = "TIME", value_parser = flags::time_or_zero)]
+    #[arg(long, default_value = "180s", value_name = "TIME", value_parser = flags::time_or_zero, group = RESTART)]
     pub(super) shutdown_grace_period_secs: Duration,
+}
+
+impl Args {
+    pub(super) fn unchecked_config(
+        &self,
+        link: LinkConfig,
+        worker_tls: Option<ClientTls>,
+    ) -> anyhow::Result<Config> {
+        let Self { routing, limits, failure, .. } = self;
+        let keys = self.keys()?;
+        Ok(Config {
+            aliases: self.aliases()?,
+            expected_models: routing.expect_model.clone(),
+            cors_origins: self.security.cors_allowed_origins.clone(),
+            tenancy: self.tenancy(),
+            engine_load_interval: Some(routing.engine_load_interval)
+                .filter(|interval| !interval.is_zero()),
+            workers: self.workers()?,
+            discovery: self.discovery()?,
+            dialect: self.dialect(),
+            scheduler: self.scheduler(&keys),
+            session_header: routing.session_header.clone(),
+            kv_event_ports: KvEventPorts {
+                publish: routing.kv_events_port,
+                replay: routing.kv_replay_port,
+            },
+            payload_bytes: limits.max_payload_size,
+            kv_lease: self.kv_lease,
+            retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },
+            resumes: failure.resume_max,
+            health_interval: failure.health_check_interval_secs,
+            health_timeout: failure.health_check_timeout_secs,
+            keys,
+            worker_tls,
+            traces: self.otlp_traces_endpoint.as_ref().map(|url| self.traces(url)).transpose()?,
+            recording: self.record_trace.clone().map(|path| RecordingConfig {
+                path,
+                bytes_max: self.record_trace_size as u64,
+                key: self.record_trace_key.clone(),
+            }),
+            link,
+            idle: IdleLimits {
+                timeout: limits.idle_timeout,
+                connections: limits.max_idle_connections,
+            },
+            timeouts: Timeouts {
+                client: limits.client_timeout,
+                connect: failure.connect_timeout,
+                first_token: failure.first_token_timeout,
+                token_gap: failure.token_gap_timeout,
+                hidden_output: failure.hidden_output_timeout,
+                request: failure.request_timeout_secs,
+            },
+        })
+    }
+
+    fn scheduler(&self, keys: &Keys) -> kvgate_scheduler::Config {
+        let flags = &self.limits;
+        kvgate_scheduler::Config {
+            limits: Limits {
+                requests: flags.max_concurrent_requests,
+                queue: flags.queue_size,
+                queue_timeout: flags.queue_timeout_secs,
+                buffered_bytes: flags.max_buffered_size,
+                decode_slots: flags.decode_slots,
+            },
+            routing: self.routing(),
+            waits_for_full_engines: self.waits_for_full_engines(keys),
+            ranks: self.intra_node_data_parallel_size as u32,
+            cool_down: self.failure.health_check_interval_secs,
+            expected_models: self
+                .routing
+                .expect_model
+                .iter()
+                .map(|name| ModelKey::of(name))
+                .collect(),
+        }
+    }
+
+    fn routing(&self) -> Routing {
+        let flags = &self.routing;
+        Routing {
+            prefill: flags.prefill_policy.or(flags.policy).unwrap_or(PolicyKind::CacheAware),
+            decode: flags.decode_policy.or(flags.policy).unwrap_or(PolicyKind::LeastLoad),
+            regular: flags.policy.unwrap_or(PolicyKind::CacheAware),
+            targets: Targets { ttft: flags.ttft_slo, tpot: flags.tpot_slo },
+            index_bytes: flags.prefix_index_size,
+            prefill_min_tokens: flags.prefill_min_tokens as u64,
+            decode_without_prefill: flags.decode_without_prefill,
+        }
+    }
 }
 
 /// As a browser sends it, which is without a slash at the end.

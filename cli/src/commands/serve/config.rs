@@ -1,16 +1,15 @@
-//! From flags to the gateway's settings.
+//! The settings that several flags give together, and the checks across flags.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, bail, ensure};
 use http::Uri;
 use kvgate_gateway::{
-    Config, Discovery, Keys, Kubernetes, KvEventPorts, RecordingConfig, Timeouts, TraceConfig,
-    WorkerSpec,
+    Config, Discovery, Keys, Kubernetes, TraceConfig, WorkerSpec,
     engines::{self, Dialect},
 };
-use kvgate_http::{ClientTls, IdleLimits, Key, ServerTls};
-use kvgate_scheduler::{Class, Limits, ModelKey, PolicyKind, Role, Routing, Targets};
+use kvgate_http::{ClientTls, Key, ServerTls};
+use kvgate_scheduler::{Class, PolicyKind, Role, Routing};
 use kvtransfer::LinkConfig;
 
 use super::Args;
@@ -58,64 +57,20 @@ impl Args {
         link: LinkConfig,
         worker_tls: Option<ClientTls>,
     ) -> anyhow::Result<Config> {
-        let Self { routing, limits, failure, .. } = self;
-        let keys = self.keys()?;
-        let gateway = Config {
-            aliases: self.aliases()?,
-            expected_models: routing.expect_model.clone(),
-            cors_origins: self.security.cors_allowed_origins.clone(),
-            tenancy: self.tenancy(),
-            engine_load_interval: Some(routing.engine_load_interval)
-                .filter(|interval| !interval.is_zero()),
-            workers: self.workers()?,
-            discovery: self.discovery()?,
-            dialect: self.dialect(),
-            scheduler: self.scheduler(&keys)?,
-            session_header: routing.session_header.clone(),
-            kv_event_ports: KvEventPorts {
-                publish: routing.kv_events_port,
-                replay: routing.kv_replay_port,
-            },
-            payload_bytes: limits.max_payload_size,
-            kv_lease: self.kv_lease,
-            retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },
-            resumes: failure.resume_max,
-            health_interval: failure.health_check_interval_secs,
-            health_timeout: failure.health_check_timeout_secs,
-            keys,
-            worker_tls,
-            traces: self.otlp_traces_endpoint.as_ref().map(|url| self.traces(url)).transpose()?,
-            recording: self.record_trace.clone().map(|path| RecordingConfig {
-                path,
-                bytes_max: self.record_trace_size as u64,
-                key: self.record_trace_key.clone(),
-            }),
-            link,
-            idle: IdleLimits {
-                timeout: limits.idle_timeout,
-                connections: limits.max_idle_connections,
-            },
-            timeouts: Timeouts {
-                client: limits.client_timeout,
-                connect: failure.connect_timeout,
-                first_token: failure.first_token_timeout,
-                token_gap: failure.token_gap_timeout,
-                hidden_output: failure.hidden_output_timeout,
-                request: failure.request_timeout_secs,
-            },
-        };
+        let gateway = self.unchecked_config(link, worker_tls)?;
+        self.check_routing(&gateway.scheduler.routing)?;
         check_workers_can_come(&gateway)?;
         Ok(gateway)
     }
 
-    fn dialect(&self) -> &'static dyn Dialect {
+    pub(super) fn dialect(&self) -> &'static dyn Dialect {
         let is_sglang_router = self.pd_disaggregation && !self.vllm_pd_disaggregation;
         let implied = engines::named("sglang").filter(|_| is_sglang_router);
         self.kv_connector.or(implied).unwrap_or(engines::ALL[0])
     }
 
     /// The values of `--prefill` are URLs, each perhaps followed by a port or by `none`.
-    fn workers(&self) -> anyhow::Result<Vec<WorkerSpec>> {
+    pub(super) fn workers(&self) -> anyhow::Result<Vec<WorkerSpec>> {
         let mut workers: Vec<WorkerSpec> = Vec::new();
         for value in self.prefill.iter().filter(|value| !value.eq_ignore_ascii_case("none")) {
             if value.bytes().all(|byte| byte.is_ascii_digit()) {
@@ -136,7 +91,7 @@ impl Args {
         Ok(workers)
     }
 
-    fn discovery(&self) -> anyhow::Result<Discovery> {
+    pub(super) fn discovery(&self) -> anyhow::Result<Discovery> {
         let flags = &self.discovery;
         let names = [&flags.prefill_dns, &flags.decode_dns, &flags.worker_dns];
         let dns = Role::ALL.into_iter().zip(names).flat_map(|(role, urls)| {
@@ -168,40 +123,8 @@ impl Args {
         Ok(Discovery { file: flags.workers_file.clone(), dns: dns.collect(), kubernetes })
     }
 
-    fn scheduler(&self, keys: &Keys) -> anyhow::Result<kvgate_scheduler::Config> {
-        let flags = &self.limits;
-        Ok(kvgate_scheduler::Config {
-            limits: Limits {
-                requests: flags.max_concurrent_requests,
-                queue: flags.queue_size,
-                queue_timeout: flags.queue_timeout_secs,
-                buffered_bytes: flags.max_buffered_size,
-                decode_slots: flags.decode_slots,
-            },
-            routing: self.routing()?,
-            waits_for_full_engines: self.waits_for_full_engines(keys),
-            ranks: self.intra_node_data_parallel_size as u32,
-            cool_down: self.failure.health_check_interval_secs,
-            expected_models: self
-                .routing
-                .expect_model
-                .iter()
-                .map(|name| ModelKey::of(name))
-                .collect(),
-        })
-    }
-
-    fn routing(&self) -> anyhow::Result<Routing> {
+    fn check_routing(&self, routing: &Routing) -> anyhow::Result<()> {
         let flags = &self.routing;
-        let routing = Routing {
-            prefill: flags.prefill_policy.or(flags.policy).unwrap_or(PolicyKind::CacheAware),
-            decode: flags.decode_policy.or(flags.policy).unwrap_or(PolicyKind::LeastLoad),
-            regular: flags.policy.unwrap_or(PolicyKind::CacheAware),
-            targets: Targets { ttft: flags.ttft_slo, tpot: flags.tpot_slo },
-            index_bytes: flags.prefix_index_size,
-            prefill_min_tokens: flags.prefill_min_tokens as u64,
-            decode_without_prefill: flags.decode_without_prefill,
-        };
         let dialect = self.dialect().capabilities();
         ensure!(
             !dialect.runs_legs_together
@@ -220,7 +143,7 @@ impl Args {
                 || self.intra_node_data_parallel_size == 1,
             "vLLM adds each rank's number to its ports for KV events: set --kv-events-port and --kv-replay-port further apart"
         );
-        Ok(routing)
+        Ok(())
     }
 
     fn names_regular_workers(&self) -> bool {
@@ -230,7 +153,7 @@ impl Args {
             && sources.worker_selector.is_empty())
     }
 
-    fn aliases(&self) -> anyhow::Result<BTreeMap<String, String>> {
+    pub(super) fn aliases(&self) -> anyhow::Result<BTreeMap<String, String>> {
         let mut aliases = BTreeMap::new();
         for entry in &self.routing.model_alias {
             let names = entry
@@ -248,12 +171,12 @@ impl Args {
     }
 
     /// Requests must wait at the gateway for classes and tenants to have any effect.
-    fn waits_for_full_engines(&self, keys: &Keys) -> bool {
+    pub(super) fn waits_for_full_engines(&self, keys: &Keys) -> bool {
         let has_classes = keys.clients.iter().any(|client| client.class != Class::Default);
         self.tenants.wait_for_full_engines || self.tenants.trust_tenant_header || has_classes
     }
 
-    fn traces(&self, url: &Uri) -> anyhow::Result<TraceConfig> {
+    pub(super) fn traces(&self, url: &Uri) -> anyhow::Result<TraceConfig> {
         let authority = url.authority().context("--otlp-traces-endpoint takes a URL")?;
         let origin = format!("{}://{authority}", url.scheme_str().unwrap_or("http")).parse();
         let path = url.path_and_query().filter(|path| path.as_str().len() > 1);

@@ -9,51 +9,17 @@ use std::{
 };
 
 use anyhow::{anyhow, bail};
-use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory, Parser, parser::ValueSource};
+use clap::{
+    Arg, ArgAction, ArgMatches, Args as _, Command, CommandFactory, Id, Parser, parser::ValueSource,
+};
 use kvgate_stored::{Document, normal_word, unknown_key, whole_number};
 use toml::Value;
 
-use super::Args;
-use crate::Cli;
+use super::{Args, args::RESTART};
+use crate::{Cli, flags::DialFlags};
 
 /// These flags are actions, and not settings.
 const ACTIONS: [&str; 2] = ["help", "check"];
-/// The prefixes of the settings that only a restart changes: listeners, threads, links and sources.
-const FIXED: &[&str] = &[
-    "host",
-    "port",
-    "prometheus_",
-    "threads",
-    "log_",
-    "kv_connector",
-    "pd_disaggregation",
-    "vllm_pd_disaggregation",
-    "client_timeout",
-    "idle_timeout",
-    "max_idle_connections",
-    "connect_timeout",
-    "workers_file",
-    "prefill_dns",
-    "decode_dns",
-    "worker_dns",
-    "worker_selector",
-    "revision_label",
-    "service_discovery",
-    "selector",
-    "prefill_selector",
-    "decode_selector",
-    "kv_events_port",
-    "kv_replay_port",
-    "otlp_",
-    "record_trace",
-    "trace_",
-    "cluster_",
-    "insecure",
-    "rdma_",
-    "shutdown_grace",
-    "transport_timeout",
-    "faults",
-];
 
 /// The command-line arguments for each flag that is set, by the flag's key.
 #[derive(Clone, Default, PartialEq)]
@@ -120,7 +86,8 @@ impl Layers {
     /// Puts back what only a restart can change, and returns its keys.
     pub(crate) fn keep_fixed(&mut self, running: &Self) -> Vec<String> {
         let mut keys = self.differences(running);
-        keys.retain(|key| FIXED.iter().any(|prefix| key.starts_with(prefix)));
+        let fixed = fixed_keys();
+        keys.retain(|key| fixed.iter().any(|id| id == key.as_str()));
         for key in &keys {
             self.0.remove(key);
             self.0.extend(running.0.get(key).map(|words| (key.clone(), words.clone())));
@@ -154,6 +121,15 @@ fn serve() -> Command {
     let mut cli = Cli::command();
     cli.build();
     cli.find_subcommand("serve").cloned().unwrap_or_default()
+}
+
+/// The flags that say so, and those which `serve` shares with commands that never reload.
+fn fixed_keys() -> Vec<Id> {
+    let (serve, dial) = (serve(), DialFlags::augment_args(Command::new("dial")));
+    let marked = serve.get_groups().filter(|group| group.get_id() == RESTART);
+    let shared =
+        serve.get_arguments().filter(|arg| arg.is_global_set()).chain(dial.get_arguments());
+    marked.flat_map(|group| group.get_args()).chain(shared.map(Arg::get_id)).cloned().collect()
 }
 
 fn settings(command: &Command) -> impl Iterator<Item = &Arg> {
