@@ -7,6 +7,7 @@ mod pending;
 mod pool;
 mod process;
 mod settings;
+mod shared;
 
 use pyo3::prelude::*;
 

@@ -2,37 +2,20 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kvtransfer::{FaultPlan, Faults, Layout, Memory, MemoryKind, Ticket};
+use kvtransfer::{FaultPlan, Faults, Layout, Memory, MemoryKind};
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyValueError, prelude::*};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    errors::{Error, PlanError, RegisterError, TransportError, raise},
-    pool::Pool,
+    errors::{PlanError, RegisterError, TransportError, raise},
+    pool::{Pool, parse_ticket},
     process::Process,
     settings::{Settings, renew},
+    shared::Shared,
 };
 
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
-
-pub(crate) struct Shared {
-    process: &'static Process,
-    node: Mutex<Option<Arc<kvtransfer::Node>>>,
-    faults: Faults,
-    tasks: TaskTracker,
-    pub(crate) closing: CancellationToken,
-}
-
-impl Shared {
-    pub(crate) fn node(&self) -> PyResult<Arc<kvtransfer::Node>> {
-        self.node.lock().clone().ok_or_else(|| raise::<Error>("the node is closed"))
-    }
-
-    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn_on(task, self.process.runtime.handle());
-    }
-}
 
 #[pyclass(frozen, module = "kvtransfer._native")]
 pub(crate) struct Node(Arc<Shared>);
@@ -129,9 +112,4 @@ impl Node {
             });
         });
     }
-}
-
-pub(crate) fn parse_ticket(json: &str) -> PyResult<Ticket> {
-    serde_json::from_str(json)
-        .map_err(|error| raise::<PyValueError>(format!("not a ticket: {error}")))
 }

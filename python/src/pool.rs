@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvtransfer::{Adopted, BlockIdError, Blocks, Digest, Fetch, Record, TransferError};
+use kvtransfer::{Adopted, BlockIdError, Blocks, Digest, Fetch, Record, Ticket, TransferError};
 use pyo3::{
     exceptions::{PyIndexError, PyValueError},
     prelude::*,
@@ -13,8 +13,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     errors::{Error, raise},
-    node::{Shared, parse_ticket},
     pending::{Outcome, Pending},
+    shared::Shared,
 };
 
 #[pyclass(frozen, module = "kvtransfer._native")]
@@ -157,4 +157,9 @@ impl ReadResult {
     pub(crate) fn is_ok(&self) -> bool {
         self.error.is_none()
     }
+}
+
+pub(crate) fn parse_ticket(json: &str) -> PyResult<Ticket> {
+    serde_json::from_str(json)
+        .map_err(|error| raise::<PyValueError>(format!("not a ticket: {error}")))
 }

@@ -2,6 +2,7 @@
 
 mod batch;
 mod cache;
+mod cluster;
 mod fit;
 pub mod live;
 mod model;
@@ -15,11 +16,12 @@ mod trace;
 mod workers;
 
 pub use self::{
+    cluster::{Cluster, Shape},
     fit::{Fit, FitError, fit},
     model::Model,
     plot::plot,
     report::Report,
-    simulation::{Cluster, Shape, Simulator},
+    simulation::Simulator,
     trace::{Trace, TraceError},
 };
 

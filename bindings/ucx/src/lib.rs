@@ -9,6 +9,7 @@
 
 mod context;
 mod cuda_ipc;
+mod error;
 mod exit;
 mod lane;
 mod library;
@@ -19,12 +20,15 @@ mod pause;
 mod remote_key;
 mod report;
 mod socket_address;
+mod version;
 mod worker;
 
 pub use context::{Buffer, Context, Features, Mapping, list_allows};
 pub use cuda_ipc::{KEYS_OWN_MAPPINGS, has_nvidia_gpu};
+pub use error::{Error, LIBRARY_VARIABLE};
 pub use lane::{Lane, Lanes};
-pub use library::{Error, LIBRARY_VARIABLE, Library, Version};
+pub use library::Library;
 pub use operation::{Get, Payload};
 pub use remote_key::RemoteKey;
+pub use version::Version;
 pub use worker::{EndpointId, Event, Message, Worker};

@@ -1,8 +1,7 @@
-//! Loading `libucp`, and its errors.
+//! Loading `libucp`.
 
 use std::{
     ffi::{CStr, OsString},
-    fmt,
     mem::MaybeUninit,
     ptr,
     sync::OnceLock,
@@ -10,85 +9,12 @@ use std::{
 
 use kvgate_ucx_sys::{self as sys, Ucp};
 
-use crate::{exit::InUse, loopback_route};
-
-/// The environment variable that gives the path of `libucp`, in place of the usual search.
-pub const LIBRARY_VARIABLE: &str = "KVTRANSFER_UCX_LIBRARY";
-const OLDEST: Version = Version::new(1, 13, 0);
-/// Older versions need a CUDA context on every thread that calls them.
-const OLDEST_FOR_CUDA: Version = Version::new(1, 19, 0);
-
-/// Why a UCX call failed.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Error {
-    /// The library is missing, or lacks a function.
-    #[error("cannot load UCX: {0}")]
-    Load(String),
-    /// The library is older than the bindings.
-    #[error("UCX {0} is too old: {OLDEST} or later is needed")]
-    TooOld(Version),
-    /// The library is too old for GPU memory.
-    #[error(
-        "GPU memory needs UCX {OLDEST_FOR_CUDA} or later, and this is {0}: name a newer libucp in {LIBRARY_VARIABLE}"
-    )]
-    TooOldForCuda(Version),
-    /// The context has no memory domain for GPU memory.
-    #[error(
-        "this UCX cannot use CUDA memory: name a libucp that was built with CUDA in \
-         {LIBRARY_VARIABLE}, and check that a GPU is visible and that UCX_TLS allows cuda_copy"
-    )]
-    NoCuda,
-    /// The mapping was registered with another context than the worker's.
-    #[error("the destination is registered with another UCX context")]
-    ForeignMapping,
-    /// A peer's key is cut short or malformed.
-    #[error("the peer's UCX key is malformed")]
-    MalformedKey,
-    /// UCX returned an error status.
-    #[error("UCX could not {action}: {status}")]
-    Status {
-        /// What was being done.
-        action: &'static str,
-        /// UCX's name for the status.
-        status: String,
-    },
-    /// The endpoint has been closed.
-    #[error("the UCX endpoint is closed")]
-    Closed,
-    /// The process is exiting, so UCX must not be called.
-    #[error("the process is exiting")]
-    Exiting,
-    /// The peer has left too many operations unfinished.
-    #[error("the UCX endpoint has too many unfinished operations")]
-    Backlog,
-    /// A range reaches outside its mapping.
-    #[error("a range lies outside the mapped memory")]
-    OutOfBounds,
-}
-
-/// A UCX release.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version {
-    /// The first number.
-    pub major: u32,
-    /// The second number.
-    pub minor: u32,
-    /// The third number.
-    pub patch: u32,
-}
-
-impl Version {
-    /// The release `major.minor.patch`.
-    pub const fn new(major: u32, minor: u32, patch: u32) -> Self {
-        Self { major, minor, patch }
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}.{}", self.major, self.minor, self.patch)
-    }
-}
+use crate::{
+    Error, LIBRARY_VARIABLE,
+    exit::InUse,
+    loopback_route,
+    version::{OLDEST, OLDEST_FOR_CUDA, Version},
+};
 
 /// The process's `libucp`. It is never unloaded: UCX keeps threads and signal handlers.
 pub struct Library {
@@ -162,6 +88,12 @@ impl Library {
         let status = unsafe { CStr::from_ptr(self.api.ucs_status_string(status)) };
         Error::Status { action, status: status.to_string_lossy().into_owned() }
     }
+}
+
+/// The status that UCX returned in place of a request, if it did.
+pub(crate) fn immediate_status(returned: sys::ucs_status_ptr_t) -> Option<sys::ucs_status_t> {
+    let value = returned as isize;
+    (isize::from(sys::UCS_ERR_LAST)..=0).contains(&value).then_some(value as sys::ucs_status_t)
 }
 
 /// Runs `load`, and then puts back the process's own SIGHUP handler.

@@ -6,6 +6,7 @@ use kvgate_ucx_sys as sys;
 
 use crate::{
     EndpointId, Error, Event, Library, Mapping, RemoteKey, Worker,
+    library::immediate_status,
     worker::{MESSAGE_ID, Shared},
 };
 
@@ -193,12 +194,6 @@ impl Worker {
         let shared = Rc::clone(&self.shared);
         Ok((endpoint.handle, Rc::new(Operation { resources, token, status, unfinished, shared })))
     }
-}
-
-/// The status that UCX returned in place of a request, if it did.
-pub(crate) fn immediate_status(returned: sys::ucs_status_ptr_t) -> Option<sys::ucs_status_t> {
-    let value = returned as isize;
-    (isize::from(sys::UCS_ERR_LAST)..=0).contains(&value).then_some(value as sys::ucs_status_t)
 }
 
 /// Whether UCX describes the protocol of the get that `returned` as an emulation. The lanes cannot

@@ -253,7 +253,7 @@ impl Worker {
         // SAFETY: the handle is live and is closed once. A request may be freed before it ends.
         unsafe {
             let request = api.ucp_ep_close_nbx(endpoint.handle, &params);
-            if crate::operation::immediate_status(request).is_none() {
+            if crate::library::immediate_status(request).is_none() {
                 api.ucp_request_free(request);
             }
         }

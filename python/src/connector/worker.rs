@@ -14,8 +14,8 @@ use tokio_util::sync::DropGuard;
 use super::{BlockIds, Command, Method, load::Load};
 use crate::{
     errors::{Error, raise},
-    node::Shared,
     pool::{Pool, ReadResult},
+    shared::Shared,
 };
 
 /// What has happened since vLLM last asked.

@@ -10,9 +10,11 @@ use kvgate_audit::{
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{Narrator, client, cluster::Addresses};
+use super::{
+    Narrator, client,
+    cluster::{Addresses, LEAK_RATE},
+};
 
-pub(super) const LEAK_RATE: &str = "4MiB";
 const AUDIT_TIMEOUT: Duration = Duration::from_secs(60);
 const REQUESTS: usize = 8;
 
