@@ -35,7 +35,9 @@
 
 mod checksum;
 mod connections;
+mod cross_check;
 mod dialer;
+mod errors;
 mod extents;
 mod faults;
 #[cfg(any(test, fuzzing))]
@@ -47,10 +49,13 @@ mod ledger;
 mod link;
 mod memory;
 mod node;
+mod node_config;
 mod pool;
+mod registrar;
 mod shard;
 mod threads;
 mod transport;
+mod transport_kind;
 
 /// The ledger's synchronization types. The `loom` tests build the ledger with their own.
 mod sync {
@@ -60,6 +65,7 @@ mod sync {
 }
 
 pub use dialer::Dialer;
+pub use errors::{RegisterError, TransportError, VersionMismatch};
 pub use faults::{FaultKind, FaultPlan, FaultRule, FaultSite, Faults, PlanError};
 pub use kernel::{KernelRegion, KernelView};
 pub use layout::Layout;
@@ -67,15 +73,14 @@ pub use lease::{Digest, Fetch, Issuer, Record, Refusal, ShardFetch, Ticket, Tran
 pub use ledger::{
     Change, Holders, JournalEntry, Ledger, PeerEntry, PeerResource, RegionEntry, Snapshot,
 };
-pub use link::{Link, LinkConfig};
+pub use link::Link;
 pub use memory::{Memory, MemoryKind};
-pub use node::{Node, NodeConfig, Verify};
-pub use pool::{Adopted, BlockIdError, Blocks, Pool, PoolTooSmall, RegisterError};
+pub use node::Node;
+pub use node_config::{NodeConfig, Verify};
+pub use pool::{Adopted, BlockIdError, Blocks, Pool, PoolTooSmall};
 pub use shard::{GroupedBlocks, LayerSet, Pages, ShapeError, Shard, Sharding};
-pub use transport::{
-    Address, Credentials, CredentialsError, PeerId, Reply, Service, TransportError, TransportKind,
-    VersionMismatch,
-};
+pub use transport::{Address, Credentials, CredentialsError, LinkConfig, PeerId, Reply, Service};
+pub use transport_kind::TransportKind;
 
 #[cfg(test)]
 mod tests;

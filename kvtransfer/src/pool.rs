@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "this module decides who owns each block's memory")]
 
 use std::{
-    fmt, io,
+    fmt,
     ops::Range,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
@@ -10,52 +10,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::{Layout, TransportError, TransportKind, extents::Extents, ledger::Region};
-
-/// Why memory was not registered. Nothing stays half registered.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum RegisterError {
-    /// The ledger's budget does not cover it.
-    #[error("{asked} more bytes would pass the budget of {budget}, of which {in_use} are in use")]
-    OverBudget {
-        /// The size of the new region.
-        asked: u64,
-        /// Live and quarantined bytes.
-        in_use: u64,
-        /// The limit.
-        budget: u64,
-    },
-    /// The kernel would not pin so much.
-    #[error(
-        "cannot pin {asked} more bytes under the memlock limit of {limit}, of which {in_use} are in \
-         use: raise it (ulimit -l, LimitMEMLOCK= in systemd, --ulimit memlock=-1 in Docker), or \
-         grant CAP_IPC_LOCK"
-    )]
-    Memlock {
-        /// The new region's whole pages, once for each device.
-        asked: u64,
-        /// What the process has pinned already.
-        in_use: u64,
-        /// `RLIMIT_MEMLOCK`.
-        limit: u64,
-    },
-    /// The pool has no blocks, empty blocks, too many, or ones that do not fit its memory.
-    #[error("a pool needs 1 to 2^29 blocks, of at least one byte, that fit its memory")]
-    Shape,
-    /// Only UCX moves device memory.
-    #[error("the {0} transport cannot take GPU memory: use ucx")]
-    DeviceMemory(TransportKind),
-    /// The node demands checksums, and the CPU cannot reach the memory.
-    #[error("no checksum can be taken of GPU memory: verify by the lease alone")]
-    DeviceChecksums,
-    /// The kernel refused the mapping.
-    #[error("cannot map {0} bytes: {1}")]
-    Map(usize, io::Error),
-    /// The transport refused the memory.
-    #[error(transparent)]
-    Transport(#[from] TransportError),
-}
+use crate::{Layout, extents::Extents, ledger::Region};
 
 /// More blocks were asked for than the pool has in all, so waiting would not help.
 #[derive(Debug, thiserror::Error)]

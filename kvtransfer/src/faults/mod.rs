@@ -1,8 +1,6 @@
-//! Fault injection: a decorator over any transport, driven by a seeded plan.
+//! Fault injection: a seeded plan, and the faults that it draws for `transport::faulty`.
 
-mod decorator;
 mod plan;
-mod reads;
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
@@ -10,7 +8,6 @@ use metrics::{counter, gauge};
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-pub(crate) use self::decorator::start;
 pub use self::plan::{FaultKind, FaultPlan, FaultRule, FaultSite, PlanError};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
@@ -36,7 +33,7 @@ struct ActiveRule {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Operation {
+pub(crate) enum Operation {
     Call,
     Reply,
     Read,
@@ -45,12 +42,12 @@ enum Operation {
 
 /// A fault that has been drawn for one operation.
 #[derive(Clone, Copy)]
-struct Fault {
-    kind: FaultKind,
-    time: Duration,
-    size: u64,
+pub(crate) struct Fault {
+    pub(crate) kind: FaultKind,
+    pub(crate) time: Duration,
+    pub(crate) size: u64,
     /// A random number that picks the affected byte, for the kinds that need one.
-    place: u64,
+    pub(crate) place: u64,
 }
 
 impl Operation {
@@ -128,7 +125,7 @@ impl Faults {
         }
     }
 
-    fn draw(&self, operation: Operation) -> Option<Fault> {
+    pub(crate) fn draw(&self, operation: Operation) -> Option<Fault> {
         let mut drawn = None;
         for active in
             self.active.lock().iter_mut().filter(|active| operation.can_have(active.rule.kind))

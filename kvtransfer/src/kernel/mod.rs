@@ -11,7 +11,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{RegisterError, Snapshot};
+use crate::RegisterError;
 
 const CAP_IPC_LOCK: u32 = 14;
 
@@ -58,13 +58,6 @@ impl KernelView {
             memlock_limit_bytes: number(limits, "Max locked memory").filter(|_| !is_exempt),
             regions: None,
         }
-    }
-
-    /// What is pinned beyond the ledger's [regions](Snapshot::expected_pinned_bytes): a library's
-    /// own buffers and queues, or a leak. `None` where there is no RDMA device to pin for.
-    pub fn unexplained_bytes(&self, ledger: &Snapshot) -> Option<i64> {
-        self.regions.as_ref()?;
-        self.pinned_bytes?.checked_signed_diff(ledger.expected_pinned_bytes())
     }
 
     /// The error to report if pinning `bytes` for each of `devices` would pass the memlock limit.
@@ -133,6 +126,6 @@ mod tests {
 
         let root = KernelView::from_proc("VmPin: 0 kB\nCapEff:\t0000000000004000", LIMITS);
         assert!(root.memlock_refusal(6 << 20, 2).is_none());
-        assert_eq!(root.unexplained_bytes(&Snapshot::default()), None);
+        assert_eq!(root.unexplained_bytes(&crate::Snapshot::default()), None);
     }
 }

@@ -14,9 +14,10 @@ use tokio::{runtime::Handle, sync::Semaphore};
 
 use super::{
     Digest, Issuer, Record, Refusal, Ticket,
+    ids::SecretId,
     record_cache::RecordCache,
     table::LeaseTable,
-    ticket::{ControlAddress, SecretId},
+    ticket::ControlAddress,
     wire::{self, Action, Checksum, Grant, Request, Response, Share},
 };
 use crate::{

@@ -1,5 +1,6 @@
 //! Leases: who may read which blocks, and whether what they read counts.
 
+mod ids;
 mod lender;
 mod reader;
 mod record;
@@ -9,12 +10,13 @@ mod table;
 mod ticket;
 pub(crate) mod wire;
 
+pub use ids::Digest;
 pub(crate) use lender::{ControlService, Lender, LentShard};
+pub(crate) use reader::Reader;
 pub use reader::{Fetch, TransferError};
-pub(crate) use reader::{Reader, record_of, release};
 pub use record::Record;
 pub use shards::ShardFetch;
 pub(crate) use shards::fetch_shard;
 pub use table::Refusal;
 pub(crate) use ticket::ControlAddress;
-pub use ticket::{Digest, Issuer, Ticket};
+pub use ticket::{Issuer, Ticket};

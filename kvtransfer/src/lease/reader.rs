@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Digest, Record, Refusal, Ticket,
-    ticket::SecretId,
+    ids::SecretId,
     wire::{self, Action, Checksum, Grant, Request, Response, Share},
 };
 use crate::{
@@ -146,7 +146,7 @@ impl<'a> Reader<'a> {
     ) -> Result<Blocks, TransferError> {
         let ticket = self.fetch.ticket;
         let claimant = self.claimant;
-        ticket.check_version()?;
+        ticket.check_version().map_err(TransferError::Version)?;
         if ticket.digest != self.fetch.digest || self.fetch.blocks.end > ticket.blocks {
             return Err(TransferError::Mismatch);
         }
@@ -318,21 +318,27 @@ impl Drop for Reader<'_> {
     }
 }
 
-pub(crate) async fn release(
+impl Link {
+    /// Ends a lease, claimed or not. Releasing a lease that has already ended succeeds.
+    pub async fn release(&self, ticket: &Ticket) -> Result<(), TransferError> {
+        release(self, ticket, None).await
+    }
+
+    /// The record of a ticket's transfer, if its reader has
+    /// [left](crate::NodeConfig::report_to_lender) one with the lender.
+    pub async fn record_of(&self, ticket: &Ticket) -> Result<Option<Record>, TransferError> {
+        let text: Option<String> = connect_and_call(self, ticket, Action::GetRecord).await?;
+        let parse = |text: String| Record::parse(text.as_bytes()).ok_or(TransportError::Malformed);
+        Ok(text.map(parse).transpose()?)
+    }
+}
+
+async fn release(
     link: &Link,
     ticket: &Ticket,
     claimant: Option<SecretId>,
 ) -> Result<(), TransferError> {
     connect_and_call::<Grant>(link, ticket, Action::Release { claimant }).await.map(drop)
-}
-
-pub(crate) async fn record_of(
-    link: &Link,
-    ticket: &Ticket,
-) -> Result<Option<Record>, TransferError> {
-    let text: Option<String> = connect_and_call(link, ticket, Action::GetRecord).await?;
-    let parse = |text: String| Record::parse(text.as_bytes()).ok_or(TransportError::Malformed);
-    Ok(text.map(parse).transpose()?)
 }
 
 async fn connect_and_call<T: DeserializeOwned>(

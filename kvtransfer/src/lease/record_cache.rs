@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{Record, ticket::SecretId};
+use super::{Record, ids::SecretId};
 
 const KEPT_MAX: usize = 16_384;
 

@@ -104,6 +104,6 @@ fn plan(fetch: &ShardFetch<'_>) -> Result<Plan, TransferError> {
     if fetch.tickets.len() != fetch.prefill.ranks() {
         return Err(ShapeError::Invalid("there must be one ticket for each rank").into());
     }
-    fetch.tickets.iter().try_for_each(Ticket::check_version)?;
+    fetch.tickets.iter().try_for_each(Ticket::check_version).map_err(TransferError::Version)?;
     Ok(Plan::new(fetch.prefill, fetch.decode, fetch.shard.rank)?)
 }

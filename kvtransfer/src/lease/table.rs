@@ -15,7 +15,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::ticket::SecretId;
+use super::ids::SecretId;
 use crate::{PeerId, shard::READERS_MAX, transport::RAILS_MAX};
 
 /// How many ended leases are remembered, to confirm a repeated commit and to name the cause of a

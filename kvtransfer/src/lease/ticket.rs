@@ -1,57 +1,14 @@
 //! Tickets: the KV metadata that a lender hands out and a reader presents.
 
-use std::{fmt, ops::RangeInclusive, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::wire::{self, REVISION, VERSION};
-use crate::{Address, TransferError};
-
-/// Names what blocks hold, so that a reader can tell whether they are its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Digest(#[serde(with = "hex")] [u8; 32]);
-
-impl Digest {
-    /// The digest of all that decides the blocks' bytes: layout, model, adapter, salt, token ids.
-    pub fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
-        let mut hash = ring::digest::Context::new(&ring::digest::SHA256);
-        for part in parts {
-            // With lengths, so that bytes cannot move from one part to the next.
-            hash.update(&(part.len() as u64).to_le_bytes());
-            hash.update(part);
-        }
-        let mut digest = [0; 32];
-        digest.copy_from_slice(hash.finish().as_ref());
-        Self(digest)
-    }
-}
-
-/// An unguessable id. It is a credential, so `Debug` hides it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) struct SecretId(#[serde(with = "hex")] pub(crate) [u8; 16]);
-
-impl SecretId {
-    pub(crate) fn random() -> Self {
-        Self(rand::random())
-    }
-
-    /// The id of one reader's share of this lease. From a share's id, it gives the lease's back.
-    pub(crate) fn share(self, index: u16) -> Self {
-        Self((u128::from_be_bytes(self.0) ^ (u128::from(index) + 1)).to_be_bytes())
-    }
-
-    /// The ids of a lease and of all its shares, which differ only in their last two bytes.
-    pub(crate) fn with_shares(self) -> RangeInclusive<Self> {
-        let id = u128::from_be_bytes(self.0);
-        Self((id & !0xffff).to_be_bytes())..=Self((id | 0xffff).to_be_bytes())
-    }
-}
-
-impl fmt::Debug for SecretId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
-    }
-}
+use super::{
+    ids::{Digest, SecretId},
+    wire::{self, REVISION, VERSION},
+};
+use crate::{Address, VersionMismatch};
 
 /// Where a lender on UCX or verbs also takes releases and requests for records: a TCP port on the
 /// host of its address.
@@ -124,12 +81,12 @@ impl Issuer {
 }
 
 impl Ticket {
-    pub(crate) fn check_version(&self) -> Result<(), TransferError> {
+    pub(crate) fn check_version(&self) -> Result<(), VersionMismatch> {
         let Self { version, revision, .. } = *self;
         if version == VERSION && revision >= REVISION {
             return Ok(());
         }
-        Err(TransferError::Version(wire::mismatch(format!("{version}.{revision}"))))
+        Err(wire::mismatch(format!("{version}.{revision}")))
     }
 
     /// The ticket of one reader's share, which has at most as many blocks as the lease.

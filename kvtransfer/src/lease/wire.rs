@@ -5,7 +5,7 @@ use std::{fmt::Display, ops::Range};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Digest, Refusal, ticket::SecretId};
+use super::{Digest, Refusal, ids::SecretId};
 use crate::{
     TransportError, VersionMismatch, extents::Extents, ledger::RegionKey, shard::Selection,
 };

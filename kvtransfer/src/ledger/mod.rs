@@ -17,9 +17,7 @@ pub use self::snapshot::{
 };
 use super::sync::{AtomicU64, Mutex};
 use crate::{
-    KernelView, MemoryKind, RegisterError,
-    memory::Memory,
-    transport::{Registrar, TransportKind},
+    KernelView, MemoryKind, RegisterError, TransportKind, memory::Memory, registrar::Registrar,
 };
 
 const JOURNAL_MAX: usize = 256;

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{AtomicU64, Ledger};
-use crate::{MemoryKind, memory::Memory, transport::Registration};
+use crate::{MemoryKind, memory::Memory, registrar::Registration};
 
 /// Why a region is held.
 #[derive(Clone, Copy)]

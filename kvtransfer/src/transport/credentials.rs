@@ -6,6 +6,7 @@ use parking_lot::RwLock;
 use rustls::{
     DigitallySignedStruct, DistinguishedName, RootCertStore, SignatureScheme,
     client::{ResolvesClientCert, danger::HandshakeSignatureValid},
+    crypto::{self, CryptoProvider},
     pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
     server::{
         ClientHello, ResolvesServerCert, WebPkiClientVerifier,
@@ -14,7 +15,13 @@ use rustls::{
     sign::CertifiedKey,
 };
 
-use super::tls::provider;
+#[allow(deprecated, reason = "the post-quantum provider would add a long C build")]
+pub(super) fn provider() -> Arc<CryptoProvider> {
+    let mut provider = crypto::ring::default_provider();
+    // The fastest where the CPU has AES instructions, as servers do.
+    provider.cipher_suites = vec![crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
+    Arc::new(provider)
+}
 
 /// Why [`Credentials`] cannot be made. It holds none of the key.
 #[derive(Debug, thiserror::Error)]

@@ -2,8 +2,11 @@
 
 mod address;
 mod calls;
+mod config;
 mod credentials;
 mod destination;
+pub(crate) mod faulty;
+mod faulty_reads;
 mod frame;
 mod heartbeat;
 mod listener;
@@ -15,110 +18,26 @@ pub(crate) mod ucx;
 mod verbs;
 mod version;
 
-use std::{any::Any, net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-pub use self::address::{Address, TransportKind};
+pub use self::address::Address;
+pub use self::config::LinkConfig;
 pub use self::credentials::{Credentials, CredentialsError};
 pub(crate) use self::destination::{Destination, read};
 pub(crate) use self::rails::RAILS_MAX;
-pub use self::version::VersionMismatch;
 use crate::{
-    Ledger, LinkConfig, MemoryKind,
+    Ledger, MemoryKind, TransportError, TransportKind,
     extents::Extents,
     ledger::{Region, RegionKey},
-    memory::Memory,
 };
-
-/// The largest request or reply.
-pub(crate) const MESSAGE_BYTES_MAX: usize = 4 << 20;
-
-/// Why a transport could not do something.
-#[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum TransportError {
-    /// The library is missing, or it or the socket would not start.
-    #[error("the {0} transport is not available: {1}")]
-    Unavailable(TransportKind, String),
-    /// Peers are told the listening address, so it must be one that they can dial.
-    #[error("the transport must listen on one particular address, which its peers can reach")]
-    Unspecified,
-    /// Traffic beyond this host was not allowed.
-    #[error(
-        "{0} is not on loopback, and peers are not authenticated: give --cluster-cert, or allow it with --insecure"
-    )]
-    OffLoopback(SocketAddr),
-    /// The two sides use different transports.
-    #[error("the peer uses {theirs} and this side {ours}: give both the same --transport")]
-    Differs {
-        /// This side's.
-        ours: TransportKind,
-        /// The peer's.
-        theirs: TransportKind,
-    },
-    /// The two sides speak different versions of a protocol.
-    #[error(transparent)]
-    Version(#[from] VersionMismatch),
-    /// Text that should be an [`Address`] is none.
-    #[error("not a transport address, such as ucx://127.0.0.1:5600")]
-    BadAddress,
-    /// The connection could not be made, or broke.
-    #[error("the connection failed: {0}")]
-    Connection(String),
-    /// The memory could not be registered or deregistered.
-    #[error("registration failed: {0}")]
-    Registration(String),
-    /// The key or the range names no registered memory of the peer.
-    #[error("the peer refused to be read there")]
-    Access,
-    /// The peer sent something that the protocol does not allow.
-    #[error("the peer sent a malformed message")]
-    Malformed,
-    /// The message is over the limit.
-    #[error("the message is larger than {MESSAGE_BYTES_MAX} bytes")]
-    TooLarge,
-    /// A bound on connections or operations was reached.
-    #[error("too many connections or operations are under way")]
-    Busy,
-    /// The peer did not answer in time.
-    #[error("the peer did not answer in time")]
-    TimedOut,
-    /// The read was given up.
-    #[error("the read was cancelled")]
-    Cancelled,
-}
-
-impl TransportError {
-    pub(crate) fn connection(cause: impl std::fmt::Display) -> Self {
-        Self::Connection(cause.to_string())
-    }
-
-    /// Logs why a listener has refused a peer. Only another version is worth a warning, since any
-    /// port scanner causes the other errors.
-    pub(crate) fn log_refusal(&self, peer: impl std::fmt::Display) {
-        match self {
-            Self::Version(_) => tracing::warn!("refused {peer}: {self}"),
-            _ => tracing::debug!("refused {peer}: {self}"),
-        }
-    }
-
-    fn closed() -> Self {
-        Self::connection("the connection is closed")
-    }
-
-    pub(crate) fn registration(cause: impl std::fmt::Display) -> Self {
-        Self::Registration(cause.to_string())
-    }
-}
-
-impl From<tokio::time::error::Elapsed> for TransportError {
-    fn from(_: tokio::time::error::Elapsed) -> Self {
-        Self::TimedOut
-    }
-}
+pub(crate) use crate::{
+    errors::MESSAGE_BYTES_MAX,
+    registrar::{Registrar, Registration},
+};
 
 /// Names one incoming connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -165,18 +84,6 @@ pub(crate) fn start(
     })
 }
 
-/// The part of a transport that registers memory. Only the ledger calls it.
-pub(crate) trait Registrar: Send + Sync {
-    fn kind(&self) -> TransportKind;
-
-    /// The most RDMA devices for which one region may be pinned.
-    fn devices_max(&self) -> u64 {
-        0
-    }
-
-    fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError>;
-}
-
 /// One way to move bytes. Dropping it closes its connections.
 pub(crate) trait Transport: Registrar {
     /// Where it listens, if it does.
@@ -186,24 +93,6 @@ pub(crate) trait Transport: Registrar {
         &'a self,
         peer: &'a Address,
     ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>>;
-}
-
-/// A transport's registration of one region.
-pub(crate) trait Registration: Any + Send + Sync {
-    fn packed_key(&self) -> Bytes;
-
-    /// The keys for the rails after the first, where each rail has its own.
-    fn rail_keys(&self) -> Vec<Bytes> {
-        Vec::new()
-    }
-
-    /// The number of RDMA devices for which the memory is pinned.
-    fn devices(&self) -> u64 {
-        0
-    }
-
-    /// Called once, when no operation is left.
-    fn deregister(&mut self) -> Result<(), TransportError>;
 }
 
 /// QUIC and TCP pin nothing: the ledger's own entry is all that a served read needs.

@@ -7,12 +7,13 @@ use rustls::{
     AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, ServerConfig,
     SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
     server::ParsedCertificate,
 };
 
-use super::{Credentials, TransportError, VersionMismatch, address::Fingerprint};
+use super::{Credentials, address::Fingerprint, credentials::provider};
+use crate::{TransportError, VersionMismatch};
 
 pub(super) const SERVER_NAME: &str = "kvtransfer";
 /// The ALPN name. It carries the version of the stream format.
@@ -46,14 +47,6 @@ pub(super) fn quic_error(error: quinn::ConnectionError) -> TransportError {
         }
         error => TransportError::connection(error),
     }
-}
-
-#[allow(deprecated, reason = "the post-quantum provider would add a long C build")]
-pub(super) fn provider() -> Arc<CryptoProvider> {
-    let mut provider = crypto::ring::default_provider();
-    // The fastest where the CPU has AES instructions, as servers do.
-    provider.cipher_suites = vec![crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
-    Arc::new(provider)
 }
 
 fn fingerprint(certificate: &[u8]) -> Fingerprint {

@@ -7,26 +7,10 @@ use tokio::{
     time::timeout,
 };
 
-use super::TransportError;
+use crate::{TransportError, VersionMismatch};
 
 /// How long a refused dialer has to read the refusal.
 const LINGER: Duration = Duration::from_secs(1);
-
-/// A peer speaks another version of a protocol.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error(
-    "the peer's wire version is {theirs}, and ours is {ours}: upgrade the older side, one release at a time"
-)]
-pub struct VersionMismatch {
-    theirs: String,
-    ours: String,
-}
-
-impl VersionMismatch {
-    pub(crate) fn new(theirs: impl ToString, ours: impl ToString) -> Self {
-        Self { theirs: theirs.to_string(), ours: ours.to_string() }
-    }
-}
 
 /// The first bytes on a socket: the protocol's name, a slash, and its version.
 pub(super) type Greeting = [u8; 16];

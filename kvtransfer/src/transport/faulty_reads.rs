@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tokio::{runtime::Handle, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{Fault, FaultKind};
 use crate::{
     TransportError,
     extents::Extents,
+    faults::{Fault, FaultKind},
     ledger::RegionKey,
     transport::{Cancel, Connection, Destination},
 };

@@ -14,10 +14,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Fault, FaultKind, Faults, Operation, reads};
+use super::faulty_reads as reads;
 use crate::{
     Address, Ledger, PeerId, Reply, Service, TransportError, TransportKind,
     extents::Extents,
+    faults::{Fault, FaultKind, Faults, Operation},
     ledger::RegionKey,
     memory::Memory,
     transport::{self, Cancel, Connection, Destination, Registrar, Registration, Setup, Transport},

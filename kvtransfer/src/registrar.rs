@@ -1,0 +1,37 @@
+//! The part of a transport that registers memory.
+
+use std::{any::Any, sync::Arc};
+
+use bytes::Bytes;
+
+use crate::{Memory, TransportError, TransportKind};
+
+/// Only the ledger calls it.
+pub(crate) trait Registrar: Send + Sync {
+    fn kind(&self) -> TransportKind;
+
+    /// The most RDMA devices for which one region may be pinned.
+    fn devices_max(&self) -> u64 {
+        0
+    }
+
+    fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError>;
+}
+
+/// A transport's registration of one region.
+pub(crate) trait Registration: Any + Send + Sync {
+    fn packed_key(&self) -> Bytes;
+
+    /// The keys for the rails after the first, where each rail has its own.
+    fn rail_keys(&self) -> Vec<Bytes> {
+        Vec::new()
+    }
+
+    /// The number of RDMA devices for which the memory is pinned.
+    fn devices(&self) -> u64 {
+        0
+    }
+
+    /// Called once, when no operation is left.
+    fn deregister(&mut self) -> Result<(), TransportError>;
+}
