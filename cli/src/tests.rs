@@ -35,40 +35,38 @@ fn words(text: &str, is_part: fn(char) -> bool) -> impl Iterator<Item = &str> {
     text.split(move |character: char| !character.is_ascii_alphanumeric() && !is_part(character))
 }
 
-fn allowed_imports() -> Vec<(&'static str, &'static [&'static str])> {
-    vec![
-        ("bindings/ucx-sys", &[]),
-        ("bindings/rdma-sys", &[]),
-        ("bindings/ucx", &["kvgate-ucx-sys"]),
-        ("bindings/rdma", &["kvgate-rdma-sys"]),
-        ("protocol", &[]),
-        ("stored", &[]),
-        ("kvtransfer", &["kvgate-rdma", "kvgate-stored", "kvgate-ucx"]),
-        ("audit", &["kvgate-stored", "kvtransfer"]),
-        ("python", &["kvgate-stored", "kvtransfer"]),
-        ("engine", &["kvgate-protocol", "kvgate-stored", "kvtransfer"]),
-        ("scheduler", &[]),
-        ("gateway", &["kvgate-protocol", "kvgate-scheduler", "kvgate-stored", "kvtransfer"]),
-        ("decode-shim", &["kvgate-audit", "kvgate-protocol", "kvtransfer"]),
-        (
-            "benches",
-            &["kvgate-audit", "kvgate-protocol", "kvgate-scheduler", "kvgate-stored", "kvtransfer"],
-        ),
-    ]
-}
+/// Each crate's folder, with those of our crates that it may import.
+const ALLOWED_IMPORTS: [(&str, &str); 15] = [
+    ("bindings/ucx-sys", ""),
+    ("bindings/rdma-sys", ""),
+    ("bindings/ucx", "ucx-sys"),
+    ("bindings/rdma", "rdma-sys"),
+    ("scheduler", ""),
+    ("stored", ""),
+    ("protocol", "stored"),
+    ("http", "stored protocol"),
+    ("kvtransfer", "stored rdma ucx"),
+    ("audit", "stored kvtransfer"),
+    ("python", "stored kvtransfer"),
+    ("engine", "stored http protocol kvtransfer"),
+    ("gateway", "stored http protocol kvtransfer scheduler"),
+    ("decode-shim", "stored http protocol kvtransfer audit"),
+    ("benches", "stored http protocol kvtransfer audit scheduler engine gateway shim"),
+];
 
 #[test]
 fn each_crate_imports_only_what_the_design_allows() {
     let manifest =
         |folder: &str| read(Path::new(folder).join("Cargo.toml")).parse::<toml::Table>().unwrap();
     let members = manifest("")["workspace"]["members"].as_array().unwrap().len();
-    assert_eq!(allowed_imports().len() + ["cli"].len(), members, "a new crate needs its rule");
-    for (folder, allowed) in allowed_imports() {
+    assert_eq!(ALLOWED_IMPORTS.len() + ["cli"].len(), members, "a new crate needs its rule");
+    for (folder, allowed) in ALLOWED_IMPORTS {
         let manifest = manifest(folder);
         let tables = manifest.iter().filter(|(name, _)| name.ends_with("dependencies"));
         for name in tables.flat_map(|(_, table)| table.as_table().unwrap().keys()) {
             let is_ours = name.starts_with("kvgate") || name == "kvtransfer";
-            assert!(!is_ours || allowed.contains(&&**name), "{folder} imports {name}");
+            let is_allowed = allowed.split(' ').any(|it| it == name.trim_start_matches("kvgate-"));
+            assert!(!is_ours || is_allowed, "{folder} imports {name}");
             let is_http = ["http", "hyper", "tonic"].contains(&&**name);
             assert!(!is_http || folder != "kvtransfer", "kvtransfer knows of {name}");
         }
@@ -79,7 +77,7 @@ fn each_crate_imports_only_what_the_design_allows() {
 fn the_manual_names_every_metric_and_no_other() {
     let is_metric =
         |word: &&str| ["kvgate_", "kvtransfer_"].iter().any(|start| word.starts_with(start));
-    let folders = allowed_imports().into_iter().map(|(folder, _)| folder).chain(["cli"]);
+    let folders = ALLOWED_IMPORTS.into_iter().map(|(folder, _)| folder).chain(["cli"]);
     let sources = folders.flat_map(|folder| files(&Path::new(folder).join("src"), "rs"));
     let code: String = sources.filter(|path| !path.ends_with("tests.rs")).map(read).collect();
     let quoted =

@@ -1,4 +1,4 @@
-//! The design's rules on imports, held against the source of the gateway and the scheduler.
+//! The design's rules on imports, held against the source.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -31,7 +31,7 @@ fn sources(folder: &Path, module: &[String], found: &mut BTreeMap<Module, String
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         let name = path.file_stem().unwrap().to_str().unwrap();
         let mut inner = module.to_vec();
-        inner.extend((!["lib", "mod"].contains(&name)).then(|| name.to_owned()));
+        inner.extend((!["lib", "main", "mod"].contains(&name)).then(|| name.to_owned()));
         if name == "tests" {
             continue;
         } else if path.is_dir() {
@@ -81,26 +81,65 @@ fn expand<'a>(mut text: &'a str, mut path: Module, paths: &mut Vec<Module>) -> &
     }
 }
 
+/// The paths in a module's code that start with `crate` or `super`.
+fn named_paths(module: &Module, code: &str) -> Vec<Module> {
+    let mut paths = Vec::new();
+    for (start, _) in code.match_indices("crate::").chain(code.match_indices("super::")) {
+        if !code[..start].ends_with("::") {
+            expand(&code[start..], module.clone(), &mut paths);
+        }
+    }
+    paths
+}
+
+/// The innermost module on a path.
+fn owner(sources: &BTreeMap<Module, String>, mut path: Module) -> Module {
+    while !sources.contains_key(&path) {
+        path.pop();
+    }
+    path
+}
+
 /// A module also imports its children.
 fn imports(sources: &BTreeMap<Module, String>) -> Graph {
     let edges = |(module, code): (&Module, &String)| {
-        let mut paths = Vec::new();
-        for (start, _) in code.match_indices("crate::").chain(code.match_indices("super::")) {
-            if !code[..start].ends_with("::") {
-                expand(&code[start..], module.clone(), &mut paths);
-            }
-        }
-        let owner = |mut path: Module| {
-            while !sources.contains_key(&path) {
-                path.pop();
-            }
-            path
-        };
         let children = sources.keys().filter(|other| other.starts_with(module)).cloned();
-        let targets = paths.into_iter().map(owner).chain(children);
-        (module.clone(), targets.filter(|target| target != module).collect())
+        let named = named_paths(module, code).into_iter().map(|path| owner(sources, path));
+        (module.clone(), named.chain(children).filter(|target| target != module).collect())
     };
     sources.iter().map(edges).collect()
+}
+
+/// The imports among the entries of each folder, where a subfolder counts with all that is in it.
+/// Each item belongs to the file that defines it, and not to one that passes it on.
+fn imports_among_siblings(sources: &BTreeMap<Module, String>) -> Graph {
+    let mut passed_on = BTreeMap::new();
+    for (module, code) in sources {
+        for start in ["\nuse ", "\npub use ", "\npub(crate) use ", "\npub(super) use "] {
+            let mut paths = Vec::new();
+            for statement in format!("\n{code}").split(start).skip(1) {
+                expand(statement, module.clone(), &mut paths);
+            }
+            let alias = |path: Module| ([module, &path[path.len() - 1..]].concat(), path);
+            passed_on.extend(paths.into_iter().map(alias));
+        }
+    }
+    let mut graph = Graph::new();
+    for (module, code) in sources {
+        for mut path in named_paths(module, code) {
+            while let Some(origin) = path
+                .get(..=owner(sources, path.clone()).len())
+                .and_then(|item| passed_on.get(item).filter(|origin| !origin.starts_with(item)))
+            {
+                path = origin.clone();
+            }
+            let target = owner(sources, path);
+            if let Some(fork) = module.iter().zip(&target).position(|(from, to)| from != to) {
+                graph.entry(module[..=fork].into()).or_default().insert(target[..=fork].into());
+            }
+        }
+    }
+    graph
 }
 
 /// The modules that are on a circle, or that import one that is.
@@ -117,13 +156,25 @@ fn tangled(mut graph: Graph) -> Vec<String> {
 #[test]
 fn a_circle_is_found() {
     let sources = |third: &str| {
-        let files = [("", ""), ("a", "use crate::{b::{c::X, Y}};"), ("b", ""), ("b c", third)];
+        let files =
+            [("", "pub use a::Z;"), ("a", "use crate::{b::{c::X, Y}};"), ("b", ""), ("b c", third)];
         let module = |path: &str| path.split_whitespace().map(String::from).collect();
         files.into_iter().map(|(path, code)| (module(path), code.to_owned())).collect()
     };
     assert_eq!(tangled(imports(&sources(""))), [""; 0]);
     assert!(tangled(imports(&sources("use super::Y;"))).contains(&"b::c".into()));
     assert!(tangled(imports(&sources("crate::a::f();"))).contains(&"b::c".into()));
+    assert_eq!(tangled(imports_among_siblings(&sources("use super::Y;"))), [""; 0]);
+    assert_eq!(tangled(imports_among_siblings(&sources("use crate::Z;"))), ["a", "b"]);
+}
+
+#[test]
+fn no_crate_has_a_circle_of_files_or_folders() {
+    let manifest: toml::Table = include_str!("../../../Cargo.toml").parse().unwrap();
+    for name in manifest["workspace"]["members"].as_array().unwrap() {
+        let sources = crate_sources(name.as_str().unwrap());
+        assert_eq!(tangled(imports_among_siblings(&sources)), [""; 0], "{name}");
+    }
 }
 
 #[test]
