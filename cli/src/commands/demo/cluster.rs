@@ -14,7 +14,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub(super) const LEAK_RATE: &str = "4MiB";
+const LEAK_RATE: &str = "4MiB";
 const DEFAULT_PORT: u16 = 30000;
 const DEFAULT_METRICS_PORT: u16 = 29000;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);

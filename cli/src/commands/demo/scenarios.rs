@@ -10,10 +10,7 @@ use kvgate_audit::{
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{
-    Narrator, client,
-    cluster::{Addresses, LEAK_RATE},
-};
+use super::{Narrator, client, cluster::Addresses};
 
 const AUDIT_TIMEOUT: Duration = Duration::from_secs(60);
 const REQUESTS: usize = 8;
