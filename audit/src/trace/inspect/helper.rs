@@ -274,8 +274,16 @@ impl<'a> Inspection<'a> {
         let Some(page) = self.reply.page.as_mut().filter(is_latest) else { return };
         let pid = self.request.pid;
         page.word = read_word(pid, page.word_address);
-        let python = is_paused.then(|| self.interpreters.stack(pid, sample.thread)).flatten();
-        let python = python.filter(|_| is_still_paused(sample.thread, &self.rings[ring].1));
+        // Most writes belong to the call that faulted. Sparing that pause makes the next likelier.
+        let before = page.last_write.as_ref().unwrap_or(&page.first_touch);
+        let is_same_call =
+            before.registers.sp == sample.registers.sp && before.stack == sample.stack;
+        let python = if is_same_call && !before.python.is_empty() {
+            Some(before.python.clone())
+        } else {
+            let python = is_paused.then(|| self.interpreters.stack(pid, sample.thread)).flatten();
+            python.filter(|_| is_still_paused(sample.thread, &self.rings[ring].1))
+        };
         page.last_write = Some(capture(sample, python.unwrap_or_default()));
         self.written_at = sample.seconds;
     }
