@@ -1,9 +1,10 @@
 //! Compares a report with an earlier one, to show which owners have gone, stayed or come.
 
-use serde::{Deserialize, Serialize};
+use kvgate_stored::{from_json, parse_json};
+use serde::Deserialize;
 
 use crate::{
-    Owner, PythonFrame, Report, Verdict,
+    Change, Comparison, Owner, OwnerChange, PythonFrame, Report, Verdict,
     report::VERSION,
     text::{library_stem, printable},
 };
@@ -34,18 +35,11 @@ struct SavedOwner {
 #[derive(Debug, thiserror::Error)]
 pub enum SavedReportError {
     /// It is not JSON, or not a report.
-    #[error("it is not a report of `kvgate audit --json` ({})", kvgate_stored::in_plain_words(.0))]
-    NotAReport(serde_json::Error),
+    #[error("it is not a report of `kvgate audit --json` ({0})")]
+    NotAReport(String),
     /// A later release has saved it.
     #[error("it has version {0}, and this kvgate reads version {VERSION}")]
     Version(u32),
-}
-
-// Not `#[from]`, which would print serde's own words as the error's source.
-impl From<serde_json::Error> for SavedReportError {
-    fn from(error: serde_json::Error) -> Self {
-        Self::NotAReport(error)
-    }
 }
 
 impl SavedReport {
@@ -57,11 +51,13 @@ impl SavedReport {
             /// A soak's report has its audit here.
             audit: Option<serde_json::Value>,
         }
-        let mut report: Self = match serde_json::from_str(json)? {
-            Header { version: VERSION, audit: Some(audit) } => serde_json::from_value(audit)?,
-            Header { version: VERSION, audit: None } => serde_json::from_str(json)?,
+        let json = json.as_bytes();
+        let report = match parse_json(json).map_err(SavedReportError::NotAReport)? {
+            Header { version: VERSION, audit: Some(audit) } => from_json(audit),
+            Header { version: VERSION, audit: None } => parse_json(json),
             Header { version, .. } => return Err(SavedReportError::Version(version)),
         };
+        let mut report: Self = report.map_err(SavedReportError::NotAReport)?;
         report.owners.truncate(OWNERS_MAX);
         let owners = report.owners.iter_mut().flat_map(|owner| {
             let frames =
@@ -70,59 +66,6 @@ impl SavedReport {
         });
         owners.chain([&mut report.verdict]).for_each(|text| *text = printable(text));
         Ok(report)
-    }
-}
-
-/// How a report differs from an earlier one.
-#[derive(Clone, Debug, Serialize)]
-pub struct Comparison {
-    /// The earlier report's verdict.
-    pub verdict_before: String,
-    /// The earlier report's growth.
-    pub growth_bytes_per_min_before: f64,
-    /// The earlier report's owners, and then the new ones.
-    pub owners: Vec<OwnerChange>,
-}
-
-/// One owner, before and after.
-#[derive(Clone, Debug, Serialize)]
-pub struct OwnerChange {
-    /// What has become of it.
-    pub change: Change,
-    /// Its library.
-    pub library: String,
-    /// Its function.
-    pub function: String,
-    /// Its Python stack, from the later report that has it.
-    pub python: Vec<PythonFrame>,
-    /// Its rate in the earlier report.
-    pub bytes_per_min_before: Option<f64>,
-    /// Its rate now.
-    pub bytes_per_min: Option<f64>,
-}
-
-/// What has become of an owner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Change {
-    /// Only the earlier report has it.
-    Gone,
-    /// Both reports have it.
-    Stayed,
-    /// Only the new report has it.
-    New,
-    /// Only the earlier report has it, but the new audit could have missed it.
-    Unknown,
-}
-
-impl Change {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Gone => "gone",
-            Self::Stayed => "stayed",
-            Self::New => "new",
-            Self::Unknown => "unknown",
-        }
     }
 }
 

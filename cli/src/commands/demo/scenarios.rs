@@ -12,7 +12,6 @@ use tokio::time::timeout;
 
 use super::{client, cluster::Addresses, narrator::Narrator};
 
-pub(super) const LEAK_RATE: &str = "4MiB";
 const AUDIT_TIMEOUT: Duration = Duration::from_secs(60);
 const REQUESTS: usize = 8;
 
