@@ -127,7 +127,7 @@ impl Load {
 pub enum Refusal {
     /// It would have to wait, and the queue is full.
     QueueFull,
-    /// The queue was full, and a request of a higher class or of a smaller tenant took its place.
+    /// A request that is ahead of it in the order needed its place in a full queue, or its bytes.
     Shed,
     /// It would have to wait this long, which is past its deadline.
     TooLate(Duration),

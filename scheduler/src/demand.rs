@@ -6,7 +6,7 @@ use crate::{
     fleet::Fleet,
     ids::{ModelKey, Role, Time},
     pools::ModelWorkers,
-    queue::Queue,
+    queue::{LineKey, Queue},
 };
 
 /// The workers that are wanted would be this saturated.
@@ -36,7 +36,8 @@ pub struct Demand {
 pub(crate) fn of(fleet: &Fleet, queue: &Queue, now: Time) -> Vec<Demand> {
     let models = &fleet.pools.models;
     let mut queued = vec![(0, 0); models.len()];
-    for (_, scope, request) in queue.new_requests() {
+    for (_, line, request) in queue.requests() {
+        let LineKey::Workers { scope, .. } = line else { continue };
         let (requests, tokens) = &mut queued[scope.model];
         *requests += 1;
         *tokens += request.prompt.tokens;

@@ -160,8 +160,11 @@ impl Fleet {
     }
 
     fn set_listing(&mut self, id: WorkerId, listing: Listing, models: Vec<Model>) {
-        if let Some(worker) = self.workers.get_mut(id) {
-            self.pools_are_stale |= worker.listing != listing || worker.models != models;
+        if let Some(worker) = self.workers.get_mut(id)
+            && (worker.listing != listing || worker.models != models)
+        {
+            self.pools_are_stale = true;
+            worker.names = models.iter().map(|model| model.name).collect();
             worker.listing = listing;
             worker.models = models;
         }
@@ -193,7 +196,7 @@ impl Fleet {
         let Some(worker) = self.workers.get(id) else { return };
         request.revision = Some(worker.pairing.revision);
         // With no name, or an unknown one, it would follow whatever model the fleet has later.
-        if worker.models.iter().all(|model| Some(model.name) != request.model) {
+        if request.model.is_none_or(|name| !worker.names.contains(&name)) {
             request.model = worker.base_names().next().or(request.model);
         }
     }

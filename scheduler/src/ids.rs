@@ -14,11 +14,18 @@ slotmap::new_key_type! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(crate) u64);
 
+impl RequestId {
+    pub(crate) const MAX: Self = Self(u64::MAX);
+}
+
 /// The hash of a model's name, so that the scheduler never holds a client's text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ModelKey(u64);
 
 impl ModelKey {
+    /// Stands for any name that no worker lists.
+    pub(crate) const UNLISTED: Self = Self(0);
+
     /// The key of this name.
     pub fn of(name: &str) -> Self {
         Self(XxHash3_64::oneshot(name.as_bytes()))
@@ -30,7 +37,7 @@ impl ModelKey {
 }
 
 /// Stands for an engine's release and its weights.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Revision(pub(crate) u64);
 
 /// The part of a request that a worker serves.

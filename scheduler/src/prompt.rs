@@ -3,7 +3,7 @@
 use twox_hash::XxHash3_64;
 
 /// The gateway has no tokenizer. This is about right for English, for code and for JSON.
-const BYTES_PER_TOKEN: usize = 4;
+pub(crate) const BYTES_PER_TOKEN: usize = 4;
 /// What a prompt or its hand-off costs whatever its size, in tokens.
 pub(crate) const OVERHEAD_TOKENS: u64 = 1024;
 const BLOCK_BYTES_MIN: usize = 256;

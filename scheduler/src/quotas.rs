@@ -1,14 +1,20 @@
-//! Holds tenants to their quotas. A tenant takes memory only while it has used part of its quota.
+//! Holds tenants to their quotas. A tenant takes memory only while it has requests open or has used
+//! part of its quota.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     decision::Refusal,
-    ids::{RequestId, Time},
+    ids::Time,
+    tally::Tally,
     tenant::{Quota, Rate, TenantKey},
 };
 
 const ACCOUNTS_MAX: usize = 1 << 18;
+/// The accounts that are looked at to find one to forget.
+const EVICTION_SAMPLE: usize = 16;
+/// The accounts that one sweep looks at, so that it is short.
+const SWEEP_STEP: usize = 2048;
 
 /// A token bucket, kept as the time at which it is full again.
 #[derive(Clone, Copy, Default)]
@@ -26,26 +32,58 @@ impl Bucket {
 
     /// It may go into debt, since an answer's length is known only afterwards.
     pub fn take(&mut self, rate: Option<Rate>, amount: u64, now: Time) {
-        let Some(Rate { count, period }) = rate else { return };
-        let nanos = period.as_nanos() * u128::from(amount) / u128::from(count.get());
-        let time = Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX));
-        self.full_at = self.full_at.max(now).saturating_add(time);
+        if let Some(rate) = rate {
+            self.full_at = self.full_at.max(now).saturating_add(time_for(rate, amount));
+        }
     }
+
+    fn give_back(&mut self, rate: Option<Rate>, amount: u64) {
+        if let Some(rate) = rate {
+            self.full_at = self.full_at.saturating_sub(time_for(rate, amount));
+        }
+    }
+
+    /// What was used at the old rate counts against the new one. A lower rate may find its whole
+    /// period used, but does not turn what was allowed then into a debt.
+    fn change_rate(&mut self, old: Option<Rate>, new: Option<Rate>, now: Time) {
+        let left = self.full_at.saturating_sub(now);
+        self.full_at = old.zip(new).map_or(Time::ZERO, |(old, new)| {
+            let used = left.div_duration_f64(old.period) * f64::from(old.count.get());
+            now.saturating_add(time_for(new, used.ceil() as u64).min(new.period.max(left)))
+        });
+    }
+}
+
+fn time_for(rate: Rate, amount: u64) -> Duration {
+    let nanos = rate.period.as_nanos() * u128::from(amount) / u128::from(rate.count.get());
+    Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX))
 }
 
 #[derive(Default)]
 struct Account {
     quota: Quota,
+    /// Counted without a limit too, since a reload may add one.
     open: usize,
     requests: Bucket,
     tokens: Bucket,
 }
 
+impl Account {
+    /// When it can be forgotten with no loss. `None` while it has requests open.
+    fn idle_at(&self) -> Option<Time> {
+        (self.open == 0).then(|| self.requests.full_at.max(self.tokens.full_at))
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Quotas {
-    accounts: HashMap<TenantKey, Account>,
-    /// The open requests that count against a quota.
-    account_of: HashMap<RequestId, TenantKey>,
+    /// A tree never stops to grow its table, and keeps each key's tenants together.
+    accounts: BTreeMap<TenantKey, Account>,
+    by_key: Tally<()>,
+    /// Where the next sweep begins.
+    swept_to: TenantKey,
+    /// The latest time that is known here.
+    now: Time,
 }
 
 impl Quotas {
@@ -55,18 +93,8 @@ impl Quotas {
         quota: Quota,
         now: Time,
     ) -> Result<(), Refusal> {
-        if self.accounts.len() >= ACCOUNTS_MAX && !self.accounts.contains_key(&tenant) {
-            return Err(Refusal::QueueFull);
-        }
-        let account = self.accounts.entry(tenant).or_default();
-        // A bucket counts in time, which means nothing at another rate.
-        if account.quota.requests != quota.requests {
-            account.requests = Bucket::default();
-        }
-        if account.quota.tokens != quota.tokens {
-            account.tokens = Bucket::default();
-        }
-        account.quota = quota;
+        self.now = now;
+        let account = self.account(tenant, quota);
         let of_requests = account.requests.wait(quota.requests, now).map(Refusal::OverRequestRate);
         let of_tokens = || account.tokens.wait(quota.tokens, now).map(Refusal::OverTokenRate);
         of_requests.or_else(of_tokens).map_or(Ok(()), Err)?;
@@ -75,29 +103,22 @@ impl Quotas {
     }
 
     pub(crate) fn may_open(&self, tenant: TenantKey, quota: Quota) -> bool {
-        let open = self.accounts.get(&tenant).map_or(0, |account| account.open);
-        quota.open.is_none_or(|limit| open < limit)
+        let open = || self.accounts.get(&tenant).map_or(0, |account| account.open);
+        quota.open.is_none_or(|limit| open() < limit)
     }
 
-    pub(crate) fn open(&mut self, request: RequestId, tenant: TenantKey, quota: Quota) {
-        self.accounts
-            .entry(tenant)
-            .or_insert_with(|| Account { quota, ..Account::default() })
-            .open += 1;
-        self.account_of.insert(request, tenant);
+    pub(crate) fn open(&mut self, tenant: TenantKey, quota: Quota) {
+        self.account(tenant, quota).open += 1;
     }
 
     /// Requests that arrive together all pass [`Self::take_request`], so the tokens are checked again.
     pub(crate) fn take_prompt(
         &mut self,
-        request: RequestId,
+        tenant: TenantKey,
         tokens: u64,
         now: Time,
     ) -> Result<(), Refusal> {
-        let tenant = self.account_of.get(&request);
-        let Some(account) = tenant.and_then(|tenant| self.accounts.get_mut(tenant)) else {
-            return Ok(());
-        };
+        let Some(account) = self.accounts.get_mut(&tenant) else { return Ok(()) };
         if let Some(wait) = account.tokens.wait(account.quota.tokens, now) {
             return Err(Refusal::OverTokenRate(wait));
         }
@@ -105,28 +126,82 @@ impl Quotas {
         Ok(())
     }
 
-    pub(crate) fn close(&mut self, request: RequestId, output_tokens: u64, now: Time) {
-        if self.account_of.is_empty() {
-            return;
-        }
-        let tenant = self.account_of.remove(&request);
-        if let Some(account) = tenant.and_then(|tenant| self.accounts.get_mut(&tenant)) {
-            account.open -= 1;
+    pub(crate) fn close(
+        &mut self,
+        tenant: TenantKey,
+        was_open: bool,
+        unused_tokens: u64,
+        output_tokens: u64,
+        now: Time,
+    ) {
+        self.now = now;
+        if let Some(account) = self.accounts.get_mut(&tenant) {
+            account.open -= usize::from(was_open);
+            account.tokens.give_back(account.quota.tokens, unused_tokens);
             account.tokens.take(account.quota.tokens, output_tokens, now);
         }
     }
 
-    /// Forgets the tenants that have their whole quota again.
+    /// A tenant's account, which follows `quota` from now on.
+    fn account(&mut self, tenant: TenantKey, quota: Quota) -> &mut Account {
+        if !self.accounts.contains_key(&tenant) {
+            // Each new account pays for looking at two, so idle ones go faster than new ones come.
+            if self.accounts.len() > SWEEP_STEP {
+                self.forget_idle(2);
+            }
+            if self.accounts.len() >= ACCOUNTS_MAX {
+                self.evict_for(tenant);
+            }
+            self.by_key.add((), tenant.key, 1);
+        }
+        let account = self.accounts.entry(tenant).or_default();
+        let old = std::mem::replace(&mut account.quota, quota);
+        if old.requests != quota.requests {
+            account.requests.change_rate(old.requests, quota.requests, self.now);
+        }
+        if old.tokens != quota.tokens {
+            account.tokens.change_rate(old.tokens, quota.tokens, self.now);
+        }
+        account
+    }
+
+    /// Forgets a tenant of the key that has the most, so no other key's quotas are touched. Names are
+    /// hashes, so the accounts around the newcomer's are a random sample.
+    fn evict_for(&mut self, newcomer: TenantKey) {
+        let Some(key) = self.by_key.largest((), newcomer.key) else { return };
+        let at = |name| TenantKey { key, name };
+        let later = self.accounts.range(at(newcomer.name)..=at(u64::MAX));
+        let sample = later.chain(self.accounts.range(at(0)..at(newcomer.name)));
+        let idle = sample
+            .take(EVICTION_SAMPLE)
+            .filter_map(|(&tenant, account)| Some((account.idle_at()?, tenant)));
+        if let Some((_, tenant)) = idle.min() {
+            self.forget(tenant);
+        }
+    }
+
+    /// Forgets some of the tenants that have their whole quota again.
     pub(crate) fn sweep(&mut self, now: Time) {
-        self.accounts.retain(|_, account| {
-            account.open > 0 || account.requests.full_at.max(account.tokens.full_at) > now
-        });
-        self.accounts.shrink_to(2 * self.accounts.len());
-        self.account_of.shrink_to(2 * self.account_of.len());
+        self.now = now;
+        self.forget_idle(SWEEP_STEP);
+    }
+
+    fn forget_idle(&mut self, steps: usize) {
+        let mut accounts = self.accounts.range(self.swept_to..);
+        let is_idle = |account: &Account| account.idle_at().is_some_and(|time| time <= self.now);
+        let idle = accounts.by_ref().take(steps).filter(|(_, account)| is_idle(account));
+        let idle: Vec<_> = idle.map(|(&tenant, _)| tenant).collect();
+        self.swept_to = accounts.next().map(|(&tenant, _)| tenant).unwrap_or_default();
+        idle.into_iter().for_each(|tenant| self.forget(tenant));
+    }
+
+    fn forget(&mut self, tenant: TenantKey) {
+        self.accounts.remove(&tenant);
+        self.by_key.add((), tenant.key, -1);
     }
 
     #[cfg(test)]
-    pub(crate) fn capacity(&self) -> usize {
-        self.accounts.capacity() + self.account_of.capacity()
+    pub(crate) fn len(&self) -> usize {
+        self.accounts.len()
     }
 }

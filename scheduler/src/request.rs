@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{
     ids::{ModelKey, Revision, WorkerId},
     prompt::Prompt,
-    tenant::Sender,
+    worker::Worker,
 };
 
 /// What a request needs from its workers, and what the policies choose them by.
@@ -21,8 +21,6 @@ pub struct RoutingRequest {
     pub cache_reports: Vec<CacheReport>,
     /// Whether it needs a prefill worker.
     pub prefill: PrefillNeed,
-    /// Its tenant and its class.
-    pub sender: Sender,
     /// How long it is willing to wait, if that is less than the queue's limit.
     pub max_wait: Option<Duration>,
     /// The worker that has the stored response which it follows.
@@ -35,15 +33,18 @@ pub struct RoutingRequest {
     pub first_output: Option<FirstOutput>,
     /// Whether another proxy runs its legs, so that the end of its prefill is not seen.
     pub is_forwarded: bool,
-    /// Whether it has had workers before. A retry goes ahead of new requests.
+    /// Whether it has had workers before. A retry goes ahead of the new requests of its class.
     pub is_retry: bool,
     /// The workers that have failed it. They get it again only if no other worker could.
     pub tried: Vec<WorkerId>,
 }
 
 impl RoutingRequest {
-    pub(crate) fn may_generate_on(&self, worker: WorkerId) -> bool {
-        self.subset.as_ref().is_none_or(|subset| subset.binary_search(&worker).is_ok())
+    /// Whether its subset and its revision allow this worker.
+    pub(crate) fn allows(&self, id: WorkerId, worker: &Worker) -> bool {
+        let subset = self.subset.as_ref().filter(|_| worker.role.generates());
+        subset.is_none_or(|subset| subset.binary_search(&id).is_ok())
+            && self.revision.is_none_or(|revision| revision == worker.pairing.revision)
     }
 }
 
@@ -60,7 +61,7 @@ pub enum FirstOutput {
 }
 
 /// Whether a request needs a prefill worker.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum PrefillNeed {
     /// It does, unless the settings let decode compute this prompt.
     #[default]

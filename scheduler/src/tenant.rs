@@ -35,15 +35,23 @@ impl Class {
     }
 }
 
-/// The hash of a tenant's name. The default is for requests that name none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TenantKey(u64);
+/// Names a tenant by hashes. The default is for requests with no client key that name no tenant.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TenantKey {
+    pub(crate) key: u64,
+    pub(crate) name: u64,
+}
 
 impl TenantKey {
-    /// The tenant with this name among those of `self`.
+    /// The tenant of the client key with this digest.
+    pub fn of_key(digest: &[u8]) -> Self {
+        Self { key: XxHash3_64::oneshot(digest), name: 0 }
+    }
+
+    /// The tenant with this name under the same client key.
     #[must_use]
     pub fn child(self, name: &[u8]) -> Self {
-        Self(XxHash3_64::oneshot_with_seed(self.0, name))
+        Self { name: XxHash3_64::oneshot_with_seed(self.key, name), ..self }
     }
 }
 

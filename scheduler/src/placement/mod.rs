@@ -4,7 +4,8 @@ mod local_prefill;
 mod options;
 mod view;
 
-use rand::{SeedableRng, rngs::SmallRng, seq::IteratorRandom};
+use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IteratorRandom};
+use twox_hash::XxHash3_64;
 
 use self::{local_prefill::LocalPrefill, options::Choice, view::View};
 use crate::{
@@ -32,9 +33,10 @@ pub(crate) struct Placement {
 
 impl Placement {
     pub(crate) fn new(routing: &Routing, seed: u64) -> Self {
+        let index_seed = XxHash3_64::oneshot(&seed.to_le_bytes());
         Self {
             rng: SmallRng::seed_from_u64(seed),
-            indexes: Role::ALL.map(|_| PrefixIndex::new(routing.index_bytes)),
+            indexes: Role::ALL.map(|_| PrefixIndex::new(routing.index_bytes, index_seed)),
             choices: Vec::new(),
         }
     }
@@ -43,7 +45,7 @@ impl Placement {
     pub(crate) fn set_routing(&mut self, old: &Routing, new: &Routing) {
         for (role, index) in Role::ALL.into_iter().zip(&mut self.indexes) {
             if old.policy(role) != new.policy(role) || old.index_bytes != new.index_bytes {
-                *index = PrefixIndex::new(new.index_bytes);
+                *index = PrefixIndex::new(new.index_bytes, self.rng.random());
             }
         }
     }

@@ -39,9 +39,7 @@ impl View<'_> {
     /// `None` if the worker cannot have the request at all.
     pub(super) fn tier(&self, id: WorkerId) -> Option<Tier> {
         let worker = &self.workers[id];
-        let is_allowed = (!worker.role.generates() || self.request.may_generate_on(id))
-            && self.request.revision.is_none_or(|revision| revision == worker.pairing.revision);
-        if !is_allowed || !self.scope.includes(id, worker) {
+        if !self.request.allows(id, worker) || !self.scope.includes(id, worker) {
             None
         } else if !worker.is_available() {
             worker.can_stand_in().then_some(Tier::StandIn)

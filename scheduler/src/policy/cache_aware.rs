@@ -57,7 +57,7 @@ impl Policy for CacheAware {
             None => choice.cold(lightest, PickReason::Lightest),
             Some((warm, cost)) => choice.overflow(warm, cost, lightest).unwrap_or(warm),
         };
-        context.index.record(&prompt.blocks, tag(candidates.targets[pick.index].key));
+        context.index.record(prompt, tag(candidates.targets[pick.index].key));
         Some(pick)
     }
 }

@@ -1,8 +1,8 @@
 //! Which workers were sent which prefixes of prompts, and how often each prefix is asked for.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
-use crate::prompt::Block;
+use crate::prompt::{Block, Prompt};
 
 /// The index remembers the last few workers that got a block. More have it only if it is common.
 const HOLDERS_MAX: usize = 4;
@@ -10,9 +10,16 @@ const HOLDERS_MAX: usize = 4;
 const HALF_LIFE: usize = 32;
 /// A prefix reaches this count if it is in over a quarter of one worker's fair share of all requests.
 const USES_IF_COMMON: u16 = 16;
-/// A prefix with this many different continuations belongs to no one conversation. A conversation
-/// has a few too, where a turn was edited or tried again.
-const BRANCHES_IF_SHARED: u8 = 4;
+/// A prefix with this much variety after it belongs to no one conversation. A conversation has some
+/// too, where a turn was edited or tried again.
+const VARIETY_IF_SHARED: u8 = 8;
+/// What each different next block adds to that. A prompt that ends before a next block adds 1,
+/// unless it may be the next turn of the one that ended there before.
+const VARIETY_OF_BRANCH: u8 = 2;
+/// A conversation grows by at least this many tokens in a turn.
+const TURN_TOKENS_MIN: u16 = 4;
+/// The index is made of tables of this many places, so that growing or clearing one is quick.
+const TABLE_PLACES: usize = 2048;
 
 /// Enough of a target's key to find it again. It is never 0, which marks an empty place.
 pub(super) fn tag(key: u64) -> u32 {
@@ -26,8 +33,9 @@ struct Entry {
     uses: u16,
     /// The epoch in which `uses` was last updated.
     epoch: u16,
-    /// How many different blocks have followed it.
-    branches: u8,
+    /// The tokens that followed it in the last prompt whose last block it was.
+    tail: u16,
+    variety: u8,
 }
 
 impl Entry {
@@ -47,12 +55,22 @@ pub(super) struct Match {
     pub(super) holders: Vec<(u32, u64)>,
 }
 
-/// It has two generations. When the young one is full the old one is dropped, and with it every
-/// block that was not used again.
+/// One generation's entries for one share of the hashes.
+#[derive(Clone, Default)]
+struct Table {
+    generation: usize,
+    entries: FxHashMap<u64, Entry>,
+}
+
+/// It has two generations. When a table of the young one is full the old one is dropped, and with it
+/// every block that was not used again. Each of its tables is cleared only when it is next written.
 pub(crate) struct PrefixIndex {
-    young: HashMap<u64, Entry>,
-    old: HashMap<u64, Entry>,
-    entries_max: usize,
+    /// For each share of the hashes, the tables of the even and of the odd generation.
+    shards: Vec<[Table; 2]>,
+    generation: usize,
+    /// Spreads the hashes, so that clients cannot aim at one table. It is odd.
+    multiplier: u64,
+    table_entries_max: usize,
     /// How many targets share the index, in all pools.
     targets: usize,
     epoch: u16,
@@ -60,14 +78,16 @@ pub(crate) struct PrefixIndex {
 }
 
 impl PrefixIndex {
-    pub(crate) fn new(bytes_max: usize) -> Self {
-        // A table has a power of two of places, and fills 7 in 8. There are two tables, and half
-        // of one more while the young one grows.
-        let places = (bytes_max * 2 / 5 / (size_of::<(u64, Entry)>() + 1)).max(8);
+    pub(crate) fn new(bytes_max: usize, seed: u64) -> Self {
+        // Each generation gets a third, which leaves room for what the allocator keeps as tables grow.
+        let places = (bytes_max / 3 / (size_of::<(u64, Entry)>() + 1)).clamp(8, 1 << 28);
+        // A table has a power of two of places, and fills 7 in 8.
+        let table_places = TABLE_PLACES.min(1 << places.ilog2());
         Self {
-            young: HashMap::new(),
-            old: HashMap::new(),
-            entries_max: (1 << places.ilog2()) / 8 * 7,
+            shards: vec![Default::default(); places / table_places],
+            generation: 1,
+            multiplier: seed | 1,
+            table_entries_max: table_places / 8 * 7,
             targets: 1,
             epoch: 0,
             requests_in_epoch: 0,
@@ -78,10 +98,30 @@ impl PrefixIndex {
         self.targets = targets;
     }
 
-    fn known<'a>(&'a self, blocks: &'a [Block]) -> impl Iterator<Item = (&'a Block, &'a Entry)> {
-        blocks.iter().map_while(|block| {
-            Some((block, self.young.get(&block.hash).or_else(|| self.old.get(&block.hash))?))
+    fn shard_of(&self, hash: u64) -> usize {
+        (hash.wrapping_mul(self.multiplier) >> 32) as usize % self.shards.len()
+    }
+
+    fn get(&self, hash: u64) -> Option<&Entry> {
+        let tables = &self.shards[self.shard_of(hash)];
+        [self.generation, self.generation - 1].into_iter().find_map(|generation| {
+            let table = &tables[generation % 2];
+            table.entries.get(&hash).filter(|_| table.generation == generation)
         })
+    }
+
+    fn put(&mut self, hash: u64, entry: Entry) {
+        let shard = self.shard_of(hash);
+        let table = &mut self.shards[shard][self.generation % 2];
+        if std::mem::replace(&mut table.generation, self.generation) != self.generation {
+            table.entries.clear();
+        }
+        table.entries.insert(hash, entry);
+        self.generation += usize::from(table.entries.len() >= self.table_entries_max);
+    }
+
+    fn known<'a>(&'a self, blocks: &'a [Block]) -> impl Iterator<Item = (&'a Block, &'a Entry)> {
+        blocks.iter().map_while(|block| Some((block, self.get(block.hash)?)))
     }
 
     pub(super) fn look_up(&self, blocks: &[Block], found: &mut Match) {
@@ -89,7 +129,7 @@ impl PrefixIndex {
         found.common = 0;
         found.holders.clear();
         for ((block, entry), depth) in self.known(blocks).zip(1..) {
-            if entry.branches >= BRANCHES_IF_SHARED {
+            if entry.variety >= VARIETY_IF_SHARED {
                 found.shared = depth;
                 if entry.uses_at(self.epoch) >= USES_IF_COMMON {
                     found.common = depth;
@@ -109,32 +149,38 @@ impl PrefixIndex {
     /// The target that last got the longest known prefix, unless conversations share that prefix.
     pub(crate) fn deepest_holder(&self, blocks: &[Block]) -> Option<u32> {
         let (_, deepest) =
-            self.known(blocks).last().filter(|(_, entry)| entry.branches < BRANCHES_IF_SHARED)?;
+            self.known(blocks).last().filter(|(_, entry)| entry.variety < VARIETY_IF_SHARED)?;
         Some(deepest.holders[0])
     }
 
     /// Notes that a prompt goes to `holder`.
-    pub(super) fn record(&mut self, blocks: &[Block], holder: u32) {
+    pub(super) fn record(&mut self, prompt: &Prompt, holder: u32) {
         self.requests_in_epoch += 1;
         if self.requests_in_epoch >= HALF_LIFE * self.targets {
             self.epoch = self.epoch.wrapping_add(1);
             self.requests_in_epoch = 0;
         }
-        let mut is_known = true;
+        let mut is_next_known = None;
         // From the end, so that each block learns whether the one after it is new.
-        for block in blocks.iter().rev() {
-            if self.young.len() >= self.entries_max {
-                self.old = std::mem::take(&mut self.young);
-            }
-            let earlier = || self.old.get(&block.hash).copied().unwrap_or_default();
-            let entry = self.young.entry(block.hash).or_insert_with(earlier);
-            let is_next_known = std::mem::replace(&mut is_known, entry.uses > 0);
-            entry.branches = entry.branches.saturating_add((!is_next_known).into());
+        for block in prompt.blocks.iter().rev() {
+            let mut entry = self.get(block.hash).copied().unwrap_or_default();
+            let variety = match is_next_known.replace(entry.uses > 0) {
+                Some(true) => 0,
+                Some(false) => VARIETY_OF_BRANCH,
+                None => {
+                    let tail =
+                        prompt.tokens.saturating_sub(block.end).try_into().unwrap_or(u16::MAX);
+                    let earlier = std::mem::replace(&mut entry.tail, tail);
+                    u8::from(entry.uses > 0 && tail.saturating_sub(earlier) < TURN_TOKENS_MIN)
+                }
+            };
+            entry.variety = entry.variety.saturating_add(variety);
             entry.uses = entry.uses_at(self.epoch).saturating_add(1);
             entry.epoch = self.epoch;
             let place = entry.holders.iter().position(|&known| known == holder);
             entry.holders[..=place.unwrap_or(HOLDERS_MAX - 1)].rotate_right(1);
             entry.holders[0] = holder;
+            self.put(block.hash, entry);
         }
     }
 }
@@ -145,24 +191,19 @@ mod tests {
 
     #[test]
     fn it_keeps_to_its_size_and_keeps_what_is_in_use() {
-        let mut index = PrefixIndex::new(64 << 10);
+        let mut index = PrefixIndex::new(1 << 20, 0x9e37_79b9_7f4a_7c15);
         index.set_targets(1000);
-        let block = |hash| [Block { hash, end: 64 }];
-        for hash in 1..20_000 {
+        let block = |hash| Prompt { tokens: 64, blocks: vec![Block { hash, end: 64 }] };
+        for hash in 1..50_000 {
             index.record(&block(hash), 3);
             if hash % 400 == 1 {
                 index.record(&block(0), 5);
             }
-            let places = (index.young.capacity() + index.old.capacity()) * 8 / 7;
-            assert!(places * (size_of::<(u64, Entry)>() + 1) <= 64 << 10);
+            let tables = index.shards.iter().flatten();
+            let places: usize = tables.map(|table| table.entries.capacity() * 8 / 7).sum();
+            assert!(places * (size_of::<(u64, Entry)>() + 1) <= 1 << 20);
         }
-        let look_up = |hash| {
-            let mut found = Match::default();
-            index.look_up(&block(hash), &mut found);
-            found
-        };
-        assert_eq!(look_up(0).holders, [(5, 64)]);
-        assert_eq!(look_up(1).holders, []);
-        assert_eq!(look_up(19_999).holders, [(3, 64)]);
+        let holder = |hash| index.get(hash).map(|entry| entry.holders[0]);
+        assert_eq!([0, 1, 49_999].map(holder), [Some(5), None, Some(3)]);
     }
 }

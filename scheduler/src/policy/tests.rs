@@ -22,7 +22,7 @@ impl Rig {
             let id = slotmap::KeyData::from_ffi(number as u64).into();
             Target::new(id, XxHash3_64::oneshot(number.to_string().as_bytes()), 0)
         };
-        let mut index = PrefixIndex::new(1 << 20);
+        let mut index = PrefixIndex::new(1 << 20, 0x9e37_79b9_7f4a_7c15);
         index.set_targets(workers);
         Self {
             policy: kind.build(),

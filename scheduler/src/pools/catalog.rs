@@ -1,6 +1,8 @@
 //! The models that the fleet has served or is expected to, including those with no worker left.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
 
 use crate::ids::{ModelKey, Role, Time};
 
@@ -18,9 +20,9 @@ pub(crate) struct KnownModel {
 pub(crate) struct Catalog {
     /// By the first name that its workers list. `None` stands for workers that list nothing.
     pub(crate) models: BTreeMap<Option<ModelKey>, KnownModel>,
-    first_name_of: HashMap<ModelKey, ModelKey>,
+    first_name_of: FxHashMap<ModelKey, ModelKey>,
     /// The first name of each adapter's model.
-    base_of: HashMap<ModelKey, ModelKey>,
+    base_of: FxHashMap<ModelKey, ModelKey>,
 }
 
 impl Catalog {

@@ -4,10 +4,8 @@
 mod catalog;
 mod partition;
 
-use std::{
-    collections::HashMap,
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-};
+use rustc_hash::FxHashMap;
+use twox_hash::XxHash3_64;
 
 use self::{catalog::Catalog, partition::Member};
 use crate::{
@@ -26,21 +24,19 @@ pub(crate) struct Scope {
     /// An index into [`Pools::models`].
     pub(crate) model: usize,
     /// Set if some of the model's prefill workers do not list the name, as with a LoRA adapter.
+    /// Names that the same workers list are all given as one of them, and so share a line in the queue.
     prefill_must_list: Option<ModelKey>,
     decode_must_list: Option<ModelKey>,
     /// Set if the request can have no prefill leg, and some decode workers cannot do without one.
     must_serve_alone: bool,
     /// The one worker that may generate the answer.
     only: Option<WorkerId>,
-    /// A hash of the request's subset. It gives each subset its own line in the queue, so that one
-    /// whose workers are full holds up no other.
-    subset: Option<u64>,
 }
 
 impl Scope {
     /// Whether this worker of the model is in the scope.
     pub(crate) fn includes(&self, id: WorkerId, worker: &Worker) -> bool {
-        let lists = |name| worker.models.iter().any(|model| model.name == name);
+        let lists = |name| worker.names.contains(&name);
         match worker.role {
             Role::Prefill => self.prefill_must_list.is_none_or(lists),
             Role::Decode if self.must_serve_alone && worker.pairing.needs_prefill => false,
@@ -167,8 +163,8 @@ pub(crate) struct Place {
 pub(crate) struct Pools {
     pub(crate) models: Vec<ModelWorkers>,
     pub(crate) catalog: Catalog,
-    scopes: HashMap<ModelKey, Scope>,
-    places: HashMap<WorkerId, Place>,
+    scopes: FxHashMap<ModelKey, Scope>,
+    places: FxHashMap<WorkerId, Place>,
     /// The role of a worker that may have a model which no other worker lists.
     unplaced: Option<Role>,
     /// The workers that list their models only to a client's key.
@@ -206,8 +202,6 @@ impl Pools {
                 Scope { model: place.model, only: Some(id), ..Scope::default() }
             }
         };
-        let hasher = BuildHasherDefault::<DefaultHasher>::default();
-        scope.subset = request.subset.as_ref().map(|subset| hasher.hash_one(subset));
         scope.must_serve_alone = request.prefill == PrefillNeed::None
             && self.models[scope.model].pools.iter().any(|pool| pool.pairing.needs_prefill);
         Ok(scope)
@@ -226,7 +220,7 @@ impl Pools {
 
     /// Sorts the workers again. There is always at least one model afterwards.
     pub(crate) fn rebuild(&mut self, workers: &Workers, config: &Config) {
-        let mut earlier: HashMap<_, _> =
+        let mut earlier: FxHashMap<_, _> =
             self.models.drain(..).map(|model| (model.base_model, model)).collect();
         self.scopes.clear();
         self.places.clear();
@@ -271,39 +265,42 @@ impl Pools {
 
     fn add_scopes(&mut self, model: usize, members: &[Member<'_>]) {
         let [prefill, decode] = [false, true].map(|generates| Listings::of(members, generates));
-        for &name in decode.by_name.keys() {
-            self.scopes.entry(name).or_insert(Scope {
-                model,
-                prefill_must_list: prefill.is_partial(name).then_some(name),
-                decode_must_list: decode.is_partial(name).then_some(name),
-                ..Scope::default()
-            });
+        for (name, decode_must_list) in decode.must_list {
+            let unlisted = (prefill.workers > 0).then_some(ModelKey::UNLISTED);
+            let prefill_must_list = prefill.must_list.get(&name).copied().unwrap_or(unlisted);
+            let scope = Scope { model, prefill_must_list, decode_must_list, ..Scope::default() };
+            self.scopes.entry(name).or_insert(scope);
         }
     }
 }
 
-/// How many prefill workers, or how many of the others, list each name.
-#[derive(Default)]
+/// What the prefill workers list, or the others.
 struct Listings {
-    by_name: HashMap<ModelKey, usize>,
+    /// For each name that only some of them list, the one name that stands for that set of workers.
+    must_list: FxHashMap<ModelKey, Option<ModelKey>>,
     /// The workers that list anything.
     workers: usize,
 }
 
 impl Listings {
     fn of(members: &[Member<'_>], generates: bool) -> Self {
-        let mut listings = Self::default();
-        let workers = members.iter().map(|member| member.worker);
-        for worker in workers.filter(|worker| worker.role.generates() == generates) {
-            listings.workers += usize::from(!worker.models.is_empty());
-            for model in &worker.models {
-                *listings.by_name.entry(model.name).or_default() += 1;
+        let listers = members.iter().filter(|Member { worker, .. }| {
+            worker.role.generates() == generates && !worker.names.is_empty()
+        });
+        // How many workers list each name, and a hash of which they are.
+        let mut sets = FxHashMap::<ModelKey, (usize, u64)>::default();
+        for Member { worker, .. } in listers.clone() {
+            let hash = XxHash3_64::oneshot(&worker.serial.to_le_bytes());
+            for &name in &worker.names {
+                let set = sets.entry(name).or_default();
+                *set = (set.0 + 1, set.1 ^ hash);
             }
         }
-        listings
-    }
-
-    fn is_partial(&self, name: ModelKey) -> bool {
-        self.by_name.get(&name).copied().unwrap_or(0) < self.workers
+        let workers = listers.count();
+        let mut name_of_set = FxHashMap::default();
+        let must_list = sets.into_iter().map(|(name, set)| {
+            (name, (set.0 < workers).then(|| *name_of_set.entry(set).or_insert(name)))
+        });
+        Self { must_list: must_list.collect(), workers }
     }
 }

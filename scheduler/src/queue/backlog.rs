@@ -1,52 +1,39 @@
-//! Which request a full queue gives up for another.
+//! Which request is shed first: the newest of the lowest class's largest key's largest tenant.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use crate::{
     ids::RequestId,
+    tally::Tally,
     tenant::{Class, Sender, TenantKey},
 };
 
-/// The new requests that wait for workers, by class and tenant.
+/// Requests that may be shed.
 #[derive(Default)]
 pub(super) struct Backlog {
-    waiting: BTreeMap<(Class, TenantKey), BTreeSet<RequestId>>,
-    /// The last entry is the lowest class's tenant with the most requests.
-    by_size: BTreeSet<(Class, usize, TenantKey)>,
-    by_class: [usize; 3],
+    requests: BTreeSet<(Class, TenantKey, RequestId)>,
+    keys: Tally<Class>,
+    tenants: Tally<(Class, u64)>,
+    pub(super) by_class: [usize; 3],
 }
 
 impl Backlog {
-    pub(super) fn by_class(&self) -> [usize; 3] {
-        self.by_class
-    }
-
-    pub(super) fn set(
-        &mut self,
-        id: RequestId,
-        Sender { tenant, class }: Sender,
-        is_waiting: bool,
-    ) {
-        let requests = self.waiting.entry((class, tenant)).or_default();
-        let before = requests.len();
-        self.by_size.remove(&(class, before, tenant));
-        if is_waiting {
-            requests.insert(id)
-        } else {
-            requests.remove(&id)
+    pub(super) fn set(&mut self, id: RequestId, Sender { tenant, class }: Sender, is_in: bool) {
+        let change = match is_in {
+            true => isize::from(self.requests.insert((class, tenant, id))),
+            false => -isize::from(self.requests.remove(&(class, tenant, id))),
         };
-        self.by_class[class as usize] = self.by_class[class as usize] + requests.len() - before;
-        match requests.len() {
-            0 => drop(self.waiting.remove(&(class, tenant))),
-            count => drop(self.by_size.insert((class, count, tenant))),
-        }
+        self.keys.add(class, tenant.key, change);
+        self.tenants.add((class, tenant.key), tenant.name, change);
+        self.by_class[class as usize] = self.by_class[class as usize].saturating_add_signed(change);
     }
 
-    /// The newest request of the lowest class's largest tenant, if `newcomer` has a better claim.
-    pub(super) fn victim_for(&self, newcomer: Sender) -> Option<RequestId> {
-        let &(class, count, tenant) = self.by_size.last()?;
-        let own = self.waiting.get(&(newcomer.class, newcomer.tenant)).map_or(0, BTreeSet::len);
-        let must_yield = class > newcomer.class || (class == newcomer.class && count > own + 1);
-        self.waiting.get(&(class, tenant))?.last().copied().filter(|_| must_yield)
+    /// A tie goes against `newcomer`, so that equals do not push each other out.
+    pub(super) fn victim(&self, newcomer: TenantKey) -> Option<RequestId> {
+        let &(class, ..) = self.requests.last()?;
+        let key = self.keys.largest(class, newcomer.key)?;
+        let name = self.tenants.largest((class, key), newcomer.name)?;
+        let newest = (class, TenantKey { key, name }, RequestId::MAX);
+        self.requests.range(..=newest).next_back().map(|&(.., id)| id)
     }
 }

@@ -1,166 +1,266 @@
-//! The one queue. Requests that wait for the same thing form a line, so that finding the next one
-//! does not take longer as the queue grows.
+//! The one queue. Whatever requests wait for, they get it in one order: by class, then retries, then
+//! the tenant that has been served the fewest tokens, then by arrival.
+//!
+//! Requests that wait for the same thing form a line. If its head cannot go, none of it can. So an
+//! event takes time for each line, and not for each request.
 
 mod backlog;
-mod fair;
+mod line;
+mod usage;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     time::Duration,
 };
 
-use self::{backlog::Backlog, fair::FairLine};
+pub(crate) use self::line::Rank;
+use self::{backlog::Backlog, line::Line, usage::Usage};
 use crate::{
-    budget::Upload,
+    budget::{Buffer, Upload},
     decision::Load,
     ids::{RequestId, Time, WorkerId},
     pools::Scope,
     request::RoutingRequest,
-    tenant::{Class, Sender},
+    tenant::{Class, Sender, TenantKey},
 };
-
-/// A generated token costs an engine about as much as this many of a prompt.
-const OUTPUT_TOKEN_WEIGHT: u64 = 2;
 
 /// What the requests in one line wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Line {
-    /// Room for their bodies.
-    Buffer,
-    /// A decode worker for a retry. Each avoids other workers, so one can go while another cannot.
-    Retry,
-    /// Any decode or regular worker of this scope. If the next cannot go, none can.
-    Decode(Scope),
-    /// The answer of this worker's shim. They hold room at the worker, and do not count as queued.
-    Shim(WorkerId),
+pub(crate) enum LineKey {
+    Bytes(Buffer),
+    /// A decode or regular worker. `conditions` is a hash of all that narrows the scope.
+    Workers {
+        scope: Scope,
+        conditions: u64,
+        is_retry: bool,
+    },
+}
+
+impl LineKey {
+    pub(crate) fn of(scope: Scope, request: &RoutingRequest) -> Self {
+        let RoutingRequest { subset, revision, prefill, tried, is_retry, .. } = request;
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        let conditions = hasher.hash_one((subset, revision, prefill, tried));
+        Self::Workers { scope, conditions, is_retry: *is_retry }
+    }
 }
 
 pub(crate) enum Need {
-    Buffer(Upload),
-    Workers(RoutingRequest),
+    /// Room for `upload`, of which it has `charged` bytes so far.
+    Bytes {
+        buffer: Buffer,
+        upload: Upload,
+        charged: usize,
+    },
+    Workers(LineKey, RoutingRequest),
+    /// The answer of its worker's shim. It has had its turn, and does not count as queued.
     ShimSlot(RoutingRequest, Load),
 }
 
 pub(crate) struct Waiter {
     pub(crate) need: Need,
-    pub(crate) line: Line,
+    pub(crate) sender: Sender,
     pub(crate) deadline: Time,
+    /// The bytes of its body that a higher class may take by shedding it.
+    pub(crate) held: usize,
 }
 
 impl Waiter {
-    /// The scope and the request, if it is a new request that waits for workers.
-    fn in_fair_line(&self) -> Option<(Scope, &RoutingRequest)> {
-        match (self.line, &self.need) {
-            (Line::Decode(scope), Need::Workers(request)) => Some((scope, request)),
-            _ => None,
+    fn line(&self) -> Option<LineKey> {
+        match self.need {
+            Need::Bytes { buffer, .. } => Some(LineKey::Bytes(buffer)),
+            Need::Workers(line, _) => Some(line),
+            Need::ShimSlot(..) => None,
         }
     }
+
+    /// The others wait for a worker's reply or for a shim, and those calls have timeouts of their own.
+    fn is_queued(&self) -> bool {
+        matches!(self.need, Need::Bytes { buffer: Buffer::Body, .. } | Need::Workers(..))
+    }
+
+    fn is_retry(&self) -> bool {
+        matches!(&self.need, Need::Workers(_, request) if request.is_retry)
+    }
+}
+
+/// Uploads of one kind, among which the one with the least left to come is the likeliest to fit.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct UploadKind {
+    pub(crate) buffer: Buffer,
+    pub(crate) class: Class,
+    pub(crate) has_begun: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Queue {
     waiters: BTreeMap<RequestId, Waiter>,
-    /// The lines that are in the order of arrival. No line in here is empty, nor in the next map.
-    plain_lines: BTreeMap<Line, BTreeSet<RequestId>>,
-    fair_lines: BTreeMap<Scope, FairLine>,
-    backlog: Backlog,
-    /// The open requests that have had a turn in a fair line, which is charged for their answers.
-    had_turn: BTreeMap<RequestId, (Scope, Sender)>,
-    /// Leaves out those who wait for a shim: the timeout of the call to the shim ends their wait.
+    /// None of them is empty.
+    lines: BTreeMap<LineKey, Line>,
+    /// By class. It starts anew whenever nothing waits.
+    usage: [Usage; 3],
     deadlines: BTreeSet<(Time, RequestId)>,
+    /// The requests that count against the queue's limit. Retries do not: they have been let in.
+    backlog: Backlog,
+    /// Those of them that hold bytes, and how many bytes each class holds.
+    holders: Backlog,
+    held: [usize; 3],
+    uploads: BTreeSet<(UploadKind, usize, RequestId)>,
+    at_shims: BTreeSet<(WorkerId, Class, RequestId)>,
+}
+
+fn set<T: Ord>(set: &mut BTreeSet<T>, value: T, is_in: bool) {
+    _ = if is_in { set.insert(value) } else { set.remove(&value) };
 }
 
 impl Queue {
-    /// The requests that count against the queue's limit.
     pub(crate) fn len(&self) -> usize {
         self.deadlines.len()
     }
 
+    /// Without retries.
     pub(crate) fn len_by_class(&self) -> [usize; 3] {
-        self.backlog.by_class()
+        self.backlog.by_class
     }
 
-    pub(crate) fn get(&self, request: RequestId) -> Option<&Waiter> {
-        self.waiters.get(&request)
+    pub(crate) fn get(&self, id: RequestId) -> Option<&Waiter> {
+        self.waiters.get(&id)
     }
 
     pub(crate) fn insert(&mut self, id: RequestId, waiter: Waiter) {
-        if let Some((scope, request)) = waiter.in_fair_line() {
-            self.fair_lines.entry(scope).or_default().insert(id, request.sender);
-            self.backlog.set(id, request.sender, true);
-        } else {
-            self.plain_lines.entry(waiter.line).or_default().insert(id);
+        if let Some(line) = waiter.line() {
+            let Sender { tenant, class } = waiter.sender;
+            let served = (!waiter.is_retry()).then(|| self.usage[class as usize].of(tenant));
+            self.lines.entry(line).or_default().insert(id, waiter.sender, served);
         }
-        if !matches!(waiter.line, Line::Shim(_)) {
-            self.deadlines.insert((waiter.deadline, id));
-        }
+        self.index(id, &waiter, true);
         self.waiters.insert(id, waiter);
     }
 
     pub(crate) fn remove(&mut self, id: RequestId) -> Option<Waiter> {
         let waiter = self.waiters.remove(&id)?;
-        self.deadlines.remove(&(waiter.deadline, id));
-        if let Some((scope, request)) = waiter.in_fair_line() {
-            self.backlog.set(id, request.sender, false);
-            let line = self.fair_lines.get_mut(&scope)?;
-            line.remove(id, request.sender);
+        self.index(id, &waiter, false);
+        if let Some(key) = waiter.line() {
+            let line = self.lines.get_mut(&key)?;
+            line.remove(id, waiter.sender);
             if line.is_empty() {
-                self.fair_lines.remove(&scope);
+                self.lines.remove(&key);
             }
-        } else {
-            let line = self.plain_lines.get_mut(&waiter.line)?;
-            line.remove(&id);
-            if line.is_empty() {
-                self.plain_lines.remove(&waiter.line);
-            }
+        }
+        if self.lines.is_empty() {
+            self.usage = Default::default();
         }
         Some(waiter)
     }
 
-    /// Removes a request that has got its workers, and charges its tenant.
-    pub(crate) fn take_turn(&mut self, id: RequestId, now: Time) -> Option<Waiter> {
-        if let Some((scope, request)) = self.waiters.get(&id)?.in_fair_line() {
-            self.fair_lines.get_mut(&scope)?.on_turn(request.sender, request.prompt.tokens, now);
-            self.had_turn.insert(id, (scope, request.sender));
+    fn index(&mut self, id: RequestId, waiter: &Waiter, is_in: bool) {
+        let class = waiter.sender.class;
+        match &waiter.need {
+            &Need::Bytes { buffer, upload, charged } => {
+                let kind = UploadKind { buffer, class, has_begun: charged > 0 };
+                set(&mut self.uploads, (kind, upload.expected.saturating_sub(charged), id), is_in);
+            }
+            Need::ShimSlot(_, load) => set(&mut self.at_shims, (load.worker, class, id), is_in),
+            Need::Workers(..) => {}
+        }
+        if waiter.is_queued() {
+            set(&mut self.deadlines, (waiter.deadline, id), is_in);
+        }
+        if waiter.is_queued() && !waiter.is_retry() {
+            self.backlog.set(id, waiter.sender, is_in);
+            self.holders.set(id, waiter.sender, is_in && waiter.held > 0);
+            let held = &mut self.held[class as usize];
+            *held = if is_in { *held + waiter.held } else { *held - waiter.held };
+        }
+    }
+
+    /// Removes a request that gets what it waited for, and charges its tenant `tokens`. `is_rival`
+    /// says of each line's head whether that could have had the same.
+    pub(crate) fn take_turn(
+        &mut self,
+        id: RequestId,
+        tokens: u64,
+        is_rival: impl Fn(&Need) -> bool,
+        now: Time,
+    ) -> Option<Waiter> {
+        let waiter = self.waiters.get(&id)?;
+        let (key, sender) = (waiter.line()?, waiter.sender);
+        let place = self.lines.get(&key)?.place_of(id, sender)?;
+        for (&other, line) in &mut self.lines {
+            let head = line.head().and_then(|head| self.waiters.get(&head.id()));
+            if other == key || head.is_some_and(|head| is_rival(&head.need)) {
+                line.on_rivals_turn(sender, place);
+            }
+        }
+        let line = self.lines.get_mut(&key)?;
+        line.on_own_turn(sender, now);
+        if let Some(served) = place.served {
+            // A tenant that leaves takes its tokens along, so its share of them moves the floor.
+            // Otherwise a stream of new tenants would all go ahead of one that has had a turn.
+            let share = line.tenants_if_last_of(sender).map_or(0, |tenants| tokens / tenants);
+            self.charge(sender, |served| served.saturating_add(tokens));
+            self.usage[sender.class as usize].raise_floor(share, served);
         }
         self.remove(id)
     }
 
-    pub(crate) fn on_finished(&mut self, id: RequestId, output_tokens: u64) {
-        if let Some((scope, sender)) = self.had_turn.remove(&id)
-            && let Some(line) = self.fair_lines.get_mut(&scope)
-        {
-            line.charge(sender, output_tokens.saturating_mul(OUTPUT_TOKEN_WEIGHT));
+    /// Changes the count of the tokens that a sender has been served.
+    pub(crate) fn charge(&mut self, sender: Sender, change: impl FnOnce(u64) -> u64) {
+        if self.lines.is_empty() {
+            return;
         }
+        let usage = &mut self.usage[sender.class as usize];
+        usage.set(sender.tenant, change(usage.of(sender.tenant)));
+        let served = usage.of(sender.tenant);
+        self.lines.values_mut().for_each(|line| line.set_served(sender, served));
     }
 
-    /// The requests in a line other than [`Line::Decode`], oldest first.
-    pub(crate) fn line(&self, line: Line) -> impl DoubleEndedIterator<Item = RequestId> {
-        self.plain_lines.get(&line).into_iter().flatten().copied()
+    pub(crate) fn head(&self, line: LineKey) -> Option<Rank> {
+        self.lines.get(&line)?.head()
     }
 
-    /// The scopes for which new requests wait.
-    pub(crate) fn scopes(&self) -> impl Iterator<Item = Scope> {
-        self.fair_lines.keys().copied()
+    pub(crate) fn lines_for_workers(&self) -> impl Iterator<Item = LineKey> {
+        self.lines.keys().copied().filter(|line| matches!(line, LineKey::Workers { .. }))
     }
 
-    pub(crate) fn next_of(&self, scope: Scope) -> Option<(Class, RequestId)> {
-        self.fair_lines.get(&scope)?.next()
-    }
-
-    /// The new requests that wait for workers.
-    pub(crate) fn new_requests(&self) -> impl Iterator<Item = (RequestId, Scope, &RoutingRequest)> {
-        self.waiters.iter().filter_map(|(&id, waiter)| {
-            waiter.in_fair_line().map(|(scope, request)| (id, scope, request))
+    /// The requests that wait for workers.
+    pub(crate) fn requests(&self) -> impl Iterator<Item = (RequestId, LineKey, &RoutingRequest)> {
+        self.waiters.iter().filter_map(|(&id, waiter)| match &waiter.need {
+            Need::Workers(line, request) => Some((id, *line, request)),
+            _ => None,
         })
     }
 
-    pub(crate) fn expected_wait(&self, scope: Scope, sender: Sender) -> Option<Duration> {
-        self.fair_lines.get(&scope)?.expected_wait(sender)
+    /// The requests that wait for this worker's shim, by class and then by arrival.
+    pub(crate) fn at_shim(&self, worker: WorkerId) -> impl DoubleEndedIterator<Item = RequestId> {
+        let all =
+            (worker, Class::Interactive, RequestId(0))..=(worker, Class::Bulk, RequestId::MAX);
+        self.at_shims.range(all).map(|&(.., id)| id)
     }
 
-    pub(crate) fn victim_for(&self, newcomer: Sender) -> Option<RequestId> {
-        self.backlog.victim_for(newcomer)
+    pub(crate) fn shortest_upload(&self, kind: UploadKind) -> Option<RequestId> {
+        let all = (kind, 0, RequestId(0))..=(kind, usize::MAX, RequestId::MAX);
+        self.uploads.range(all).next().map(|&(.., id)| id)
+    }
+
+    pub(crate) fn expected_wait(&self, line: LineKey, sender: Sender) -> Option<Duration> {
+        self.lines.get(&line)?.expected_wait(sender)
+    }
+
+    /// The request to shed so that `id`, which may be in the queue already, has a place. `None` if
+    /// `id` itself has the least claim.
+    pub(crate) fn victim_for(&mut self, id: RequestId, sender: Sender) -> Option<RequestId> {
+        self.backlog.set(id, sender, true);
+        let victim = self.backlog.victim(sender.tenant);
+        self.backlog.set(id, sender, self.waiters.contains_key(&id));
+        victim.filter(|&victim| victim != id)
+    }
+
+    /// The next request to shed for its bytes, if the classes below `class` hold that many.
+    pub(crate) fn victim_with_bytes(&self, class: Class, bytes: usize) -> Option<RequestId> {
+        let held: usize = self.held[class as usize + 1..].iter().sum();
+        self.holders.victim(TenantKey::default()).filter(|_| (1..=held).contains(&bytes))
     }
 
     pub(crate) fn first_expired(&self, now: Time) -> Option<RequestId> {

@@ -1,5 +1,6 @@
 //! The scheduler itself, with its methods in one file for each thing that requests wait for.
 
+mod admission;
 mod buffers;
 mod requests;
 mod shim_slots;

@@ -11,18 +11,22 @@ use std::{
 };
 
 use crate::{
-    budget::Budget,
+    budget::{Budget, Buffer},
     config::Config,
     decision::{Action, Assignment, Decision, Load, Prefill, Refusal, SlotRequest},
     demand::{self, Demand},
     fleet::Fleet,
     ids::{ModelKey, RequestId, Role, Time, WorkerId},
+    open_requests::OpenRequests,
     placement::Placement,
-    queue::{Line, Need, Queue, Waiter},
-    quotas::Quotas,
+    queue::{LineKey, Need, Queue, Waiter},
     request::{PrefillNeed, RoutingRequest},
-    tenant::{Quota, Sender, TenantKey},
 };
+
+/// Each turn counts for at least this many tokens, so that tiny requests are not free.
+const TURN_TOKENS: u64 = 64;
+/// A generated token costs an engine about as much as this many of a prompt.
+const OUTPUT_TOKEN_WEIGHT: u64 = 2;
 
 /// While requests are queued, the driver calls [`Scheduler::on_tick`] this often.
 pub const TICK: Duration = Duration::from_millis(20);
@@ -34,7 +38,7 @@ pub struct Totals {
     pub open: usize,
     /// The requests in the queue.
     pub queued: usize,
-    /// Of those, the new ones that wait for workers, in the order of [`Class::ALL`](crate::Class::ALL).
+    /// Of those, the ones that are no retries, in the order of [`Class::ALL`](crate::Class::ALL).
     pub queued_by_class: [usize; 3],
     /// The requests that hold room at a decode worker.
     pub running: usize,
@@ -47,17 +51,13 @@ pub struct Scheduler {
     pub(super) fleet: Fleet,
     placement: Placement,
     pub(super) queue: Queue,
-    pub(crate) quotas: Quotas,
-    pub(super) budget: Budget,
-    /// Large replies have a budget of their own, so that clients who do not read theirs keep no
-    /// other request out.
-    pub(super) replies: Budget,
+    pub(crate) open: OpenRequests,
+    /// By [`Buffer`].
+    pub(super) budgets: [Budget; 2],
     pub(super) actions: VecDeque<Action>,
-    arrivals: u64,
-    unfinished: usize,
     running: usize,
-    /// The oldest request that waits because the budget is full. No younger body may grow.
-    pub(super) first_without_buffer: Option<RequestId>,
+    /// For the releases of bytes, which come without the time. Ticks keep it fresh while any request waits.
+    pub(super) now: Time,
     /// The generation of the pools that the queue's lines refer to.
     generation: u64,
 }
@@ -69,14 +69,11 @@ impl Scheduler {
             placement: Placement::new(&config.routing, seed),
             fleet: Fleet::new(config),
             queue: Queue::default(),
-            quotas: Quotas::default(),
-            budget: Budget::default(),
-            replies: Budget::default(),
+            open: OpenRequests::default(),
+            budgets: Default::default(),
             actions: VecDeque::new(),
-            arrivals: 0,
-            unfinished: 0,
             running: 0,
-            first_without_buffer: None,
+            now: Time::ZERO,
             generation: 0,
         }
     }
@@ -89,11 +86,11 @@ impl Scheduler {
     /// What it holds at this moment.
     pub fn totals(&self) -> Totals {
         Totals {
-            open: self.unfinished - self.queue.len(),
+            open: self.open.len() - self.queue.len(),
             queued: self.queue.len(),
             queued_by_class: self.queue.len_by_class(),
             running: self.running,
-            buffered_bytes: self.budget.bytes() + self.replies.bytes(),
+            buffered_bytes: self.budgets.iter().map(Budget::bytes).sum(),
         }
     }
 
@@ -101,11 +98,6 @@ impl Scheduler {
     pub fn demand(&mut self, now: Time) -> Vec<Demand> {
         self.refresh_pools();
         demand::of(&self.fleet, &self.queue, now)
-    }
-
-    /// Forgets idle tenants. Call it now and then.
-    pub fn sweep(&mut self, now: Time) {
-        self.quotas.sweep(now);
     }
 
     /// The workers.
@@ -130,52 +122,8 @@ impl Scheduler {
     pub fn set_config(&mut self, config: Config, now: Time) {
         self.placement.set_routing(&self.fleet.config.routing, &config.routing);
         self.fleet.set_config(config);
-        self.serve_buffers();
+        self.serve_buffers(now);
         self.serve_workers(now);
-    }
-
-    /// Gives a new request its place in the order, before its body is read.
-    pub fn arrive(&mut self, sender: Sender) -> Result<RequestId, Refusal> {
-        let limits = &self.fleet.config.limits;
-        if self.unfinished >= limits.requests.saturating_add(limits.queue) && !self.shed_for(sender)
-        {
-            return Err(Refusal::QueueFull);
-        }
-        self.unfinished += 1;
-        self.arrivals += 1;
-        Ok(RequestId(self.arrivals))
-    }
-
-    /// Counts a call of any kind against its tenant's rates.
-    pub fn take_request(
-        &mut self,
-        tenant: TenantKey,
-        quota: Quota,
-        now: Time,
-    ) -> Result<(), Refusal> {
-        self.quotas.take_request(tenant, quota, now)
-    }
-
-    /// [`Self::arrive`], for a request whose tokens and whose being open count against a quota.
-    pub fn arrive_with_quota(
-        &mut self,
-        sender: Sender,
-        quota: Quota,
-    ) -> Result<RequestId, Refusal> {
-        if !self.quotas.may_open(sender.tenant, quota) {
-            return Err(Refusal::TooManyOpen);
-        }
-        let id = self.arrive(sender)?;
-        self.quotas.open(id, sender.tenant, quota);
-        Ok(id)
-    }
-
-    /// Refuses a queued request that has less of a claim than a newcomer, if there is one.
-    fn shed_for(&mut self, newcomer: Sender) -> bool {
-        let Some(victim) = self.queue.victim_for(newcomer) else { return false };
-        self.queue.remove(victim);
-        self.wake(victim, Decision::Refused(Refusal::Shed));
-        true
     }
 
     /// Finds workers for one attempt at a request. `None` if it has to wait.
@@ -199,12 +147,9 @@ impl Scheduler {
         let scope = self.fleet.pools.scope_for(request);
         self.fleet.pools.on_request(request.model, scope.ok(), now);
         let scope = scope?;
-        if !request.is_retry {
-            self.quotas.take_prompt(id, request.prompt.tokens, now)?;
-        }
-        let timeout = self.fleet.config.limits.queue_timeout;
-        let deadline = now.saturating_add(timeout.min(request.max_wait.unwrap_or(timeout)));
-        if request.is_retry || self.queue.next_of(scope).is_none() {
+        self.open.take_prompt(id, request.prompt.tokens, now)?;
+        let deadline = self.deadline(request.max_wait, now);
+        if self.queue.len() == 0 || self.queue.head(LineKey::of(scope, request)).is_none() {
             let may_start = self.may_start();
             if let Some(decode) =
                 self.placement.take_decode(&mut self.fleet, scope, request, may_start, now)?
@@ -212,30 +157,26 @@ impl Scheduler {
                 return Ok(self.start(id, request, decode, deadline, now));
             }
         }
-        if !request.is_retry {
-            // The estimate is rough, so the queue's own limit must be missed by far.
-            let limit = request.max_wait.unwrap_or(Duration::MAX).min(timeout.saturating_mul(2));
-            if let Some(wait) =
-                self.queue.expected_wait(scope, request.sender).filter(|&wait| wait > limit)
-            {
-                return Err(Refusal::TooLate(wait));
-            }
-            if self.is_queue_full() && !self.shed_for(request.sender) {
-                return Err(Refusal::QueueFull);
-            }
+        // The estimate is rough, so the queue's own limit must be missed by far.
+        let timeout = self.fleet.config.limits.queue_timeout;
+        let limit = request.max_wait.unwrap_or(Duration::MAX).min(timeout.saturating_mul(2));
+        let wait = self.queue.expected_wait(LineKey::of(scope, request), self.open.sender(id));
+        if let Some(wait) = wait.filter(|&wait| wait > limit && !request.is_retry) {
+            return Err(Refusal::TooLate(wait));
         }
         self.requeue(id, request.clone(), deadline);
-        Ok(None)
+        let decision = if request.is_retry { None } else { self.keep_to_queue_limit(id) };
+        // Its body may now be shed for a higher class that waits for bytes.
+        self.serve_bytes(Buffer::Body);
+        Ok(decision)
     }
 
     /// Ends a request's wait without a decision. It keeps its place if it is scheduled again.
     pub fn cancel_wait(&mut self, id: RequestId, now: Time) {
         match self.queue.remove(id).map(|waiter| waiter.need) {
-            Some(Need::Buffer(_)) => self.serve_buffers(),
+            Some(Need::Bytes { buffer, .. }) => self.serve_bytes(buffer),
             Some(Need::ShimSlot(_, decode)) => self.release(decode, now),
-            // The next one in its line may have to be refused.
-            Some(Need::Workers(_)) => self.serve_workers(now),
-            None => {}
+            Some(Need::Workers(..)) | None => {}
         }
     }
 
@@ -252,21 +193,22 @@ impl Scheduler {
 
     /// The request has ended. Its loads and its body are released apart from this.
     pub fn finish(&mut self, id: RequestId, output_tokens: u64, now: Time) {
-        self.queue.on_finished(id, output_tokens);
-        self.quotas.close(id, output_tokens, now);
         self.cancel_wait(id, now);
-        self.unfinished -= 1;
+        if let Some(sender) = self.open.close(id, output_tokens, now) {
+            let tokens = output_tokens.min(u32::MAX.into()) * OUTPUT_TOKEN_WEIGHT;
+            self.queue.charge(sender, |served| served.saturating_add(tokens));
+        }
     }
 
     /// Refuses the requests that have waited too long, and sees whether a cool-down has ended.
     pub fn on_tick(&mut self, now: Time) {
         while let Some(id) = self.queue.first_expired(now) {
-            let line = self.queue.remove(id).map(|waiter| waiter.line);
-            let lacks_slot = line != Some(Line::Buffer) && self.may_start();
+            let need = self.queue.remove(id).map(|waiter| waiter.need);
+            let lacks_slot = matches!(need, Some(Need::Workers(..))) && self.may_start();
             let refusal = if lacks_slot { Refusal::NoSlot } else { Refusal::QueueTimeout };
             self.wake(id, Decision::Refused(refusal));
         }
-        self.serve_buffers();
+        self.serve_buffers(now);
         self.serve_workers(now);
     }
 
@@ -287,47 +229,66 @@ impl Scheduler {
         ids.filter(|&id| workers[id].is_available() && scope.includes(id, &workers[id])).collect()
     }
 
-    /// Retries go first. Then the lines' next requests go by class and by arrival, and a line is left
-    /// as soon as its next request has to wait.
+    /// The lines' heads go in the queue's order, and a line is left as soon as its head has to wait.
     pub(super) fn serve_workers(&mut self, now: Time) {
         if self.queue.len() == 0 {
             return;
         }
         self.refresh_pools();
-        for id in Vec::from_iter(self.queue.line(Line::Retry)) {
-            self.try_waiter(id, now);
-        }
-        let head = |queue: &Queue, scope| Some(Reverse((queue.next_of(scope)?, scope)));
+        let head = |queue: &Queue, line| Some(Reverse((queue.head(line)?, line)));
         let mut heads: BinaryHeap<_> =
-            self.queue.scopes().filter_map(|scope| head(&self.queue, scope)).collect();
-        while let Some(Reverse(((_, id), scope))) = heads.pop() {
-            if self.try_waiter(id, now) {
-                heads.extend(head(&self.queue, scope));
+            self.queue.lines_for_workers().filter_map(|line| head(&self.queue, line)).collect();
+        while let Some(Reverse((rank, line))) = heads.pop() {
+            let Some(taken) = self.try_waiter(rank.id(), now).transpose() else { continue };
+            match taken {
+                Ok(decode) => {
+                    self.take_turn(rank.id(), decode, now);
+                    // The turn may have changed the head of any line.
+                    let lines = heads.into_iter().map(|Reverse((_, line))| line);
+                    heads = lines.filter_map(|line| head(&self.queue, line)).collect();
+                }
+                Err(refusal) => {
+                    self.queue.remove(rank.id());
+                    self.wake(rank.id(), Decision::Refused(refusal));
+                }
             }
+            heads.extend(head(&self.queue, line));
         }
     }
 
-    /// Returns whether the request has left its line.
-    fn try_waiter(&mut self, id: RequestId, now: Time) -> bool {
+    fn try_waiter(&mut self, id: RequestId, now: Time) -> Result<Option<Load>, Refusal> {
         let may_start = self.may_start();
-        let Some(Waiter { need: Need::Workers(request), .. }) = self.queue.get(id) else {
-            return false;
+        let Some(Waiter { need: Need::Workers(_, request), .. }) = self.queue.get(id) else {
+            return Ok(None);
         };
-        let taken = self.fleet.pools.scope_for(request).and_then(|scope| {
-            self.placement.take_decode(&mut self.fleet, scope, request, may_start, now)
-        });
-        let Some(taken) = taken.transpose() else { return false };
-        let Some(Waiter { need: Need::Workers(request), deadline, .. }) =
-            self.queue.take_turn(id, now)
-        else {
-            return false;
+        let scope = self.fleet.pools.scope_for(request)?;
+        self.placement.take_decode(&mut self.fleet, scope, request, may_start, now)
+    }
+
+    /// A queued request has got room at `decode`.
+    fn take_turn(&mut self, id: RequestId, decode: Load, now: Time) {
+        let tokens = match self.queue.get(id).map(|waiter| &waiter.need) {
+            Some(Need::Workers(_, request)) if !request.is_retry => request.prompt.tokens,
+            _ => 0,
+        } + TURN_TOKENS;
+        let Fleet { workers, pools, config, .. } = &self.fleet;
+        let is_last_allowed = self.running + 1 >= config.limits.requests;
+        let model = pools.place_of(decode.worker).map(|place| place.model);
+        let worker = &workers[decode.worker];
+        let is_rival = |need: &Need| {
+            let Need::Workers(LineKey::Workers { scope, .. }, request) = need else { return false };
+            is_last_allowed
+                || (Some(scope.model) == model
+                    && scope.includes(decode.worker, worker)
+                    && request.allows(decode.worker, worker))
         };
-        let decision = match taken {
-            Ok(decode) => self.start(id, &request, decode, deadline, now),
-            Err(refusal) => Some(Decision::Refused(refusal)),
-        };
-        self.actions.extend(decision.map(|decision| Action::Wake(id, decision)));
-        true
+        if let Some(Waiter { need: Need::Workers(_, request), deadline, .. }) =
+            self.queue.take_turn(id, tokens, is_rival, now)
+        {
+            self.open.on_turn(id, tokens);
+            let decision = self.start(id, &request, decode, deadline, now);
+            self.actions.extend(decision.map(|decision| Action::Wake(id, decision)));
+        }
     }
 
     /// Goes on with a request that has room at `decode`. `None` if it needs the shim's answer first.
@@ -344,10 +305,9 @@ impl Scheduler {
         let room = &mut self.fleet.workers[worker].room;
         let has_shim_slot = std::mem::take(&mut room.has_spare_slot);
         if has_shim_slot || room.shim.is_none() {
-            return Some(self.assign(request, decode, has_shim_slot, now));
+            return Some(self.assign(id, request, decode, has_shim_slot, now));
         }
-        let need = Need::ShimSlot(request.clone(), decode);
-        self.queue.insert(id, Waiter { need, line: Line::Shim(worker), deadline });
+        self.enqueue(id, Need::ShimSlot(request.clone(), decode), deadline);
         self.actions.push_back(Action::ReserveSlot(worker, SlotRequest::Now));
         None
     }
@@ -355,6 +315,7 @@ impl Scheduler {
     /// Prefill is chosen last, so that it starts only when decode is sure to have room.
     pub(super) fn assign(
         &mut self,
+        id: RequestId,
         request: &RoutingRequest,
         mut decode: Load,
         takes_shim_slot: bool,
@@ -370,6 +331,7 @@ impl Scheduler {
                     (Prefill::Done, PrefillNeed::DoneBy(worker)) => Some(worker),
                     _ => None,
                 };
+                self.open.set_has_reached_workers(id, true);
                 self.fleet.begin_wait(request, &mut decode, partner, now);
                 Decision::Assigned(Assignment { decode, prefill, takes_shim_slot })
             }
@@ -387,12 +349,24 @@ impl Scheduler {
 
     /// Puts a request back at its place. It has been let in, so the queue's limit does not apply.
     pub(super) fn requeue(&mut self, id: RequestId, request: RoutingRequest, deadline: Time) {
+        // Its body's bytes stood in for its prompt, or a shim has refused it its turn.
+        if !request.is_retry
+            && let Some(tokens) = self.open.take_turn_tokens(id)
+        {
+            self.queue.charge(self.open.sender(id), |served| served.saturating_sub(tokens));
+        }
         match self.line_of(&request) {
-            Ok(line) => {
-                self.queue.insert(id, Waiter { need: Need::Workers(request), line, deadline })
-            }
+            Ok(line) => self.enqueue(id, Need::Workers(line, request), deadline),
             Err(refusal) => self.wake(id, Decision::Refused(refusal)),
         }
+    }
+
+    pub(super) fn enqueue(&mut self, id: RequestId, need: Need, deadline: Time) {
+        let sender = self.open.sender(id);
+        let body = self.budgets[Buffer::Body as usize].body(id, sender.class);
+        // A body that got its room as its class's share of the turns keeps it.
+        let held = if body.class == sender.class { body.upload.received } else { 0 };
+        self.queue.insert(id, Waiter { need, sender, deadline, held });
     }
 
     /// After the pools have changed, sorts the queue into the new pools' lines.
@@ -402,9 +376,10 @@ impl Scheduler {
             return;
         }
         self.placement.on_pools_changed(&self.fleet);
-        let waiting = self.queue.new_requests().map(|(id, ..)| id);
-        for id in Vec::from_iter(waiting) {
-            if let Some(Waiter { need: Need::Workers(request), deadline, .. }) =
+        let moved =
+            self.queue.requests().filter(|(_, line, request)| self.line_of(request) != Ok(*line));
+        for id in Vec::from_iter(moved.map(|(id, ..)| id)) {
+            if let Some(Waiter { need: Need::Workers(_, request), deadline, .. }) =
                 self.queue.remove(id)
             {
                 self.requeue(id, request, deadline);
@@ -414,12 +389,11 @@ impl Scheduler {
 
     #[cfg(test)]
     pub(crate) fn is_queued(&self, id: RequestId) -> bool {
-        self.queue.get(id).is_some_and(|waiter| !matches!(waiter.line, Line::Shim(_)))
+        self.queue.get(id).is_some_and(|waiter| !matches!(waiter.need, Need::ShimSlot(..)))
     }
 
-    fn line_of(&self, request: &RoutingRequest) -> Result<Line, Refusal> {
-        let scope = self.fleet.pools.scope_for(request)?;
-        Ok(if request.is_retry { Line::Retry } else { Line::Decode(scope) })
+    fn line_of(&self, request: &RoutingRequest) -> Result<LineKey, Refusal> {
+        Ok(LineKey::of(self.fleet.pools.scope_for(request)?, request))
     }
 
     pub(super) fn wake(&mut self, id: RequestId, decision: Decision) {
@@ -430,11 +404,8 @@ impl Scheduler {
         self.running < self.fleet.config.limits.requests
     }
 
-    pub(super) fn is_queue_full(&self) -> bool {
-        self.queue.len() >= self.fleet.config.limits.queue
-    }
-
-    pub(super) fn deadline(&self, now: Time) -> Time {
-        now.saturating_add(self.fleet.config.limits.queue_timeout)
+    pub(super) fn deadline(&self, max_wait: Option<Duration>, now: Time) -> Time {
+        let timeout = self.fleet.config.limits.queue_timeout;
+        now.saturating_add(timeout.min(max_wait.unwrap_or(timeout)))
     }
 }

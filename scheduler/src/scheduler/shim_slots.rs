@@ -4,14 +4,14 @@ use super::requests::Scheduler;
 use crate::{
     decision::{Action, Decision, SlotReply, SlotRequest},
     ids::{Time, WorkerId},
-    queue::{Line, Need, Waiter},
+    queue::{Need, Waiter},
 };
 
 impl Scheduler {
     /// Takes a shim's answer to an [`Action::ReserveSlot`].
     ///
-    /// A slot belongs to no request until it is granted. So a grant goes to the oldest request that
-    /// waits for this shim, and a refusal sends the youngest back to its place in the queue.
+    /// A slot belongs to no request until it is granted. So a grant goes to the first request that
+    /// waits for this shim, and a refusal sends the last one back to its place in the queue.
     pub fn on_slot_reply(&mut self, id: WorkerId, asked: SlotRequest, reply: SlotReply, now: Time) {
         if !self.fleet.workers.contains_key(id) {
             return;
@@ -39,12 +39,12 @@ impl Scheduler {
 
     /// Returns whether a request has taken the slot.
     fn hand_out_slot(&mut self, worker: WorkerId, now: Time) -> bool {
-        let oldest = self.queue.line(Line::Shim(worker)).next();
-        if let Some(id) = oldest
+        let first = self.queue.at_shim(worker).next();
+        if let Some(id) = first
             && let Some(Waiter { need: Need::ShimSlot(request, decode), deadline, .. }) =
                 self.queue.remove(id)
         {
-            match self.assign(&request, decode, true, now) {
+            match self.assign(id, &request, decode, true, now) {
                 // Its pool has lost its last prefill worker meanwhile, and another pool may do.
                 Decision::Refused(_) if self.fleet.can_serve() => {
                     self.requeue(id, request, deadline);
@@ -60,8 +60,8 @@ impl Scheduler {
     }
 
     fn on_no_slot(&mut self, worker: WorkerId, reply: SlotReply) {
-        let youngest = self.queue.line(Line::Shim(worker)).next_back();
-        let Some(id) = youngest else { return };
+        let last = self.queue.at_shim(worker).next_back();
+        let Some(id) = last else { return };
         let Some(Waiter { need: Need::ShimSlot(request, decode), deadline, .. }) =
             self.queue.remove(id)
         else {

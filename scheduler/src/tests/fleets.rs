@@ -1,6 +1,6 @@
 //! Regular workers, revisions, what engines report, and the demand for each model.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::rig::{Rig, asking, base};
 use crate::*;
@@ -53,11 +53,27 @@ fn a_conversation_stays_with_its_revision() {
     add_pool(&mut rig, "old", [1, 1]);
     add_pool(&mut rig, "new", [1, 1]);
     for user in 0..20 {
-        let pairs = [1, 2, 3, 4].map(|turn| {
-            let prompt = Prompt::hashed([].into_iter(), &[(&vec![user; 2000 * turn], None)]);
+        let pairs = (0..30).map(|turn| {
+            let prompt = Prompt::hashed([].into_iter(), &[(&vec![user; 20_000 + 60 * turn], None)]);
             rig.serve(&RoutingRequest { prompt, ..asking("a") }).unwrap()
         });
-        assert_eq!(pairs, [pairs[0]; 4]);
+        assert_eq!(BTreeSet::from_iter(pairs).len(), 1);
+    }
+}
+
+#[test]
+fn short_questions_after_one_system_prompt_are_shared_evenly() {
+    for (revisions, prefills) in [(&["old", "new"][..], 1), (&["only"], 2)] {
+        let mut rig = Rig::new(|config| config.routing.prefill = PolicyKind::CacheAware);
+        let pools =
+            Vec::from_iter(revisions.iter().map(|it| add_pool(&mut rig, it, [prefills, 1])));
+        let to_first = (0..200).filter(|number| {
+            let text = format!("{} What is {number} squared?", "Obey.".repeat(400));
+            let prompt = Prompt::hashed([].into_iter(), &[(text.as_bytes(), None)]);
+            rig.serve(&RoutingRequest { prompt, ..asking("a") }).unwrap()[0] == pools[0][0]
+        });
+        let count = to_first.count();
+        assert!((75..125).contains(&count), "{count}");
     }
 }
 

@@ -1,4 +1,5 @@
 mod allocations;
+mod contests;
 mod fleets;
 mod rig;
 mod scenarios;

@@ -20,6 +20,10 @@ pub(super) fn asking(model: &str) -> RoutingRequest {
     RoutingRequest { model: Some(ModelKey::of(model)), ..RoutingRequest::default() }
 }
 
+pub(super) fn sender(tenant: u32, class: Class) -> Sender {
+    Sender { tenant: TenantKey::default().child(&tenant.to_le_bytes()), class }
+}
+
 impl Rig {
     /// Both roles take turns, unless `configure` says otherwise.
     pub(super) fn new(configure: impl FnOnce(&mut Config)) -> Self {
@@ -46,7 +50,15 @@ impl Rig {
     }
 
     pub(super) fn submit(&mut self, request: &RoutingRequest) -> (RequestId, Option<Decision>) {
-        let id = self.scheduler.arrive(request.sender).unwrap();
+        self.submit_as(Sender::default(), request)
+    }
+
+    pub(super) fn submit_as(
+        &mut self,
+        sender: Sender,
+        request: &RoutingRequest,
+    ) -> (RequestId, Option<Decision>) {
+        let id = self.scheduler.arrive(sender).unwrap();
         (id, self.scheduler.schedule(id, request, self.now))
     }
 

@@ -1,4 +1,4 @@
-use super::rig::{Rig, adapter, asking, base};
+use super::rig::{Rig, adapter, asking, base, sender};
 use crate::*;
 
 fn shim(slots: usize) -> Option<Shim> {
@@ -114,4 +114,19 @@ fn slow_uploads_hold_only_what_has_come_and_never_wait_for_each_other() {
     assert!(rig.actions().is_empty());
     rig.scheduler.buffer(first, Upload { received: 60, expected: 60 }, Time::ZERO);
     assert!(matches!(rig.actions()[..], [Action::Wake(id, Decision::Buffered)] if id == second));
+}
+
+#[test]
+fn replies_wait_in_the_queues_order() {
+    let mut rig = Rig::new(|config| config.limits.buffered_bytes = 100);
+    let reply = Upload { received: 60, expected: 60 };
+    let ids = [Class::Bulk, Class::Bulk, Class::Default, Class::Interactive].map(|class| {
+        let id = rig.scheduler.arrive(sender(0, class)).unwrap();
+        rig.scheduler.buffer_reply(id, reply, Time::ZERO);
+        id
+    });
+    for [ended, next] in [[0, 3], [3, 2], [2, 1]] {
+        rig.scheduler.release_reply(ids[ended]);
+        assert!(matches!(rig.actions()[..], [Action::Wake(id, _)] if id == ids[next]));
+    }
 }

@@ -10,7 +10,7 @@ use rand::{
     seq::{IndexedRandom, IteratorRandom},
 };
 
-use super::rig::{adapter, asking, base};
+use super::rig::{adapter, asking, base, sender};
 use crate::*;
 
 const SEEDS: u64 = 20;
@@ -47,6 +47,7 @@ enum Stage {
 
 struct SimRequest {
     model: (&'static str, &'static str),
+    sender: Sender,
     routing: RoutingRequest,
     upload: Upload,
     /// The bytes that the scheduler has agreed to.
@@ -63,6 +64,8 @@ struct Simulation {
     requests: BTreeMap<RequestId, SimRequest>,
     /// Calls to shims that are on their way.
     slot_requests: Vec<(WorkerId, SlotRequest)>,
+    /// How often a class has been passed over since it last went out of turn for a kind of request.
+    passed_over: BTreeMap<(Class, &'static str, bool), u32>,
     /// How often each thing happened, to show that the run reaches the cases that matter.
     seen: BTreeMap<String, u64>,
 }
@@ -91,6 +94,7 @@ impl Simulation {
             workers: BTreeMap::new(),
             requests: BTreeMap::new(),
             slot_requests: Vec::new(),
+            passed_over: BTreeMap::new(),
             seen: BTreeMap::new(),
         };
         for base in ["a", "b"] {
@@ -107,6 +111,7 @@ impl Simulation {
     fn step(&mut self) {
         let queued_before = self.queued();
         let had_room_before = self.with_room();
+        let charged_before = self.requests.iter().map(|(&id, it)| (id, it.charged)).collect();
         match self.rng.random_range(0..100) {
             0..16 => self.arrive(),
             16..70 => self.advance_request(),
@@ -121,11 +126,13 @@ impl Simulation {
         self.take_actions();
         self.check_room();
         self.check_nobody_waits_needlessly();
-        self.check_order(&queued_before, &had_room_before);
+        self.check_order(&queued_before, &had_room_before, &charged_before);
     }
 
     fn arrive(&mut self) {
-        let Ok(id) = self.scheduler.arrive(Sender::default()) else {
+        let sender =
+            sender(self.rng.random_range(0..2), *Class::ALL.choose(&mut self.rng).unwrap());
+        let Ok(id) = self.scheduler.arrive(sender) else {
             return self.count("refused on arrival");
         };
         let model = *MODELS.choose(&mut self.rng).unwrap();
@@ -135,7 +142,7 @@ impl Simulation {
         routing.prompt = Prompt::hashed([].into_iter(), &[(&text, None)]);
         let upload = Upload { received: 0, expected: size };
         let stage = Stage::Uploading;
-        self.requests.insert(id, SimRequest { model, routing, upload, charged: 0, stage });
+        self.requests.insert(id, SimRequest { model, sender, routing, upload, charged: 0, stage });
     }
 
     fn advance_request(&mut self) {
@@ -335,12 +342,9 @@ impl Simulation {
         };
     }
 
-    /// The requests that are in the queue for workers.
+    /// The requests that are in the queue, for bytes or for workers.
     fn queued(&self) -> Vec<RequestId> {
-        let waiting = self.requests.iter().filter(|&(&id, request)| {
-            matches!(request.stage, Stage::WaitingForWorkers) && self.scheduler.is_queued(id)
-        });
-        waiting.map(|(&id, _)| id).collect()
+        self.requests.keys().copied().filter(|&id| self.scheduler.is_queued(id)).collect()
     }
 
     /// The requests that hold room at a decode worker, also while its shim is asked.
@@ -383,38 +387,69 @@ impl Simulation {
             return;
         }
         for (&id, worker) in self.workers.iter().filter(|(_, worker)| worker.role == Role::Decode) {
-            let status = self.scheduler.fleet().status(id, self.now).unwrap();
-            let is_usable = worker.is_up && worker.is_named && !worker.is_drained;
-            let is_sound = !status.is_breaker_open && status.avoided.is_empty();
             let is_shim_full = asks_of(id).any(|(_, asked)| *asked == SlotRequest::WhenFree);
             let has_room = worker.assigned + asks_of(id).count() < self.slots_of(worker);
-            if !is_usable || !is_sound || is_shim_full || !has_room {
-                continue;
-            }
-            for request in queued.iter().map(|id| &self.requests[id]) {
-                let (name, base) = request.model;
-                let serves = worker.base == base && (name == base || worker.has_adapter);
-                assert!(!serves || request.routing.tried.contains(&id), "{id:?} has room");
-            }
+            let is_wanted =
+                || queued.iter().any(|waiter| self.could_take(&self.requests[waiter], id));
+            assert!(is_shim_full || !has_room || !is_wanted(), "{id:?} has room");
         }
     }
 
-    /// No new request has got room at a worker in this step while an older one of its model, which
-    /// was queued before the step, is still queued.
-    fn check_order(&self, queued_before: &[RequestId], had_room_before: &[RequestId]) {
-        let still_queued: Vec<_> =
-            queued_before.iter().filter(|&&id| self.scheduler.is_queued(id)).collect();
-        for id in &self.with_room() {
-            let request = &self.requests[id];
-            if request.routing.is_retry || had_room_before.contains(id) {
-                continue;
+    /// Whether a request waits for workers, and would surely take this one.
+    fn could_take(&self, request: &SimRequest, id: WorkerId) -> bool {
+        let (worker, (name, base)) = (&self.workers[&id], request.model);
+        let status = self.scheduler.fleet().status(id, self.now).unwrap();
+        let is_usable = worker.is_up && worker.is_named && !worker.is_drained;
+        let is_sound = !status.is_breaker_open && status.avoided.is_empty();
+        let serves = worker.base == base && (name == base || worker.has_adapter);
+        let waits = matches!(request.stage, Stage::WaitingForWorkers);
+        waits && is_usable && is_sound && serves && !request.routing.tried.contains(&id)
+    }
+
+    /// Holds each request that has got its first bytes or its room in this step against those that
+    /// still wait for the same. It may pass a higher class only as its own class's share, and no
+    /// retry of its class, nor an older request like it from its tenant.
+    fn check_order(
+        &mut self,
+        queued_before: &[RequestId],
+        had_room_before: &[RequestId],
+        charged_before: &BTreeMap<RequestId, usize>,
+    ) {
+        let grown = charged_before.iter().filter(|(id, bytes)| {
+            self.requests.get(id).is_some_and(|request| request.charged > **bytes)
+        });
+        let placed = self.with_room().into_iter().filter(|id| !had_room_before.contains(id));
+        let mut turns =
+            Vec::from_iter(grown.map(|(&id, _)| (id, true)).chain(placed.map(|id| (id, false))));
+        turns.sort_by_key(|(id, _)| self.requests[id].sender.class);
+        for (id, is_for_bytes) in turns {
+            let own = &self.requests[&id];
+            let (class, is_retry) = (own.sender.class, own.routing.is_retry);
+            let still_queued = queued_before.iter().filter(|&&id| self.scheduler.is_queued(id));
+            let mut passes_higher_class = false;
+            for (other_id, other) in still_queued.map(|id| (id, &self.requests[id])) {
+                let is_alike = matches!(other.stage, Stage::WaitingForWorkers)
+                    && (other.model, other.routing.is_retry, is_retry) == (own.model, false, false);
+                let is_rival = match &own.stage {
+                    _ if is_for_bytes => {
+                        charged_before[&id] == 0 && matches!(other.stage, Stage::WaitingForBuffer)
+                    }
+                    Stage::Running { decode, .. } if self.could_take(other, decode.worker()) => {
+                        true
+                    }
+                    _ => is_alike,
+                };
+                passes_higher_class |= is_rival && other.sender.class < class;
+                let is_ahead = (other.routing.is_retry && !is_retry && other.sender.class == class)
+                    || (is_alike && other.sender == own.sender && *other_id < id);
+                assert!(is_for_bytes || !is_rival || !is_ahead, "{other_id:?} is passed");
             }
-            for older in still_queued.iter().filter(|&&older| older < id) {
-                let other = &self.requests[older];
-                assert!(
-                    other.routing.is_retry || other.model != request.model,
-                    "{older:?} is passed"
-                );
+            let kind = if is_for_bytes { "bytes" } else { own.model.0 };
+            let lower = self.passed_over.iter_mut().filter(|((other, ..), _)| *other > class);
+            lower.for_each(|(_, count)| *count += 1);
+            let passed_over = self.passed_over.entry((class, kind, is_retry)).or_insert(15);
+            if passes_higher_class {
+                assert!(std::mem::take(passed_over) >= 15, "{id:?} goes out of turn for {kind}");
             }
         }
     }
@@ -457,6 +492,7 @@ fn a_million_events_keep_every_promise() {
         "woken",
         "removed",
         "QueueFull",
+        "Shed",
         "QueueTimeout",
         "NoSlot",
         "NoWorker(Decode)",

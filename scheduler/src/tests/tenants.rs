@@ -1,23 +1,11 @@
-//! Classes, fairness and quotas, with requests that come at random times and hold a slot for a while.
+//! Shedding, deadlines and quotas.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    num::NonZeroU32,
-    time::Duration,
-};
+use std::{collections::VecDeque, num::NonZeroU32, time::Duration};
 
-use rand::{RngExt, SeedableRng, rngs::SmallRng};
-
-use super::rig::Rig;
+use super::rig::{Rig, sender};
 use crate::*;
 
 const SLOTS: usize = 8;
-/// Each request holds its slot for this many ticks, so the worker serves 0.4 requests in a tick.
-const SERVICE_TICKS: u32 = 20;
-
-fn sender(tenant: u32, class: Class) -> Sender {
-    Sender { tenant: TenantKey::default().child(&tenant.to_le_bytes()), class }
-}
 
 fn rig_with(queue: usize) -> Rig {
     let mut rig = Rig::new(|config| {
@@ -28,131 +16,23 @@ fn rig_with(queue: usize) -> Rig {
     rig
 }
 
-/// One sender's traffic.
-#[derive(Clone, Copy)]
-struct Flow {
-    sender: Sender,
-    requests_per_tick: f64,
-    output_tokens: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Served {
-    count: u32,
-    refused: u32,
-    waited: Duration,
-    longest_wait: Duration,
-}
-
-impl Served {
-    fn mean_wait(&self) -> Duration {
-        self.waited / self.count
-    }
-}
-
-fn flow(tenant: u32, class: Class, requests_per_tick: f64) -> Flow {
-    Flow { sender: sender(tenant, class), requests_per_tick, output_tokens: 10 }
-}
-
-fn play(flows: &[Flow]) -> Vec<Served> {
-    let mut rig = rig_with(64);
-    let mut rng = SmallRng::seed_from_u64(7);
-    let mut served = vec![Served::default(); flows.len()];
-    let mut waiting = HashMap::new();
-    let mut running = VecDeque::<(Time, RequestId, Load, usize)>::new();
-    for _ in 0..20_000 {
-        rig.now += TICK;
-        while let Some((_, id, load, flow)) = running.pop_front_if(|(end, ..)| *end <= rig.now) {
-            rig.scheduler.finish(id, flows[flow].output_tokens, rig.now);
-            rig.scheduler.release(load, rig.now);
-        }
-        let mut decisions = Vec::new();
-        for (index, flow) in flows.iter().enumerate() {
-            let count = (0..8).filter(|_| rng.random_bool(flow.requests_per_tick / 8.0)).count();
-            for _ in 0..count {
-                let id = rig.scheduler.arrive(flow.sender).unwrap();
-                waiting.insert(id, (index, rig.now));
-                let request = RoutingRequest { sender: flow.sender, ..RoutingRequest::default() };
-                decisions.extend(
-                    rig.scheduler
-                        .schedule(id, &request, rig.now)
-                        .map(|decision| Action::Wake(id, decision)),
-                );
-            }
-        }
-        for action in decisions.into_iter().chain(rig.actions()) {
-            let Action::Wake(id, decision) = action else { panic!() };
-            let (flow, arrived) = waiting.remove(&id).unwrap();
-            let tally = &mut served[flow];
-            let Decision::Assigned(assignment) = decision else {
-                tally.refused += 1;
-                rig.scheduler.finish(id, 0, rig.now);
-                continue;
-            };
-            tally.count += 1;
-            tally.waited += rig.now - arrived;
-            tally.longest_wait = tally.longest_wait.max(rig.now - arrived);
-            running.push_back((rig.now + SERVICE_TICKS * TICK, id, assignment.decode, flow));
-        }
-    }
-    served
-}
-
-/// Four tenants at this rate, of whom the first sends `factor` times as much.
-fn four_tenants(rate: f64, factor: f64) -> Vec<Served> {
-    let rates = [factor * rate, rate, rate, rate].into_iter();
-    play(&Vec::from_iter(rates.zip(0..).map(|(rate, tenant)| flow(tenant, Class::Default, rate))))
-}
-
 #[test]
-fn with_slots_full_one_tenants_flood_does_not_delay_the_others() {
-    let wait_of_three = |factor| {
-        four_tenants(0.11, factor)[1..].iter().map(Served::mean_wait).sum::<Duration>() / 3
+fn a_full_queue_sheds_by_class_then_by_key_and_then_by_tenant() {
+    let mut rig = rig_with(4);
+    let request = RoutingRequest::default();
+    (0..SLOTS).for_each(|_| _ = rig.submit(&request));
+    let senders = [(0, Class::Bulk), (1, Class::Default), (1, Class::Default), (2, Class::Default)];
+    let queued = senders.map(|(tenant, class)| rig.submit_as(sender(tenant, class), &request).0);
+    let mut victim_of = |sender| match (rig.submit_as(sender, &request).1, &rig.actions()[..]) {
+        (None, &[Action::Wake(id, Decision::Refused(Refusal::Shed))]) => Some(id),
+        (Some(Decision::Refused(Refusal::QueueFull)), []) => None,
+        other => panic!("{other:?}"),
     };
-    let [alike, flooded] = [1.0, 20.0].map(wait_of_three);
-    println!("the three wait {alike:?} when all send alike, and {flooded:?} under the flood");
-    assert!(flooded <= alike.mul_f64(1.5));
-}
-
-#[test]
-fn one_tenants_flood_does_not_fill_the_queue_against_those_within_their_share() {
-    let served = four_tenants(0.095, 20.0);
-    assert!(served[1..].iter().all(|served| served.refused == 0), "{served:?}");
-    assert!(served[0].refused > 0 && served[0].count > served[1].count);
-}
-
-#[test]
-fn tenants_share_tokens_and_not_requests() {
-    let long_answers = Flow { output_tokens: 1000, ..flow(0, Class::Default, 1.0) };
-    let served = play(&[long_answers, Flow { output_tokens: 226, ..flow(1, Class::Default, 1.0) }]);
-    assert!((served[1].count as f64 / served[0].count as f64 - 4.0).abs() < 0.2, "{served:?}");
-}
-
-#[test]
-fn interactive_takes_the_next_slot_and_bulk_still_moves() {
-    let served = play(&[flow(0, Class::Bulk, 3.0), flow(0, Class::Interactive, 0.01)]);
-    assert!(served[1].refused == 0 && served[1].longest_wait <= SERVICE_TICKS * TICK, "{served:?}");
-
-    let served = play(&[flow(0, Class::Bulk, 0.005), flow(1, Class::Interactive, 0.39)]);
-    assert!(
-        served[0].count > 50 && served[0].longest_wait < 20 * SERVICE_TICKS * TICK,
-        "{served:?}"
-    );
-}
-
-#[test]
-fn a_full_queue_sheds_the_lowest_classs_newest_request() {
-    let mut rig = rig_with(3);
-    let mut submit = |class| {
-        rig.submit(&RoutingRequest { sender: sender(0, class), ..RoutingRequest::default() })
-    };
-    (0..SLOTS).for_each(|_| _ = submit(Class::Bulk));
-    let queued = [Class::Bulk, Class::Bulk, Class::Default].map(|class| submit(class).0);
-    assert!(matches!(submit(Class::Bulk).1, Some(Decision::Refused(Refusal::QueueFull))));
-    assert!(submit(Class::Interactive).1.is_none());
-    assert!(
-        matches!(rig.actions()[..], [Action::Wake(id, Decision::Refused(Refusal::Shed))] if id == queued[1])
-    );
+    assert_eq!(victim_of(sender(3, Class::Bulk)), None);
+    assert_eq!(victim_of(sender(3, Class::Default)), Some(queued[0]));
+    assert_eq!(victim_of(sender(4, Class::Default)), Some(queued[2]));
+    assert_eq!(victim_of(sender(5, Class::Default)), None);
+    assert!(victim_of(Sender { tenant: TenantKey::of_key(b"b"), class: Class::Default }).is_some());
 }
 
 #[test]
@@ -174,12 +54,8 @@ fn a_request_that_cannot_meet_its_deadline_is_refused_at_once() {
         loads.push_back(assignment.decode);
     }
     let mut submit = |seconds, sender| {
-        rig.submit(&RoutingRequest {
-            max_wait: Some(second * seconds),
-            sender,
-            ..RoutingRequest::default()
-        })
-        .1
+        let request = RoutingRequest { max_wait: Some(second * seconds), ..Default::default() };
+        rig.submit_as(sender, &request).1
     };
     assert!(
         matches!(submit(5, Sender::default()), Some(Decision::Refused(Refusal::TooLate(wait))) if wait == 21 * second)
@@ -224,6 +100,20 @@ fn quotas_hold_and_idle_tenants_take_no_memory() {
         rig.scheduler.finish(id, 0, rig.now);
         assert_eq!(arrive(&mut rig, tenant, one_a_minute), Err(Refusal::OverRequestRate(minute)));
     }
-    rig.scheduler.sweep(rig.now + 2 * minute);
-    assert_eq!(rig.scheduler.quotas.capacity(), 0);
+    (0..6).for_each(|_| rig.scheduler.sweep(rig.now + 2 * minute));
+    assert_eq!(rig.scheduler.open.quotas.len(), 0);
+}
+
+#[test]
+fn one_keys_tenants_neither_lock_out_nor_reset_those_of_another() {
+    let mut rig = rig_with(0);
+    let quota = Quota { requests: "1/h".parse().ok(), ..Quota::default() };
+    let mut passes = |key: &[u8], name: u32| {
+        let tenant = TenantKey::of_key(key).child(&name.to_le_bytes());
+        rig.scheduler.take_request(tenant, quota, Time::ZERO).is_ok()
+    };
+    assert!((0..100).all(|name| passes(b"b", name)));
+    (0..270_000).for_each(|name| _ = passes(b"a", name));
+    assert!((100..200).all(|name| passes(b"b", name)) && !(0..200).any(|name| passes(b"b", name)));
+    assert_eq!(rig.scheduler.open.quotas.len(), 1 << 18);
 }

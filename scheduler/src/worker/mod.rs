@@ -8,6 +8,7 @@ mod pairs;
 mod room;
 mod silence;
 
+use rustc_hash::FxHashSet;
 use slotmap::SlotMap;
 use twox_hash::XxHash3_64;
 
@@ -102,6 +103,8 @@ pub(crate) struct Worker {
     pub(crate) role: Role,
     /// Empty while they are unknown.
     pub(crate) models: Vec<Model>,
+    /// The names of all its models.
+    pub(crate) names: FxHashSet<ModelKey>,
     pub(crate) listing: Listing,
     pub(crate) pairing: Pairing,
     /// Whether its engine answers a request whatever model that names.
@@ -147,6 +150,7 @@ impl Worker {
             serial,
             role,
             models: Vec::new(),
+            names: FxHashSet::default(),
             listing: Listing::NotAsked,
             pairing: Pairing::default(),
             ignores_model_name: false,
