@@ -32,8 +32,6 @@ pub(crate) struct Dispatcher {
     state: Mutex<State>,
     started: Instant,
     has_waiters: Notify,
-    /// Wakes the replies that wait for room in their budget.
-    pub(super) reply_room: Notify,
     /// For guards that are dropped outside any runtime.
     runtime: Handle,
 }
@@ -72,7 +70,6 @@ impl Dispatcher {
             state: Mutex::new(state),
             started: Instant::now(),
             has_waiters: Notify::new(),
-            reply_room: Notify::new(),
             runtime: Handle::current(),
         };
         dispatcher.add_model_names(&config.expected_models);

@@ -1,6 +1,6 @@
 //! What a request holds at the scheduler. Each guard gives its part back on drop.
 
-use std::{mem::take, sync::Arc, time::Duration};
+use std::{future::poll_fn, mem::take, sync::Arc, time::Duration};
 
 use kvgate_scheduler::{Fleet, Load, Outcome, PickReason, RequestId, Scheduler, Time, Upload};
 
@@ -22,6 +22,15 @@ impl Drop for BodyGuard {
     }
 }
 
+/// Takes a request out of the queue if its future is dropped.
+pub(super) struct Wait<'a>(pub(super) &'a Arc<Dispatcher>, pub(super) RequestId);
+
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        self.0.update(|state, now| state.cancel_wait(self.1, now));
+    }
+}
+
 /// A request's reply, in the budget of buffered replies.
 pub(crate) struct ReplyGuard {
     dispatcher: Arc<Dispatcher>,
@@ -31,17 +40,13 @@ pub(crate) struct ReplyGuard {
 impl ReplyGuard {
     /// Waits until there is room for the reply so far. Meanwhile the rest stays with its worker.
     pub(crate) async fn buffer(&self, reply: Upload) {
-        let Self { dispatcher, request } = self;
-        loop {
-            let room = dispatcher.reply_room.notified();
-            if dispatcher.update(|state, _| state.scheduler.buffer_reply(*request, reply)) {
-                break;
-            }
-            room.await;
-        }
-        // A reply of unknown length holds others back until it is whole.
-        if reply.received >= reply.expected {
-            dispatcher.reply_room.notify_waiters();
+        let (dispatcher, id) = (&self.dispatcher, self.request);
+        let must_wait = dispatcher.update(|state, now| {
+            state.scheduler.buffer_reply(id, reply, now).is_none().then(|| state.begin_wait(id))
+        });
+        if must_wait.is_some() {
+            let _cancel_on_drop = Wait(dispatcher, id);
+            poll_fn(|cx| dispatcher.update(|state, _| state.poll_wait(id, cx.waker()))).await;
         }
     }
 }
@@ -49,7 +54,6 @@ impl ReplyGuard {
 impl Drop for ReplyGuard {
     fn drop(&mut self) {
         self.dispatcher.update(|state, _| state.scheduler.release_reply(self.request));
-        self.dispatcher.reply_room.notify_waiters();
     }
 }
 

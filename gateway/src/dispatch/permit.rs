@@ -12,7 +12,7 @@ use kvgate_scheduler::{
 use super::{
     caller::Caller,
     dispatcher::{Dispatcher, State},
-    guards::{BodyGuard, DecodeSlot, LoadGuard, News, release, report_tokens},
+    guards::{BodyGuard, DecodeSlot, LoadGuard, News, Wait, release, report_tokens},
 };
 use crate::upstream::{ShimSlot, Worker, leg_of};
 
@@ -22,6 +22,8 @@ pub(crate) struct RequestPermit {
     sender: Sender,
     quota: Option<Quota>,
     id: Option<RequestId>,
+    /// For a sample, the request as a whole. That ends with its last sample.
+    whole: Option<Arc<Self>>,
     /// The body stays charged until this and every clone of it are gone.
     pub(crate) body: Option<Arc<BodyGuard>>,
 }
@@ -35,6 +37,8 @@ pub(crate) enum Stage {
     Answered,
     /// Its tenant is charged for this many tokens of output.
     Finished(u64),
+    /// It ends with an error in place of an answer, so its tenant is not charged.
+    Unanswered,
 }
 
 /// The workers for one attempt.
@@ -64,19 +68,29 @@ type Granted = Result<Option<Assigned>, DispatchError>;
 impl RequestPermit {
     pub(crate) fn new(dispatcher: &Arc<Dispatcher>, caller: &Caller) -> Self {
         let (sender, quota) = (caller.sender(), caller.quota());
-        Self { dispatcher: Arc::clone(dispatcher), sender, quota, id: None, body: None }
+        Self {
+            dispatcher: Arc::clone(dispatcher),
+            sender,
+            quota,
+            id: None,
+            whole: None,
+            body: None,
+        }
     }
 
-    /// For one of the requests that this one is split into, which all share its body.
-    pub(crate) fn for_sample(&self) -> Self {
-        Self {
+    /// Makes this the first sample of its request, if it is not yet, and returns another. All share its body.
+    pub(crate) fn for_sample(&mut self) -> Self {
+        let (sender, quota) = (self.sender, self.quota);
+        let permit = |id, whole, body| Self {
             dispatcher: Arc::clone(&self.dispatcher),
-            sender: self.sender,
-            // The request as a whole has been let in under the limit on open requests.
-            quota: self.quota.map(|quota| Quota { open: None, ..quota }),
-            id: None,
-            body: self.body.clone(),
-        }
+            sender,
+            quota,
+            id,
+            whole,
+            body,
+        };
+        self.whole.get_or_insert_with(|| Arc::new(permit(self.id.take(), None, None)));
+        permit(None, self.whole.clone(), self.body.clone())
     }
 
     /// Counts a call of any kind against its tenant's rates.
@@ -136,10 +150,16 @@ impl RequestPermit {
                     release(slot.worker(), load, scheduler, now);
                 }
             }
-            if let Stage::Finished(output_tokens) = stage {
-                self.id = None;
-                scheduler.finish(id, output_tokens, now);
-            }
+            let output_tokens = match stage {
+                Stage::Begun | Stage::Answered => return,
+                Stage::Finished(output_tokens) => output_tokens,
+                Stage::Unanswered => {
+                    scheduler.on_unanswered(id);
+                    0
+                }
+            };
+            self.id = None;
+            scheduler.finish(id, output_tokens, now);
         });
     }
 
@@ -150,10 +170,12 @@ impl RequestPermit {
     ) -> Granted {
         let asked = self.dispatcher.update(|state, now| {
             state.last_arrival = Some(now);
-            let id = match (self.id, self.quota) {
+            let id = match (self.id, self.whole.as_ref().and_then(|whole| whole.id)) {
                 (Some(id), _) => id,
-                (None, Some(quota)) => state.scheduler.arrive_with_quota(self.sender, quota)?,
-                (None, None) => state.scheduler.arrive(self.sender)?,
+                (None, Some(whole)) => state.scheduler.arrive_as_sample(whole)?,
+                (None, None) => state
+                    .scheduler
+                    .arrive_with_quota(self.sender, self.quota.unwrap_or_default())?,
             };
             let decision = ask(&mut state.scheduler, id, now);
             if decision.is_none() {
@@ -225,15 +247,6 @@ impl Drop for RequestPermit {
     }
 }
 
-/// Takes a request out of the queue if its future is dropped.
-struct Wait<'a>(&'a Arc<Dispatcher>, RequestId);
-
-impl Drop for Wait<'_> {
-    fn drop(&mut self) {
-        self.0.update(|state, now| state.cancel_wait(self.1, now));
-    }
-}
-
 fn error_of(refusal: Refusal) -> ApiError {
     let too_many = |cause, message| ApiError::new(StatusCode::TOO_MANY_REQUESTS, cause, message);
     let after = |wait: Duration, error| {
@@ -244,7 +257,7 @@ fn error_of(refusal: Refusal) -> ApiError {
         Refusal::QueueFull => too_many("queue_full", "the queue is full"),
         Refusal::Shed => too_many(
             "shed",
-            "the queue is full, and a request of a higher class or of a tenant with fewer waiting took this one's place",
+            "the queue or the buffer is full, and a request of a higher class or of a tenant with fewer waiting took this one's place",
         ),
         Refusal::TooLate(wait) => after(
             wait,

@@ -37,7 +37,7 @@ impl Clients {
             let digest = key.key.digest();
             let tenant = Tenant {
                 name: key.name.as_str().into(),
-                key: TenantKey::default().child(digest.as_ref()),
+                key: TenantKey::of_key(digest.as_ref()),
                 quota: key.quota,
             };
             let cache = |name: &String| Namespace::default().child("cache", name.as_bytes());
@@ -124,6 +124,8 @@ impl Clients {
                 of_key.quota,
             ),
             None if name.is_empty() && self.tenancy.quota == Quota::default() => return None,
+            // It is the same tenant as before a reload gave it a quota.
+            None if name.is_empty() => Tenant::new("", TenantKey::default(), self.tenancy.quota),
             None => Tenant::new(&text, TenantKey::default().child(name), self.tenancy.quota),
         };
         Some(Arc::new(tenant))

@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 use kvgate_protocol::{Leg, Route, reply::Events};
 use kvgate_scheduler::{RoutingRequest, WorkerId};
 
@@ -58,7 +58,6 @@ impl OpenRequest {
         let sample =
             |n| Self::with(&self.services, self.permit.for_sample(), self.record.for_sample(n));
         let others = Vec::from_iter((1..count).map(sample));
-        self.permit = self.permit.for_sample();
         std::iter::once(self).chain(others)
     }
 
@@ -165,7 +164,14 @@ impl OpenRequest {
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
-        self.permit.report(Stage::Finished(self.record.tokens.output()), self.slot.as_mut());
+        // After a timeout, the workers have had the request all that time.
+        let stage = match self.record.status.filter(|status| !status.is_success()) {
+            None | Some(StatusCode::GATEWAY_TIMEOUT) => {
+                Stage::Finished(self.record.tokens.output())
+            }
+            Some(_) => Stage::Unanswered,
+        };
+        self.permit.report(stage, self.slot.as_mut());
         self.record.end();
         if !self.transfers.are_awaited() {
             return self.services.observer.report(&mut self.record);

@@ -51,7 +51,6 @@ pub(super) fn routing_request(
         model: inbound.model(),
         prompt,
         session: session.flatten(),
-        sender: caller.sender(),
         max_wait: caller.max_wait,
         first_output: first_output(request),
         ..RoutingRequest::default()
