@@ -16,6 +16,7 @@ mod late_reads;
 mod limits;
 mod mock;
 mod models;
+mod order;
 mod policies;
 mod queue;
 mod resuming;

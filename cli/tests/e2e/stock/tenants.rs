@@ -6,23 +6,23 @@ use tokio::task::JoinHandle;
 use super::*;
 use crate::support::{Reply, kvgate, output_of};
 
-const TENANT: &str = "x-llm-d-inference-fairness-id";
-const PRIORITY: &str = "x-kvgate-priority";
+pub(super) const TENANT: &str = "x-llm-d-inference-fairness-id";
+pub(super) const PRIORITY: &str = "x-kvgate-priority";
 
-struct Line {
-    gateway: Process,
-    worker: Mock,
+pub(super) struct Line {
+    pub(super) gateway: Process,
+    pub(super) worker: Mock,
 }
 
 impl Line {
-    async fn new(flags: &str) -> Self {
+    pub(super) async fn new(flags: &str) -> Self {
         let worker = Mock::start(&Fabric::new("nixl"), "regular", "smol");
         let serve =
             format!("serve --port 0 --prometheus-port 0 --worker-urls {} {flags}", worker.url());
         Self { gateway: Process::start(&serve).await, worker }
     }
 
-    fn send(&self, prompt: &str, headers: &[(&str, &str)]) -> JoinHandle<Reply> {
+    pub(super) fn send(&self, prompt: &str, headers: &[(&str, &str)]) -> JoinHandle<Reply> {
         let head = headers.iter().fold(Request::post("/v1/completions"), |head, (name, value)| {
             head.header(*name, *value)
         });
@@ -32,7 +32,7 @@ impl Line {
     }
 
     /// Takes a slot until the gate opens.
-    async fn hold(&self, headers: &[(&str, &str)]) -> Gate {
+    pub(super) async fn hold(&self, headers: &[(&str, &str)]) -> Gate {
         let gate = Gate::new();
         self.worker.once(Act::After(gate.clone()));
         self.send("holder", headers);
@@ -44,7 +44,11 @@ impl Line {
         self.gateway.metric("kvgate_requests_queued", "").await
     }
 
-    async fn enqueue(&self, prompt: &str, headers: &[(&str, &str)]) -> JoinHandle<Reply> {
+    pub(super) async fn enqueue(
+        &self,
+        prompt: &str,
+        headers: &[(&str, &str)],
+    ) -> JoinHandle<Reply> {
         let before = self.queued().await;
         let reply = self.send(prompt, headers);
         until(before + 1, async || self.queued().await).await;
@@ -52,7 +56,7 @@ impl Line {
     }
 
     /// The turns in which the worker got this prompt, counted from 1 after the holder's.
-    fn turns_of(&self, prompt: &str) -> Vec<usize> {
+    pub(super) fn turns_of(&self, prompt: &str) -> Vec<usize> {
         let seen = self.worker.seen().into_iter().enumerate();
         seen.filter(|(_, seen)| seen.json["prompt"] == prompt).map(|(turn, _)| turn).collect()
     }
