@@ -263,6 +263,13 @@ impl Queue {
         self.holders.victim(TenantKey::default()).filter(|_| (1..=held).contains(&bytes))
     }
 
+    pub(crate) fn shorten_deadlines(&mut self, latest: Time) {
+        for (_, id) in self.deadlines.split_off(&(latest, RequestId(0))) {
+            self.waiters.entry(id).and_modify(|waiter| waiter.deadline = latest);
+            self.deadlines.insert((latest, id));
+        }
+    }
+
     pub(crate) fn first_expired(&self, now: Time) -> Option<RequestId> {
         self.deadlines.first().filter(|(deadline, _)| *deadline <= now).map(|&(_, request)| request)
     }

@@ -122,6 +122,7 @@ impl Scheduler {
     pub fn set_config(&mut self, config: Config, now: Time) {
         self.placement.set_routing(&self.fleet.config.routing, &config.routing);
         self.fleet.set_config(config);
+        self.queue.shorten_deadlines(self.deadline(None, now));
         self.serve_buffers(now);
         self.serve_workers(now);
     }

@@ -67,6 +67,16 @@ fn a_request_that_cannot_meet_its_deadline_is_refused_at_once() {
 }
 
 #[test]
+fn a_lower_timeout_applies_to_requests_that_already_wait() {
+    let mut rig = rig_with(1);
+    (0..=SLOTS).for_each(|_| _ = rig.submit(&RoutingRequest::default()));
+    let limits = Limits { decode_slots: SLOTS, queue_timeout: TICK, ..Limits::default() };
+    rig.scheduler.set_config(Config { limits, ..Config::default() }, rig.now);
+    rig.scheduler.on_tick(rig.now + TICK);
+    assert!(matches!(rig.actions()[..], [Action::Wake(_, Decision::Refused(Refusal::NoSlot))]));
+}
+
+#[test]
 fn a_burst_passes_and_then_one_for_each_share_of_the_period() {
     let second = Duration::from_secs(1);
     let quota = Quota { requests: "3/min".parse().ok(), ..Quota::default() };
