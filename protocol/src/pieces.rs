@@ -1,8 +1,11 @@
 //! A body that is spliced together without being copied.
 
-use std::{collections::VecDeque, io::IoSlice};
+use std::{collections::VecDeque, io::IoSlice, ops::Range};
 
 use bytes::{Buf, Bytes};
+
+/// Anything shorter is copied, which costs less than a piece of its own.
+const SHARED_BYTES_MIN: usize = 2048;
 
 /// A body of known length in several buffers, which are sent without being joined.
 #[derive(Clone, Default)]
@@ -12,7 +15,7 @@ pub struct Pieces {
 }
 
 impl Pieces {
-    pub(crate) fn push(&mut self, piece: Bytes) {
+    fn push(&mut self, piece: Bytes) {
         if !piece.is_empty() {
             self.len += piece.len();
             self.pieces.push_back(piece);
@@ -25,9 +28,53 @@ impl Pieces {
         self.pieces.push_front(piece);
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Bytes> {
+        self.pieces.iter()
+    }
+
     /// Joins them.
     pub fn into_bytes(mut self) -> Bytes {
-        self.pieces.make_contiguous().concat().into()
+        match self.pieces.make_contiguous() {
+            [only] => std::mem::take(only),
+            pieces => pieces.concat().into(),
+        }
+    }
+}
+
+pub(crate) struct PiecesBuilder {
+    pieces: Pieces,
+    copied: Vec<u8>,
+}
+
+impl PiecesBuilder {
+    /// For an edit of a text of this length.
+    pub(crate) fn for_about(length: usize) -> Self {
+        let copied = Vec::with_capacity(if length < SHARED_BYTES_MIN { length + 512 } else { 0 });
+        Self { pieces: Pieces::default(), copied }
+    }
+
+    pub(crate) fn copy(&mut self, bytes: &[u8]) {
+        self.copied.extend_from_slice(bytes);
+    }
+
+    /// A JSON key, with its colon.
+    pub(crate) fn copy_key(&mut self, name: &str) {
+        // Writing to a vector cannot fail.
+        let _ = serde_json::to_writer(&mut self.copied, name);
+        self.copied.push(b':');
+    }
+
+    pub(crate) fn share(&mut self, bytes: &Bytes, range: Range<usize>) {
+        if range.len() < SHARED_BYTES_MIN {
+            return self.copy(&bytes[range]);
+        }
+        self.pieces.push(std::mem::take(&mut self.copied).into());
+        self.pieces.push(bytes.slice(range));
+    }
+
+    pub(crate) fn finish(mut self) -> Pieces {
+        self.pieces.push(self.copied.into());
+        self.pieces
     }
 }
 
@@ -54,6 +101,14 @@ impl Buf for Pieces {
             .zip(&self.pieces)
             .map(|(slice, piece)| *slice = IoSlice::new(piece))
             .count()
+    }
+
+    fn copy_to_bytes(&mut self, count: usize) -> Bytes {
+        let within_one = self.pieces.front().filter(|piece| count <= piece.len());
+        let bytes =
+            within_one.map_or_else(|| self.clone().into_bytes(), Bytes::clone).slice(..count);
+        self.advance(count);
+        bytes
     }
 
     fn advance(&mut self, mut count: usize) {

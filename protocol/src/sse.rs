@@ -76,17 +76,21 @@ pub fn data(events: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// The events, with each `data:` value for which `map` returns another replaced by that.
-pub fn map_data(events: &[u8], mut map: impl FnMut(&[u8]) -> Option<Vec<u8>>) -> Bytes {
-    let mut out = Vec::with_capacity(events.len());
+pub fn map_data(events: &Bytes, mut map: impl FnMut(&[u8]) -> Option<Vec<u8>>) -> Bytes {
+    let mut out = Vec::new();
     let mut copied = 0;
     for line in lines(events) {
         if let Line::Data(at) = line
             && let Some(mapped) = map(&events[at.clone()])
         {
+            out.reserve(events.len() - copied);
             out.extend_from_slice(&events[copied..at.start]);
             out.extend_from_slice(&mapped);
             copied = at.end;
         }
+    }
+    if copied == 0 {
+        return events.clone();
     }
     out.extend_from_slice(&events[copied..]);
     out.into()

@@ -1,92 +1,73 @@
 //! The parts of a stream's event that resuming needs, in OpenAI's shapes and in that of SGLang's `/generate`.
 
-use serde::{Deserialize, de::IgnoredAny};
-use serde_json::{Value, json, value::RawValue};
+use std::borrow::Cow;
+
+use kvgate_protocol::json::{self, Edit, Object};
+use serde_json::Value;
 
 use super::obstacle::Obstacle;
 
-#[derive(Deserialize)]
 pub(super) struct Event<'a> {
-    #[serde(borrow, default)]
-    choices: Vec<Choice<'a>>,
-    /// Chat has these beside its choices, and completions inside them.
-    #[serde(borrow)]
-    prompt_token_ids: Option<&'a RawValue>,
-    usage: Option<IgnoredAny>,
-    text: Option<String>,
-    #[serde(borrow)]
-    output_ids: Option<&'a RawValue>,
+    pub(super) text: Cow<'a, str>,
+    pub(super) ids: Option<&'a [u8]>,
+    pub(super) prompt_ids: Option<&'a [u8]>,
+    /// Only `/generate` has it, and its clients get the ids without asking.
     pub(super) meta_info: Option<MetaInfo>,
+    /// Whether a parser has found reasoning or a tool call.
+    pub(super) is_parsed: bool,
+    pub(super) is_last_token: bool,
+    pub(super) is_final_usage: bool,
 }
 
-#[derive(Deserialize)]
-struct Choice<'a> {
-    text: Option<String>,
-    delta: Option<Delta>,
-    #[serde(borrow)]
-    token_ids: Option<&'a RawValue>,
-    #[serde(borrow)]
-    prompt_token_ids: Option<&'a RawValue>,
-    finish_reason: Option<IgnoredAny>,
-}
-
-#[derive(Deserialize)]
-struct Delta {
-    content: Option<String>,
-    reasoning: Option<String>,
-    reasoning_content: Option<String>,
-    tool_calls: Option<Vec<IgnoredAny>>,
-}
-
-#[derive(Deserialize)]
 pub(super) struct MetaInfo {
     pub(super) prompt_tokens: usize,
     pub(super) completion_tokens: usize,
-    finish_reason: Option<IgnoredAny>,
 }
 
 impl<'a> Event<'a> {
-    pub(super) fn text(&self) -> &str {
-        let choice = self.choices.first();
-        let of_choice = choice.and_then(|choice| {
-            choice.text.as_ref().or_else(|| choice.delta.as_ref()?.content.as_ref())
-        });
-        of_choice.or(self.text.as_ref()).map_or("", String::as_str)
-    }
-
-    pub(super) fn ids(&self) -> Option<&'a RawValue> {
-        self.choices.first().map_or(self.output_ids, |choice| choice.token_ids)
-    }
-
-    pub(super) fn prompt_ids(&self) -> Option<&'a RawValue> {
-        self.prompt_token_ids.or_else(|| self.choices.first()?.prompt_token_ids)
-    }
-
-    pub(super) fn is_parsed(&self) -> bool {
-        let has_text = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.is_empty());
-        self.choices.first().and_then(|choice| choice.delta.as_ref()).is_some_and(|delta| {
-            has_text(&delta.reasoning)
-                || has_text(&delta.reasoning_content)
-                || delta.tool_calls.as_ref().is_some_and(|calls| !calls.is_empty())
+    pub(super) fn parse(data: &'a [u8]) -> Option<Self> {
+        let [choices, prompt_ids, usage, text, output_ids, meta_info] = json::pick(
+            data,
+            ["choices", "prompt_token_ids", "usage", "text", "output_ids", "meta_info"],
+        );
+        let choice = choices.and_then(|choices| json::items(choices)?.next());
+        let [own_text, delta, ids, own_prompt_ids, finish] = json::pick(
+            choice.unwrap_or_default(),
+            ["text", "delta", "token_ids", "prompt_token_ids", "finish_reason"],
+        );
+        let [content, parsed @ ..] = json::pick(
+            delta.unwrap_or_default(),
+            ["content", "reasoning", "reasoning_content", "tool_calls"],
+        );
+        let [prompt_tokens, completion_tokens, meta_finish] = json::pick(
+            meta_info.unwrap_or_default(),
+            ["prompt_tokens", "completion_tokens", "finish_reason"],
+        );
+        data.starts_with(b"{").then_some(Self {
+            text: json::string(own_text.or(content).or(text).unwrap_or(b"\"\""))?,
+            ids: if choice.is_some() { ids } else { output_ids },
+            // Chat has these beside its choices, and completions inside them.
+            prompt_ids: prompt_ids.or(own_prompt_ids),
+            meta_info: match meta_info {
+                Some(_) => Some(MetaInfo {
+                    prompt_tokens: json::number(prompt_tokens?)?,
+                    completion_tokens: json::number(completion_tokens?)?,
+                }),
+                None => None,
+            },
+            is_parsed: !parsed.into_iter().flatten().all(json::is_blank),
+            is_last_token: finish.or(meta_finish).is_some(),
+            is_final_usage: choice.is_none() && usage.is_some(),
         })
-    }
-
-    pub(super) fn is_last_token(&self) -> bool {
-        self.choices.first().is_some_and(|choice| choice.finish_reason.is_some())
-            || self.meta_info.as_ref().is_some_and(|meta| meta.finish_reason.is_some())
-    }
-
-    pub(super) fn is_final_usage(&self) -> bool {
-        self.choices.is_empty() && self.usage.is_some()
     }
 
     /// The event's text with `null` in place of its token ids, if it has any.
     pub(super) fn without_ids(&self, data: &[u8]) -> Option<Vec<u8>> {
-        let mut lists = [self.ids().filter(|_| self.output_ids.is_none()), self.prompt_ids()];
-        lists.sort_by_key(|list| list.map(|list| list.get().as_ptr()));
+        let mut lists = [self.ids.filter(|_| self.meta_info.is_none()), self.prompt_ids];
+        lists.sort_by_key(|list| list.map(<[u8]>::as_ptr));
         let mut out = Vec::new();
         let mut copied = 0;
-        for list in lists.into_iter().flatten().map(RawValue::get) {
+        for list in lists.into_iter().flatten() {
             let start = list.as_ptr().addr() - data.as_ptr().addr();
             out.extend_from_slice(&data[copied..start]);
             out.extend_from_slice(b"null");
@@ -116,63 +97,72 @@ impl Splice {
         data: &[u8],
         identity: &Value,
     ) -> Result<Option<Vec<u8>>, Obstacle> {
-        let Ok(mut event) = serde_json::from_slice::<Value>(data) else { return Ok(None) };
-        if event.get("choices").is_none() && event.get("meta_info").is_none() {
+        if json::pick(data, ["choices", "meta_info"]) == [None, None] {
             return Ok(None);
         }
-        let prompts = ["/prompt_token_ids", "/choices/0/prompt_token_ids"];
-        let prompts = prompts.map(|path| event.pointer_mut(path).map(Value::take));
+        let prompts: [&[_]; 2] = [&["prompt_token_ids"], &["choices", "0", "prompt_token_ids"]];
         // An engine that ignored our ids would answer the stand-in messages, and with status 200.
-        if let Some(expected) = self.unconfirmed_prompt.take()
-            && !prompts.contains(&Some(json!(expected)))
-            && event["meta_info"]["prompt_tokens"] != expected.len()
-        {
-            return Err(Obstacle::NoTokenIds);
+        if let Some(expected) = self.unconfirmed_prompt.take() {
+            let shown = prompts.iter().find_map(|path| json::items(json::get(data, path)?));
+            let count = json::get(data, &["meta_info", "prompt_tokens"]).and_then(json::number);
+            let is_shown = shown
+                .is_some_and(|ids| ids.map(json::number).eq(expected.iter().copied().map(Some)));
+            if !is_shown && count != Some(expected.len()) {
+                return Err(Obstacle::NoTokenIds);
+            }
         }
-        for (path, name) in [("/id", "id"), ("/meta_info/id", "id"), ("/created", "created")] {
-            event.pointer_mut(path).into_iter().for_each(|value| value.clone_from(&identity[name]));
+        let mut event = data.to_vec();
+        prompts.iter().for_each(|path| json::replace(&mut event, path, b"null"));
+        for path in [&["id"][..], &["meta_info", "id"], &["created"]] {
+            json::replace(&mut event, path, identity[path[path.len() - 1]].to_string().as_bytes());
         }
         self.join_answer(&mut event);
-        ["usage", "meta_info"].into_iter().for_each(|name| {
-            event.get_mut(name).into_iter().for_each(|counts| self.correct(counts))
+        self.correct_counts(&mut event);
+        Ok(Some(event))
+    }
+
+    fn join_answer(&mut self, event: &mut Vec<u8>) {
+        change(event, &["choices", "0", "delta"], |delta| {
+            let delta = Object::parse(delta.to_vec().into()).ok()?;
+            Some(delta.splice(&[Edit::Remove("role")]).into_bytes())
         });
-        Ok(Some(event.to_string().into_bytes()))
-    }
-
-    fn join_answer(&mut self, event: &mut Value) {
-        if let Some(Value::Object(delta)) = event.pointer_mut("/choices/0/delta") {
-            delta.remove("role");
-        }
-        let paths = ["/text", "/choices/0/text", "/choices/0/delta/content"];
-        let path = paths.into_iter().find(|path| event.pointer(path).is_some_and(Value::is_string));
-        if let Some(Value::String(text)) = path.and_then(|path| event.pointer_mut(path)) {
-            text.insert_str(0, &self.text_before);
-            if self.ids_before.is_none() {
-                self.text_before.clear();
-            }
-        }
-        if let (Some(before), Some(Value::Array(ids))) =
-            (&self.ids_before, event.get_mut("output_ids"))
+        for path in
+            [&["text"][..], &["choices", "0", "text"], &["choices", "0", "delta", "content"]]
         {
-            ids.splice(..0, before.iter().map(|&id| json!(id)));
+            change(event, path, |text| {
+                let joined = json::quoted(&[&*self.text_before, &json::string(text)?].concat());
+                if self.ids_before.is_none() {
+                    self.text_before.clear();
+                }
+                Some(joined)
+            });
         }
+        change(event, &["output_ids"], |own| {
+            let before = serde_json::to_vec(self.ids_before.as_ref()?).ok()?;
+            Some(json::list(json::items(&before)?.chain(json::items(own)?)))
+        });
     }
 
-    fn correct(&self, counts: &mut Value) {
-        let prompt = self.prompt_tokens as u64;
-        let mut change = |path, change: &dyn Fn(u64) -> u64| {
-            if let Some(value) = counts.pointer_mut(path)
-                && let Some(count) = value.as_u64()
-            {
-                *value = change(count).into();
-            }
+    fn correct_counts(&self, event: &mut Vec<u8>) {
+        let (prompt, generated) = (self.prompt_tokens as u64, self.generated as u64);
+        let mut correct = |path: &[&str], correct: &dyn Fn(u64) -> u64| {
+            change(event, path, |count| Some(correct(json::number(count)?).to_string()));
         };
-        change("/prompt_tokens", &|_| prompt);
-        for path in ["/completion_tokens", "/finish_reason/length"] {
-            change(path, &|count| count.saturating_add(self.generated as u64));
+        for counts in ["usage", "meta_info"] {
+            correct(&[counts, "prompt_tokens"], &|_| prompt);
+            correct(&[counts, "completion_tokens"], &|count| count.saturating_add(generated));
         }
-        for path in ["/cached_tokens", "/prompt_tokens_details/cached_tokens"] {
-            change(path, &|count| count.min(prompt));
-        }
+        correct(&["meta_info", "finish_reason", "length"], &|count| {
+            count.saturating_add(generated)
+        });
+        correct(&["meta_info", "cached_tokens"], &|count| count.min(prompt));
+        correct(&["usage", "prompt_tokens_details", "cached_tokens"], &|count| count.min(prompt));
+    }
+}
+
+/// Replaces the value at `path`, if there is one and `new` gives another.
+fn change<T: AsRef<[u8]>>(json: &mut Vec<u8>, path: &[&str], new: impl FnOnce(&[u8]) -> Option<T>) {
+    if let Some(value) = json::get(json, path).and_then(new) {
+        json::replace(json, path, value.as_ref());
     }
 }

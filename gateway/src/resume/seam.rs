@@ -4,6 +4,7 @@
 //! may become a stop string. Only an engine can turn ids into text, so one is asked.
 
 use kvgate_protocol::{ClientRequest, Route};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
@@ -24,13 +25,16 @@ impl Transcript {
             self.member("model").into_iter().for_each(|model| body["model"] = model);
             ask(path, body)
         };
-        let mut ids = match (&self.prompt, self.member("input_ids"), self.member("text")) {
+        let mut ids = match (&self.prompt, self.template.body.get("input_ids"), self.member("text"))
+        {
             (Some(prompt), ..) => prompt.clone(),
-            (None, Some(ids), _) => ids_of(ids)?,
+            (None, Some(ids), _) => {
+                serde_json::from_slice(ids).map_err(|_| Obstacle::NoTokenIds)?
+            }
             (None, None, Some(text)) => {
                 let reply =
                     ask("/tokenize", json!({"prompt": text})).await.ok_or(Obstacle::NoWorker)?;
-                ids_of(reply.get("tokens").cloned().unwrap_or_default())?
+                Vec::deserialize(&reply["tokens"]).map_err(|_| Obstacle::NoTokenIds)?
             }
             (None, None, None) => return Err(Obstacle::NoTokenIds),
         };
@@ -189,8 +193,4 @@ fn is_unfinished(text: &str) -> bool {
 
 fn replacements(text: &str) -> usize {
     text.matches(char::REPLACEMENT_CHARACTER).count()
-}
-
-fn ids_of(list: Value) -> Result<Vec<u32>, Obstacle> {
-    serde_json::from_value(list).map_err(|_| Obstacle::NoTokenIds)
 }

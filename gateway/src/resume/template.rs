@@ -1,12 +1,11 @@
 //! Which requests can be continued, and the request that continues one.
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use kvgate_protocol::{
     ClientRequest, Route,
     json::{self, Edit, Object},
 };
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use serde::de::DeserializeOwned;
 
 use super::obstacle::Obstacle;
 
@@ -65,12 +64,18 @@ const SAFE_MEMBERS: [&str; 47] = [
 const STAND_IN_MESSAGES: &str = r#"[{"role":"user","content":""}]"#;
 const COMPLETIONS_DEFAULT_TOKENS: u64 = 16;
 const GENERATE_DEFAULT_TOKENS: u64 = 128;
+/// Each seam is checked against every beginning of every stop string.
+const STOP_BYTES_MAX: usize = 16 << 10;
+/// What is left of a request is copied, so that its prompt is freed, unless it is longer than this.
+const COPIED_BYTES_MAX: usize = 1 << 20;
 
 /// What is kept of a request in order to continue it.
 pub(super) struct Template {
     pub(super) route: Route,
     /// Without its prompt, except on `/generate`, whose stream would repeat the prompt's ids in every event.
     pub(super) body: Object,
+    /// The memory that `body` keeps.
+    pub(super) bytes: usize,
     pub(super) stops: Vec<String>,
     /// How many characters vLLM holds back for them.
     pub(super) held_chars: usize,
@@ -100,7 +105,7 @@ impl Template {
         }
         let nested = body.child("sampling_params").map_err(|_| Obstacle::Option)?;
         let sampling = nested.as_ref().filter(|_| *route == Route::SglangGenerate).unwrap_or(body);
-        let is_greedy = number(sampling.get("temperature")) == Some(0.0);
+        let is_greedy = sampling.get("temperature").and_then(json::number) == Some(0.0);
         for (name, value) in body.members().chain(nested.iter().flat_map(Object::members)) {
             check_member(*route, name, value, is_greedy)?;
         }
@@ -116,6 +121,7 @@ impl Template {
             return Err(Obstacle::Option);
         }
         let stops: Vec<String> = match sampling.get("stop") {
+            Some(long) if long.len() > STOP_BYTES_MAX => return Err(Obstacle::Option),
             Some(one @ [b'"', ..]) => Vec::from_iter(parse(Some(one))?),
             many => parse(many)?.unwrap_or_default(),
         };
@@ -131,9 +137,18 @@ impl Template {
             Route::Completions => vec![Edit::Remove("prompt")],
             _ => Vec::new(),
         };
+        let rest = body.splice(&edits);
+        let (bytes, kept) = match rest.remaining() {
+            length @ ..=COPIED_BYTES_MAX => {
+                let copy = Bytes::copy_from_slice(&rest.into_bytes());
+                (length, Object::parse(copy).map_err(|_| Obstacle::Option)?)
+            }
+            _ => (body.splice(&[]).remaining(), body.edited(&edits)),
+        };
         Ok(Self {
             route: *route,
-            body: edited(body, &edits)?,
+            body: kept,
+            bytes,
             stops,
             held_chars: held_stop.unwrap_or(0).saturating_sub(1),
             skips_special_tokens: parse(sampling.get("skip_special_tokens"))?.unwrap_or(true),
@@ -151,7 +166,6 @@ impl Template {
         ids: &[u32],
         generated: u64,
     ) -> Result<ClientRequest, Obstacle> {
-        let text = |value: Value| Bytes::from(value.to_string());
         let ids = Bytes::from(serde_json::to_vec(ids).map_err(|_| Obstacle::NoTokenIds)?);
         let max_tokens = self.max_tokens.map(|limit| limit.saturating_sub(generated));
         if max_tokens == Some(0) {
@@ -161,9 +175,9 @@ impl Template {
             let min_tokens = self.min_tokens.saturating_sub(generated);
             let min = match min_tokens {
                 0 => Edit::Remove(min_name),
-                _ => Edit::Set(min_name, text(json!(min_tokens))),
+                _ => Edit::Set(min_name, min_tokens.to_string().into()),
             };
-            let max = max_tokens.map(|limit| Edit::Set(max_name, text(json!(limit))));
+            let max = max_tokens.map(|limit| Edit::Set(max_name, limit.to_string().into()));
             Vec::from_iter(max.into_iter().chain([min]))
         };
         let mut edits = Vec::new();
@@ -181,9 +195,8 @@ impl Template {
                 edits.extend(limits("max_tokens", "min_tokens"));
             }
             _ => {
-                let sampling = self.body.get("sampling_params").unwrap_or(b"{}");
-                let sampling = Object::parse(Bytes::copy_from_slice(sampling))
-                    .map_err(|_| Obstacle::Option)?;
+                let sampling =
+                    self.body.child("sampling_params").ok().flatten().unwrap_or_default();
                 let sampling =
                     sampling.splice(&limits("max_new_tokens", "min_new_tokens")).into_bytes();
                 edits.extend([
@@ -193,7 +206,7 @@ impl Template {
                 ]);
             }
         }
-        Ok(ClientRequest { route: self.route, body: edited(&self.body, &edits)? })
+        Ok(ClientRequest { route: self.route, body: self.body.edited(&edits) })
     }
 }
 
@@ -212,11 +225,11 @@ fn check_member(route: Route, name: &str, value: &[u8], is_greedy: bool) -> Resu
             (false, Obstacle::Grammar)
         }
         "presence_penalty" | "frequency_penalty" => {
-            (number(Some(value)) == Some(0.0), Obstacle::Penalty)
+            (json::number(value) == Some(0.0), Obstacle::Penalty)
         }
         // vLLM's counts the prompt's tokens too, and only vLLM continues chats. SGLang's does not.
         "repetition_penalty" => {
-            (route == Route::Chat || number(Some(value)) == Some(1.0), Obstacle::Penalty)
+            (route == Route::Chat || json::number(value) == Some(1.0), Obstacle::Penalty)
         }
         "seed" | "sampling_seed" => (is_greedy, Obstacle::Seed),
         // Those of completions have offsets into the text, which would start again.
@@ -227,30 +240,12 @@ fn check_member(route: Route, name: &str, value: &[u8], is_greedy: bool) -> Resu
 }
 
 fn has_only_text(messages: &[u8]) -> bool {
-    #[derive(Deserialize)]
-    struct Message<'a> {
-        #[serde(borrow)]
-        content: Option<&'a serde_json::value::RawValue>,
-    }
     let is_text =
-        |part: &&[u8]| part.starts_with(b"\"") || json::get(part, &["type"]) == Some(br#""text""#);
-    let Ok(messages) = serde_json::from_slice::<Vec<Message<'_>>>(messages) else { return false };
-    let mut contents =
-        messages.iter().filter_map(|message| Some(message.content?.get().as_bytes()));
-    contents.all(|content| {
-        content.starts_with(b"\"")
-            || json::items(content).is_some_and(|parts| parts.iter().all(is_text))
-    })
-}
-
-fn number(value: Option<&[u8]>) -> Option<f64> {
-    serde_json::from_slice(value?).ok()
+        |part: &[u8]| part.starts_with(b"\"") || json::get(part, &["type"]) == Some(br#""text""#);
+    let contents = json::each(messages).filter_map(|message| json::get(message, &["content"]));
+    contents.flat_map(json::each).all(is_text)
 }
 
 fn parse<T: DeserializeOwned>(value: Option<&[u8]>) -> Result<Option<T>, Obstacle> {
     value.map(serde_json::from_slice).transpose().map_err(|_| Obstacle::Option)
-}
-
-fn edited(body: &Object, edits: &[Edit<'_>]) -> Result<Object, Obstacle> {
-    Object::parse(body.splice(edits).into_bytes()).map_err(|_| Obstacle::Option)
 }

@@ -65,7 +65,7 @@ impl Engine {
     }
 
     fn stream(&self, request: &ClientRequest, id: &str) -> Vec<u8> {
-        let body: Value = serde_json::from_slice(request.body.bytes()).unwrap();
+        let body: Value = serde_json::from_slice(&request.body.to_bytes()).unwrap();
         let given =
             [&body["prompt"], &body["input_ids"], &body["kv_transfer_params"]["prompt_token_ids"]];
         let start = given.into_iter().find_map(Value::as_array).map_or(PROMPT.len(), Vec::len);

@@ -84,7 +84,7 @@ impl Transcript {
             if data == b"[DONE]" {
                 return None;
             }
-            let event = serde_json::from_slice::<Event<'_>>(data).ok();
+            let event = Event::parse(data);
             let recorded = event
                 .as_ref()
                 .ok_or(Obstacle::NoTokenIds)
@@ -96,7 +96,7 @@ impl Transcript {
 
     fn record(&mut self, event: &Event<'_>, data: &[u8]) -> Result<(), Obstacle> {
         self.obstacle.map_or(Ok(()), Err)?;
-        if event.is_parsed() {
+        if event.is_parsed {
             return Err(Obstacle::Parser);
         }
         if self.identity.is_null() {
@@ -107,13 +107,13 @@ impl Transcript {
             self.identity = IDENTITY_MEMBERS.into_iter().map(|name| (name, value(name))).collect();
         }
         let parse =
-            |list: &str| serde_json::from_str::<Vec<u32>>(list).map_err(|_| Obstacle::NoTokenIds);
-        if let Some(prompt) = event.prompt_ids().filter(|_| self.prompt_tokens.is_none()) {
-            self.prompt_tokens = Some(self.prompt.insert(parse(prompt.get())?).len());
+            |list| serde_json::from_slice::<Vec<u32>>(list).map_err(|_| Obstacle::NoTokenIds);
+        if let Some(prompt) = event.prompt_ids.filter(|_| self.prompt_tokens.is_none()) {
+            self.prompt_tokens = Some(self.prompt.insert(parse(prompt)?).len());
         }
-        let ids = match event.ids() {
-            Some(ids) => parse(ids.get())?,
-            None if event.text().is_empty() => Vec::new(),
+        let ids = match event.ids {
+            Some(ids) => parse(ids)?,
+            None if event.text.is_empty() => Vec::new(),
             None => return Err(Obstacle::NoTokenIds),
         };
         if let Some(meta) = &event.meta_info {
@@ -125,7 +125,7 @@ impl Transcript {
                 self.text.clear();
             }
         }
-        if event.text().is_empty() && self.has_text_from_worker() {
+        if event.text.is_empty() && self.has_text_from_worker() {
             for &id in &ids {
                 self.silent_ids.retain(|&known| known != id);
                 self.silent_ids.truncate(TOKENS_BACK_MAX - 1);
@@ -133,9 +133,9 @@ impl Transcript {
             }
         }
         self.ids.extend(ids);
-        self.text += event.text();
-        self.has_last_token |= event.is_last_token();
-        self.has_usage |= event.is_final_usage();
+        self.text += &event.text;
+        self.has_last_token |= event.is_last_token;
+        self.has_usage |= event.is_final_usage;
         Ok(())
     }
 
@@ -157,9 +157,7 @@ impl Transcript {
         let ids = self.prompt.as_ref().map_or(0, Vec::capacity) + self.ids.capacity();
         // A cumulative stream's splice has a second copy of the answer so far.
         let copies = if self.splice.is_some() && self.is_cumulative == Some(true) { 2 } else { 1 };
-        size_of::<Self>()
-            + self.template.body.bytes().len()
-            + copies * (4 * ids + self.text.capacity())
+        size_of::<Self>() + self.template.bytes + copies * (4 * ids + self.text.capacity())
     }
 
     /// The events that a stream lacks if it broke after its last token.

@@ -1,45 +1,64 @@
-//! Finds an object's members, and checks its structure, in one pass.
+//! Reads through JSON once, and lets its caller choose which values to enter.
 //!
 //! What stands inside a string or a number is left to the engine to judge: it cannot move a
 //! member's bounds. So a string costs one search for its end, where a full parser stops at every
 //! escape. On long prompts that would be most of the gateway's work.
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
 
-use super::JsonError;
+use super::skip;
 
 /// Python's parser, which engines use, gives up not far beyond this.
 pub(super) const DEPTH_MAX: usize = 128;
 pub(super) const MEMBERS_MAX: usize = 1024;
-/// How many bytes of a string are judged at once.
-const STRIDE: usize = 64;
 
-/// Calls `on_member` with where each key stands, with its quotes, and each value.
-pub(super) fn members(
-    json: &[u8],
-    mut on_member: impl FnMut(Range<usize>, Range<usize>) -> Result<(), JsonError>,
-) -> Result<(), JsonError> {
-    let mut scanner = Scanner { json, at: 0 };
-    scanner.expect(b'{', "`{`")?;
-    scanner.sequence(b'}', |scanner| {
-        let key = scanner.key()?;
-        on_member(key, scanner.value(1)?)
-    })?;
-    scanner.peek().map_or(Ok(()), |_| Err(scanner.expected("the end")))
+/// Why bytes are not an acceptable object.
+#[derive(Debug, thiserror::Error)]
+pub enum JsonError {
+    /// They are not text.
+    #[error("the body is not UTF-8")]
+    Encoding,
+    /// They are not one JSON object.
+    #[error("the body is not a JSON object: expected {expected} at byte {at}")]
+    Syntax {
+        /// What should have come.
+        expected: &'static str,
+        /// Where, counted from zero.
+        at: usize,
+    },
+    /// It would make the index large.
+    #[error("the JSON object has more than {MEMBERS_MAX} keys")]
+    TooWide,
+    /// Two parsers could disagree on which value counts.
+    #[error("the key {0:?} appears twice")]
+    RepeatedKey(String),
+    /// It could exhaust an engine's stack.
+    #[error("the JSON is nested more than {DEPTH_MAX} levels deep")]
+    TooDeep,
 }
 
-struct Scanner<'a> {
+pub(crate) type Scanned<T = ()> = Result<T, JsonError>;
+
+pub(crate) struct Key<'a> {
+    /// Where it stands, with its quotes.
+    pub(super) at: Range<usize>,
+    /// What it means, without escapes.
+    pub(crate) name: Cow<'a, [u8]>,
+}
+
+pub(crate) struct Scanner<'a> {
     json: &'a [u8],
-    at: usize,
+    pub(super) at: usize,
 }
 
-impl Scanner<'_> {
-    fn expected(&self, what: &'static str) -> JsonError {
-        JsonError::Syntax { expected: what, at: self.at }
+impl<'a> Scanner<'a> {
+    pub(crate) fn new(json: &'a [u8]) -> Self {
+        Self { json, at: 0 }
     }
 
     /// The next byte that is not white space.
-    fn peek(&mut self) -> Option<u8> {
+    #[inline]
+    pub(crate) fn peek(&mut self) -> Option<u8> {
         loop {
             match *self.json.get(self.at)? {
                 b' ' | b'\n' | b'\r' | b'\t' => self.at += 1,
@@ -48,25 +67,102 @@ impl Scanner<'_> {
         }
     }
 
-    fn take(&mut self, byte: u8) -> bool {
+    /// Enters an object. `member` must read each key's value.
+    pub(crate) fn object(
+        &mut self,
+        mut member: impl FnMut(&mut Self, Key<'a>) -> Scanned,
+    ) -> Scanned {
+        self.expect(b'{', "`{`")?;
+        self.sequence(b'}', |scanner| {
+            let key = scanner.key()?;
+            member(scanner, key)
+        })
+    }
+
+    /// Enters a list. `item` must read each item.
+    pub(crate) fn list(&mut self, item: impl FnMut(&mut Self) -> Scanned) -> Scanned {
+        self.expect(b'[', "`[`")?;
+        self.sequence(b']', item)
+    }
+
+    /// The text of the value that `read` reads.
+    pub(crate) fn text_of(&mut self, read: impl FnOnce(&mut Self) -> Scanned) -> Scanned<&'a [u8]> {
+        self.peek();
+        let start = self.at;
+        read(self).map(|()| &self.json[start..self.at])
+    }
+
+    /// Passes over a value that an engine wrote, or that has been checked before.
+    #[inline]
+    pub(crate) fn skip(&mut self) -> Scanned<&'a [u8]> {
+        self.text_of(|scanner| {
+            let rest = &scanner.json[scanner.at..];
+            let length = match rest.first() {
+                Some(b'"') => return scanner.string().map(drop),
+                Some(b'[' | b'{') => skip::closing_bracket(rest).map(|end| end + 1),
+                // This takes Python's `NaN` and `-Infinity` too.
+                _ => Some(rest.iter().take_while(|&&byte| in_word(byte)).count()),
+            };
+            scanner.at +=
+                length.filter(|&length| length > 0).ok_or_else(|| scanner.expected("a value"))?;
+            Ok(())
+        })
+    }
+
+    /// Checks the structure of a value inside `depth` brackets, and shows `on_key` every key in it.
+    pub(crate) fn check(&mut self, depth: usize, on_key: &mut impl FnMut(&[u8])) -> Scanned {
+        match self.peek() {
+            Some(b'"') => self.string().map(drop),
+            Some(b'{' | b'[') if depth >= DEPTH_MAX => Err(JsonError::TooDeep),
+            Some(b'{') => self.object(|scanner, key| {
+                on_key(&key.name);
+                scanner.check(depth + 1, on_key)
+            }),
+            Some(b'[') => {
+                self.at += 1;
+                if self.take(b']') {
+                    return Ok(());
+                }
+                if self.peek().is_some_and(|byte| byte.is_ascii_digit()) {
+                    self.at += skip::token_ids(&self.json[self.at..]);
+                }
+                self.rest_of_sequence(b']', |scanner| scanner.check(depth + 1, on_key))
+            }
+            _ => match self.skip()? {
+                [b'0'..=b'9', ..] | [b'-', b'0'..=b'9', ..] | b"true" | b"false" | b"null" => {
+                    Ok(())
+                }
+                _ => Err(self.expected("a value")),
+            },
+        }
+    }
+
+    pub(super) fn expected(&self, what: &'static str) -> JsonError {
+        JsonError::Syntax { expected: what, at: self.at }
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self, byte: u8) -> bool {
         let is_next = self.peek() == Some(byte);
         self.at += usize::from(is_next);
         is_next
     }
 
-    fn expect(&mut self, byte: u8, name: &'static str) -> Result<(), JsonError> {
+    #[inline]
+    fn expect(&mut self, byte: u8, name: &'static str) -> Scanned {
         if self.take(byte) { Ok(()) } else { Err(self.expected(name)) }
     }
 
     /// Items between commas, after the opening bracket and through the closing one.
-    fn sequence(
+    fn sequence(&mut self, close: u8, item: impl FnMut(&mut Self) -> Scanned) -> Scanned {
+        if self.take(close) { Ok(()) } else { self.rest_of_sequence(close, item) }
+    }
+
+    fn rest_of_sequence(
         &mut self,
         close: u8,
-        mut item: impl FnMut(&mut Self) -> Result<(), JsonError>,
-    ) -> Result<(), JsonError> {
-        if self.take(close) {
-            return Ok(());
-        }
+        mut item: impl FnMut(&mut Self) -> Scanned,
+    ) -> Scanned {
         loop {
             item(self)?;
             if !self.take(b',') {
@@ -76,77 +172,38 @@ impl Scanner<'_> {
     }
 
     /// A key, through its colon.
-    fn key(&mut self) -> Result<Range<usize>, JsonError> {
-        self.expect(b'"', "a key")?;
-        let start = self.at - 1;
-        self.rest_of_string()?;
-        let key = start..self.at;
-        self.expect(b':', "a colon").map(|()| key)
-    }
-
-    fn rest_of_string(&mut self) -> Result<(), JsonError> {
-        let end = closing_quote(&self.json[self.at..]);
-        self.at += end.ok_or_else(|| self.expected("a string that ends"))? + 1;
-        Ok(())
-    }
-
-    /// A value inside `depth` brackets.
-    #[inline]
-    fn value(&mut self, depth: usize) -> Result<Range<usize>, JsonError> {
-        let first = self.peek();
+    #[inline(always)]
+    pub(super) fn key(&mut self) -> Scanned<Key<'a>> {
+        if self.peek() != Some(b'"') {
+            return Err(self.expected("a key"));
+        }
         let start = self.at;
-        if let Some(b'-' | b'0'..=b'9') = first {
-            let in_number =
-                |byte: &&u8| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E');
-            self.at += self.json[start..].iter().take_while(in_number).count();
-        } else {
-            self.other_value(first, depth)?;
+        let may_have_escapes = self.string()?;
+        let at = start..self.at;
+        let mut name = Cow::Borrowed(&self.json[start + 1..self.at - 1]);
+        // A key that is not Unicode stays as it is. It equals none that we look for.
+        if may_have_escapes
+            && name.contains(&b'\\')
+            && let Ok(unescaped) = serde_json::from_slice::<String>(&self.json[at.clone()])
+        {
+            name = unescaped.into_bytes().into();
         }
-        Ok(start..self.at)
+        self.expect(b':', "a colon").map(|()| Key { at, name })
     }
 
-    fn other_value(&mut self, first: Option<u8>, depth: usize) -> Result<(), JsonError> {
-        let Some(opening @ (b'"' | b'{' | b'[')) = first else {
-            let word = ["true", "false", "null"]
-                .into_iter()
-                .find(|word| self.json[self.at..].starts_with(word.as_bytes()));
-            self.at += word.ok_or_else(|| self.expected("a value"))?.len();
-            return Ok(());
-        };
-        self.at += 1;
-        match opening {
-            b'"' => self.rest_of_string(),
-            _ if depth == DEPTH_MAX => Err(JsonError::TooDeep),
-            b'[' => self.sequence(b']', |scanner| scanner.value(depth + 1).map(drop)),
-            _ => self.sequence(b'}', |scanner| {
-                scanner.key().and_then(|_| scanner.value(depth + 1)).map(drop)
-            }),
-        }
+    /// Passes over the string that begins here. Returns false if it is known to have no escapes.
+    #[inline(always)]
+    fn string(&mut self) -> Scanned<bool> {
+        let rest = &self.json[self.at + 1..];
+        let near = skip::near_quote(rest);
+        let end = near.or_else(|| skip::closing_quote(rest));
+        self.at += end.ok_or_else(|| self.expected("a string that ends"))? + 2;
+        Ok(near.is_none())
     }
 }
 
-/// The first quote of `text` that is not escaped.
-fn closing_quote(text: &[u8]) -> Option<usize> {
-    let mut from = 0;
-    loop {
-        let quote = from + memchr::memchr(b'"', &text[from..])?;
-        if text[..quote].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
-            return Some(quote);
-        }
-        // Prompts that hold code or JSON are thick with quotes: a search for each would be slow.
-        from = quote + 1;
-        while text[from - 2..].first_chunk().is_some_and(|window| !may_close(window)) {
-            from += STRIDE;
-        }
-    }
-}
-
-/// Whether a quote after the first two bytes follows anything but a lone backslash.
-fn may_close(window: &[u8; 2 + STRIDE]) -> bool {
-    // With no branch, so that it compiles to vector instructions.
-    (0..STRIDE).fold(false, |found, at| {
-        found | ((window[at + 2] == b'"') & ((window[at + 1] != b'\\') | (window[at] == b'\\')))
-    })
+fn in_word(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'+' | b'.')
 }
 
 #[cfg(test)]
@@ -157,25 +214,6 @@ mod tests {
     use serde_json::value::RawValue;
 
     use super::*;
-
-    #[test]
-    fn a_string_ends_where_a_full_parser_ends_it_at_any_offset_in_a_stride() {
-        for seed in 0..3_000 {
-            let mut rng = StdRng::seed_from_u64(seed);
-            // Without backslashes whole strides are skipped; with them, few are.
-            let pieces = &["a", "é", "\n", "\"", "\\"][..rng.random_range(4..=5)];
-            let mut text: String = (0..rng.random_range(0..3 * STRIDE))
-                .map(|_| *pieces.choose(&mut rng).unwrap())
-                .collect();
-            text += &"\\".repeat(rng.random_range(0..3));
-            let string = serde_json::to_string(&text).unwrap();
-            let rest = &string[1..];
-            let end = string.len() - 2;
-            let followed = format!("{rest}{}", " ".repeat(rng.random_range(0..2 * STRIDE)));
-            assert_eq!(closing_quote(followed.as_bytes()), Some(end), "seed {seed}");
-            assert_eq!(closing_quote(&rest.as_bytes()[..end]), None, "seed {seed}");
-        }
-    }
 
     /// If the two disagreed on a member, a client could hide one from us.
     #[test]
@@ -192,25 +230,33 @@ mod tests {
                 let removed = rng.random_range(0..2);
                 json.splice(at..at + removed, byte.copied().filter(|_| rng.random()));
             }
-            let mut ours = Vec::new();
-            let scanned = members(&json, |key, value| {
-                ours.push((&json[key], &json[value]));
-                Ok(())
-            });
             if let Ok(theirs) = serde_json::from_slice::<BTreeMap<String, &RawValue>>(&json) {
-                assert!(scanned.is_ok(), "seed {seed}");
-                let ours: BTreeMap<String, _> = ours
-                    .into_iter()
-                    .map(|(key, value)| (serde_json::from_slice(key).unwrap(), value))
-                    .collect();
-                assert!(
-                    ours.into_iter()
-                        .eq(theirs.into_iter().map(|(key, value)| (key, value.get().as_bytes()))),
-                    "seed {seed}"
-                );
+                let mut ours = BTreeMap::new();
+                let scanned = Scanner::new(&json).object(|scanner, key| {
+                    let skipped = Scanner::new(&json[scanner.at..]).skip()?;
+                    assert_eq!(scanner.text_of(|scanner| scanner.check(1, &mut |_| {}))?, skipped);
+                    ours.insert(key.name.to_vec(), skipped);
+                    Ok(())
+                });
+                let theirs =
+                    theirs.into_iter().map(|(key, value)| (key.into(), value.get().as_bytes()));
+                assert!(scanned.is_ok() && ours.into_iter().eq(theirs), "seed {seed}");
                 accepted += 1;
             }
         }
         assert!((10_000..25_000).contains(&accepted), "{accepted}");
+    }
+
+    #[test]
+    fn a_fault_in_a_long_list_of_ids_is_found_at_any_offset() {
+        let ids = format!("[{}1]", "12345, 6,78,".repeat(20));
+        for (at, fault) in
+            (1..ids.len()).flat_map(|at| [",", " ", "]", ":"].map(|fault| (at, fault)))
+        {
+            let list = format!("{}{fault}{}", &ids[..at], &ids[at..]);
+            let mut scanner = Scanner::new(list.as_bytes());
+            let is_sound = scanner.check(1, &mut |_| {}).is_ok() && scanner.peek().is_none();
+            assert_eq!(is_sound, serde_json::from_str::<Vec<u32>>(&list).is_ok(), "{list}");
+        }
     }
 }

@@ -4,14 +4,11 @@ use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
 use super::events::Events;
-use crate::{
-    ApiError, Route,
-    json::{self, Object},
-    sse,
-};
+use crate::{ApiError, Route, json, sse};
 
 /// Longer members of a response repeat the request, and are not kept for the length of a stream.
-const MEMBER_BYTES_MAX: usize = 256;
+const MEMBER_BYTES_MAX: usize = 288;
+const MEMBERS_MAX: usize = 128;
 
 /// What a stream's last event must know of those before it.
 pub struct Ending {
@@ -99,10 +96,13 @@ impl Ending {
 
 fn opening_response(events: &Bytes) -> Option<Box<str>> {
     let response = json::get(sse::data(events).next()?, &["response"])?;
-    let response = Object::parse(events.slice_ref(response)).ok()?;
-    let short = response.members().filter(|(_, value)| value.len() <= MEMBER_BYTES_MAX);
+    let is_short = |name: &[u8], value: &[u8]| name.len() + value.len() <= MEMBER_BYTES_MAX;
+    let short = json::members(response).filter(|(name, value)| is_short(name, value));
     let members: Map<String, Value> = short
-        .filter_map(|(name, value)| Some((name.into(), serde_json::from_slice(value).ok()?)))
+        .take(MEMBERS_MAX)
+        .filter_map(|(name, value)| {
+            Some((str::from_utf8(&name).ok()?.into(), serde_json::from_slice(value).ok()?))
+        })
         .collect();
     Some(Value::Object(members).to_string().into())
 }

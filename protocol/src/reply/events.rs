@@ -1,13 +1,7 @@
 //! What the events of a stream say: that its answer has begun, has failed, or is complete.
 
-use serde::{Deserialize, de::IgnoredAny};
-use serde_json::{Map, Value};
-
-use super::failure::{Failure, failure};
-use crate::{
-    json,
-    sse::{self, Line},
-};
+use super::{failure::Failure, outline::Outline, usage::Usage};
+use crate::sse::{self, Line};
 
 /// The events of the Responses API that an engine sends before it has scheduled the request.
 const ANNOUNCEMENTS: [&[u8]; 3] =
@@ -28,6 +22,14 @@ pub struct Events {
     pub count: u64,
     /// The same, without `[DONE]` and those that open a stream before the engine has begun.
     pub outputs: u64,
+    /// Whether the answer has begun by their end: one has a token, or ends the answer.
+    pub has_token: bool,
+    /// Where the first begins that belongs to the answer's ending: one with the final `usage`, or
+    /// the stream's last.
+    pub start_of_ending: Option<usize>,
+    /// Their counts of tokens.
+    pub usage: Usage,
+    pub(super) has_handoff: bool,
     /// Whether the stream's proper end is among them.
     pub is_complete: bool,
     /// The first failure.
@@ -44,102 +46,52 @@ pub struct FailedEvent {
 }
 
 impl Events {
-    /// Reads up to the first failure.
+    /// Reads them once, up to the first failure.
     pub fn inspect(events: &[u8]) -> Self {
         let mut found = Self::default();
-        let mut failed = None;
-        let mut start = 0;
-        let mut is_announcement = false;
+        let (mut start, mut name) = (0, &b""[..]);
+        let (mut failed, mut is_final_usage) = (None, false);
         for line in sse::lines(events) {
             match line {
                 Line::Data(at) if &events[at.clone()] == b"[DONE]" => {
                     found.count += 1;
-                    found.is_complete = true;
+                    (found.has_token, found.is_complete) = (true, true);
                 }
                 Line::Data(at) => {
+                    let data = Outline::of(&events[at]);
+                    let is_output = !ANNOUNCEMENTS.contains(&name);
                     found.count += 1;
-                    found.outputs += u64::from(!is_announcement);
-                    failed = failed.or_else(|| failure(&events[at]));
+                    found.outputs += u64::from(is_output);
+                    found.has_token |= is_output
+                        && !OPENINGS.contains(&name)
+                        && data.choices.is_none_or(|choices| choices.have_output);
+                    found.usage.update(data.usage);
+                    found.has_handoff |= data.has_handoff;
+                    is_final_usage |=
+                        data.has_usage && data.choices.is_some_and(|choices| choices.count == 0);
+                    failed = failed.or_else(|| Failure::of(&data));
                 }
                 Line::Name(at) => {
-                    let name = &events[at];
-                    is_announcement = ANNOUNCEMENTS.contains(&name);
+                    name = &events[at];
                     found.is_complete |= matches!(
                         name,
                         b"message_stop" | b"response.completed" | b"response.incomplete"
                     );
                 }
                 Line::End(end) => {
+                    if found.is_complete || is_final_usage {
+                        found.start_of_ending.get_or_insert(start);
+                    }
                     if let Some(failure) = failed {
                         found.failure = Some(FailedEvent { failure, at: start..end });
                         break;
                     }
-                    start = end;
-                    is_announcement = false;
+                    (start, name) = (end, b"");
                 }
             }
         }
         found
     }
-
-    /// Whether the answer has begun by the end of these events: one has a token, or ends the answer.
-    pub fn have_token(events: &[u8]) -> bool {
-        let mut name: &[u8] = b"";
-        sse::lines(events).any(|line| {
-            match line {
-                Line::Name(at) => name = &events[at],
-                Line::End(_) => name = b"",
-                Line::Data(_) if ANNOUNCEMENTS.contains(&name) || OPENINGS.contains(&name) => {}
-                Line::Data(at) => return !is_empty_chunk(&events[at]),
-            }
-            false
-        })
-    }
-
-    /// Where the first of these events begins that belongs to the answer's ending: one with the
-    /// final `usage`, or the stream's last.
-    pub fn start_of_ending(events: &[u8]) -> Option<usize> {
-        let mut start = 0;
-        for line in sse::lines(events) {
-            let Line::End(end) = line else { continue };
-            let event = &events[start..end];
-            let is_usage = |data| {
-                json::get(data, &["usage"]).is_some()
-                    && json::get(data, &["choices"]) == Some(b"[]")
-            };
-            if Self::inspect(event).is_complete || sse::data(event).any(is_usage) {
-                return Some(start);
-            }
-            start = end;
-        }
-        None
-    }
-}
-
-/// Whether a chunk of chat or completions has nothing but, at most, a role.
-fn is_empty_chunk(data: &[u8]) -> bool {
-    #[derive(Deserialize)]
-    struct Choice {
-        text: Option<String>,
-        delta: Option<Map<String, Value>>,
-        token_ids: Option<Vec<IgnoredAny>>,
-        finish_reason: Option<IgnoredAny>,
-    }
-    let is_empty = |choice: &Choice| {
-        let mut delta = choice.delta.iter().flatten();
-        choice.finish_reason.is_none()
-            && choice.text.as_ref().is_none_or(String::is_empty)
-            && choice.token_ids.as_ref().is_none_or(Vec::is_empty)
-            && delta.all(|(name, value)| {
-                name == "role"
-                    || value.is_null()
-                    || value == ""
-                    || value.as_array().is_some_and(Vec::is_empty)
-            })
-    };
-    json::get(data, &["choices"])
-        .and_then(|choices| serde_json::from_slice::<Vec<Choice>>(choices).ok())
-        .is_some_and(|choices| choices.iter().all(is_empty))
 }
 
 #[cfg(test)]
@@ -154,7 +106,7 @@ mod tests {
         );
         assert_eq!(
             Events::inspect(events.as_bytes()),
-            Events { count: 2, outputs: 2, ..Events::default() }
+            Events { count: 2, outputs: 2, has_token: true, ..Events::default() }
         );
     }
 
@@ -174,7 +126,7 @@ mod tests {
             named("content_block_start"),
         ]
         .concat();
-        assert!(!Events::have_token(opening.as_bytes()));
+        assert!(!Events::inspect(opening.as_bytes()).has_token);
         for output in [
             chunk(r#"{"delta":{"role":"assistant","content":"a"}}"#),
             chunk(r#"{"delta":{"reasoning":"a"}}"#),
@@ -188,7 +140,7 @@ mod tests {
             named("response.completed"),
             named("content_block_delta"),
         ] {
-            assert!(Events::have_token((opening.clone() + &output).as_bytes()), "{output}");
+            assert!(Events::inspect((opening.clone() + &output).as_bytes()).has_token, "{output}");
         }
     }
 }

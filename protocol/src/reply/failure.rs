@@ -1,11 +1,8 @@
 //! Finds the failures that engines report under status 200.
 
-use std::sync::LazyLock;
-
 use http::StatusCode;
-use memchr::memmem::Finder;
-use serde_json::Value;
 
+use super::outline::Outline;
 use crate::json;
 
 /// An answer that ends early with no error in it.
@@ -22,56 +19,41 @@ pub struct Failure {
 }
 
 /// The failure in a reply or an event, if there is one.
-///
-/// An `abort` is a failure: it is how vLLM ends its requests when it shuts down. The exception is
-/// SGLang's own `/generate`, whose callers abort requests in order to collect their partial output.
 pub fn failure(json: &[u8]) -> Option<Failure> {
-    // Whole JSON strings, which cannot stand inside generated text. Few replies get past this.
-    const SIGNS: [&str; 6] = [
-        r#""error""#,
-        r#""abort""#,
-        r#""response.failed""#,
-        r#""cancelled""#,
-        r#""type":"message""#,
-        r#""message_delta""#,
-    ];
-    static FINDERS: LazyLock<[Finder<'_>; 6]> = LazyLock::new(|| SIGNS.map(Finder::new));
-    FINDERS.iter().find_map(|sign| sign.find(json))?;
+    Failure::of(&Outline::of(json))
+}
 
-    let field =
-        |path: &[&str]| serde_json::from_slice::<Value>(&json[json::find(json, path)?]).ok();
-    let is = |name: &str, text: &str| field(&[name]).is_some_and(|value| value == text);
-    let explicit = |error: Option<Value>| Failure {
-        status: error.as_ref().and_then(status_of).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
-        is_explicit: true,
-    };
-    if let Some(error) = field(&["error"]).filter(|error| !error.is_null()) {
-        return Some(explicit(Some(error)));
+impl Failure {
+    /// An `abort` is a failure: it is how vLLM ends its requests when it shuts down. The exception is
+    /// SGLang's own `/generate`, whose callers abort requests in order to collect their partial output.
+    pub(super) fn of(reply: &Outline<'_>) -> Option<Self> {
+        let explicit = |[code, kind]: [Option<&[u8]>; 2]| {
+            let status = code
+                .and_then(error_status)
+                .or_else(|| [code, kind].into_iter().flatten().find_map(status_of_word));
+            Some(Self { status: status.unwrap_or(CUT_SHORT.status), is_explicit: true })
+        };
+        let of_error = |error: Option<&[u8]>| {
+            explicit(json::pick(error.unwrap_or_default(), ["code", "type"]))
+        };
+        let delta_reason = || json::get(reply.delta?, &["stop_reason"]);
+        match (reply.kind.unwrap_or_default(), reply.object.unwrap_or_default()) {
+            _ if reply.error.is_some() => of_error(reply.error),
+            (br#""response.failed""#, _) => of_error(reply.wrapped_error),
+            (br#""error""#, _) | (_, br#""error""#) => explicit([reply.code, reply.kind]),
+            // In the Messages API, vLLM shows an abort only by giving no reason for the end.
+            (br#""message""#, _) if reply.stop_reason.is_none() => Some(CUT_SHORT),
+            (br#""message_delta""#, _) if delta_reason().is_none() => Some(CUT_SHORT),
+            _ if reply.status == Some(br#""cancelled""#) => Some(CUT_SHORT),
+            _ if reply.choices.is_some_and(|choices| choices.have_failed) => Some(CUT_SHORT),
+            _ => {
+                let reason = json::get(reply.meta_info?, &["finish_reason"])?;
+                let [kind, code] = json::pick(reason, ["type", "status_code"]);
+                let status = error_status(code.filter(|_| kind == Some(br#""abort""#))?)?;
+                Some(Self { status, is_explicit: false })
+            }
+        }
     }
-    if is("type", "response.failed") {
-        return Some(explicit(field(&["response", "error"])));
-    }
-    if is("object", "error") || is("type", "error") {
-        return Some(explicit(field(&[])));
-    }
-    // In the Messages API, vLLM shows an abort only by giving no reason for the end.
-    let lacks = |path: &[&str]| field(path).is_none_or(|value| value.is_null());
-    if (is("type", "message") && lacks(&["stop_reason"]))
-        || (is("type", "message_delta") && lacks(&["delta", "stop_reason"]))
-        || is("status", "cancelled")
-        || field(&["response", "status"]).is_some_and(|status| status == "cancelled")
-    {
-        return Some(CUT_SHORT);
-    }
-    if let Some(reason) = field(&["meta_info", "finish_reason"]) {
-        let status = error_status(&reason["status_code"]).filter(|_| reason["type"] == "abort");
-        return status.map(|status| Failure { status, is_explicit: false });
-    }
-    let choices =
-        serde_json::from_slice::<Vec<Choice>>(&json[json::find(json, &["choices"])?]).ok()?;
-    let has_failed =
-        |choice: &Choice| matches!(choice.finish_reason.as_deref(), Some("error" | "abort"));
-    choices.iter().any(has_failed).then_some(CUT_SHORT)
 }
 
 /// The status of the server's error that a 400 stands for, if it does. SGLang's Responses API makes
@@ -82,36 +64,23 @@ pub fn disguised_status(status: StatusCode, json: &[u8]) -> Option<StatusCode> {
     StatusCode::from_bytes(digits).ok().filter(StatusCode::is_server_error)
 }
 
-fn error_status(code: &Value) -> Option<StatusCode> {
-    let status = StatusCode::from_u16(code.as_u64()?.try_into().ok()?).ok();
-    status.filter(|status| status.as_u16() >= 400)
+fn error_status(code: &[u8]) -> Option<StatusCode> {
+    StatusCode::from_bytes(code).ok().filter(|status| status.as_u16() >= 400)
 }
 
 /// OpenAI's errors have a numeric `code`. Anthropic's have only a `type`, and those of the Responses
 /// API have a word for a `code`.
-fn status_of(error: &Value) -> Option<StatusCode> {
-    let of_word = |word: &Value| {
-        Some(match word.as_str()? {
-            "invalid_request_error" | "invalid_prompt" => StatusCode::BAD_REQUEST,
-            "authentication_error" => StatusCode::UNAUTHORIZED,
-            "permission_error" => StatusCode::FORBIDDEN,
-            "not_found_error" => StatusCode::NOT_FOUND,
-            "request_too_large" => StatusCode::PAYLOAD_TOO_LARGE,
-            "rate_limit_error" | "rate_limit_exceeded" => StatusCode::TOO_MANY_REQUESTS,
-            "overloaded_error" => StatusCode::SERVICE_UNAVAILABLE,
-            _ => return None,
-        })
-    };
-    error_status(&error["code"])
-        .or_else(|| of_word(&error["code"]))
-        .or_else(|| of_word(&error["type"]))
-}
-
-/// One answer of a reply to a chat or a completion.
-#[derive(serde::Deserialize)]
-pub struct Choice {
-    /// Why it ended.
-    pub finish_reason: Option<String>,
+fn status_of_word(word: &[u8]) -> Option<StatusCode> {
+    Some(match &*json::string(word)? {
+        "invalid_request_error" | "invalid_prompt" => StatusCode::BAD_REQUEST,
+        "authentication_error" => StatusCode::UNAUTHORIZED,
+        "permission_error" => StatusCode::FORBIDDEN,
+        "not_found_error" => StatusCode::NOT_FOUND,
+        "request_too_large" => StatusCode::PAYLOAD_TOO_LARGE,
+        "rate_limit_error" | "rate_limit_exceeded" => StatusCode::TOO_MANY_REQUESTS,
+        "overloaded_error" => StatusCode::SERVICE_UNAVAILABLE,
+        _ => return None,
+    })
 }
 
 #[cfg(test)]

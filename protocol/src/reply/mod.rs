@@ -4,14 +4,16 @@ mod correction;
 mod ending;
 mod events;
 mod failure;
+mod outline;
 mod prompt_data;
 mod usage;
+mod whole;
 
-pub use self::failure::Choice;
 pub use self::{
     correction::Correction,
     ending::Ending,
     events::{Events, FailedEvent},
     failure::{Failure, disguised_status, failure},
     usage::Usage,
+    whole::Reply,
 };

@@ -9,33 +9,45 @@ use memchr::memmem::Finder;
 pub struct Usage {
     input: Option<u32>,
     /// Anthropic's `input_tokens` leaves out the tokens that were read from or written to the cache.
-    cache_read: u32,
-    cache_created: u32,
+    cache_read: Option<u32>,
+    cache_created: Option<u32>,
     output: Option<u32>,
+    /// Whether any count of cached tokens has been seen.
+    pub(super) counts_cache: bool,
 }
 
 impl Usage {
-    /// Takes the counts from a whole reply, or from whole events. It does not parse them: the end
+    /// Takes the counts from any piece of a reply or a stream. It does not parse it: the end
     /// of a key, with its bare quote, cannot stand inside generated text.
     pub fn read(&mut self, json: &[u8]) {
         static KEY_END: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(r#"_tokens":"#));
         for start in KEY_END.find_iter(json) {
-            let Some(count) = leading_number(&json[start + KEY_END.needle().len()..]) else {
-                continue;
+            let name = json[..start].rsplit(|&byte| byte == b'"').next().unwrap_or_default();
+            self.counts_cache |= matches!(name, b"cached" | b"cache_read_input");
+            let count = match name {
+                b"prompt" | b"input" => &mut self.input,
+                b"completion" | b"output" => &mut self.output,
+                b"cache_read_input" => &mut self.cache_read,
+                b"cache_creation_input" => &mut self.cache_created,
+                _ => continue,
             };
-            match json[..start].rsplit(|&byte| byte == b'"').next().unwrap_or_default() {
-                b"prompt" | b"input" => self.input = Some(count),
-                b"completion" | b"output" => self.output = Some(count),
-                b"cache_read_input" => self.cache_read = count,
-                b"cache_creation_input" => self.cache_created = count,
-                _ => {}
-            }
+            *count = leading_number(&json[start + KEY_END.needle().len()..]).or(*count);
         }
+    }
+
+    /// Takes the counts that `later` has.
+    pub fn update(&mut self, later: Self) {
+        self.input = later.input.or(self.input);
+        self.cache_read = later.cache_read.or(self.cache_read);
+        self.cache_created = later.cache_created.or(self.cache_created);
+        self.output = later.output.or(self.output);
+        self.counts_cache |= later.counts_cache;
     }
 
     /// All tokens of the prompt, cached or not.
     pub fn prompt_tokens(&self) -> Option<u64> {
-        Some([self.input?, self.cache_read, self.cache_created].map(u64::from).iter().sum())
+        let counts = [Some(self.input?), self.cache_read, self.cache_created];
+        Some(counts.into_iter().flatten().map(u64::from).sum())
     }
 
     /// The tokens that were generated.

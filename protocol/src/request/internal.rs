@@ -1,10 +1,9 @@
 //! The fields and headers that only a router may set. From a client they could kill an engine, read
 //! another request's KV, or make the engine dial any host.
 
-use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 
-use crate::json::{Edit, JsonError, Object};
+use crate::json::{self, Edit, JsonError, Object};
 
 const FIELDS: [&str; 17] = [
     // vLLM
@@ -54,31 +53,17 @@ pub fn strip_internal_headers(headers: &mut HeaderMap) {
 }
 
 pub(super) fn strip_internal_fields(mut body: Object) -> Result<Object, JsonError> {
-    if let Some(stripped) = without(&body, &[], &FIELDS)? {
-        body = Object::parse(stripped)?;
-    }
     for path in EXTRA_ARGS {
-        if let Some(stripped) = without(&body, path, &EXTRA_FIELDS)? {
-            body = Object::parse(stripped)?;
+        let mut args = body.child(path[0])?;
+        for name in &path[1..] {
+            args = args.map(|parent| parent.child(name)).transpose()?.flatten();
+        }
+        if let Some(args) = args.filter(|args| EXTRA_FIELDS.iter().any(|name| args.has(name))) {
+            let stripped = args.splice(&EXTRA_FIELDS.map(Edit::Remove)).into_bytes();
+            let whole = json::patch(&body.to_bytes(), [(&*args.to_bytes(), stripped)]);
+            body = Object::parse(whole.into_bytes())?;
         }
     }
-    Ok(body)
-}
-
-/// `object` without the `fields` under `path`, if it has any.
-fn without(object: &Object, path: &[&str], fields: &[&str]) -> Result<Option<Bytes>, JsonError> {
-    let edits: Vec<_> = match path.split_first() {
-        None => object
-            .members()
-            .filter(|(name, _)| fields.contains(name))
-            .map(|(name, _)| Edit::Remove(name))
-            .collect(),
-        Some((name, rest)) => match object.child(name)? {
-            Some(child) => {
-                Vec::from_iter(without(&child, rest, fields)?.map(|child| Edit::Set(name, child)))
-            }
-            None => Vec::new(),
-        },
-    };
-    Ok((!edits.is_empty()).then(|| object.splice(&edits).into_bytes()))
+    let has_any = body.members().any(|(name, _)| FIELDS.contains(&name));
+    Ok(if has_any { body.edited(&FIELDS.map(Edit::Remove)) } else { body })
 }

@@ -1,207 +1,149 @@
 //! Moves what a request names at an engine into its tenant's namespace. The engines know no tenants:
 //! to them, whoever gives a cache salt or an id is its owner.
 
-use std::{collections::BTreeMap, sync::LazyLock};
-
 use bytes::Bytes;
-use memchr::memmem::Finder;
 
 use super::{
     namespace::Namespace,
-    view::{ClientRequest, Route},
+    parts::{HOLDERS, Part, visit_parts},
+    route::Route,
+    view::ClientRequest,
 };
 use crate::{
     ApiError,
-    json::{self, Edit, Object},
+    json::{self, Edit, JsonError, Object},
 };
 
 /// A short name becomes a longer one, so this bounds how much a body can grow.
 const NAMES_MAX: usize = 16_384;
-/// The members in which vLLM looks for content parts: those of chats, responses, tokens and scores.
-const MEDIA_HOLDERS: [&str; 11] = [
-    "messages",
-    "input",
-    "content_parts",
-    "query",
-    "queries",
-    "documents",
-    "items",
-    "text_1",
-    "text_2",
-    "data_1",
-    "data_2",
-];
-/// The members whose items are content parts.
-const PART_LISTS: [&str; 3] = ["content", "output", "content_parts"];
-/// A batch holds chats, a chat holds messages, and a message may hold a tool's result that has parts.
-const MEDIA_DEPTH_MAX: usize = 8;
 
 /// The namespaces of one tenant.
 #[derive(Clone, Copy)]
 pub struct Isolation {
     /// For the ids of its responses, requests and media.
     pub ids: Namespace,
-    /// For its cache salts. `None` if all tenants share the prefix cache.
+    /// For its cache salts, and for media that have no id. `None` if all tenants share the prefix cache.
     pub cache: Option<Namespace>,
 }
 
 impl Isolation {
     /// The request as the engines are to get it.
-    pub fn apply(&self, request: ClientRequest) -> Result<ClientRequest, ApiError> {
+    pub fn apply(&self, mut request: ClientRequest) -> Result<ClientRequest, ApiError> {
+        if let Some(body) = self.with_media_renamed(&request)? {
+            request.body = Object::parse(body)?;
+        }
         let ClientRequest { route, body } = &request;
-        let mut renamer = Renamer { body, ids: &self.ids, names_left: NAMES_MAX };
         let mut edits = Vec::new();
+        // The client's own salt divides its tenant's cache further.
         if let Some(cache) = self.cache.filter(|_| *route != Route::Tokenizer) {
-            edits.push(renamer.cache_salt(&cache)?);
+            let own = body.get("cache_salt").unwrap_or(br#""""#);
+            let salt = |own: &str| format!("{:032x}", cache.hash("salt", own.as_bytes()));
+            edits.push(each_renamed("cache_salt", own, salt)?);
         }
-        edits.extend(renamer.rid()?);
-        if *route == Route::Responses {
-            edits.extend(renamer.response_id()?);
+        // When a client leaves, SGLang aborts every request whose id begins with that client's `rid`.
+        if let Some(own) = body.get("rid") {
+            let prefix = self.ids.hash("rid", b"");
+            edits.push(each_renamed("rid", own, |own| format!("{prefix:032x}-{own}"))?);
         }
-        if *route == Route::VllmGenerate {
-            edits.extend(renamer.media_hashes()?);
+        // An engine stores a response under its `request_id`, in place of any that had that id.
+        if let Some(own) = body.get("request_id").filter(|_| *route == Route::Responses) {
+            let id = renamed("request_id", own, |own| self.ids.chosen_response_id(own))?;
+            edits.push(Edit::Set("request_id", id));
         }
-        if may_have_uuid(body.bytes()) {
-            edits.extend(renamer.media_in_members(body, &MEDIA_HOLDERS, MEDIA_DEPTH_MAX)?);
-        }
-        if edits.is_empty() {
-            return Ok(request);
-        }
-        Ok(ClientRequest { route: *route, body: Object::parse(body.splice(&edits).into_bytes())? })
-    }
-}
-
-struct Renamer<'a> {
-    body: &'a Object,
-    ids: &'a Namespace,
-    names_left: usize,
-}
-
-impl Renamer<'_> {
-    /// The client's own salt divides its tenant's cache further.
-    fn cache_salt(&mut self, cache: &Namespace) -> Result<Edit<'static>, ApiError> {
-        let salt = |own: &str| format!("{:032x}", cache.hash("salt", own.as_bytes()));
-        let own = self.body.get("cache_salt").unwrap_or(br#""""#);
-        Ok(Edit::Set("cache_salt", self.each_string("cache_salt", own, salt)?))
+        Ok(request.edited(&edits))
     }
 
-    /// When a client leaves, SGLang aborts every request whose id begins with that client's `rid`.
-    fn rid(&mut self) -> Result<Option<Edit<'static>>, ApiError> {
-        let Some(own) = self.body.get("rid") else { return Ok(None) };
-        let prefix = self.ids.hash("rid", b"");
-        let rid = self.each_string("rid", own, |own| format!("{prefix:032x}-{own}"))?;
-        Ok(Some(Edit::Set("rid", rid)))
-    }
-
-    /// An engine stores a response under its `request_id`, in place of any that had that id.
-    fn response_id(&self) -> Result<Option<Edit<'static>>, ApiError> {
-        let Some(json) = self.body.get("request_id") else { return Ok(None) };
-        let id = self.ids.chosen_response_id(&string("request_id", json)?);
-        Ok(Some(Edit::Set("request_id", quoted(&id))))
-    }
-
-    /// vLLM caches an image, a sound or a video under the id that its client gives, whatever the
-    /// salt. A later request with that id gets the cached one, and need not even send its own.
-    fn media_id(&mut self, own: &[u8]) -> Result<String, ApiError> {
-        self.count(1)?;
-        Ok(format!("{:032x}", self.ids.hash("media", own)))
-    }
-
-    /// On `/inference/v1/generate`, the ids of media may be in `features`, by modality.
-    fn media_hashes(&mut self) -> Result<Option<Edit<'static>>, ApiError> {
-        let Some(features) = self.body.child("features")? else { return Ok(None) };
-        let Some(hashes) = features.get("mm_hashes") else { return Ok(None) };
-        let mut hashes: BTreeMap<String, Vec<String>> = serde_json::from_slice(hashes)
-            .map_err(|_| ApiError::invalid("mm_hashes: expected lists of strings"))?;
-        for hash in hashes.values_mut().flatten() {
-            *hash = self.media_id(hash.as_bytes())?;
+    /// vLLM caches an image, a sound or a video under the id that its client gives, or else under
+    /// its content, whatever the salt. A later request with that id gets the cached one, and need
+    /// not even send its own. `None` if the request has no media to rename.
+    fn with_media_renamed(&self, request: &ClientRequest) -> Result<Option<Bytes>, ApiError> {
+        let ClientRequest { route, body } = request;
+        let holds_parts = |name: &&str| body.get_marked(name).is_some();
+        let has_features = *route == Route::VllmGenerate && body.has("features");
+        if !has_features && !HOLDERS.iter().any(holds_parts) {
+            return Ok(None);
         }
-        let hashes = Edit::Set("mm_hashes", serde_json::json!(hashes).to_string().into());
-        Ok(Some(Edit::Set("features", features.splice(&[hashes]).into_bytes())))
-    }
-
-    fn media_in_members(
-        &mut self,
-        object: &Object,
-        names: &[&'static str],
-        depth: usize,
-    ) -> Result<Vec<Edit<'static>>, ApiError> {
-        let mut edits = Vec::new();
-        for &name in names {
-            let Some(value) = object.get(name) else { continue };
-            let renamed = self.media_in(value, PART_LISTS.contains(&name), depth)?;
-            edits.extend(renamed.map(|value| Edit::Set(name, value)));
-        }
-        Ok(edits)
-    }
-
-    /// `json` with a new `uuid` in each content part that has one. `None` if none has.
-    fn media_in(
-        &mut self,
-        json: &[u8],
-        is_part: bool,
-        depth: usize,
-    ) -> Result<Option<Bytes>, ApiError> {
-        let whole = self.body.bytes();
-        match json.first() {
-            _ if depth == 0 || !may_have_uuid(json) => Ok(None),
-            Some(b'[') => {
-                let malformed = || ApiError::invalid("a list of messages or parts is not JSON");
-                let mut items = Vec::new();
-                let mut has_changed = false;
-                for item in json::items(json).ok_or_else(malformed)? {
-                    let renamed = self.media_in(item, is_part, depth - 1)?;
-                    has_changed |= renamed.is_some();
-                    items.push(renamed.unwrap_or_else(|| whole.slice_ref(item)));
+        let whole = body.to_bytes();
+        let mut patches = Vec::new();
+        let mut repeats_uuid = false;
+        for (key, value) in json::members(&whole) {
+            if let Some(holder) = HOLDERS.iter().find(|holder| holder.as_bytes() == &*key) {
+                visit_parts(*route, (holder, value), |part| {
+                    repeats_uuid |= part.repeats_uuid;
+                    if patches.len() <= NAMES_MAX {
+                        patches.extend(self.id_for(part));
+                    }
+                })?;
+            } else if has_features && *key == *b"features" {
+                // On `/inference/v1/generate`, the ids may be here, in a list for each modality.
+                let lists = json::members(value).filter(|(key, _)| **key == *b"mm_hashes");
+                let lists = lists.flat_map(|(_, lists)| json::members(lists));
+                for own in
+                    lists.filter_map(|(_, list)| json::items(list)).flatten().take(NAMES_MAX + 1)
+                {
+                    let hash = json::string(own).ok_or_else(|| not_a_string("mm_hashes"))?;
+                    patches.push((own, media_id(&self.ids, "media", hash.as_bytes())));
                 }
-                Ok(has_changed.then(|| json::list(items).into()))
             }
-            Some(b'{') => {
-                let object = Object::parse(whole.slice_ref(json))?;
-                let mut edits = self.media_in_members(&object, &PART_LISTS, depth - 1)?;
-                if let Some(own) = object.get("uuid").filter(|_| is_part) {
-                    edits.push(Edit::Set("uuid", quoted(&self.media_id(own)?)));
-                }
-                Ok((!edits.is_empty()).then(|| object.splice(&edits).into_bytes()))
-            }
-            _ => Ok(None),
         }
+        if repeats_uuid {
+            return Err(JsonError::RepeatedKey("uuid".into()).into());
+        }
+        check_count(patches.len())?;
+        patches.sort_unstable_by_key(|(old, _)| old.as_ptr());
+        Ok((!patches.is_empty()).then(|| json::patch(&whole, patches).into_bytes()))
     }
 
-    /// Renames a string, or each of a list of them, which SGLang takes for a batch.
-    fn each_string(
-        &mut self,
-        member: &str,
-        json: &[u8],
-        rename: impl Fn(&str) -> String,
-    ) -> Result<Bytes, ApiError> {
-        let renamed = |json| Ok(quoted(&rename(&string(member, json)?)));
-        let items = json.starts_with(b"[").then(|| json::items(json)).flatten();
-        let Some(items) = items.filter(|items| !items.is_empty()) else { return renamed(json) };
-        self.count(items.len())?;
-        let items = items.into_iter().map(renamed).collect::<Result<Vec<_>, ApiError>>()?;
-        Ok(json::list(items).into())
-    }
-
-    fn count(&mut self, names: usize) -> Result<(), ApiError> {
-        let too_many = || ApiError::invalid(format!("there are over {NAMES_MAX} salts and ids"));
-        self.names_left = self.names_left.checked_sub(names).ok_or_else(too_many)?;
-        Ok(())
+    /// The place of a part's id, and the text to put there.
+    fn id_for<'a>(&self, part: &Part<'a>) -> Option<(&'a [u8], String)> {
+        if let Some(own) = part.uuid.filter(|own| *own != b"null") {
+            return Some((own, media_id(&self.ids, "media", own)));
+        }
+        let cache = self.cache.filter(|_| !part.has_several_media())?;
+        let (name, media) = part.media()?;
+        // What a link leads to can change, and an id that was made of the link would keep the old content.
+        let is_inline = name == "input_audio" || (name.ends_with("url") && is_data_url(media));
+        let id = is_inline.then(|| media_id(&cache, name, media))?;
+        Some(match part.uuid {
+            Some(null) => (null, id),
+            None => (&part.text[..1], format!(r#"{{"uuid":{id},"#)),
+        })
     }
 }
 
-/// A quick search, so that most prompts are not parsed again. The key's letters may be escaped.
-fn may_have_uuid(json: &[u8]) -> bool {
-    static FINDERS: LazyLock<[Finder<'_>; 3]> =
-        LazyLock::new(|| [r#""uuid""#, r"\u006", r"\u007"].map(Finder::new));
-    FINDERS.iter().any(|finder| finder.find(json).is_some())
+/// `media` is a URL, or an object that has one.
+fn is_data_url(media: &[u8]) -> bool {
+    json::get(media, &["url"]).unwrap_or(media).starts_with(br#""data:"#)
 }
 
-fn string(member: &str, json: &[u8]) -> Result<String, ApiError> {
-    serde_json::from_slice(json)
-        .map_err(|_| ApiError::invalid(format!("{member}: expected a string")))
+fn media_id(namespace: &Namespace, kind: &'static str, name: &[u8]) -> String {
+    format!("\"{:032x}\"", namespace.hash(kind, name))
 }
 
-fn quoted(text: &str) -> Bytes {
-    serde_json::Value::from(text).to_string().into()
+/// Renames a string, or each of a list of them, which SGLang takes for a batch.
+fn each_renamed(
+    member: &'static str,
+    json: &[u8],
+    rename: impl Fn(&str) -> String,
+) -> Result<Edit<'static>, ApiError> {
+    let items = Vec::from_iter(json::items(json).into_iter().flatten().take(NAMES_MAX + 1));
+    check_count(items.len())?;
+    if items.is_empty() {
+        return Ok(Edit::Set(member, renamed(member, json, rename)?));
+    }
+    let items = items.into_iter().map(|item| renamed(member, item, &rename));
+    Ok(Edit::Set(member, json::list(items.collect::<Result<Vec<_>, _>>()?).into()))
+}
+
+fn renamed(member: &str, json: &[u8], rename: impl Fn(&str) -> String) -> Result<Bytes, ApiError> {
+    Ok(json::quoted(&rename(&json::string(json).ok_or_else(|| not_a_string(member))?)))
+}
+
+fn not_a_string(member: &str) -> ApiError {
+    ApiError::invalid(format!("{member}: expected a string"))
+}
+
+fn check_count(names: usize) -> Result<(), ApiError> {
+    let too_many = || ApiError::invalid(format!("there are over {NAMES_MAX} salts or ids"));
+    if names > NAMES_MAX { Err(too_many()) } else { Ok(()) }
 }

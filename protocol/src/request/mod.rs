@@ -3,7 +3,9 @@
 mod internal;
 mod isolation;
 mod namespace;
+mod parts;
 mod prompt;
+mod route;
 mod samples;
 mod view;
 
@@ -12,6 +14,7 @@ pub use self::{
     isolation::Isolation,
     namespace::{Namespace, response_id, unsealed_response_id},
     prompt::PromptPart,
+    route::Route,
     samples::{Samples, StreamMerger},
-    view::{ClientRequest, Route},
+    view::ClientRequest,
 };

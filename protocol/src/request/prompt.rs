@@ -4,45 +4,59 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
+use super::{
+    parts::{HOLDERS, visit_parts},
+    route::Route,
+};
 use crate::json::{self, Object};
 
 /// Prompts that differ in these members share no cache.
 const SEEDS: [&str; 4] = ["model", "cache_salt", "lora_path", "extra_key"];
-/// The members that make up a prompt, in the order in which chat templates put them.
-const TEXT_MEMBERS: [&str; 9] = [
+/// The members that an engine may make a prompt of, in the order in which chat templates put them.
+const TEXT_MEMBERS: [&str; 31] = [
+    "chat_template",
+    "chat_template_kwargs",
     "tools",
+    "functions",
     "system",
     "instructions",
+    "instruction",
+    "instruct",
+    "query",
+    "queries",
+    "text_1",
+    "data_1",
+    "documents",
+    "items",
+    "text_2",
+    "data_2",
+    "previous_input_messages",
+    "content_parts",
     "messages",
     "prompt",
+    "suffix",
     "input",
+    "inputs",
     "text",
+    "texts",
     "input_ids",
     "token_ids",
+    "response_format",
+    "output_config",
+    "tool_choice",
+    "reasoning_effort",
 ];
-/// On SGLang's `/generate`, media stand beside the text.
-const MEDIA_MEMBERS: [&str; 3] = ["image_data", "video_data", "audio_data"];
-/// The `type` of a content part that is no text, in OpenAI's, Anthropic's and vLLM's words.
-const MEDIA_TYPES: [&str; 11] = [
-    "image_url",
-    "image",
-    "input_image",
-    "image_embeds",
-    "video_url",
-    "audio_url",
-    "input_audio",
-    "audio_embeds",
-    "document",
-    "file",
-    "input_file",
-];
+/// These hold media, or embeddings in base64: one item, a list, or a list for each prompt.
+const MEDIA_MEMBERS: [&str; 5] =
+    ["image_data", "video_data", "audio_data", "images", "prompt_embeds"];
 /// An engine's count depends on its model and on the resolution, and not on the file's size. Usual
 /// models take from 256 to a few thousand tokens for an image.
 const MEDIA_TOKENS: u64 = 1024;
-/// A message holds parts, and a part may be a tool's result that holds parts.
-const CONTENT_DEPTH_MAX: usize = 3;
+/// More media than any model's context holds. It bounds the number of a prompt's pieces.
+const MEDIA_MAX: usize = 4096;
 
-/// Claude Code begins its system prompt with this line, which changes with each request. vLLM drops it.
+/// Claude Code begins its system prompt with this line, which changes with each request. It must not
+/// hide the prefix that follows it, so it becomes the last piece.
 const BILLING_HEADER: &str = "x-anthropic-billing-header";
 const BILLING_HEADER_WITHIN: usize = 256;
 
@@ -53,69 +67,45 @@ pub(super) fn seeds(body: &Object) -> impl Iterator<Item = &[u8]> {
     SEEDS.iter().filter_map(|name| body.get(name))
 }
 
-pub(super) fn parts(body: &Object) -> Vec<PromptPart<'_>> {
+pub(super) fn parts(route: Route, body: &Object) -> Vec<PromptPart<'_>> {
     let mut parts = Vec::new();
-    for media in MEDIA_MEMBERS.iter().filter_map(|name| body.get(name)) {
-        let count = json::items(media).map_or(1, |items| items.len());
-        parts.push((media, Some(MEDIA_TOKENS * count as u64)));
-    }
-    for member in TEXT_MEMBERS.iter().filter_map(|name| body.get(name)) {
-        let mut media = Vec::new();
-        if may_hold_media(member) {
-            find_media(member, CONTENT_DEPTH_MAX, &mut media);
+    let mut headers = Vec::new();
+    for (name, value) in body.members().filter(|(_, value)| *value != b"null") {
+        if MEDIA_MEMBERS.contains(&name) {
+            let items = json::each(value).flat_map(json::each).take(MEDIA_MAX).count();
+            parts.push((value, Some(MEDIA_TOKENS * items as u64)));
+        } else if name == "input_embeds" {
+            // SGLang takes a list of numbers for each token.
+            parts.push((value, Some(memchr::memchr_iter(b'[', value).count() as u64)));
         }
-        let mut rest = after_billing_header(member);
-        for part in media {
-            let Some(start) = part.as_ptr().addr().checked_sub(rest.as_ptr().addr()) else {
-                continue;
-            };
-            parts.extend([(&rest[..start], None), (part, Some(MEDIA_TOKENS))]);
-            rest = &rest[start + part.len()..];
+    }
+    for (name, member) in TEXT_MEMBERS.into_iter().filter_map(|name| Some((name, body.get(name)?)))
+    {
+        let (header, mut rest) = member.split_at(end_of_billing_header(member).unwrap_or(0));
+        headers.extend((!header.is_empty()).then_some((header, None)));
+        if HOLDERS.contains(&name) && body.get_marked(name).is_some() {
+            // The body has been checked, and what a fault would leave over counts as text.
+            let _ = visit_parts(route, (name, member), |part| {
+                if let Some((_, media)) = part.media().filter(|_| parts.len() < 2 * MEDIA_MAX)
+                    && let Some(start) = media.as_ptr().addr().checked_sub(rest.as_ptr().addr())
+                {
+                    parts.extend([(&rest[..start], None), (media, Some(MEDIA_TOKENS))]);
+                    rest = &rest[start + media.len()..];
+                }
+            });
         }
         parts.push((rest, None));
     }
+    parts.extend(headers);
     parts
 }
 
-/// All that follows the header's line, if the member begins with one.
-fn after_billing_header(member: &[u8]) -> &[u8] {
+/// Where the header's line ends, if the member begins with one.
+fn end_of_billing_header(member: &[u8]) -> Option<usize> {
     static HEADER: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(BILLING_HEADER));
-    let Some(start) = HEADER.find(&member[..member.len().min(BILLING_HEADER_WITHIN)]) else {
-        return member;
-    };
-    let line = &member[start..];
+    let start = HEADER.find(&member[..member.len().min(BILLING_HEADER_WITHIN)])?;
     // The string's closing quote ends the line, or else the backslash of `\n`.
-    &line[memchr::memchr2(b'"', b'\\', line).unwrap_or(0)..]
-}
-
-/// One quick search, so that a prompt of plain text is not parsed again.
-fn may_hold_media(member: &[u8]) -> bool {
-    static TYPE: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(r#""type""#));
-    TYPE.find_iter(member).any(|start| {
-        let after_key = member[start + TYPE.needle().len()..].trim_ascii_start();
-        after_key.strip_prefix(b":").is_some_and(|value| is_media_type(value.trim_ascii_start()))
-    })
-}
-
-fn is_media_type(json: &[u8]) -> bool {
-    let is_value = |kind: &&str| {
-        let rest = json.strip_prefix(b"\"").and_then(|text| text.strip_prefix(kind.as_bytes()));
-        rest.is_some_and(|rest| rest.starts_with(b"\""))
-    };
-    MEDIA_TYPES.iter().any(is_value)
-}
-
-fn find_media<'a>(list: &'a [u8], depth: usize, found: &mut Vec<&'a [u8]>) {
-    for item in json::items(list).into_iter().flatten() {
-        if json::get(item, &["type"]).is_some_and(is_media_type) {
-            found.push(item);
-        } else if depth > 1
-            && let Some(inner) =
-                ["content", "output"].iter().find_map(|name| json::get(item, &[name]))
-        {
-            find_media(inner, depth - 1, found);
-        }
-    }
+    Some(start + memchr::memchr2(b'"', b'\\', &member[start..])?)
 }
 
 #[cfg(test)]
@@ -127,7 +117,7 @@ mod tests {
     /// The text's bytes, and the tokens of each piece that is no text.
     fn weigh(body: &Value) -> (usize, Vec<u64>) {
         let body = Object::parse(body.to_string().into()).unwrap();
-        let parts = parts(&body);
+        let parts = parts(Route::Chat, &body);
         let text = parts.iter().filter(|(_, tokens)| tokens.is_none()).map(|(text, _)| text.len());
         (text.sum(), parts.iter().filter_map(|&(_, tokens)| tokens).collect())
     }
@@ -136,7 +126,7 @@ mod tests {
     fn tools_come_first_and_the_salt_sets_a_prompt_apart() {
         let body = r#"{"messages":[1],"cache_salt":"s","tools":[2],"model":"m","n":3}"#;
         let body = Object::parse(body.into()).unwrap();
-        assert_eq!(parts(&body), [(&b"[2]"[..], None), (b"[1]", None)]);
+        assert_eq!(parts(Route::Chat, &body), [(&b"[2]"[..], None), (b"[1]", None)]);
         assert_eq!(Vec::from_iter(seeds(&body)), [b"\"m\"", b"\"s\""]);
     }
 
@@ -150,10 +140,12 @@ mod tests {
             json!({"messages": [{"content": [{"type": "image_url", "image_url": {"url": "http://x/y"}}]}]}),
             json!({"messages": [{"content": [{"type": "tool_result", "content": [anthropic]}]}]}),
             json!({"input": [{"content": [{"type": "input_image", "image_url": data}, text]}]}),
+            json!({"messages": [{"content": [{"image_url": data}]}]}),
+            json!({"content_parts": [{"type": "image_url", "url": data}]}),
             json!({"text": "what is it?", "image_data": data}),
         ] {
             let (text_bytes, media) = weigh(&body);
-            assert!(text_bytes < 100 && media == [MEDIA_TOKENS], "{text_bytes} {media:?}");
+            assert!(text_bytes < 150 && media == [MEDIA_TOKENS], "{text_bytes} {media:?}");
         }
         assert!(weigh(&json!({"messages": [{"content": [text]}]})).1.is_empty());
     }

@@ -3,9 +3,8 @@
 //! SGLang gives all samples of a request one room, in which they would hang or cross.
 
 use bytes::Bytes;
-use serde_json::Value;
 
-use super::view::{ClientRequest, Route};
+use super::{route::Route, view::ClientRequest};
 use crate::{
     ApiError,
     json::{self, Edit, Object},
@@ -13,6 +12,8 @@ use crate::{
 
 /// OpenAI's own limit.
 const SAMPLES_MAX: u64 = 128;
+/// The samples share their request's bytes, except that each has its own list of `sampling_params`.
+const LISTED_BYTES_MAX: u64 = 16 << 20;
 /// The counts in `usage` that add up over the samples. The prompt counts once.
 const SUMMED: [&[&str]; 3] = [
     &["completion_tokens"],
@@ -29,23 +30,29 @@ pub struct Samples {
 impl Samples {
     /// `None` for a request with one sample.
     pub fn of(request: &ClientRequest) -> Result<Option<Self>, ApiError> {
-        let parsed =
-            |name| request.body.get(name).and_then(|json| serde_json::from_slice(json).ok());
-        let count: Option<Value> = match request.route {
-            Route::Chat | Route::Completions => parsed("n"),
-            Route::SglangGenerate => parsed("sampling_params").and_then(|mut params| {
-                each_params(&mut params).next().map(|params| params["n"].take())
-            }),
+        let count = match request.route {
+            Route::Chat | Route::Completions => request.body.get("n"),
+            Route::SglangGenerate => {
+                request.sampling_params().next().and_then(|params| json::get(params, &["n"]))
+            }
             _ => None,
         };
+        let Some(count) = count else { return Ok(None) };
         // Engines take `2.0` and `"2"` as well.
-        let count = match count.filter(|count| !count.is_null()) {
-            None => return Ok(None),
-            Some(Value::String(text)) => text.trim().parse().ok(),
-            Some(number) => number.as_f64(),
-        };
+        let count: Option<f64> =
+            json::string(count).map_or(json::number(count), |text| text.trim().parse().ok());
+        let listed = request
+            .body
+            .get("sampling_params")
+            .filter(|all| all.starts_with(b"["))
+            .map_or(0, <[u8]>::len);
         match count.filter(|count| count.fract() == 0.0).map(|count| count as u64) {
             Some(1) => Ok(None),
+            Some(count @ 2..=SAMPLES_MAX) if listed as u64 * count > LISTED_BYTES_MAX => {
+                Err(ApiError::invalid(
+                    "the list of sampling_params is too long for this n: split the batch",
+                ))
+            }
             Some(count @ 2..=SAMPLES_MAX) => Ok(Some(Self { count: count as usize })),
             _ => {
                 Err(ApiError::invalid(format!("n must be a whole number from 1 to {SAMPLES_MAX}")))
@@ -59,76 +66,75 @@ impl Samples {
     }
 
     /// The request for one of them. Each gets a seed and an id of its own, if the client gave any.
-    pub fn request(
-        self,
-        original: &ClientRequest,
-        sample: usize,
-    ) -> Result<ClientRequest, ApiError> {
-        let parsed = |name| serde_json::from_slice::<Value>(original.body.get(name)?).ok();
-        let set = |name, value: Value| Edit::Set(name, value.to_string().into());
-        let next_seed = |seed: &Value| Some(seed.as_i64()?.wrapping_add(sample as i64).into());
+    pub fn request(self, original: &ClientRequest, sample: usize) -> ClientRequest {
+        let body = &original.body;
+        let next_seed =
+            |seed| Some(json::number::<i64>(seed)?.wrapping_add(sample as i64).to_string());
         let mut edits = vec![Edit::Remove("n")];
-        edits.extend(parsed("seed").as_ref().and_then(next_seed).map(|seed| set("seed", seed)));
-        edits.push(match parsed("rid") {
-            Some(Value::String(id)) => set("rid", format!("{id}_{sample}").into()),
-            _ => Edit::Remove("rid"),
+        edits.extend(
+            body.get("seed").and_then(next_seed).map(|seed| Edit::Set("seed", seed.into())),
+        );
+        edits.push(match body.get("rid").and_then(|id| id.strip_suffix(b"\"")) {
+            Some(id) => Edit::Set("rid", [id, format!("_{sample}\"").as_bytes()].concat().into()),
+            None => Edit::Remove("rid"),
         });
-        if let Some(mut all) = parsed("sampling_params") {
-            for params in each_params(&mut all) {
-                params["n"] = 1.into();
-                if let Some(seed) = params.get("sampling_seed").and_then(next_seed) {
-                    params["sampling_seed"] = seed;
-                }
-            }
-            edits.push(set("sampling_params", all));
+        if let Some(all) =
+            body.get("sampling_params").filter(|_| original.route == Route::SglangGenerate)
+        {
+            let members = original.sampling_params().flat_map(json::members);
+            let patches = members.filter_map(|(key, value)| match &*key {
+                b"n" => Some((value, "1".into())),
+                b"sampling_seed" => Some((value, next_seed(value)?)),
+                _ => None,
+            });
+            edits.push(Edit::Send("sampling_params", json::patch(&body.share(all), patches)));
         }
-        let body = Object::parse(original.body.splice(&edits).into_bytes())?;
-        Ok(ClientRequest { route: original.route, body })
+        original.edited(&edits)
     }
 
     /// Joins the samples' whole replies. As in an engine's own, each prompt's samples stand together.
     pub fn merge_replies(self, route: Route, replies: &[Bytes]) -> Option<Vec<u8>> {
-        let outputs_of = |reply| match route {
-            Route::SglangGenerate => Some(json::items(reply).unwrap_or_else(|| vec![reply])),
-            _ => json::items(json::get(reply, &["choices"])?),
-        };
-        let outputs: Vec<_> =
-            replies.iter().map(|reply| outputs_of(reply)).collect::<Option<_>>()?;
-        let mut merged = Vec::new();
-        for prompt in 0..outputs.first()?.len() {
-            for sample in &outputs {
-                let mut output = sample.get(prompt)?.to_vec();
-                json::replace(&mut output, &["index"], merged.len().to_string().as_bytes());
-                merged.push(output);
-            }
+        let is_bare = route == Route::SglangGenerate;
+        let path: &[_] = if is_bare { &[] } else { &["choices"] };
+        let outputs =
+            replies.iter().map(|reply| json::get(reply, path).filter(|list| !list.is_empty()));
+        let mut outputs = outputs.map(|list| list.map(json::each)).collect::<Option<Vec<_>>>()?;
+        // The first reply goes around the outputs, with the counts of all.
+        let mut frame = json::patch(replies.first()?, [(json::get(&replies[0], path)?, "[]")])
+            .into_bytes()
+            .to_vec();
+        replies[1..].iter().for_each(|reply| add_usage(&mut frame, reply));
+        let (before, after) = frame.split_at(json::find(&frame, path)?.start + 1);
+        let mut merged = Vec::with_capacity(replies.iter().map(Bytes::len).sum());
+        merged.extend(before);
+        for index in 0.. {
+            let sample = index % outputs.len();
+            let Some(output) = outputs[sample].next() else {
+                merged.extend(after);
+                return (sample == 0).then_some(merged);
+            };
+            merged.extend((index > 0).then_some(b','));
+            push_with_index(&mut merged, output, index);
         }
-        if route == Route::SglangGenerate {
-            return Some(json::list(merged));
-        }
-        let mut whole = replies.first()?.to_vec();
-        json::replace(&mut whole, &["choices"], &json::list(merged));
-        replies[1..].iter().for_each(|reply| add_usage(&mut whole, reply));
-        Some(whole)
+        None
     }
 }
 
-/// `/generate` takes one object of parameters, or a list with one for each prompt.
-fn each_params(all: &mut Value) -> impl Iterator<Item = &mut Value> {
-    let list = match all {
-        Value::Array(list) => list.as_mut_slice(),
-        one => std::slice::from_mut(one),
-    };
-    list.iter_mut().filter(|params| params.is_object())
+/// Appends `output`, with `index` in place of its own, if it has one.
+fn push_with_index(out: &mut Vec<u8>, output: &[u8], index: usize) {
+    let Some(at) = json::find(output, &["index"]) else { return out.extend(output) };
+    for piece in [&output[..at.start], index.to_string().as_bytes(), &output[at.end..]] {
+        out.extend(piece);
+    }
 }
 
 /// Adds the tokens that `other` has generated to the `usage` of `sum`.
 fn add_usage(sum: &mut Vec<u8>, other: &[u8]) {
-    let count =
-        |json: &[u8], path: &[&str]| serde_json::from_slice::<u64>(json::get(json, path)?).ok();
+    let Some(other) = json::get(other, &["usage"]) else { return };
+    let count = |json: &[u8], path: &[&str]| json::number::<u64>(json::get(json, path)?);
     let mut add = |to: &[&str], from: &[&str]| {
         let to = [&["usage"], to].concat();
-        let added = count(other, &[&["usage"], from].concat());
-        if let Some((before, added)) = count(sum, &to).zip(added) {
+        if let Some((before, added)) = count(sum, &to).zip(count(other, from)) {
             json::replace(sum, &to, before.saturating_add(added).to_string().as_bytes());
         }
     };
@@ -158,40 +164,37 @@ impl StreamMerger {
             return None;
         }
         let merged_index = |output: &[u8]| {
-            let prompt =
-                json::get(output, &["index"]).and_then(|index| serde_json::from_slice(index).ok());
-            (prompt.unwrap_or(0_usize).saturating_mul(self.samples.count).saturating_add(sample))
-                .to_string()
+            let prompt = json::get(output, &["index"]).and_then(json::number).unwrap_or(0_usize);
+            prompt.saturating_mul(self.samples.count).saturating_add(sample)
         };
         if self.route == Route::SglangGenerate {
-            let edit = Edit::Set("index", merged_index(data).into());
+            let edit = Edit::Set("index", merged_index(data).to_string().into());
             return Some(
                 Object::parse(data.to_vec().into()).ok()?.splice(&[edit]).into_bytes().into(),
             );
         }
+        let [id, choices, usage] = json::pick(data, ["id", "choices", "usage"]);
+        let mut choices = choices.and_then(json::items).into_iter().flatten().peekable();
         let mut event = data.to_vec();
-        if let Some(id) = json::get(data, &["id"]) {
+        if let Some(id) = id {
             json::replace(&mut event, &["id"], self.id.get_or_insert_with(|| id.into()));
         }
-        let choices = json::get(data, &["choices"]).and_then(json::items).unwrap_or_default();
-        if choices.is_empty() && json::get(data, &["usage"]).is_some() {
-            match &mut self.usage {
-                Some(usage) => add_usage(usage, data),
-                None => self.usage = Some(event),
-            }
-            return None;
+        if choices.peek().is_some() {
+            let moved = choices.map(|choice| {
+                let mut moved = Vec::new();
+                push_with_index(&mut moved, choice, merged_index(choice));
+                moved
+            });
+            json::replace(&mut event, &["choices"], &json::list(moved));
+            return Some(event);
         }
-        // Other events without choices describe the whole request, and an engine sends them once.
-        if choices.is_empty() && sample > 0 {
-            return None;
+        match (usage, &mut self.usage) {
+            // Other events without choices describe the whole request, and an engine sends them once.
+            (None, _) => return (sample == 0).then_some(event),
+            (Some(_), Some(sum)) => add_usage(sum, data),
+            (Some(_), None) => self.usage = Some(event),
         }
-        let choices = choices.into_iter().map(|choice| {
-            let mut moved = choice.to_vec();
-            json::replace(&mut moved, &["index"], merged_index(choice).as_bytes());
-            moved
-        });
-        json::replace(&mut event, &["choices"], &json::list(choices));
-        Some(event)
+        None
     }
 
     /// The data of the last events, once every sample's stream is complete.

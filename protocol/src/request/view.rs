@@ -1,78 +1,19 @@
-//! The routes, and what a request's top-level members say.
+//! What a request's top-level members say.
 
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     internal::strip_internal_fields,
+    parts::is_sign_of_part,
     prompt::{self, PromptPart},
+    route::Route,
 };
 use crate::{
     ApiError,
-    json::{Edit, JsonError, Object},
+    json::{self, Edit, JsonError, Object},
 };
-
-/// The POST routes that clients may use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
-    /// `/v1/chat/completions`
-    Chat,
-    /// `/v1/completions`
-    Completions,
-    /// `/v1/responses`
-    Responses,
-    /// Anthropic's `/v1/messages`
-    Messages,
-    /// vLLM's `/inference/v1/generate`
-    VllmGenerate,
-    /// SGLang's `/generate`
-    SglangGenerate,
-    /// Embeddings, scores and the like: one worker runs its model once, and generates nothing.
-    Pooling,
-    /// Tokenize and the like: one worker answers without its model.
-    Tokenizer,
-}
-
-impl Route {
-    /// The route of a path. An engine's admin routes have none.
-    pub fn of(path: &str) -> Option<Self> {
-        Some(match path {
-            "/v1/chat/completions" => Self::Chat,
-            "/v1/completions" => Self::Completions,
-            "/v1/responses" => Self::Responses,
-            "/v1/messages" => Self::Messages,
-            "/inference/v1/generate" => Self::VllmGenerate,
-            "/generate" => Self::SglangGenerate,
-            "/tokenize"
-            | "/detokenize"
-            | "/v1/tokenize"
-            | "/v1/detokenize"
-            | "/v1/messages/count_tokens" => Self::Tokenizer,
-            "/v1/embeddings" | "/v2/embed" | "/pooling" | "/classify" | "/v1/classify"
-            | "/score" | "/v1/score" | "/rerank" | "/v1/rerank" | "/v2/rerank" => Self::Pooling,
-            _ => return None,
-        })
-    }
-
-    /// The name in logs and metrics.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Chat => "chat",
-            Self::Completions => "completions",
-            Self::Responses => "responses",
-            Self::Messages => "messages",
-            Self::VllmGenerate | Self::SglangGenerate => "generate",
-            Self::Pooling | Self::Tokenizer => "single",
-        }
-    }
-
-    /// Whether it generates text, and so has a prefill and a decode.
-    pub fn generates(self) -> bool {
-        !matches!(self, Self::Pooling | Self::Tokenizer)
-    }
-}
 
 impl From<JsonError> for ApiError {
     fn from(error: JsonError) -> Self {
@@ -92,30 +33,32 @@ pub struct ClientRequest {
 impl ClientRequest {
     /// Checks the JSON, and strips those fields.
     pub fn parse(route: Route, bytes: Bytes) -> Result<Self, JsonError> {
-        Ok(Self { route, body: strip_internal_fields(Object::parse(bytes)?)? })
+        Ok(Self {
+            route,
+            body: strip_internal_fields(Object::parse_marking(bytes, is_sign_of_part)?)?,
+        })
     }
 
     /// The model that it names.
     pub fn model(&self) -> Option<Cow<'_, str>> {
-        let value = self.body.get("model")?;
-        let borrowed = serde_json::from_slice::<&str>(value).map(Cow::Borrowed);
-        borrowed.or_else(|_| serde_json::from_slice::<String>(value).map(Cow::Owned)).ok()
+        json::string(self.body.get("model")?)
     }
 
-    /// The same request, for another model.
-    pub fn with_model(&self, name: &str) -> Result<Self, JsonError> {
-        self.with_text("model", name)
+    /// The same request with these edits. It shares its bytes with this one.
+    #[must_use]
+    pub fn edited(&self, edits: &[Edit<'_>]) -> Self {
+        Self { route: self.route, body: self.body.edited(edits) }
     }
 
     /// The same request, with this text in one member.
-    pub fn with_text(&self, member: &str, text: &str) -> Result<Self, JsonError> {
-        let edit = Edit::Set(member, serde_json::Value::from(text).to_string().into());
-        Ok(Self { route: self.route, body: Object::parse(self.body.splice(&[edit]).into_bytes())? })
+    #[must_use]
+    pub fn with_text(&self, member: &str, text: &str) -> Self {
+        self.edited(&[Edit::Set(member, json::quoted(text))])
     }
 
     /// Its cache salt, if that is one string.
-    pub fn cache_salt(&self) -> Option<String> {
-        serde_json::from_slice(self.body.get("cache_salt")?).ok()
+    pub fn cache_salt(&self) -> Option<Cow<'_, str>> {
+        json::string(self.body.get("cache_salt")?)
     }
 
     /// What sets its prompt's cache apart from that of an equal prompt.
@@ -125,7 +68,7 @@ impl ClientRequest {
 
     /// Its prompt, as the client's own JSON.
     pub fn prompt_parts(&self) -> Vec<PromptPart<'_>> {
-        prompt::parts(&self.body)
+        prompt::parts(self.route, &self.body)
     }
 
     /// Whether it plainly asks for a stream.
@@ -160,35 +103,30 @@ impl ClientRequest {
 
     /// Whether it may draw several sequences from one prompt. Engines take `"2"` and `2.0` as well.
     pub fn may_fork(&self) -> bool {
-        let forks = |object: &Object| {
-            ["n", "best_of"].iter().any(|name| object.get(name).is_some_and(|count| count != b"1"))
-        };
-        let sampling = match self.body.get("sampling_params") {
-            Some(list @ [b'[', ..]) => serde_json::from_slice::<Vec<SamplingParams>>(list)
-                .map_or(true, |list| list.iter().any(|item| item.n.is_some_and(|n| n != 1))),
-            _ => self
-                .body
-                .child("sampling_params")
-                .map_or(true, |child| child.as_ref().is_some_and(forks)),
-        };
-        sampling || forks(&self.body) || self.may_be_true("use_beam_search")
+        const COUNTS: [&str; 2] = ["n", "best_of"];
+        let forks =
+            |counts: [Option<&[u8]>; 2]| counts.into_iter().flatten().any(|count| count != b"1");
+        forks(COUNTS.map(|name| self.body.get(name)))
+            || self.may_be_true("use_beam_search")
+            || self.sampling_params().any(|params| forks(json::pick(params, COUNTS)))
+    }
+
+    /// `/generate` takes one object of parameters, or a list with one for each prompt.
+    pub(super) fn sampling_params(&self) -> impl Iterator<Item = &[u8]> {
+        self.body
+            .get("sampling_params")
+            .into_iter()
+            .flat_map(json::each)
+            .filter(|params| params.starts_with(b"{"))
     }
 
     /// Whether it has more than one prompt. A flat list of numbers is one prompt's tokens.
     pub fn is_batch(&self) -> bool {
-        self.route == Route::Completions
-            && self.body.get("prompt").is_some_and(|prompt| {
-                let first =
-                    prompt.strip_prefix(b"[").and_then(|rest| rest.trim_ascii_start().first());
-                matches!(first, Some(b'"' | b'['))
-                    && serde_json::from_slice::<[IgnoredAny; 1]>(prompt).is_err()
-            })
+        let prompt = self.body.get("prompt").filter(|_| self.route == Route::Completions);
+        prompt.and_then(json::items).is_some_and(|mut prompts| {
+            matches!(prompts.next(), Some([b'"' | b'[', ..])) && prompts.next().is_some()
+        })
     }
-}
-
-#[derive(Deserialize)]
-struct SamplingParams {
-    n: Option<u64>,
 }
 
 #[cfg(test)]
@@ -207,7 +145,8 @@ mod tests {
             "sampling_params":{"extra_args":{"kv_transfer_params":null}}}"#,
         );
         let left = r#"{"a":{"kv_transfer_params":1},"vllm_xargs":{"b":2},"sampling_params":{"extra_args":{}}}"#;
-        assert_eq!(stripped.body.bytes(), left);
+        let text = String::from_utf8(stripped.body.to_bytes().into()).unwrap();
+        assert_eq!(text.replace([' ', '\n'], ""), left);
     }
 
     #[test]

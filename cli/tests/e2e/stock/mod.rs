@@ -9,6 +9,7 @@ mod failure;
 mod fidelity;
 mod first_token;
 mod fleets;
+mod formats;
 mod idle;
 mod isolation;
 mod kv_events;
