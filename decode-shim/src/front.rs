@@ -108,8 +108,8 @@ async fn forward(shim: &Shim, request: Request<Incoming>) -> Result<Response<Bod
     let bytes = receive(body, shim.config.max_payload_bytes, CLIENT_TIMEOUT).await?;
     let body = match &offer {
         None if bytes.is_empty() => Pieces::default(),
-        None => ClientRequest::parse(route, bytes)?.body.bytes().clone().into(),
-        Some(offer) => ClientRequest::parse(route, bytes)?.body.merge(offer),
+        None => ClientRequest::parse(route, bytes)?.body.splice(&[]),
+        Some(offer) => ClientRequest::parse(route, bytes)?.body.splice(&offer.as_edits()),
     };
 
     strip_hop_by_hop(&mut head.headers);

@@ -7,7 +7,6 @@ use kvgate_protocol::{
     ApiError, ClientRequest, Pieces,
     json::{self, Edit, Object},
     prometheus::Scrape,
-    reply::Choice,
 };
 use serde::Deserialize;
 use serde_json::json;
@@ -107,8 +106,7 @@ impl Dialect for Mooncake {
         reply: &Object,
     ) -> Option<Object> {
         let by_choice = reply.get("choices").is_some_and(|choices| {
-            serde_json::from_slice::<[Choice; 1]>(choices)
-                .is_ok_and(|[choice]| choice.finish_reason.as_deref() == Some("length"))
+            json::get(choices, &["0", "finish_reason"]) == Some(br#""length""#)
         });
         let has_kept_blocks = by_choice
             || reply.get("stop_reason") == Some(br#""max_tokens""#)

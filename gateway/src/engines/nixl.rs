@@ -116,7 +116,7 @@ impl Dialect for NixlPush {
     ) -> Option<Object> {
         let params = vllm::relayed_params(request, reply)?;
         match planned {
-            Some(id) => Object::parse(id.merge(&params).into_bytes()).ok(),
+            Some(id) => Some(id.edited(&params.as_edits())),
             None => Some(params),
         }
     }

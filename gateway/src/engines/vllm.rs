@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use bytes::Bytes;
 use kvgate_protocol::{
     ApiError, ClientRequest, Pieces, Route,
-    json::{Edit, Object},
+    json::{self, Edit, Object},
     prometheus::Scrape,
 };
 
@@ -99,14 +99,12 @@ pub(super) fn plan(request: &ClientRequest) -> Plan {
 /// Stored responses live on one worker, and after a built-in tool the engine generates again with
 /// the same hand-off, whose blocks are gone by then.
 fn is_one_turn(request: &ClientRequest) -> bool {
-    #[derive(serde::Deserialize)]
-    struct Tool {
-        r#type: String,
-    }
-    let client_runs_tools = request.body.get("tools").is_none_or(|tools| {
-        serde_json::from_slice::<Vec<Tool>>(tools)
-            .is_ok_and(|tools| tools.iter().all(|tool| !BUILT_IN_TOOLS.contains(&&*tool.r#type)))
-    });
+    let is_clients = |tool| {
+        let kind = json::get(tool, &["type"]).and_then(json::string);
+        kind.is_some_and(|kind| !BUILT_IN_TOOLS.contains(&&*kind))
+    };
+    let client_runs_tools =
+        request.body.get("tools").into_iter().flat_map(json::each).all(is_clients);
     client_runs_tools
         && !request.may_be_true("background")
         && request.body.get("previous_response_id").is_none()
@@ -124,7 +122,7 @@ pub(super) fn prefill_body(request: &ClientRequest, params: Bytes) -> Result<Pie
 /// A chat that continues a stream has its token ids among these parameters, and both legs need them.
 fn with_own_params(request: &ClientRequest, params: Bytes) -> Result<Bytes, ApiError> {
     Ok(match request.body.child(PARAMS)? {
-        Some(own) => Object::parse(params)?.merge(&own).into_bytes(),
+        Some(own) => Object::parse(params)?.splice(&own.as_edits()).into_bytes(),
         None => params,
     })
 }
@@ -134,8 +132,8 @@ pub(super) fn handoff_for(request: &ClientRequest, members: Object) -> Option<Ob
     let Some(params) = members.get(PARAMS).filter(|_| request.body.has(PARAMS)) else {
         return Some(members);
     };
-    let params = with_own_params(request, members.bytes().slice_ref(params)).ok()?;
-    Object::parse(members.splice(&[Edit::Set(PARAMS, params)]).into_bytes()).ok()
+    let params = with_own_params(request, Bytes::copy_from_slice(params)).ok()?;
+    Some(members.edited(&[Edit::Set(PARAMS, params)]))
 }
 
 /// The request for one token, with further `edits`. It is not streamed: on prefill, a stream would
@@ -157,7 +155,7 @@ pub(super) fn capped(
         Route::VllmGenerate => {
             let caps = [Edit::set("max_tokens", "1"), Edit::Remove("min_tokens")];
             edits.push(match body.child("sampling_params")? {
-                Some(sampling) => Edit::Set("sampling_params", sampling.splice(&caps).into_bytes()),
+                Some(sampling) => Edit::Send("sampling_params", sampling.splice(&caps)),
                 None => Edit::set("sampling_params", r#"{"max_tokens":1}"#),
             });
         }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::Response;
 use http_body_util::BodyExt;
 use kvgate_http::{ClientError, Download, ReplyBody, is_event_stream};
-use kvgate_protocol::Leg;
+use kvgate_protocol::{Leg, reply::Reply};
 use tokio::{sync::watch, time::Instant};
 
 use super::{
@@ -26,7 +26,7 @@ use crate::{
 
 pub(crate) enum Content {
     /// A large reply has a guard.
-    Whole(Bytes, Option<ReplyGuard>),
+    Whole(Box<Reply>, Option<ReplyGuard>),
     Stream(EventStream),
 }
 
@@ -76,7 +76,7 @@ impl AnswerReader {
         if let Some(aborts) = aborts {
             Box::pin(aborts.finish()).await?;
         }
-        Ok(reply.map(|(bytes, guard)| Content::Whole(bytes, guard)))
+        Ok(reply.map(|(reply, guard)| Content::Whole(Box::new(reply), guard)))
     }
 }
 
@@ -109,7 +109,7 @@ async fn send_alone(
     {
         offer(shim_slot, &inbound.id, params.splice(&[]), inbound.config.kv_lease).await?;
     }
-    let body = inbound.body_alone(slot.worker(), salt)?;
+    let body = inbound.body_alone(slot.worker(), salt);
     let message = inbound.post(slot.worker(), None, &LegHeaders::of(&inbound.id, slot), body);
     message.start().await.map_err(failed)?.await.map_err(failed)
 }
@@ -124,7 +124,7 @@ async fn send_with_handoff(
     let is_stock = !worker.dialect.capabilities().has_tickets;
     let head_deadline = (is_stock && inbound.request.is_streamed()).then_some(lease.deadline);
     let message = {
-        let body = inbound.body_for(worker)?;
+        let body = inbound.body_for(worker);
         let body = lease.decode_body(lease.salt.clone(), &body, slot.shim_slot.as_ref()).await?;
         inbound.post(worker, None, &LegHeaders::of(&lease.request_id, slot), body)
     };

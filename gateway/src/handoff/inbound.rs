@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, header};
 use kvgate_http::{Message, REQUEST_ID, strip_hop_by_hop};
 use kvgate_protocol::{
-    ApiError, ClientRequest, Namespace, Pieces, Route,
+    ClientRequest, Namespace, Pieces, Route,
     json::{Edit, Object},
     response_id,
     shim::SLOT_HEADER,
@@ -60,31 +60,26 @@ impl Inbound {
 
     /// The body for the worker that generates. A response that may be stored gets an id that leads
     /// back to this worker, unless the client has chosen one.
-    pub(super) fn body_for(&self, worker: &Worker) -> Result<Cow<'_, Object>, ApiError> {
+    pub(super) fn body_for(&self, worker: &Worker) -> Cow<'_, Object> {
         let ClientRequest { route, body } = &self.request;
         if self.asks_for_ids && worker.engine().token_id_routes.contains(route) {
-            let asking = body.splice(&[Edit::set("return_token_ids", "true")]);
-            return Ok(Cow::Owned(Object::parse(asking.into_bytes())?));
+            return Cow::Owned(body.edited(&[Edit::set("return_token_ids", "true")]));
         }
         if *route != Route::Responses
             || body.get("store") == Some(b"false")
             || body.get("request_id").is_some()
         {
-            return Ok(Cow::Borrowed(body));
+            return Cow::Borrowed(body);
         }
         let id = response_id(worker.nonce(), self.tenant.as_ref());
         let id = Edit::Set("request_id", format!("\"{id}\"").into());
-        Ok(Cow::Owned(Object::parse(body.splice(&[id]).into_bytes())?))
+        Cow::Owned(body.edited(&[id]))
     }
 
     /// The same with a salt, and without a hand-off.
-    pub(crate) fn body_alone(
-        &self,
-        worker: &Worker,
-        salt: Option<Bytes>,
-    ) -> Result<Pieces, ApiError> {
+    pub(crate) fn body_alone(&self, worker: &Worker, salt: Option<Bytes>) -> Pieces {
         let salt = salt.map(|salt| Edit::Set("cache_salt", salt));
-        Ok(self.body_for(worker)?.splice(salt.as_slice()))
+        self.body_for(worker).splice(salt.as_slice())
     }
 
     /// A leg with the client's headers, and with its path unless there is another.

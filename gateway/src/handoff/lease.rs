@@ -69,10 +69,9 @@ impl Lease {
     ) -> Result<Pieces, Failure> {
         let salt = salt.map(|salt| Edit::Set("cache_salt", salt));
         let Some(slot) = shim_slot else {
-            let bytes = self.members.bytes();
-            let members = self.members.members();
-            let edits = members.map(|(name, value)| Edit::Set(name, bytes.slice_ref(value)));
-            return Ok(body.splice(&Vec::from_iter(edits.chain(salt))));
+            return Ok(
+                body.splice(&Vec::from_iter(self.members.as_edits().into_iter().chain(salt)))
+            );
         };
         let ttl = self.deadline.saturating_duration_since(Instant::now());
         offer(slot, &self.request_id, self.members.splice(salt.as_slice()), ttl).await?;

@@ -10,7 +10,11 @@ use std::{
 use bytes::Bytes;
 use http::HeaderValue;
 use kvgate_http::{ClientError, Message};
-use kvgate_protocol::{ApiError, Leg, json::Object, reply::Correction};
+use kvgate_protocol::{
+    ApiError, Leg,
+    json::Object,
+    reply::{Correction, Reply},
+};
 
 use super::{
     detached::{Abandoned, Detached},
@@ -98,15 +102,15 @@ impl PrefillLeg {
                 Some(expired_leases) => expired_leases.epoch().await,
                 None => None,
             };
-            let (bytes, reply) = call(request, &abandoned).await?;
-            let reply = reply.ok_or_else(not_an_object)?;
-            let members = worker.dialect.handoff(&inbound.request, planned, &reply);
+            let reply = call(request, &abandoned).await?;
+            let object = reply.object.as_ref().ok_or_else(not_an_object)?;
+            let members = worker.dialect.handoff(&inbound.request, planned, object);
             let Some((guard, members)) = load.on_prefilled(members.is_some()).zip(members) else {
                 metrics::counter!("kvgate_handoffs_absent_total").increment(1);
                 return Ok(None);
             };
             let (evidence, salt) = Evidence::of(&worker, epoch, &inbound, &members);
-            let correction = Correction::from_prefill(&inbound.request, &bytes, Some(&reply));
+            let correction = Correction::from_prefill(&inbound.request, &reply);
             let kv_lease = inbound.config.kv_lease;
             let lease = Lease {
                 inbound,
@@ -147,9 +151,9 @@ impl PrefillLeg {
             is_untouched: false,
         };
         let leg = async move {
-            let (bytes, reply) = call(request, &Abandoned::default()).await?;
+            let reply = call(request, &Abandoned::default()).await?;
             load.on_prefilled(false);
-            Ok(Correction::from_prefill(&inbound.request, &bytes, reply.as_ref()))
+            Ok(Correction::from_prefill(&inbound.request, &reply))
         };
         let releaser = Arc::clone(releaser);
         Ok((Handoff::new(lease, releaser, Correction::default(), Evidence::NotNeeded), leg))
@@ -160,8 +164,8 @@ fn not_an_object() -> Failure {
     Failure::bad_reply(Leg::Prefill, "sent no JSON object")
 }
 
-/// The reply, and its members unless it is a list, as SGLang's reply to a batch is.
-async fn call(request: Message, abandoned: &Abandoned) -> Result<(Bytes, Option<Object>), Failure> {
+/// The reply is an object, or else a list, as SGLang's reply to a batch is.
+async fn call(request: Message, abandoned: &Abandoned) -> Result<Reply, Failure> {
     let failed = |error: ClientError| Failure::connection(Leg::Prefill, &error);
     let mut call = request.start().await.map_err(failed)?;
     let head = poll_fn(|cx| {
@@ -170,8 +174,10 @@ async fn call(request: Message, abandoned: &Abandoned) -> Result<(Bytes, Option<
         }
         Pin::new(&mut call).poll(cx)
     });
-    let body = read_whole(Leg::Prefill, head.await.map_err(failed)?).await?.into_body();
-    let object = (!body.starts_with(b"[")).then(|| Object::parse(body.clone()));
-    let object = object.transpose().map_err(|_| not_an_object())?;
-    Ok((body, object))
+    let reply = read_whole(Leg::Prefill, head.await.map_err(failed)?).await?.into_body();
+    if reply.object.is_some() || reply.bytes.starts_with(b"[") {
+        Ok(reply)
+    } else {
+        Err(not_an_object())
+    }
 }

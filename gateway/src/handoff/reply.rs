@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::{Response, response::Parts};
 use kvgate_http::{BodyError, ReplyBody, collect, collect_paced, strip_hop_by_hop};
-use kvgate_protocol::{Leg, reply};
+use kvgate_protocol::{Leg, reply::Reply};
 use kvgate_scheduler::Upload;
 
 use super::failure::Failure;
@@ -19,7 +19,7 @@ const UNCHARGED_BYTES_MAX: usize = 64 << 10;
 pub(super) async fn read_whole(
     leg: Leg,
     reply: Response<impl ReplyBody>,
-) -> Result<Response<Bytes>, Failure> {
+) -> Result<Response<Reply>, Failure> {
     let (head, body) = reply.into_parts();
     checked(leg, head, collect(body, REPLY_BYTES_MAX).await)
 }
@@ -28,15 +28,15 @@ pub(super) async fn read_whole(
 pub(super) async fn read_answer(
     reply: Response<impl ReplyBody>,
     slot: &DecodeSlot,
-) -> Result<Response<(Bytes, Option<ReplyGuard>)>, Failure> {
+) -> Result<Response<(Reply, Option<ReplyGuard>)>, Failure> {
     let length = reply.body().size_hint().exact().map(|length| length as usize);
     if length.is_some_and(|length| !(UNCHARGED_BYTES_MAX..=REPLY_BYTES_MAX).contains(&length)) {
-        return Ok(read_whole(Leg::Decode, reply).await?.map(|bytes| (bytes, None)));
+        return Ok(read_whole(Leg::Decode, reply).await?.map(|reply| (reply, None)));
     }
     let guard = slot.reply_guard();
     let (head, body) = reply.into_parts();
     let body = Box::pin(read_charged(body, length, &guard)).await;
-    Ok(checked(Leg::Decode, head, body)?.map(|bytes| (bytes, Some(guard))))
+    Ok(checked(Leg::Decode, head, body)?.map(|reply| (reply, Some(guard))))
 }
 
 async fn read_charged(
@@ -63,13 +63,14 @@ fn checked(
     leg: Leg,
     mut head: Parts,
     body: Result<Bytes, BodyError>,
-) -> Result<Response<Bytes>, Failure> {
+) -> Result<Response<Reply>, Failure> {
     let body = body.map_err(|error| Failure::connection(leg, &error.into()))?;
     strip_hop_by_hop(&mut head.headers);
     if head.status.is_success() {
-        match reply::failure(&body) {
+        let reply = Reply::read(body.clone());
+        match reply.failure {
             Some(failure) => head.status = failure.status,
-            None => return Ok(Response::from_parts(head, body)),
+            None => return Ok(Response::from_parts(head, reply)),
         }
     }
     Err(Failure::answered(leg, Response::from_parts(head, body)))

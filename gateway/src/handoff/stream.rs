@@ -77,7 +77,7 @@ impl EventStream {
                 return Err(Failure::answered(Leg::Decode, Response::from_parts(head, error)));
             }
             count += found.count;
-            if count >= OPENING_EVENTS_MAX || Events::have_token(&events) {
+            if count >= OPENING_EVENTS_MAX || found.has_token {
                 stream.first =
                     if opening.is_empty() { events } else { [&opening, &*events].concat().into() };
                 return Ok(Response::from_parts(head, stream));
@@ -127,7 +127,7 @@ impl EventStream {
     /// Takes the answer's ending off `events`, if it must be checked first.
     fn hold_ending(&mut self, events: &mut Bytes) {
         if matches!(self.ending, Ending::Check(_))
-            && let Some(start) = Events::start_of_ending(events)
+            && let Some(start) = Events::inspect(events).start_of_ending
             && let Ending::Check(check) = std::mem::replace(&mut self.ending, Ending::Pass)
         {
             let last = events.split_off(start);

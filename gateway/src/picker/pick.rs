@@ -72,7 +72,7 @@ pub(super) async fn pick(
     let (slot, decode) = (&assigned.decode, assigned.decode.worker());
     let keep_alive = KeepAlive::attach(&mut inbound);
     let mut reader = AnswerReader::new(&inbound, decode).await;
-    let body = inbound.body_alone(decode, evidence.salt(&inbound))?.into_bytes();
+    let body = inbound.body_alone(decode, evidence.salt(&inbound)).into_bytes();
     let mut headers = inbound.headers;
     let own = LegHeaders::of(&inbound.id, slot);
     headers.extend(own.iter().map(|(name, value)| (name.clone(), value.clone())));

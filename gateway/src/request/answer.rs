@@ -84,16 +84,16 @@ fn pass_on(
                 Some(resumption) => ResumingRelay::body(relay, resumption),
             }
         }
-        Content::Whole(bytes, guard) => {
-            let bytes = match prefill {
-                PrefillOutcome::Done(mut correction) => correction.reply(bytes),
-                PrefillOutcome::Pending(_) => bytes,
+        Content::Whole(reply, guard) => {
+            let pieces = match prefill {
+                PrefillOutcome::Done(mut correction) => correction.reply(&reply),
+                PrefillOutcome::Pending(_) => reply.bytes.clone().into(),
             };
-            let guard = guard.filter(|_| !bytes.is_empty());
-            open.on_reply(slot, &bytes, guard.is_some());
+            let guard = guard.filter(|_| !reply.bytes.is_empty());
+            open.on_reply(slot, reply.usage, guard.is_some());
             match guard {
-                Some(guard) => Body::new(LargeReply { unsent: bytes, open, _guard: guard }),
-                None => full(bytes),
+                Some(guard) => Body::new(LargeReply { unsent: pieces, open, _guard: guard }),
+                None => full(pieces.into_bytes()),
             }
         }
     };

@@ -93,7 +93,7 @@ impl OpenRequest {
         let upload = Upload { received: body.received(), expected: body.received() };
         let mut request = ClientRequest::parse(self.record.route, body.into_bytes())?;
         if let Some(model) = request.model().and_then(|name| config.aliases.get(&*name)) {
-            request = request.with_model(model)?;
+            request = request.with_text("model", model);
         }
         let model = request.model().map(|name| ModelKey::of(&name));
         self.record.phases.enter(Phase::Queue);

@@ -6,7 +6,10 @@
 use std::{sync::Arc, time::Instant};
 
 use http::HeaderMap;
-use kvgate_protocol::{Leg, Route, reply::Events};
+use kvgate_protocol::{
+    Leg, Route,
+    reply::{Events, Usage},
+};
 use kvgate_scheduler::{RoutingRequest, WorkerId};
 
 use super::transfers::AwaitedTransfers;
@@ -123,12 +126,12 @@ impl OpenRequest {
     }
 
     /// These events of the stream go to the client.
-    pub(super) fn on_events(&mut self, events: &[u8], found: &Events, now: Instant) {
+    pub(super) fn on_events(&mut self, found: &Events, now: Instant) {
         let (Some(slot), record) = (&mut self.slot, &mut self.record) else { return };
         if found.count > 0 {
             slot.worker().liveness.on_served();
             record.tokens.events += found.outputs;
-            record.tokens.usage.read(events);
+            record.tokens.usage.update(found.usage);
             match self.last_event.replace(now) {
                 Some(last) => count_token_gap(now - last),
                 None => count_first_token(*record.first_token.insert(now - record.arrived)),
@@ -151,11 +154,11 @@ impl OpenRequest {
     }
 
     /// The whole reply has come. With `is_large`, the client may be slow to take it.
-    pub(super) fn on_reply(&mut self, slot: DecodeSlot, reply: &[u8], is_large: bool) {
+    pub(super) fn on_reply(&mut self, slot: DecodeSlot, usage: Usage, is_large: bool) {
         let slot = self.slot.insert(slot);
         slot.worker().liveness.on_replied();
         slot.news.has_succeeded = true;
-        self.record.tokens.usage.read(reply);
+        self.record.tokens.usage.update(usage);
         match is_large {
             true => self.permit.report(Stage::Answered, Some(slot)),
             false => self.record.outcome = "ok",

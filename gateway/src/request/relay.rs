@@ -135,7 +135,7 @@ impl Relay {
             return Some(Err(Break { events: events.slice(..failed.at.end), ..broken }));
         }
         let is_pending = matches!(leg.prefill, PrefillOutcome::Pending(_));
-        if is_pending && let Some(start) = Events::start_of_ending(&events) {
+        if is_pending && let Some(start) = found.start_of_ending {
             leg.held = Some(events.slice(start..));
             return self.on_events(events.slice(..start)).filter(|_| start > 0);
         }
@@ -145,9 +145,9 @@ impl Relay {
             self.ending.on_sent(&events, found.count);
         }
         self.is_complete |= found.is_complete;
-        self.open.on_events(&events, &found, now.into_std());
+        self.open.on_events(&found, now.into_std());
         Some(Ok(match &mut leg.prefill {
-            PrefillOutcome::Done(correction) => correction.events(events),
+            PrefillOutcome::Done(correction) => correction.events(events, &found),
             PrefillOutcome::Pending(_) => events,
         }))
     }

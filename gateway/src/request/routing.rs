@@ -139,7 +139,7 @@ async fn tokenize(worker: &Worker, inbound: &Inbound) -> Option<Vec<u32>> {
         return None;
     }
     // vLLM's `/tokenize` takes the request as it is, and applies the same template and tools.
-    let body = request.body.bytes().clone();
+    let body = request.body.to_bytes();
     let reply: Tokenized = worker.ask_tokenizer("/tokenize", &inbound.headers, body).await?;
     Some(reply.tokens)
 }

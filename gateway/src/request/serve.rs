@@ -48,15 +48,8 @@ fn serve_samples(
     let responses = open.split(samples.count()).enumerate().map(|(number, open)| {
         let mut sample = original.clone();
         sample.inbound.id = open.record.id.clone();
-        async move {
-            match samples.request(&sample.inbound.request, number) {
-                Ok(request) => sample.inbound.request = request,
-                Err(error) => {
-                    return respond(&sample.inbound.config, open, Err(error.into()), None).0;
-                }
-            }
-            run(open, sample).await.0
-        }
+        sample.inbound.request = samples.request(&sample.inbound.request, number);
+        run(open, sample).map(|(response, _)| response)
     });
     merge_samples(samples, route, responses.map(FutureExt::boxed).collect())
 }

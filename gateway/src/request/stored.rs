@@ -87,7 +87,7 @@ pub(super) async fn resolve_follow_up(
     let id = previous_response_id(&request)
         .ok_or_else(|| ApiError::invalid("previous_response_id: expected a string"))?;
     let stored_id = resolve(dispatcher, config, caller, &id).await?;
-    Ok(if stored_id == id { request } else { request.with_text(PREVIOUS_ID, &stored_id)? })
+    Ok(if stored_id == id { request } else { request.with_text(PREVIOUS_ID, &stored_id) })
 }
 
 /// The worker that a follow-up of this response must go to. `None` if no worker is known to have it.

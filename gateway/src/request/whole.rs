@@ -6,8 +6,9 @@ use std::{
     task::{Context, Poll},
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use hyper::body::{Body, Frame, SizeHint};
+use kvgate_protocol::Pieces;
 
 use super::life::OpenRequest;
 use crate::dispatch::ReplyGuard;
@@ -16,7 +17,7 @@ use crate::dispatch::ReplyGuard;
 const PIECE_BYTES: usize = 256 << 10;
 
 pub(super) struct LargeReply {
-    pub(super) unsent: Bytes,
+    pub(super) unsent: Pieces,
     pub(super) _guard: ReplyGuard,
     pub(super) open: Box<OpenRequest>,
 }
@@ -29,19 +30,19 @@ impl Body for LargeReply {
         mut self: Pin<&mut Self>,
         _: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let length = self.unsent.len().min(PIECE_BYTES);
-        let piece = self.unsent.split_to(length);
-        if self.unsent.is_empty() {
+        let length = self.unsent.chunk().len().min(PIECE_BYTES);
+        let piece = self.unsent.copy_to_bytes(length);
+        if !self.unsent.has_remaining() {
             self.open.record.outcome = "ok";
         }
         Poll::Ready((length > 0).then(|| Ok(Frame::data(piece))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.unsent.is_empty()
+        !self.unsent.has_remaining()
     }
 
     fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.unsent.len() as u64)
+        SizeHint::with_exact(self.unsent.remaining() as u64)
     }
 }
