@@ -6,11 +6,21 @@
 use std::{sync::Arc, time::Instant};
 
 use http::{HeaderMap, StatusCode};
-use kvgate_protocol::{Leg, Route, reply::{Events, Usage}};
+use kvgate_protocol::{
+    Leg, Route,
+    reply::{Events, Usage},
+};
 use kvgate_scheduler::{RoutingRequest, WorkerId};
 
-use crate::{dispatch::{Assigned, AssignedPrefill, Caller, DecodeSlot, DispatchError, Dispatcher, RequestPermit, Stage}, handoff::{Blame, Failure, Releaser}, observe::{Observer, Phase, RequestRecord, count_first_token, count_token_gap}};
 use super::transfers::AwaitedTransfers;
+use crate::{
+    dispatch::{
+        Assigned, AssignedPrefill, Caller, DecodeSlot, DispatchError, Dispatcher, RequestPermit,
+        Stage,
+    },
+    handoff::{Blame, Failure, Releaser},
+    observe::{Observer, Phase, RequestRecord, count_first_token, count_token_gap},
+};
 
 /// What all requests share.
 pub(crate) struct Services {

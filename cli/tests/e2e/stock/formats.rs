@@ -5,11 +5,6 @@ use super::*;
 const CHAT: &str = "/v1/chat/completions";
 const BODY_KIB: usize = 4096;
 
-fn peak_kib(process: &Process) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
-    status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
-}
-
 /// `json` with megabytes of copies of the item that stands between its `<` and `>`.
 fn filled(json: &str) -> String {
     let Some((before, (item, after))) =
@@ -51,7 +46,7 @@ async fn many_small_items_take_about_the_memory_of_their_bytes() {
             true => Act::Events(vec![filled(reply)]),
             false => Act::Reply(200, filled(reply)),
         });
-        let before = peak_kib(&rig.gateway);
+        let before = rig.gateway.peak_kib();
         let head = http::Request::post(path).header("x-api-key", "k");
         assert_eq!(
             rig.gateway.send(head, filled(request)).await.rest().await.status,
@@ -60,10 +55,33 @@ async fn many_small_items_take_about_the_memory_of_their_bytes() {
         );
         // A stream's event is gathered in a buffer that grows.
         let (growth, copies) =
-            (peak_kib(&rig.gateway) - before, if reply.starts_with("data") { 5 } else { 2 });
+            (rig.gateway.peak_kib() - before, if reply.starts_with("data") { 5 } else { 2 });
         too_large.extend((growth > copies * BODY_KIB).then_some((request, reply, growth)));
     }
     assert_eq!(too_large, []);
+}
+
+#[tokio::test]
+async fn bodies_that_are_split_into_samples_stay_within_the_budget() {
+    let flags = "--max-buffered-size 8MiB --max-payload-size 4MiB --decode-slots 2";
+    let rig = Rig::start("sglang", [1, 1], false, flags).await;
+    let gate = Gate::new();
+    let held = gate.clone();
+    rig.decode[0].always(move |_| Act::After(held.clone()));
+    let before = rig.gateway.peak_kib();
+    let body = json!({"n": 2, "prompt": "p", "user": "x".repeat(2 << 20)}).to_string();
+    let (replies, ()) =
+        tokio::join!(join_all((0..24).map(|_| rig.gateway.complete(&body))), async {
+            until(true, async || rig.gateway.metric("kvgate_requests_queued", "").await >= 23)
+                .await;
+            assert!(
+                rig.gateway.peak_kib() - before < 24 << 10,
+                "{} KiB",
+                rig.gateway.peak_kib() - before
+            );
+            gate.cancel();
+        });
+    assert!(replies.iter().all(|reply| reply.status == 200), "{replies:?}");
 }
 
 #[tokio::test]

@@ -15,12 +15,6 @@ use crate::support::{Server, kvgate};
 const MIB: usize = 1 << 20;
 const POST: &str = "POST /v1/completions HTTP/1.1\r\nhost: x\r\nconnection: close\r\n";
 
-fn peak_bytes(process: &Process) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
-}
-
 #[tokio::test]
 async fn slow_uploads_hold_only_what_they_have_sent() {
     let rig = Rig::new("--client-timeout 1h").await;
@@ -38,7 +32,7 @@ async fn slow_uploads_hold_only_what_they_have_sent() {
 #[tokio::test]
 async fn a_chunked_body_costs_what_a_declared_one_does() {
     let rig = Rig::new("").await;
-    let before = peak_bytes(&rig.gateway);
+    let before = rig.gateway.peak_kib();
     // It is no JSON, so that the gateway is the only one to hold it.
     let chunks = format!("{MIB:x}\r\n{}\r\n", "x".repeat(MIB)).repeat(63);
     let reply = rig
@@ -46,7 +40,7 @@ async fn a_chunked_body_costs_what_a_declared_one_does() {
         .raw(&format!("{POST}transfer-encoding: chunked\r\n\r\n{chunks}0\r\n\r\n"))
         .await;
     assert!(reply.contains("invalid_json"), "{reply}");
-    let grown = peak_bytes(&rig.gateway) - before;
+    let grown = (rig.gateway.peak_kib() - before) << 10;
     assert!((60 * MIB..80 * MIB).contains(&grown), "{} MiB", grown / MIB);
 }
 

@@ -1,5 +1,10 @@
 //! What is particular to vLLM: releases that do no harm, and its own members in requests and replies.
 
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+
 use super::*;
 
 /// The client leaves when decode has fetched the blocks, and has not yet answered.
@@ -33,6 +38,45 @@ async fn with_mooncake_a_request_in_decodes_queue_is_closed_only_once_it_has_its
     assert_eq!((decode.open(), rig.prefill[0].cleanups().len()), (1, 0));
     gate.cancel();
     rig.until_idle().await;
+}
+
+/// A link to `worker` on which the reply to a POST is on its way until the caller closes its side.
+async fn link_that_holds_replies(worker: &Mock) -> String {
+    let (listener, port) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), worker.port());
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let relay = move |mut caller: TcpStream| async move {
+        let mut worker = TcpStream::connect(("127.0.0.1", port)).await?;
+        let (mut asked, mut replied, mut is_held) = (vec![0; 1 << 16], vec![0; 1 << 16], false);
+        loop {
+            tokio::select! {
+                length = caller.read(&mut asked) => match &asked[..length?] {
+                    [] => return tokio::io::copy(&mut worker, &mut caller).await,
+                    bytes => {
+                        is_held |= bytes.starts_with(b"POST");
+                        worker.write_all(bytes).await?;
+                    }
+                },
+                length = worker.read(&mut replied), if !is_held => caller.write_all(&replied[..length?]).await?,
+            }
+        }
+    };
+    tokio::spawn(async move {
+        loop {
+            tokio::spawn(relay(listener.accept().await.unwrap().0));
+        }
+    });
+    url
+}
+
+#[tokio::test]
+async fn with_mooncake_a_request_that_ends_as_it_is_closed_leaves_no_block() {
+    let mut rig = Rig::start("mooncake", [1, 1], false, "").await;
+    let prefill = format!("{} {}", rig.prefill[0].url(), rig.prefill[0].port());
+    let decode = link_that_holds_replies(&rig.decode[0]).await;
+    rig.gateway = Process::gateway(&[prefill], &[decode], "--kv-connector mooncake").await;
+    rig.abandon(ask("p"), until(1, async || rig.decode[0].seen().len())).await;
+    until(1, async || rig.gateway.metric("kvgate_releases_total", "ok").await).await;
+    assert_eq!(rig.fabric.held(), 0);
 }
 
 #[tokio::test]

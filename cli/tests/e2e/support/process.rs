@@ -87,6 +87,12 @@ impl Process {
         self.child.id().unwrap()
     }
 
+    /// The most memory that it has had.
+    pub(crate) fn peak_kib(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         child::signal(&self.child, signal).unwrap();
     }
