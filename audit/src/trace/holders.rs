@@ -5,17 +5,13 @@ use std::{cell::Cell, collections::HashMap, ops::Range, rc::Rc};
 use rand::seq::IndexedRandom;
 
 use super::{
-    SiteHistory,
-    inspect::{Capture, InspectedPage, Inspector, Request, read_word},
-    pages::{SampledPages, Site, StackUsage},
+    inspect::{Capture, InspectedPage, Inspector, Request},
+    pages::{Evidence, SampledPages, Site, StackUsage, Writer},
     unwind::{Stack, Unwinder},
 };
 use crate::{
-    PythonFrame,
-    procfs::{
-        page_bytes,
-        tree::{PROCESSES_MAX, faults_of_ended_children},
-    },
+    clock::now,
+    procfs::{memory::read_word, page_bytes},
 };
 
 /// A stack needs no more inspections once each of them stands for less than this share of growth.
@@ -26,28 +22,19 @@ const DRAW_SECONDS: [f64; 4] = [0.03, 0.1, 0.3, 1.0];
 const QUIET_SECONDS: Range<f64> = 0.1..2.0;
 const REFAULTS_MAX: usize = 1 << 18;
 
-/// The stacks of the code that wrote to a page.
-#[derive(Clone, Debug)]
-pub(super) struct Writer {
+/// The sampled faults at one site.
+pub(super) struct SiteHistory {
+    pub(super) first_seconds: f64,
+    /// An estimate of all faults there since then.
+    pub(super) faults: u64,
+    /// The instruction pointer and the stack of the latest sample.
+    pub(super) ip: u64,
     pub(super) stack: Stack,
-    pub(super) python: Vec<PythonFrame>,
 }
 
-/// What the inspection of one page has found.
-#[derive(Debug)]
-pub(super) struct Evidence {
-    pub(super) first: Writer,
-    /// The code that wrote last, which is taken to hold the page.
-    pub(super) last: Writer,
-    /// Where in the page the watched word is.
-    pub(super) word_offset: u64,
-    /// What `last` left in the word. It is `None` once other code may have overwritten that.
-    pub(super) word: Cell<Option<u64>>,
-}
-
-impl Evidence {
-    pub(super) fn is_confirmed(&self) -> bool {
-        self.word.get().is_some()
+impl SiteHistory {
+    fn faults_per_second(&self) -> f64 {
+        self.faults as f64 / (now() - self.first_seconds).max(1.0)
     }
 }
 
@@ -58,8 +45,6 @@ pub(super) struct HolderSearch {
     /// The process whose faults those are.
     refaults_pid: Option<u32>,
     quiet_seconds: f64,
-    /// [`faults_of_ended_children`] when each process was first seen.
-    first_child_faults: HashMap<u32, Option<u64>>,
     /// The helper's last complaint. A later inspection that goes well clears it.
     pub(super) problem: Option<String>,
 }
@@ -71,7 +56,6 @@ impl HolderSearch {
             refaults: HashMap::new(),
             refaults_pid: None,
             quiet_seconds: QUIET_SECONDS.start,
-            first_child_faults: HashMap::new(),
             problem: None,
         }
     }
@@ -106,10 +90,6 @@ impl HolderSearch {
             stack_pointer: site.stack_pointer,
             period: 1 + rand::random_range(0..=(faults_per_second * seconds) as u64),
             return_address,
-            children_end: self
-                .first_child_faults
-                .get(&usage.pid)
-                .is_some_and(|&first| first != faults_of_ended_children(usage.pid)),
             quiet_seconds: self.quiet_seconds,
         });
     }
@@ -161,10 +141,6 @@ impl HolderSearch {
     /// Checks that the watched words of one process are unchanged. If one has changed, its watch
     /// may have ended too soon, so later watches last longer.
     pub(super) fn recheck(&mut self, pid: u32, pages: &SampledPages) {
-        if self.first_child_faults.len() > PROCESSES_MAX {
-            self.first_child_faults.clear();
-        }
-        self.first_child_faults.entry(pid).or_insert_with(|| faults_of_ended_children(pid));
         for (page, evidence) in pages.inspected(pid).filter(|(_, evidence)| evidence.is_confirmed())
         {
             let word = read_word(pid, page + evidence.word_offset);

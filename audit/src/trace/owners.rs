@@ -4,12 +4,14 @@
 use std::{collections::HashMap, hash::Hash};
 
 use super::{
-    holders::{Evidence, Writer},
-    pages::{StackUsage, leaked_bytes},
-    unwind::CodeAddress,
+    library::CodeAddress,
+    pages::{Evidence, StackUsage, Writer, leaked_bytes},
 };
 use crate::{
-    Frame, Owner, PythonFrame, advice::is_known_cause, report::location, text::library_stem,
+    Frame, Owner, PythonFrame,
+    advice::is_known_cause,
+    owner::location,
+    text::{is_interpreter, library_stem},
 };
 
 type Frames = HashMap<CodeAddress, Frame>;
@@ -71,10 +73,6 @@ fn requester(stack: &[&Frame]) -> usize {
     };
     let outside = stack.iter().rposition(is_entry).map_or(0, |entry| entry + 1);
     (outside..stack.len()).find(|&at| !is_runtime(stack[at])).unwrap_or(0)
-}
-
-pub(super) fn is_interpreter(library: &str) -> bool {
-    library.starts_with("python") || library.starts_with("libpython")
 }
 
 /// Whether a library allocates objects that Python code then holds.
@@ -184,18 +182,25 @@ fn split<'a>(usages: &[&'a StackUsage], frames: &'a Frames) -> Vec<Part<'a>> {
     let part = |(pid, page): (u32, &'a Evidence)| {
         let first = Stacks::of(&page.first, frames);
         // A known cause is recognized by the stack of the first touch, so it keeps that.
-        let holder = if is_known {
+        let mut holder = if is_known {
             Stacks { python: first.python, ..stacks.clone() }
         } else {
             Stacks::of(&page.last, frames)
         };
+        // If the thread was not paused at the write, the same native code suggests the same line.
+        let is_guess = holder.python.is_empty()
+            && !first.python.is_empty()
+            && holder.native_key() == first.native_key();
+        if is_guess {
+            holder.python = first.python;
+        }
         let first_touched_by = if holder.key() == first.key() { None } else { first.location() };
         Part {
             pid,
             stacks: holder,
             bytes: bytes / count,
             samples: samples / count,
-            is_confirmed: is_known || page.is_confirmed(),
+            is_confirmed: is_known || (page.is_confirmed() && !is_guess),
             first_touched_by,
         }
     };

@@ -5,8 +5,11 @@
 
 use std::{sync::Arc, time::Instant};
 
-use http::HeaderMap;
-use kvgate_protocol::{Leg, Route, reply::Events};
+use http::{HeaderMap, StatusCode};
+use kvgate_protocol::{
+    Leg, Route,
+    reply::{Events, Usage},
+};
 use kvgate_scheduler::{RoutingRequest, WorkerId};
 
 use super::transfers::AwaitedTransfers;
@@ -58,7 +61,6 @@ impl OpenRequest {
         let sample =
             |n| Self::with(&self.services, self.permit.for_sample(), self.record.for_sample(n));
         let others = Vec::from_iter((1..count).map(sample));
-        self.permit = self.permit.for_sample();
         std::iter::once(self).chain(others)
     }
 
@@ -123,12 +125,12 @@ impl OpenRequest {
     }
 
     /// These events of the stream go to the client.
-    pub(super) fn on_events(&mut self, events: &[u8], found: &Events, now: Instant) {
+    pub(super) fn on_events(&mut self, found: &Events, now: Instant) {
         let (Some(slot), record) = (&mut self.slot, &mut self.record) else { return };
         if found.count > 0 {
             slot.worker().liveness.on_served();
             record.tokens.events += found.outputs;
-            record.tokens.usage.read(events);
+            record.tokens.usage.update(found.usage);
             match self.last_event.replace(now) {
                 Some(last) => count_token_gap(now - last),
                 None => count_first_token(*record.first_token.insert(now - record.arrived)),
@@ -151,11 +153,11 @@ impl OpenRequest {
     }
 
     /// The whole reply has come. With `is_large`, the client may be slow to take it.
-    pub(super) fn on_reply(&mut self, slot: DecodeSlot, reply: &[u8], is_large: bool) {
+    pub(super) fn on_reply(&mut self, slot: DecodeSlot, usage: Usage, is_large: bool) {
         let slot = self.slot.insert(slot);
         slot.worker().liveness.on_replied();
         slot.news.has_succeeded = true;
-        self.record.tokens.usage.read(reply);
+        self.record.tokens.usage.update(usage);
         match is_large {
             true => self.permit.report(Stage::Answered, Some(slot)),
             false => self.record.outcome = "ok",
@@ -165,7 +167,14 @@ impl OpenRequest {
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
-        self.permit.report(Stage::Finished(self.record.tokens.output()), self.slot.as_mut());
+        // After a timeout, the workers have had the request all that time.
+        let stage = match self.record.status.filter(|status| !status.is_success()) {
+            None | Some(StatusCode::GATEWAY_TIMEOUT) => {
+                Stage::Finished(self.record.tokens.output())
+            }
+            Some(_) => Stage::Unanswered,
+        };
+        self.permit.report(stage, self.slot.as_mut());
         self.record.end();
         if !self.transfers.are_awaited() {
             return self.services.observer.report(&mut self.record);

@@ -9,9 +9,20 @@ use serde_json::{Value, json};
 use super::{
     event::{Event, Splice},
     obstacle::Obstacle,
-    seam::{Seam, TOKENS_BACK_MAX},
     template::Template,
 };
+
+/// The most tokens that are taken back in search of a seam.
+pub(super) const TOKENS_BACK_MAX: usize = 32;
+
+/// A place to continue from.
+pub(crate) struct Seam {
+    pub(super) prompt_tokens: usize,
+    /// The prompt, and then the tokens of the answer that are kept.
+    pub(super) ids: Vec<u32>,
+    /// The text of those tokens that the client has not been sent.
+    pub(super) held_text: String,
+}
 
 /// The members of the first event that later ones must repeat.
 const IDENTITY_MEMBERS: [&str; 4] = ["id", "object", "created", "model"];
@@ -73,7 +84,7 @@ impl Transcript {
             if data == b"[DONE]" {
                 return None;
             }
-            let event = serde_json::from_slice::<Event<'_>>(data).ok();
+            let event = Event::parse(data);
             let recorded = event
                 .as_ref()
                 .ok_or(Obstacle::NoTokenIds)
@@ -85,7 +96,7 @@ impl Transcript {
 
     fn record(&mut self, event: &Event<'_>, data: &[u8]) -> Result<(), Obstacle> {
         self.obstacle.map_or(Ok(()), Err)?;
-        if event.is_parsed() {
+        if event.is_parsed {
             return Err(Obstacle::Parser);
         }
         if self.identity.is_null() {
@@ -96,13 +107,13 @@ impl Transcript {
             self.identity = IDENTITY_MEMBERS.into_iter().map(|name| (name, value(name))).collect();
         }
         let parse =
-            |list: &str| serde_json::from_str::<Vec<u32>>(list).map_err(|_| Obstacle::NoTokenIds);
-        if let Some(prompt) = event.prompt_ids().filter(|_| self.prompt_tokens.is_none()) {
-            self.prompt_tokens = Some(self.prompt.insert(parse(prompt.get())?).len());
+            |list| serde_json::from_slice::<Vec<u32>>(list).map_err(|_| Obstacle::NoTokenIds);
+        if let Some(prompt) = event.prompt_ids.filter(|_| self.prompt_tokens.is_none()) {
+            self.prompt_tokens = Some(self.prompt.insert(parse(prompt)?).len());
         }
-        let ids = match event.ids() {
-            Some(ids) => parse(ids.get())?,
-            None if event.text().is_empty() => Vec::new(),
+        let ids = match event.ids {
+            Some(ids) => parse(ids)?,
+            None if event.text.is_empty() => Vec::new(),
             None => return Err(Obstacle::NoTokenIds),
         };
         if let Some(meta) = &event.meta_info {
@@ -114,7 +125,7 @@ impl Transcript {
                 self.text.clear();
             }
         }
-        if event.text().is_empty() && self.has_text_from_worker() {
+        if event.text.is_empty() && self.has_text_from_worker() {
             for &id in &ids {
                 self.silent_ids.retain(|&known| known != id);
                 self.silent_ids.truncate(TOKENS_BACK_MAX - 1);
@@ -122,9 +133,9 @@ impl Transcript {
             }
         }
         self.ids.extend(ids);
-        self.text += event.text();
-        self.has_last_token |= event.is_last_token();
-        self.has_usage |= event.is_final_usage();
+        self.text += &event.text;
+        self.has_last_token |= event.is_last_token;
+        self.has_usage |= event.is_final_usage;
         Ok(())
     }
 
@@ -146,9 +157,7 @@ impl Transcript {
         let ids = self.prompt.as_ref().map_or(0, Vec::capacity) + self.ids.capacity();
         // A cumulative stream's splice has a second copy of the answer so far.
         let copies = if self.splice.is_some() && self.is_cumulative == Some(true) { 2 } else { 1 };
-        size_of::<Self>()
-            + self.template.body.bytes().len()
-            + copies * (4 * ids + self.text.capacity())
+        size_of::<Self>() + self.template.bytes + copies * (4 * ids + self.text.capacity())
     }
 
     /// The events that a stream lacks if it broke after its last token.

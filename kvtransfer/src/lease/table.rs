@@ -15,7 +15,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::ticket::SecretId;
+use super::ids::SecretId;
 use crate::{PeerId, shard::READERS_MAX, transport::RAILS_MAX};
 
 /// How many ended leases are remembered, to confirm a repeated commit and to name the cause of a
@@ -51,7 +51,7 @@ pub enum Refusal {
     #[error("the lease is already committed")]
     Committed,
     /// The digest or the range does not match what was lent.
-    #[error("the lease holds other blocks than were asked for")]
+    #[error("the lease is for another prompt, model or layout")]
     Mismatch,
     /// The request could not be decoded.
     #[error("the lender could not read the request")]

@@ -53,12 +53,7 @@ async fn reused_memory_belongs_to_its_last_writer_or_else_its_owner_is_uncertain
     let uncertain = json!(["touch_and_free", true, null]);
     assert_eq!(findings(&unpaused), uncertain, "{unpaused:#}");
     let found = json!(["leak_reused", false, "touch_and_free in leaks"]);
-    // On aarch64 a last writer cannot be named.
-    assert_eq!(
-        findings(&paused),
-        if cfg!(target_arch = "aarch64") { uncertain } else { found },
-        "{paused:#}"
-    );
+    assert_eq!(findings(&paused), found, "{paused:#}");
 }
 
 #[tokio::test]
@@ -128,7 +123,11 @@ async fn a_cache_that_fills_is_a_plateau_and_the_targets_name_stays_text() {
     assert!(output.status.success() && text.starts_with("plateau: "), "{text}");
     assert!(text.contains("fill_cache") && text.contains("<b>\u{fffd}[2J"), "{text}");
     let page = std::fs::read_to_string(workspace.path("page.html")).unwrap();
-    assert!(page.contains("<polygon class=\"anonymous\"") && page.contains("fill_cache (leaks)"));
+    assert!(
+        page.contains("<polygon ")
+            && page.contains("</i>anonymous")
+            && page.contains("fill_cache (leaks)")
+    );
     assert!(page.contains("&lt;b&gt;") && !page.contains("<b>") && !page.contains('\x1b'));
 }
 
