@@ -108,7 +108,10 @@ impl Quotas {
     }
 
     pub(crate) fn open(&mut self, tenant: TenantKey, quota: Quota) {
-        self.account(tenant, quota).open += 1;
+        match self.accounts.get_mut(&tenant).filter(|account| account.quota == quota) {
+            Some(account) => account.open += 1,
+            None => self.account(tenant, quota).open += 1,
+        }
     }
 
     /// Requests that arrive together all pass [`Self::take_request`], so the tokens are checked again.

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use crate::{
-    ids::{ModelKey, Revision, WorkerId},
+    ids::{ModelKey, Revision, Role, WorkerId},
     prompt::Prompt,
-    worker::Worker,
 };
 
 /// What a request needs from its workers, and what the policies choose them by.
@@ -41,10 +40,10 @@ pub struct RoutingRequest {
 
 impl RoutingRequest {
     /// Whether its subset and its revision allow this worker.
-    pub(crate) fn allows(&self, id: WorkerId, worker: &Worker) -> bool {
-        let subset = self.subset.as_ref().filter(|_| worker.role.generates());
+    pub(crate) fn allows(&self, id: WorkerId, role: Role, revision: Revision) -> bool {
+        let subset = self.subset.as_ref().filter(|_| role.generates());
         subset.is_none_or(|subset| subset.binary_search(&id).is_ok())
-            && self.revision.is_none_or(|revision| revision == worker.pairing.revision)
+            && self.revision.is_none_or(|own| own == revision)
     }
 }
 

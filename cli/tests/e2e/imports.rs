@@ -201,7 +201,7 @@ fn the_gateways_imports_run_one_way() {
 fn the_scheduler_has_no_runtime_socket_or_clock() {
     let manifest: toml::Table = include_str!("../../../scheduler/Cargo.toml").parse().unwrap();
     let dependencies = Vec::from_iter(manifest["dependencies"].as_table().unwrap().keys());
-    assert_eq!(dependencies, ["rand", "serde", "slotmap", "twox-hash"]);
+    assert_eq!(dependencies, ["rand", "rustc-hash", "serde", "slotmap", "twox-hash"]);
     let forbidden =
         ["Instant", "SystemTime", "async", "net", "fs", "io", "thread", "process", "env", "sync"];
     for (module, code) in crate_sources("scheduler") {

@@ -39,7 +39,9 @@ impl View<'_> {
     /// `None` if the worker cannot have the request at all.
     pub(super) fn tier(&self, id: WorkerId) -> Option<Tier> {
         let worker = &self.workers[id];
-        if !self.request.allows(id, worker) || !self.scope.includes(id, worker) {
+        if !self.request.allows(id, worker.role, worker.pairing.revision)
+            || !self.scope.includes(id, worker)
+        {
             None
         } else if !worker.is_available() {
             worker.can_stand_in().then_some(Tier::StandIn)

@@ -281,7 +281,7 @@ impl Scheduler {
             is_last_allowed
                 || (Some(scope.model) == model
                     && scope.includes(decode.worker, worker)
-                    && request.allows(decode.worker, worker))
+                    && request.allows(decode.worker, worker.role, worker.pairing.revision))
         };
         if let Some(Waiter { need: Need::Workers(_, request), deadline, .. }) =
             self.queue.take_turn(id, tokens, is_rival, now)
