@@ -188,10 +188,7 @@ fn split<'a>(usages: &[&'a StackUsage], frames: &'a Frames) -> Vec<Part<'a>> {
             Stacks::of(&page.last, frames)
         };
         // If the thread was not paused at the write, the same native code suggests the same line.
-        let is_guess = holder.python.is_empty()
-            && !first.python.is_empty()
-            && holder.native_key() == first.native_key();
-        if is_guess {
+        if holder.python.is_empty() && holder.native_key() == first.native_key() {
             holder.python = first.python;
         }
         let first_touched_by = if holder.key() == first.key() { None } else { first.location() };
@@ -200,7 +197,7 @@ fn split<'a>(usages: &[&'a StackUsage], frames: &'a Frames) -> Vec<Part<'a>> {
             stacks: holder,
             bytes: bytes / count,
             samples: samples / count,
-            is_confirmed: is_known || (page.is_confirmed() && !is_guess),
+            is_confirmed: is_known || page.is_confirmed(),
             first_touched_by,
         }
     };

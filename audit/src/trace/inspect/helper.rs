@@ -284,6 +284,8 @@ impl<'a> Inspection<'a> {
             let python = is_paused.then(|| self.interpreters.stack(pid, sample.thread)).flatten();
             python.filter(|_| is_still_paused(sample.thread, &self.rings[ring].1))
         };
+        // In Python the line is a part of the answer, so without it the owner is uncertain.
+        page.word.take_if(|_| python.is_none() && self.interpreters.runs_python(pid));
         page.last_write = Some(capture(sample, python.unwrap_or_default()));
         self.written_at = sample.seconds;
     }
@@ -301,7 +303,7 @@ impl<'a> Inspection<'a> {
             Some(page) if !is_complete => page.word = None,
             // There a watchpoint fires before the write.
             Some(page) if cfg!(target_arch = "aarch64") && page.last_write.is_some() => {
-                page.word = read_word(self.request.pid, page.word_address);
+                page.word = page.word.and(read_word(self.request.pid, page.word_address));
             }
             None if self.misses >= MISSES_MAX => {
                 reply.problem = Some(format!(

@@ -52,10 +52,14 @@ impl Interpreters {
         Ok(())
     }
 
+    pub(super) fn runs_python(&self, pid: u32) -> bool {
+        !matches!(self.0.get(&pid), Some(None))
+    }
+
     /// The stack of a thread, with the innermost frame first. It is empty if the thread runs no
     /// Python, and `None` if the interpreter cannot be read.
     pub(super) fn stack(&mut self, pid: u32, thread: u32) -> Option<Vec<PythonFrame>> {
-        let Some(spy) = self.0.get_mut(&pid).and_then(Option::as_mut) else {
+        let Some(Some(spy)) = self.0.get_mut(&pid) else {
             return Some(Vec::new());
         };
         let is_ours = |trace: &StackTrace| is_of_thread(trace, thread);
