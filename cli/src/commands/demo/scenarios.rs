@@ -10,7 +10,7 @@ use kvgate_audit::{
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{Narrator, client, cluster::Addresses};
+use super::{client, cluster::Addresses, narrator::Narrator};
 
 const AUDIT_TIMEOUT: Duration = Duration::from_secs(60);
 const REQUESTS: usize = 8;
