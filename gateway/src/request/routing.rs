@@ -51,7 +51,6 @@ pub(super) fn routing_request(
         model: inbound.model(),
         prompt,
         session: session.flatten(),
-        sender: caller.sender(),
         max_wait: caller.max_wait,
         first_output: first_output(request),
         ..RoutingRequest::default()
@@ -139,7 +138,7 @@ async fn tokenize(worker: &Worker, inbound: &Inbound) -> Option<Vec<u32>> {
         return None;
     }
     // vLLM's `/tokenize` takes the request as it is, and applies the same template and tools.
-    let body = request.body.bytes().clone();
+    let body = request.body.to_bytes();
     let reply: Tokenized = worker.ask_tokenizer("/tokenize", &inbound.headers, body).await?;
     Some(reply.tokens)
 }
