@@ -120,16 +120,17 @@ impl Connections {
         }
         Ok(Arc::clone(peers.slots.entry(peer.clone()).or_default()))
     }
-
-    #[cfg(test)]
-    pub(crate) fn replace(&self, peer: &Address, with: Arc<dyn Connection>) {
-        self.0.lock().slots.insert(peer.clone(), Arc::new(State::Connected(with).into()));
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    impl Connections {
+        pub(crate) fn replace(&self, peer: &Address, with: Arc<dyn Connection>) {
+            self.0.lock().slots.insert(peer.clone(), Arc::new(State::Connected(with).into()));
+        }
+    }
 
     #[tokio::test(start_paused = true)]
     async fn attempts_to_reach_a_dead_peer_back_off() {

@@ -85,6 +85,12 @@ impl TransportError {
     }
 }
 
+impl From<io::Error> for TransportError {
+    fn from(error: io::Error) -> Self {
+        Self::connection(error)
+    }
+}
+
 impl From<tokio::time::error::Elapsed> for TransportError {
     fn from(_: tokio::time::error::Elapsed) -> Self {
         Self::TimedOut

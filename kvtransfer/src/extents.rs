@@ -32,11 +32,6 @@ impl Extents {
         extents
     }
 
-    #[cfg(test)]
-    pub(crate) fn of_blocks(ids: &[usize], size: usize) -> Self {
-        Self::new(ids.iter().map(|id| id * size..(id + 1) * size), vec![0])
-    }
-
     fn push(&mut self, range: Range<usize>) {
         let position = self.plane_len;
         self.plane_len += range.len();
@@ -142,6 +137,12 @@ impl From<Extents> for Wire {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    impl Extents {
+        pub(crate) fn of_blocks(ids: &[usize], size: usize) -> Self {
+            Self::new(ids.iter().map(|id| id * size..(id + 1) * size), vec![0])
+        }
+    }
 
     #[test]
     fn neighbours_merge_and_slices_cross_them() {

@@ -17,7 +17,7 @@ use crate::{
 pub struct Link(Arc<Shared>);
 
 struct Shared {
-    transport: Box<dyn Transport>,
+    transport: Transport,
     ledger: Ledger,
     loopback_only: bool,
     call_timeout: Duration,
@@ -39,19 +39,11 @@ impl Link {
         service: Arc<dyn Service>,
         ledger: &Ledger,
     ) -> Result<(Self, Address), TransportError> {
-        Self::start(config, Some((address, service)), false, ledger)?.with_address()
+        let link = Self::start(config, Some((address, service)), false, ledger)?;
+        link.address().map(|address| (link, address))
     }
 
-    pub(crate) fn for_blocks(
-        config: &LinkConfig,
-        address: SocketAddr,
-        service: Arc<dyn Service>,
-        ledger: &Ledger,
-    ) -> Result<(Self, Address), TransportError> {
-        Self::start(config, Some((address, service)), true, ledger)?.with_address()
-    }
-
-    fn start(
+    pub(crate) fn start(
         config: &LinkConfig,
         listen: Option<(SocketAddr, Arc<dyn Service>)>,
         moves_blocks: bool,
@@ -78,7 +70,6 @@ impl Link {
             }
         }
         let loopback_only = !listens_off_loopback && !allows_off_loopback;
-        let call_timeout = config.call_timeout;
         let setup = Setup {
             listen,
             moves_blocks,
@@ -87,27 +78,26 @@ impl Link {
             ledger: ledger.clone(),
         };
         let transport = match &config.faults {
-            Some(faults) => transport::faulty::start(kind, setup, faults, call_timeout)?,
+            Some(faults) => transport::faulty::start(kind, setup, faults)?,
             None => transport::start(kind, setup)?,
         };
         Ok(Self(Arc::new(Shared {
             transport,
             ledger: ledger.clone(),
             loopback_only,
-            call_timeout,
+            call_timeout: config.call_timeout,
             connections: Connections::default(),
             runtime: Handle::current(),
         })))
     }
 
-    fn with_address(self) -> Result<(Self, Address), TransportError> {
-        let address = self.0.transport.address().ok_or(TransportError::Unspecified)?;
-        Ok((self, address))
+    pub(crate) fn address(&self) -> Result<Address, TransportError> {
+        self.0.transport.address.clone().ok_or(TransportError::Unspecified)
     }
 
     /// The transport in use.
     pub fn transport(&self) -> TransportKind {
-        self.0.transport.kind()
+        self.0.transport.registrar.kind()
     }
 
     /// Sends `request`, of at most 4 MiB, and returns the reply of the peer's [`Service`].
@@ -130,18 +120,17 @@ impl Link {
         &self,
         peer: &Address,
     ) -> Result<Arc<dyn Connection>, TransportError> {
-        if peer.transport() != self.transport() {
-            return Err(TransportError::Differs {
-                ours: self.transport(),
-                theirs: peer.transport(),
-            });
+        let Shared { transport, call_timeout, connections, .. } = &*self.0;
+        let (ours, theirs) = (self.transport(), peer.transport());
+        if ours != theirs {
+            return Err(TransportError::Differs { ours, theirs });
         }
         if self.0.loopback_only && !peer.socket().ip().is_loopback() {
             return Err(TransportError::OffLoopback(peer.socket()));
         }
-        let connect = async { timeout(self.0.call_timeout, self.0.transport.connect(peer)).await? };
+        let connect = async { timeout(*call_timeout, transport.connector.connect(peer)).await? };
         // The timeout is doubled because this caller may first wait for another caller's attempt.
-        timeout(self.0.call_timeout.saturating_mul(2), self.0.connections.to(peer, connect)).await?
+        timeout(call_timeout.saturating_mul(2), connections.to(peer, connect)).await?
     }
 
     #[cfg(test)]
@@ -150,11 +139,11 @@ impl Link {
     }
 
     pub(crate) fn register(&self, len: usize, owner: &str) -> Result<Region, RegisterError> {
-        self.0.ledger.register(&*self.0.transport, len, owner)
+        self.0.ledger.register(&*self.0.transport.registrar, len, owner)
     }
 
     pub(crate) fn adopt(&self, memory: Memory, owner: &str) -> Result<Region, RegisterError> {
-        self.0.ledger.adopt(&*self.0.transport, memory, owner)
+        self.0.ledger.adopt(&*self.0.transport.registrar, memory, owner)
     }
 
     pub(crate) fn call_timeout(&self) -> Duration {

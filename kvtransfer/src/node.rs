@@ -18,7 +18,7 @@ pub struct Node {
     address: Address,
     /// On UCX and verbs, the TCP listener for peers that lack those.
     control: Option<(Link, ControlAddress)>,
-    lender: Arc<Lender>,
+    pub(crate) lender: Arc<Lender>,
     config: NodeConfig,
     _expiry: AbortOnDropHandle<()>,
 }
@@ -28,8 +28,8 @@ impl Node {
     pub fn start(config: NodeConfig, ledger: &Ledger) -> Result<Self, TransportError> {
         let ttl = config.lease_ttl.clamp(Duration::from_millis(10), Duration::from_secs(86_400));
         let lender = Arc::new(Lender::new(ttl));
-        let (link, address) =
-            Link::for_blocks(&config.link, config.listen, lender.clone(), ledger)?;
+        let link = Link::start(&config.link, Some((config.listen, lender.clone())), true, ledger)?;
+        let address = link.address()?;
         let needs_control = matches!(link.transport(), TransportKind::Ucx | TransportKind::Verbs);
         let control =
             needs_control.then(|| listen_for_control(&config, &lender, ledger)).transpose()?;
@@ -153,11 +153,6 @@ impl Node {
         destination: impl Future<Output = Option<GroupedBlocks>>,
     ) -> (Result<Blocks, TransferError>, Record) {
         fetch_shard(&self.link, &self.config, fetch, destination).await
-    }
-
-    #[cfg(test)]
-    pub(crate) fn service(&self) -> Arc<dyn crate::Service> {
-        self.lender.clone()
     }
 
     /// The node's link, to [release](Link::release) a ticket that will not be fetched.

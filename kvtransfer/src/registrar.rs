@@ -20,10 +20,8 @@ pub(crate) trait Registrar: Send + Sync {
 
 /// A transport's registration of one region.
 pub(crate) trait Registration: Any + Send + Sync {
-    fn packed_key(&self) -> Bytes;
-
-    /// The keys for the rails after the first, where each rail has its own.
-    fn rail_keys(&self) -> Vec<Bytes> {
+    /// The key with which peers read the region directly, for each rail.
+    fn keys(&self) -> Vec<Bytes> {
         Vec::new()
     }
 
@@ -34,4 +32,24 @@ pub(crate) trait Registration: Any + Send + Sync {
 
     /// Called once, when no operation is left.
     fn deregister(&mut self) -> Result<(), TransportError>;
+}
+
+/// QUIC and TCP pin nothing: the ledger's own entry is all that a served read needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Unpinned(pub(crate) TransportKind);
+
+impl Registrar for Unpinned {
+    fn kind(&self) -> TransportKind {
+        self.0
+    }
+
+    fn register(&self, _: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
+        Ok(Box::new(*self))
+    }
+}
+
+impl Registration for Unpinned {
+    fn deregister(&mut self) -> Result<(), TransportError> {
+        Ok(())
+    }
 }

@@ -1,13 +1,24 @@
 //! The transports' names.
 
-use std::fmt;
-
 use kvgate_ucx::Library;
 use serde::{Deserialize, Serialize};
 
 /// The transports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum TransportKind {
     /// InfiniBand, RoCE, shared memory or TCP, through `libucp`.
@@ -30,23 +41,8 @@ impl TransportKind {
         }
     }
 
-    pub(crate) fn named(name: &str) -> Option<Self> {
-        [Self::Ucx, Self::Verbs, Self::Quic, Self::Tcp].into_iter().find(|kind| kind.name() == name)
-    }
-
     /// The name in flags, addresses and metrics.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Ucx => "ucx",
-            Self::Verbs => "verbs",
-            Self::Quic => "quic",
-            Self::Tcp => "tcp",
-        }
-    }
-}
-
-impl fmt::Display for TransportKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        self.into()
     }
 }

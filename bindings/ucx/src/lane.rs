@@ -6,16 +6,8 @@ use crate::{Version, packed_key::memory_domains};
 /// From this version on, gets also use lanes marked `rma_bw`, and not only those marked `rma`.
 const GETS_USE_BANDWIDTH_LANES: Version = Version::new(1, 16, 0);
 
-/// The lane that carries a transfer.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lane {
-    /// UCX's name for it: `rc_verbs`, `cma`, `cuda_ipc`, `tcp`...
-    pub name: String,
-    /// Whether a get reads the peer's memory directly. If not, UCX emulates it with messages.
-    pub has_rma: bool,
-}
-
-/// The lanes of one endpoint. UCX chooses among them by the kind of memory.
+/// The lanes of one endpoint. UCX chooses among them by the kind of memory. Each is given by UCX's
+/// name for it: `rc_verbs`, `cma`, `cuda_ipc`, `tcp`...
 #[derive(Clone, Debug, Default)]
 pub struct Lanes {
     direct: Vec<DirectLane>,
@@ -49,12 +41,14 @@ impl Lanes {
         lanes
     }
 
+    /// The lane on which gets read a peer's host memory. Without one, UCX emulates them with messages.
+    pub fn direct_for_host_memory(&self) -> Option<&str> {
+        self.direct.iter().map(|lane| &*lane.name).find(|&name| name != "cuda_ipc")
+    }
+
     /// The lane between two regions of host memory.
-    pub fn for_host_memory(&self) -> Lane {
-        match self.direct.iter().find(|lane| lane.name != "cuda_ipc") {
-            Some(lane) => Lane { name: lane.name.clone(), has_rma: true },
-            None => Lane { name: self.message_lane().into(), has_rma: false },
-        }
+    pub fn for_host_memory(&self) -> &str {
+        self.direct_for_host_memory().unwrap_or(self.message_lane())
     }
 
     /// The lane between two regions, given by their packed keys, of which one or both are on a GPU.
@@ -62,7 +56,7 @@ impl Lanes {
     /// A lane reads directly only if both regions are registered with its memory domains. Without
     /// GPUDirect RDMA a network card's are not, and the lane is [`Self::staged`]. Once a get has been
     /// posted, [`RemoteKey::is_emulated`](crate::RemoteKey::is_emulated) has the last word.
-    pub fn for_gpu_memory(&self, remote_key: &[u8], local_key: &[u8]) -> Lane {
+    pub fn for_gpu_memory(&self, remote_key: &[u8], local_key: &[u8]) -> String {
         let is_registered = |key, domain| {
             memory_domains(key).and_then(|map| map.checked_shr(domain)).unwrap_or(0) & 1 == 1
         };
@@ -71,15 +65,13 @@ impl Lanes {
                 && is_registered(remote_key, lane.remote_domain)
                 && is_registered(local_key, lane.local_domain)
         });
-        match usable.min_by_key(|lane| lane.name != "cuda_ipc") {
-            Some(lane) => Lane { name: lane.name.clone(), has_rma: true },
-            None => self.staged(),
-        }
+        let best = usable.min_by_key(|lane| lane.name != "cuda_ipc");
+        best.map_or_else(|| self.staged(), |lane| lane.name.clone())
     }
 
     /// The lane of GPU memory that UCX copies through host memory, and sends as messages.
-    pub fn staged(&self) -> Lane {
-        Lane { name: format!("{}_staged", self.message_lane()), has_rma: false }
+    pub fn staged(&self) -> String {
+        format!("{}_staged", self.message_lane())
     }
 
     fn message_lane(&self) -> &str {
@@ -114,13 +106,13 @@ mod tests {
     const TCP: &str = "#  lane[1]:  0:tcp/lo.0 md[0] -> md[0]/tcp/sysdev[255] rma_bw#0 am wireup";
 
     fn host_lane(report: &str, minor: u32) -> (String, bool) {
-        let lane = Lanes::from_report(report, Version::new(1, minor, 0)).for_host_memory();
-        (lane.name, lane.has_rma)
+        let lanes = Lanes::from_report(report, Version::new(1, minor, 0));
+        (lanes.for_host_memory().into(), lanes.direct_for_host_memory().is_some())
     }
 
     fn gpu_lane(report: &str, remote_domains: u64, local_domains: u64) -> String {
         let lanes = Lanes::from_report(report, Version::new(1, 22, 0));
-        lanes.for_gpu_memory(&remote_domains.to_ne_bytes(), &local_domains.to_ne_bytes()).name
+        lanes.for_gpu_memory(&remote_domains.to_ne_bytes(), &local_domains.to_ne_bytes())
     }
 
     #[test]

@@ -19,14 +19,13 @@ mod packed_key;
 mod pause;
 mod remote_key;
 mod report;
-mod socket_address;
 mod version;
 mod worker;
 
 pub use context::{Buffer, Context, Features, Mapping, list_allows};
 pub use cuda_ipc::{KEYS_OWN_MAPPINGS, has_nvidia_gpu};
 pub use error::{Error, LIBRARY_VARIABLE};
-pub use lane::{Lane, Lanes};
+pub use lane::Lanes;
 pub use library::Library;
 pub use operation::{Get, Payload};
 pub use remote_key::RemoteKey;

@@ -13,13 +13,13 @@ use std::{
 };
 
 use kvgate_ucx_sys as sys;
+use socket2::SockAddr;
 
 use crate::{
     Context, Error, Lanes, Library, Version,
     exit::InUse,
     pause::{Pause, PauseSockets},
     report,
-    socket_address::{CAddress, port_of},
 };
 
 /// The one active-message id in use.
@@ -175,7 +175,7 @@ impl Worker {
     /// most.
     pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
         let library = self.shared.library();
-        let storage = CAddress::new(address);
+        let storage = SockAddr::from(address);
         if !self.shared.listener.get().is_null() {
             return Err(library.error("listen", sys::UCS_ERR_BUSY));
         }
@@ -186,7 +186,7 @@ impl Worker {
             field_mask: (sys::UCP_LISTENER_PARAM_FIELD_SOCK_ADDR
                 | sys::UCP_LISTENER_PARAM_FIELD_CONN_HANDLER)
                 .into(),
-            sockaddr: storage.view(),
+            sockaddr: view_of(&storage),
             conn_handler: sys::ucp_listener_conn_handler_t {
                 cb: Some(on_connection_request),
                 arg: self.shared.callback_argument(),
@@ -204,17 +204,19 @@ impl Worker {
             self.shared.listener.set(listener);
             library.check("listen", api.ucp_listener_query(listener, &mut bound))?;
         }
-        Ok(SocketAddr::new(address.ip(), port_of(&bound.sockaddr)))
+        // Both families keep the port in the two bytes after the family.
+        let [high, low, ..] = bound.sockaddr.__ss_padding;
+        Ok(SocketAddr::new(address.ip(), u16::from_be_bytes([high as u8, low as u8])))
     }
 
     /// Starts to connect. The endpoint accepts operations at once. If the peer refuses, an
     /// [`Event::Failed`] follows.
     pub fn connect(&mut self, address: SocketAddr) -> Result<EndpointId, Error> {
-        let storage = CAddress::new(address);
+        let storage = SockAddr::from(address);
         self.create_endpoint(sys::ucp_ep_params_t {
             field_mask: (sys::UCP_EP_PARAM_FIELD_SOCK_ADDR | sys::UCP_EP_PARAM_FIELD_FLAGS).into(),
             flags: sys::UCP_EP_PARAMS_FLAGS_CLIENT_SERVER,
-            sockaddr: storage.view(),
+            sockaddr: view_of(&storage),
             ..Default::default()
         })
     }
@@ -353,6 +355,11 @@ impl Drop for Worker {
         }
         let _ = (0..CLOSING_ROUNDS_MAX).find(|_| !self.progress(&mut |_| ()));
     }
+}
+
+/// A view that is valid while `address` stays where it is.
+fn view_of(address: &SockAddr) -> sys::ucs_sock_addr_t {
+    sys::ucs_sock_addr_t { addr: address.as_ptr().cast(), addrlen: address.len() }
 }
 
 /// # Safety

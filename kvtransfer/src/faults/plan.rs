@@ -65,8 +65,9 @@ pub struct FaultRule {
 }
 
 /// What can go wrong in a transport.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum FaultKind {
     /// A call, a reply or a read starts `time` late.
@@ -96,8 +97,9 @@ pub enum FaultKind {
 }
 
 /// The kinds of process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum FaultSite {
     /// An engine that lends.
@@ -113,32 +115,14 @@ pub enum FaultSite {
 impl FaultSite {
     /// The name in plans.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Prefill => "prefill",
-            Self::Decode => "decode",
-            Self::Shim => "shim",
-            Self::Gateway => "gateway",
-        }
+        self.into()
     }
 }
 
 impl FaultKind {
     /// The name in plans and metrics.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Delay => "delay",
-            Self::DropMessage => "drop_message",
-            Self::RepeatMessage => "repeat_message",
-            Self::LostPeer => "lost_peer",
-            Self::Stall => "stall",
-            Self::ShortRead => "short_read",
-            Self::FlipBit => "flip_bit",
-            Self::LateWrite => "late_write",
-            Self::StaleKey => "stale_key",
-            Self::QueuePairError => "queue_pair_error",
-            Self::LeakRegion => "leak_region",
-            Self::FailedRegistration => "failed_registration",
-        }
+        self.into()
     }
 }
 

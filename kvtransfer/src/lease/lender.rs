@@ -15,7 +15,7 @@ use tokio::{runtime::Handle, sync::Semaphore};
 use super::{
     Digest, Issuer, Record, Refusal, Ticket,
     ids::SecretId,
-    record_cache::RecordCache,
+    recent::Recent,
     table::LeaseTable,
     ticket::ControlAddress,
     wire::{self, Action, Checksum, Grant, Request, Response, Share},
@@ -61,7 +61,8 @@ pub(crate) struct Lender {
     incarnation: SecretId,
     ttl: Duration,
     table: Arc<Mutex<LeaseTable<LentBlocks>>>,
-    record_cache: Mutex<RecordCache>,
+    /// The readers' records. A gateway asks for one if the engine's reply cannot carry it.
+    records: Mutex<Recent<Record>>,
     waiting: Arc<Semaphore>,
 }
 
@@ -71,7 +72,7 @@ impl Lender {
             incarnation: SecretId::random(),
             ttl,
             table: Arc::new(Mutex::new(LeaseTable::new(ttl, ttl * CLAIM_MAX_TTLS))),
-            record_cache: Mutex::default(),
+            records: Mutex::new(Recent::new()),
             waiting: Arc::new(Semaphore::new(WAITING_MAX)),
         }
     }
@@ -133,10 +134,10 @@ impl Lender {
             Action::Release { claimant } => table.release(lease, claimant, now),
             Action::Report { record } => {
                 let record = Record::parse(record.as_bytes()).ok_or(Refusal::Malformed)?;
-                self.record_cache.lock().add(lease, record);
+                self.records.lock().add(lease, record);
             }
             Action::GetRecord => {
-                let record = self.record_cache.lock().get(lease);
+                let record = Record::total(self.records.lock().with_shares(lease));
                 return Ok(Answer::Now(encode(record.as_ref().map(Record::to_string))));
             }
         }
@@ -195,16 +196,10 @@ impl LentBlocks {
     fn share(&self, share: &Share) -> Option<Self> {
         let lent = self.shard.as_ref().filter(|lent| lent.digest == share.digest)?;
         let blocks = Arc::new(lent.shard.view(&self.blocks, &lent.counts, &share.selection)?);
-        Some(Self {
-            region: self.region.hold(Holder::Lease),
-            checksums: lent
-                .hashing
-                .as_ref()
-                .map(|runtime| LenderChecksums::start(&blocks, runtime)),
-            blocks,
-            digest: lent.digest,
-            shard: None,
-        })
+        let checksums =
+            lent.hashing.as_ref().map(|runtime| LenderChecksums::start(&blocks, runtime));
+        let region = self.region.hold(Holder::Lease);
+        Some(Self { region, blocks, digest: lent.digest, checksums, shard: None })
     }
 
     fn has(&self, blocks: &Range<usize>) -> bool {
@@ -213,10 +208,8 @@ impl LentBlocks {
 
     fn checksum_when_ready(&self, blocks: Range<usize>) -> Option<Answer> {
         let checksums = self.checksums.as_ref().filter(|_| self.has(&blocks))?;
-        let response = checksums
-            .of_blocks
-            .clone()
-            .map(|sums| Some(encode(Some(checksum::sum(&sums?[blocks])))));
+        let sums = checksums.of_blocks.clone();
+        let response = sums.map(|sums| Some(encode(Some(checksum::sum(&sums?[blocks])))));
         Some(Answer::Later(checksums.runtime.clone(), response.boxed()))
     }
 }

@@ -3,8 +3,8 @@
 mod ids;
 mod lender;
 mod reader;
+mod recent;
 mod record;
-mod record_cache;
 mod shards;
 mod table;
 mod ticket;

@@ -88,6 +88,9 @@ impl TransferError {
     }
 }
 
+/// What comes of a request to a lender.
+type Answer<T> = Result<Option<T>, TransferError>;
+
 /// One transfer. On drop it publishes its record, and releases a lease that it did not commit.
 pub(crate) struct Reader<'a> {
     link: &'a Link,
@@ -155,23 +158,22 @@ impl<'a> Reader<'a> {
         }
 
         let mut phase_start = Instant::now();
-        let connection = self.link.connection(&ticket.address).await?;
+        let lender = Remote::connect(self.link, ticket).await?;
         if let Some(share) = &self.share {
-            let open = || call(self.link, &*connection, ticket, Action::OpenShare(share.clone()));
+            let open = || lender.call(Action::OpenShare(share.clone()));
             self.fetch.blocks = 0..self.once_lent(open).await?;
         }
-        let grant = self.claim(&*connection).await?;
+        let grant = self.claim(&lender).await?;
         self.record.claim = end_phase(&mut phase_start);
 
         let renewal = Duration::from_millis(grant.ttl_ms / 3).max(Duration::from_millis(1));
-        let link = self.link;
         let (blocks, is_intact) = tokio::select! {
-            read = self.read(&connection, grant, destination, &mut phase_start) => read?,
-            error = keep_renewed(link, &*connection, ticket, claimant, renewal) => return Err(error),
+            read = self.read(&lender, grant, destination, &mut phase_start) => read?,
+            error = lender.keep_renewed(claimant, renewal) => return Err(error),
         };
 
         // The commit goes first: if the lease has ended, that is why the checksums differ.
-        call::<Grant>(link, &*connection, ticket, Action::Commit { claimant }).await?;
+        lender.call::<Grant>(Action::Commit { claimant }).await?;
         self.committed = true;
         if !is_intact {
             return Err(TransferError::Checksum);
@@ -183,7 +185,7 @@ impl<'a> Reader<'a> {
     /// Repeats a request for as long as the lender may not yet have lent what its ticket promises.
     async fn once_lent<T, F>(&self, request: impl Fn() -> F) -> Result<T, TransferError>
     where
-        F: Future<Output = Result<Option<T>, TransferError>>,
+        F: Future<Output = Answer<T>>,
     {
         let ticket = self.fetch.ticket;
         let start = tokio::time::Instant::now();
@@ -200,11 +202,10 @@ impl<'a> Reader<'a> {
         }
     }
 
-    async fn claim(&mut self, connection: &dyn Connection) -> Result<Grant, TransferError> {
-        let Fetch { ticket, digest, ref blocks, .. } = self.fetch;
+    async fn claim(&mut self, lender: &Remote<'_>) -> Result<Grant, TransferError> {
+        let Fetch { digest, ref blocks, .. } = self.fetch;
         let action = || Action::Claim { claimant: self.claimant, digest, blocks: blocks.clone() };
-        let mut grant: Grant =
-            self.once_lent(|| call(self.link, connection, ticket, action())).await?;
+        let mut grant: Grant = self.once_lent(|| lender.call(action())).await?;
         grant.key.rail_keys = std::mem::take(&mut grant.rail_keys);
         if Some(grant.extents.len()) != grant.block_size.checked_mul(self.fetch.blocks.len())
             || !grant.extents.fits(grant.key.len)
@@ -215,7 +216,7 @@ impl<'a> Reader<'a> {
             return Err(TransferError::NoChecksum);
         }
         // Until there is a destination, assume that it is the same kind of memory as the source.
-        self.record.lane = connection.lane(&grant.key, &grant.key);
+        self.record.lane = lender.connection.lane(&grant.key, &grant.key);
         self.record.blocks = self.fetch.blocks.len() as u64;
         self.record.bytes = grant.extents.len() as u64;
         Ok(grant)
@@ -225,7 +226,7 @@ impl<'a> Reader<'a> {
     /// checksum, which they do if none is required.
     async fn read(
         &mut self,
-        connection: &Arc<dyn Connection>,
+        lender: &Remote<'_>,
         mut grant: Grant,
         destination: impl Future<Output = Option<Blocks>>,
         phase_start: &mut Instant,
@@ -242,7 +243,7 @@ impl<'a> Reader<'a> {
                 return Err(TransferError::NoRoom);
             }
             self.fetch.blocks.start = self.fetch.blocks.end - blocks.len() as u32;
-            grant = self.claim(&**connection).await?;
+            grant = self.claim(lender).await?;
         }
         let Grant { key, extents, block_size, checksum, .. } = grant;
         if blocks.block_size() != block_size || blocks.planes() != extents.planes() {
@@ -251,22 +252,22 @@ impl<'a> Reader<'a> {
         if !blocks.begin_write() {
             return Err(TransferError::BlocksShared);
         }
-        self.record.lane = connection.lane(&key, blocks.region().key());
+        self.record.lane = lender.connection.lane(&key, blocks.region().key());
         let in_lease = self.fetch.blocks.start as usize..self.fetch.blocks.end as usize;
         let count = in_lease.len();
         let verifies = self.config.verify == Verify::Checksum;
         let ours = verifies.then(|| ReaderChecksum::new(&blocks, in_lease));
-        let read = transport::read(connection, key.clone(), extents, blocks, count, ours);
+        let read = transport::read(&lender.connection, key.clone(), extents, blocks, count, ours);
         let outcome = timeout(self.config.read_timeout, read).await;
         self.record.read = end_phase(phase_start);
         let (blocks, ours) = outcome.map_err(TransportError::from)??;
         // Only now is it known whether UCX took the direct lane that GPU memory seemed to have.
         if [key.kind, blocks.region().key().kind] != [MemoryKind::Host; 2] {
-            self.record.lane = connection.lane(&key, blocks.region().key());
+            self.record.lane = lender.connection.lane(&key, blocks.region().key());
         }
         let theirs = match checksum {
             Checksum::Ready(checksum) => Some(checksum),
-            Checksum::Pending if verifies => self.wait_for_checksum(&**connection).await?,
+            Checksum::Pending if verifies => self.wait_for_checksum(lender).await?,
             Checksum::Pending | Checksum::Off => None,
         };
         Ok((blocks, !verifies || (ours.is_some() && ours == theirs)))
@@ -274,15 +275,12 @@ impl<'a> Reader<'a> {
 
     /// A busy lender may hash for longer than a call may take, so timeouts are retried. Meanwhile
     /// the renewals notice if the lender is gone.
-    async fn wait_for_checksum(
-        &self,
-        connection: &dyn Connection,
-    ) -> Result<Option<u64>, TransferError> {
+    async fn wait_for_checksum(&self, lender: &Remote<'_>) -> Answer<u64> {
         let start = tokio::time::Instant::now();
         loop {
             let action =
                 Action::GetChecksum { claimant: self.claimant, blocks: self.fetch.blocks.clone() };
-            match call(self.link, connection, self.fetch.ticket, action).await {
+            match lender.call(action).await {
                 Err(TransferError::Transport(TransportError::TimedOut))
                     if start.elapsed() < self.config.read_timeout => {}
                 answer => return answer,
@@ -308,11 +306,11 @@ impl Drop for Reader<'_> {
             if !committed {
                 // The request has failed, so the lease need not wait for its other readers to come.
                 for ticket in whole.iter().chain([&ticket]) {
-                    let _ = release(&link, ticket, claimant).await;
+                    let _ = link.ask::<Grant>(ticket, Action::Release { claimant }).await;
                 }
             }
             if let Some(record) = record {
-                let _ = connect_and_call::<Grant>(&link, &ticket, Action::Report { record }).await;
+                let _ = link.ask::<Grant>(&ticket, Action::Report { record }).await;
             }
         });
     }
@@ -321,66 +319,57 @@ impl Drop for Reader<'_> {
 impl Link {
     /// Ends a lease, claimed or not. Releasing a lease that has already ended succeeds.
     pub async fn release(&self, ticket: &Ticket) -> Result<(), TransferError> {
-        release(self, ticket, None).await
+        self.ask::<Grant>(ticket, Action::Release { claimant: None }).await.map(drop)
     }
 
     /// The record of a ticket's transfer, if its reader has
     /// [left](crate::NodeConfig::report_to_lender) one with the lender.
     pub async fn record_of(&self, ticket: &Ticket) -> Result<Option<Record>, TransferError> {
-        let text: Option<String> = connect_and_call(self, ticket, Action::GetRecord).await?;
+        let text: Option<String> = self.ask(ticket, Action::GetRecord).await?;
         let parse = |text: String| Record::parse(text.as_bytes()).ok_or(TransportError::Malformed);
         Ok(text.map(parse).transpose()?)
     }
-}
 
-async fn release(
-    link: &Link,
-    ticket: &Ticket,
-    claimant: Option<SecretId>,
-) -> Result<(), TransferError> {
-    connect_and_call::<Grant>(link, ticket, Action::Release { claimant }).await.map(drop)
-}
-
-async fn connect_and_call<T: DeserializeOwned>(
-    link: &Link,
-    ticket: &Ticket,
-    action: Action,
-) -> Result<Option<T>, TransferError> {
-    call(link, &*link.connection(&ticket.address).await?, ticket, action).await
-}
-
-/// Renews the lease at each `interval`. Returns only when a renewal fails.
-async fn keep_renewed(
-    link: &Link,
-    connection: &dyn Connection,
-    ticket: &Ticket,
-    claimant: SecretId,
-    interval: Duration,
-) -> TransferError {
-    loop {
-        sleep(interval).await;
-        if let Err(error) =
-            call::<Grant>(link, connection, ticket, Action::Renew { claimant }).await
-        {
-            return error;
-        }
+    async fn ask<T: DeserializeOwned>(&self, ticket: &Ticket, action: Action) -> Answer<T> {
+        Remote::connect(self, ticket).await?.call(action).await
     }
 }
 
-async fn call<T: DeserializeOwned>(
-    link: &Link,
-    connection: &dyn Connection,
-    ticket: &Ticket,
-    action: Action,
-) -> Result<Option<T>, TransferError> {
-    let request =
-        wire::encode(&Request { incarnation: ticket.incarnation, lease: ticket.lease, action });
-    for _ in 0..CALL_ATTEMPTS {
-        if let Ok(reply) = timeout(link.call_timeout(), connection.call(request.clone())).await {
-            return Ok(wire::decode::<Response<T>>(&reply?)??);
+/// The lender of a ticket, as the ticket's holder calls it.
+struct Remote<'a> {
+    ticket: &'a Ticket,
+    connection: Arc<dyn Connection>,
+    call_timeout: Duration,
+}
+
+impl<'a> Remote<'a> {
+    async fn connect(link: &Link, ticket: &'a Ticket) -> Result<Self, TransportError> {
+        let connection = link.connection(&ticket.address).await?;
+        Ok(Self { ticket, connection, call_timeout: link.call_timeout() })
+    }
+
+    async fn call<T: DeserializeOwned>(&self, action: Action) -> Answer<T> {
+        let Ticket { incarnation, lease, .. } = *self.ticket;
+        let request = wire::encode(&Request { incarnation, lease, action });
+        for _ in 0..CALL_ATTEMPTS {
+            if let Ok(reply) =
+                timeout(self.call_timeout, self.connection.call(request.clone())).await
+            {
+                return Ok(wire::decode::<Response<T>>(&reply?)??);
+            }
+        }
+        Err(TransportError::TimedOut.into())
+    }
+
+    /// Renews the lease at each `interval`. Returns only when a renewal fails.
+    async fn keep_renewed(&self, claimant: SecretId, interval: Duration) -> TransferError {
+        loop {
+            sleep(interval).await;
+            if let Err(error) = self.call::<Grant>(Action::Renew { claimant }).await {
+                return error;
+            }
         }
     }
-    Err(TransportError::TimedOut.into())
 }
 
 fn end_phase(phase_start: &mut Instant) -> Duration {

@@ -124,7 +124,7 @@ impl Record {
             wait: time("wait_ms")?,
             read: time("read_ms")?,
             commit: time("commit_ms")?,
-            ..Self::new("", None, TransportKind::named(value("transport")?)?)
+            ..Self::new("", None, value("transport")?.parse().ok()?)
         })
     }
 

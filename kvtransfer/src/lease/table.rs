@@ -9,18 +9,14 @@
 //! its own that keeps the same blocks. So the blocks are free when the last share has ended.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::ids::SecretId;
+use super::{ids::SecretId, recent::Recent};
 use crate::{PeerId, shard::READERS_MAX, transport::RAILS_MAX};
-
-/// How many ended leases are remembered, to confirm a repeated commit and to name the cause of a
-/// refusal.
-const ENDED_MAX: usize = 16_384;
 
 /// Why a lender refused a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -97,8 +93,8 @@ pub(crate) struct LeaseTable<T> {
     claim_max: Duration,
     open: BTreeMap<SecretId, Open<T>>,
     deadlines: BTreeSet<(Instant, SecretId)>,
-    ended: HashMap<SecretId, Ended>,
-    ended_order: VecDeque<SecretId>,
+    /// Remembered to confirm a repeated commit, and to name the cause of a refusal.
+    ended: Recent<Ended>,
 }
 
 impl<T> LeaseTable<T> {
@@ -109,15 +105,14 @@ impl<T> LeaseTable<T> {
             claim_max,
             open: BTreeMap::new(),
             deadlines: BTreeSet::new(),
-            ended: HashMap::new(),
-            ended_order: VecDeque::new(),
+            ended: Recent::new(),
         }
     }
 
     /// Opens a lease. If it was offered before, or was released before this offer, `held` is
     /// dropped at once.
     pub(crate) fn offer(&mut self, lease: SecretId, held: T, now: Instant) {
-        if self.open.contains_key(&lease) || self.ended.contains_key(&lease) {
+        if self.knows(lease) {
             return;
         }
         let deadline = now + self.ttl;
@@ -137,7 +132,7 @@ impl<T> LeaseTable<T> {
     ) -> Result<&T, Refusal> {
         self.expire(now);
         let share = lease.share(index);
-        if !self.open.contains_key(&share) && !self.ended.contains_key(&share) {
+        if !self.knows(share) {
             let Some(open) = self.open.get_mut(&lease) else { return Err(self.why_ended(lease)) };
             if open.claim.is_some() {
                 return Err(Refusal::Taken);
@@ -216,8 +211,8 @@ impl<T> LeaseTable<T> {
     /// from a gateway, any lease ends, and so do all its shares.
     pub(crate) fn release(&mut self, lease: SecretId, reader: Option<SecretId>, now: Instant) {
         self.expire(now);
-        if !self.open.contains_key(&lease) && !self.ended.contains_key(&lease) {
-            self.remember(lease, Ended::Void(Refusal::Released));
+        if !self.knows(lease) {
+            self.ended.add(lease, Ended::Void(Refusal::Released));
         } else if reader.is_none_or(|reader| self.lease_for(lease, reader, now).is_ok()) {
             self.end(lease, Ended::Void(Refusal::Released));
         }
@@ -244,7 +239,7 @@ impl<T> LeaseTable<T> {
 
     /// The refusal for a request that was still waiting when its lease ended.
     pub(crate) fn why_ended(&self, lease: SecretId) -> Refusal {
-        match self.ended.get(&lease) {
+        match self.ended.get(lease) {
             Some(Ended::Done { .. }) => Refusal::Committed,
             Some(Ended::Shared) => Refusal::Taken,
             Some(Ended::Void(refusal)) => *refusal,
@@ -276,7 +271,7 @@ impl<T> LeaseTable<T> {
                 Err(Refusal::Taken)
             }
             Some(open) => Ok(open),
-            None => Err(match self.ended.get(&lease) {
+            None => Err(match self.ended.get(lease) {
                 Some(Ended::Done { claimant }) if *claimant == reader => Refusal::Committed,
                 Some(Ended::Done { .. } | Ended::Shared) => Refusal::Taken,
                 Some(Ended::Void(refusal)) => *refusal,
@@ -290,24 +285,18 @@ impl<T> LeaseTable<T> {
         self.deadlines.remove(&(open.deadline, lease));
         let how_label = match how {
             // Its shares are counted as they end.
-            Ended::Shared => return self.remember(lease, how),
+            Ended::Shared => return self.ended.add(lease, how),
             Ended::Done { .. } => "committed",
             Ended::Void(Refusal::Expired) => "expired",
             Ended::Void(Refusal::PeerGone) => "peer_gone",
             Ended::Void(_) => "released",
         };
         metrics::counter!("kvtransfer_leases_ended_total", "how" => how_label).increment(1);
-        self.remember(lease, how);
+        self.ended.add(lease, how);
     }
 
-    fn remember(&mut self, lease: SecretId, how: Ended) {
-        if self.ended_order.len() == ENDED_MAX
-            && let Some(oldest) = self.ended_order.pop_front()
-        {
-            self.ended.remove(&oldest);
-        }
-        self.ended.insert(lease, how);
-        self.ended_order.push_back(lease);
+    fn knows(&self, lease: SecretId) -> bool {
+        self.open.contains_key(&lease) || self.ended.get(lease).is_some()
     }
 }
 

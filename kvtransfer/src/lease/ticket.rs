@@ -8,7 +8,7 @@ use super::{
     ids::{Digest, SecretId},
     wire::{self, REVISION, VERSION},
 };
-use crate::{Address, VersionMismatch};
+use crate::{Address, TransportKind, VersionMismatch};
 
 /// Where a lender on UCX or verbs also takes releases and requests for records: a TCP port on the
 /// host of its address.
@@ -23,7 +23,7 @@ impl ControlAddress {
     pub(crate) fn address_on(self, lender: &Address) -> Address {
         let mut socket = lender.socket();
         socket.set_port(self.port);
-        Address::tcp(socket)
+        Address::new(TransportKind::Tcp, socket)
     }
 }
 

@@ -39,7 +39,8 @@ struct State {
     regions: BTreeMap<u64, RegionState>,
     /// The live regions. `regions` also has entries for quarantined ones.
     by_secret: HashMap<u128, Weak<Registered>>,
-    peers: BTreeMap<u64, PeerState>,
+    /// Each with the time at which it was made.
+    peers: BTreeMap<u64, (PeerEntry, Instant)>,
     /// The part of the budget in use, by pools that are live, quarantined or being registered.
     reserved_bytes: u64,
     registered_total: u64,
@@ -48,24 +49,12 @@ struct State {
 }
 
 struct RegionState {
-    owner: String,
-    address: usize,
-    memory: MemoryKind,
-    len: u64,
+    /// A snapshot fills in its age and its holders.
+    entry: RegionEntry,
     /// The bytes that count against the budget.
     charge: u64,
-    pinned: u64,
-    transport: TransportKind,
     since: Instant,
     counts: Arc<Counts>,
-    quarantined: bool,
-}
-
-struct PeerState {
-    resource: PeerResource,
-    transport: TransportKind,
-    peer: String,
-    since: Instant,
 }
 
 impl State {
@@ -75,12 +64,12 @@ impl State {
     }
 
     fn add_to_journal(&mut self, opened: Instant, change: Change, region: u64) {
-        let Some(entry) = self.regions.get(&region) else { return };
+        let Some(RegionState { entry, .. }) = self.regions.get(&region) else { return };
         if self.journal.len() == JOURNAL_MAX {
             self.journal.pop_front();
         }
         let owner = entry.owner.clone();
-        let bytes = entry.len;
+        let bytes = entry.length;
         let at_seconds = opened.elapsed().as_secs_f64();
         self.journal.push_back(JournalEntry { at_seconds, change, region, owner, bytes });
     }
@@ -153,27 +142,28 @@ impl Ledger {
             let kernel = KernelView::of_process(std::process::id());
             kernel.memlock_refusal(pages, transport.devices_max()).unwrap_or(error.into())
         })?;
-        let asked = memory.len() as u64;
-        let pinned = pages * registration.devices();
+        let length = memory.len() as u64;
+        let pinned_bytes = pages * registration.devices();
 
         let mut state = self.0.state.lock();
         let id = state.new_id();
         let registered = Arc::new(Registered::new(self.clone(), id, memory, registration));
-        let entry = RegionState {
+        let entry = RegionEntry {
+            id,
             owner: owner.to_owned(),
-            address: registered.memory.address(),
-            memory: registered.memory.kind(),
-            len: asked,
-            charge,
-            pinned,
+            address: registered.key.address,
+            length,
+            pinned_bytes,
+            memory: registered.key.kind,
             transport: transport.kind(),
-            since: Instant::now(),
-            counts: Arc::clone(&registered.counts),
+            age_seconds: 0.0,
+            holders: Holders::default(),
             quarantined: false,
         };
-        state.regions.insert(id, entry);
+        let counts = Arc::clone(&registered.counts);
+        state.regions.insert(id, RegionState { entry, charge, since: Instant::now(), counts });
         state.by_secret.insert(registered.key.secret, Arc::downgrade(&registered));
-        state.registered_total += asked;
+        state.registered_total += length;
         state.add_to_journal(self.0.opened, Change::Registered, id);
         Ok(Region::new(registered, Holder::Pool))
     }
@@ -195,10 +185,10 @@ impl Ledger {
         let change = if deregistered { Change::Deregistered } else { Change::Quarantined };
         state.add_to_journal(self.0.opened, change, id);
         if !deregistered {
-            state.regions.entry(id).and_modify(|entry| entry.quarantined = true);
-        } else if let Some(entry) = state.regions.remove(&id) {
-            state.reserved_bytes -= entry.charge;
-            state.deregistered_total += entry.len;
+            state.regions.entry(id).and_modify(|region| region.entry.quarantined = true);
+        } else if let Some(RegionState { entry, charge, .. }) = state.regions.remove(&id) {
+            state.reserved_bytes -= charge;
+            state.deregistered_total += entry.length;
         }
     }
 
@@ -217,7 +207,8 @@ impl Ledger {
     ) -> PeerGuard {
         let mut state = self.0.state.lock();
         let id = state.new_id();
-        state.peers.insert(id, PeerState { resource, transport, peer, since: Instant::now() });
+        let entry = PeerEntry { resource, transport, peer, age_seconds: 0.0 };
+        state.peers.insert(id, (entry, Instant::now()));
         PeerGuard { ledger: self.clone(), id }
     }
 

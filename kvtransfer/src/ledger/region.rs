@@ -68,13 +68,14 @@ impl Registered {
         memory: Arc<Memory>,
         registration: Box<dyn Registration>,
     ) -> Self {
+        let mut keys = registration.keys().into_iter();
         let key = RegionKey {
             secret: rand::random(),
             address: memory.address() as u64,
             len: memory.len(),
             kind: memory.kind(),
-            packed: registration.packed_key(),
-            rail_keys: registration.rail_keys(),
+            packed: keys.next().unwrap_or_default(),
+            rail_keys: keys.collect(),
         };
         Self { ledger, id, memory, registration, key, counts: Arc::default() }
     }

@@ -76,7 +76,7 @@ pub struct RegionEntry {
 }
 
 /// The handles that keep a region registered, by kind.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Holders {
     /// Its block pool, or the connection whose messages it holds.
@@ -154,48 +154,34 @@ impl Ledger {
             journal: state.journal.iter().cloned().collect(),
             ..Snapshot::default()
         };
-        for (&id, entry) in &state.regions {
-            snapshot.add_region(id, entry);
+        state.regions.values().for_each(|region| snapshot.add_region(region));
+        for (entry, since) in state.peers.values() {
+            let age_seconds = since.elapsed().as_secs_f64();
+            snapshot.peers.push(PeerEntry { age_seconds, ..entry.clone() });
         }
-        snapshot.peers.extend(state.peers.values().map(|entry| PeerEntry {
-            resource: entry.resource,
-            transport: entry.transport,
-            peer: entry.peer.clone(),
-            age_seconds: entry.since.elapsed().as_secs_f64(),
-        }));
         snapshot
     }
 }
 
 impl Snapshot {
-    fn add_region(&mut self, id: u64, entry: &RegionState) {
-        let held_by = |holder: Holder| entry.counts.holders[holder as usize].load(Relaxed);
+    fn add_region(&mut self, RegionState { entry, since, counts, .. }: &RegionState) {
+        let held_by = |holder: Holder| counts.holders[holder as usize].load(Relaxed);
         let holders = Holders {
             pool: held_by(Holder::Pool),
             lease: held_by(Holder::Lease),
             operation: held_by(Holder::Operation),
         };
         if entry.quarantined {
-            self.quarantined_bytes += entry.len;
+            self.quarantined_bytes += entry.length;
         } else {
-            self.registered_bytes += entry.len;
-            self.blocks += entry.counts.blocks.load(Relaxed);
+            self.registered_bytes += entry.length;
+            self.blocks += counts.blocks.load(Relaxed);
         }
         self.leases_open += holders.lease;
-        self.blocks_in_use += entry.counts.blocks_in_use.load(Relaxed);
-        self.blocks_quarantined += entry.counts.blocks_quarantined.load(Relaxed);
-        self.regions.push(RegionEntry {
-            id,
-            owner: entry.owner.clone(),
-            address: entry.address as u64,
-            length: entry.len,
-            pinned_bytes: entry.pinned,
-            memory: entry.memory,
-            transport: entry.transport,
-            age_seconds: entry.since.elapsed().as_secs_f64(),
-            holders,
-            quarantined: entry.quarantined,
-        });
+        self.blocks_in_use += counts.blocks_in_use.load(Relaxed);
+        self.blocks_quarantined += counts.blocks_quarantined.load(Relaxed);
+        let age_seconds = since.elapsed().as_secs_f64();
+        self.regions.push(RegionEntry { age_seconds, holders, ..entry.clone() });
     }
 
     /// What the kernel should have pinned for these regions.

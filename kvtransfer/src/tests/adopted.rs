@@ -137,9 +137,9 @@ async fn leases_may_share_a_block_but_a_read_needs_it_alone() {
     let (connection, mut reads) =
         misbehaving::intercept_reads(&decode.test_node, &tickets[2]).await;
     let take_in_mid_read = async {
-        let (key, source, destination) = reads.recv().await.unwrap();
+        let read = reads.recv().await.unwrap();
         assert_eq!(decode.cache.try_blocks(&[4], ()).unwrap_err(), BlockIdError::BeingWritten(4));
-        drop(connection.read(key, source, destination));
+        connection.read(read);
     };
     let (fetched, ()) =
         tokio::join!(fetch(&tickets[2], decode.cache.blocks(&[3, 4], ())), take_in_mid_read);

@@ -24,7 +24,7 @@ async fn outcome_of(deliver: impl FnOnce(&mut Destination, &[u8])) -> &'static s
     let ticket = lender.node.lend(lent, 1, digest(1)).await;
     let (_, mut reads) = intercept_reads(&reader, &ticket).await;
     let transport = async {
-        let (.., mut destination) = reads.recv().await.unwrap();
+        let mut destination = reads.recv().await.unwrap().destination;
         deliver(&mut destination, &bytes);
         destination.finish(Ok(()));
     };

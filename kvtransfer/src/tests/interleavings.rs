@@ -5,7 +5,6 @@ use std::sync::{
     atomic::{AtomicU32, Ordering::SeqCst},
 };
 
-use bytes::Bytes;
 use loom::thread;
 
 use self::ledger::{Holder, Ledger};
@@ -87,10 +86,6 @@ impl Registrar for Device {
 }
 
 impl Registration for Device {
-    fn packed_key(&self) -> Bytes {
-        Bytes::new()
-    }
-
     fn deregister(&mut self) -> Result<(), TransportError> {
         self.0.fetch_add(1, SeqCst);
         Ok(())

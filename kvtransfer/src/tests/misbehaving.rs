@@ -8,19 +8,16 @@ use tokio::sync::mpsc;
 
 use super::*;
 use crate::{
-    extents::Extents,
     ledger::RegionKey,
     memory::Memory,
-    transport::{self, Cancel, Connection, Destination, Registrar, Registration},
+    transport::{self, Connection, ReadRequest, Registrar, Registration},
 };
-
-type InterceptedRead = (RegionKey, Extents, Destination);
 
 /// A connection that forwards calls, and hands each read to the test instead of running it. It
 /// ignores cancels and closes.
 struct InterceptingConnection {
     inner: Arc<dyn Connection>,
-    reads: mpsc::Sender<InterceptedRead>,
+    reads: mpsc::Sender<ReadRequest>,
 }
 
 impl Connection for InterceptingConnection {
@@ -28,9 +25,8 @@ impl Connection for InterceptingConnection {
         self.inner.call(request)
     }
 
-    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel {
-        assert!(self.reads.try_send((key, source, destination)).is_ok());
-        Box::new(|| ())
+    fn read(&self, request: ReadRequest) {
+        assert!(self.reads.try_send(request).is_ok());
     }
 
     fn lane(&self, source: &RegionKey, destination: &RegionKey) -> String {
@@ -47,7 +43,7 @@ impl Connection for InterceptingConnection {
 pub(super) async fn intercept_reads(
     reader: &TestNode,
     ticket: &Ticket,
-) -> (Arc<dyn Connection>, mpsc::Receiver<InterceptedRead>) {
+) -> (Arc<dyn Connection>, mpsc::Receiver<ReadRequest>) {
     let inner = reader.node.link().connection(ticket.address()).await.unwrap();
     let (reads, held) = mpsc::channel(1);
     let intercepting = Arc::new(InterceptingConnection { inner: Arc::clone(&inner), reads });
@@ -63,11 +59,11 @@ async fn blocks_that_were_reused_in_mid_read_are_thrown_away() {
     let ticket = lender.lend(POOL_BLOCKS, 1).await;
     let (connection, mut held) = intercept_reads(&reader, &ticket).await;
     let reuse_then_read = async {
-        let (key, source, destination) = held.recv().await.unwrap();
+        let read = held.recv().await.unwrap();
         lender.node.link().release(&ticket).await.unwrap();
         lender.until_idle().await;
         let next_request = lender.filled(POOL_BLOCKS, 2);
-        drop(connection.read(key, source, destination));
+        connection.read(read);
         next_request
     };
     let (fetched, _next_request) = tokio::join!(reader.fetch(&ticket, 1), reuse_then_read);
@@ -89,7 +85,7 @@ async fn a_cancelled_read_keeps_its_blocks_until_it_completes() {
     let reader = TestNode::new(TransportKind::Quic);
     let ticket = lender.lend(POOL_BLOCKS, 1).await;
     let (_, mut held) = intercept_reads(&reader, &ticket).await;
-    let (.., mut destination) = tokio::select! {
+    let ReadRequest { mut destination, .. } = tokio::select! {
         _ = reader.fetch(&ticket, 1) => panic!("the read is held"),
         read = held.recv() => read.unwrap(),
     };
@@ -120,10 +116,6 @@ impl Registrar for FailingRegistrar {
 }
 
 impl transport::Registration for FailingRegistrar {
-    fn packed_key(&self) -> Bytes {
-        Bytes::new()
-    }
-
     fn deregister(&mut self) -> Result<(), TransportError> {
         if self.0 == 2 { Err(TransportError::Busy) } else { Ok(()) }
     }

@@ -19,7 +19,7 @@ fn lender_with_two_addresses() -> TestNode {
 /// Relays the lender's main address, and cuts every connection once `limit` bytes have come from it.
 async fn failing_relay(lender: SocketAddr, limit: usize) -> (Address, Arc<AtomicUsize>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let address = Address::tcp(listener.local_addr().unwrap());
+    let address = Address::new(TransportKind::Tcp, listener.local_addr().unwrap());
     let relayed = Arc::new(AtomicUsize::new(0));
     let counter = Arc::clone(&relayed);
     let cut = CancellationToken::new();

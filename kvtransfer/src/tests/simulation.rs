@@ -10,9 +10,8 @@ use tokio::{sync::mpsc, time::sleep};
 
 use super::*;
 use crate::{
-    extents::Extents,
     ledger::RegionKey,
-    transport::{Cancel, Connection, Destination},
+    transport::{Connection, ReadRequest},
 };
 
 const TTL: Duration = Duration::from_secs(3);
@@ -64,7 +63,7 @@ impl Connection for Network {
     }
 
     /// Like a network card, this copies whatever each block holds at the time it is read.
-    fn read(&self, _: RegionKey, source: Extents, mut destination: Destination) -> Cancel {
+    fn read(&self, ReadRequest { source, mut destination, .. }: ReadRequest) {
         let network = self.clone();
         tokio::spawn(async move {
             for start in (0..source.len()).step_by(BLOCK) {
@@ -78,7 +77,6 @@ impl Connection for Network {
             }
             destination.finish(Ok(()));
         });
-        Box::new(|| ())
     }
 
     fn lane(&self, _: &RegionKey, _: &RegionKey) -> String {
@@ -107,7 +105,7 @@ async fn whatever_the_network_does_confirmed_blocks_are_right_and_none_is_strand
         let reader = &test_node();
         let network = &Network {
             rng: Arc::new(StdRng::seed_from_u64(seed).into()),
-            lender: lender.node.service(),
+            lender: lender.node.lender.clone(),
             pool: lender.pool.clone(),
         };
         let user = async |user: u8| {

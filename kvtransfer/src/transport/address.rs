@@ -20,8 +20,9 @@ pub struct Address {
 }
 
 impl Address {
-    pub(crate) fn tcp(socket: SocketAddr) -> Self {
-        Self { transport: TransportKind::Tcp, socket, fingerprint: None }
+    /// The address of a listener on any transport but QUIC.
+    pub(crate) fn new(transport: TransportKind, socket: SocketAddr) -> Self {
+        Self { transport, socket, fingerprint: None }
     }
 
     /// The transport that listens there.
@@ -36,7 +37,7 @@ impl Address {
 
     fn parse(text: &str) -> Option<Self> {
         let (name, rest) = text.split_once("://")?;
-        let transport = TransportKind::named(name)?;
+        let transport = name.parse().ok()?;
         let (socket, fingerprint) = if transport == TransportKind::Quic {
             let (socket, fingerprint) = rest.split_once('/')?;
             (socket, Some(hex::FromHex::from_hex(fingerprint).ok()?))

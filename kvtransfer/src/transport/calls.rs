@@ -33,9 +33,9 @@ impl PendingCalls {
         Some(self.next_id)
     }
 
-    pub(super) fn answer(&mut self, call: u64, reply: Result<Bytes, TransportError>) {
+    pub(super) fn answer(&mut self, call: u64, reply: Bytes) {
         if let Some(responder) = self.open.remove(&call) {
-            let _ = responder.send(reply);
+            let _ = responder.send(Ok(reply));
         }
     }
 

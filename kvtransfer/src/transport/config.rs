@@ -41,12 +41,11 @@ pub struct LinkConfig {
 
 impl Default for LinkConfig {
     fn default() -> Self {
-        let call_timeout = Duration::from_secs(5);
         Self {
             transport: None,
             insecure: false,
             credentials: None,
-            call_timeout,
+            call_timeout: Duration::from_secs(5),
             rdma_device: None,
             rank: 0,
             rdma_traffic_class: 0,

@@ -4,24 +4,12 @@ use std::{fmt, sync::Arc};
 
 use parking_lot::RwLock;
 use rustls::{
-    DigitallySignedStruct, DistinguishedName, RootCertStore, SignatureScheme,
-    client::{ResolvesClientCert, danger::HandshakeSignatureValid},
-    crypto::{self, CryptoProvider},
-    pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
-    server::{
-        ClientHello, ResolvesServerCert, WebPkiClientVerifier,
-        danger::{ClientCertVerified, ClientCertVerifier},
-    },
-    sign::CertifiedKey,
+    ClientConfig, RootCertStore, ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::WebPkiClientVerifier,
 };
 
-#[allow(deprecated, reason = "the post-quantum provider would add a long C build")]
-pub(super) fn provider() -> Arc<CryptoProvider> {
-    let mut provider = crypto::ring::default_provider();
-    // The fastest where the CPU has AES instructions, as servers do.
-    provider.cipher_suites = vec![crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
-    Arc::new(provider)
-}
+use super::tls::{self, Trust};
 
 /// Why [`Credentials`] cannot be made. It holds none of the key.
 #[derive(Debug, thiserror::Error)]
@@ -34,19 +22,13 @@ pub struct CredentialsError(String);
 /// Names are not checked: whoever the authority has certified is a peer. So give the cluster an
 /// authority of its own.
 #[derive(Clone)]
-pub struct Credentials {
-    pub(super) current: Arc<Current>,
-}
+pub struct Credentials(Arc<RwLock<Configs>>);
 
-/// The certificates in use. Each handshake looks here, so that they can be renewed under a listener.
-#[derive(Debug)]
-pub(super) struct Current(RwLock<Certificates>);
-
-#[derive(Clone, Debug)]
-struct Certificates {
-    identity: Arc<CertifiedKey>,
-    roots: Arc<RootCertStore>,
-    clients: Arc<dyn ClientCertVerifier>,
+/// Each handshake takes its side's anew, so that certificates can be renewed under a listener.
+#[derive(Clone)]
+struct Configs {
+    server: Arc<ServerConfig>,
+    client: Arc<ClientConfig>,
 }
 
 impl Credentials {
@@ -66,86 +48,29 @@ impl Credentials {
         let key =
             PrivateKeyDer::from_pem_slice(key).map_err(|_| missing("unencrypted private key"))?;
         let chain = certificates(chain, "certificate")?;
-        let identity = Arc::new(CertifiedKey::from_der(chain, key, &provider()).map_err(unusable)?);
         let roots = Arc::new(roots);
-        let clients = WebPkiClientVerifier::builder_with_provider(Arc::clone(&roots), provider());
-        let clients = clients.build().map_err(|_| missing("CA certificate"))?;
-        let certificates = Certificates { identity, roots, clients };
-        Ok(Self { current: Arc::new(Current(RwLock::new(certificates))) })
+        let clients =
+            WebPkiClientVerifier::builder_with_provider(Arc::clone(&roots), tls::provider());
+        let clients =
+            clients.clear_root_hint_subjects().build().map_err(|_| missing("CA certificate"))?;
+        let server = tls::server(clients, (chain.clone(), key.clone_key())).map_err(unusable)?;
+        let client = tls::client(Trust::Roots(roots), Some((chain, key))).map_err(unusable)?;
+        Ok(Self(Arc::new(RwLock::new(Configs { server: server.into(), client: client.into() }))))
     }
 
     /// Renews these credentials and all their clones. Open connections stay, and new ones use the
     /// certificates of `newer`.
     pub fn replace(&self, newer: &Self) {
-        let certificates = newer.current.0.read().clone();
-        *self.current.0.write() = certificates;
-    }
-}
-
-impl Current {
-    pub(super) fn roots(&self) -> Arc<RootCertStore> {
-        Arc::clone(&self.0.read().roots)
+        let configs = newer.0.read().clone();
+        *self.0.write() = configs;
     }
 
-    fn identity(&self) -> Arc<CertifiedKey> {
-        Arc::clone(&self.0.read().identity)
+    pub(super) fn server(&self) -> Arc<ServerConfig> {
+        Arc::clone(&self.0.read().server)
     }
 
-    fn clients(&self) -> Arc<dyn ClientCertVerifier> {
-        Arc::clone(&self.0.read().clients)
-    }
-}
-
-impl ResolvesServerCert for Current {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        Some(self.identity())
-    }
-}
-
-impl ResolvesClientCert for Current {
-    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        Some(self.identity())
-    }
-
-    fn has_certs(&self) -> bool {
-        true
-    }
-}
-
-impl ClientCertVerifier for Current {
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &[]
-    }
-
-    fn verify_client_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<ClientCertVerified, rustls::Error> {
-        self.clients().verify_client_cert(certificate, intermediates, now)
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.clients().verify_tls12_signature(message, certificate, signature)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.clients().verify_tls13_signature(message, certificate, signature)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.clients().supported_verify_schemes()
+    pub(super) fn client(&self) -> Arc<ClientConfig> {
+        Arc::clone(&self.0.read().client)
     }
 }
 

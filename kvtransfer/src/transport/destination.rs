@@ -10,9 +10,11 @@ use std::{
     time::Duration,
 };
 
+use scopeguard::ScopeGuard;
 use tokio::{runtime::Handle, sync::oneshot, time::timeout};
+use tokio_util::sync::CancellationToken;
 
-use super::{Cancel, Connection, TransportError};
+use super::{Connection, ReadRequest, TransportError};
 use crate::{
     Blocks, MemoryKind,
     checksum::ReaderChecksum,
@@ -95,19 +97,11 @@ pub(crate) struct Destination {
     received: AtomicUsize,
     /// Set for a part. The result of the whole read goes to the target.
     part_responder: Option<oneshot::Sender<PartOutcome>>,
-    finish_guard: Option<Box<dyn Send + Sync>>,
 }
 
 impl Destination {
     fn new(target: Arc<Target>, extents: Extents, start: usize) -> Self {
-        Self {
-            target,
-            extents,
-            start,
-            received: 0.into(),
-            part_responder: None,
-            finish_guard: None,
-        }
+        Self { target, extents, start, received: 0.into(), part_responder: None }
     }
 
     /// Where the bytes go, in the region.
@@ -201,23 +195,15 @@ impl Destination {
         let _ = self.target.corruption.set((self.in_whole_read(part), Box::new(corrupt)));
     }
 
-    /// For fault injection: keeps `guard` until the transport has finished.
-    pub(crate) fn keep_until_finished(&mut self, guard: impl Send + Sync + 'static) {
-        self.finish_guard = Some(Box::new(guard));
-    }
-
     /// Completes the read. The transport must not write to the blocks after this call.
     pub(crate) fn finish(self, result: Result<(), TransportError>) {
         let Self { target, received, part_responder, .. } = self;
-        match part_responder {
-            Some(responder) => {
-                target.release();
-                let _ = responder.send((result, received.into_inner()));
-            }
-            None => {
-                let _ = target.result.set(result);
-                target.release();
-            }
+        if let Some(responder) = part_responder {
+            target.release();
+            let _ = responder.send((result, received.into_inner()));
+        } else {
+            let _ = target.result.set(result);
+            target.release();
         }
     }
 }
@@ -249,21 +235,22 @@ pub(crate) async fn read(
         responder,
         runtime: Handle::current(),
     };
-    let cancel = connection.read(key, source, Destination::new(Arc::new(target), extents, 0));
+    let destination = Destination::new(Arc::new(target), extents, 0);
+    let cancelled = CancellationToken::new();
+    connection.read(ReadRequest { key, source, destination, cancelled: cancelled.clone() });
     let connection = Arc::clone(connection);
-    let in_flight = InFlight { completion, cancel, connection, pool, block_count };
-    let mut guard = AbandonOnDrop(Some(in_flight), Handle::current());
-    let outcome = match &mut guard.0 {
-        Some(in_flight) => (&mut in_flight.completion).await.ok(),
-        None => None,
-    };
-    guard.0 = None;
-    outcome.unwrap_or_else(|| Err(stopped()))
+    let in_flight = InFlight { completion, cancelled, connection, pool, block_count };
+    let runtime = Handle::current();
+    let mut abandon_on_drop =
+        scopeguard::guard(in_flight, |read| drop(runtime.spawn(read.abandon())));
+    let outcome = (&mut abandon_on_drop.completion).await;
+    ScopeGuard::into_inner(abandon_on_drop);
+    outcome.unwrap_or_else(|_| Err(stopped()))
 }
 
 struct InFlight {
     completion: oneshot::Receiver<Outcome>,
-    cancel: Cancel,
+    cancelled: CancellationToken,
     connection: Arc<dyn Connection>,
     pool: crate::Pool,
     block_count: u64,
@@ -273,7 +260,8 @@ impl InFlight {
     /// Cancels the read, then closes its connection, then quarantines its blocks. The blocks are
     /// never freed before the read completes.
     async fn abandon(mut self) {
-        (self.cancel)();
+        self.cancelled.cancel();
+        self.connection.on_read_cancelled();
         if timeout(CANCEL_GRACE, &mut self.completion).await.is_ok() {
             return;
         }
@@ -289,15 +277,5 @@ impl InFlight {
         quarantined.fetch_add(self.block_count, Relaxed);
         let _ = self.completion.await;
         quarantined.fetch_sub(self.block_count, Relaxed);
-    }
-}
-
-struct AbandonOnDrop(Option<InFlight>, Handle);
-
-impl Drop for AbandonOnDrop {
-    fn drop(&mut self) {
-        if let Some(in_flight) = self.0.take() {
-            self.1.spawn(in_flight.abandon());
-        }
     }
 }

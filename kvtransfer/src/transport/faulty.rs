@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -14,51 +15,57 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::faulty_reads as reads;
+use super::{
+    Connection, Connector, ReadRequest, Registrar, Registration, Setup, Transport, faulty_reads,
+};
 use crate::{
-    Address, Ledger, PeerId, Reply, Service, TransportError, TransportKind,
-    extents::Extents,
+    Address, Ledger, Memory, PeerId, Reply, Service, TransportError, TransportKind,
     faults::{Fault, FaultKind, Faults, Operation},
     ledger::RegionKey,
-    memory::Memory,
-    transport::{self, Cancel, Connection, Destination, Registrar, Registration, Setup, Transport},
 };
 
-/// Starts a transport with `faults` injected. `call_timeout` is how long peers wait for a reply.
+/// Starts a transport with `faults` injected.
 pub(crate) fn start(
     kind: TransportKind,
     mut setup: Setup,
     faults: &Faults,
-    call_timeout: Duration,
-) -> Result<Box<dyn Transport>, TransportError> {
-    let injector = Injector { faults: faults.clone(), runtime: Handle::current(), call_timeout };
+) -> Result<Transport, TransportError> {
+    let injector = Arc::new(Injector {
+        faults: faults.clone(),
+        runtime: Handle::current(),
+        call_timeout: setup.config.call_timeout,
+        ledger: setup.ledger.clone(),
+        lost_peers: Mutex::default(),
+    });
     if let Some((_, service)) = &mut setup.listen {
         *service =
-            Arc::new(FaultyService { inner: Arc::clone(service), injector: injector.clone() });
+            Arc::new(FaultyService { inner: Arc::clone(service), injector: Arc::clone(&injector) });
     }
-    let ledger = setup.ledger.clone();
-    let inner = transport::start(kind, setup)?.into();
-    Ok(Box::new(FaultyTransport { inner, injector, ledger, lost_peers: Arc::default() }))
+    let inner = super::start(kind, setup)?;
+    let registrar = Arc::downgrade(&inner.registrar);
+    Ok(Transport {
+        connector: Box::new(FaultyConnector { inner: inner.connector, registrar, injector }),
+        registrar: Arc::new(FaultyRegistrar { inner: inner.registrar, faults: faults.clone() }),
+        address: inner.address,
+    })
 }
 
-#[derive(Clone)]
 struct Injector {
     faults: Faults,
     runtime: Handle,
+    /// How long peers wait for a reply.
     call_timeout: Duration,
-}
-
-/// Until when each lost peer stays out of reach.
-type LostPeers = Arc<Mutex<HashMap<Address, Instant>>>;
-
-struct FaultyTransport {
-    inner: Arc<dyn Transport>,
-    injector: Injector,
     ledger: Ledger,
-    lost_peers: LostPeers,
+    /// Until when each lost peer stays out of reach.
+    lost_peers: Mutex<HashMap<Address, Instant>>,
 }
 
-impl Registrar for FaultyTransport {
+struct FaultyRegistrar {
+    inner: Arc<dyn Registrar>,
+    faults: Faults,
+}
+
+impl Registrar for FaultyRegistrar {
     fn kind(&self) -> TransportKind {
         self.inner.kind()
     }
@@ -68,72 +75,57 @@ impl Registrar for FaultyTransport {
     }
 
     fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
-        match self.injector.faults.draw(Operation::Register) {
+        match self.faults.draw(Operation::Register) {
             Some(_) => Err(TransportError::registration("an injected fault")),
             None => self.inner.register(memory),
         }
     }
 }
 
-impl Transport for FaultyTransport {
-    fn address(&self) -> Option<Address> {
-        self.inner.address()
-    }
+struct FaultyConnector {
+    inner: Box<dyn Connector>,
+    registrar: Weak<dyn Registrar>,
+    injector: Arc<Injector>,
+}
 
-    fn connect<'a>(
-        &'a self,
-        peer: &'a Address,
-    ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>> {
-        Box::pin(async move {
-            self.lost_peers.lock().retain(|_, until| *until > Instant::now());
-            if self.lost_peers.lock().contains_key(peer) {
-                return Err(lost_peer());
-            }
-            Ok(Arc::new(FaultyConnection {
-                inner: self.inner.connect(peer).await?,
-                peer: peer.clone(),
-                injector: self.injector.clone(),
-                transport: Arc::downgrade(&self.inner),
-                ledger: self.ledger.clone(),
-                lost_peers: Arc::clone(&self.lost_peers),
-            }) as Arc<dyn Connection>)
-        })
+#[async_trait]
+impl Connector for FaultyConnector {
+    async fn connect(&self, peer: &Address) -> Result<Arc<dyn Connection>, TransportError> {
+        self.injector.lost_peers.lock().retain(|_, until| *until > Instant::now());
+        if self.injector.lost_peers.lock().contains_key(peer) {
+            return Err(lost_peer());
+        }
+        Ok(Arc::new(FaultyConnection {
+            inner: self.inner.connect(peer).await?,
+            peer: peer.clone(),
+            registrar: Weak::clone(&self.registrar),
+            injector: Arc::clone(&self.injector),
+        }))
     }
 }
 
 struct FaultyConnection {
     inner: Arc<dyn Connection>,
     peer: Address,
-    injector: Injector,
-    transport: Weak<dyn Transport>,
-    ledger: Ledger,
-    lost_peers: LostPeers,
-}
-
-impl FaultyConnection {
-    fn leak(&self, size: u64) {
-        let Some(transport) = self.transport.upgrade() else { return };
-        match self.ledger.register_for_peer(&*transport, size as usize, "injected-leak") {
-            Ok(region) => region.leak(),
-            Err(error) => tracing::warn!(%error, "could not leak a region"),
-        }
-    }
+    registrar: Weak<dyn Registrar>,
+    injector: Arc<Injector>,
 }
 
 impl Connection for FaultyConnection {
     fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>> {
         Box::pin(async move {
-            let Injector { faults, runtime, call_timeout } = self.injector.clone();
+            let Injector { faults, runtime, lost_peers, .. } = &*self.injector;
             match faults.draw(Operation::Call) {
                 Some(Fault { kind: FaultKind::DropMessage, .. }) => std::future::pending().await,
                 Some(Fault { kind: FaultKind::LostPeer, time, .. }) => {
-                    self.lost_peers.lock().insert(self.peer.clone(), Instant::now() + time);
+                    lost_peers.lock().insert(self.peer.clone(), Instant::now() + time);
                     self.inner.close();
                     return Err(lost_peer());
                 }
                 Some(Fault { kind: FaultKind::RepeatMessage, time, .. }) => {
                     let inner = Arc::clone(&self.inner);
                     let request = request.clone();
+                    let call_timeout = self.injector.call_timeout;
                     runtime.spawn(async move {
                         sleep(time).await;
                         drop(timeout(call_timeout, inner.call(request)).await);
@@ -146,16 +138,22 @@ impl Connection for FaultyConnection {
         })
     }
 
-    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel {
-        let Injector { faults, runtime, .. } = &self.injector;
-        let Some(fault) = faults.draw(Operation::Read) else {
-            return self.inner.read(key, source, destination);
-        };
-        if fault.kind == FaultKind::LeakRegion {
-            self.leak(fault.size);
+    fn read(&self, request: ReadRequest) {
+        let Injector { faults, runtime, ledger, .. } = &*self.injector;
+        let Some(fault) = faults.draw(Operation::Read) else { return self.inner.read(request) };
+        if fault.kind == FaultKind::LeakRegion
+            && let Some(registrar) = self.registrar.upgrade()
+        {
+            match ledger.register_for_peer(&*registrar, fault.size as usize, "injected-leak") {
+                Ok(region) => region.leak(),
+                Err(error) => tracing::warn!(%error, "could not leak a region"),
+            }
         }
-        reads::Read { connection: Arc::clone(&self.inner), key, source, destination }
-            .start_with_fault(fault, runtime)
+        faulty_reads::start(&self.inner, request, fault, runtime);
+    }
+
+    fn on_read_cancelled(&self) {
+        self.inner.on_read_cancelled();
     }
 
     fn lane(&self, source: &RegionKey, destination: &RegionKey) -> String {
@@ -177,7 +175,7 @@ fn lost_peer() -> TransportError {
 
 struct FaultyService {
     inner: Arc<dyn Service>,
-    injector: Injector,
+    injector: Arc<Injector>,
 }
 
 impl Service for FaultyService {
@@ -185,7 +183,8 @@ impl Service for FaultyService {
         let Some(fault) = self.injector.faults.draw(Operation::Reply) else {
             return self.inner.call(peer, request, reply);
         };
-        let Injector { runtime, call_timeout, .. } = self.injector.clone();
+        let runtime = self.injector.runtime.clone();
+        let call_timeout = self.injector.call_timeout;
         let delay_reply = move |bytes| {
             runtime.spawn(async move {
                 // Keep a dropped reply's handle until the caller has timed out. Dropping the handle

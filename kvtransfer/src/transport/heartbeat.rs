@@ -2,10 +2,18 @@
 
 use std::time::Duration;
 
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
+
 use crate::TransportError;
 
 pub(super) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 pub(super) const MISSED_HEARTBEATS_MAX: u32 = 5;
+
+pub(super) fn ticks() -> Interval {
+    let mut ticks = interval_at(Instant::now() + HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
+}
 
 /// Counts missed heartbeats, not elapsed time, so that a pause of our own process does not make the
 /// peer look dead.

@@ -2,6 +2,7 @@
 
 mod address;
 mod calls;
+mod channel;
 mod config;
 mod credentials;
 mod destination;
@@ -20,9 +21,11 @@ mod version;
 
 use std::{net::SocketAddr, sync::Arc};
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 
 pub use self::address::Address;
 pub use self::config::LinkConfig;
@@ -71,51 +74,50 @@ pub(crate) struct Setup {
     pub(crate) ledger: Ledger,
 }
 
-pub(crate) fn start(
-    kind: TransportKind,
-    setup: Setup,
-) -> Result<Box<dyn Transport>, TransportError> {
-    let unavailable = |cause| TransportError::Unavailable(kind, cause);
-    Ok(match kind {
-        TransportKind::Quic => Box::new(quic::Quic::start(setup).map_err(unavailable)?),
-        TransportKind::Tcp => Box::new(tcp::Tcp::start(setup).map_err(unavailable)?),
-        TransportKind::Ucx => Box::new(ucx::Ucx::start(setup).map_err(unavailable)?),
-        TransportKind::Verbs => Box::new(verbs::Verbs::start(setup).map_err(unavailable)?),
-    })
+/// Why a transport or its TLS cannot start.
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+pub(crate) fn start(kind: TransportKind, setup: Setup) -> Result<Transport, TransportError> {
+    let started = match kind {
+        TransportKind::Quic => quic::start(setup),
+        TransportKind::Tcp => tcp::start(&setup),
+        TransportKind::Ucx => ucx::start(setup),
+        TransportKind::Verbs => verbs::start(setup),
+    };
+    started.map_err(|cause| TransportError::Unavailable(kind, cause.to_string()))
 }
 
-/// One way to move bytes. Dropping it closes its connections.
-pub(crate) trait Transport: Registrar {
+/// One way to move bytes.
+pub(crate) struct Transport {
+    pub(crate) connector: Box<dyn Connector>,
+    pub(crate) registrar: Arc<dyn Registrar>,
     /// Where it listens, if it does.
-    fn address(&self) -> Option<Address>;
-
-    fn connect<'a>(
-        &'a self,
-        peer: &'a Address,
-    ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>>;
+    pub(crate) address: Option<Address>,
 }
 
-/// QUIC and TCP pin nothing: the ledger's own entry is all that a served read needs.
-struct NoRegistration;
-
-impl Registration for NoRegistration {
-    fn packed_key(&self) -> Bytes {
-        Bytes::new()
-    }
-
-    fn deregister(&mut self) -> Result<(), TransportError> {
-        Ok(())
-    }
+/// Dropping it stops the transport, and closes its connections.
+#[async_trait]
+pub(crate) trait Connector: Send + Sync {
+    async fn connect(&self, peer: &Address) -> Result<Arc<dyn Connection>, TransportError>;
 }
 
-/// Asks a read to stop. It is over only when its [`Destination`] is finished.
-pub(crate) type Cancel = Box<dyn FnOnce() + Send + Sync>;
+/// A copy from a peer's region.
+pub(crate) struct ReadRequest {
+    pub(crate) key: RegionKey,
+    /// It must fit the key's region, and be as long as the destination.
+    pub(crate) source: Extents,
+    pub(crate) destination: Destination,
+    /// Asks the read to stop. It is over only when its destination is finished.
+    pub(crate) cancelled: CancellationToken,
+}
 
 pub(crate) trait Connection: Send + Sync {
     fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>>;
 
-    /// Starts to copy `source`, which must fit the key's region and be as long as the destination.
-    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel;
+    fn read(&self, request: ReadRequest);
+
+    /// Called after a read is cancelled, for a transport whose thread cannot wait on the token.
+    fn on_read_cancelled(&self) {}
 
     /// The name of the lane that carries reads between these two regions, such as `cma` or `tcp`.
     fn lane(&self, source: &RegionKey, destination: &RegionKey) -> String;

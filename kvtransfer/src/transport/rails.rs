@@ -24,10 +24,9 @@ use tokio::{
     sync::oneshot,
     time::{sleep, timeout},
 };
-use tokio_util::sync::CancellationToken;
 
-use super::{Cancel, Connection, Destination, TransportError};
-use crate::{extents::Extents, ledger::RegionKey};
+use super::{Connection, ReadRequest, TransportError};
+use crate::ledger::RegionKey;
 
 /// The most rails to one peer.
 pub(crate) const RAILS_MAX: usize = 16;
@@ -155,24 +154,18 @@ impl Connection for Rails {
         })
     }
 
-    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel {
-        let cancelled = CancellationToken::new();
+    fn read(&self, request: ReadRequest) {
+        let len = request.source.len();
         let workers = self.slots.0.lock().len() * PIECES_PER_RAIL;
-        let read = StripedRead {
-            piece_bytes: source.len().div_ceil(workers).clamp(PIECE_BYTES_MIN, PIECE_BYTES_MAX),
-            unread: Mutex::new(std::iter::once(0..source.len()).collect()),
-            key,
-            source,
-            destination,
-            cancelled: cancelled.clone(),
-        };
+        let piece_bytes = len.div_ceil(workers).clamp(PIECE_BYTES_MIN, PIECE_BYTES_MAX);
+        let unread = Mutex::new(std::iter::once(0..len).collect());
+        let read = StripedRead { request, piece_bytes, unread };
         let slots = Arc::clone(&self.slots);
         let first_rail = self.reads_started.fetch_add(1, Relaxed);
         self.runtime.spawn(async move {
             let result = read.run(&slots, first_rail).await;
-            read.destination.finish(result);
+            read.request.destination.finish(result);
         });
-        Box::new(move || cancelled.cancel())
     }
 
     fn lane(&self, source: &RegionKey, destination: &RegionKey) -> String {
@@ -190,13 +183,10 @@ impl Connection for Rails {
 }
 
 struct StripedRead {
-    key: RegionKey,
-    source: Extents,
-    destination: Destination,
+    request: ReadRequest,
     piece_bytes: usize,
     /// The parts of the stream that no rail has read or is reading.
     unread: Mutex<VecDeque<Range<usize>>>,
-    cancelled: CancellationToken,
 }
 
 impl StripedRead {
@@ -228,19 +218,19 @@ impl StripedRead {
 
     #[allow(unsafe_code, reason = "the pieces of a read are written at the same time")]
     async fn read_pieces(&self, rail: &Rail) -> Result<(), TransportError> {
-        while !self.cancelled.is_cancelled() {
+        let ReadRequest { key, source, destination, cancelled } = &self.request;
+        while !cancelled.is_cancelled() {
             let Some(piece) = self.take_piece() else { return Ok(()) };
             // SAFETY: the piece has left `unread`, and goes back only after its part has finished.
-            let (part, mut finished) = unsafe { self.destination.part(piece.clone()) };
-            let cancel = rail.read(self.key.clone(), self.source.part(piece.clone()), part);
-            let outcome = match self.cancelled.run_until_cancelled(&mut finished).await {
-                Some(outcome) => outcome,
-                None => {
-                    cancel();
-                    finished.await
-                }
-            };
-            match outcome.unwrap_or((Err(TransportError::closed()), 0)) {
+            let (destination, finished) = unsafe { destination.part(piece.clone()) };
+            let source = source.part(piece.clone());
+            rail.read(ReadRequest {
+                key: key.clone(),
+                source,
+                destination,
+                cancelled: cancelled.clone(),
+            });
+            match finished.await.unwrap_or((Err(TransportError::closed()), 0)) {
                 (Ok(()), _) => {}
                 // A rail reports its bytes in order, so the rest of the piece starts after them.
                 (Err(error @ TransportError::Connection(_)), received) => {
@@ -250,7 +240,7 @@ impl StripedRead {
                     return Err(error);
                 }
                 (Err(error), _) => {
-                    self.cancelled.cancel();
+                    cancelled.cancel();
                     return Err(error);
                 }
             }
@@ -262,7 +252,7 @@ impl StripedRead {
         let mut unread = self.unread.lock();
         let part = unread.pop_front()?;
         let wanted = part.start..part.end.min(part.start + self.piece_bytes);
-        let first_left_out = self.source.slice(wanted.clone()).nth(PIECE_RANGES_MAX);
+        let first_left_out = self.request.source.slice(wanted.clone()).nth(PIECE_RANGES_MAX);
         let end = first_left_out.map_or(wanted.end, |(position, _)| position);
         if end < part.end {
             unread.push_front(end..part.end);

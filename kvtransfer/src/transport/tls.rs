@@ -1,25 +1,34 @@
 //! The TLS of QUIC and TCP. With credentials it is mutual. Without them, a QUIC listener makes a
 //! new certificate at each start, and its address holds the fingerprint.
 
-use std::{error::Error, io, sync::Arc};
+use std::{io, sync::Arc};
 
 use rustls::{
-    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, ServerConfig,
-    SignatureScheme,
+    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore,
+    ServerConfig, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{self, WebPkiSupportedAlgorithms},
-    pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
-    server::ParsedCertificate,
+    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
+    server::{ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 
-use super::{Credentials, address::Fingerprint, credentials::provider};
+use super::{Failure, address::Fingerprint};
 use crate::{TransportError, VersionMismatch};
 
 pub(super) const SERVER_NAME: &str = "kvtransfer";
 /// The ALPN name. It carries the version of the stream format.
 const PROTOCOL: &[u8] = b"kvtransfer/1";
 
-pub(super) type Failure = Box<dyn Error + Send + Sync>;
+/// A chain of certificates, and the key of the first.
+pub(super) type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+
+#[allow(deprecated, reason = "the post-quantum provider would add a long C build")]
+pub(super) fn provider() -> Arc<CryptoProvider> {
+    let mut provider = crypto::ring::default_provider();
+    // The fastest where the CPU has AES instructions, as servers do.
+    provider.cipher_suites = vec![crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
+    Arc::new(provider)
+}
 
 /// TLS tells neither side which name the other has.
 fn other_protocol() -> TransportError {
@@ -56,52 +65,39 @@ fn fingerprint(certificate: &[u8]) -> Fingerprint {
 }
 
 pub(super) fn server(
-    credentials: Option<&Credentials>,
-) -> Result<(ServerConfig, Fingerprint), Failure> {
-    let builder = ServerConfig::builder_with_provider(provider())
-        .with_protocol_versions(&[&rustls::version::TLS13])?;
-    let (mut tls, fingerprint) = match credentials {
-        Some(Credentials { current }) => {
-            let tls = builder.with_client_cert_verifier(Arc::clone(current) as _);
-            // No certificate is pinned, but a random fingerprint makes the address change with each
-            // restart.
-            (tls.with_cert_resolver(Arc::clone(current) as _), rand::random())
-        }
-        None => {
-            // rcgen's default, P-384, is far slower in ring, and each handshake would pay for it.
-            let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-            let certificate =
-                rcgen::CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&key)?;
-            let key = PrivatePkcs8KeyDer::from(key.serialize_der());
-            let chain = vec![certificate.der().clone()];
-            let tls = builder.with_no_client_auth().with_single_cert(chain, key.into())?;
-            (tls, fingerprint(certificate.der()))
-        }
-    };
+    clients: Arc<dyn ClientCertVerifier>,
+    (chain, key): Identity,
+) -> Result<ServerConfig, rustls::Error> {
+    let mut tls = ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_client_cert_verifier(clients)
+        .with_single_cert(chain, key)?;
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
-    Ok((tls, fingerprint))
+    Ok(tls)
 }
 
-/// Trusts the authority of `credentials`, or without them only the `pinned` certificate.
+/// A server for any client, with a new certificate.
+pub(super) fn self_signed() -> Result<(ServerConfig, Fingerprint), Failure> {
+    // rcgen's default, P-384, is far slower in ring, and each handshake would pay for it.
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    let certificate = rcgen::CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&key)?;
+    let key = PrivatePkcs8KeyDer::from(key.serialize_der());
+    let identity = (vec![certificate.der().clone()], key.into());
+    Ok((server(WebPkiClientVerifier::no_client_auth(), identity)?, fingerprint(certificate.der())))
+}
+
 pub(super) fn client(
-    pinned: Option<Fingerprint>,
-    credentials: Option<&Credentials>,
-) -> Result<ClientConfig, Failure> {
+    trust: Trust,
+    identity: Option<Identity>,
+) -> Result<ClientConfig, rustls::Error> {
     let provider = provider();
-    let trust = match (credentials, pinned) {
-        (Some(credentials), _) => Trust::Roots(credentials.clone()),
-        (None, Some(fingerprint)) => Trust::Pin(fingerprint),
-        (None, None) => return Err("there is no certificate to trust".into()),
-    };
     let verifier = Verifier { trust, algorithms: provider.signature_verification_algorithms };
     let builder = ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier));
-    let mut tls = match credentials {
-        Some(credentials) => {
-            builder.with_client_cert_resolver(Arc::clone(&credentials.current) as _)
-        }
+    let mut tls = match identity {
+        Some((chain, key)) => builder.with_client_auth_cert(chain, key)?,
         None => builder.with_no_client_auth(),
     };
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
@@ -109,11 +105,11 @@ pub(super) fn client(
 }
 
 #[derive(Debug)]
-enum Trust {
+pub(super) enum Trust {
     /// Only the certificate with this fingerprint.
     Pin(Fingerprint),
-    /// Any certificate that the authority of these credentials has signed.
-    Roots(Credentials),
+    /// Any certificate that one of these authorities has signed.
+    Roots(Arc<RootCertStore>),
 }
 
 /// Accepts a trusted certificate, from a server that proves it has the key.
@@ -135,9 +131,9 @@ impl ServerCertVerifier for Verifier {
         match &self.trust {
             Trust::Pin(expected) if fingerprint(certificate) == *expected => {}
             Trust::Pin(_) => return Err(CertificateError::ApplicationVerificationFailure.into()),
-            Trust::Roots(trusted) => rustls::client::verify_server_cert_signed_by_trust_anchor(
+            Trust::Roots(roots) => rustls::client::verify_server_cert_signed_by_trust_anchor(
                 &ParsedCertificate::try_from(certificate)?,
-                &trusted.current.roots(),
+                roots,
                 intermediates,
                 now,
                 self.algorithms.all,

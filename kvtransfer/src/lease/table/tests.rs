@@ -3,6 +3,7 @@ use std::rc::Rc;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use super::*;
+use crate::lease::recent::RECENT_MAX;
 
 const TTL: Duration = Duration::from_secs(10);
 const CLAIM_MAX: Duration = Duration::from_secs(25);
@@ -155,12 +156,13 @@ fn a_reader_that_never_comes_is_ended_by_the_gateway_or_by_time() {
 fn ended_leases_are_forgotten_past_a_bound() {
     let mut table = LeaseTable::new(TTL, CLAIM_MAX);
     let now = Instant::now();
-    for number in 0..ENDED_MAX as u128 + 10 {
+    for number in 0..RECENT_MAX as u128 + 10 {
         let lease = SecretId(number.to_le_bytes());
         table.offer(lease, (), now);
         table.release(lease, None, now);
     }
-    assert_eq!(table.ended.len(), ENDED_MAX);
+    let is_known = |number: u128| table.knows(SecretId(number.to_le_bytes()));
+    assert_eq!((is_known(9), is_known(10)), (false, true));
     assert_eq!(table.commit(LEASE, READER, now), Err(Refusal::Unknown));
 }
 

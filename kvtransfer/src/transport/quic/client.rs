@@ -3,14 +3,12 @@
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use quinn::{ReadError, RecvStream};
-use tokio_util::sync::CancellationToken;
 
 use super::{CALL, CLOSED, READ, REFUSED};
 use crate::{
     Ledger, PeerResource, TransportError, TransportKind,
-    extents::Extents,
     ledger::RegionKey,
-    transport::{Cancel, Connection, Destination, MESSAGE_BYTES_MAX, ServedRead},
+    transport::{Connection, Destination, MESSAGE_BYTES_MAX, ReadRequest, ServedRead},
 };
 
 /// Calls are sent ahead of reads, so that a lease's renewal never queues behind its blocks.
@@ -39,18 +37,14 @@ impl Connection for Client {
         })
     }
 
-    fn read(&self, key: RegionKey, source: Extents, mut destination: Destination) -> Cancel {
+    fn read(&self, ReadRequest { key, source, mut destination, cancelled }: ReadRequest) {
         let request = ServedRead { secret: key.secret, source }.encode().into();
         let connection = self.0.clone();
-        let token = CancellationToken::new();
-        let cancelled = token.clone();
         tokio::spawn(async move {
-            let outcome = cancelled
-                .run_until_cancelled(receive(&connection, request, &mut destination))
-                .await;
+            let receiving = receive(&connection, request, &mut destination);
+            let outcome = cancelled.run_until_cancelled(receiving).await;
             destination.finish(outcome.unwrap_or(Err(TransportError::Cancelled)));
         });
-        Box::new(move || token.cancel())
     }
 
     fn lane(&self, _: &RegionKey, _: &RegionKey) -> String {

@@ -11,9 +11,10 @@ use quinn::{
 use crate::{
     Credentials,
     transport::{
+        Failure,
         address::Fingerprint,
         heartbeat::{HEARTBEAT_INTERVAL, MISSED_HEARTBEATS_MAX},
-        tls::{self, Failure},
+        tls::{self, Trust},
     },
 };
 
@@ -53,20 +54,23 @@ fn transport(incoming_streams: u32) -> Arc<TransportConfig> {
     Arc::new(config)
 }
 
-pub(super) fn server(
-    credentials: Option<&Credentials>,
-) -> Result<(ServerConfig, Fingerprint), Failure> {
-    let (tls, fingerprint) = tls::server(credentials)?;
+pub(super) fn server(tls: Arc<rustls::ServerConfig>) -> Result<ServerConfig, Failure> {
     let mut config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     config.transport_config(transport(STREAMS_MAX));
-    Ok((config, fingerprint))
+    Ok(config)
 }
 
+/// Trusts the authority of `credentials`, or without them only the `expected` certificate.
 pub(super) fn client(
     expected: Fingerprint,
     credentials: Option<&Credentials>,
 ) -> Result<ClientConfig, Failure> {
-    let tls = tls::client(Some(expected), credentials)?;
+    let mut tls = match credentials {
+        Some(credentials) => Arc::unwrap_or_clone(credentials.client()),
+        None => tls::client(Trust::Pin(expected), None)?,
+    };
+    // All peers have one server name, so a session of one would be offered to the others.
+    tls.resumption = rustls::client::Resumption::disabled();
     let mut config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
     config.transport_config(transport(0));
     Ok(config)

@@ -6,9 +6,9 @@ use bytes::Bytes;
 use quinn::{Endpoint, Incoming, RecvStream, SendStream};
 use tokio::{sync::oneshot, task::JoinSet, time::timeout};
 
-use super::{CALL, READ, REFUSED, client::CALL_PRIORITY};
+use super::{CALL, READ, REFUSED, client::CALL_PRIORITY, config};
 use crate::{
-    Ledger, PeerId, PeerResource, Reply, Service, TransportKind,
+    Credentials, Ledger, PeerId, PeerResource, Reply, Service, TransportError, TransportKind,
     transport::{MESSAGE_BYTES_MAX, ServedRead, tls},
 };
 
@@ -18,21 +18,49 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const CHUNK_BYTES: usize = 128 << 10;
 
 /// Serves until the endpoint is closed.
-pub(super) async fn accept(endpoint: Endpoint, service: Arc<dyn Service>, ledger: Ledger) {
+pub(super) async fn accept(
+    endpoint: Endpoint,
+    credentials: Option<Credentials>,
+    service: Arc<dyn Service>,
+    ledger: Ledger,
+) {
     while let Some(incoming) = endpoint.accept().await {
         if endpoint.open_connections() >= CONNECTIONS_MAX {
             incoming.refuse();
         } else {
-            tokio::spawn(serve(incoming, Arc::clone(&service), ledger.clone()));
+            tokio::spawn(serve(
+                incoming,
+                credentials.clone(),
+                Arc::clone(&service),
+                ledger.clone(),
+            ));
         }
     }
 }
 
-async fn serve(incoming: Incoming, service: Arc<dyn Service>, ledger: Ledger) {
+/// Credentials may have been renewed since the endpoint was made, so each handshake reads them anew.
+async fn handshake(
+    incoming: Incoming,
+    credentials: Option<Credentials>,
+) -> Result<quinn::Connection, TransportError> {
+    let current = credentials.map(|credentials| config::server(credentials.server()));
+    let connecting = match current.transpose().map_err(TransportError::connection)? {
+        Some(current) => incoming.accept_with(current.into()),
+        None => incoming.accept(),
+    };
+    connecting.map_err(tls::quic_error)?.await.map_err(tls::quic_error)
+}
+
+async fn serve(
+    incoming: Incoming,
+    credentials: Option<Credentials>,
+    service: Arc<dyn Service>,
+    ledger: Ledger,
+) {
     let address = incoming.remote_address().to_string();
-    let connection = match incoming.await {
+    let connection = match handshake(incoming, credentials).await {
         Ok(connection) => connection,
-        Err(error) => return tls::quic_error(error).log_refusal(address),
+        Err(error) => return error.log_refusal(address),
     };
     let ledger_entry = ledger.track_peer(PeerResource::Endpoint, TransportKind::Quic, address);
     let peer = PeerId(ledger_entry.id());

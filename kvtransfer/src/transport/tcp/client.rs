@@ -15,22 +15,21 @@ use tokio_rustls::TlsConnector;
 use tokio_util::{either::Either, sync::CancellationToken};
 
 use super::{
-    ACCEPTED, CONTROL_SOCKET, DATA_SOCKET, GREETING, Welcome,
-    control::Control,
+    ACCEPTED, CONTROL_SOCKET, DATA_SOCKET, GREETING, Welcome, control,
     stream::{self, Stream},
 };
 use crate::{
-    Ledger, PeerResource, TransportError, TransportKind,
-    extents::Extents,
+    Credentials, Ledger, PeerResource, TransportError, TransportKind,
     ledger::RegionKey,
     transport::{
-        Cancel, Connection, Destination, ServedRead, rails::PIECES_PER_RAIL, tls, version,
+        Connection, Destination, ReadRequest, ServedRead, channel::Channel, rails::PIECES_PER_RAIL,
+        tls, version,
     },
 };
 
 #[derive(Clone)]
 pub(super) struct Dialer {
-    pub(super) tls: Option<TlsConnector>,
+    pub(super) credentials: Option<Credentials>,
     pub(super) ledger: Ledger,
     pub(super) stop: CancellationToken,
 }
@@ -41,7 +40,7 @@ impl Dialer {
         peer: SocketAddr,
     ) -> Result<(Arc<dyn Connection>, Welcome), TransportError> {
         let id = rand::random();
-        let socket = TcpStream::connect(peer).await.map_err(TransportError::connection)?;
+        let socket = TcpStream::connect(peer).await?;
         let greet = async {
             let mut stream = self.greet(socket, CONTROL_SOCKET, id).await?;
             let welcome = stream::read_message(&mut stream).await?;
@@ -59,20 +58,20 @@ impl Dialer {
             version::check_greeting(greeting, GREETING)?;
         }
         let welcome = postcard::from_bytes(&welcome).or(Err(TransportError::Malformed))?;
-        let control = Control::new(self.stop.child_token());
+        let channel = Channel::new(self.stop.child_token());
         let ledger_entry =
             self.ledger.track_peer(PeerResource::Endpoint, TransportKind::Tcp, peer.to_string());
         let session = Arc::new(Session {
             dialer: self,
             peer,
             id,
-            control,
+            channel,
             idle_sockets: Mutex::new(Some(Vec::new())),
             socket_permits: Semaphore::new(PIECES_PER_RAIL),
         });
         let running = Arc::clone(&session);
         tokio::spawn(async move {
-            running.control.run(stream, None).await;
+            control::run(&running.channel, stream, None).await;
             running.idle_sockets.lock().take();
             drop(ledger_entry);
         });
@@ -81,9 +80,10 @@ impl Dialer {
 
     async fn greet(&self, socket: TcpStream, purpose: u8, session: u128) -> io::Result<Stream> {
         socket.set_nodelay(true)?;
-        let mut stream = match &self.tls {
+        let mut stream = match &self.credentials {
             None => Either::Left(socket),
-            Some(tls) => {
+            Some(credentials) => {
+                let tls = TlsConnector::from(credentials.client());
                 let name = ServerName::from(socket.peer_addr()?.ip());
                 Either::Right(Box::new(tls.connect(name, socket).await?.into()))
             }
@@ -98,7 +98,7 @@ struct Session {
     dialer: Dialer,
     peer: SocketAddr,
     id: u128,
-    control: Arc<Control>,
+    channel: Arc<Channel>,
     /// The data sockets that carry no piece. `None` once the session has ended.
     idle_sockets: Mutex<Option<Vec<Stream>>>,
     /// Bounds the data sockets, and serves the pieces of all reads in order of arrival.
@@ -107,15 +107,18 @@ struct Session {
 
 impl Session {
     /// If this is cancelled or fails, its data socket is closed, and a later piece opens another.
-    async fn read(&self, request: &[u8], destination: &mut Destination) -> io::Result<bool> {
+    async fn read(
+        &self,
+        request: &[u8],
+        destination: &mut Destination,
+    ) -> Result<(), TransportError> {
         let _permit = self.socket_permits.acquire().await.map_err(io::Error::other)?;
         let idle = self.idle_sockets.lock().as_mut().and_then(Vec::pop);
         let mut stream = match idle {
             Some(stream) => stream,
             None => {
-                self.dialer
-                    .greet(TcpStream::connect(self.peer).await?, DATA_SOCKET, self.id)
-                    .await?
+                let socket = TcpStream::connect(self.peer).await?;
+                self.dialer.greet(socket, DATA_SOCKET, self.id).await?
             }
         };
         stream::write_message(&mut stream, request).await?;
@@ -126,7 +129,7 @@ impl Session {
         if let Some(idle_sockets) = &mut *self.idle_sockets.lock() {
             idle_sockets.push(stream);
         }
-        Ok(is_accepted)
+        if is_accepted { Ok(()) } else { Err(TransportError::Access) }
     }
 }
 
@@ -134,28 +137,21 @@ struct Client(Arc<Session>);
 
 impl Connection for Client {
     fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>> {
-        Box::pin(self.0.control.call(request))
+        Box::pin(self.0.channel.call(request))
     }
 
-    fn read(&self, key: RegionKey, source: Extents, mut destination: Destination) -> Cancel {
+    fn read(&self, ReadRequest { key, source, mut destination, cancelled }: ReadRequest) {
         let request = ServedRead { secret: key.secret, source }.encode();
         let session = Arc::clone(&self.0);
-        let token = CancellationToken::new();
-        let cancelled = token.clone();
         tokio::spawn(async move {
             let result = tokio::select! {
                 biased;
-                () = session.control.closed.cancelled() => Err(TransportError::closed()),
+                () = session.channel.closed.cancelled() => Err(TransportError::closed()),
                 () = cancelled.cancelled() => Err(TransportError::Cancelled),
-                result = session.read(&request, &mut destination) => match result {
-                    Ok(true) => Ok(()),
-                    Ok(false) => Err(TransportError::Access),
-                    Err(error) => Err(TransportError::connection(error)),
-                },
+                result = session.read(&request, &mut destination) => result,
             };
             destination.finish(result);
         });
-        Box::new(move || token.cancel())
     }
 
     fn lane(&self, _: &RegionKey, _: &RegionKey) -> String {
@@ -163,10 +159,10 @@ impl Connection for Client {
     }
 
     fn close(&self) {
-        self.0.control.closed.cancel();
+        self.0.channel.closed.cancel();
     }
 
     fn is_closed(&self) -> bool {
-        self.0.control.closed.is_cancelled()
+        self.0.channel.closed.is_cancelled()
     }
 }

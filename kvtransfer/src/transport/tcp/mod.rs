@@ -11,19 +11,17 @@ mod stream;
 
 use std::{net::SocketAddr, sync::Arc};
 
-use futures_util::future::BoxFuture;
+use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::{client::Dialer, server::Server};
 use super::{
-    Address, Connection, NoRegistration, Registrar, Registration, Setup, Transport, TransportError,
-    TransportKind, listener,
+    Address, Connection, Connector, Failure, Setup, Transport, TransportError, TransportKind,
+    listener,
     rails::{RAILS_MAX, Rails},
-    tls,
 };
-use crate::memory::Memory;
+use crate::registrar::Unpinned;
 
 /// Opens every socket. A listener of another version answers with its own, in place of a [`Welcome`].
 const GREETING: &[u8; 16] = b"kvtransfer/tcp/1";
@@ -43,29 +41,22 @@ pub(super) struct Welcome {
     rails: Vec<SocketAddr>,
 }
 
-pub(super) struct Tcp {
+struct Tcp {
     dialer: Dialer,
-    address: Option<Address>,
     moves_blocks: bool,
     loopback_only: bool,
     _stop_on_drop: DropGuard,
 }
 
-impl Tcp {
-    pub(super) fn start(setup: Setup) -> Result<Self, String> {
-        let stop = CancellationToken::new();
-        let credentials = setup.config.credentials.as_ref();
-        let client_tls = credentials.map(|credentials| tls::client(None, Some(credentials)));
-        let client_tls = client_tls.transpose().map_err(|error| error.to_string())?;
-        let dialer = Dialer {
-            tls: client_tls.map(|config| TlsConnector::from(Arc::new(config))),
-            ledger: setup.ledger.clone(),
-            stop: stop.clone(),
-        };
-        let address = listen(&setup, &stop)?.map(Address::tcp);
-        let Setup { moves_blocks, loopback_only, .. } = setup;
-        Ok(Self { dialer, address, moves_blocks, loopback_only, _stop_on_drop: stop.drop_guard() })
-    }
+pub(super) fn start(setup: &Setup) -> Result<Transport, Failure> {
+    let stop = CancellationToken::new();
+    let address = listen(setup, &stop)?.map(|socket| Address::new(TransportKind::Tcp, socket));
+    let credentials = setup.config.credentials.clone();
+    let dialer = Dialer { credentials, ledger: setup.ledger.clone(), stop: stop.clone() };
+    let Setup { moves_blocks, loopback_only, .. } = *setup;
+    let connector =
+        Box::new(Tcp { dialer, moves_blocks, loopback_only, _stop_on_drop: stop.drop_guard() });
+    Ok(Transport { connector, registrar: Arc::new(Unpinned(TransportKind::Tcp)), address })
 }
 
 /// Listens on the link's address, and on the same port of each further host. Returns the first.
@@ -84,10 +75,8 @@ fn listen(setup: &Setup, stop: &CancellationToken) -> Result<Option<SocketAddr>,
     if listeners.len() > RAILS_MAX {
         return Err(format!("a link can have {RAILS_MAX} addresses at most"));
     }
-    let tls = setup.config.credentials.as_ref().map(|credentials| tls::server(Some(credentials)));
-    let tls = tls.transpose().map_err(|error| error.to_string())?;
     let server = Arc::new(Server {
-        tls: tls.map(|(config, _)| TlsAcceptor::from(Arc::new(config))),
+        credentials: setup.config.credentials.clone(),
         service: Arc::clone(service),
         serves_reads: setup.moves_blocks,
         welcome: Welcome { rails },
@@ -104,40 +93,22 @@ fn listen(setup: &Setup, stop: &CancellationToken) -> Result<Option<SocketAddr>,
     Ok(Some(address))
 }
 
-impl Registrar for Tcp {
-    fn kind(&self) -> TransportKind {
-        TransportKind::Tcp
-    }
-
-    fn register(&self, _: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
-        Ok(Box::new(NoRegistration))
-    }
-}
-
-impl Transport for Tcp {
-    fn address(&self) -> Option<Address> {
-        self.address.clone()
-    }
-
-    fn connect<'a>(
-        &'a self,
-        peer: &'a Address,
-    ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>> {
-        Box::pin(async move {
-            let (first, Welcome { rails }) = self.dialer.clone().open_session(peer.socket).await?;
-            if !self.moves_blocks {
-                return Ok(first);
-            }
-            let is_allowed = |rail: &SocketAddr| !self.loopback_only || rail.ip().is_loopback();
-            let addresses = [peer.socket].into_iter().chain(rails.into_iter().filter(is_allowed));
-            let addresses: Vec<_> = addresses.take(RAILS_MAX).collect();
-            let count = addresses.len();
-            let dialer = self.dialer.clone();
-            let connect = move |index: usize| {
-                let opening = dialer.clone().open_session(addresses[index]);
-                async { Ok(opening.await?.0) }
-            };
-            Ok(Arc::new(Rails::start(first, 0, count, connect).await) as Arc<dyn Connection>)
-        })
+#[async_trait]
+impl Connector for Tcp {
+    async fn connect(&self, peer: &Address) -> Result<Arc<dyn Connection>, TransportError> {
+        let (first, Welcome { rails }) = self.dialer.clone().open_session(peer.socket).await?;
+        if !self.moves_blocks {
+            return Ok(first);
+        }
+        let is_allowed = |rail: &SocketAddr| !self.loopback_only || rail.ip().is_loopback();
+        let addresses = [peer.socket].into_iter().chain(rails.into_iter().filter(is_allowed));
+        let addresses: Vec<_> = addresses.take(RAILS_MAX).collect();
+        let count = addresses.len();
+        let dialer = self.dialer.clone();
+        let connect = move |index: usize| {
+            let opening = dialer.clone().open_session(addresses[index]);
+            async { Ok(opening.await?.0) }
+        };
+        Ok(Arc::new(Rails::start(first, 0, count, connect).await))
     }
 }

@@ -14,19 +14,18 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::{either::Either, sync::CancellationToken};
 
 use super::{
-    ACCEPTED, CONTROL_SOCKET, DATA_SOCKET, GREETING, REFUSED, Welcome,
-    control::Control,
+    ACCEPTED, CONTROL_SOCKET, DATA_SOCKET, GREETING, REFUSED, Welcome, control,
     stream::{self, Stream},
 };
 use crate::{
-    Ledger, PeerId, PeerResource, Service, TransportError, TransportKind,
-    transport::{ServedRead, tls, version},
+    Credentials, Ledger, PeerId, PeerResource, Service, TransportError, TransportKind,
+    transport::{ServedRead, channel::Channel, tls, version},
 };
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Server {
-    pub(super) tls: Option<TlsAcceptor>,
+    pub(super) credentials: Option<Credentials>,
     pub(super) service: Arc<dyn Service>,
     pub(super) serves_reads: bool,
     pub(super) welcome: Welcome,
@@ -55,38 +54,39 @@ impl Server {
         &self,
         socket: TcpStream,
     ) -> Result<(Stream, u8, u128), TransportError> {
-        socket.set_nodelay(true).map_err(TransportError::connection)?;
-        let mut stream = match &self.tls {
+        socket.set_nodelay(true)?;
+        let mut stream = match &self.credentials {
             None => Either::Left(socket),
-            Some(tls) => {
+            Some(credentials) => {
+                let tls = TlsAcceptor::from(credentials.server());
                 Either::Right(Box::new(tls.accept(socket).await.map_err(tls::tcp_error)?.into()))
             }
         };
         let mut greeting = [0; GREETING.len()];
-        stream.read_exact(&mut greeting).await.map_err(TransportError::connection)?;
+        stream.read_exact(&mut greeting).await?;
         if let Err(error) = version::check_greeting(&greeting, GREETING) {
             if let TransportError::Version(_) = error {
                 version::refuse(stream, &stream::with_length(GREETING)).await;
             }
             return Err(error);
         }
-        let purpose = stream.read_u8().await.map_err(TransportError::connection)?;
-        let id = stream.read_u128().await.map_err(TransportError::connection)?;
+        let purpose = stream.read_u8().await?;
+        let id = stream.read_u128().await?;
         Ok((stream, purpose, id))
     }
 
     async fn run_session(&self, mut stream: Stream, id: u128, from: SocketAddr) {
-        let control = Control::new(self.stop.child_token());
-        self.sessions.lock().insert(id, control.closed.clone());
+        let channel = Channel::new(self.stop.child_token());
+        self.sessions.lock().insert(id, channel.closed.clone());
         let ledger_entry =
             self.ledger.track_peer(PeerResource::Endpoint, TransportKind::Tcp, from.to_string());
         let peer = PeerId(ledger_entry.id());
         // Writing to a vector cannot fail, and an empty welcome would be refused.
         let welcome = postcard::to_stdvec(&self.welcome).unwrap_or_default();
         if stream::write_message(&mut stream, &welcome).await.is_ok() {
-            control.run(stream, Some((&*self.service, peer))).await;
+            control::run(&channel, stream, Some((&*self.service, peer))).await;
         }
-        control.closed.cancel();
+        channel.closed.cancel();
         self.sessions.lock().remove(&id);
         self.service.peer_gone(peer);
     }

@@ -15,15 +15,8 @@ use std::{
 };
 
 use tokio::{runtime::Handle, sync::Semaphore, task::spawn_blocking};
-use tokio_util::sync::CancellationToken;
 
-use crate::{
-    TransportError,
-    extents::Extents,
-    ledger::RegionKey,
-    threads,
-    transport::{Cancel, Destination},
-};
+use crate::{TransportError, threads, transport::ReadRequest};
 
 /// More threads would only contend for the memory bus.
 const THREADS_MAX: usize = 4;
@@ -44,47 +37,34 @@ impl CmaReader {
         Self { threads: Arc::new(Semaphore::new(threads)), runtime: Handle::current() }
     }
 
-    pub(super) fn read(
-        &self,
-        pid: i32,
-        key: RegionKey,
-        source: Extents,
-        destination: Destination,
-    ) -> Cancel {
+    pub(super) fn read(&self, pid: i32, read: ReadRequest) {
         let threads = Arc::clone(&self.threads);
-        let token = CancellationToken::new();
-        let cancelled = token.clone();
         self.runtime.spawn(async move {
-            let first = cancelled.run_until_cancelled(Arc::clone(&threads).acquire_owned()).await;
-            let Some(Ok(first)) = first else {
-                return destination.finish(Err(TransportError::Cancelled));
+            let first = Arc::clone(&threads).acquire_owned();
+            let Some(Ok(first)) = read.cancelled.run_until_cancelled(first).await else {
+                return read.destination.finish(Err(TransportError::Cancelled));
             };
-            let more = (1..source.len() / BYTES_PER_THREAD)
+            let more = (1..read.source.len() / BYTES_PER_THREAD)
                 .map_while(|_| Arc::clone(&threads).try_acquire_owned().ok());
             let permits: Vec<_> = more.chain([first]).collect();
             spawn_blocking(move || {
-                let next = AtomicUsize::new(0);
-                let copy = CopyJob { pid, key, source, destination: &destination, cancelled, next };
+                let copy = CopyJob { pid, read, next: AtomicUsize::new(0) };
                 let outcome = copy.on_threads(permits.len());
                 drop(permits);
-                destination.finish(outcome);
+                copy.read.destination.finish(outcome);
             });
         });
-        Box::new(move || token.cancel())
     }
 }
 
-struct CopyJob<'a> {
+struct CopyJob {
     pid: i32,
-    key: RegionKey,
-    source: Extents,
-    destination: &'a Destination,
-    cancelled: CancellationToken,
+    read: ReadRequest,
     /// The stream position of the next chunk that no thread has taken.
     next: AtomicUsize,
 }
 
-impl CopyJob<'_> {
+impl CopyJob {
     fn on_threads(&self, count: usize) -> Result<(), TransportError> {
         thread::scope(|scope| {
             // If a thread cannot start, the other threads copy its share.
@@ -98,21 +78,22 @@ impl CopyJob<'_> {
     }
 
     fn copy_chunks(&self) -> Result<(), TransportError> {
-        while !self.cancelled.is_cancelled() {
+        while !self.read.cancelled.is_cancelled() {
             let start = self.next.fetch_add(CHUNK_BYTES, Relaxed);
-            if start >= self.source.len() {
+            if start >= self.read.source.len() {
                 return Ok(());
             }
-            self.copy(start..self.source.len().min(start + CHUNK_BYTES))?;
+            self.copy(start..self.read.source.len().min(start + CHUNK_BYTES))?;
         }
         Err(TransportError::Cancelled)
     }
 
     fn copy(&self, mut part: Range<usize>) -> Result<(), TransportError> {
-        let base = self.destination.region().memory().address();
+        let ReadRequest { key, source, destination, .. } = &self.read;
+        let base = destination.region().memory().address();
         while !part.is_empty() {
-            let remote = self.source.iovecs(self.key.address as usize, part.clone());
-            let local = self.destination.extents().iovecs(base, part.clone());
+            let remote = source.iovecs(key.address as usize, part.clone());
+            let local = destination.extents().iovecs(base, part.clone());
             // SAFETY: the destination owns the local ranges, and no two chunks overlap.
             let copied = unsafe {
                 libc::process_vm_readv(
@@ -133,7 +114,7 @@ impl CopyJob<'_> {
                 _ => return Err(TransportError::Access),
             };
             // SAFETY: the next copy starts after these bytes.
-            unsafe { self.destination.on_received(part.start..part.start + copied) };
+            unsafe { destination.on_received(part.start..part.start + copied) };
             part.start += copied;
         }
         Ok(())

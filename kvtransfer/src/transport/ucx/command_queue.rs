@@ -13,34 +13,37 @@ use kvgate_ucx::EndpointId;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
-use super::{OutboundEndpoint, reads::ReadRequest};
-use crate::{TransportError, transport::calls::Responder};
+use super::Client;
+use crate::{
+    TransportError,
+    transport::{ReadRequest, calls::Responder},
+};
 
 /// Past this length, commands that start work are refused. Commands that end work are always
 /// queued, since each accepted call, read or connection causes one at most.
 const QUEUED_MAX: usize = 16_384;
 
 pub(super) enum Command {
-    Connect { to: SocketAddr, responder: Responder<OutboundEndpoint> },
+    Connect { to: SocketAddr, responder: Responder<Client> },
     Call { to: EndpointId, request: Bytes, responder: Responder<Bytes> },
-    Read(Box<ReadRequest>),
+    Read { from: EndpointId, request: Box<ReadRequest> },
     Reply { to: EndpointId, call: u64, reply: Bytes },
-    Cancel(u64),
+    Cancel,
     Close(EndpointId),
     Stop,
 }
 
 impl Command {
     fn starts_work(&self) -> bool {
-        matches!(self, Self::Connect { .. } | Self::Call { .. } | Self::Read(_))
+        matches!(self, Self::Connect { .. } | Self::Call { .. } | Self::Read { .. })
     }
 
     fn refuse(self, error: TransportError) {
         match self {
             Self::Connect { responder, .. } => drop(responder.send(Err(error))),
             Self::Call { responder, .. } => drop(responder.send(Err(error))),
-            Self::Read(request) => request.destination.finish(Err(error)),
-            Self::Reply { .. } | Self::Cancel(_) | Self::Close(_) | Self::Stop => {}
+            Self::Read { request, .. } => request.destination.finish(Err(error)),
+            Self::Reply { .. } | Self::Cancel | Self::Close(_) | Self::Stop => {}
         }
     }
 }

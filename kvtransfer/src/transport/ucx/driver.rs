@@ -12,11 +12,12 @@ use bytes::Bytes;
 use kvgate_ucx::{Context, EndpointId, Event, Message, Payload, RemoteKey, Worker};
 
 use super::{
-    OutboundEndpoint, Status,
+    Client, Status,
+    cma::CmaReader,
     command_queue::{Command, CommandQueue},
     frame::Frame,
     is_host_memory,
-    reads::{ReadRequest, Reads},
+    reads::Reads,
     served_reads::ServedReads,
     unpack,
     wakeup::Wakeup,
@@ -25,7 +26,7 @@ use crate::{
     Ledger, PeerId, PeerResource, Reply, Service, TransportError, TransportKind, kernel,
     ledger::PeerGuard,
     transport::{
-        MESSAGE_BYTES_MAX, Setup,
+        MESSAGE_BYTES_MAX, ReadRequest, Setup,
         calls::{PendingCalls, Responder},
         heartbeat::{HEARTBEAT_INTERVAL, Heartbeat},
     },
@@ -40,7 +41,7 @@ struct Peer {
     ledger_entry: PeerGuard,
     status: Arc<Status>,
     /// The caller of `connect`, who waits until the peer's first message arrives.
-    pending_connect: Option<Responder<OutboundEndpoint>>,
+    pending_connect: Option<Responder<Client>>,
     is_refused: bool,
     calls: PendingCalls,
     heartbeat: Heartbeat,
@@ -49,6 +50,7 @@ struct Peer {
 
 pub(super) struct Driver {
     command_queue: Arc<CommandQueue>,
+    cma: CmaReader,
     service: Option<Arc<dyn Service>>,
     ledger: Ledger,
     peers: HashMap<EndpointId, Peer>,
@@ -63,6 +65,7 @@ impl Driver {
     pub(super) fn new(
         context: &Arc<Context>,
         command_queue: Arc<CommandQueue>,
+        cma: CmaReader,
         setup: Setup,
     ) -> Result<(Self, Option<SocketAddr>), kvgate_ucx::Error> {
         let mut worker = Worker::new(context)?;
@@ -72,6 +75,7 @@ impl Driver {
         let socket = at.map(|at| worker.listen(at)).transpose()?;
         let driver = Self {
             command_queue,
+            cma,
             service,
             ledger: setup.ledger,
             peers: HashMap::new(),
@@ -152,9 +156,9 @@ impl Driver {
         match command {
             Command::Connect { to, responder } => self.connect(to, responder),
             Command::Call { to, request, responder } => self.call(to, request, responder),
-            Command::Read(request) => self.read(request),
+            Command::Read { from, request } => self.read(from, request),
             Command::Reply { to, call, reply } => self.send(to, Frame::Reply(call), reply),
-            Command::Cancel(read) => self.reads.cancel(&mut self.worker, read),
+            Command::Cancel => self.reads.stop_cancelled(&mut self.worker),
             Command::Close(endpoint) => self.close(endpoint, &TransportError::closed()),
             Command::Stop => return false,
         }
@@ -165,17 +169,15 @@ impl Driver {
     fn progress(&mut self) -> bool {
         let reads = &mut self.reads;
         let mut arrived = Vec::new();
-        let mut busy =
-            self.worker.progress(
-                &mut |Message { from, header, data }| match Frame::decode(header) {
-                    Ok(Frame::Data(read, position)) => reads.on_data(from, read, position, data),
-                    Ok(_) if data.len() > MESSAGE_BYTES_MAX => {
-                        arrived.push((from, Err(TransportError::Malformed)))
-                    }
-                    frame => arrived
-                        .push((from, frame.map(|frame| (frame, Bytes::copy_from_slice(data))))),
-                },
-            );
+        let mut receive = |Message { from, header, data }: Message<'_>| match Frame::decode(header)
+        {
+            Ok(Frame::Data(read, position)) => reads.on_data(from, read, position, data),
+            Ok(_) if data.len() > MESSAGE_BYTES_MAX => {
+                arrived.push((from, Err(TransportError::Malformed)))
+            }
+            frame => arrived.push((from, frame.map(|frame| (frame, Bytes::copy_from_slice(data))))),
+        };
+        let mut busy = self.worker.progress(&mut receive);
         for (from, message) in arrived {
             match message {
                 Ok((frame, payload)) => self.on_message(from, frame, payload),
@@ -229,12 +231,13 @@ impl Driver {
         if let Some(pending_connect) = peer.pending_connect.take() {
             let lanes =
                 peer.status.lanes.get_or_init(|| self.worker.lanes(from).unwrap_or_default());
-            if lanes.for_host_memory().name == "tcp" && kernel::rdma_devices() > 0 {
+            if lanes.for_host_memory() == "tcp" && kernel::rdma_devices() > 0 {
                 tracing::warn!(peer = peer.name, "UCX uses TCP, though this host has RDMA");
             }
             let status = Arc::clone(&peer.status);
             let command_queue = Arc::clone(&self.command_queue);
-            let _ = pending_connect.send(Ok(OutboundEndpoint { id: from, status, command_queue }));
+            let client = Client { id: from, status, command_queue, cma: self.cma.clone() };
+            let _ = pending_connect.send(Ok(client));
         }
         match (frame, &self.service) {
             (Frame::Ping, _) => {}
@@ -245,7 +248,7 @@ impl Driver {
                     move |reply| command_queue.post(Command::Reply { to: from, call, reply });
                 service.call(PeerId(peer.ledger_entry.id()), payload, Reply(Box::new(reply)));
             }
-            (Frame::Reply(call), _) => peer.calls.answer(call, Ok(payload)),
+            (Frame::Reply(call), _) => peer.calls.answer(call, payload),
             (Frame::Read(read), _) => {
                 self.served_reads.start(&mut self.worker, &self.ledger, (from, read), &payload);
             }
@@ -257,7 +260,7 @@ impl Driver {
 
     /// Sends only a hello until the peer has answered. Before that, UCX does not know the lane, and
     /// 1.13 treats every message as short, so `rc_verbs` drops the long ones.
-    fn connect(&mut self, to: SocketAddr, responder: Responder<OutboundEndpoint>) {
+    fn connect(&mut self, to: SocketAddr, responder: Responder<Client>) {
         match self.worker.connect(to) {
             Ok(endpoint) => {
                 self.add_peer(endpoint, to.to_string(), Some(responder));
@@ -271,7 +274,7 @@ impl Driver {
         &mut self,
         endpoint: EndpointId,
         name: String,
-        pending_connect: Option<Responder<OutboundEndpoint>>,
+        pending_connect: Option<Responder<Client>>,
     ) {
         let ledger_entry =
             self.ledger.track_peer(PeerResource::Endpoint, TransportKind::Ucx, name.clone());
@@ -302,27 +305,29 @@ impl Driver {
         }
     }
 
-    fn read(&mut self, request: Box<ReadRequest>) {
-        let imported = match self.import(&request) {
+    fn read(&mut self, from: EndpointId, request: Box<ReadRequest>) {
+        let imported = match self.import(from, &request) {
             Ok(imported) => imported,
             Err(error) => return request.destination.finish(Err(error)),
         };
-        let peer = self.peers.get(&request.from);
+        let peer = self.peers.get(&from);
         let source_kind = request.key.kind;
         let destination_kind = request.destination.region().memory().kind();
-        self.reads.start(&mut self.worker, request, imported.clone());
+        self.reads.start(&mut self.worker, from, request, imported.clone());
         if let (Some(peer), Some(key)) = (peer, imported) {
             peer.status.emulated(source_kind, destination_kind).store(key.is_emulated(), Relaxed);
         }
     }
 
     /// Returns the peer's unpacked key, or `None` if the peer has to serve the read.
-    fn import(&mut self, request: &ReadRequest) -> Result<Option<Rc<RemoteKey>>, TransportError> {
-        let ReadRequest { from, ref key, ref destination, .. } = *request;
+    fn import(
+        &mut self,
+        from: EndpointId,
+        request: &ReadRequest,
+    ) -> Result<Option<Rc<RemoteKey>>, TransportError> {
+        let key = &request.key;
         let peer = self.peers.get_mut(&from).ok_or_else(TransportError::closed)?;
-        if !peer.status.lanes.get().is_some_and(|lanes| lanes.for_host_memory().has_rma)
-            && is_host_memory(key, destination)
-        {
+        if peer.status.direct_host_lane().is_none() && is_host_memory(request) {
             return Ok(None);
         }
         if let Some((imported, _)) = peer.keys.get(&key.secret) {

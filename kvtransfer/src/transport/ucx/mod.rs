@@ -23,6 +23,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use kvgate_ucx::{Context, Features, Lanes, Library, Mapping};
@@ -36,60 +37,49 @@ use self::{
     wakeup::Wakeup,
 };
 use super::{
-    Address, Cancel, Connection, Destination, Registrar, Registration, Setup, Transport,
-    TransportError, TransportKind,
+    Address, Connection, Connector, Failure, ReadRequest, Registrar, Registration, Setup,
+    Transport, TransportError, TransportKind,
 };
 use crate::{
-    KernelView, MemoryKind,
-    extents::Extents,
-    kernel,
+    KernelView, MemoryKind, kernel,
     ledger::{Region, RegionKey},
     memory::Memory,
 };
 
-pub(super) struct Ucx {
-    context: Arc<Context>,
+struct Ucx {
     command_queue: Arc<CommandQueue>,
-    cma: CmaReader,
-    address: Option<Address>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Ucx {
-    pub(super) fn start(setup: Setup) -> Result<Self, String> {
-        let version = Library::load().map_err(|error| error.to_string())?.version();
-        let features =
-            if setup.moves_blocks { Features::MessagesAndRma } else { Features::Messages };
-        let settings = Environment::of_process(version).settings(&setup);
-        let context = Context::new(features, &settings).map_err(|error| error.to_string())?;
-        let wakeup = Wakeup::for_context(&context);
-        let command_queue = Arc::new(CommandQueue::new().map_err(|error| error.to_string())?);
+pub(super) fn start(setup: Setup) -> Result<Transport, Failure> {
+    let version = Library::load()?.version();
+    let features = if setup.moves_blocks { Features::MessagesAndRma } else { Features::Messages };
+    let context = Context::new(features, &Environment::of_process(version).settings(&setup))?;
+    let registrar = Arc::new(UcxRegistrar(Arc::clone(&context)));
+    let wakeup = Wakeup::for_context(&context);
+    let command_queue = Arc::new(CommandQueue::new()?);
+    let cma = CmaReader::new();
 
-        let (report, started) = mpsc::sync_channel(1);
-        let thread_context = Arc::clone(&context);
-        let thread_queue = Arc::clone(&command_queue);
-        let thread = thread::Builder::new().name("kvtransfer-ucx".into()).spawn(move || {
-            match Driver::new(&thread_context, thread_queue, setup) {
-                Ok((driver, socket)) => {
-                    let _ = report.send(Ok(socket));
-                    driver.run(wakeup);
-                }
-                Err(error) => drop(report.send(Err(error.to_string()))),
+    let (report, started) = mpsc::sync_channel(1);
+    let thread_queue = Arc::clone(&command_queue);
+    let thread = thread::Builder::new().name("kvtransfer-ucx".into()).spawn(move || {
+        match Driver::new(&context, thread_queue, cma, setup) {
+            Ok((driver, socket)) => {
+                let _ = report.send(Ok(socket));
+                driver.run(wakeup);
             }
-        });
-        let thread = Some(thread.map_err(|error| error.to_string())?);
-        let socket = started.recv().map_err(|error| error.to_string())??;
-        tracing::debug!(%version, "started UCX");
-        let address = socket.map(|socket| Address {
-            transport: TransportKind::Ucx,
-            socket,
-            fingerprint: None,
-        });
-        Ok(Self { context, command_queue, cma: CmaReader::new(), address, thread })
-    }
+            Err(error) => drop(report.send(Err(error))),
+        }
+    })?;
+    let address = started.recv()??.map(|socket| Address::new(TransportKind::Ucx, socket));
+    tracing::debug!(%version, "started UCX");
+    let connector = Box::new(Ucx { command_queue, thread: Some(thread) });
+    Ok(Transport { connector, registrar, address })
 }
 
-impl Registrar for Ucx {
+struct UcxRegistrar(Arc<Context>);
+
+impl Registrar for UcxRegistrar {
     fn kind(&self) -> TransportKind {
         TransportKind::Ucx
     }
@@ -99,7 +89,7 @@ impl Registrar for Ucx {
     }
 
     fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
-        let context = Arc::clone(&self.context);
+        let context = Arc::clone(&self.0);
         let pid = std::process::id();
         let lengths = memory.len() as u64..=memory.whole_pages();
         let mapping = kernel::on_registration_thread(move || context.map(memory));
@@ -115,21 +105,12 @@ impl Registrar for Ucx {
     }
 }
 
-impl Transport for Ucx {
-    fn address(&self) -> Option<Address> {
-        self.address.clone()
-    }
-
-    fn connect<'a>(
-        &'a self,
-        peer: &'a Address,
-    ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>> {
-        Box::pin(async move {
-            let (responder, connected) = oneshot::channel();
-            self.command_queue.post(Command::Connect { to: peer.socket, responder });
-            let endpoint = connected.await.map_err(|_| TransportError::closed())??;
-            Ok(Arc::new(Client { endpoint, cma: self.cma.clone() }) as Arc<dyn Connection>)
-        })
+#[async_trait]
+impl Connector for Ucx {
+    async fn connect(&self, peer: &Address) -> Result<Arc<dyn Connection>, TransportError> {
+        let (responder, connected) = oneshot::channel();
+        self.command_queue.post(Command::Connect { to: peer.socket, responder });
+        Ok(Arc::new(connected.await.map_err(|_| TransportError::closed())??))
     }
 }
 
@@ -154,7 +135,7 @@ struct UcxRegistration {
 
 /// Whether both ends are in host memory. With GPU memory at either end, only UCX's own gets can
 /// move the bytes.
-fn is_host_memory(key: &RegionKey, destination: &Destination) -> bool {
+fn is_host_memory(ReadRequest { key, destination, .. }: &ReadRequest) -> bool {
     (key.kind, destination.region().memory().kind()) == (MemoryKind::Host, MemoryKind::Host)
 }
 
@@ -165,8 +146,8 @@ fn unpack(key: &RegionKey) -> Option<(&[u8], i32)> {
 }
 
 impl Registration for UcxRegistration {
-    fn packed_key(&self) -> Bytes {
-        self.key.clone()
+    fn keys(&self) -> Vec<Bytes> {
+        vec![self.key.clone()]
     }
 
     fn devices(&self) -> u64 {
@@ -195,6 +176,10 @@ struct Status {
 }
 
 impl Status {
+    fn direct_host_lane(&self) -> Option<&str> {
+        self.lanes.get()?.direct_for_host_memory()
+    }
+
     /// Whether UCX emulated the latest read between these kinds of memory.
     fn emulated(&self, source: MemoryKind, destination: MemoryKind) -> &AtomicBool {
         let index = |kind| usize::from(kind != MemoryKind::Host);
@@ -203,22 +188,10 @@ impl Status {
 }
 
 /// An endpoint that we dialled. It closes on drop.
-struct OutboundEndpoint {
+struct Client {
     id: kvgate_ucx::EndpointId,
     status: Arc<Status>,
     command_queue: Arc<CommandQueue>,
-}
-
-impl OutboundEndpoint {
-    fn close(&self) {
-        if !self.status.closed.swap(true, Relaxed) {
-            self.command_queue.post(Command::Close(self.id));
-        }
-    }
-}
-
-struct Client {
-    endpoint: OutboundEndpoint,
     cma: CmaReader,
 }
 
@@ -232,59 +205,51 @@ impl Connection for Client {
     fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>> {
         Box::pin(async move {
             let (responder, reply) = oneshot::channel();
-            self.endpoint.command_queue.post(Command::Call {
-                to: self.endpoint.id,
-                request,
-                responder,
-            });
+            self.command_queue.post(Command::Call { to: self.id, request, responder });
             reply.await.map_err(|_| TransportError::closed())?
         })
     }
 
-    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel {
-        if self
-            .endpoint
-            .status
-            .lanes
-            .get()
-            .is_some_and(|lanes| lanes.for_host_memory().name == "cma")
-            && is_host_memory(&key, &destination)
-            && let Some((_, pid)) = unpack(&key)
+    fn read(&self, request: ReadRequest) {
+        if self.status.direct_host_lane() == Some("cma")
+            && is_host_memory(&request)
+            && let Some((_, pid)) = unpack(&request.key)
         {
-            return self.cma.read(pid, key, source, destination);
+            return self.cma.read(pid, request);
         }
-        let id = new_id();
-        let command_queue = Arc::clone(&self.endpoint.command_queue);
-        let request =
-            Box::new(reads::ReadRequest { id, from: self.endpoint.id, key, source, destination });
-        command_queue.post(Command::Read(request));
-        Box::new(move || command_queue.post(Command::Cancel(id)))
+        self.command_queue.post(Command::Read { from: self.id, request: Box::new(request) });
+    }
+
+    fn on_read_cancelled(&self) {
+        self.command_queue.post(Command::Cancel);
     }
 
     fn lane(&self, source: &RegionKey, destination: &RegionKey) -> String {
-        let status = &self.endpoint.status;
+        let status = &self.status;
         match status.lanes.get() {
             None => "unknown".into(),
             Some(lanes) if [source.kind, destination.kind] == [MemoryKind::Host; 2] => {
-                lanes.for_host_memory().name
+                lanes.for_host_memory().into()
             }
             Some(lanes) if status.emulated(source.kind, destination.kind).load(Relaxed) => {
-                lanes.staged().name
+                lanes.staged()
             }
-            Some(lanes) => lanes.for_gpu_memory(&source.packed, &destination.packed).name,
+            Some(lanes) => lanes.for_gpu_memory(&source.packed, &destination.packed),
         }
     }
 
     fn close(&self) {
-        self.endpoint.close();
+        if !self.status.closed.swap(true, Relaxed) {
+            self.command_queue.post(Command::Close(self.id));
+        }
     }
 
     fn is_closed(&self) -> bool {
-        self.endpoint.status.closed.load(Relaxed)
+        self.status.closed.load(Relaxed)
     }
 }
 
-impl Drop for OutboundEndpoint {
+impl Drop for Client {
     fn drop(&mut self) {
         self.close();
     }

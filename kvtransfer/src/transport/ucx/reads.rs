@@ -7,9 +7,7 @@ use kvgate_ucx::{EndpointId, Get, Payload, RemoteKey, Worker};
 use super::{frame::Frame, mapping_of, new_id};
 use crate::{
     TransportError,
-    extents::Extents,
-    ledger::RegionKey,
-    transport::{Destination, ServedRead},
+    transport::{ReadRequest, ServedRead},
 };
 
 /// A read is posted in batches, so that a cancel takes effect soon and reads share the lane. With 4
@@ -21,15 +19,9 @@ const BATCHES_IN_FLIGHT: usize = 4;
 /// For each batch in flight, by its token: the id of its read, and its part of the stream.
 type Batches = HashMap<u64, (u64, Range<usize>)>;
 
-pub(super) struct ReadRequest {
-    pub(super) id: u64,
-    pub(super) from: EndpointId,
-    pub(super) key: RegionKey,
-    pub(super) source: Extents,
-    pub(super) destination: Destination,
-}
-
 struct Read {
+    id: u64,
+    from: EndpointId,
     request: Box<ReadRequest>,
     /// The peer's key, if the read uses gets. Without a key, the peer sends the bytes as messages.
     remote_key: Option<Rc<RemoteKey>>,
@@ -46,7 +38,7 @@ impl Read {
         batches: &mut Batches,
     ) -> Result<(), TransportError> {
         let Some(key) = &self.remote_key else { return Ok(()) };
-        let ReadRequest { id, key: remote, source, destination, .. } = &*self.request;
+        let ReadRequest { key: remote, source, destination, .. } = &*self.request;
         let mapping = mapping_of(destination.region()).ok_or(TransportError::Access)?;
         while self.batches_in_flight < BATCHES_IN_FLIGHT && self.progress < source.len() {
             let gets: Vec<_> = source
@@ -61,7 +53,7 @@ impl Read {
             worker.get(key, mapping, &gets, token).map_err(TransportError::connection)?;
             let start = self.progress;
             self.progress += gets.iter().map(|get| get.local.len()).sum::<usize>();
-            batches.insert(token, (*id, start..self.progress));
+            batches.insert(token, (self.id, start..self.progress));
             self.batches_in_flight += 1;
         }
         Ok(())
@@ -79,19 +71,29 @@ impl Reads {
     pub(super) fn start(
         &mut self,
         worker: &mut Worker,
+        from: EndpointId,
         request: Box<ReadRequest>,
         remote_key: Option<Rc<RemoteKey>>,
     ) {
-        let id = request.id;
-        let mut read =
-            Read { request, remote_key, progress: 0, batches_in_flight: 0, failure: None };
-        let started = if read.remote_key.is_some() {
+        let id = new_id();
+        let mut read = Read {
+            id,
+            from,
+            request,
+            remote_key,
+            progress: 0,
+            batches_in_flight: 0,
+            failure: None,
+        };
+        let started = if read.request.cancelled.is_cancelled() {
+            Err(TransportError::Cancelled)
+        } else if read.remote_key.is_some() {
             read.post_batches(worker, &mut self.batches)
         } else {
-            let ReadRequest { from, key, source, .. } = &mut *read.request;
+            let ReadRequest { key, source, .. } = &mut *read.request;
             let request =
                 ServedRead { secret: key.secret, source: std::mem::take(source) }.encode();
-            let sent = worker.send(*from, Frame::Read(id).encode(), Payload::Owned(request), None);
+            let sent = worker.send(from, Frame::Read(id).encode(), Payload::Owned(request), None);
             sent.map_err(TransportError::connection)
         };
         self.open.insert(id, read);
@@ -136,18 +138,18 @@ impl Reads {
         }
     }
 
-    pub(super) fn cancel(&mut self, worker: &mut Worker, id: u64) {
-        if let Some(Read { request, remote_key: None, .. }) = self.open.get(&id) {
-            // If this is lost, the owner only sends bytes that nobody wants.
-            let _ =
-                worker.send(request.from, Frame::Cancel(id).encode(), Payload::Owned(vec![]), None);
+    pub(super) fn stop_cancelled(&mut self, worker: &mut Worker) {
+        for id in self.ids_of(|read| read.request.cancelled.is_cancelled()) {
+            if let Some(&Read { from, remote_key: None, .. }) = self.open.get(&id) {
+                // If this is lost, the owner only sends bytes that nobody wants.
+                let _ = worker.send(from, Frame::Cancel(id).encode(), Payload::Owned(vec![]), None);
+            }
+            self.record_and_finish(id, Err(TransportError::Cancelled));
         }
-        self.record_and_finish(id, Err(TransportError::Cancelled));
     }
 
     pub(super) fn on_closed(&mut self, endpoint: EndpointId, error: &TransportError) {
-        let from_there = self.open.values().filter(|read| read.request.from == endpoint);
-        for id in from_there.map(|read| read.request.id).collect::<Vec<_>>() {
+        for id in self.ids_of(|read| read.from == endpoint) {
             self.record_and_finish(id, Err(error.clone()));
         }
     }
@@ -160,8 +162,12 @@ impl Reads {
         self.open.is_empty()
     }
 
+    fn ids_of(&self, is_wanted: impl Fn(&Read) -> bool) -> Vec<u64> {
+        self.open.values().filter(|read| is_wanted(read)).map(|read| read.id).collect()
+    }
+
     fn served_by(&mut self, from: EndpointId, id: u64) -> Option<&mut Read> {
-        self.open.get_mut(&id).filter(|read| read.request.from == from && read.remote_key.is_none())
+        self.open.get_mut(&id).filter(|read| read.from == from && read.remote_key.is_none())
     }
 
     /// Records the result of a step. Completes the read if it is over and no get is still in

@@ -49,7 +49,7 @@ pub(super) async fn dial(
     rail: usize,
     shared: &Shared,
 ) -> Result<Established, TransportError> {
-    let mut socket = TcpStream::connect(peer).await.map_err(TransportError::connection)?;
+    let mut socket = TcpStream::connect(peer).await?;
     let count = if shared.moves_blocks() { QUEUE_PAIRS_FOR_BLOCKS } else { 1 };
     let preparing = shared.clone();
     // A tuple drops in order, so on any failure the pairs let go of their buffers first.
@@ -128,8 +128,8 @@ async fn send(
     };
     let extension = postcard::to_stdvec(&extension).map_err(TransportError::connection)?;
     let bytes = [GREETING, &*hello.to_bytes(), &[extension.len() as u8], &extension].concat();
-    socket.set_nodelay(true).map_err(TransportError::connection)?;
-    socket.write_all(&bytes).await.map_err(TransportError::connection)
+    socket.set_nodelay(true)?;
+    Ok(socket.write_all(&bytes).await?)
 }
 
 pub(super) async fn receive(socket: &mut TcpStream) -> Result<(Hello, Extension), TransportError> {

@@ -13,26 +13,27 @@ mod tests;
 
 use std::{any::Any, net::SocketAddr, sync::Arc, time::Duration};
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use kvgate_rdma::{Access, Device, PathSettings, Selection};
 use tokio::{
     net::TcpStream,
-    sync::{mpsc, oneshot},
+    sync::mpsc::{self, error::TrySendError},
     time::timeout,
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use self::driver::{Command, Driver};
+use self::driver::Driver;
 use super::{
-    Address, Cancel, Connection, Destination, Registrar, Registration, Service, Setup, Transport,
-    TransportError, TransportKind, listener,
+    Address, Connection, Connector, Failure, ReadRequest, Registrar, Registration, Service, Setup,
+    Transport, TransportError, TransportKind,
+    channel::Channel,
+    listener,
     rails::{RAILS_MAX, Rails},
 };
 use crate::{
-    Ledger,
-    extents::Extents,
-    kernel,
+    Ledger, kernel,
     ledger::{Region, RegionKey},
     memory::Memory,
 };
@@ -41,9 +42,8 @@ use crate::{
 const INCOMING_MAX: usize = 4096;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct Verbs {
+struct Verbs {
     shared: Shared,
-    address: Option<Address>,
     _stop_on_drop: DropGuard,
 }
 
@@ -55,25 +55,24 @@ struct Shared {
     stop: CancellationToken,
 }
 
-impl Verbs {
-    pub(super) fn start(setup: Setup) -> Result<Self, String> {
-        let devices = open_devices(&setup).map_err(|error| error.to_string())?;
-        let access = if setup.moves_blocks { Access::RemoteRead } else { Access::Local };
-        let pools = DeviceRegistrar { devices, access };
-        let shared = Shared { pools, ledger: setup.ledger, stop: CancellationToken::new() };
+pub(super) fn start(setup: Setup) -> Result<Transport, Failure> {
+    let devices = open_devices(&setup)?;
+    let access = if setup.moves_blocks { Access::RemoteRead } else { Access::Local };
+    let pools = DeviceRegistrar { devices, access };
+    let shared = Shared { pools, ledger: setup.ledger, stop: CancellationToken::new() };
 
-        let mut address = None;
-        if let Some((wanted, service)) = setup.listen {
-            let (listener, socket) = listener::bind(wanted)?;
-            let serving = shared.clone();
-            let serve =
-                move |socket, from| serving.clone().serve(socket, from, Arc::clone(&service));
-            let accepting = listener::accept_forever(listener, INCOMING_MAX, serve);
-            tokio::spawn(shared.stop.clone().run_until_cancelled_owned(accepting));
-            address = Some(Address { transport: TransportKind::Verbs, socket, fingerprint: None });
-        }
-        Ok(Self { _stop_on_drop: shared.stop.clone().drop_guard(), shared, address })
+    let mut address = None;
+    if let Some((wanted, service)) = setup.listen {
+        let (listener, socket) = listener::bind(wanted)?;
+        let serving = shared.clone();
+        let serve = move |socket, from| serving.clone().serve(socket, from, Arc::clone(&service));
+        let accepting = listener::accept_forever(listener, INCOMING_MAX, serve);
+        tokio::spawn(shared.stop.clone().run_until_cancelled_owned(accepting));
+        address = Some(Address::new(TransportKind::Verbs, socket));
     }
+    let registrar = Arc::new(shared.pools.clone());
+    let connector = Box::new(Verbs { _stop_on_drop: shared.stop.clone().drop_guard(), shared });
+    Ok(Transport { connector, registrar, address })
 }
 
 /// One device for each rail. A link that moves no blocks needs only the first.
@@ -131,49 +130,27 @@ impl Shared {
     }
 }
 
-impl Registrar for Verbs {
-    fn kind(&self) -> TransportKind {
-        TransportKind::Verbs
-    }
-
-    fn devices_max(&self) -> u64 {
-        self.shared.pools.devices_max()
-    }
-
-    fn register(&self, memory: Arc<Memory>) -> Result<Box<dyn Registration>, TransportError> {
-        self.shared.pools.register(memory)
-    }
-}
-
-impl Transport for Verbs {
-    fn address(&self) -> Option<Address> {
-        self.address.clone()
-    }
-
-    fn connect<'a>(
-        &'a self,
-        peer: &'a Address,
-    ) -> BoxFuture<'a, Result<Arc<dyn Connection>, TransportError>> {
-        Box::pin(async move {
-            let shared = self.shared.clone();
-            let peer = peer.socket;
-            // Any rail will do for a start, since the first device may be the one that is down.
-            let mut index = 0;
-            let (first, count) = loop {
-                match shared.clone().connect(peer, index).await {
-                    Err(_) if index + 1 < shared.rail_count() => index += 1,
-                    connected => break connected?,
-                }
-            };
-            if count == 1 {
-                return Ok(first);
+#[async_trait]
+impl Connector for Verbs {
+    async fn connect(&self, peer: &Address) -> Result<Arc<dyn Connection>, TransportError> {
+        let shared = self.shared.clone();
+        let peer = peer.socket;
+        // Any rail will do for a start, since the first device may be the one that is down.
+        let mut index = 0;
+        let (first, count) = loop {
+            match shared.clone().connect(peer, index).await {
+                Err(_) if index + 1 < shared.rail_count() => index += 1,
+                connected => break connected?,
             }
-            let connect = move |index| {
-                let connecting = shared.clone().connect(peer, index);
-                async { Ok(connecting.await?.0) }
-            };
-            Ok(Arc::new(Rails::start(first, index, count, connect).await) as Arc<dyn Connection>)
-        })
+        };
+        if count == 1 {
+            return Ok(first);
+        }
+        let connect = move |index| {
+            let connecting = shared.clone().connect(peer, index);
+            async { Ok(connecting.await?.0) }
+        };
+        Ok(Arc::new(Rails::start(first, index, count, connect).await))
     }
 }
 
@@ -208,19 +185,9 @@ impl Registrar for DeviceRegistrar {
 /// One region for each rail.
 struct VerbsRegistration(Vec<Arc<kvgate_rdma::Region>>);
 
-impl VerbsRegistration {
-    fn keys(&self) -> impl Iterator<Item = Bytes> {
-        self.0.iter().map(|region| Bytes::copy_from_slice(&region.remote_key().to_be_bytes()))
-    }
-}
-
 impl Registration for VerbsRegistration {
-    fn packed_key(&self) -> Bytes {
-        self.keys().next().unwrap_or_default()
-    }
-
-    fn rail_keys(&self) -> Vec<Bytes> {
-        self.keys().skip(1).collect()
+    fn keys(&self) -> Vec<Bytes> {
+        self.0.iter().map(|region| region.remote_key().to_be_bytes().to_vec().into()).collect()
     }
 
     fn devices(&self) -> u64 {
@@ -245,34 +212,23 @@ fn device_region(
 }
 
 struct Client {
-    commands: mpsc::Sender<Command>,
-    closed: CancellationToken,
-}
-
-impl Client {
-    fn post(&self, command: Command) {
-        match self.commands.try_send(command) {
-            Ok(()) => {}
-            Err(mpsc::error::TrySendError::Full(command)) => command.refuse(TransportError::Busy),
-            Err(closed) => closed.into_inner().refuse(TransportError::closed()),
-        }
-    }
+    channel: Arc<Channel>,
+    reads: mpsc::Sender<Box<ReadRequest>>,
 }
 
 impl Connection for Client {
     fn call(&self, request: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>> {
-        Box::pin(async move {
-            let (responder, reply) = oneshot::channel();
-            self.post(Command::Call { request, responder });
-            reply.await.map_err(|_| TransportError::closed())?
-        })
+        Box::pin(self.channel.call(request))
     }
 
-    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel {
-        let cancelled = CancellationToken::new();
-        let request = reads::ReadRequest { key, source, destination, cancelled: cancelled.clone() };
-        self.post(Command::Read(Box::new(request)));
-        Box::new(move || cancelled.cancel())
+    fn read(&self, request: ReadRequest) {
+        match self.reads.try_send(Box::new(request)) {
+            Ok(()) => {}
+            Err(TrySendError::Full(read)) => read.destination.finish(Err(TransportError::Busy)),
+            Err(TrySendError::Closed(read)) => {
+                read.destination.finish(Err(TransportError::closed()))
+            }
+        }
     }
 
     fn lane(&self, _: &RegionKey, _: &RegionKey) -> String {
@@ -280,10 +236,10 @@ impl Connection for Client {
     }
 
     fn close(&self) {
-        self.closed.cancel();
+        self.channel.closed.cancel();
     }
 
     fn is_closed(&self) -> bool {
-        self.closed.is_cancelled()
+        self.channel.closed.is_cancelled()
     }
 }

@@ -6,23 +6,15 @@ use std::{
 };
 
 use kvgate_rdma::{CHAIN_READS_MAX, QueuePairs};
-use tokio_util::sync::CancellationToken;
 
 use super::device_region;
-use crate::{TransportError, extents::Extents, ledger::RegionKey, transport::Destination};
+use crate::{TransportError, transport::ReadRequest};
 
 /// Small enough that even a short read spreads over several queue pairs.
 const CHAIN_BYTES: usize = 512 << 10;
 /// Keeps a 400 Gbps link busy for 160 µs, which covers the driver's wake-up. More would only make
 /// a cancel slower.
 const POSTED_BYTES_MAX: usize = 8 << 20;
-
-pub(super) struct ReadRequest {
-    pub(super) key: RegionKey,
-    pub(super) source: Extents,
-    pub(super) destination: Destination,
-    pub(super) cancelled: CancellationToken,
-}
 
 struct Read {
     request: Box<ReadRequest>,
@@ -39,7 +31,8 @@ pub(super) struct Reads {
     waiting: VecDeque<u64>,
     /// For each chain's token, the id of its read and its size.
     in_flight: HashMap<u64, (u64, usize)>,
-    posted_bytes: usize,
+    /// The bytes of the chains in flight.
+    pub(super) posted_bytes: usize,
     next_id: u64,
 }
 
@@ -94,9 +87,8 @@ impl Reads {
             if read.posted < source.len() {
                 self.waiting.push_back(id);
             }
-            pairs
-                .read(region, read.remote_key, &chain, token)
-                .map_err(TransportError::connection)?;
+            let posted = pairs.read(region, read.remote_key, &chain, token);
+            posted.map_err(TransportError::connection)?;
         }
         Ok(())
     }
@@ -125,9 +117,8 @@ impl Reads {
             && (is_whole || request.cancelled.is_cancelled())
             && let Some(read) = self.open.remove(&id)
         {
-            read.request
-                .destination
-                .finish(is_whole.then_some(()).ok_or(TransportError::Cancelled));
+            let result = if is_whole { Ok(()) } else { Err(TransportError::Cancelled) };
+            read.request.destination.finish(result);
         }
     }
 
@@ -141,12 +132,6 @@ impl Reads {
             let error = if is_refused { TransportError::Access } else { error.clone() };
             read.request.destination.finish(Err(error));
         }
-    }
-
-    /// The bytes of the chains in flight.
-    #[cfg(test)]
-    pub(super) fn posted_bytes(&self) -> usize {
-        self.posted_bytes
     }
 }
 

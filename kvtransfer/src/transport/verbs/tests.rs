@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use super::{handshake::Established, reads::Reads, *};
-use crate::{Layout, LinkConfig, Pool};
+use crate::{Layout, LinkConfig, Pool, extents::Extents};
 
 fn start(config: &LinkConfig) -> Shared {
     let ledger = Ledger::new(1 << 30);
@@ -79,17 +79,15 @@ async fn rdma_vm_ranks_take_the_devices_in_turn() {
 
 /// Hands its read to the test.
 #[derive(Default)]
-struct Capture(Mutex<Option<Box<reads::ReadRequest>>>);
+struct Capture(Mutex<Option<Box<ReadRequest>>>);
 
 impl Connection for Capture {
     fn call(&self, _: Bytes) -> BoxFuture<'_, Result<Bytes, TransportError>> {
         std::future::pending().boxed()
     }
 
-    fn read(&self, key: RegionKey, source: Extents, destination: Destination) -> Cancel {
-        let cancelled = CancellationToken::new();
-        *self.0.lock() = Some(Box::new(reads::ReadRequest { key, source, destination, cancelled }));
-        Box::new(|| ())
+    fn read(&self, request: ReadRequest) {
+        *self.0.lock() = Some(Box::new(request));
     }
 
     fn lane(&self, _: &RegionKey, _: &RegionKey) -> String {
@@ -123,7 +121,7 @@ async fn rdma_vm_scattered_small_blocks_fill_eight_queue_pairs() {
     let mut reads = Reads::new(0);
     reads.start(capture.0.lock().take().unwrap());
     reads.post(&mut dialer.pairs).unwrap();
-    assert_eq!(reads.posted_bytes(), 8 << 20);
+    assert_eq!(reads.posted_bytes, 8 << 20);
     assert!(!dialer.pairs.has_room_for_a_chain());
     dialer.pairs.close().unwrap();
     reads.fail(&TransportError::closed(), None);

@@ -40,7 +40,7 @@ async fn on_tcp() {
     assert_eq!(reply, "\0\0\0\x10kvtransfer/tcp/1");
 
     let listener = TcpListener::bind(LOOPBACK).await.unwrap();
-    let peer = Address::tcp(listener.local_addr().unwrap());
+    let peer = Address::new(TransportKind::Tcp, listener.local_addr().unwrap());
     let reply = reply.replace("/1", "/9");
     let listen = async { refuse(listener.accept().await.unwrap().0, reply.as_bytes()).await };
     assert_names(tokio::join!(error_of_call(&node, &peer), listen).0, "kvtransfer/tcp/9");
@@ -49,9 +49,9 @@ async fn on_tcp() {
 /// TLS treats both roles alike, so only the listener is of version 9.
 #[tokio::test]
 async fn on_tls_and_quic() {
-    let (mut server, fingerprint) = tls::server(None).unwrap();
+    let (mut server, fingerprint) = tls::self_signed().unwrap();
     server.alpn_protocols = vec![b"kvtransfer/9".into()];
-    let client = Arc::new(tls::client(Some(fingerprint), None).unwrap());
+    let client = Arc::new(tls::client(tls::Trust::Pin(fingerprint), None).unwrap());
     let (near, far) = tokio::io::duplex(1 << 16);
     let (dialled, accepted) = tokio::join!(
         TlsConnector::from(client).connect(tls::SERVER_NAME.try_into().unwrap(), near),
