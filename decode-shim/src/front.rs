@@ -22,7 +22,7 @@ use tokio::{
 };
 use tonic::{Status, codegen::Service, server::NamedService};
 
-use crate::{OTHER_REQUESTS_MAX, Shim, UPKEEP_INTERVAL, control::Control, gauges};
+use crate::{Shim, UPKEEP_INTERVAL, control::Control, gauges};
 
 /// The time that gateways get to see that a pod is terminating, and to stop sending to it.
 const GATEWAY_NOTICE: Duration = Duration::from_secs(5);
@@ -70,13 +70,13 @@ async fn grpc(shim: Arc<Shim>, request: Request<Incoming>) -> Response<Body> {
 
 /// For a pod's `preStop` hook: answers once no request is open.
 async fn until_idle(shim: &Shim) -> Result<Response<Body>, ApiError> {
-    let busy = |message| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "busy", message);
+    let busy = |message| unavailable("busy", message);
     let _waiting = shim.idle_waits.try_acquire().map_err(|_| busy("too many wait already"))?;
     let wait = async {
         if *shim.slots.phase.borrow() != Phase::Drained {
             sleep(GATEWAY_NOTICE).await;
         }
-        while !shim.slots.is_idle() || shim.others.available_permits() < OTHER_REQUESTS_MAX {
+        while !shim.is_idle() {
             sleep(UPKEEP_INTERVAL).await;
         }
     };
@@ -85,16 +85,12 @@ async fn until_idle(shim: &Shim) -> Result<Response<Body>, ApiError> {
 }
 
 async fn report(shim: &Shim, as_page: bool) -> Result<Response<Body>, ApiError> {
-    let unavailable = |error: &dyn std::error::Error| {
-        ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_report", error.to_string())
-    };
-    let report = shim.audit().report().await.map_err(|error| unavailable(&error))?;
-    let (text, kind) = match as_page {
-        true => (Page::of(&report).html(), "text/html; charset=utf-8"),
-        false => (
-            serde_json::to_string(&report).map_err(|error| unavailable(&error))?,
-            "application/json",
-        ),
+    let report = shim.audit().report().await.map_err(|error| unavailable("no_report", error))?;
+    let (text, kind) = if as_page {
+        (Page::of(&report).html(), "text/html; charset=utf-8")
+    } else {
+        let json = serde_json::to_string(&report);
+        (json.map_err(|error| unavailable("no_report", error))?, "application/json")
     };
     let mut response = Response::new(full(text));
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
@@ -138,27 +134,22 @@ fn admit(
     slot: Option<HeaderValue>,
 ) -> Result<(OwnedSemaphorePermit, Option<Object>), ApiError> {
     if let Some(slot) = slot {
-        return slot.to_str().ok().and_then(|slot| shim.slots.take(slot)).ok_or_else(|| {
-            ApiError::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "slot_expired",
-                "the slot is not reserved",
-            )
-        });
+        let reserved = slot.to_str().ok().and_then(|slot| shim.slots.take(slot));
+        return reserved.ok_or_else(|| unavailable("slot_expired", "the slot is not reserved"));
     }
     let pool = if route.generates() { &shim.slots.free } else { &shim.others };
-    let permit = Arc::clone(pool).try_acquire_owned().map_err(|_| {
-        ApiError::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            "no_slot",
-            "every slot of the engine is in use",
-        )
-    })?;
+    let Ok(permit) = Arc::clone(pool).try_acquire_owned() else {
+        let message = "every slot of the engine is in use";
+        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "no_slot", message));
+    };
     // While it drains it is still healthy. Once drained, a failing check gets it restarted.
     let is_drained = *shim.slots.phase.borrow() == Phase::Drained;
     if is_drained || (route.generates() && shim.slots.is_closed()) {
-        let message = "the engine is drained for a restart";
-        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "draining", message));
+        return Err(unavailable("draining", "the engine is drained for a restart"));
     }
     Ok((permit, None))
+}
+
+fn unavailable(cause: &'static str, message: impl ToString) -> ApiError {
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause, message.to_string())
 }

@@ -172,6 +172,10 @@ impl Shim {
         }
     }
 
+    fn is_idle(&self) -> bool {
+        self.slots.is_idle() && self.others.available_permits() == OTHER_REQUESTS_MAX
+    }
+
     fn audit(&self) -> Audit {
         self.audit.lock().clone()
     }

@@ -15,7 +15,7 @@ use metrics::counter;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    CONNECT_TIMEOUT, OTHER_REQUESTS_MAX, Shim,
+    CONNECT_TIMEOUT, Shim,
     drain::{DrainInputs, DrainState, is_near_oom},
     reports,
 };
@@ -57,8 +57,7 @@ impl Shim {
                 is_near_oom: is_near_oom(&accounts, self.config.drain.before),
                 is_oom_imminent: is_near_oom(&accounts, self.config.drain.force_before),
                 has_gateway: self.watchers.has_gateway(),
-                is_idle: self.slots.is_idle()
-                    && self.others.available_permits() == OTHER_REQUESTS_MAX,
+                is_idle: self.is_idle(),
             };
             let next = drain_state.next(phase, Instant::now(), inputs);
             self.is_drain_ending.store(drain_state.is_ending(Instant::now()), Relaxed);

@@ -44,6 +44,7 @@ pub(crate) enum Leg {
 
 /// A request that can be run.
 pub(crate) struct GenerationRequest {
+    pub(crate) chat: bool,
     /// One prompt for each choice.
     pub(crate) prompts: Vec<Prompt>,
     pub(crate) prompt_tokens: usize,
@@ -93,6 +94,13 @@ struct TransferParams {
 struct Fields(Map<String, Value>);
 
 impl Fields {
+    fn parse(body: &[u8]) -> Result<Self, ApiError> {
+        serde_json::from_slice(body).map(Self).map_err(|error| {
+            let column = error.column();
+            ApiError::invalid(format!("the body is not a JSON object, at column {column}"))
+        })
+    }
+
     fn take<T: serde::de::DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
         let value = self.0.remove(name).unwrap_or_default();
         kvgate_stored::from_json(value).map_err(|error| {
@@ -109,15 +117,9 @@ impl Fields {
             Value::Object(map) => map.is_empty() || value["type"] == "text",
             _ => false,
         };
-        match UNSUPPORTED
-            .iter()
-            .find(|&&name| self.0.get(name).is_some_and(|value| !is_neutral(name, value)))
-        {
-            Some(name) => {
-                Err(ApiError::invalid(format!("{name}: this engine does not support it")))
-            }
-            None => Ok(()),
-        }
+        let is_used = |&name: &&str| self.0.get(name).is_some_and(|value| !is_neutral(name, value));
+        let Some(name) = UNSUPPORTED.into_iter().find(is_used) else { return Ok(()) };
+        Err(ApiError::invalid(format!("{name}: this engine does not support it")))
     }
 }
 
@@ -127,12 +129,7 @@ fn require(holds: bool, otherwise: &'static str) -> Result<(), ApiError> {
 
 impl GenerationRequest {
     pub(crate) fn parse(engine: &Engine, body: &[u8], chat: bool) -> Result<Self, ApiError> {
-        let mut fields = Fields(serde_json::from_slice(body).map_err(|error| {
-            ApiError::invalid(format!(
-                "the body is not a JSON object, at column {}",
-                error.column()
-            ))
-        })?);
+        let mut fields = Fields::parse(body)?;
         if fields.take::<String>("model")?.is_some_and(|name| name != engine.config.served_name) {
             return Err(ApiError::no_model());
         }
@@ -165,6 +162,7 @@ impl GenerationRequest {
         require(choices == 1 || matches!(leg, Leg::Whole), "a hand-off serves one choice only")?;
         require(!(stream && matches!(leg, Leg::Prefill)), "a prefill leg cannot be streamed")?;
         Ok(Self {
+            chat,
             prompts,
             prompt_tokens,
             max_tokens,
@@ -181,9 +179,7 @@ impl GenerationRequest {
 
 /// The text of a request to `/detokenize`.
 pub(crate) fn detokenize(engine: &Engine, body: &[u8]) -> Result<String, ApiError> {
-    let fields = serde_json::from_slice(body)
-        .map_err(|_| ApiError::invalid("the body is not a JSON object"))?;
-    let tokens: Vec<u32> = Fields(fields).take("tokens")?.unwrap_or_default();
+    let tokens: Vec<u32> = Fields::parse(body)?.take("tokens")?.unwrap_or_default();
     Ok(engine.text.decode_all(&tokens)?)
 }
 

@@ -78,12 +78,8 @@ impl Engine {
             None => self.node.lend(blocks, tokens, digest).await,
             Some(Pieces { sharding, shard }) => {
                 let ticket = self.node.issuer().issue(count as u32, tokens, digest);
-                self.node.lend_shard(
-                    &ticket,
-                    shard,
-                    GroupedBlocks { blocks, counts: vec![count] },
-                    digest,
-                );
+                let lent = GroupedBlocks { blocks, counts: vec![count] };
+                self.node.lend_shard(&ticket, shard, lent, digest);
                 params["sharding"] = json!(sharding);
                 ticket
             }

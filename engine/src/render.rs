@@ -1,6 +1,6 @@
 //! Replies in OpenAI's shapes.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::{sync::Arc, time::UNIX_EPOCH};
 
 use bytes::Bytes;
 use serde_json::{Value, json};
@@ -11,54 +11,33 @@ use crate::{api::GenerationRequest, sequence::Piece};
 pub(crate) struct ResponseBuilder {
     id: String,
     model: String,
-    chat: bool,
     created: u64,
-    prompt_tokens: usize,
+    task: Arc<GenerationRequest>,
 }
 
 impl ResponseBuilder {
-    pub(crate) fn new(request_id: &str, model: &str, chat: bool, prompt_tokens: usize) -> Self {
-        let id = format!("{}-{request_id}", if chat { "chatcmpl" } else { "cmpl" });
-        let created = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        Self { id, model: model.to_owned(), chat, created, prompt_tokens }
+    pub(crate) fn new(request_id: &str, model: &str, task: Arc<GenerationRequest>) -> Self {
+        let id = format!("{}-{request_id}", if task.chat { "chatcmpl" } else { "cmpl" });
+        let created = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Self { id, model: model.to_owned(), created, task }
     }
 
-    /// A reply that is not streamed, from each choice's text and finish reason.
-    pub(crate) fn whole(&self, choices: &[(String, &str)], completion_tokens: usize) -> Value {
-        let choices = choices.iter().enumerate().map(|(index, (text, reason))| {
-            self.choice(
-                index,
-                "message",
-                json!({"role": "assistant", "content": text}),
-                Some(reason),
-            )
-        });
+    /// A reply that is not streamed, from one piece with all the text of each choice.
+    pub(crate) fn whole(&self, choices: &[Piece], completion_tokens: usize) -> Value {
+        let choices = choices.iter().map(|piece| self.choice("message", piece));
         let mut reply = self.wrap("chat.completion", choices.collect());
         reply["usage"] = self.usage(completion_tokens);
         reply
     }
 
-    /// One event of a stream. The first event of each choice names the role.
-    pub(crate) fn event(
-        &self,
-        task: &GenerationRequest,
-        piece: &Piece,
-        first: bool,
-        reason: Option<&str>,
-    ) -> Bytes {
-        let Piece { choice: index, text, token_ids } = piece;
-        let delta = if first {
-            json!({"role": "assistant", "content": text})
-        } else {
-            json!({"content": text})
-        };
-        let mut chunk =
-            self.wrap("chat.completion.chunk", vec![self.choice(*index, "delta", delta, reason)]);
-        if task.return_token_ids {
-            chunk["choices"][0]["token_ids"] = json!(token_ids);
-            if first {
-                let place = if self.chat { &mut chunk } else { &mut chunk["choices"][0] };
-                place["prompt_token_ids"] = json!(task.prompts[*index].tokens);
+    /// One event of a stream.
+    pub(crate) fn event(&self, piece: &Piece) -> Bytes {
+        let mut chunk = self.wrap("chat.completion.chunk", vec![self.choice("delta", piece)]);
+        if self.task.return_token_ids {
+            chunk["choices"][0]["token_ids"] = json!(piece.token_ids);
+            if piece.is_first {
+                let place = if self.task.chat { &mut chunk } else { &mut chunk["choices"][0] };
+                place["prompt_token_ids"] = json!(self.task.prompts[piece.choice].tokens);
             }
         }
         event(&chunk)
@@ -70,32 +49,28 @@ impl ResponseBuilder {
         event(&chunk)
     }
 
-    fn choice(
-        &self,
-        index: usize,
-        chat_key: &str,
-        mut message: Value,
-        reason: Option<&str>,
-    ) -> Value {
-        let mut choice = json!({"index": index, "logprobs": null, "finish_reason": reason});
-        if self.chat {
-            choice[chat_key] = message;
-        } else {
-            choice["text"] = message["content"].take();
+    /// In a chat, the first piece of each choice names the role.
+    fn choice(&self, chat_key: &str, piece: &Piece) -> Value {
+        let Piece { choice: index, text, finish_reason, .. } = piece;
+        let mut choice = json!({"index": index, "logprobs": null, "finish_reason": finish_reason});
+        match (self.task.chat, piece.is_first) {
+            (true, true) => choice[chat_key] = json!({"role": "assistant", "content": text}),
+            (true, false) => choice[chat_key] = json!({"content": text}),
+            (false, _) => choice["text"] = json!(text),
         }
         choice
     }
 
     fn wrap(&self, chat_object: &str, choices: Vec<Value>) -> Value {
-        let object = if self.chat { chat_object } else { "text_completion" };
+        let object = if self.task.chat { chat_object } else { "text_completion" };
         json!({"id": self.id, "object": object, "created": self.created, "model": self.model, "choices": choices})
     }
 
     fn usage(&self, completion_tokens: usize) -> Value {
         json!({
-            "prompt_tokens": self.prompt_tokens,
+            "prompt_tokens": self.task.prompt_tokens,
             "completion_tokens": completion_tokens,
-            "total_tokens": self.prompt_tokens + completion_tokens,
+            "total_tokens": self.task.prompt_tokens + completion_tokens,
         })
     }
 }

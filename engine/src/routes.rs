@@ -22,7 +22,7 @@ use crate::{
     Engine,
     api::{self, GenerationRequest},
     render::ResponseBuilder,
-    sequence::{Output, Sequence, model_failed},
+    sequence::{Output, Piece, Sequence, model_failed},
 };
 
 /// Far more than any prompt that fits the context.
@@ -89,6 +89,9 @@ struct Running {
     task: Arc<GenerationRequest>,
     response_builder: ResponseBuilder,
     outputs: mpsc::Receiver<Output>,
+    /// The choices that have more to come, and the tokens of all so far.
+    unfinished: usize,
+    tokens: usize,
     _sequences: AbortOnDropHandle<()>,
 }
 
@@ -118,28 +121,19 @@ impl Running {
         chat: bool,
     ) -> Result<Self, ApiError> {
         let acquire_permits = |count: usize| {
-            Arc::clone(&engine.sequence_permits).try_acquire_many_owned(count as u32).map_err(
-                |_| {
-                    ApiError::new(
-                        StatusCode::SERVICE_UNAVAILABLE,
-                        "overloaded",
-                        "too many sequences are open",
-                    )
-                },
-            )
+            let permits = Arc::clone(&engine.sequence_permits).try_acquire_many_owned(count as u32);
+            permits.map_err(|_| overloaded())
         };
         let mut sequence_permits = acquire_permits(1)?;
         let id = request_id(request.headers()).to_str().unwrap_or_default().to_owned();
         let body = receive(request.into_body(), BODY_BYTES_MAX, CLIENT_TIMEOUT).await?;
         let parser = Arc::clone(engine);
-        let task =
-            tokio::task::spawn_blocking(move || GenerationRequest::parse(&parser, &body, chat))
-                .await;
-        let task = Arc::new(task.map_err(|_| model_failed())??);
+        let parse = move || GenerationRequest::parse(&parser, &body, chat);
+        let task = Arc::new(tokio::task::spawn_blocking(parse).await.map_err(|_| model_failed())??);
         sequence_permits.merge(acquire_permits(task.prompts.len() - 1)?);
 
         let response_builder =
-            ResponseBuilder::new(&id, &engine.config.served_name, chat, task.prompt_tokens);
+            ResponseBuilder::new(&id, &engine.config.served_name, Arc::clone(&task));
         let (sender, outputs) = mpsc::channel(OUTPUTS_BUFFERED);
         let engine = Arc::clone(engine);
         let shared_task = Arc::clone(&task);
@@ -152,91 +146,70 @@ impl Running {
             join_all((0..task.prompts.len()).map(sequence)).await;
             drop(sequence_permits);
         });
-        Ok(Self { task, response_builder, outputs, _sequences: AbortOnDropHandle::new(sequences) })
+        let _sequences = AbortOnDropHandle::new(sequences);
+        let unfinished = task.prompts.len();
+        Ok(Self { task, response_builder, outputs, unfinished, tokens: 0, _sequences })
+    }
+
+    /// The next piece of any choice. `None` once all have finished, or after an error.
+    async fn next_piece(&mut self) -> Option<Result<Piece, ApiError>> {
+        while self.unfinished > 0 {
+            match self.outputs.recv().await.unwrap_or_else(|| Output::Failed(model_failed())) {
+                Output::Started(_) => {}
+                Output::Piece(piece) => {
+                    self.tokens += piece.token_ids.len();
+                    self.unfinished -= usize::from(piece.finish_reason.is_some());
+                    return Some(Ok(piece));
+                }
+                Output::Failed(error) => {
+                    self.unfinished = 0;
+                    return Some(Err(error));
+                }
+            }
+        }
+        None
     }
 
     async fn whole(mut self, engine: &Engine) -> Result<Response<Body>, ApiError> {
-        let mut choices = vec![(String::new(), ""); self.task.prompts.len()];
-        let mut unfinished = choices.len();
-        let mut tokens = 0;
-        let mut to_lend = None;
-        while unfinished > 0 {
-            match self.outputs.recv().await.ok_or_else(model_failed)? {
-                Output::Started(_) => {}
-                Output::Text(piece) => choices[piece.choice].0 += &piece.text,
-                Output::Finished(finish) => {
-                    choices[finish.last.choice].0 += &finish.last.text;
-                    choices[finish.last.choice].1 = finish.reason;
-                    unfinished -= 1;
-                    tokens += finish.tokens;
-                    to_lend = finish.blocks;
-                }
-                Output::Failed(error) => return Err(error),
-            }
+        let mut choices: Vec<_> = self.task.prompts.iter().map(|_| Piece::default()).collect();
+        while let Some(piece) = self.next_piece().await.transpose()? {
+            let so_far = &mut choices[piece.choice];
+            let text = std::mem::take(&mut so_far.text) + &piece.text;
+            *so_far = Piece { text, is_first: true, ..piece };
         }
-        let mut reply = self.response_builder.whole(&choices, tokens);
+        let mut reply = self.response_builder.whole(&choices, self.tokens);
         // Lend last, so that a caller who disconnects earlier leaves no lease behind.
-        if let Some(blocks) = to_lend {
+        if let Some(blocks) = choices[0].blocks.take() {
             reply["kv_transfer_params"] = engine.lend(&self.task.prompts[0], blocks).await;
         }
         Ok(json_response(StatusCode::OK, &reply))
     }
 
     fn stream(self) -> Response<Body> {
-        let choices = self.task.prompts.len();
-        let events =
-            Events { running: self, begun: vec![false; choices], unfinished: choices, tokens: 0 };
-        let events =
-            stream::unfold(events, |mut events| async { Some((events.next().await?, events)) });
+        let events = stream::unfold(self, |mut running| async {
+            Some((running.next_events().await?, running))
+        });
         let body = StreamBody::new(events.map(|event| Ok(Frame::data(event))));
         let mut response = Response::new(body.boxed_unsync());
-        response
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+        let event_stream = HeaderValue::from_static("text/event-stream");
+        response.headers_mut().insert(header::CONTENT_TYPE, event_stream);
         response
     }
-}
 
-struct Events {
-    running: Running,
-    begun: Vec<bool>,
-    unfinished: usize,
-    tokens: usize,
-}
-
-impl Events {
-    async fn next(&mut self) -> Option<Bytes> {
-        let Running { task, response_builder, outputs, .. } = &mut self.running;
-        let mut first = |choice: usize| !std::mem::replace(&mut self.begun[choice], true);
-        while self.unfinished > 0 {
-            match outputs.recv().await.unwrap_or_else(|| Output::Failed(model_failed())) {
-                Output::Started(_) => {}
-                Output::Text(piece) => {
-                    return Some(response_builder.event(task, &piece, first(piece.choice), None));
-                }
-                Output::Finished(end) => {
-                    let mut events = vec![response_builder.event(
-                        task,
-                        &end.last,
-                        first(end.last.choice),
-                        Some(end.reason),
-                    )];
-                    self.unfinished -= 1;
-                    self.tokens += end.tokens;
-                    if self.unfinished == 0 {
-                        events.extend(
-                            task.include_usage.then(|| response_builder.usage_event(self.tokens)),
-                        );
-                        events.push(Bytes::from_static(sse::DONE));
-                    }
-                    return Some(events.concat().into());
-                }
-                Output::Failed(error) => {
-                    self.unfinished = 0;
-                    return Some(error.event());
-                }
-            }
+    /// The next piece's event. After the last piece come the usage and the end of the stream.
+    async fn next_events(&mut self) -> Option<Bytes> {
+        let event = match self.next_piece().await? {
+            Ok(piece) => self.response_builder.event(&piece),
+            Err(error) => return Some(error.event()),
+        };
+        if self.unfinished > 0 {
+            return Some(event);
         }
-        None
+        let usage = self.task.include_usage.then(|| self.response_builder.usage_event(self.tokens));
+        Some([event, usage.unwrap_or_default(), Bytes::from_static(sse::DONE)].concat().into())
     }
+}
+
+fn overloaded() -> ApiError {
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", "too many sequences are open")
 }

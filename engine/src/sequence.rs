@@ -21,8 +21,7 @@ const CONTEXT_TOKENS: usize = 4;
 pub(crate) enum Output {
     /// The sequence has its blocks, after this transfer if there was one.
     Started(Option<Record>),
-    Text(Piece),
-    Finished(Finish),
+    Piece(Piece),
     Failed(ApiError),
 }
 
@@ -32,13 +31,10 @@ pub(crate) struct Piece {
     pub(crate) choice: usize,
     pub(crate) text: String,
     pub(crate) token_ids: Vec<u32>,
-}
-
-pub(crate) struct Finish {
-    pub(crate) last: Piece,
-    pub(crate) reason: &'static str,
-    pub(crate) tokens: usize,
-    /// The blocks that a prefill leg lends.
+    pub(crate) is_first: bool,
+    /// Set on the last piece.
+    pub(crate) finish_reason: Option<&'static str>,
+    /// The last piece of a prefill leg has the blocks to lend.
     pub(crate) blocks: Option<Blocks>,
 }
 
@@ -52,7 +48,7 @@ pub(crate) struct Sequence<'a> {
 
 impl Sequence<'_> {
     pub(crate) async fn run(self) {
-        let last = self.generate().await.map_or_else(Output::Failed, Output::Finished);
+        let last = self.generate().await.map_or_else(Output::Failed, Output::Piece);
         self.send(last).await;
     }
 
@@ -61,19 +57,17 @@ impl Sequence<'_> {
         let _ = self.outputs.send(output).await;
     }
 
-    async fn generate(&self) -> Result<Finish, ApiError> {
+    /// Sends each piece but the last, which it returns.
+    async fn generate(&self) -> Result<Piece, ApiError> {
         let Self { engine, task, choice, .. } = *self;
         let prompt = &task.prompts[choice].tokens;
         let len_max = prompt.len().saturating_add(task.max_tokens).min(engine.model_info.context);
+        let end_tokens = if task.ignore_eos { &[][..] } else { &engine.model_info.end_tokens };
         let state = Box::new(SequenceState {
             prompt_len: prompt.len(),
             len_max,
             tokens: prompt.clone(),
-            end_tokens: if task.ignore_eos {
-                Vec::new()
-            } else {
-                engine.model_info.end_tokens.clone()
-            },
+            end_tokens: end_tokens.to_vec(),
             sampler: Sampler::new(task.sampling, choice),
         });
         let (blocks, computed) = self.prompt_blocks(&state).await?;
@@ -88,7 +82,7 @@ impl Sequence<'_> {
             engine.text.decode(&mut detokenizer, token)?;
         }
         let mut tokens = 0;
-        let mut piece = Piece { choice, ..Piece::default() };
+        let mut piece = Piece { choice, is_first: true, ..Piece::default() };
         loop {
             match steps.recv().await.ok_or_else(model_failed)? {
                 Step::Token(token) => {
@@ -98,7 +92,7 @@ impl Sequence<'_> {
                     piece.text += &text;
                     piece.token_ids.push(token);
                     if stopped {
-                        return Ok(Finish { last: piece, reason: "stop", tokens, blocks: None });
+                        return Ok(Piece { finish_reason: Some("stop"), ..piece });
                     }
                     // As in vLLM, the last id comes with the finish reason. So a stream that breaks
                     // before that always has a token left to generate.
@@ -106,14 +100,13 @@ impl Sequence<'_> {
                         task.return_token_ids && prompt.len() + tokens == len_max;
                     if !piece.text.is_empty() && !waits_for_finish {
                         let next = Piece { choice, ..Piece::default() };
-                        self.send(Output::Text(std::mem::replace(&mut piece, next))).await;
+                        self.send(Output::Piece(std::mem::replace(&mut piece, next))).await;
                     }
                 }
                 Step::Finished(blocks, at_end_token) => {
-                    let reason = if at_end_token { "stop" } else { "length" };
+                    piece.finish_reason = Some(if at_end_token { "stop" } else { "length" });
                     piece.text += &filter.flush();
-                    let blocks = lends.then_some(blocks);
-                    return Ok(Finish { last: piece, reason, tokens, blocks });
+                    return Ok(Piece { blocks: lends.then_some(blocks), ..piece });
                 }
                 Step::Preempted(state) => {
                     metrics::counter!("kvgate_engine_preemptions_total").increment(1);
@@ -129,10 +122,9 @@ impl Sequence<'_> {
         let mut failed_transfer = None;
         if let Leg::Decode(handoff) = &self.task.leg {
             let prompt = &self.task.prompts[self.choice];
-            let (fetched, record) = self
-                .engine
-                .fetch(self.request_id, prompt, handoff, self.allocate_blocks(state))
-                .await;
+            let destination = self.allocate_blocks(state);
+            let (fetched, record) =
+                self.engine.fetch(self.request_id, prompt, handoff, destination).await;
             match fetched {
                 Ok(blocks) => {
                     self.send(Output::Started(Some(record))).await;
@@ -143,12 +135,7 @@ impl Sequence<'_> {
                 Err(error) => {
                     tracing::warn!(request_id = self.request_id, %error, "a transfer failed");
                     if !self.engine.config.recompute {
-                        let message = format!("the KV transfer failed: {}", error.label());
-                        return Err(ApiError::new(
-                            StatusCode::INTERNAL_SERVER_ERROR,
-                            "transfer_failed",
-                            message,
-                        ));
+                        return Err(transfer_failed(&error));
                     }
                     failed_transfer = Some(record);
                 }
@@ -172,6 +159,11 @@ impl Sequence<'_> {
 
 fn pool_full() -> ApiError {
     ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "pool_full", "no KV blocks came free in time")
+}
+
+fn transfer_failed(error: &TransferError) -> ApiError {
+    let message = format!("the KV transfer failed: {}", error.label());
+    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "transfer_failed", message)
 }
 
 pub(crate) fn model_failed() -> ApiError {

@@ -140,26 +140,8 @@ class Node:
         faults: str | os.PathLike[str] | None = None,
         role: Literal["prefill", "decode", "both"] = "both",
     ) -> None:
-        settings = {
-            "transport": transport,
-            "host": host,
-            "port": port,
-            "lease_seconds": lease_seconds,
-            "read_timeout_seconds": read_timeout_seconds,
-            "checksums": checksums,
-            "insecure": insecure,
-            "cluster_cert": cluster_cert,
-            "cluster_key": cluster_key,
-            "cluster_ca": cluster_ca,
-            "rdma_device": rdma_device,
-            "rdma_traffic_class": rdma_traffic_class,
-            "rdma_service_level": rdma_service_level,
-            "rdma_pkey_index": rdma_pkey_index,
-            "rank": rank,
-            "rail_hosts": rail_hosts,
-            "faults": faults,
-            "role": role,
-        }
+        # The native node takes each argument under its own name.
+        settings = {name: value for name, value in locals().items() if name != "self"}
         self._native = _native.Node(json.dumps(settings, default=os.fspath))
         # This also runs at exit, so that no transport is running while the interpreter shuts down.
         self._close = weakref.finalize(self, self._native.close)

@@ -23,9 +23,6 @@ pub(crate) struct Pool {
     pub(crate) cache: Adopted,
 }
 
-/// A guard that is dropped when the engine may use some blocks again.
-pub(crate) type InUse = oneshot::Sender<()>;
-
 #[pymethods]
 impl Pool {
     /// Returns the ticket, and a handle that completes when the lease ends.
@@ -55,23 +52,17 @@ impl Pool {
         let ticket = parse_ticket(ticket)?;
         let digest = Digest::of([holds]);
         let node = self.shared.node()?;
-        if ids.len() > ticket.blocks() as usize {
-            return Err(raise::<PyIndexError>(format!(
-                "the ticket lends {} blocks",
-                ticket.blocks()
-            )));
+        let lent = ticket.blocks();
+        if ids.len() > lent as usize {
+            return Err(raise::<PyIndexError>(format!("the ticket lends {lent} blocks")));
         }
         let (in_use, returned) = oneshot::channel();
         let destination = std::future::ready(Some(self.blocks(&ids, in_use)?));
         Ok(self.start(|cancelled| async move {
-            let blocks = ticket.blocks() - ids.len() as u32..ticket.blocks();
+            let blocks = lent - ids.len() as u32..lent;
             let fetch = Fetch { request_id: &request_id, ticket: &ticket, digest, blocks };
-            let read_result = ReadResult::unless_cancelled(
-                fetch.request_id,
-                node.fetch_last(fetch, destination),
-                &cancelled,
-            )
-            .await;
+            let fetching = node.fetch_last(fetch, destination);
+            let read_result = ReadResult::unless_cancelled(&request_id, fetching, &cancelled).await;
             let _ = returned.await;
             serde_json::to_string(&read_result).unwrap_or_default()
         }))
@@ -79,7 +70,8 @@ impl Pool {
 }
 
 impl Pool {
-    fn blocks(&self, ids: &[u32], in_use: InUse) -> PyResult<Blocks> {
+    /// `in_use` is dropped when the engine may use the blocks again.
+    fn blocks(&self, ids: &[u32], in_use: oneshot::Sender<()>) -> PyResult<Blocks> {
         self.cache.try_blocks(ids, in_use).map_err(|error| match error {
             BlockIdError::PastTheEnd(_) => raise::<PyIndexError>(error),
             _ => raise::<PyValueError>(error),

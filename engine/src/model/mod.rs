@@ -25,7 +25,7 @@ pub enum ModelError {
     Template(String),
     /// Its tokenizer failed.
     #[error("the tokenizer failed: {0}")]
-    Tokenizer(String),
+    Tokenizer(tokenizers::Error),
     /// Its arithmetic failed.
     #[error(transparent)]
     Tensor(#[from] candle_core::Error),

@@ -32,12 +32,8 @@ impl Load {
             Method::Shards { digest, prefill, decode } => {
                 let fetch =
                     ShardFetch { request_id, tickets, digest: *digest, prefill, decode, shard };
-                ReadResult::unless_cancelled(
-                    request_id,
-                    node.fetch_shard(fetch, destination),
-                    cancelled,
-                )
-                .await
+                let fetching = node.fetch_shard(fetch, destination);
+                ReadResult::unless_cancelled(request_id, fetching, cancelled).await
             }
             Method::Release { ranks, reason } => {
                 let own = tickets.iter().skip(*rank).step_by(*ranks).take(RELEASES_MAX);

@@ -46,15 +46,6 @@ pub(crate) struct Worker {
     results: Arc<Mutex<Results>>,
 }
 
-/// Reports a lease's end, on drop.
-struct ReportLeaseEnd(String, Arc<Mutex<Results>>);
-
-impl Drop for ReportLeaseEnd {
-    fn drop(&mut self) {
-        self.1.lock().lent.push(std::mem::take(&mut self.0));
-    }
-}
-
 #[pymethods]
 impl Worker {
     /// `sets` is the JSON of this rank's sets of layers, each with its pages.
@@ -113,8 +104,9 @@ impl Worker {
         blocks: &BlockIds,
         digest: Digest,
     ) -> PyResult<()> {
-        let blocks =
-            take_blocks(&self.cache, blocks, ReportLeaseEnd(id, Arc::clone(&self.results)));
+        let results = Arc::clone(&self.results);
+        let report_lease_end = scopeguard::guard(id, move |id| results.lock().lent.push(id));
+        let blocks = take_blocks(&self.cache, blocks, report_lease_end);
         if let Some((ticket, blocks)) = tickets.get(self.rank).cloned().zip(blocks) {
             let node = self.shared.node()?;
             let shard = Arc::clone(&self.shard);
@@ -144,11 +136,8 @@ impl Worker {
             let _ = returned.await;
             // A claim can fail while its request still queues. Report the failure only once vLLM
             // has allocated blocks and waits for the load.
-            let block_ids = load
-                .cancelled
-                .run_until_cancelled(block_ids.clone())
-                .await
-                .or(block_ids.now_or_never());
+            let allocated = load.cancelled.run_until_cancelled(block_ids.clone()).await;
+            let block_ids = allocated.or(block_ids.now_or_never());
             let mut results = results.lock();
             if let Some(Ok(blocks)) = block_ids {
                 if !read_result.is_ok() {

@@ -42,7 +42,7 @@ impl Tokenizer {
 
     fn tokens(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, ModelError> {
         let encoded = self.tokenizer.encode_fast(text, add_special_tokens);
-        Ok(encoded.map_err(|error| ModelError::Tokenizer(error.to_string()))?.get_ids().to_vec())
+        Ok(encoded.map_err(ModelError::Tokenizer)?.get_ids().to_vec())
     }
 }
 
@@ -78,9 +78,7 @@ impl Tokenize for Tokenizer {
     }
 
     fn decode_all(&self, tokens: &[u32]) -> Result<String, ModelError> {
-        self.tokenizer
-            .decode(tokens, true)
-            .map_err(|error| ModelError::Tokenizer(error.to_string()))
+        self.tokenizer.decode(tokens, true).map_err(ModelError::Tokenizer)
     }
 
     fn decode(&self, state: &mut Detokenizer, token: u32) -> Result<String, ModelError> {
@@ -94,6 +92,6 @@ impl Tokenize for Tokenizer {
             prefix_index,
         )
         .map(Option::unwrap_or_default)
-        .map_err(|error| ModelError::Tokenizer(error.to_string()))
+        .map_err(ModelError::Tokenizer)
     }
 }
