@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kvgate_scheduler::{self as scheduler, Role};
 
-use super::Model;
+use super::model::Model;
 
 /// How many workers of each role a cluster has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,7 +32,7 @@ impl Shape {
     }
 }
 
-/// What a trace is played against.
+/// Gateways and their workers.
 #[derive(Clone, Debug)]
 pub struct Cluster {
     /// The settings of each replica's scheduler.

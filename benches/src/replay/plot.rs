@@ -1,6 +1,6 @@
 //! Runs as a picture: each figure by the cluster's shape, with a line for each policy.
 
-use super::Report;
+use super::report::Report;
 use crate::plot::Sweep;
 
 /// A title, and a run's figure.

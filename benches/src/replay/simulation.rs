@@ -1,9 +1,14 @@
-//! A cluster in virtual time. The schedulers are the gateway's own, and the workers are a model.
+//! A cluster in virtual time. The schedulers are the gateway's own, and the workers are modelled.
 
 use kvgate_protocol::{ClientRequest, Route, json::JsonError};
 use kvgate_scheduler::{Prompt, RoutingRequest};
 
-use super::{Cluster, Report, Trace, run::Run, trace::Request};
+use super::{
+    cluster::Cluster,
+    report::Report,
+    run::Run,
+    trace::{Request, Trace},
+};
 
 /// A trace, read as the gateway would read its requests.
 pub struct Simulator<'a> {

@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 
-use super::Report;
+use super::reader::Report;
 use crate::plot::{FONT, Sweep};
 
 /// The runs of one sweep, as SVG.

@@ -1,5 +1,10 @@
 //! What is particular to vLLM: releases that do no harm, and its own members in requests and replies.
 
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+
 use super::*;
 
 /// The client leaves when decode has fetched the blocks, and has not yet answered.
@@ -33,6 +38,45 @@ async fn with_mooncake_a_request_in_decodes_queue_is_closed_only_once_it_has_its
     assert_eq!((decode.open(), rig.prefill[0].cleanups().len()), (1, 0));
     gate.cancel();
     rig.until_idle().await;
+}
+
+/// A link to `worker` on which the reply to a POST is on its way until the caller closes its side.
+async fn link_that_holds_replies(worker: &Mock) -> String {
+    let (listener, port) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), worker.port());
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let relay = move |mut caller: TcpStream| async move {
+        let mut worker = TcpStream::connect(("127.0.0.1", port)).await?;
+        let (mut asked, mut replied, mut is_held) = (vec![0; 1 << 16], vec![0; 1 << 16], false);
+        loop {
+            tokio::select! {
+                length = caller.read(&mut asked) => match &asked[..length?] {
+                    [] => return tokio::io::copy(&mut worker, &mut caller).await,
+                    bytes => {
+                        is_held |= bytes.starts_with(b"POST");
+                        worker.write_all(bytes).await?;
+                    }
+                },
+                length = worker.read(&mut replied), if !is_held => caller.write_all(&replied[..length?]).await?,
+            }
+        }
+    };
+    tokio::spawn(async move {
+        loop {
+            tokio::spawn(relay(listener.accept().await.unwrap().0));
+        }
+    });
+    url
+}
+
+#[tokio::test]
+async fn with_mooncake_a_request_that_ends_as_it_is_closed_leaves_no_block() {
+    let mut rig = Rig::start("mooncake", [1, 1], false, "").await;
+    let prefill = format!("{} {}", rig.prefill[0].url(), rig.prefill[0].port());
+    let decode = link_that_holds_replies(&rig.decode[0]).await;
+    rig.gateway = Process::gateway(&[prefill], &[decode], "--kv-connector mooncake").await;
+    rig.abandon(ask("p"), until(1, async || rig.decode[0].seen().len())).await;
+    until(1, async || rig.gateway.metric("kvgate_releases_total", "ok").await).await;
+    assert_eq!(rig.fabric.held(), 0);
 }
 
 #[tokio::test]
@@ -93,13 +137,9 @@ async fn a_whole_reply_that_the_engine_aborted_is_run_again() {
         ("/v1/messages", json!({"type": "message", "content": [{"text": "half"}]})),
         ("/v1/responses", json!({"status": "completed", "output": [{"text": "half"}]})),
     ] {
-        let gate = Gate::new();
-        rig.decode[0].once(Act::Held(gate.clone(), Box::new(Act::answers(aborted))));
-        let (reply, ()) = tokio::join!(rig.gateway.post(path, ask("p")), async {
-            until(1, async || rig.decode[0].open()).await;
-            rig.fabric.count_abort();
-            gate.cancel();
-        });
+        let (request, abort) =
+            (rig.gateway.post(path, ask("p")), async { rig.fabric.count_abort() });
+        let reply = rig.decode[0].hold(Act::answers(aborted), request, abort).await;
         assert_eq!(reply.text(), answer_to("p"), "{path}");
         rig.until_idle().await;
     }
@@ -110,10 +150,7 @@ async fn requests_that_vllm_leaves_open_as_it_shuts_down_move_on() {
     let rig = Rig::start("nixl", [1, 2], false, "--health-check-interval-secs 50ms").await;
     let stopping = &rig.decode[0];
     let models = json!({"data": [{"id": "smol", "owned_by": "vllm"}]}).to_string();
-    stopping.on_page(move |path| match path {
-        "/v1/models" => Act::Reply(200, models.clone()),
-        _ => Act::Usual,
-    });
+    stopping.on_one_page("/v1/models", move || Act::Reply(200, models.clone()));
     let checks = stopping.asked_for("/health");
     until(true, async || stopping.asked_for("/health") > checks + 1).await;
     stopping.once(Act::UsualThen(Box::new(Act::Hang)));
