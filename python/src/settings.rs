@@ -8,7 +8,7 @@ use std::{
 };
 
 use kvgate_stored::Watch;
-use kvtransfer::{Credentials, FaultSite, NodeConfig, Verify};
+use kvtransfer::{Credentials, FaultSite, NodeConfig, TransportKind, Verify};
 use pyo3::{exceptions::PyValueError, prelude::*};
 use serde::Deserialize;
 
@@ -19,7 +19,7 @@ const SECONDS_MAX: f64 = 86_400.0;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Settings {
-    transport: String,
+    transport: Transport,
     host: String,
     port: u16,
     lease_seconds: f64,
@@ -37,6 +37,16 @@ pub(crate) struct Settings {
     rail_hosts: Vec<String>,
     pub(crate) faults: Option<PathBuf>,
     role: Role,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Transport {
+    Auto,
+    Ucx,
+    Verbs,
+    Quic,
+    Tcp,
 }
 
 #[derive(Deserialize)]
@@ -124,10 +134,13 @@ impl Settings {
         config.link.rank = self.rank;
         let rail_hosts = self.rail_hosts.iter().map(|host| resolve("rail_hosts", host));
         config.link.rail_hosts = rail_hosts.collect::<PyResult<_>>()?;
-        if self.transport != "auto" {
-            let unknown = |_| raise::<PyValueError>("transport is auto, ucx, verbs, quic or tcp");
-            config.link.transport = Some(self.transport.parse().map_err(unknown)?);
-        }
+        config.link.transport = match self.transport {
+            Transport::Auto => None,
+            Transport::Ucx => Some(TransportKind::Ucx),
+            Transport::Verbs => Some(TransportKind::Verbs),
+            Transport::Quic => Some(TransportKind::Quic),
+            Transport::Tcp => Some(TransportKind::Tcp),
+        };
         Ok(config)
     }
 }
