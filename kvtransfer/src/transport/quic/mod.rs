@@ -14,6 +14,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use quinn::{Endpoint, VarInt};
 
+use self::server::Server;
 use super::{
     Address, Connection, Connector, Credentials, Failure, Setup, Transport, TransportError,
     TransportKind, tls,
@@ -49,18 +50,11 @@ pub(super) fn start(Setup { listen, config, ledger, .. }: Setup) -> Result<Trans
         let cannot_listen = |error| format!("cannot listen on {at}: {error}");
         let endpoint = config::endpoint(at, Some(config::server(tls)?)).map_err(cannot_listen)?;
         let socket = endpoint.local_addr().map_err(cannot_listen)?;
-        tokio::spawn(server::accept(
-            endpoint.clone(),
-            credentials.clone(),
-            service,
-            ledger.clone(),
-        ));
+        let server = Server { credentials: credentials.clone(), service, ledger: ledger.clone() };
+        tokio::spawn(Arc::new(server).accept(endpoint.clone()));
         listener = Some(endpoint);
-        address = Some(Address {
-            transport: TransportKind::Quic,
-            socket,
-            fingerprint: Some(fingerprint),
-        });
+        let fingerprint = Some(fingerprint);
+        address = Some(Address { transport: TransportKind::Quic, socket, fingerprint });
     }
     let connector = Box::new(Quic { listener, dialers: Mutex::default(), credentials, ledger });
     Ok(Transport { connector, registrar: Arc::new(Unpinned(TransportKind::Quic)), address })

@@ -28,7 +28,7 @@ pub(super) enum Command {
     Call { to: EndpointId, request: Bytes, responder: Responder<Bytes> },
     Read { from: EndpointId, request: Box<ReadRequest> },
     Reply { to: EndpointId, call: u64, reply: Bytes },
-    Cancel,
+    StopCancelledReads,
     Close(EndpointId),
     Stop,
 }
@@ -43,7 +43,7 @@ impl Command {
             Self::Connect { responder, .. } => drop(responder.send(Err(error))),
             Self::Call { responder, .. } => drop(responder.send(Err(error))),
             Self::Read { request, .. } => request.destination.finish(Err(error)),
-            Self::Reply { .. } | Self::Cancel | Self::Close(_) | Self::Stop => {}
+            Self::Reply { .. } | Self::StopCancelledReads | Self::Close(_) | Self::Stop => {}
         }
     }
 }

@@ -158,7 +158,7 @@ impl Driver {
             Command::Call { to, request, responder } => self.call(to, request, responder),
             Command::Read { from, request } => self.read(from, request),
             Command::Reply { to, call, reply } => self.send(to, Frame::Reply(call), reply),
-            Command::Cancel => self.reads.stop_cancelled(&mut self.worker),
+            Command::StopCancelledReads => self.reads.stop_cancelled(&mut self.worker),
             Command::Close(endpoint) => self.close(endpoint, &TransportError::closed()),
             Command::Stop => return false,
         }

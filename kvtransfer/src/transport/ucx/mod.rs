@@ -221,7 +221,7 @@ impl Connection for Client {
     }
 
     fn on_read_cancelled(&self) {
-        self.command_queue.post(Command::Cancel);
+        self.command_queue.post(Command::StopCancelledReads);
     }
 
     fn lane(&self, source: &RegionKey, destination: &RegionKey) -> String {
