@@ -18,7 +18,7 @@ pub fn request_id(headers: &HeaderMap) -> HeaderValue {
 
 /// Removes what describes one connection or one framing of the body, and so must not be passed on.
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    const ALWAYS: [HeaderName; 11] = [
+    static ALWAYS: [HeaderName; 11] = [
         header::CONNECTION,
         header::CONTENT_LENGTH,
         header::TRANSFER_ENCODING,
@@ -33,12 +33,16 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
         HeaderName::from_static("keep-alive"),
     ];
     let named: Vec<HeaderValue> = headers.get_all(header::CONNECTION).iter().cloned().collect();
-    for name in
-        named.iter().filter_map(|names| names.to_str().ok()).flat_map(|names| names.split(','))
-    {
-        headers.remove(name.trim());
+    let named = named.iter().flat_map(|names| names.as_bytes().split(|&byte| byte == b','));
+    for name in named.filter_map(|name| str::from_utf8(name.trim_ascii()).ok()) {
+        headers.remove(name);
     }
-    for name in ALWAYS {
+    remove_headers(headers, |name| ALWAYS.contains(name));
+}
+
+/// Looks at each name that is there, which is cheaper than looking up each that might be.
+pub fn remove_headers(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -> bool) {
+    while let Some(name) = headers.keys().find(|name| is_unwanted(name)).cloned() {
         headers.remove(name);
     }
 }

@@ -20,7 +20,9 @@ pub use body::{
     full, json_response, metrics_response, receive,
 };
 pub use client::{Call, Client, ClientError, Download, Message, Socket};
-pub use headers::{REQUEST_ID, is_event_stream, request_id, set_header, strip_hop_by_hop};
+pub use headers::{
+    REQUEST_ID, is_event_stream, remove_headers, request_id, set_header, strip_hop_by_hop,
+};
 pub use idle::IdleLimits;
 pub use key::{Key, KeyDigest, KeyError};
 pub use origin::{Origin, OriginError};

@@ -1,8 +1,9 @@
 //! The gateway's HTTP routes.
 
-use std::sync::Arc;
+use std::{future::ready, sync::Arc};
 
 use arc_swap::ArcSwap;
+use futures_util::FutureExt;
 use http::{HeaderMap, Method, Request, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
 use kvgate_http::{Body, BodyReader, ClientAddress, error_response, json_response};
@@ -21,7 +22,7 @@ use crate::{
     config::Config,
     dispatch::{Caller, RequestPermit, WorkerRegistry},
     observe::log_refusal,
-    request::{Services, forward_stored, serve, stored_response_id},
+    request::{Pending, Services, forward_stored, serve, stored_response_id},
 };
 
 fn is_clients_page(method: &Method, path: &str) -> bool {
@@ -71,15 +72,19 @@ impl Frontend {
         &self.registry
     }
 
-    pub(crate) async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
+    pub(crate) fn handle(self: Arc<Self>, request: Request<Incoming>) -> Pending {
         let config = self.config();
-        let cors = Cors::of(&config.cors_origins, request.headers());
-        if let Some(answer) = cors.as_ref().and_then(|cors| cors.preflight(&request)) {
-            return answer;
+        let Some(cors) = Cors::of(&config.cors_origins, request.headers()) else {
+            return self.route(config, request);
+        };
+        if let Some(answer) = cors.preflight(&request) {
+            return ready(answer).boxed();
         }
-        let mut response = self.route(&config, request).await;
-        cors.inspect(|cors| cors.apply(response.headers_mut()));
-        response
+        let response = self.route(config, request).map(move |mut response| {
+            cors.apply(response.headers_mut());
+            response
+        });
+        response.boxed()
     }
 
     fn admit(&self, headers: &HeaderMap, caller: &mut Caller) -> Result<(), ApiError> {
@@ -104,26 +109,26 @@ impl Frontend {
         Ok((route, caller))
     }
 
-    async fn route(&self, config: &Arc<Config>, request: Request<Incoming>) -> Response<Body> {
+    fn route(self: Arc<Self>, config: Arc<Config>, request: Request<Incoming>) -> Pending {
         let (head, body) = request.into_parts();
-        let (route, caller) = match self.admit_head(&head) {
-            Ok(admitted) => admitted,
-            Err(error) => return error_response(error),
+        let caller = match self.admit_head(&head) {
+            Err(error) => return ready(error_response(error)).boxed(),
+            Ok((None, caller)) => caller,
+            Ok((Some(route), caller)) => {
+                let body = BodyReader::new(body, config.payload_bytes, config.timeouts.client);
+                return serve(&self.services, config, route, caller, head, body);
+            }
         };
-        let request = Request::from_parts(head, body);
-        let Some(route) = route else {
-            let uri = request.uri().clone();
-            // Boxed, so that the future of every generation request does not carry this one.
-            let answer = Box::pin(self.answer(config, &caller, request)).await;
-            return answer.unwrap_or_else(|error| {
+        Box::pin(async move {
+            let uri = head.uri.clone();
+            let answer = self.answer(&config, &caller, Request::from_parts(head, body)).await;
+            answer.unwrap_or_else(|error| {
                 if uri.path() != "/readiness" {
                     log_refusal(&caller, uri.path(), &error);
                 }
                 error_response(error)
-            });
-        };
-        let reader = |body| BodyReader::new(body, config.payload_bytes, config.timeouts.client);
-        serve(&self.services, config, route, caller, request.map(reader)).await
+            })
+        })
     }
 
     /// The routes that are not scheduled.

@@ -4,7 +4,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, header};
-use kvgate_http::{Message, REQUEST_ID, strip_hop_by_hop};
+use kvgate_http::{Message, REQUEST_ID, remove_headers, strip_hop_by_hop};
 use kvgate_protocol::{
     ClientRequest, Namespace, Pieces, Route,
     json::{Edit, Object},
@@ -46,9 +46,7 @@ pub(crate) fn headers_for_workers(config: &Config, mut headers: HeaderMap) -> He
     config.keys.swap_for_workers(&mut headers);
     strip_hop_by_hop(&mut headers);
     strip_internal_headers(&mut headers);
-    for name in [REQUEST_ID, RANK_HEADER, SLOT_HEADER] {
-        headers.remove(name);
-    }
+    remove_headers(&mut headers, |name| [REQUEST_ID, RANK_HEADER, SLOT_HEADER].contains(name));
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     headers
 }

@@ -23,6 +23,6 @@ pub(crate) use self::{
     inbound::{Inbound, LegHeaders, headers_for_workers},
     prefill::PrefillLeg,
     release::Releaser,
-    stream::{EventStream, by},
+    stream::{EventStream, by, inspected},
     tickets::fetch_transfer_records,
 };

@@ -2,7 +2,7 @@
 
 use std::{
     future::poll_fn,
-    mem::take,
+    mem::{replace, take},
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -63,11 +63,10 @@ impl EventStream {
         let mut opening = Vec::new();
         let mut count = 0;
         loop {
-            let events =
+            let (events, found) =
                 by(deadline, poll_fn(|cx| stream.poll_events(cx))).await?.ok_or_else(|| {
                     Failure::bad_reply(Leg::Decode, "ended its stream before any token")
                 })??;
-            let found = Events::inspect(&events);
             if let Some(failed) = found.failure {
                 head.status = failed.failure.status;
                 head.headers
@@ -103,13 +102,13 @@ impl EventStream {
     pub(crate) fn poll_events(
         &mut self,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Bytes, Failure>>> {
+    ) -> Poll<Option<Result<(Bytes, Events), Failure>>> {
         let mut events = take(&mut self.first);
         while events.is_empty() {
             if let Ending::Checking(check) = &mut self.ending {
                 let last = ready!(check.as_mut().poll(cx));
                 self.ending = Ending::Pass;
-                return Poll::Ready(Some(last));
+                return Poll::Ready(Some(last.map(inspected)));
             }
             let Some(frame) = ready!(Pin::new(&mut self.download).poll_frame(cx)) else {
                 return Poll::Ready(None);
@@ -119,21 +118,25 @@ impl EventStream {
             })?;
             events =
                 self.framer.push(frame.into_data().unwrap_or_default()).map_err(|_| too_large())?;
-            self.hold_ending(&mut events);
         }
-        Poll::Ready(Some(Ok(events)))
-    }
-
-    /// Takes the answer's ending off `events`, if it must be checked first.
-    fn hold_ending(&mut self, events: &mut Bytes) {
-        if matches!(self.ending, Ending::Check(_))
-            && let Some(start) = Events::inspect(events).start_of_ending
-            && let Ending::Check(check) = std::mem::replace(&mut self.ending, Ending::Pass)
+        let (mut events, found) = inspected(events);
+        if let (Some(start), Ending::Check(_)) = (found.start_of_ending, &self.ending)
+            && let Ending::Check(check) = replace(&mut self.ending, Ending::Pass)
         {
             let last = events.split_off(start);
             self.ending = Ending::Checking(async { check.finish().await.map(|()| last) }.boxed());
+            if start == 0 {
+                return self.poll_events(cx);
+            }
+            return Poll::Ready(Some(Ok(inspected(events))));
         }
+        Poll::Ready(Some(Ok((events, found))))
     }
+}
+
+pub(crate) fn inspected(events: Bytes) -> (Bytes, Events) {
+    let found = Events::inspect(&events);
+    (events, found)
 }
 
 /// Fails if decode has given nothing by `deadline`.

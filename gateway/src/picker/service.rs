@@ -176,7 +176,7 @@ async fn route(
     let request = stream::iter([headers].into_iter().chain(body).map(Ok));
     let end = Arc::default();
     let answer = picked.answer(config, open, workers_reply(parts, Arc::clone(&end)));
-    let response = keep_alive.run(answer.boxed()).map(|answer| pass_on(answer, end));
+    let response = keep_alive.run(answer).map(|answer| pass_on(answer, end));
     Ok(request.chain(response.flatten_stream()).boxed())
 }
 

@@ -4,7 +4,7 @@
 use std::{future::pending, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, future::BoxFuture, stream};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use http::{HeaderValue, Response, header};
 use http_body_util::{BodyStream, StreamBody};
 use hyper::body::Frame;
@@ -35,10 +35,13 @@ impl KeepAlive {
         Self { route: inbound.request.route, id: inbound.id.clone(), comments }
     }
 
-    pub(crate) async fn run(self, serving: BoxFuture<'static, Served>) -> Response<Body> {
+    pub(crate) fn run(
+        self,
+        serving: impl Future<Output = Served> + Send + 'static,
+    ) -> BoxFuture<'static, Response<Body>> {
         match self.comments {
-            Some(comments) => with_comments(self.route, self.id, comments, serving).await,
-            None => serving.await.0,
+            Some(comments) => with_comments(self.route, self.id, comments, serving.boxed()).boxed(),
+            None => serving.map(|(response, _)| response).boxed(),
         }
     }
 }

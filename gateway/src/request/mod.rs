@@ -25,6 +25,6 @@ pub(crate) use self::{
     keep_alive::KeepAlive,
     life::{OpenRequest, Services},
     retries::Retries,
-    serve::serve,
+    serve::{Pending, serve},
     stored::{forward_stored, stored_response_id},
 };

@@ -21,7 +21,7 @@ use super::{attempt::PrefillOutcome, life::OpenRequest, stall::StallTimer};
 use crate::{
     config::Config,
     dispatch::DecodeSlot,
-    handoff::{EventStream, Failure},
+    handoff::{EventStream, Failure, inspected},
     observe::RequestRecord,
 };
 
@@ -125,9 +125,8 @@ impl Relay {
     }
 
     /// What to send of these events. `None` if they are held.
-    fn on_events(&mut self, events: Bytes) -> Option<Result<Bytes, Break>> {
+    fn on_events(&mut self, (events, found): (Bytes, Events)) -> Option<Result<Bytes, Break>> {
         let leg = self.leg.as_mut()?;
-        let found = Events::inspect(&events);
         if let Some(failed) = found.failure {
             let is_workers_fault = !failed.failure.status.is_client_error();
             let message = "the decode worker failed in mid-stream";
@@ -137,7 +136,7 @@ impl Relay {
         let is_pending = matches!(leg.prefill, PrefillOutcome::Pending(_));
         if is_pending && let Some(start) = found.start_of_ending {
             leg.held = Some(events.slice(start..));
-            return self.on_events(events.slice(..start)).filter(|_| start > 0);
+            return self.on_events(inspected(events.slice(..start))).filter(|_| start > 0);
         }
         let now = Instant::now();
         leg.stall.on_events(&found, now);
@@ -184,7 +183,9 @@ impl Relay {
             let events = match (&leg.held, &leg.prefill) {
                 (None, _) => leg.stream.poll_events(cx),
                 (Some(_), PrefillOutcome::Pending(_)) => return Poll::Pending,
-                (Some(_), PrefillOutcome::Done(_)) => Poll::Ready(leg.held.take().map(Ok)),
+                (Some(_), PrefillOutcome::Done(_)) => {
+                    Poll::Ready(leg.held.take().map(inspected).map(Ok))
+                }
             };
             let (cause, message) = match events {
                 Poll::Ready(Some(Ok(events))) => match self.on_events(events) {

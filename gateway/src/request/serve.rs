@@ -1,9 +1,9 @@
 //! A request whose legs the gateway runs itself.
 
-use std::{pin::pin, sync::Arc};
+use std::{future::ready, pin::pin, sync::Arc};
 
-use futures_util::FutureExt;
-use http::{Request, Response};
+use futures_util::{FutureExt, future::BoxFuture};
+use http::{Response, request::Parts};
 use kvgate_http::{Body, BodyReader};
 use kvgate_protocol::{Route, Samples};
 
@@ -18,25 +18,32 @@ use super::{
 };
 use crate::{config::Config, dispatch::Caller, engines::Plan, handoff::Failure, resume::Obstacle};
 
-pub(crate) async fn serve(
+/// A response that is yet to come.
+pub(crate) type Pending = BoxFuture<'static, Response<Body>>;
+
+/// Admission is a future of its own, so that its memory is free while the request waits for a token.
+#[expect(clippy::async_yields_async, reason = "the two futures run one after the other")]
+pub(crate) fn serve(
     services: &Arc<Services>,
-    config: &Arc<Config>,
+    config: Arc<Config>,
     route: Route,
     caller: Caller,
-    request: Request<BodyReader>,
-) -> Response<Body> {
-    let (mut head, body) = request.into_parts();
+    mut head: Parts,
+    body: BodyReader,
+) -> Pending {
     let mut open = OpenRequest::new(services, route, caller, &mut head.headers);
-    let deadline = open.record.arrived + config.timeouts.request;
-    let admitted = before(deadline, pin!(open.admit(config, head, body))).await;
-    let mut admitted = match admitted {
-        Ok(admitted) => Box::new(admitted),
-        Err(error) => return respond(config, open, Err(error.into()), None).0,
-    };
-    if let Plan::Split(samples) = admitted.plan {
-        return Box::pin(serve_samples(open, admitted, samples)).await;
-    }
-    KeepAlive::attach(&mut admitted.inbound).run(Box::pin(run(open, admitted))).await
+    let admission = Box::pin(async move {
+        let deadline = open.record.arrived + config.timeouts.request;
+        let admitted = before(deadline, pin!(open.admit(&config, head, body))).await;
+        match admitted.map(Box::new) {
+            Err(error) => ready(respond(&config, open, Err(error.into()), None).0).boxed(),
+            Ok(admitted) if let Plan::Split(samples) = admitted.plan => {
+                serve_samples(open, admitted, samples).boxed()
+            }
+            Ok(mut admitted) => KeepAlive::attach(&mut admitted.inbound).run(run(open, admitted)),
+        }
+    });
+    admission.flatten().boxed()
 }
 
 fn serve_samples(
