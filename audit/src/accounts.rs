@@ -1,6 +1,6 @@
 //! What a process tree holds at one moment.
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 use crate::{Gpu, Process, Registered, Trend, Ucx, Verdict};
 
@@ -135,39 +135,31 @@ pub struct MemoryLimit {
 }
 
 /// Something besides memory that a process can run out of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::IntoStaticStr)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case")]
 pub enum Resource {
     /// Mappings, against `vm.max_map_count`.
     Mappings,
     /// Pinned memory, against `ulimit -l`.
+    #[strum(serialize = "pinned_bytes")]
     Pinned,
     /// Open files, against `ulimit -n`.
     Descriptors,
     /// Threads, against `ulimit -u` or the cgroup's `pids.max`.
     Threads,
     /// Virtual memory, if `ulimit -v` limits it.
+    #[strum(serialize = "address_space_bytes")]
     AddressSpace,
     /// Explicit huge pages, against what the kernel's pool has left.
+    #[strum(serialize = "hugetlb_bytes")]
     Hugetlb,
 }
 
 impl Resource {
     /// Its name in reports and metrics.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Mappings => "mappings",
-            Self::Pinned => "pinned_bytes",
-            Self::Descriptors => "descriptors",
-            Self::Threads => "threads",
-            Self::AddressSpace => "address_space_bytes",
-            Self::Hugetlb => "hugetlb_bytes",
-        }
-    }
-}
-
-impl Serialize for Resource {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
+        self.into()
     }
 }
 

@@ -33,8 +33,9 @@ pub struct OwnerChange {
 }
 
 /// What has become of an owner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Change {
     /// Only the earlier report has it.
     Gone,
@@ -44,15 +45,4 @@ pub enum Change {
     New,
     /// Only the earlier report has it, but the new audit could have missed it.
     Unknown,
-}
-
-impl Change {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Gone => "gone",
-            Self::Stayed => "stayed",
-            Self::New => "new",
-            Self::Unknown => "unknown",
-        }
-    }
 }

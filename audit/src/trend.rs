@@ -1,6 +1,6 @@
 //! Classifies a short series of memory readings as flat, growing and so on. There is no I/O here.
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 /// A rise counts once it exceeds this share of the memory, or `NEGLIGIBLE_BYTES_MAX`.
 const NEGLIGIBLE_SHARE: f64 = 0.002;
@@ -9,7 +9,9 @@ const NEGLIGIBLE_BYTES_MAX: f64 = (8 << 20) as f64;
 const STEPS_MIN: usize = 3;
 
 /// What memory does over time.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case")]
 pub enum Verdict {
     /// It has not risen.
     Flat,
@@ -31,24 +33,12 @@ impl Verdict {
 
     /// Its name in reports and metrics.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Flat => "flat",
-            Self::Warming => "warming",
-            Self::Plateau => "plateau",
-            Self::Growing => "growing",
-            Self::Inconclusive => "inconclusive",
-        }
+        self.into()
     }
 
     /// How many thirds of the window the slope leaves out.
     pub(crate) fn thirds_before_slope(self) -> usize {
         if matches!(self, Self::Warming | Self::Plateau) { 2 } else { 1 }
-    }
-}
-
-impl Serialize for Verdict {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
     }
 }
 

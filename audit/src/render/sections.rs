@@ -115,7 +115,7 @@ fn comparison(report: &Report) -> Content {
     ];
     let owners = comparison.owners.iter().map(|owner| {
         vec![
-            owner.change.name().into(),
+            owner.change.to_string(),
             or_dash(owner.bytes_per_min_before, rate),
             or_dash(owner.bytes_per_min, rate),
             location(&owner.python, &owner.function, &owner.library),

@@ -2,7 +2,6 @@
 
 use std::{
     ffi::OsString,
-    fmt,
     fs::File,
     io::Write,
     path::{Path, PathBuf},
@@ -68,16 +67,9 @@ pub(crate) struct OutputFlags {
 }
 
 /// The verdict was `growing`, which has an exit code of its own.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("memory is growing")]
 pub(crate) struct Growing;
-
-impl fmt::Display for Growing {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("memory is growing")
-    }
-}
-
-impl std::error::Error for Growing {}
 
 impl OutputFlags {
     /// Opens the output file once, so that a wrong path fails before the audit and not after it.
