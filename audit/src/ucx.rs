@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::{
     Process,
     procfs::{
-        maps::{Code, Mapping},
+        maps::Mapping,
         memory::{read_memory, read_word},
     },
     text::printable,
@@ -41,12 +41,13 @@ pub(crate) struct UcxFinder(HashMap<(u32, u64), Ucx>);
 
 impl UcxFinder {
     pub(crate) fn on_mappings(&mut self, pid: u32, mappings: &[Mapping]) {
-        for (mapping, code) in libraries(mappings).filter(|(_, code)| code.stem() == "libucp") {
-            self.0.entry((pid, code.inode)).or_insert_with(|| {
-                let version = version(pid, mapping, code);
+        for mapping in mappings.iter().filter(|mapping| mapping.is_library("libucp")) {
+            let Some(path) = &mapping.code else { continue };
+            self.0.entry((pid, mapping.file.1)).or_insert_with(|| {
+                let version = version(pid, mapping);
                 Ucx {
                     pid,
-                    path: printable(&code.path.to_string_lossy()),
+                    path: printable(&path.to_string_lossy()),
                     version: version.map(|(minor, patch)| format!("1.{minor}.{patch}")),
                     has_known_leak: version.map(|(minor, _)| LEAKY_MINORS.contains(&minor)),
                     mitigation: environment(pid, mappings)
@@ -66,14 +67,10 @@ impl UcxFinder {
     }
 }
 
-fn libraries(mappings: &[Mapping]) -> impl Iterator<Item = (&Mapping, &Code)> {
-    mappings.iter().filter_map(|mapping| Some((mapping, mapping.code.as_deref()?)))
-}
-
 /// The minor and patch version. `ucp_get_version_string` returns a constant, which is found in the
 /// file: loading the library to call it would run the target's code here.
-fn version(pid: u32, mapping: &Mapping, code: &Code) -> Option<(u32, u32)> {
-    let cache = ReadCache::new(code.open(pid, &mapping.range)?);
+fn version(pid: u32, mapping: &Mapping) -> Option<(u32, u32)> {
+    let cache = ReadCache::new(mapping.open(pid)?);
     let elf = object::File::parse(&cache).ok()?;
     let constants =
         elf.section_by_name(".rodata").filter(|section| section.size() <= RODATA_BYTES_MAX)?;
@@ -104,34 +101,29 @@ fn prevents_leak(setting: &str) -> bool {
 /// vLLM sets its variables after it has started, and `/proc/PID/environ` does not show those. So
 /// that file is used only if the process's memory cannot be read.
 fn environment(pid: u32, mappings: &[Mapping]) -> Vec<String> {
-    let live =
-        environ_address(pid, mappings).and_then(|address| read_word(pid, address)).map(|list| {
-            let pointers =
-                (0..VARIABLES_MAX).map_while(|index| read_word(pid, list.wrapping_add(8 * index)));
-            let variable = |pointer| {
-                let mut text = vec![0; 64];
-                let _ = read_memory(pid, pointer, &mut text);
-                text.truncate(text.iter().position(|&byte| byte == 0).unwrap_or(text.len()));
-                text.push(0);
-                text
-            };
-            pointers.take_while(|&pointer| pointer != 0).flat_map(variable).collect()
-        });
-    let bytes: Vec<u8> =
-        live.or_else(|| std::fs::read(format!("/proc/{pid}/environ")).ok()).unwrap_or_default();
-    bytes
-        .split(|&byte| byte == 0)
-        .map(|variable| printable(&String::from_utf8_lossy(variable)))
-        .collect()
+    let text = |bytes: &[u8]| printable(&String::from_utf8_lossy(bytes));
+    let Some(list) = environ_address(pid, mappings).and_then(|address| read_word(pid, address))
+    else {
+        let bytes = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        return bytes.split(|&byte| byte == 0).map(text).collect();
+    };
+    let variable = |pointer| {
+        let mut bytes = [0; 64];
+        let _ = read_memory(pid, pointer, &mut bytes);
+        text(bytes.split(|&byte| byte == 0).next().unwrap_or_default())
+    };
+    let pointers =
+        (0..VARIABLES_MAX).map_while(|index| read_word(pid, list.wrapping_add(8 * index)));
+    pointers.take_while(|&pointer| pointer != 0).map(variable).collect()
 }
 
 /// The address of `environ`. It is in libc, unless the executable has its own copy.
 fn environ_address(pid: u32, mappings: &[Mapping]) -> Option<u64> {
     let executable = std::fs::read_link(format!("/proc/{pid}/exe")).ok()?;
-    let in_executable = libraries(mappings).find(|(_, code)| code.path == executable);
-    let in_libc = libraries(mappings).find(|(_, code)| code.stem() == "libc");
-    in_executable.into_iter().chain(in_libc).find_map(|(mapping, code)| {
-        let cache = ReadCache::new(code.open(pid, &mapping.range)?);
+    let in_executable = mappings.iter().find(|mapping| mapping.code.as_ref() == Some(&executable));
+    let in_libc = mappings.iter().find(|mapping| mapping.is_library("libc"));
+    in_executable.into_iter().chain(in_libc).find_map(|mapping| {
+        let cache = ReadCache::new(mapping.open(pid)?);
         let elf = object::File::parse(&cache).ok()?;
         let is_environ = |name| matches!(name, Ok("environ" | "__environ"));
         let symbol = elf
@@ -139,7 +131,7 @@ fn environ_address(pid: u32, mappings: &[Mapping]) -> Option<u64> {
             .find(|symbol| !symbol.is_undefined() && is_environ(symbol.name()))?;
         let text = elf.section_by_name(".text")?;
         let text_in_memory =
-            mapping.range.start.wrapping_add(text.file_range()?.0).wrapping_sub(code.offset);
+            mapping.range.start.wrapping_add(text.file_range()?.0).wrapping_sub(mapping.offset);
         Some(text_in_memory.wrapping_sub(text.address()).wrapping_add(symbol.address()))
     })
 }

@@ -43,45 +43,41 @@ pub(crate) struct Mapping {
     pub(crate) offset: u64,
     pub(crate) is_nvidia_device: bool,
     pub(crate) is_inaccessible: bool,
-    pub(crate) code: Option<Box<Code>>,
+    /// The path of its file, if it is executable.
+    pub(crate) code: Option<PathBuf>,
 }
 
-/// Where an executable mapping comes from.
-#[derive(Clone, Debug)]
-pub(crate) struct Code {
-    pub(crate) path: PathBuf,
-    pub(crate) inode: u64,
-    pub(crate) offset: u64,
-}
-
-impl Code {
-    pub(crate) fn file_name(&self) -> String {
-        printable(&self.path.file_name().unwrap_or_default().to_string_lossy())
+impl Mapping {
+    pub(crate) fn len(&self) -> u64 {
+        self.range.end - self.range.start
     }
 
-    pub(crate) fn stem(&self) -> &str {
-        library_stem(self.path.file_name().and_then(OsStr::to_str).unwrap_or_default())
+    /// The name of the file that its code comes from. It is empty if there is none.
+    pub(crate) fn library(&self) -> String {
+        let name = self.code.as_deref().and_then(Path::file_name);
+        printable(&name.unwrap_or_default().to_string_lossy())
     }
 
-    /// Opens the file that is mapped at `range`. `map_files` works even for a deleted file, but
-    /// needs privilege. The fallback goes through `/proc/PID/root`, because the target may be in
-    /// another mount namespace.
-    pub(crate) fn open(&self, pid: u32, range: &Range<u64>) -> Option<File> {
+    /// Whether its code comes from any version of a library such as `libc`.
+    pub(crate) fn is_library(&self, stem: &str) -> bool {
+        self.code.as_ref().and_then(|path| path.file_name()?.to_str()).map(library_stem)
+            == Some(stem)
+    }
+
+    /// Opens the file of its code. `map_files` works even for a deleted file, but needs privilege.
+    /// The fallback goes through `/proc/PID/root`, because the target may be in another mount
+    /// namespace.
+    pub(crate) fn open(&self, pid: u32) -> Option<File> {
+        let path = self.code.as_ref()?.strip_prefix("/").ok()?;
         let paths = [
-            format!("/proc/{pid}/map_files/{:x}-{:x}", range.start, range.end).into(),
-            Path::new(&format!("/proc/{pid}/root")).join(self.path.strip_prefix("/").ok()?),
+            format!("/proc/{pid}/map_files/{:x}-{:x}", self.range.start, self.range.end).into(),
+            Path::new(&format!("/proc/{pid}/root")).join(path),
         ];
         // Opening a device can have effects, and opening a pipe can block.
         let mut files = paths.into_iter().filter(|path| path.is_file());
         files.find_map(|path| {
             File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()
         })
-    }
-}
-
-impl Mapping {
-    pub(crate) fn len(&self) -> u64 {
-        self.range.end - self.range.start
     }
 }
 
@@ -162,15 +158,12 @@ fn header(line: &[u8]) -> Option<Mapping> {
     );
     let inode = integer(columns.next()?, 10)?;
     let path = columns.next().unwrap_or_default().trim_ascii_start();
-    let code = (permissions.get(2) == Some(&b'x') && path.starts_with(b"/"))
-        .then(|| Box::new(Code { path: OsStr::from_bytes(path).into(), inode, offset }));
-    let kind = kind(path, permissions);
-    let is_inaccessible = permissions.starts_with(b"---");
+    let is_code = permissions.get(2) == Some(&b'x') && path.starts_with(b"/");
     (!range.is_empty()).then_some(Mapping {
         range,
-        kind,
-        is_inaccessible,
-        code,
+        kind: kind(path, permissions),
+        is_inaccessible: permissions.starts_with(b"---"),
+        code: is_code.then(|| OsStr::from_bytes(path).into()),
         file: (device, inode),
         offset,
         is_nvidia_device: path.starts_with(b"/dev/nvidia"),
@@ -271,8 +264,8 @@ c000-e000 rw-p 00000000 00:00 0
         );
         let first = &mappings[0];
         let code = mappings[0].code.as_ref().unwrap();
-        assert_eq!((first.rss, first.pss, code.offset, code.inode), (8192, 4096, 0x3000, 77));
-        assert_eq!(code.path.as_os_str().as_bytes(), b"/opt/a b/lib\xff.so");
+        assert_eq!((first.rss, first.pss, first.offset, first.file.1), (8192, 4096, 0x3000, 77));
+        assert_eq!(code.as_os_str().as_bytes(), b"/opt/a b/lib\xff.so");
         assert_eq!(containing(&mappings, 0xdfff).map(Mapping::len), Some(0x2000));
         assert!(containing(&mappings, 0xb000).is_none());
         for cut in 0..text.len() {

@@ -77,7 +77,7 @@ fn find_rule(library: &Library, address: u64, context: &mut UnwindContext<usize>
 #[cfg(test)]
 mod tests {
     use crate::{
-        procfs::maps::{Code, Mapping},
+        procfs::maps::Mapping,
         trace::{
             record::{self, Arch, Probe, Record},
             unwind::Unwinder,
@@ -102,7 +102,7 @@ mod tests {
         assert!(return_addresses.any(|address| !CODE.contains(&address)), "none is signed");
 
         // The program's code is shown to the unwinder as if this process had mapped it.
-        let code = Code { path: format!("{RECORDED}/program").into(), inode: 1, offset: 0 };
+        let code = format!("{RECORDED}/program");
         let mapping = Mapping { range: CODE, code: Some(code.into()), ..Mapping::default() };
         let mut unwinder = Unwinder::new(Arch::Aarch64);
         unwinder.on_mappings(std::process::id(), &[mapping]);

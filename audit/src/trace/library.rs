@@ -12,21 +12,13 @@ use gimli::{
 };
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache, SymbolKind};
 
-use crate::{
-    procfs::maps::{Code, Mapping},
-    text::printable,
-};
+use crate::{procfs::maps::Mapping, text::printable};
 
 /// A library's number in the high 32 bits, and a virtual address in that library in the low 32. The
 /// same code thus has the same value wherever it is loaded, and one unwinder serves all processes.
 pub(super) type CodeAddress = u64;
 pub(super) type Bytes = Rc<[u8]>;
 type Table<'a> = EndianSlice<'a, NativeEndian>;
-
-struct Section {
-    addresses: Range<u64>,
-    data: Bytes,
-}
 
 #[derive(Default)]
 pub(super) struct Library {
@@ -35,16 +27,16 @@ pub(super) struct Library {
     file: Option<File>,
     /// Each segment's range in the file, and its virtual address.
     segments: Vec<(Range<u64>, u64)>,
-    eh_frame: Option<Section>,
-    eh_frame_hdr: Option<Section>,
+    /// `.eh_frame` and its index, with their addresses.
+    pub(super) tables: ExplicitModuleSectionInfo<Bytes>,
 }
 
 impl Library {
     /// Loads the unwind tables, and subtracts their size from `budget_bytes`. If the file cannot be
     /// read, the library has only its name.
-    pub(super) fn load(pid: u32, mapping: &Mapping, code: &Code, budget_bytes: &mut u64) -> Self {
-        let mut library = Self { name: code.file_name(), ..Self::default() };
-        let Some(file) = code.open(pid, &mapping.range) else { return library };
+    pub(super) fn load(pid: u32, mapping: &Mapping, budget_bytes: &mut u64) -> Self {
+        let mut library = Self { name: mapping.library(), ..Self::default() };
+        let Some(file) = mapping.open(pid) else { return library };
         let cache = ReadCache::new(&file);
         let Ok(elf) = object::File::parse(&cache) else { return library };
         let file_range = |(offset, len): (u64, u64)| offset..offset.saturating_add(len);
@@ -56,16 +48,13 @@ impl Library {
             let section = elf.section_by_name(name)?;
             *budget_bytes = budget_bytes.checked_sub(section.size())?;
             let addresses = file_range((section.address(), section.size()));
-            Some(Section { addresses, data: section.data().ok()?.into() })
+            Some((addresses, Bytes::from(section.data().ok()?)))
         };
-        library.eh_frame = section(".eh_frame");
-        library.eh_frame_hdr = section(".eh_frame_hdr");
+        let tables = &mut library.tables;
+        (tables.eh_frame_svma, tables.eh_frame) = section(".eh_frame").unzip();
+        (tables.eh_frame_hdr_svma, tables.eh_frame_hdr) = section(".eh_frame_hdr").unzip();
         library.file = Some(file);
         library
-    }
-
-    pub(super) fn can_unwind(&self) -> bool {
-        self.eh_frame.is_some()
     }
 
     /// Converts an offset in the file to the virtual address that its symbols and unwind tables
@@ -74,24 +63,6 @@ impl Library {
         let segment = self.segments.iter().find(|(file_range, _)| file_range.contains(&offset));
         segment
             .map_or(offset, |(file_range, address)| address.wrapping_add(offset - file_range.start))
-    }
-
-    pub(super) fn unwind_tables(&self) -> ExplicitModuleSectionInfo<Bytes> {
-        let parts = |section: &Option<Section>| {
-            section
-                .as_ref()
-                .map(|loaded| (loaded.addresses.clone(), Rc::clone(&loaded.data)))
-                .unzip()
-        };
-        let (eh_frame_svma, eh_frame) = parts(&self.eh_frame);
-        let (eh_frame_hdr_svma, eh_frame_hdr) = parts(&self.eh_frame_hdr);
-        ExplicitModuleSectionInfo {
-            eh_frame_svma,
-            eh_frame,
-            eh_frame_hdr_svma,
-            eh_frame_hdr,
-            ..Default::default()
-        }
     }
 
     /// Names the function at each address, in one pass over the symbols, which are not kept.
@@ -123,13 +94,13 @@ impl Library {
         &self,
         address: u64,
     ) -> Option<(EhFrame<Table<'_>>, BaseAddresses, FrameDescriptionEntry<Table<'_>>)> {
-        let frames = self.eh_frame.as_ref()?;
-        let index = self.eh_frame_hdr.as_ref()?;
+        let tables = &self.tables;
         let bases = BaseAddresses::default()
-            .set_eh_frame(frames.addresses.start)
-            .set_eh_frame_hdr(index.addresses.start);
-        let index = EhFrameHdr::new(&index.data, NativeEndian).parse(&bases, 8).ok()?;
-        let mut frames = EhFrame::new(&frames.data, NativeEndian);
+            .set_eh_frame(tables.eh_frame_svma.as_ref()?.start)
+            .set_eh_frame_hdr(tables.eh_frame_hdr_svma.as_ref()?.start);
+        let index = EhFrameHdr::new(tables.eh_frame_hdr.as_ref()?, NativeEndian);
+        let index = index.parse(&bases, 8).ok()?;
+        let mut frames = EhFrame::new(tables.eh_frame.as_ref()?, NativeEndian);
         // This only lets gimli accept the instruction for signed return addresses.
         frames.set_vendor(Vendor::AArch64);
         let entry =

@@ -141,28 +141,28 @@ impl Unwinder {
             process.code.retain(|mapping| mapping.code.is_some());
             process.maps_reload.end(run);
         }
-        let Some(mapping @ Mapping { code: Some(code), .. }) =
+        let Some(mapping @ Mapping { code: Some(path), file: (_, inode), .. }) =
             maps::containing(&process.code, address)
         else {
             return UNKNOWN_CODE;
         };
-        let known = self.numbers.get(&code.inode).into_iter().flatten();
-        let number = match known.into_iter().find(|(path, _)| *path == code.path) {
+        let mut known = self.numbers.get(inode).into_iter().flatten();
+        let number = match known.find(|(known, _)| known == path) {
             Some(&(_, number)) => number,
             None if self.libraries.len() == LIBRARIES_MAX => return UNKNOWN_CODE,
             None => {
-                let library = Library::load(pid, mapping, code, &mut self.budget_bytes);
+                let library = Library::load(pid, mapping, &mut self.budget_bytes);
                 let number = self.libraries.len() as u64 + 1;
                 let name = String::new();
                 let addresses = number << 32..(number + 1) << 32;
-                let module = Module::new(name, addresses, number << 32, library.unwind_tables());
+                let module = Module::new(name, addresses, number << 32, library.tables.clone());
                 self.x86_64.add_module(module);
                 self.libraries.push(library);
-                self.numbers.entry(code.inode).or_default().push((code.path.clone(), number));
+                self.numbers.entry(*inode).or_default().push((path.clone(), number));
                 number
             }
         };
-        let offset = (address - mapping.range.start).wrapping_add(code.offset);
+        let offset = (address - mapping.range.start).wrapping_add(mapping.offset);
         let own_address = self.libraries[number as usize - 1].address_of(offset);
         u32::try_from(own_address).map_or(UNKNOWN_CODE, |low| number << 32 | u64::from(low))
     }
@@ -186,9 +186,7 @@ impl Unwinder {
 
     /// The libraries that have no unwind tables. A stack may end early at one of their frames.
     pub(super) fn libraries_without_tables(&self) -> impl Iterator<Item = &str> {
-        self.libraries
-            .iter()
-            .filter(|library| !library.can_unwind())
-            .map(|library| library.name.as_str())
+        let lacking = self.libraries.iter().filter(|library| library.tables.eh_frame.is_none());
+        lacking.map(|library| library.name.as_str())
     }
 }

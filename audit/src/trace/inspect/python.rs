@@ -33,8 +33,7 @@ impl Interpreters {
             self.0.clear();
         }
         let mappings = maps::without_sizes(pid).unwrap_or_default();
-        let mut files = mappings.iter().filter_map(|mapping| mapping.code.as_ref());
-        let runs_python = files.any(|code| is_interpreter(&code.file_name()));
+        let runs_python = mappings.iter().any(|mapping| is_interpreter(&mapping.library()));
         let config = Config {
             blocking: LockingStrategy::NonBlocking,
             full_filenames: true,
