@@ -10,10 +10,7 @@ use std::{
 };
 
 use kvtransfer::Snapshot;
-use tokio::{
-    runtime::Runtime,
-    sync::{oneshot, watch},
-};
+use tokio::{runtime::Runtime, sync::watch};
 
 use crate::{
     Accounts, Mode, Options, Report, TimelineEntry, Verdict,
@@ -25,7 +22,6 @@ use crate::{
         cgroup::Cgroup,
         tree::{PROCESSES_MAX, Tree},
     },
-    report::UnownedGrowth,
     scan::Scan,
     series::Timeline,
     throttle::Throttle,
@@ -73,11 +69,8 @@ impl Schedule {
     }
 }
 
-pub(crate) enum Request {
-    Accounts(oneshot::Sender<Arc<Accounts>>),
-    Report(oneshot::Sender<Report>),
-    ResetTrend(oneshot::Sender<()>),
-}
+/// Something to do on the auditor's thread.
+pub(crate) type Request = Box<dyn FnOnce(&mut Auditor) + Send>;
 
 pub(crate) struct Auditor {
     options: Options,
@@ -145,29 +138,26 @@ impl Auditor {
                 tracer.poll(time, &mut self.tree);
             }
             match requests.recv_timeout(wait) {
-                Ok(request) => self.handle(request),
+                Ok(request) => request(&mut self),
                 Err(RecvTimeoutError::Timeout) => self.run_due_jobs(false),
                 Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
-    /// A failed send is ignored: it only means that the caller no longer waits.
-    fn handle(&mut self, request: Request) {
-        if matches!(request, Request::ResetTrend(_)) {
-            self.forecaster = Forecaster::new(self.options.mode, now());
-            if self.options.mode == Mode::Continuous {
-                self.tracer = None;
-                self.last_trace = TraceResult::default();
-                self.next_trace = now();
-            }
+    pub(crate) fn reset_trend(&mut self) {
+        self.forecaster = Forecaster::new(self.options.mode, now());
+        if self.options.mode == Mode::Continuous {
+            self.tracer = None;
+            self.last_trace = TraceResult::default();
+            self.next_trace = now();
         }
         self.run_due_jobs(true);
-        match request {
-            Request::Accounts(reply) => drop(reply.send(self.accounts())),
-            Request::Report(reply) => drop(reply.send(self.report())),
-            Request::ResetTrend(reply) => _ = reply.send(()),
-        }
+    }
+
+    pub(crate) fn fresh_accounts(&mut self) -> Arc<Accounts> {
+        self.run_due_jobs(true);
+        self.accounts()
     }
 
     fn accounts(&self) -> Arc<Accounts> {
@@ -212,11 +202,12 @@ impl Auditor {
                 tracer.check(pid, mappings);
             }
         }
-        if scan.processes.is_empty() {
+        if scan.accounts.processes.is_empty() {
             return;
         }
         scan.finish();
-        self.timeline.push(TimelineEntry { seconds: now() - self.started_at, kinds: scan.kinds });
+        let kinds = scan.accounts.kinds;
+        self.timeline.push(TimelineEntry { seconds: now() - self.started_at, kinds });
         self.scan = scan;
         let trend = self.accounts().memory_trend();
         let is_growing = trend.is_growing();
@@ -243,47 +234,34 @@ impl Auditor {
             .iter()
             .filter_map(|(&pid, &shared)| Some(Status::of(pid)?.held().saturating_sub(shared)));
         if let Some(mapped_bytes) = held.reduce(|sum, bytes| sum + bytes) {
-            self.held_bytes = mapped_bytes + self.scan.kinds.shared_unmapped;
+            let Accounts { kinds, registered, .. } = &self.scan.accounts;
+            self.held_bytes = mapped_bytes + kinds.shared_unmapped;
             self.forecaster.push(now(), Quantity::Held, self.held_bytes);
-            self.forecaster.push(now(), Quantity::Registered, self.scan.registered.level());
+            self.forecaster.push(now(), Quantity::Registered, registered.level());
         }
     }
 
     fn publish(&mut self) {
-        let has_ended = self.tree.pids().next().is_none();
-        let mut processes = self.scan.processes.clone();
-        let (mut gpus, gpu_problem) = self.gpus.read(&mut processes);
-        if has_ended {
+        let mut accounts = self.scan.accounts.clone();
+        (accounts.gpus, self.gpu_problem) = self.gpus.read(&mut accounts.processes);
+        accounts.has_ended = self.tree.pids().next().is_none();
+        if accounts.has_ended {
             // The last reading may have been taken while the target was freeing memory to exit.
             let last = self.accounts();
             self.held_bytes = self.held_bytes.max(last.held_bytes);
-            gpus.clone_from(&last.gpus);
-            processes.clone_from(&last.processes);
+            accounts.gpus.clone_from(&last.gpus);
+            accounts.processes.clone_from(&last.processes);
         }
-        self.gpu_problem = gpu_problem;
-        let mut accounts = Accounts {
-            seconds: now() - self.started_at,
-            has_ended,
-            held_bytes: self.held_bytes,
-            kinds: self.scan.kinds,
-            transparent_huge_bytes: self.scan.transparent_huge_bytes,
-            unmapped_files: self.scan.unmapped_files.clone(),
-            gpus,
-            device_mapped_bytes: self.scan.device_mapped_bytes,
-            is_tracing: self.tracer.is_some(),
-            registered: self.scan.registered.clone(),
-            limits: self.scan.limits.clone(),
-            ucx: self.ucx.copies(&processes),
-            processes,
-            ..Accounts::default()
-        };
+        accounts.seconds = now() - self.started_at;
+        accounts.held_bytes = self.held_bytes;
+        accounts.is_tracing = self.tracer.is_some();
+        accounts.ucx = self.ucx.copies(&accounts.processes);
         let charges = self.cgroup.limited_charges(self.options.memory_limit);
-        if !has_ended {
+        if !accounts.has_ended {
             self.forecaster.push_all(now(), &accounts, &charges);
         }
         self.forecaster.evaluate(now(), &mut accounts, &charges, self.options.memory_limit);
-        accounts.unaccounted_bytes =
-            UnownedGrowth::of(accounts.memory_trend(), &self.last_trace.owners).bytes;
+        accounts.account_for_growth(&self.last_trace.owners);
         self.published.send_replace(Arc::new(accounts));
     }
 
@@ -318,8 +296,8 @@ impl Auditor {
         self.schedule = Schedule::of(self.schedule_mode());
     }
 
-    fn report(&self) -> Report {
-        let accounts = Accounts::clone(&self.accounts());
+    pub(crate) fn report(&mut self) -> Report {
+        let accounts = Accounts::clone(&self.fresh_accounts());
         let current = self.tracer.as_ref().map(|tracer| tracer.result(accounts.has_ended));
         // A trace that has just started has no owners yet, so the previous trace's are reported.
         let current =
@@ -330,24 +308,24 @@ impl Auditor {
     }
 
     fn blind_spots(&self) -> impl Iterator<Item = String> {
-        let Scan { unreadable_count, other_network_count, processes, .. } = &self.scan;
+        let Scan { unreadable_count, other_network_count, accounts, .. } = &self.scan;
+        let count = accounts.processes.len();
         let spots = [
             (*unreadable_count > 0).then(|| {
                 format!(
-                    "The mappings of {unreadable_count} of {} processes cannot be read, so their \
-                     sizes are RSS, in three kinds. Run as their user, or with CAP_SYS_PTRACE.",
-                    processes.len()
+                    "The mappings of {unreadable_count} of {count} processes cannot be read, so \
+                     their sizes are RSS, in three kinds. Run as their user, or with \
+                     CAP_SYS_PTRACE."
                 )
             }),
             (*other_network_count > 0).then(|| {
                 format!(
-                    "{other_network_count} of {} processes are in another network namespace, \
+                    "{other_network_count} of {count} processes are in another network namespace, \
                      where a ledger cannot be asked. If they have one, audit them through \
-                     nsenter --net.",
-                    processes.len()
+                     nsenter --net."
                 )
             }),
-            (processes.len() == PROCESSES_MAX)
+            (count == PROCESSES_MAX)
                 .then(|| format!("Only the first {PROCESSES_MAX} processes are counted.")),
             self.gpu_blind_spot(),
         ];
@@ -366,7 +344,7 @@ impl Auditor {
                 "Process {pid} has a GPU open, but NVML lists no memory for it. In a container, \
                  NVML may know only the host's process ids: audit from the host's PID namespace."
             )),
-            (None, _) => (self.scan.device_mapped_bytes > 0)
+            (None, _) => (self.scan.accounts.device_mapped_bytes > 0)
                 .then(|| "Memory on devices other than NVIDIA's GPUs is not counted.".to_owned()),
         }
     }

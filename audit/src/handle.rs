@@ -66,22 +66,24 @@ impl Audit {
 
     /// Scans the tree now, and returns the new accounts.
     pub async fn fresh_accounts(&self) -> Result<Arc<Accounts>, AuditError> {
-        self.call(Request::Accounts).await
+        self.call(Auditor::fresh_accounts).await
     }
 
     /// The full report, as of now.
     pub async fn report(&self) -> Result<Report, AuditError> {
-        self.call(Request::Report).await
+        self.call(Auditor::report).await
     }
 
     /// Discards the readings so far, for example because the target has finished starting up.
     pub async fn reset_trend(&self) -> Result<(), AuditError> {
-        self.call(Request::ResetTrend).await
+        self.call(Auditor::reset_trend).await
     }
 
-    async fn call<T>(&self, request: fn(oneshot::Sender<T>) -> Request) -> Result<T, AuditError> {
+    async fn call<T: Send + 'static>(&self, job: fn(&mut Auditor) -> T) -> Result<T, AuditError> {
         let (reply, answer) = oneshot::channel();
-        self.requests.try_send(request(reply)).map_err(|_| AuditError::Unresponsive)?;
+        // A failed send only means that the caller no longer waits.
+        let request: Request = Box::new(move |auditor| drop(reply.send(job(auditor))));
+        self.requests.try_send(request).map_err(|_| AuditError::Unresponsive)?;
         answer.await.map_err(|_| AuditError::Unresponsive)
     }
 }

@@ -1,6 +1,6 @@
 //! Memory that is registered for transfers, as listed by a `kvtransfer` ledger or by the kernel.
 
-use std::{cmp::Reverse, ops::Range};
+use std::cmp::Reverse;
 
 use kvtransfer::{KernelRegion, KernelView, RegionEntry, Snapshot};
 use serde::Serialize;
@@ -50,15 +50,6 @@ pub struct Region {
     pub age_seconds: Option<f64>,
     /// Whether they are old, and no pool, lease or read holds them.
     pub stranded: bool,
-}
-
-/// The address ranges of a ledger's regions.
-pub(crate) fn ranges(ledger: &Snapshot) -> Vec<Range<u64>> {
-    ledger
-        .regions
-        .iter()
-        .map(|region| region.address..region.address.saturating_add(region.length))
-        .collect()
 }
 
 impl Registered {

@@ -67,30 +67,22 @@ impl Report {
     }
 
     fn explain_growth(&mut self) {
-        let trend = self.accounts.memory_trend();
-        if trend.verdict == Verdict::Flat {
+        if self.accounts.memory_verdict == Verdict::Flat {
             self.owners.clear();
         }
-        let unowned = UnownedGrowth::of(trend, &self.owners);
-        self.accounts.unaccounted_bytes = unowned.bytes;
-        self.unowned_bytes_per_min = unowned.bytes_per_min;
+        self.unowned_bytes_per_min = self.accounts.account_for_growth(&self.owners);
         self.advice = advise(&self.accounts, &self.owners, &self.timeline);
     }
 }
 
-/// The growth that has no owner.
-pub(crate) struct UnownedGrowth {
-    bytes_per_min: f64,
-    /// The total over the trend's window.
-    pub(crate) bytes: u64,
-}
-
-impl UnownedGrowth {
-    pub(crate) fn of(trend: Trend, owners: &[Owner]) -> Self {
-        let is_rising = matches!(trend.verdict, Verdict::Growing | Verdict::Warming);
-        let growth = if is_rising { trend.growth_bytes_per_min } else { 0.0 };
+impl Accounts {
+    /// Sets `unaccounted_bytes` to the growth that `owners` do not explain, and returns its rate.
+    pub(crate) fn account_for_growth(&mut self, owners: &[Owner]) -> f64 {
+        let is_rising = matches!(self.memory_verdict, Verdict::Growing | Verdict::Warming);
+        let growth = if is_rising { self.trend.growth_bytes_per_min } else { 0.0 };
         let bytes_per_min =
             (growth - owners.iter().map(|owner| owner.bytes_per_min).sum::<f64>()).max(0.0);
-        Self { bytes_per_min, bytes: (bytes_per_min * trend.window_seconds / 60.0) as u64 }
+        self.unaccounted_bytes = (bytes_per_min * self.trend.window_seconds / 60.0) as u64;
+        bytes_per_min
     }
 }

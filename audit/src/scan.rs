@@ -9,27 +9,20 @@ use std::{
 use kvtransfer::{KernelView, Snapshot};
 
 use crate::{
-    Process, PssByKind, Registered, Resource, ResourceUsage, UnmappedFiles,
+    Accounts, Process, Resource, ResourceUsage, UnmappedFiles,
     procfs::{
-        self, Rlimits, Status,
+        self, Status,
         descriptors::{self, FileId, MemoryFile},
         maps::{self, Kind, Mapping},
     },
-    registered,
 };
 
 #[derive(Default)]
 pub(crate) struct Scan {
-    pub(crate) kinds: PssByKind,
-    pub(crate) device_mapped_bytes: u64,
-    pub(crate) transparent_huge_bytes: u64,
-    pub(crate) unmapped_files: Option<UnmappedFiles>,
+    /// The figures that a scan gives. Its `limits` have each process's use of each resource.
+    pub(crate) accounts: Accounts,
     /// The processes that have mapped an NVIDIA device.
     pub(crate) gpu_users: Vec<u32>,
-    pub(crate) registered: Registered,
-    /// Each process's use of each resource.
-    pub(crate) limits: Vec<ResourceUsage>,
-    pub(crate) processes: Vec<Process>,
     /// For each process, RSS minus PSS of its anonymous and shared mappings. Subtracting this from
     /// its counters makes a page that several processes share count once.
     pub(crate) shared_with_others: HashMap<u32, u64>,
@@ -63,33 +56,34 @@ impl Scan {
         // If the process exits, `smaps` is cut short with no error. Reading its status afterwards
         // detects that.
         let status = Status::of(pid)?;
-        let before = self.kinds.total();
+        let before = self.accounts.kinds.total();
         let shared_with_others = match &mappings {
             Ok(mappings) => {
-                self.add_mappings(mappings, &ledger.map_or(Vec::new(), registered::ranges))
+                let regions = ledger.iter().flat_map(|ledger| &ledger.regions);
+                let ranges = regions
+                    .map(|region| region.address..region.address.saturating_add(region.length));
+                self.add_mappings(mappings, &Vec::from_iter(ranges))
             }
             Err(error) => {
                 self.unreadable_count +=
                     usize::from(error.kind() == io::ErrorKind::PermissionDenied);
-                self.kinds.anonymous += status.anonymous;
-                self.kinds.files += status.files;
-                self.kinds.shared += status.shared;
-                self.kinds.hugetlb += status.hugetlb;
+                self.accounts.kinds.anonymous += status.anonymous;
+                self.accounts.kinds.files += status.files;
+                self.accounts.kinds.shared += status.shared;
+                self.accounts.kinds.hugetlb += status.hugetlb;
                 0
             }
         };
         self.shared_with_others.insert(pid, shared_with_others);
         self.other_network_count += usize::from(procfs::has_other_network(pid));
         let kernel = KernelView::of_process(pid);
-        self.registered.add(pid, &kernel, ledger);
+        self.accounts.registered.add(pid, &kernel, ledger);
         self.add_limits(pid, &status, &kernel, mappings.as_ref().ok().map(Vec::len));
-        let pss_bytes = self.kinds.total() - before;
-        let rss_bytes = status.rss();
-        self.processes.push(Process {
+        self.accounts.processes.push(Process {
             pid,
+            pss_bytes: self.accounts.kinds.total() - before,
+            rss_bytes: status.rss(),
             name: status.name,
-            pss_bytes,
-            rss_bytes,
             gpu_bytes: None,
         });
         if mappings.iter().flatten().any(|mapping| mapping.is_nvidia_device) {
@@ -100,7 +94,7 @@ impl Scan {
 
     /// Completes the scan, after every process has been added.
     pub(crate) fn finish(&mut self) {
-        self.registered.finish();
+        self.accounts.registered.finish();
         let mapped_bytes = std::mem::take(&mut self.mapped_bytes);
         let mut files: Vec<_> = std::mem::take(&mut self.memory_files).into_values().collect();
         for (_, file) in &mut files {
@@ -111,7 +105,7 @@ impl Scan {
         files.sort_by_key(|(_, file)| file.bytes);
         let mut by_process: HashMap<u32, UnmappedFiles> = HashMap::new();
         for (pid, file) in files {
-            self.kinds.shared_unmapped += file.bytes;
+            self.accounts.kinds.shared_unmapped += file.bytes;
             let sum = by_process.entry(pid).or_default();
             *sum = UnmappedFiles {
                 pid,
@@ -120,7 +114,7 @@ impl Scan {
                 largest: file.path,
             };
         }
-        self.unmapped_files = by_process.into_values().max_by_key(|files| files.bytes);
+        self.accounts.unmapped_files = by_process.into_values().max_by_key(|files| files.bytes);
     }
 
     /// Adds the mappings' PSS by kind. Returns the process's value for `shared_with_others`.
@@ -137,30 +131,30 @@ impl Scan {
             }
         }
         let mut shared_with_others = 0;
+        let kinds = &mut self.accounts.kinds;
         for (mapping, registered) in mappings.iter().zip(registered) {
             let registered = mapping.pss.min(registered);
-            self.kinds.registered += registered;
+            kinds.registered += registered;
             *match mapping.kind {
-                Kind::Heap => &mut self.kinds.heap,
-                Kind::Anonymous => &mut self.kinds.anonymous,
-                Kind::Stack => &mut self.kinds.stacks,
-                Kind::File => &mut self.kinds.files,
-                Kind::Shared | Kind::Device => &mut self.kinds.shared,
-                Kind::Hugetlb => &mut self.kinds.hugetlb,
+                Kind::Heap => &mut kinds.heap,
+                Kind::Anonymous => &mut kinds.anonymous,
+                Kind::Stack => &mut kinds.stacks,
+                Kind::File => &mut kinds.files,
+                Kind::Shared | Kind::Device => &mut kinds.shared,
+                Kind::Hugetlb => &mut kinds.hugetlb,
             } += mapping.pss - registered;
-            self.transparent_huge_bytes += mapping.transparent_huge.min(mapping.pss);
+            self.accounts.transparent_huge_bytes += mapping.transparent_huge.min(mapping.pss);
             if mapping.file.1 != 0 {
                 *self.mapped_bytes.entry(mapping.file).or_default() +=
                     mapping.rss + mapping.private_hugetlb + mapping.shared_hugetlb;
             }
             match mapping.kind {
-                Kind::Device => self.device_mapped_bytes += mapping.len(),
+                Kind::Device => self.accounts.device_mapped_bytes += mapping.len(),
                 Kind::File => {}
                 Kind::Hugetlb => {
                     let is_counted = !self.counted_hugetlb.insert((mapping.file, mapping.offset));
                     let repeated = if is_counted { mapping.shared_hugetlb } else { 0 };
-                    self.kinds.hugetlb +=
-                        mapping.private_hugetlb + mapping.shared_hugetlb - repeated;
+                    kinds.hugetlb += mapping.private_hugetlb + mapping.shared_hugetlb - repeated;
                     shared_with_others += repeated;
                 }
                 _ => shared_with_others += mapping.rss.saturating_sub(mapping.pss),
@@ -176,26 +170,25 @@ impl Scan {
         kernel: &KernelView,
         mappings: Option<usize>,
     ) {
-        let rlimits = Rlimits::of(pid);
+        let [descriptors_max, threads_max, address_space_max] =
+            procfs::soft_limits(pid, ["Max open files", "Max processes", "Max address space"]);
         let mappings_max = procfs::sysctl("vm/max_map_count").map(i64::unsigned_abs);
         let cgroup_threads_max = self.threads_left.map(|left| status.threads + left);
-        let threads_max = rlimits.threads.into_iter().chain(cgroup_threads_max).min();
+        let threads_max = threads_max.into_iter().chain(cgroup_threads_max).min();
+        let address_space = address_space_max.map(|_| status.address_space);
         let hugetlb = Some(status.hugetlb).filter(|&bytes| bytes > 0);
         let hugetlb_max =
             hugetlb.and_then(|bytes| Some(bytes.saturating_add(procfs::hugetlb_bytes_left()?)));
         for (resource, used, limit) in [
             (Resource::Mappings, mappings.map(|count| count as u64), mappings_max),
             (Resource::Pinned, kernel.pinned_bytes, kernel.memlock_limit_bytes),
-            (Resource::Descriptors, descriptors::count(pid), rlimits.descriptors),
+            (Resource::Descriptors, descriptors::count(pid), descriptors_max),
             (Resource::Threads, Some(status.threads), threads_max),
-            (
-                Resource::AddressSpace,
-                rlimits.address_space.map(|_| status.address_space),
-                rlimits.address_space,
-            ),
+            (Resource::AddressSpace, address_space, address_space_max),
             (Resource::Hugetlb, hugetlb, hugetlb_max),
         ] {
-            self.limits.extend(used.map(|used| ResourceUsage::new(resource, pid, used, limit)));
+            let usage = used.map(|used| ResourceUsage::new(resource, pid, used, limit));
+            self.accounts.limits.extend(usage);
         }
     }
 }
@@ -203,6 +196,7 @@ impl Scan {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::PssByKind;
 
     #[test]
     fn an_open_file_counts_only_as_far_as_it_is_not_mapped() {
@@ -220,8 +214,8 @@ mod tests {
         };
         scan.add_mappings(&[mapped(1, 100), mapped(2, 30)], &[]);
         scan.finish();
-        assert_eq!((scan.kinds.shared, scan.kinds.shared_unmapped), (130, 570));
-        let files = scan.unmapped_files.unwrap();
+        assert_eq!((scan.accounts.kinds.shared, scan.accounts.kinds.shared_unmapped), (130, 570));
+        let files = scan.accounts.unmapped_files.unwrap();
         assert_eq!((files.pid, files.count, &*files.largest), (7, 2, "/dev/shm/3"));
     }
 
@@ -236,7 +230,7 @@ mod tests {
         }];
         let mut scan = Scan::default();
         assert_eq!([scan.add_mappings(&pool, &[]), scan.add_mappings(&pool, &[])], [0, 40]);
-        assert_eq!(scan.kinds.hugetlb, 44);
+        assert_eq!(scan.accounts.kinds.hugetlb, 44);
     }
 
     #[test]
@@ -258,6 +252,6 @@ mod tests {
             anonymous: 200,
             ..PssByKind::default()
         };
-        assert_eq!((scan.kinds, scan.device_mapped_bytes), (kinds, 500));
+        assert_eq!((scan.accounts.kinds, scan.accounts.device_mapped_bytes), (kinds, 500));
     }
 }

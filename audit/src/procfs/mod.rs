@@ -85,22 +85,10 @@ impl Status {
     }
 }
 
-/// A process's soft limits. `None` is no limit.
-pub(crate) struct Rlimits {
-    pub(crate) descriptors: Option<u64>,
-    pub(crate) threads: Option<u64>,
-    pub(crate) address_space: Option<u64>,
-}
-
-impl Rlimits {
-    pub(crate) fn of(pid: u32) -> Self {
-        let text = read(format!("/proc/{pid}/limits")).unwrap_or_default();
-        Self {
-            descriptors: number(&text, "Max open files"),
-            threads: number(&text, "Max processes"),
-            address_space: number(&text, "Max address space"),
-        }
-    }
+/// Some of a process's soft limits, such as `Max open files`. `None` is no limit.
+pub(crate) fn soft_limits<const N: usize>(pid: u32, names: [&str; N]) -> [Option<u64>; N] {
+    let text = read(format!("/proc/{pid}/limits")).unwrap_or_default();
+    names.map(|name| number(&text, name))
 }
 
 /// How many more bytes the kernel can give out in explicit huge pages of the default size.
