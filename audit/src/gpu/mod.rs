@@ -2,13 +2,10 @@
 
 mod nvml;
 
-use std::{
-    sync::{Arc, Mutex, OnceLock, PoisonError, Weak},
-    thread,
-    time::Duration,
-};
+use std::{sync::OnceLock, thread, time::Duration};
 
 use serde::Serialize;
+use tokio::sync::watch;
 
 use self::nvml::{Nvml, NvmlError};
 use crate::{Process, clock::now};
@@ -36,15 +33,12 @@ pub struct Gpu {
 }
 
 struct DeviceReading {
-    index: u32,
-    uuid: String,
-    total_bytes: Option<u64>,
-    free_bytes: Option<u64>,
+    /// Without the figures that depend on the tree.
+    gpu: Gpu,
     /// The id and the bytes of each process that computes on it.
     processes: Vec<(u32, u64)>,
 }
 
-#[derive(Default)]
 struct Reading {
     seconds: f64,
     devices: Vec<Result<DeviceReading, NvmlError>>,
@@ -52,20 +46,19 @@ struct Reading {
 
 /// Polls NVML on a thread of its own, so that a call that hangs does not stop the audit. The thread
 /// ends when this is dropped.
-pub(crate) struct GpuMonitor(Arc<Mutex<Reading>>);
+pub(crate) struct GpuMonitor(watch::Receiver<Reading>);
 
 impl GpuMonitor {
     pub(crate) fn start(interval: Duration) -> std::io::Result<Self> {
-        let latest = Arc::new(Mutex::new(Reading { seconds: now(), devices: Vec::new() }));
-        let shared = Arc::downgrade(&latest);
-        thread::Builder::new().name("kvgate-nvml".into()).spawn(move || poll(&shared, interval))?;
+        let (sender, latest) = watch::channel(Reading { seconds: now(), devices: Vec::new() });
+        thread::Builder::new().name("kvgate-nvml".into()).spawn(move || poll(&sender, interval))?;
         Ok(Self(latest))
     }
 
     /// Sets each process's GPU memory, and returns the GPUs that they use. Also returns what went
     /// wrong, if some GPU could not be read.
     pub(crate) fn read(&self, processes: &mut [Process]) -> (Vec<Gpu>, Option<String>) {
-        let reading = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let reading = self.0.borrow();
         let error = reading.devices.iter().find_map(|device| device.as_ref().err());
         let mut problem = error.map(ToString::to_string);
         if now() - reading.seconds > STALE_AFTER_SECONDS {
@@ -83,31 +76,20 @@ impl GpuMonitor {
                     *total = Some(total.unwrap_or(0).saturating_add(bytes));
                 }
             }
-            gpus.extend(used_bytes.map(|used_bytes| Gpu {
-                index: device.index,
-                uuid: device.uuid.clone(),
-                used_bytes,
-                free_bytes: device.free_bytes,
-                total_bytes: device.total_bytes,
-                ..Gpu::default()
-            }));
+            gpus.extend(used_bytes.map(|used_bytes| Gpu { used_bytes, ..device.gpu.clone() }));
         }
         (gpus, problem)
     }
 }
 
-fn poll(shared: &Weak<Mutex<Reading>>, interval: Duration) {
+fn poll(latest: &watch::Sender<Reading>, interval: Duration) {
     static NVML: OnceLock<Result<Nvml, NvmlError>> = OnceLock::new();
     let nvml = NVML.get_or_init(Nvml::load).as_ref();
     loop {
         let devices = nvml.map_or_else(|error| vec![Err(error.clone())], Nvml::read_devices);
-        let Some(latest) = shared.upgrade() else { return };
-        *latest.lock().unwrap_or_else(PoisonError::into_inner) =
-            Reading { seconds: now(), devices };
-        if nvml.is_err() {
+        if latest.send(Reading { seconds: now(), devices }).is_err() || nvml.is_err() {
             return;
         }
-        drop(latest);
         thread::sleep(interval);
     }
 }

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use libloading::Library;
 
-use super::DeviceReading;
+use super::{DeviceReading, Gpu};
 use crate::text::printable;
 
 const SUCCESS: c_int = 0;
@@ -124,13 +124,15 @@ impl Nvml {
             (process.used_gpu_memory != NOT_AVAILABLE)
                 .then_some((process.pid, process.used_gpu_memory))
         };
-        Ok(DeviceReading {
+        let gpu = Gpu {
             index,
             uuid: printable(&uuid.to_string_lossy()),
             total_bytes: has_memory.then_some(memory.total),
             free_bytes: has_memory.then_some(memory.free),
-            processes: self.read_processes(device)?.into_iter().filter_map(known).collect(),
-        })
+            ..Gpu::default()
+        };
+        let processes = self.read_processes(device)?.into_iter().filter_map(known).collect();
+        Ok(DeviceReading { gpu, processes })
     }
 
     fn read_processes(&self, device: Device) -> Result<Vec<ProcessInfo>, NvmlError> {
