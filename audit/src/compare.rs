@@ -133,11 +133,9 @@ fn could_miss(report: &Report, bytes_per_min: f64) -> bool {
 fn pair_up(before: &[SavedOwner], after: &[Owner]) -> Vec<Option<usize>> {
     let mut candidates = Vec::new();
     for (old_index, old) in before.iter().enumerate() {
-        let scored = after
-            .iter()
-            .enumerate()
-            .filter_map(|(index, new)| Some((distance(old, new)?, old_index, index)));
-        candidates.extend(scored);
+        for (new_index, new) in after.iter().enumerate() {
+            candidates.extend(distance(old, new).map(|distance| (distance, old_index, new_index)));
+        }
     }
     candidates.sort_by(|left, right| left.0.total_cmp(&right.0));
     let mut pairs = vec![None; before.len()];

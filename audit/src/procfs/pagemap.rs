@@ -7,27 +7,13 @@ use super::page_bytes;
 const BLOCK_PAGES: u64 = 64;
 
 /// One page's entry, as in the kernel's `admin-guide/mm/pagemap.rst`.
-#[derive(Clone, Copy)]
-pub(crate) struct Page(u64);
-
-impl Page {
-    pub(crate) fn is_present(self) -> bool {
-        self.0 >> 63 == 1
-    }
-
-    pub(crate) fn is_swapped(self) -> bool {
-        self.0 >> 62 & 1 == 1
-    }
-
-    pub(crate) fn is_file_or_shared(self) -> bool {
-        self.0 >> 61 & 1 == 1
-    }
-
+pub(crate) struct Page {
+    pub(crate) is_present: bool,
+    pub(crate) is_swapped: bool,
+    pub(crate) is_file_or_shared: bool,
     /// Whether only this process maps the page. That is false for the shared zero page, and for a
     /// page that is still shared after a fork.
-    pub(crate) fn is_exclusive(self) -> bool {
-        self.0 >> 56 & 1 == 1
-    }
+    pub(crate) is_exclusive: bool,
 }
 
 /// A reader of `/proc/PID/pagemap`. It caches one block, so look-ups are fastest in address order.
@@ -53,6 +39,13 @@ impl Pagemap {
         {
             entries.fill(0);
         }
-        Page(u64::from_ne_bytes(self.entries[(page % BLOCK_PAGES) as usize]))
+        let entry = u64::from_ne_bytes(self.entries[(page % BLOCK_PAGES) as usize]);
+        let bit = |number: u32| entry >> number & 1 == 1;
+        Page {
+            is_present: bit(63),
+            is_swapped: bit(62),
+            is_file_or_shared: bit(61),
+            is_exclusive: bit(56),
+        }
     }
 }

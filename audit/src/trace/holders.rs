@@ -38,6 +38,7 @@ impl SiteHistory {
     }
 }
 
+#[derive(Default)]
 pub(super) struct HolderSearch {
     inspector: Inspector,
     /// The end address and the time of each fault during the open inspection, by start address.
@@ -51,13 +52,7 @@ pub(super) struct HolderSearch {
 
 impl HolderSearch {
     pub(super) fn new() -> Self {
-        Self {
-            inspector: Inspector::default(),
-            refaults: HashMap::new(),
-            refaults_pid: None,
-            quiet_seconds: QUIET_SECONDS.start,
-            problem: None,
-        }
+        Self { quiet_seconds: QUIET_SECONDS.start, ..Self::default() }
     }
 
     /// Starts an inspection, if one is allowed now and some stack needs it.

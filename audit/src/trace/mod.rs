@@ -12,7 +12,7 @@ mod probes;
 mod record;
 mod unwind;
 
-use std::{collections::HashMap, io, ops::Range, time::Duration};
+use std::{collections::HashMap, io, time::Duration};
 
 pub use self::inspect::{INSPECTION_HELPER_COMMAND, run_inspection_helper};
 use self::{
@@ -56,17 +56,6 @@ pub(crate) struct TraceResult {
 struct Summary {
     usages: Vec<StackUsage>,
     minutes: f64,
-}
-
-/// A record, with its stack unwound.
-struct UnwoundSample {
-    probe: Probe,
-    pid: u32,
-    site: Site,
-    ip: u64,
-    seconds: f64,
-    range: Range<u64>,
-    stack: Option<Stack>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -170,17 +159,22 @@ impl Tracer {
                     just_sampled = fault;
                 }
                 if !is_duplicate {
-                    samples.push(UnwoundSample::of(&sample, &mut self.unwinder));
+                    let unwind =
+                        || self.unwinder.unwind(sample.pid, sample.registers, sample.stack);
+                    let stack = sample.probe.has_stack().then(unwind);
+                    samples.push((Sample { stack: &[], ..sample }, stack));
                 }
             }
         });
-        samples.sort_by(|left, right| left.seconds.total_cmp(&right.seconds));
-        samples.into_iter().for_each(|sample| self.apply(sample));
+        samples.sort_by(|(left, _), (right, _)| left.seconds.total_cmp(&right.seconds));
+        samples.into_iter().for_each(|(sample, stack)| self.apply(&sample, stack));
     }
 
-    fn apply(&mut self, sample: UnwoundSample) {
-        let UnwoundSample { probe, pid, site, ip, seconds, range, stack } = sample;
-        let thread = site.thread;
+    fn apply(&mut self, sample: &Sample<'_>, stack: Option<Stack>) {
+        let &Sample { probe, pid, thread, seconds, registers: Registers { ip, sp, .. }, .. } =
+            sample;
+        let site = Site { thread, stack_pointer: sp, in_kernel: sample.ip != ip };
+        let range = sample.new_pages();
         self.pages.on_replaced(pid, &range, seconds);
         self.holders.on_replaced(pid, &range, seconds);
         let bytes = range.end - range.start;
@@ -191,15 +185,12 @@ impl Tracer {
                 if self.sites.len() == SITES_MAX {
                     self.sites.clear();
                 }
-                let new =
-                    || SiteHistory { first_seconds: seconds, faults: 0, ip, stack: stack.clone() };
-                let history = self.sites.entry(site).or_insert_with(new);
-                *history = SiteHistory {
-                    faults: history.faults + period,
-                    ip,
-                    stack: stack.clone(),
-                    ..*history
-                };
+                let first =
+                    SiteHistory { first_seconds: seconds, faults: 0, ip, stack: stack.clone() };
+                let history = self.sites.entry(site).or_insert(first);
+                history.faults += period;
+                history.ip = ip;
+                history.stack = stack.clone();
                 let weight = if is_huge { bytes } else { period * bytes };
                 self.pages.on_sample(pid, range.start, stack, Some(site), weight, seconds);
             }
@@ -245,10 +236,10 @@ impl Tracer {
                 maps::containing(&mappings, address)
                     .is_some_and(|mapping| mapping.kind == Kind::File)
             };
-            match (page.is_present(), page.is_file_or_shared()) {
+            match (page.is_present, page.is_file_or_shared) {
                 (true, true) if is_file() => Residency::Absent,
-                (true, false) if !page.is_exclusive() => Residency::NotCharged,
-                (false, _) if !page.is_swapped() => Residency::Absent,
+                (true, false) if !page.is_exclusive => Residency::NotCharged,
+                (false, _) if !page.is_swapped => Residency::Absent,
                 _ => Residency::Resident,
             }
         });
@@ -319,33 +310,6 @@ impl Tracer {
             spots.push(format!("Stacks may break off in {names}: no unwind tables could be read."));
         }
         spots
-    }
-}
-
-impl UnwoundSample {
-    fn of(sample: &Sample<'_>, unwinder: &mut Unwinder) -> Self {
-        let &Sample { probe, pid, thread, seconds, registers, .. } = sample;
-        let (start, bytes) = match probe {
-            Probe::Fault | Probe::SampledFault { .. } => {
-                (sample.address & !(sample.page_bytes - 1), sample.page_bytes)
-            }
-            Probe::MmapReturn if registers.result.cast_signed() > 0 => {
-                (registers.result, registers.second_argument)
-            }
-            Probe::MmapReturn | Probe::PopulatingMmap => (0, 0),
-        };
-        let stack = probe.has_stack().then(|| unwinder.unwind(pid, registers, sample.stack));
-        let site =
-            Site { thread, stack_pointer: registers.sp, in_kernel: sample.ip != registers.ip };
-        Self {
-            probe,
-            pid,
-            site,
-            ip: registers.ip,
-            seconds,
-            range: start..start.saturating_add(bytes),
-            stack,
-        }
     }
 }
 

@@ -1,11 +1,12 @@
 //! The records in a ring, laid out as in `perf_event_open(2)`.
 
+use std::ops::Range;
+
 use perf_event_open_sys::bindings::{
     PERF_RECORD_LOST, PERF_RECORD_MISC_SWITCH_OUT_PREEMPT, PERF_RECORD_SAMPLE, PERF_RECORD_SWITCH,
     PERF_SAMPLE_ADDR, PERF_SAMPLE_IDENTIFIER, PERF_SAMPLE_IP, PERF_SAMPLE_REGS_ABI_64,
     PERF_SAMPLE_REGS_USER, PERF_SAMPLE_STACK_USER, PERF_SAMPLE_TID, PERF_SAMPLE_TIME,
 };
-
 use serde::{Deserialize, Serialize};
 
 use crate::procfs::page_bytes;
@@ -90,6 +91,21 @@ pub(super) struct Sample<'a> {
     pub(super) registers: Registers,
     /// A copy of the user stack, from the stack pointer upwards.
     pub(super) stack: &'a [u8],
+}
+
+impl Sample<'_> {
+    /// The addresses that have just got new pages.
+    pub(super) fn new_pages(&self) -> Range<u64> {
+        let Registers { result, second_argument, .. } = self.registers;
+        let (start, bytes) = match self.probe {
+            Probe::Fault | Probe::SampledFault { .. } => {
+                (self.address & !(self.page_bytes - 1), self.page_bytes)
+            }
+            Probe::MmapReturn if result.cast_signed() > 0 => (result, second_argument),
+            Probe::MmapReturn | Probe::PopulatingMmap => (0, 0),
+        };
+        start..start.saturating_add(bytes)
+    }
 }
 
 #[derive(Debug, PartialEq)]

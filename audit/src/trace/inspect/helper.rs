@@ -78,7 +78,18 @@ fn inspect(request: Request, interpreters: &mut Interpreters) -> io::Result<Repl
     }
     let (posts, rings): (Vec<_>, Vec<_>) = open_posts(request)?.into_iter().unzip();
     let rings = posts.iter().map(|post| post.place).zip(rings).collect();
-    let inspection = Mutex::new(Inspection::new(request, interpreters, rings));
+    let inspection = Mutex::new(Inspection {
+        request,
+        interpreters,
+        rings,
+        events: Vec::new(),
+        kernel_fault: None,
+        misses: 0,
+        written_at: 0.0,
+        deadline: now() + FAULT_TIMEOUT_SECONDS,
+        has_lost_writes: false,
+        reply: Reply::default(),
+    });
     let (end, running) = io::pipe()?;
     thread::scope(|scope| {
         for (index, post) in posts.iter().enumerate() {
@@ -140,26 +151,7 @@ struct Inspection<'a> {
     reply: Reply,
 }
 
-impl<'a> Inspection<'a> {
-    fn new(
-        request: Request,
-        interpreters: &'a mut Interpreters,
-        rings: Vec<(Place, Ring)>,
-    ) -> Self {
-        Self {
-            request,
-            interpreters,
-            rings,
-            events: Vec::new(),
-            kernel_fault: None,
-            misses: 0,
-            written_at: 0.0,
-            deadline: now() + FAULT_TIMEOUT_SECONDS,
-            has_lost_writes: false,
-            reply: Reply::default(),
-        }
-    }
-
+impl Inspection<'_> {
     /// The threads that have a ring of their own.
     fn threads(&self) -> impl Iterator<Item = (u32, &Ring)> {
         self.rings.iter().filter_map(|(place, ring)| match *place {
