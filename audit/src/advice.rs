@@ -1,6 +1,6 @@
 //! Advice for known causes of growth. It is given only when a stack or a figure shows the cause.
 
-use crate::{Accounts, Frame, Owner, Resource, TimelineEntry, Verdict, text::size};
+use crate::{Accounts, Frame, Owner, Resource, TimelineEntry, UnmappedFiles, Verdict, text::size};
 
 /// Advice on a limit is given once this share of it is used.
 const NEAR_LIMIT: f64 = 0.8;
@@ -77,14 +77,18 @@ pub(crate) fn advise(
 
 /// Such files have no owner, so they are named here if they are over a quarter of the growth.
 fn unmapped_files(accounts: &Accounts, timeline: &[TimelineEntry]) -> Option<String> {
-    let files = accounts.unmapped_files.as_ref()?;
+    let UnmappedFiles { pid, count, bytes, largest } = accounts.unmapped_files.as_ref()?;
     let window_start = accounts.seconds - accounts.trend.window_seconds;
     let first = timeline.iter().find(|entry| entry.seconds >= window_start)?.kinds;
     let added = accounts.kinds.shared_unmapped.saturating_sub(first.shared_unmapped);
-    (added > accounts.kinds.total().saturating_sub(first.total()) / 4).then(|| format!(
-"Shared memory behind descriptors is growing. Process {} has {} files open that hold {} \
-             which it has not mapped, such as {}. Close each file when it is no longer needed.",
-files.pid, files.count, size(files.bytes), files.largest))
+    (added > accounts.kinds.total().saturating_sub(first.total()) / 4).then(|| {
+        format!(
+            "Shared memory behind descriptors is growing. Process {pid} has {count} files open \
+             that hold {} which it has not mapped, such as {largest}. Close each file when it is \
+             no longer needed.",
+            size(*bytes)
+        )
+    })
 }
 
 fn leaky_ucx(accounts: &Accounts) -> Option<String> {

@@ -1,6 +1,7 @@
 //! A page as HTML. It has no script, and loads nothing.
 
-use super::{Content, OwnerStacks, Page, chart, is_numeric};
+use super::{Content, Page, chart, is_numeric};
+use crate::Owner;
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en">
@@ -52,12 +53,12 @@ fn table(names: &[&str], rows: &[Vec<String>]) -> String {
     format!("<table>\n{}{body}</table>\n", row("th", names.to_vec()))
 }
 
-fn stack((index, stacks): (usize, &OwnerStacks)) -> String {
+fn stack((index, owner): (usize, &Owner)) -> String {
     let open = if index == 0 { " open" } else { "" };
-    let column = |(title, frames): (&str, &[String])| {
+    let column = |(title, frames): (&str, Vec<String>)| {
         format!("<div>{}{}</div>", element("h3", title), element("pre", &frames.join("\n")))
     };
-    let columns: String = stacks.titled().map(column).collect();
-    let caption = element("summary", &stacks.caption);
+    let columns: String = owner.stacks().map(column).collect();
+    let caption = element("summary", &owner.caption());
     format!("<details{open}>{caption}<div class=\"side-by-side\">{columns}</div></details>\n")
 }

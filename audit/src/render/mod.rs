@@ -13,7 +13,7 @@ pub use self::{
     terminal::{table, wrapped},
 };
 pub use crate::text::size;
-use crate::{Report, TimelineEntry, Trend};
+use crate::{Owner, Report, TimelineEntry, Trend};
 
 /// A report's content, for the terminal or for HTML. Every string is plain text, not yet escaped.
 pub struct Page {
@@ -44,20 +44,19 @@ pub enum Content {
     /// Paragraphs.
     Notes(Vec<String>),
     /// The stacks of owners.
-    Stacks(Vec<OwnerStacks>),
+    Stacks(Vec<Owner>),
 }
 
-/// One owner's stacks, each with the innermost frame first.
-pub struct OwnerStacks {
-    caption: String,
-    python: Vec<String>,
-    native: Vec<String>,
-}
+impl Owner {
+    fn caption(&self) -> String {
+        format!("{} from {}", rate(self.bytes_per_min), self.library)
+    }
 
-impl OwnerStacks {
     /// The stacks that have frames, with their titles.
-    fn titled(&self) -> impl Iterator<Item = (&'static str, &[String])> {
-        [("Python", &self.python[..]), ("Native", &self.native[..])]
+    fn stacks(&self) -> impl Iterator<Item = (&'static str, Vec<String>)> {
+        let python = Vec::from_iter(self.python.iter().map(ToString::to_string));
+        let native = Vec::from_iter(self.stack.iter().map(ToString::to_string));
+        [("Python", python), ("Native", native)]
             .into_iter()
             .filter(|(_, frames)| !frames.is_empty())
     }

@@ -1,6 +1,6 @@
 //! Turns a report into a headline, tables and notes.
 
-use super::{Content, OwnerStacks, Section, rate, size, time};
+use super::{Content, Section, rate, size, time};
 use crate::{Accounts, Owner, Report, Resource, Ucx, Verdict, owner::location};
 
 /// The verdict, with a sentence for each thing that grows.
@@ -20,11 +20,8 @@ pub fn headline(accounts: &Accounts) -> String {
     };
     let forecast = accounts.memory_limit.and_then(|limit| {
         let subject = if limit.is_cgroup { "Its cgroup" } else { "It" };
-        Some(format!(
-            "{subject} will reach its limit of {} in {}",
-            size(limit.limit_bytes),
-            time(limit.seconds_left?)
-        ))
+        let left = time(limit.seconds_left?);
+        Some(format!("{subject} will reach its limit of {} in {left}", size(limit.limit_bytes)))
     });
     let others = other_growth(accounts);
     // If something else is the reason for the verdict, that comes first.
@@ -42,23 +39,13 @@ pub fn headline(accounts: &Accounts) -> String {
 /// A sentence for each GPU and each resource that grows.
 pub fn other_growth(accounts: &Accounts) -> Vec<String> {
     let gpus = accounts.gpus.iter().filter_map(|gpu| {
-        let forecast =
-            gpu.seconds_left.map(|seconds| format!(", and will be full in {}", time(seconds)));
-        Some(format!(
-            "GPU {} gains {}{}",
-            gpu.index,
-            rate(gpu.growth_bytes_per_min?),
-            forecast.unwrap_or_default()
-        ))
+        let mut sentence = format!("GPU {} gains {}", gpu.index, rate(gpu.growth_bytes_per_min?));
+        if let Some(left) = gpu.seconds_left.map(time) {
+            sentence += &format!(", and will be full in {left}");
+        }
+        Some(sentence)
     });
     let resources = accounts.limits.iter().filter_map(|usage| {
-        let forecast = usage.limit.zip(usage.seconds_left).map(|(limit, seconds)| {
-            format!(
-                ", and will reach its limit of {} in {}",
-                amount(usage.resource, limit),
-                time(seconds)
-            )
-        });
         let added = amount(usage.resource, usage.growth_per_min?.round() as u64);
         let unit = match usage.resource {
             Resource::Pinned => "of pinned memory",
@@ -66,11 +53,12 @@ pub fn other_growth(accounts: &Accounts) -> Vec<String> {
             Resource::Hugetlb => "of huge pages",
             counted => counted.name(),
         };
-        Some(format!(
-            "Process {} adds {added} {unit} a minute{}",
-            usage.pid,
-            forecast.unwrap_or_default()
-        ))
+        let mut sentence = format!("Process {} adds {added} {unit} a minute", usage.pid);
+        if let Some((limit, left)) = usage.limit.zip(usage.seconds_left.map(time)) {
+            let limit = amount(usage.resource, limit);
+            sentence += &format!(", and will reach its limit of {limit} in {left}");
+        }
+        Some(sentence)
     });
     gpus.chain(resources).collect()
 }
@@ -90,7 +78,7 @@ pub(super) fn of(report: &Report) -> Vec<Section> {
         ("Owners of growth", owners(report)),
         ("Notes on the owners", owner_notes(report)),
         ("Advice", Content::Notes(report.advice.clone())),
-        ("Stacks", Content::Stacks(report.owners.iter().map(stacks).collect())),
+        ("Stacks", Content::Stacks(report.owners.clone())),
         ("Memory", kinds(report)),
         ("Registered regions", regions(accounts)),
         ("Limits", limits(accounts)),
@@ -163,14 +151,6 @@ fn owner_notes(report: &Report) -> Content {
     Content::Notes(overwritten.chain(uncertain).collect())
 }
 
-fn stacks(owner: &Owner) -> OwnerStacks {
-    OwnerStacks {
-        caption: format!("{} from {}", rate(owner.bytes_per_min), owner.library),
-        python: owner.python.iter().map(ToString::to_string).collect(),
-        native: owner.stack.iter().map(ToString::to_string).collect(),
-    }
-}
-
 fn kinds(report: &Report) -> Content {
     let accounts = &report.accounts;
     let kinds = accounts.kinds;
@@ -211,25 +191,16 @@ fn regions(accounts: &Accounts) -> Content {
 }
 
 fn limits(accounts: &Accounts) -> Content {
+    let of_tree = |name: &str, used, limit, seconds_left| {
+        vec![name.into(), size(used), or_dash(limit, size), "-".into(), or_dash(seconds_left, time)]
+    };
     let memory = accounts.memory_limit.map(|limit| {
         let name = if limit.is_cgroup { "memory of the cgroup" } else { "memory" };
-        vec![
-            name.into(),
-            size(limit.used_bytes),
-            size(limit.limit_bytes),
-            "-".into(),
-            or_dash(limit.seconds_left, time),
-        ]
+        of_tree(name, limit.used_bytes, Some(limit.limit_bytes), limit.seconds_left)
     });
     let gpus = accounts.gpus.iter().map(|gpu| {
         let limit = gpu.free_bytes.map(|free| free.saturating_add(gpu.used_bytes));
-        vec![
-            format!("GPU {}", gpu.index),
-            size(gpu.used_bytes),
-            or_dash(limit, size),
-            "-".into(),
-            or_dash(gpu.seconds_left, time),
-        ]
+        of_tree(&format!("GPU {}", gpu.index), gpu.used_bytes, limit, gpu.seconds_left)
     });
     let resources = accounts.limits.iter().map(|usage| {
         vec![
@@ -247,12 +218,10 @@ fn limits(accounts: &Accounts) -> Content {
 fn processes(accounts: &Accounts) -> Content {
     let has_gpus = !accounts.gpus.is_empty();
     let rows = accounts.processes.iter().map(|process| {
-        let gpu = has_gpus.then(|| or_dash(process.gpu_bytes, size));
-        [process.pid.to_string(), size(process.pss_bytes)]
-            .into_iter()
-            .chain(gpu)
-            .chain([process.name.clone()])
-            .collect()
+        let mut row = vec![process.pid.to_string(), size(process.pss_bytes)];
+        row.extend(has_gpus.then(|| or_dash(process.gpu_bytes, size)));
+        row.push(process.name.clone());
+        row
     });
     let columns =
         if has_gpus { vec!["pid", "PSS", "GPU", "name"] } else { vec!["pid", "PSS", "name"] };

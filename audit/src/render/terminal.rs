@@ -1,6 +1,7 @@
 //! A page as plain text.
 
-use super::{Content, OwnerStacks, Page, is_numeric};
+use super::{Content, Page, is_numeric};
+use crate::Owner;
 
 const COLUMNS: usize = 96;
 const STACKS_MAX: usize = 3;
@@ -56,9 +57,9 @@ pub fn wrapped(note: &str, columns: usize) -> Vec<String> {
     lines
 }
 
-fn stack(stacks: &OwnerStacks) -> Vec<String> {
-    let mut lines = vec![stacks.caption.clone()];
-    for (title, frames) in stacks.titled() {
+fn stack(owner: &Owner) -> Vec<String> {
+    let mut lines = vec![owner.caption()];
+    for (title, frames) in owner.stacks() {
         lines.push(format!("  {title}"));
         lines.extend(frames.iter().take(FRAMES_MAX).map(|frame| format!("    {frame}")));
         lines.extend(
