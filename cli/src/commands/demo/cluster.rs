@@ -14,23 +14,14 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use super::Args;
+
 const LEAK_RATE: &str = "4MiB";
 const DEFAULT_PORT: u16 = 30000;
 const DEFAULT_METRICS_PORT: u16 = 29000;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const PLAN_TIMEOUT: Duration = Duration::from_secs(30);
 const STOP_GRACE: Duration = Duration::from_millis(500);
-
-pub(super) struct ClusterOptions<'a> {
-    /// With `None`, the engines simulate a model.
-    pub(super) model: Option<&'a str>,
-    pub(super) transport: TransportKind,
-    /// Whether the cluster stays up after the first answer. The gateway then takes its default
-    /// ports, if they are free.
-    pub(super) keeps_serving: bool,
-    pub(super) leaks: bool,
-    pub(super) has_faults: bool,
-}
 
 pub(super) struct Addresses {
     pub(super) gateway: Origin,
@@ -51,19 +42,20 @@ pub(super) struct Cluster {
 impl Cluster {
     pub(super) async fn start(
         &mut self,
-        options: &ClusterOptions<'_>,
+        args: &Args,
+        transport: TransportKind,
     ) -> anyhow::Result<Addresses> {
-        let link = ["--port", "0", "--transport", options.transport.name()];
-        let source = options.model.map_or(vec!["--sim"], |model| vec!["--model", model]);
+        let link = ["--port", "0", "--transport", transport.name()];
+        let source = if args.sim { vec!["--sim"] } else { vec!["--model", &args.model] };
         let engine = |role| [&["engine", "--role", role][..], &link, &source].concat();
-        let plan = options.has_faults.then(|| self.empty_plan()).transpose()?;
+        let plan = args.faults.then(|| self.empty_plan()).transpose()?;
         let mut decode = engine("decode");
         decode.extend(
             plan.as_ref().map_or(["--on-transfer-failure", "fail"], |plan| ["--faults", plan]),
         );
-        decode.extend(["--leak", LEAK_RATE].iter().filter(|_| options.leaks));
+        decode.extend(["--leak", LEAK_RATE].iter().filter(|_| args.leak));
         // The demo reports deliberate failures itself, so the processes' warnings are turned off.
-        let log = if options.leaks || options.has_faults { "error" } else { "warn" };
+        let log = if args.leak || args.faults { "error" } else { "warn" };
 
         let prefill = engine("prefill");
         let (prefill, decode) = tokio::try_join!(
@@ -78,8 +70,9 @@ impl Cluster {
         let shim = launch("shim", &[&shim[..], &link].concat(), log).await?;
         self.processes.push(("shim", shim.child));
 
+        // A gateway that keeps serving takes its default ports, if they are free.
         let is_free =
-            |port: &u16| options.keeps_serving && TcpListener::bind(("127.0.0.1", *port)).is_ok();
+            |port: &u16| args.keeps_serving() && TcpListener::bind(("127.0.0.1", *port)).is_ok();
         let [port, metrics_port] = [DEFAULT_PORT, DEFAULT_METRICS_PORT]
             .map(|port| Some(port).filter(is_free).unwrap_or(0));
         let serve = format!(

@@ -2,7 +2,6 @@
 
 mod client;
 mod cluster;
-mod narrator;
 mod scenarios;
 
 use anyhow::Context;
@@ -12,8 +11,7 @@ use serde_json::{Value, json};
 
 use self::{
     client::Answer,
-    cluster::{Addresses, Cluster, ClusterOptions},
-    narrator::Narrator,
+    cluster::{Addresses, Cluster},
 };
 use super::engine::{DEFAULT_MODEL, fetch_model};
 use crate::{flags::Transport, output, service::Signals};
@@ -51,6 +49,20 @@ pub(crate) struct Args {
     json: bool,
 }
 
+impl Args {
+    /// Whether the cluster stays up after the first answer.
+    fn keeps_serving(&self) -> bool {
+        self.prompt.is_none() && !self.json
+    }
+
+    /// Prints the demo's commentary, unless `--json` was given.
+    fn say(&self, text: &str) {
+        if !self.json {
+            output::text(output::printable(text));
+        }
+    }
+}
+
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
     let mut cluster = Cluster::default();
@@ -63,42 +75,32 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 async fn run_demo(args: &Args, cluster: &mut Cluster) -> anyhow::Result<()> {
-    let narrator = Narrator { is_silent: args.json };
     if !args.sim {
         fetch_model(args.model.clone()).await?;
     }
-    let options = ClusterOptions {
-        model: (!args.sim).then_some(&*args.model),
-        transport: args.transport.resolve(),
-        keeps_serving: args.prompt.is_none() && !args.json,
-        leaks: args.leak,
-        has_faults: args.faults,
-    };
-    narrator.say(&format!(
-        "Starting prefill, decode with its shim, and the gateway, on {}\n",
-        options.transport
-    ));
-    let addresses = cluster.start(&options).await?;
+    let transport = args.transport.resolve();
+    args.say(&format!("Starting prefill, decode with its shim, and the gateway, on {transport}\n"));
+    let addresses = cluster.start(args, transport).await?;
 
     let question = args.prompt.as_deref().unwrap_or(QUESTION);
-    narrator.say(&format!("\n> {question}\n"));
-    let answer = client::ask(&addresses.gateway, question, |text| narrator.say(text)).await?;
+    args.say(&format!("\n> {question}\n"));
+    let answer = client::ask(&addresses.gateway, question, |text| args.say(text)).await?;
     let transfer = answer.transfer.as_ref().context("decode answered without a KV transfer")?;
     let ledger = client::ledger(&addresses.decode).await?;
-    narrator.say(&format!("\n\n{}", summary(&answer, transfer, &ledger)));
+    args.say(&format!("\n\n{}", summary(&answer, transfer, &ledger)));
     let mut report = as_json(&answer, transfer, &ledger);
     if args.faults {
         cluster.inject(scenarios::PLAN, &addresses.decode).await?;
-        report["faults"] = scenarios::faults(&addresses, question, narrator).await?;
+        report["faults"] = scenarios::faults(&addresses, question, args).await?;
     }
     if args.leak {
-        report["leak"] = scenarios::leak(addresses.decode_pid, narrator).await?;
+        report["leak"] = scenarios::leak(addresses.decode_pid, args).await?;
     }
     if args.json {
         output::line(report);
     }
-    if options.keeps_serving {
-        narrator.say(&usage_hints(&addresses));
+    if args.keeps_serving() {
+        args.say(&usage_hints(&addresses));
         cluster.wait_for_exit().await?;
     }
     Ok(())

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use kvgate_audit::{
-    Audit, Mode,
+    Audit, Mode, Owner,
     render::{headline, rate},
 };
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{client, cluster::Addresses, narrator::Narrator};
+use super::{Args, client, cluster::Addresses};
 
 const AUDIT_TIMEOUT: Duration = Duration::from_secs(60);
 const REQUESTS: usize = 8;
@@ -30,10 +30,10 @@ fault = [
 pub(super) async fn faults(
     addresses: &Addresses,
     question: &str,
-    narrator: Narrator,
+    args: &Args,
 ) -> anyhow::Result<Value> {
     let expected = client::ask(&addresses.prefill, question, |_| {}).await?.text;
-    narrator.say("\nDecode's reads get flipped bits, are cut short, and meet stale keys:\n");
+    args.say("\nDecode's reads get flipped bits, are cut short, and meet stale keys:\n");
     let mut spoiled = 0;
     let mut wrong = 0;
     for number in 1..=REQUESTS {
@@ -47,12 +47,12 @@ pub(super) async fn faults(
         let is_right = answer.text == expected;
         spoiled += usize::from(answer.transfer.is_some_and(|record| !record.is_ok()));
         wrong += usize::from(!is_right);
-        narrator.say(&format!(
+        args.say(&format!(
             "  {number}  {} answer: {explanation}\n",
             if is_right { "right" } else { "WRONG" }
         ));
     }
-    narrator.say(&format!(
+    args.say(&format!(
         "{spoiled} transfers were spoiled, and {wrong} of {REQUESTS} answers were wrong.\n"
     ));
     ensure!(wrong == 0, "an answer was wrong");
@@ -60,26 +60,21 @@ pub(super) async fn faults(
 }
 
 /// Audits decode from outside, as `kvgate audit --pid` does, until it has a verdict.
-pub(super) async fn leak(pid: u32, narrator: Narrator) -> anyhow::Result<Value> {
-    narrator.say(&format!(
+pub(super) async fn leak(pid: u32, args: &Args) -> anyhow::Result<Value> {
+    args.say(&format!(
         "\nDecode leaks on purpose. Auditing it, as `kvgate audit --pid {pid}` would:\n"
     ));
     let audit = Audit::start(pid, Mode::OnDemand.into()).await?;
     let mut accounts = audit.accounts();
-    let _ = timeout(AUDIT_TIMEOUT, async {
-        accounts.wait_for(|latest| latest.memory_trend().is_growing()).await.is_ok()
-    })
-    .await;
+    let has_grown = accounts.wait_for(|latest| latest.memory_trend().is_growing());
+    drop(timeout(AUDIT_TIMEOUT, has_grown).await);
     let report = audit.report().await?;
-    narrator.say(&format!("  {}\n", headline(&report.accounts)));
+    args.say(&format!("  {}\n", headline(&report.accounts)));
     match report.owners.first() {
-        Some(owner) => narrator.say(&format!(
-            "  {} in {} adds {}\n",
-            owner.function,
-            owner.library,
-            rate(owner.bytes_per_min)
-        )),
-        None => report.blind_spots.iter().for_each(|spot| narrator.say(&format!("  {spot}\n"))),
+        Some(Owner { function, library, bytes_per_min, .. }) => {
+            args.say(&format!("  {function} in {library} adds {}\n", rate(*bytes_per_min)));
+        }
+        None => report.blind_spots.iter().for_each(|spot| args.say(&format!("  {spot}\n"))),
     }
     Ok(json!({"verdict": report.accounts.trend.verdict, "owner": report.owners.first()}))
 }
