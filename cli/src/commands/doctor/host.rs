@@ -28,7 +28,7 @@ pub(super) async fn findings() -> Vec<Finding> {
             Ok(device) => Finding::ok("RDMA", format!("verbs would use {device}")),
             Err(error) => Finding::warn(
                 "RDMA",
-                error.to_string(),
+                error,
                 "KV would go over TCP or QUIC, which is slow between machines. On InfiniBand or RoCE, install \
                  libibverbs1 and ibverbs-providers, bring the port up, and give a container /dev/infiniband.",
             ),
@@ -62,7 +62,7 @@ fn ucx(loaded: Result<Version, kvgate_ucx::Error>, has_workaround: bool) -> Find
         ),
         Err(error) => Finding::warn(
             "UCX",
-            error.to_string(),
+            error,
             "kvtransfer will use QUIC, and --transport tcp is faster. For shared memory, RDMA or GPU memory, \
              install UCX, or give the path of its libucp in KVTRANSFER_UCX_LIBRARY.",
         ),
@@ -102,11 +102,7 @@ async fn audit() -> Vec<Finding> {
     let blind_spots = match report.await {
         Ok(report) => report.blind_spots,
         Err(error) => {
-            return vec![Finding::warn(
-                "Audit",
-                error.to_string(),
-                "Mount /proc, without hidepid.",
-            )];
+            return vec![Finding::warn("Audit", error, "Mount /proc, without hidepid.")];
         }
     };
     // UCX opens the GPU in this process and allocates nothing, so NVML is right to list nothing.

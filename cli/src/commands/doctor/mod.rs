@@ -6,6 +6,8 @@ mod transfer_settings;
 mod ucx_transfer;
 mod worker_flags;
 
+use std::fmt::Display;
+
 use anyhow::ensure;
 use kvgate_audit::render::wrapped;
 use serde::Serialize;
@@ -46,23 +48,16 @@ struct Finding {
 }
 
 impl Finding {
-    fn ok(subject: impl Into<String>, found: impl Into<String>) -> Self {
-        Self { level: Level::Ok, subject: subject.into(), found: found.into(), advice: None }
+    fn ok(subject: impl Display, found: impl Display) -> Self {
+        let (subject, found) = (subject.to_string(), found.to_string());
+        Self { level: Level::Ok, subject, found, advice: None }
     }
 
-    fn warn(
-        subject: impl Into<String>,
-        found: impl Into<String>,
-        advice: impl Into<String>,
-    ) -> Self {
-        Self { level: Level::Warn, advice: Some(advice.into()), ..Self::ok(subject, found) }
+    fn warn(subject: impl Display, found: impl Display, advice: impl Display) -> Self {
+        Self { level: Level::Warn, advice: Some(advice.to_string()), ..Self::ok(subject, found) }
     }
 
-    fn fail(
-        subject: impl Into<String>,
-        found: impl Into<String>,
-        advice: impl Into<String>,
-    ) -> Self {
+    fn fail(subject: impl Display, found: impl Display, advice: impl Display) -> Self {
         Self { level: Level::Fail, ..Self::warn(subject, found, advice) }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{net::Ipv4Addr, time::Duration};
 
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, ensure};
 use bytes::Bytes;
 use http::{Request, header};
 use kvgate_gateway::{Config, Gateway, Mode, engines};
@@ -52,58 +52,51 @@ pub(super) async fn check(
     }
     for worker in &workers {
         report(health(worker));
-        checker.admin("/workers/drain", worker).await?;
+        checker.admin("/workers/drain", &[worker]).await?;
     }
     workers.retain(|worker| worker.is_healthy);
     for worker in workers.extract_if(.., |worker| worker.is_regular()) {
-        checker.admin("/workers/resume", &worker).await?;
+        checker.admin("/workers/resume", &[&worker]).await?;
         report(checker.serve_alone(&worker).await);
-        checker.admin("/workers/drain", &worker).await?;
+        checker.admin("/workers/drain", &[&worker]).await?;
     }
     let (prefills, decodes): (Vec<_>, Vec<_>) =
         workers.iter().partition(|worker| worker.is_prefill());
-    for prefill in &prefills {
-        let mut partners: Vec<_> =
-            decodes.iter().filter(|decode| common_model(prefill, decode).is_some()).collect();
-        if partners.is_empty() && !decodes.is_empty() {
-            let advice =
-                "Give prefill and decode the same model, and the same --served-model-name.";
-            report(Finding::fail(&prefill.url, "no decode worker serves its model", advice));
-        }
-        let had_partners = !partners.is_empty();
-        partners.retain(|decode| {
-            decode.revision == prefill.revision && decode.kv_connector == prefill.kv_connector
-        });
-        if had_partners && partners.is_empty() {
-            let advice =
-                "Start a decode worker of the same revision and dialect, or remove this one.";
-            report(Finding::warn(
-                &prefill.url,
-                "no decode worker has its revision and dialect",
-                advice,
-            ));
-        }
-        let had_partners = !partners.is_empty();
-        partners.retain(|decode| decode.build == prefill.build);
-        if had_partners && partners.is_empty() {
-            let problem = format!("no decode worker reports its build, \"{}\"", prefill.build);
-            let advice = "Run one release with the same weights, or give both one revision.";
-            report(Finding::fail(&prefill.url, problem, advice));
-        }
-        for decode in partners {
-            let pair = [*prefill, *decode];
-            for worker in pair {
-                checker.admin("/workers/resume", worker).await?;
-            }
+    for prefill in prefills {
+        for decode in partners(prefill, decodes.clone(), report) {
+            checker.admin("/workers/resume", &[prefill, decode]).await?;
             report(checker.hand_off(prefill, decode).await);
-            for worker in pair {
-                checker.admin("/workers/drain", worker).await?;
-            }
+            checker.admin("/workers/drain", &[prefill, decode]).await?;
         }
     }
     // Before the gateway stops, it releases the blocks of failed hand-offs.
     stop.cancel();
     Ok(serving.await?)
+}
+
+/// The decode workers that can take this worker's hand-offs. If some requirement leaves none, it is
+/// reported.
+fn partners<'a>(
+    prefill: &Worker,
+    mut decodes: Vec<&'a Worker>,
+    report: &mut impl FnMut(Finding),
+) -> Vec<&'a Worker> {
+    let Worker { url, revision, kv_connector, build, .. } = prefill;
+    let mut require = |is_met: &dyn Fn(&Worker) -> bool, if_unmet| {
+        if decodes.extract_if(.., |decode| !is_met(decode)).count() > 0 && decodes.is_empty() {
+            report(if_unmet);
+        }
+    };
+    let advice = "Give prefill and decode the same model, and the same --served-model-name.";
+    let unmet = Finding::fail(url, "no decode worker serves its model", advice);
+    require(&|decode| common_model(prefill, decode).is_some(), unmet);
+    let advice = "Start a decode worker of the same revision and dialect, or remove this one.";
+    let unmet = Finding::warn(url, "no decode worker has its revision and dialect", advice);
+    require(&|decode| decode.revision == *revision && decode.kv_connector == *kv_connector, unmet);
+    let advice = "Run one release with the same weights, or give both one revision.";
+    let problem = format!("no decode worker reports its build, \"{build}\"");
+    require(&|decode| decode.build == *build, Finding::fail(url, problem, advice));
+    decodes
 }
 
 fn health(worker: &Worker) -> Finding {
@@ -132,10 +125,12 @@ fn common_model<'a>(prefill: &'a Worker, decode: &'a Worker) -> Option<&'a str> 
 }
 
 impl PairChecker {
-    async fn admin(&self, path: &str, worker: &Worker) -> anyhow::Result<()> {
-        self.post(&self.gateway, path, self.config.keys.admin.as_ref(), &json!({"url": worker.url}))
-            .await
-            .map(drop)
+    async fn admin(&self, path: &str, workers: &[&Worker]) -> anyhow::Result<()> {
+        let key = self.config.keys.admin.as_ref();
+        for worker in workers {
+            self.post(&self.gateway, path, key, &json!({"url": worker.url})).await?;
+        }
+        Ok(())
     }
 
     async fn post(
@@ -156,13 +151,8 @@ impl PairChecker {
         let (status, body) =
             timeout(self.config.timeouts.request + COUNTED_WITHIN, reply).await??;
         let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
-        if !status.is_success() {
-            bail!(
-                "{}: {}",
-                status.as_u16(),
-                reply["error"]["message"].as_str().unwrap_or("no reason was given")
-            );
-        }
+        let reason = reply["error"]["message"].as_str().unwrap_or("no reason was given");
+        ensure!(status.is_success(), "{}: {reason}", status.as_u16());
         Ok(reply)
     }
 

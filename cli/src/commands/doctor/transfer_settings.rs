@@ -67,7 +67,7 @@ fn gpu() -> Finding {
         Ok(()) => Finding::ok("GPU memory", "this UCX can move it"),
         Err(error) => Finding::warn(
             "GPU memory",
-            error.to_string(),
+            error,
             "Engines will refuse to register a KV cache on a GPU. NIXL's wheel has a UCX with CUDA: \
              give the path of its libucp in KVTRANSFER_UCX_LIBRARY.",
         ),
@@ -75,16 +75,12 @@ fn gpu() -> Finding {
 }
 
 impl Machine {
-    fn variable(&self, name: &str) -> Option<&str> {
-        self.variables.get(name).map(String::as_str)
-    }
-
     fn warnings(&self) -> Vec<Finding> {
         let mut warnings = Vec::new();
         // Warns if the variable is set, and `is_harmful` for its value.
         let mut check =
             |name: &str, is_harmful: &dyn Fn(&str) -> bool, harm: &str, advice: &str| {
-                if let Some(value) = self.variable(name).filter(|value| is_harmful(value)) {
+                if let Some(value) = self.variables.get(name).filter(|value| is_harmful(value)) {
                     warnings.push(Finding::warn(name, format!("{value} {harm}"), advice));
                 }
             };
