@@ -8,7 +8,7 @@ use std::{
 
 use crossterm::{
     cursor,
-    event::{self, Event, KeyCode, KeyModifiers},
+    event::{self, Event, KeyCode, KeyEvent, KeyModifiers},
     execute, queue,
     style::{Attribute, Color, Print, SetAttribute, SetForegroundColor},
     terminal::{self, Clear, ClearType},
@@ -40,15 +40,7 @@ impl Screen {
         thread::Builder::new().name("keys".into()).spawn(move || {
             while let Ok(event) = event::read() {
                 match event {
-                    Event::Key(key) if matches!(key.code, KeyCode::Char('q') | KeyCode::Esc) => {
-                        return;
-                    }
-                    Event::Key(key)
-                        if key.code == KeyCode::Char('c')
-                            && key.modifiers == KeyModifiers::CONTROL =>
-                    {
-                        return;
-                    }
+                    Event::Key(key) if is_quit(key) => return,
                     Event::Resize(..) => drop(resized.try_send(())),
                     _ => {}
                 }
@@ -81,6 +73,11 @@ impl Screen {
         }
         self.out.write_all(&frame)
     }
+}
+
+fn is_quit(key: KeyEvent) -> bool {
+    let is_ctrl_c = key.code == KeyCode::Char('c') && key.modifiers == KeyModifiers::CONTROL;
+    is_ctrl_c || matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)
 }
 
 impl Drop for Screen {

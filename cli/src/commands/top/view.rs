@@ -52,13 +52,8 @@ pub(super) fn of(url: &Origin, earlier: &Sample, now: &Sample, rows: usize) -> V
         let (are_bad, cells): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
         let tones = are_bad.into_iter().map(|is_bad| if is_bad { Tone::Bad } else { Tone::Plain });
         lines.push(Line::new(Tone::Plain, ""));
-        lines.extend(
-            [Tone::Head]
-                .into_iter()
-                .chain(tones)
-                .zip(table(names, &cells))
-                .map(|(tone, text)| Line::new(tone, text)),
-        );
+        let toned = [Tone::Head].into_iter().chain(tones).zip(table(names, &cells));
+        lines.extend(toned.map(|(tone, text)| Line::new(tone, text)));
         lines.extend((hidden > 0).then(|| Line::new(Tone::Plain, format!("and {hidden} more"))));
     }
     lines
@@ -92,42 +87,32 @@ fn summary(now: &Sample, window: &Scrape, seconds: f64) -> Vec<Line> {
             .all(|(name, _)| ["ok", "rejected", "client_left", "cancelled"].contains(name));
         if is_fine { Tone::Plain } else { Tone::Bad }
     };
-    let mut lines = vec![
-        Line::new(
-            Tone::Plain,
-            format!(
-                "Requests     {queued} queued, {prefill} in prefill, {leases} with an open lease, {decode} in decode"
-            ),
-        ),
-        Line::new(tone(&ends), format!("Ended        {}", rates(&ends))),
-        Line::new(Tone::Plain, format!("First token  {}", spread("kvgate_ttft_seconds"))),
-        Line::new(tone(&transfers), format!("Transfers    {}", rates(&transfers))),
-        Line::new(Tone::Plain, format!("KV moved     {lanes}")),
-    ];
+    let mut lines = Vec::new();
+    let mut add =
+        |tone, label: &str, text: String| lines.push(Line::new(tone, format!("{label:<13}{text}")));
+    let stages = format!(
+        "{queued} queued, {prefill} in prefill, {leases} with an open lease, {decode} in decode"
+    );
+    add(Tone::Plain, "Requests", stages);
+    add(tone(&ends), "Ended", rates(&ends));
+    add(Tone::Plain, "First token", spread("kvgate_ttft_seconds"));
+    add(tone(&transfers), "Transfers", rates(&transfers));
+    add(Tone::Plain, "KV moved", lanes);
     let by_class = now.series.by("kvgate_class_requests_queued", "class");
     let by_class = Vec::from_iter(by_class.iter().map(|(class, count)| format!("{count} {class}")));
-    lines.extend((!by_class.is_empty()).then(|| {
-        Line::new(
-            Tone::Plain,
-            format!(
-                "Queue        {}; wait {}",
-                by_class.join(", "),
-                spread("kvgate_queue_seconds")
-            ),
-        )
-    }));
+    if !by_class.is_empty() {
+        let wait = spread("kvgate_queue_seconds");
+        add(Tone::Plain, "Queue", format!("{}; wait {wait}", by_class.join(", ")));
+    }
     let tenants = window.by("kvgate_tenant_tokens_total", "tenant");
-    lines.extend((!tenants.is_empty()).then(|| {
+    if !tenants.is_empty() {
         let busiest = list(&tenants, &|tenant, rate| format!("{rate:.0} {tenant:.12}"));
-        Line::new(Tone::Plain, format!("Tokens/s     {busiest}"))
-    }));
+        add(Tone::Plain, "Tokens/s", busiest);
+    }
     let late = now.series.sum("kvgate_late_reads_total").unwrap_or(0.0);
-    lines.extend((late > 0.0).then(|| {
-        Line::new(
-            Tone::Bad,
-            format!("Late reads   {late}: a decode stalled, and requests ran again"),
-        )
-    }));
+    if late > 0.0 {
+        add(Tone::Bad, "Late reads", format!("{late}: a decode stalled, and requests ran again"));
+    }
     lines
 }
 
