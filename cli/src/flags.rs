@@ -11,10 +11,7 @@ use clap::{
     ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use kvgate_gateway::{
-    TenantCache,
-    engines::{self, Dialect},
-};
+use kvgate_gateway::engines::{self, Dialect};
 use kvgate_http::Key;
 use kvgate_scheduler::PolicyKind;
 use kvtransfer::{FaultPlan, FaultSite, Faults, LinkConfig, TransportKind, Verify};
@@ -29,13 +26,10 @@ const COUNT_MAX: u32 = 1 << 24;
 
 /// `32KiB`, `1.5GB`, or a number of bytes.
 pub(crate) fn size(text: &str) -> Result<usize, String> {
-    let size = text
-        .trim()
-        .parse::<bytesize::ByteSize>()
-        .ok()
-        .filter(|size| (1..=SIZE_MAX).contains(&size.0));
-    size.map(|size| size.0 as usize)
-        .ok_or_else(|| "expected a size above zero, such as 32KiB".into())
+    match text.trim().parse() {
+        Ok(bytesize::ByteSize(bytes @ 1..=SIZE_MAX)) => Ok(bytes as usize),
+        _ => Err("expected a size above zero, such as 32KiB".into()),
+    }
 }
 
 /// `10s`, `250ms`, or a number of seconds.
@@ -64,6 +58,13 @@ pub(crate) fn count(text: &str) -> Result<usize, String> {
     Some(count_or_zero(text)?)
         .filter(|&count| count > 0)
         .ok_or_else(|| "it must be at least 1".into())
+}
+
+pub(crate) fn number(least: f64, most: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {
+    move |text| {
+        let number = text.parse().ok().filter(|number| (least..=most).contains(number));
+        number.ok_or_else(|| format!("expected a number from {least} to {most}"))
+    }
 }
 
 /// An IP address, or a name such as `localhost`.
@@ -97,10 +98,6 @@ pub(crate) fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
 
 pub(crate) fn policies() -> impl TypedValueParser<Value = PolicyKind> {
     one_of(PolicyKind::ALL, PolicyKind::name)
-}
-
-pub(crate) fn tenant_caches() -> impl TypedValueParser<Value = TenantCache> {
-    one_of(TenantCache::ALL, TenantCache::name)
 }
 
 pub(crate) fn dialects() -> impl TypedValueParser<Value = &'static dyn Dialect> {

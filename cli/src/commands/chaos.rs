@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use kvgate_benches::chaos::{self, Config, PLANS, Phase, Plan, Tally};
-use kvtransfer::{FaultPlan, PlanError, TransportKind};
+use kvtransfer::{FaultPlan, PlanError};
 
 use crate::{
     flags::{self, Transport, Verification},
@@ -83,7 +83,11 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         patience: args.patience,
     };
     if !args.json {
-        print_header(config.seed, config.transport);
+        let Config { transport, seed, .. } = &config;
+        output::line(format_args!(
+            "2 prefill and 2 decode engines, their shims and a gateway, on {transport}, seed {seed}"
+        ));
+        output::line(format_args!("{:<30}faults  right recomputed failed  left WRONG leaked", ""));
     }
     let bar = output::progress(config.plan.phases() as u64, "{pos} of {len} phases");
     let on_phase = |phase: &Phase| {
@@ -109,13 +113,6 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let logs = report.logs.unwrap_or_default();
     ensure!(failures.is_empty(), "{}. The logs are in {logs}", failures.join("; "));
     Ok(())
-}
-
-fn print_header(seed: u32, transport: TransportKind) {
-    output::line(format_args!(
-        "2 prefill and 2 decode engines, their shims and a gateway, on {transport}, seed {seed}"
-    ));
-    output::line(format_args!("{:<30}faults  right recomputed failed  left WRONG leaked", ""));
 }
 
 fn print_phase(phase: &Phase) {

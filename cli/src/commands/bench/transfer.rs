@@ -21,6 +21,7 @@ use crate::{
 };
 
 const DEFAULT_TRANSFER_BYTES: usize = 64 << 20;
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -93,22 +94,22 @@ pub(super) async fn run(args: Args) -> anyhow::Result<()> {
         return args.lend().await;
     }
     let configs = args.configs()?;
-    let (mut pipe, own_address, lender) = match args.connect {
+    let mut lender = None;
+    let (mut pipe, own_host) = match args.connect {
         Some(address) => {
             let socket = TcpStream::connect(address).await;
-            let (pipe, own) =
-                control_channel(socket.with_context(|| format!("no lender at {address}"))?)?;
-            (pipe, Some(own), None)
+            control_channel(socket.with_context(|| format!("no lender at {address}"))?)?
         }
         None => {
-            let mut lender = child::kvgate(std::env::current_exe()?, &[]);
-            lender.args(std::env::args_os().skip(1)).arg("--hold");
-            let mut lender = lender.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-            let pipes = lender.stdout.take().zip(lender.stdin.take()).context("no pipes")?;
-            (ControlChannel::new(pipes.0, pipes.1), None, Some(lender))
+            let mut command = child::kvgate(std::env::current_exe()?, &[]);
+            command.args(std::env::args_os().skip(1)).arg("--hold");
+            let child =
+                lender.insert(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
+            let pipes = child.stdout.take().zip(child.stdin.take()).context("no pipes")?;
+            (ControlChannel::new(pipes.0, pipes.1), LOOPBACK)
         }
     };
-    let host = args.host(FaultSite::Decode, own_address)?;
+    let host = args.host(FaultSite::Decode, own_host)?;
     let mut runs = Vec::new();
     let bar = output::progress((args.rounds * configs.len()) as u64, "{pos} of {len} rounds");
     for config in &configs {
@@ -122,23 +123,20 @@ pub(super) async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 /// Returns the control channel over `socket`, and this host's address as the peer sees it.
-fn control_channel(socket: TcpStream) -> std::io::Result<(ControlChannel, SocketAddr)> {
+fn control_channel(socket: TcpStream) -> std::io::Result<(ControlChannel, IpAddr)> {
     socket.set_nodelay(true)?;
-    let own = socket.local_addr()?;
+    let own = socket.local_addr()?.ip().to_canonical();
     let (input, output) = socket.into_split();
     Ok((ControlChannel::new(input, output), own))
 }
 
 impl Args {
-    fn host(&self, site: FaultSite, address: Option<SocketAddr>) -> anyhow::Result<ProcessConfig> {
-        let listen =
-            (address.map_or(Ipv4Addr::LOCALHOST.into(), |address| address.ip().to_canonical()), 0)
-                .into();
+    fn host(&self, site: FaultSite, host: IpAddr) -> anyhow::Result<ProcessConfig> {
         let (mut link, _) = self.dial.config(&[site])?;
         if site == FaultSite::Prefill {
             link.rail_hosts.clone_from(&self.transport_rail);
         }
-        Ok(ProcessConfig { link, listen, budget_bytes: self.pool as u64 })
+        Ok(ProcessConfig { link, listen: (host, 0).into(), budget_bytes: self.pool as u64 })
     }
 
     fn configs(&self) -> Result<Vec<Config>, transfer::BenchError> {
@@ -163,20 +161,20 @@ impl Args {
     }
 
     async fn lend(&self) -> anyhow::Result<()> {
-        let (pipe, own_address) = match self.listen {
+        let (pipe, own_host) = match self.listen {
             Some(address) => {
                 let listener = TcpListener::bind(address).await;
                 let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
                 output::line(format_args!("waiting for a reader on {}", listener.local_addr()?));
-                let (pipe, own) = control_channel(listener.accept().await?.0)?;
-                (pipe, Some(own))
+                control_channel(listener.accept().await?.0)?
             }
             None => {
                 let commands = pipe::Receiver::from_owned_fd(rustix::io::dup(std::io::stdin())?)?;
-                (ControlChannel::new(commands, pipe::Sender::from_file(output::results()?)?), None)
+                let replies = pipe::Sender::from_file(output::results()?)?;
+                (ControlChannel::new(commands, replies), LOOPBACK)
             }
         };
-        Ok(transfer::run_lender(&self.host(FaultSite::Prefill, own_address)?, pipe).await?)
+        Ok(transfer::run_lender(&self.host(FaultSite::Prefill, own_host)?, pipe).await?)
     }
 
     fn report(&self, runs: &[Report]) -> anyhow::Result<()> {

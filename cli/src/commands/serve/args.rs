@@ -73,7 +73,7 @@ pub(crate) struct Args {
     pub(super) otlp_traces_endpoint: Option<Uri>,
 
     /// The share of requests that are traced, unless their traceparent header decides
-    #[arg(long, default_value = "1", value_name = "SHARE", value_parser = ratio, group = RESTART)]
+    #[arg(long, default_value = "1", value_name = "SHARE", value_parser = flags::number(0.0, 1.0), group = RESTART)]
     pub(super) trace_sample_ratio: f64,
 
     /// Add the traffic to this file for `bench replay`, as keyed hashes and no text
@@ -291,7 +291,7 @@ pub(super) struct TenantFlags {
 
     /// Whether each tenant has a prefix cache of its own. With best_effort, routes on which the engine
     /// ignores the salt are served too
-    #[arg(long, default_value = "separate", value_name = "MODE", value_parser = flags::tenant_caches())]
+    #[arg(long, default_value = "separate", value_name = "MODE", value_parser = flags::one_of(TenantCache::ALL, TenantCache::name))]
     pub(super) tenant_cache: TenantCache,
 
     /// Each tenant's rate of requests, such as 600/min, unless its key has its own [default: no limit]
@@ -503,11 +503,4 @@ fn web_origin(text: &str) -> Result<String, &'static str> {
     (origin == "*" || has_only_host)
         .then(|| origin.into())
         .ok_or("expected * or an origin, such as https://chat.example.com")
-}
-
-fn ratio(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|share| (0.0..=1.0).contains(share))
-        .ok_or("expected a number from 0 to 1")
 }

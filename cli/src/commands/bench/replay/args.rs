@@ -18,7 +18,7 @@ pub(crate) struct Args {
     pub(super) requests: Option<usize>,
 
     /// Requests arrive this many times as fast as in the trace. Give several to compare
-    #[arg(long, default_value = "1", value_name = "FACTOR", value_delimiter = ',', value_parser = factor)]
+    #[arg(long, default_value = "1", value_name = "FACTOR", value_delimiter = ',', value_parser = flags::number(0.01, 1e4))]
     pub(super) load: Vec<f64>,
 
     /// The target for the time to the first token. Goodput is the share of requests that meet both targets
@@ -176,17 +176,10 @@ pub(super) struct LiveFlags {
     pub(super) workers_from_port: Option<u16>,
 
     /// Run them and the trace this many times faster. Times are reported as if it were 1
-    #[arg(long, requires = "workers_from_port", default_value = "1", value_name = "FACTOR", value_parser = factor)]
+    #[arg(long, requires = "workers_from_port", default_value = "1", value_name = "FACTOR", value_parser = flags::number(0.01, 1e4))]
     pub(super) speed: f64,
 }
 
 fn workers() -> impl clap::builder::TypedValueParser<Value = u16> {
     clap::value_parser!(u16).range(..=8192)
-}
-
-fn factor(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|factor| (0.01..=1e4).contains(factor))
-        .ok_or("expected a number from 0.01 to 10000")
 }

@@ -52,12 +52,9 @@ impl Args {
             || !self.prefill_workers.is_empty()
             || !self.decode_workers.is_empty();
         let usual = if is_split { 8 } else { 0 };
-        let counts = |given: &[u16], usual| {
-            if given.is_empty() {
-                vec![usual]
-            } else {
-                given.iter().map(|&count| count.into()).collect()
-            }
+        let counts = |given: &[u16], usual| match given {
+            [] => vec![usual],
+            _ => given.iter().map(|&count| count.into()).collect(),
         };
         let lists = [
             counts(&self.prefill_workers, usual),
