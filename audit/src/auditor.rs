@@ -117,7 +117,7 @@ impl Auditor {
             schedule: Schedule::of(mode),
             scan: Scan::default(),
             held_bytes: 0,
-            forecaster: Forecaster::new(mode, started_at),
+            forecaster: Forecaster::new(options, started_at),
             timeline: Timeline::default(),
             tracer: None,
             last_trace: TraceResult::default(),
@@ -146,7 +146,7 @@ impl Auditor {
     }
 
     pub(crate) fn reset_trend(&mut self) {
-        self.forecaster = Forecaster::new(self.options.mode, now());
+        self.forecaster = Forecaster::new(self.options, now());
         if self.options.mode == Mode::Continuous {
             self.tracer = None;
             self.last_trace = TraceResult::default();
@@ -260,7 +260,7 @@ impl Auditor {
         if !accounts.has_ended {
             self.forecaster.push_all(now(), &accounts, &charges);
         }
-        self.forecaster.evaluate(now(), &mut accounts, &charges, self.options.memory_limit);
+        self.forecaster.evaluate(now(), &mut accounts, &charges);
         accounts.account_for_growth(&self.last_trace.owners);
         self.published.send_replace(Arc::new(accounts));
     }

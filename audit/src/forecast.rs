@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Accounts, MemoryLimit, Mode, Resource, ResourceUsage, Trend, Verdict, procfs::cgroup::Charge,
-    series::TimeSeries,
+    Accounts, MemoryLimit, Mode, Options, Resource, ResourceUsage, Trend, Verdict,
+    procfs::cgroup::Charge, series::TimeSeries,
 };
 
 const CONTINUOUS_WINDOW_SECONDS: f64 = 600.0;
@@ -73,19 +73,19 @@ impl Forecast {
 }
 
 pub(crate) struct Forecaster {
-    mode: Mode,
+    options: Options,
     series: BTreeMap<Quantity, TimeSeries>,
     started_at: f64,
 }
 
 impl Forecaster {
-    pub(crate) fn new(mode: Mode, now: f64) -> Self {
-        Self { mode, series: BTreeMap::new(), started_at: now }
+    pub(crate) fn new(options: Options, now: f64) -> Self {
+        Self { options, series: BTreeMap::new(), started_at: now }
     }
 
     pub(crate) fn push(&mut self, now: f64, quantity: Quantity, value: u64) {
-        let kept =
-            if self.mode == Mode::Continuous { CONTINUOUS_WINDOW_SECONDS } else { f64::INFINITY };
+        let is_continuous = self.options.mode == Mode::Continuous;
+        let kept = if is_continuous { CONTINUOUS_WINDOW_SECONDS } else { f64::INFINITY };
         let buckets =
             if matches!(quantity, Quantity::Resource(..)) { RESOURCE_BUCKETS } else { BUCKETS };
         self.series
@@ -120,15 +120,9 @@ impl Forecaster {
     }
 
     /// Fills in the verdict and the forecasts of `accounts`, and reduces its `limits` to the most
-    /// urgent process for each resource. `limit_override` applies if there are no `charges`.
-    pub(crate) fn evaluate(
-        &self,
-        now: f64,
-        accounts: &mut Accounts,
-        charges: &[Charge],
-        limit_override: Option<u64>,
-    ) {
-        self.evaluate_memory(now, accounts, charges, limit_override);
+    /// urgent process for each resource. The options' limit applies if there are no `charges`.
+    pub(crate) fn evaluate(&self, now: f64, accounts: &mut Accounts, charges: &[Charge]) {
+        self.evaluate_memory(now, accounts, charges);
         for gpu in &mut accounts.gpus {
             let forecast = self.forecast(now, Quantity::Gpu(gpu.index), gpu.free_bytes);
             gpu.growth_bytes_per_min = forecast.growth_per_min();
@@ -148,17 +142,11 @@ impl Forecaster {
         accounts.combine_verdicts();
     }
 
-    fn evaluate_memory(
-        &self,
-        now: f64,
-        accounts: &mut Accounts,
-        charges: &[Charge],
-        limit_override: Option<u64>,
-    ) {
+    fn evaluate_memory(&self, now: f64, accounts: &mut Accounts, charges: &[Charge]) {
         let cgroups = charges.iter().filter_map(|charge| {
             Some((Quantity::Cgroup(charge.level), charge.limit_bytes?, charge.used_bytes))
         });
-        let given = limit_override.filter(|_| charges.is_empty());
+        let given = self.options.memory_limit.filter(|_| charges.is_empty());
         let limits: Vec<_> = cgroups
             .chain(given.map(|limit| (Quantity::Held, limit, accounts.held_bytes)))
             .collect();
@@ -191,7 +179,7 @@ impl Forecaster {
     }
 
     fn forecast(&self, now: f64, quantity: Quantity, room: Option<u64>) -> Forecast {
-        let is_continuous = self.mode == Mode::Continuous;
+        let is_continuous = self.options.mode == Mode::Continuous;
         let is_early = is_continuous && now - self.started_at < CONTINUOUS_SECONDS_MIN;
         let Some(series) = self.series.get(&quantity).filter(|_| !is_early) else {
             return Forecast::default();
@@ -257,10 +245,10 @@ mod tests {
     fn evaluate(
         mode: Mode,
         seconds: u64,
-        limit_override: Option<u64>,
+        memory_limit: Option<u64>,
         read: impl Fn(u64, &mut Accounts) -> Vec<Charge>,
     ) -> Accounts {
-        let mut forecaster = Forecaster::new(mode, 0.0);
+        let mut forecaster = Forecaster::new(Options { memory_limit, ..mode.into() }, 0.0);
         let processes = Vec::from([1, 2].map(|pid| Process { pid, ..Process::default() }));
         let mut last = None;
         for second in 0..=seconds {
@@ -273,7 +261,7 @@ mod tests {
             last = Some((accounts, charges));
         }
         let (mut accounts, charges) = last.unwrap();
-        forecaster.evaluate(seconds as f64, &mut accounts, &charges, limit_override);
+        forecaster.evaluate(seconds as f64, &mut accounts, &charges);
         accounts
     }
 
