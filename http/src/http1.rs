@@ -16,9 +16,9 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{io::InspectReader, sync::CancellationToken};
 
-use super::{Body, idle::ConnectionTimer, tapped::Tapped};
+use super::{Body, idle::ConnectionTimer};
 
 pub(super) async fn serve<F>(
     stream: impl AsyncRead + AsyncWrite + Unpin,
@@ -29,7 +29,11 @@ pub(super) async fn serve<F>(
 ) where
     F: Future<Output = Result<Response<Body>, Infallible>>,
 {
-    let stream = Tapped { stream, on_read: |_: &[u8]| timer.on_bytes(true) };
+    let stream = InspectReader::new(stream, |bytes| {
+        if !bytes.is_empty() {
+            timer.on_bytes(true);
+        }
+    });
     let service = service_fn(|request| {
         timer.on_request_began();
         handler(request)

@@ -24,13 +24,12 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::{Instant, sleep_until, timeout},
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{io::InspectReader, sync::CancellationToken};
 
 use super::{
     Body,
     frames::FrameBoundaries,
     idle::{ConnectionTimer, Expiry},
-    tapped::Tapped,
 };
 
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(30);
@@ -62,11 +61,10 @@ pub(super) async fn serve<F>(
     F: Future<Output = Result<Response<Body>, Infallible>> + Send + 'static,
 {
     let mut boundaries = FrameBoundaries::new();
-    let on_read = |bytes: &[u8]| {
+    let socket = InspectReader::new(socket, |bytes| {
         boundaries.advance(bytes);
         timer.on_bytes(boundaries.is_unfinished());
-    };
-    let socket = Tapped { stream: socket, on_read };
+    });
     let service = service_fn(|request| {
         handler(request).map(|response| {
             note_unread(true);

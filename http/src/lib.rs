@@ -12,14 +12,13 @@ mod idle;
 mod key;
 mod origin;
 mod server;
-mod tapped;
 mod tls;
 
 pub use body::{
     Body, BodyError, BodyReader, ReplyBody, RequestBody, collect, collect_paced, error_response,
     full, json_response, metrics_response, receive,
 };
-pub use client::{Call, Client, ClientError, Download, Message, Socket};
+pub use client::{Call, Client, ClientError, Download, Message};
 pub use headers::{
     REQUEST_ID, is_event_stream, remove_headers, request_id, set_header, strip_hop_by_hop,
 };

@@ -1,17 +1,11 @@
 //! The gateway's side of a decode shim: its gRPC control plane, and the slots on its link.
 
-use std::{
-    io,
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
 use http::Uri;
 use hyper_util::rt::TokioIo;
-use kvgate_http::{Client, Socket};
+use kvgate_http::Client;
 use kvgate_protocol::shim::{
     Accounts, Action, Cancel, DescribeRequest, GrantDrain, LinkKey, LinkRequest, LinkStatus, Offer,
     Reserve, ShimClient, WatchRequest,
@@ -20,7 +14,6 @@ use kvtransfer::{Address, Dialer as Links, Link, TransportError};
 use tokio::{runtime::Handle, time::sleep};
 use tonic::{
     Code, Status, Streaming,
-    codegen::Service,
     transport::{Channel, Endpoint},
 };
 
@@ -43,24 +36,6 @@ pub(crate) enum ShimError {
     Refused(LinkStatus),
 }
 
-/// Connects gRPC the way that the worker's HTTP client connects, TLS included.
-struct Dialer(Client);
-
-impl Service<Uri> for Dialer {
-    type Response = TokioIo<Socket>;
-    type Error = io::Error;
-    type Future = BoxFuture<'static, io::Result<TokioIo<Socket>>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, _: Uri) -> Self::Future {
-        let client = self.0.clone();
-        Box::pin(async move { client.connect_http2().await.map(TokioIo::new) })
-    }
-}
-
 pub(crate) struct ShimLink {
     pub(crate) incarnation: String,
     /// The requests that the shim gives its engine at once, from all gateways together.
@@ -75,11 +50,15 @@ impl ShimLink {
     /// Asks the shim where its link is, and tries the link.
     pub(crate) async fn connect(client: &Client, links: &Links) -> Result<Self, ShimError> {
         let failed = |error: &dyn std::error::Error| ShimError::Control(error.to_string());
-        // The dialer adds the TLS.
+        // It connects the way that the worker's HTTP client does, and so adds the TLS.
+        let http = client.clone();
+        let dialer = tower::service_fn(move |_: Uri| {
+            let http = http.clone();
+            async move { http.connect_http2().await.map(TokioIo::new) }
+        });
         let url = client.origin().clone().with_tls(false).to_string();
         let url: Uri = url.parse().map_err(|error| failed(&error))?;
-        let channel =
-            Endpoint::from(url.clone()).connect_with_connector(Dialer(client.clone())).await;
+        let channel = Endpoint::from(url.clone()).connect_with_connector(dialer).await;
         let mut control = ShimClient::with_origin(channel.map_err(|error| failed(&error))?, url);
         let reply = control.describe(DescribeRequest {}).await;
         let description = match reply {

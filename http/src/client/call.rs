@@ -11,7 +11,9 @@ use http::{HeaderName, HeaderValue, Method, Response, StatusCode, header};
 use kvgate_protocol::Pieces;
 use tokio::io::AsyncWrite;
 
-use super::{Client, ClientError, Download, Socket, download::Framing, malformed, poll_more};
+use super::{
+    Client, ClientError, Download, Socket, download::Framing, malformed, poll_more, socket,
+};
 
 const HEAD_BYTES_MAX: usize = 64 << 10;
 const HEADERS_MAX: usize = 100;
@@ -92,7 +94,7 @@ impl Call {
     pub fn hang_up(&mut self) {
         self.can_write = false;
         self.may_be_stale = false;
-        self.socket.iter().for_each(Socket::hang_up);
+        self.socket.iter().for_each(socket::hang_up);
     }
 
     /// Whether it is certain that the server cannot have acted on the request. A server that dies
@@ -102,7 +104,7 @@ impl Call {
         let is_closed =
             matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe);
         self.message.unsent.has_remaining()
-            || (is_closed && self.socket.as_ref().is_some_and(Socket::has_unacknowledged_bytes))
+            || (is_closed && self.socket.as_ref().is_some_and(socket::has_unacknowledged_bytes))
     }
 
     fn poll_head(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Response<Download>>> {

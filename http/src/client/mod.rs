@@ -20,7 +20,8 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Method, Request, Response};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response};
+use kvgate_protocol::Pieces;
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, ReadBuf},
@@ -28,14 +29,11 @@ use tokio::{
     time::timeout,
 };
 
+use self::socket::Socket;
 pub use self::{
     call::{Call, Message},
     download::Download,
-    socket::Socket,
 };
-use http::HeaderMap;
-use kvgate_protocol::Pieces;
-
 use super::{BodyError, ClientTls, Origin, collect, tls::HTTP2};
 
 /// Below the five seconds after which vLLM and SGLang close an idle connection.
@@ -172,7 +170,7 @@ impl Client {
     fn take_idle(&self) -> Option<Socket> {
         loop {
             let (since, mut socket) = self.with_idle(Idle::pop_back)??;
-            if socket.is_quiet() && since.elapsed() < IDLE_TIMEOUT {
+            if socket::is_quiet(&mut socket) && since.elapsed() < IDLE_TIMEOUT {
                 return Some(socket);
             }
         }
@@ -193,7 +191,7 @@ impl Client {
 
     async fn connect(&self, protocol: &[u8]) -> io::Result<Socket> {
         let Pool { origin, tls, connect_timeout, .. } = &*self.0;
-        timeout(*connect_timeout, Socket::connect(origin, tls.as_ref(), protocol)).await?
+        timeout(*connect_timeout, socket::connect(origin, tls.as_ref(), protocol)).await?
     }
 }
 
