@@ -1,15 +1,12 @@
 //! Wires the modules together.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use kvgate_http::Listener;
 use metrics::gauge;
 use tokio::task::JoinSet;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     config::{Config, LiveConfig},
@@ -53,7 +50,7 @@ pub struct Gateway {
     dispatcher: Arc<Dispatcher>,
     registry: Arc<WorkerRegistry>,
     frontend: Arc<Frontend>,
-    connections: Arc<AtomicUsize>,
+    connections: TaskTracker,
 }
 
 impl Gateway {
@@ -91,7 +88,7 @@ impl Gateway {
             dispatcher,
             registry,
             frontend: Arc::clone(&frontend),
-            connections: listener.open_connections(),
+            connections: listener.connections(),
         };
         let serving = async move {
             let listener =
@@ -132,7 +129,7 @@ impl Gateway {
     /// Those stay out of the recorder, which would keep a departed worker's series for ever.
     pub fn publish_gauges(&self) -> String {
         let totals = self.dispatcher.totals();
-        gauge!("kvgate_connections").set(self.connections.load(Relaxed) as f64);
+        gauge!("kvgate_connections").set(self.connections.len() as f64);
         gauge!("kvgate_requests_open").set(totals.open as f64);
         gauge!("kvgate_requests_queued").set(totals.queued as f64);
         gauge!("kvgate_buffered_bytes").set(totals.buffered_bytes as f64);

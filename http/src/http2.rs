@@ -99,17 +99,18 @@ pub(super) async fn serve<F>(
     }
     tokio::select! {
         _ = &mut served => {}
-        () = until_idle(&timer, limits.unread) => {}
+        () = until_lasted(limits.unread, || timer.idle_since()) => {}
     }
 }
 
-async fn until_idle(timer: &ConnectionTimer, limit: Duration) {
+/// Waits until a state has lasted for `limit`. `since` says when it began, if it holds.
+async fn until_lasted(limit: Duration, since: impl Fn() -> Option<Instant>) {
     loop {
-        let idle_since = timer.idle_since().unwrap_or_else(Instant::now);
-        if idle_since.elapsed() >= limit {
+        let since = since().unwrap_or_else(Instant::now);
+        if since.elapsed() >= limit {
             return;
         }
-        sleep_until(idle_since + limit).await;
+        sleep_until(since + limit).await;
     }
 }
 
@@ -131,7 +132,7 @@ impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
             tokio::select! {
                 biased;
                 () = stream => {}
-                () = until_unread(limit) => {}
+                () = until_lasted(limit, || UNREAD_SINCE.with(Cell::get)) => {}
             }
         }));
     }
@@ -142,16 +143,6 @@ struct OpenStream(ConnectionTimer);
 impl Drop for OpenStream {
     fn drop(&mut self) {
         self.0.on_request_ended();
-    }
-}
-
-async fn until_unread(limit: Duration) {
-    loop {
-        let since = UNREAD_SINCE.with(Cell::get).unwrap_or_else(Instant::now);
-        if since.elapsed() >= limit {
-            return;
-        }
-        sleep_until(since + limit).await;
     }
 }
 

@@ -1,16 +1,6 @@
 //! Accepts HTTP/1.1 and HTTP/2, plain or over TLS, with bounds on what a client can hold.
 
-use std::{
-    convert::Infallible,
-    io,
-    net::SocketAddr,
-    os::fd::AsFd,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{convert::Infallible, io, net::SocketAddr, os::fd::AsFd, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Request, Response, StatusCode};
@@ -52,7 +42,7 @@ pub struct Listener {
     address: SocketAddr,
     client_timeout: Duration,
     idle_limits: IdleLimits,
-    open: Arc<AtomicUsize>,
+    connections: TaskTracker,
     runtimes: Vec<Handle>,
     tls: Option<ServerTls>,
 }
@@ -72,7 +62,7 @@ impl Listener {
             socket,
             client_timeout: CLIENT_TIMEOUT,
             idle_limits: IdleLimits::default(),
-            open: Arc::default(),
+            connections: TaskTracker::new(),
             runtimes: Vec::new(),
             tls: None,
         })
@@ -114,9 +104,9 @@ impl Listener {
         self.address
     }
 
-    /// A live count of its connections.
-    pub fn open_connections(&self) -> Arc<AtomicUsize> {
-        Arc::clone(&self.open)
+    /// The tasks of its connections, one for each.
+    pub fn connections(&self) -> TaskTracker {
+        self.connections.clone()
     }
 
     /// Serves until `stop`, and then until the requests under way have ended.
@@ -128,7 +118,7 @@ impl Listener {
         F: Future<Output = Response<Body>> + Send + 'static,
     {
         let answer: Arc<AnswerFn> = Arc::new(move |request| Box::pin(handler(request).map(Ok)));
-        let connections = TaskTracker::new();
+        let connections = &self.connections;
         let idle = IdleConnections::new(self.idle_limits);
         while let Some(accepted) = stop.run_until_cancelled(self.socket.accept()).await {
             match accepted {
@@ -139,15 +129,17 @@ impl Listener {
                         idle: Arc::clone(&idle),
                         stop: stop.child_token(),
                         tls: self.tls.clone(),
-                        _open: Counted::new(&self.open),
+                        answer: Arc::clone(&answer),
+                        client,
+                        is_admitted: true,
                     };
-                    let handler = Handler { answer: Arc::clone(&answer), client };
                     let load =
                         |runtime: &&Handle| runtime.metrics().num_alive_tasks() / TASKS_PER_STEP;
                     match self.runtimes.iter().min_by_key(load) {
-                        Some(there) => connections
-                            .spawn_on(connection.serve_moved(stream.into_std(), handler), there),
-                        None => connections.spawn(connection.serve(stream, handler)),
+                        Some(there) => {
+                            connections.spawn_on(connection.serve_moved(stream.into_std()), there)
+                        }
+                        None => connections.spawn(connection.serve(stream)),
                     };
                 }
                 Ok(_over_the_limit) => {}
@@ -163,38 +155,10 @@ impl Listener {
     }
 }
 
-struct Counted(Arc<AtomicUsize>);
-
-impl Counted {
-    fn new(count: &Arc<AtomicUsize>) -> Self {
-        count.fetch_add(1, Relaxed);
-        Self(Arc::clone(count))
-    }
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
 /// Boxed, so that its memory is freed when the response begins, not kept with the connection.
 type Answer = BoxFuture<'static, Result<Response<Body>, Infallible>>;
 
 type AnswerFn = dyn Fn(Request<Incoming>) -> Answer + Send + Sync;
-
-/// Answers the requests of one connection.
-struct Handler {
-    answer: Arc<AnswerFn>,
-    client: SocketAddr,
-}
-
-impl Handler {
-    fn call(&self, mut request: Request<Incoming>) -> Answer {
-        request.extensions_mut().insert(ClientAddress(self.client));
-        (self.answer)(request)
-    }
-}
 
 /// What one connection is served with.
 struct Connection {
@@ -202,64 +166,70 @@ struct Connection {
     idle: Arc<IdleConnections>,
     stop: CancellationToken,
     tls: Option<ServerTls>,
-    _open: Counted,
+    answer: Arc<AnswerFn>,
+    client: SocketAddr,
+    /// False if the port needs a client certificate, and this client has none.
+    is_admitted: bool,
 }
 
 impl Connection {
-    async fn serve_moved(self, stream: io::Result<std::net::TcpStream>, handler: Handler) {
+    async fn serve_moved(self, stream: io::Result<std::net::TcpStream>) {
         match stream.and_then(TcpStream::from_std) {
-            Ok(stream) => self.serve(stream, handler).await,
+            Ok(stream) => self.serve(stream).await,
             Err(error) => tracing::warn!(%error, "cannot accept a connection"),
         }
     }
 
-    async fn serve(self, stream: TcpStream, handler: Handler) {
-        if let Some(tls) = &self.tls {
-            return Box::pin(self.serve_tls(stream, tls, handler)).await;
+    async fn serve(mut self, stream: TcpStream) {
+        if let Some(tls) = self.tls.take() {
+            return Box::pin(self.serve_tls(stream, tls)).await;
         }
         let mut start = [0; 3];
         let peeked = timeout(self.client_timeout, stream.peek(&mut start));
         let Some(Ok(Ok(_))) = self.stop.run_until_cancelled(peeked).await else { return };
         if start == *b"PRI" {
-            return Box::pin(self.serve_http2(stream, handler)).await;
+            return Box::pin(self.serve_http2(stream)).await;
         }
-        self.serve_http1(stream, handler).await;
+        self.serve_http1(stream).await;
     }
 
-    async fn serve_tls(&self, stream: TcpStream, tls: &ServerTls, handler: Handler) {
+    async fn serve_tls(&mut self, stream: TcpStream, tls: ServerTls) {
         let accepted = timeout(self.client_timeout, tls.accept(stream));
         let Some(Ok(Ok((stream, is_admitted)))) = self.stop.run_until_cancelled(accepted).await
         else {
             return;
         };
-        let handler = if is_admitted { handler } else { health_only(handler) };
+        self.is_admitted = is_admitted;
         if stream.get_ref().1.alpn_protocol() == Some(HTTP2) {
-            self.serve_http2(stream, handler).await;
+            self.serve_http2(stream).await;
         } else {
-            self.serve_http1(stream, handler).await;
+            self.serve_http1(stream).await;
         }
     }
 
-    fn serve_http1(
-        &self,
-        stream: impl AsyncRead + AsyncWrite + Unpin,
-        handler: Handler,
-    ) -> impl Future<Output = ()> {
-        let handler = move |request| handler.call(request);
-        http1::serve(stream, BUFFER_BYTES_MAX, self.timer(), &self.stop, handler)
+    fn serve_http1(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> impl Future<Output = ()> {
+        http1::serve(stream, BUFFER_BYTES_MAX, self.timer(), &self.stop, |request| {
+            self.call(request)
+        })
     }
 
-    fn serve_http2(
-        &self,
-        stream: impl AsyncRead + AsyncWrite + Unpin,
-        handler: Handler,
-    ) -> impl Future<Output = ()> {
+    fn serve_http2(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> impl Future<Output = ()> {
         let limits = http2::Limits {
             closing: self.client_timeout,
             unread: unread_timeout(self.client_timeout),
             send_buffer_bytes: BUFFER_BYTES_MAX,
         };
-        http2::serve(stream, limits, self.timer(), &self.stop, move |request| handler.call(request))
+        http2::serve(stream, limits, self.timer(), &self.stop, |request| self.call(request))
+    }
+
+    fn call(&self, mut request: Request<Incoming>) -> Answer {
+        if self.is_admitted || is_kubelets(&request) {
+            request.extensions_mut().insert(ClientAddress(self.client));
+            return (self.answer)(request);
+        }
+        let message = "this port needs a client certificate";
+        let refusal = ApiError::new(StatusCode::UNAUTHORIZED, "no_certificate", message);
+        Box::pin(std::future::ready(Ok(error_response(refusal))))
     }
 
     fn timer(&self) -> ConnectionTimer {
@@ -268,18 +238,8 @@ impl Connection {
 }
 
 /// A kubelet has no client certificate, and calls these: its probes, and a shim's `preStop` hook.
-const KUBELET_PATHS: [&str; 2] = ["/health", "/idle"];
-
-fn health_only(Handler { answer, client }: Handler) -> Handler {
-    let answer: Arc<AnswerFn> = Arc::new(move |request| {
-        if request.method().is_safe() && KUBELET_PATHS.contains(&request.uri().path()) {
-            return answer(request);
-        }
-        let message = "this port needs a client certificate";
-        let refusal = ApiError::new(StatusCode::UNAUTHORIZED, "no_certificate", message);
-        Box::pin(std::future::ready(Ok(error_response(refusal))))
-    });
-    Handler { answer, client }
+fn is_kubelets(request: &Request<Incoming>) -> bool {
+    request.method().is_safe() && matches!(request.uri().path(), "/health" | "/idle")
 }
 
 /// A client that takes no data for this long is cut off, and what it held is freed.
