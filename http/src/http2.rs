@@ -125,7 +125,7 @@ struct Streams {
 impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
     fn execute(&self, stream: F) {
         self.timer.on_request_began();
-        let open = OpenStream(self.timer.clone());
+        let open = scopeguard::guard(self.timer.clone(), |timer| timer.on_request_ended());
         let limit = self.unread_timeout;
         tokio::spawn(UNREAD_SINCE.scope(Cell::new(None), async move {
             let _open = open;
@@ -135,14 +135,6 @@ impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
                 () = until_lasted(limit, || UNREAD_SINCE.with(Cell::get)) => {}
             }
         }));
-    }
-}
-
-struct OpenStream(ConnectionTimer);
-
-impl Drop for OpenStream {
-    fn drop(&mut self) {
-        self.0.on_request_ended();
     }
 }
 

@@ -2,16 +2,15 @@
 //! lost: blocks that prefill lent just as the client left.
 
 use std::{
-    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    task::{Context, Poll, ready},
     time::Duration,
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+use scopeguard::ScopeGuard;
 use tokio::time::timeout;
 
 use super::release::Releaser;
@@ -31,38 +30,18 @@ impl Abandoned {
 
 /// Runs in its caller's task. If it is dropped early it goes on in a task of its own, and its
 /// result is dropped there.
-pub(super) struct Detached<'a, T: Send + 'static> {
-    work: Option<BoxFuture<'static, T>>,
-    abandoned: Abandoned,
-    releaser: &'a Releaser,
-}
-
-impl<'a, T: Send + 'static> Detached<'a, T> {
-    pub(super) fn new<F>(releaser: &'a Releaser, work: impl FnOnce(Abandoned) -> F) -> Self
-    where
-        F: Future<Output = T> + Send + 'static,
-    {
-        let abandoned = Abandoned::default();
-        Self { work: Some(Box::pin(work(abandoned.clone()))), abandoned, releaser }
-    }
-}
-
-impl<T: Send + 'static> Future for Detached<'_, T> {
-    type Output = T;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
-        let Some(work) = &mut self.work else { return Poll::Pending };
-        let result = ready!(work.as_mut().poll(cx));
-        self.work = None;
-        Poll::Ready(result)
-    }
-}
-
-impl<T: Send + 'static> Drop for Detached<'_, T> {
-    fn drop(&mut self) {
-        if let Some(work) = self.work.take() {
-            self.abandoned.0.store(true, Relaxed);
-            self.releaser.spawn(async { drop(timeout(GRACE, work).await) });
-        }
+pub(super) fn detached<F: Future<Output: Send> + Send + 'static>(
+    releaser: &Releaser,
+    work: impl FnOnce(Abandoned) -> F,
+) -> impl Future<Output = F::Output> {
+    let abandoned = Abandoned::default();
+    let mut work = scopeguard::guard(work(abandoned.clone()).boxed(), move |work| {
+        abandoned.0.store(true, Relaxed);
+        releaser.spawn(async { drop(timeout(GRACE, work).await) });
+    });
+    async move {
+        let result = work.as_mut().await;
+        drop(ScopeGuard::into_inner(work));
+        result
     }
 }

@@ -17,7 +17,7 @@ use kvgate_protocol::{
 };
 
 use super::{
-    detached::{Abandoned, Detached},
+    detached::{Abandoned, detached},
     evidence::Evidence,
     failure::Failure,
     guard::Handoff,
@@ -95,7 +95,7 @@ impl PrefillLeg {
     ) -> impl Future<Output = Result<Option<Handoff>, Failure>> {
         let Self { inbound, load, rank, request_id, request, planned, .. } = self;
         let owner = Arc::clone(releaser);
-        Detached::new(releaser, |abandoned| async move {
+        detached(releaser, move |abandoned| async move {
             let began = Instant::now();
             let worker = Arc::clone(load.worker());
             let epoch = match worker.expired_leases(&inbound.config) {
