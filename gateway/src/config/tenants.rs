@@ -17,7 +17,8 @@ pub struct Tenancy {
 }
 
 /// Whether tenants share the engines' prefix caches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum TenantCache {
     /// Each has its own salt. A request whose engine would ignore the salt is refused.
     Separate,
@@ -33,10 +34,6 @@ impl TenantCache {
 
     /// The name in the settings.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Separate => "separate",
-            Self::BestEffort => "best_effort",
-            Self::Shared => "shared",
-        }
+        self.into()
     }
 }

@@ -67,23 +67,13 @@ pub(crate) struct ListedModel {
 }
 
 /// What an operator can ask of all engines at once.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::EnumIter)]
 pub(crate) enum AdminCall {
     ResetCache,
     LoadAdapter,
     UnloadAdapter,
     StartProfile,
     StopProfile,
-}
-
-impl AdminCall {
-    pub(crate) const ALL: [Self; 5] = [
-        Self::ResetCache,
-        Self::LoadAdapter,
-        Self::UnloadAdapter,
-        Self::StartProfile,
-        Self::StopProfile,
-    ];
 }
 
 /// One of an engine's counters.

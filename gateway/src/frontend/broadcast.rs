@@ -9,6 +9,7 @@ use hyper::body::Incoming;
 use kvgate_http::{Body, collect, json_response, receive};
 use kvgate_protocol::ApiError;
 use serde_json::{Value, json};
+use strum::IntoEnumIterator;
 use tokio::time::timeout;
 
 use crate::{
@@ -28,7 +29,7 @@ impl Broadcast {
     pub(super) fn of(path: &str) -> Option<Self> {
         let is_named =
             |&call: &AdminCall| engines().any(|engine| (engine.admin_path)(call) == path);
-        AdminCall::ALL.into_iter().find(is_named).map(Self)
+        AdminCall::iter().find(is_named).map(Self)
     }
 
     /// `?model=NAME` picks the workers that list this name. The rest of the query is passed on.

@@ -1,6 +1,7 @@
 //! Why a stream is not continued.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub(crate) enum Obstacle {
     /// Its API gives no token ids.
     Route,
@@ -33,20 +34,6 @@ pub(crate) enum Obstacle {
 impl Obstacle {
     /// The name in logs and metrics.
     pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Route => "route",
-            Self::Samples => "samples",
-            Self::Grammar => "grammar",
-            Self::Penalty => "penalty",
-            Self::Seed => "seed",
-            Self::Media => "media",
-            Self::Option => "option",
-            Self::Parser => "parser",
-            Self::NoTokenIds => "no_token_ids",
-            Self::Seam => "seam",
-            Self::Budget => "budget",
-            Self::Limit => "limit",
-            Self::NoWorker => "no_worker",
-        }
+        self.into()
     }
 }
