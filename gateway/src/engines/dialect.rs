@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use http::HeaderName;
 use kvgate_protocol::{
-    ApiError, ClientRequest, Namespace, Pieces, Samples, json::Object, prometheus::Scrape,
+    ApiError, ClientRequest, Namespace, Pieces, json::Object, prometheus::Scrape,
 };
 
-use super::engine::{Counter, Engine};
+use super::engine::{Counter, Engine, Plan};
 
 /// Picks a data-parallel rank, on vLLM and on SGLang's OpenAI routes.
 pub(crate) const RANK_HEADER: HeaderName = HeaderName::from_static("x-data-parallel-rank");
@@ -23,7 +23,9 @@ pub trait Dialect: Send + Sync {
     fn capabilities(&self) -> &'static Capabilities;
 
     /// How to serve a request, or why it cannot be.
-    fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError>;
+    fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
+        (self.capabilities().engine.plan)(request)
+    }
 
     /// Writes the legs.
     fn legs(&self, request: &ClientRequest, pair: &Pair<'_>) -> Result<Legs, ApiError>;
@@ -123,17 +125,6 @@ pub(crate) struct DecodeQueue {
     pub(crate) generated: u64,
     /// False if the figures are sums over several data-parallel ranks.
     pub(crate) is_one_queue: bool,
-}
-
-/// How a request is served.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Plan {
-    /// By a prefill and a decode worker.
-    HandOff,
-    /// One set of blocks cannot serve it, so decode computes the prompt itself.
-    DecodeAlone,
-    /// As one request for each sample, whose replies are merged.
-    Split(Samples),
 }
 
 /// The two workers of one attempt.

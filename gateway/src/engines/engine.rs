@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kvgate_protocol::{
-    Route,
+    ApiError, ClientRequest, Route, Samples,
     prometheus::{Sample, Scrape},
 };
 use kvgate_scheduler::EngineLoad;
@@ -15,6 +15,8 @@ use super::build::Build;
 pub(crate) struct Engine {
     /// What it puts in `owned_by` on `/v1/models`.
     pub(crate) owner: &'static str,
+    /// How it serves a request when prefill and decode are split, or why it cannot.
+    pub(crate) plan: fn(&ClientRequest) -> Result<Plan, ApiError>,
     /// Its health check is the first of these that it has.
     pub(crate) health_paths: &'static [&'static str],
     pub(crate) build_pages: &'static [BuildPage],
@@ -36,6 +38,17 @@ pub(crate) struct Engine {
     pub(crate) has_kv_events: bool,
     /// Whether its open requests never end once it has closed its port.
     pub(crate) hangs_when_closed: bool,
+}
+
+/// How a request is served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plan {
+    /// By a prefill and a decode worker.
+    HandOff,
+    /// One set of blocks cannot serve it, so decode computes the prompt itself.
+    DecodeAlone,
+    /// As one request for each sample, whose replies are merged.
+    Split(Samples),
 }
 
 #[derive(Clone, Copy)]

@@ -8,7 +8,7 @@ use kvgate_protocol::{
 };
 
 use super::{
-    dialect::{Capabilities, Dialect, Legs, Orphan, Pair, Plan, Release},
+    dialect::{Capabilities, Dialect, Legs, Orphan, Pair, Release},
     vllm::{self, VLLM},
 };
 
@@ -18,10 +18,6 @@ pub(super) struct KvTransfer;
 impl Dialect for KvTransfer {
     fn capabilities(&self) -> &'static Capabilities {
         &const { Capabilities { has_tickets: true, ..Capabilities::plain("kvtransfer", &VLLM) } }
-    }
-
-    fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
-        Ok(vllm::plan(request))
     }
 
     fn legs(&self, request: &ClientRequest, _: &Pair<'_>) -> Result<Legs, ApiError> {

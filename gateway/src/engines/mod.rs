@@ -14,8 +14,8 @@ mod vllm;
 
 pub(crate) use self::{
     build::Build,
-    dialect::{DEFAULT_BOOTSTRAP_PORT, LateClose, Legs, Orphan, Pair, Plan, RANK_HEADER, Release},
-    engine::{AdminCall, Counter, Engine, ListedModel, Page},
+    dialect::{DEFAULT_BOOTSTRAP_PORT, LateClose, Legs, Orphan, Pair, RANK_HEADER, Release},
+    engine::{AdminCall, Counter, Engine, ListedModel, Page, Plan},
     kv_events::{BlockHash, KvEvent},
     salt::KvSource,
 };

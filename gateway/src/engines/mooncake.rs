@@ -13,8 +13,8 @@ use serde_json::json;
 
 use super::{
     dialect::{
-        Capabilities, DecodeQueue, Dialect, EngineIds, LateClose, Legs, Orphan, Pair, Plan,
-        Release, object_of,
+        Capabilities, DecodeQueue, Dialect, EngineIds, LateClose, Legs, Orphan, Pair, Release,
+        object_of,
     },
     engine::Counter,
     vllm::{self, VLLM, WAITING},
@@ -78,10 +78,6 @@ impl Dialect for Mooncake {
                 ..Capabilities::plain("mooncake", &VLLM)
             }
         }
-    }
-
-    fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
-        Ok(vllm::plan(request))
     }
 
     fn legs(&self, request: &ClientRequest, pair: &Pair<'_>) -> Result<Legs, ApiError> {

@@ -8,7 +8,7 @@ use kvgate_protocol::{
 };
 
 use super::{
-    dialect::{Capabilities, Dialect, LateReads, Legs, Orphan, Pair, Plan, Release, object_of},
+    dialect::{Capabilities, Dialect, LateReads, Legs, Orphan, Pair, Release, object_of},
     engine::Counter,
     kvtransfer::KvTransfer,
     vllm::{self, VLLM},
@@ -52,10 +52,6 @@ impl Dialect for NixlPull {
         &const { Capabilities { late_reads: Some(&LATE_READS), ..Capabilities::plain("nixl", &VLLM) } }
     }
 
-    fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
-        Ok(vllm::plan(request))
-    }
-
     fn legs(&self, request: &ClientRequest, _: &Pair<'_>) -> Result<Legs, ApiError> {
         let prefill = vllm::prefill_body(request, Bytes::from_static(PREFILL_PARAMS.as_bytes()))?;
         Ok(Legs { prefill, handoff: None, abort: None })
@@ -88,10 +84,6 @@ impl Dialect for NixlPush {
                 ..Capabilities::plain("nixl-push", &VLLM)
             }
         }
-    }
-
-    fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
-        NixlPull.plan(request)
     }
 
     fn legs(&self, request: &ClientRequest, pair: &Pair<'_>) -> Result<Legs, ApiError> {

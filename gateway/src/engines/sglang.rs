@@ -9,12 +9,13 @@ use serde_json::json;
 
 use super::{
     build::field,
-    dialect::{Capabilities, Dialect, Legs, Orphan, Pair, Plan, Release, object_of},
-    engine::{AdminCall, BuildPage, Engine, Page, load_from},
+    dialect::{Capabilities, Dialect, Legs, Orphan, Pair, Release, object_of},
+    engine::{AdminCall, BuildPage, Engine, Page, Plan, load_from},
 };
 
 static SGLANG: Engine = Engine {
     owner: "sglang",
+    plan,
     // `/health` generates a token, and takes a second or more. Older releases have nothing else.
     health_paths: &["/ready", "/health"],
     // Only `/model_info` follows an update of the weights. Older releases have the second paths.
@@ -71,31 +72,31 @@ static SGLANG: Engine = Engine {
     hangs_when_closed: false,
 };
 
+/// A decode of SGLang cannot compute a prompt, so what two legs cannot serve is refused.
+fn plan(request: &ClientRequest) -> Result<Plan, ApiError> {
+    let refused = |what| {
+        Err(ApiError::invalid(format!(
+            "SGLang cannot serve {what} when prefill and decode are split"
+        )))
+    };
+    // Neither leg's reply has these for the prompt's tokens.
+    let wants_hidden_states = request.may_be_true("return_hidden_states")
+        && request.body.get("return_hidden_states") != Some(br#""last""#);
+    match request.route {
+        Route::Tokenizer => Ok(Plan::DecodeAlone),
+        Route::Pooling | Route::VllmGenerate => refused("this route"),
+        Route::SglangGenerate if wants_hidden_states => refused("return_hidden_states"),
+        _ if request.may_be_true("return_indexer_topk") => refused("return_indexer_topk"),
+        _ => Ok(Samples::of(request)?.map_or(Plan::HandOff, Plan::Split)),
+    }
+}
+
 /// Prefill stops after one token by itself, once decode has joined its room.
 pub(super) struct Sglang;
 
 impl Dialect for Sglang {
     fn capabilities(&self) -> &'static Capabilities {
         &const { Capabilities { runs_legs_together: true, ..Capabilities::plain("sglang", &SGLANG) } }
-    }
-
-    /// A decode of SGLang cannot compute a prompt, so what two legs cannot serve is refused.
-    fn plan(&self, request: &ClientRequest) -> Result<Plan, ApiError> {
-        let refused = |what| {
-            Err(ApiError::invalid(format!(
-                "SGLang cannot serve {what} when prefill and decode are split"
-            )))
-        };
-        // Neither leg's reply has these for the prompt's tokens.
-        let wants_hidden_states = request.may_be_true("return_hidden_states")
-            && request.body.get("return_hidden_states") != Some(br#""last""#);
-        match request.route {
-            Route::Tokenizer => Ok(Plan::DecodeAlone),
-            Route::Pooling | Route::VllmGenerate => refused("this route"),
-            Route::SglangGenerate if wants_hidden_states => refused("return_hidden_states"),
-            _ if request.may_be_true("return_indexer_topk") => refused("return_indexer_topk"),
-            _ => Ok(Samples::of(request)?.map_or(Plan::HandOff, Plan::Split)),
-        }
     }
 
     fn legs(&self, request: &ClientRequest, pair: &Pair<'_>) -> Result<Legs, ApiError> {

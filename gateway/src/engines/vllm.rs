@@ -11,8 +11,8 @@ use kvgate_protocol::{
 
 use super::{
     build::field,
-    dialect::{Plan, Release},
-    engine::{AdminCall, BuildPage, Counter, Engine, Page, load_from},
+    dialect::Release,
+    engine::{AdminCall, BuildPage, Counter, Engine, Page, Plan, load_from},
 };
 
 pub(super) const PARAMS: &str = "kv_transfer_params";
@@ -23,6 +23,7 @@ const RUNNING: &str = "vllm:num_requests_running";
 /// The built-in engine passes for it too.
 pub(super) static VLLM: Engine = Engine {
     owner: "vllm",
+    plan: |request| Ok(plan(request)),
     health_paths: &["/health"],
     build_pages: &[
         BuildPage {
@@ -76,7 +77,7 @@ pub(super) static VLLM: Engine = Engine {
 /// of the others.
 const BUILT_IN_TOOLS: [&str; 4] = ["web_search_preview", "code_interpreter", "container", "mcp"];
 
-pub(super) fn plan(request: &ClientRequest) -> Plan {
+fn plan(request: &ClientRequest) -> Plan {
     if !request.route.generates() {
         return Plan::DecodeAlone;
     }
