@@ -75,8 +75,12 @@ impl Gateway {
 
         let mut background = JoinSet::new();
         background.spawn(Arc::clone(&dispatcher).run_ticks());
-        background
-            .spawn(Monitors::new(&live_config, &dispatcher, &links).run(Arc::clone(&registry)));
+        let monitors = Monitors {
+            config: Arc::clone(&live_config),
+            dispatcher: Arc::clone(&dispatcher),
+            links,
+        };
+        background.spawn(monitors.run(Arc::clone(&registry)));
         registry.set_source(SETTINGS_SOURCE, config.workers.clone());
         start_discovery(&registry, &config.discovery, &mut background).await?;
         for worker in registry.workers() {

@@ -88,10 +88,6 @@ impl WorkerSpec {
     pub(crate) fn without_drain(&self) -> Self {
         Self { drained: false, ..self.clone() }
     }
-
-    pub(crate) fn is_same_server(&self, other: &Self) -> bool {
-        self.role == other.role && self.url == other.url
-    }
 }
 
 /// The sources of workers that the gateway follows.

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     config::{Config, LiveConfig},
-    dispatch::{Dispatcher, WorkerRegistry},
+    dispatch::{Dispatcher, WorkerRegistry, report_tokens},
     engines::{Engine, ListedModel},
     upstream::{Links, Worker, WorkerInfo},
 };
@@ -44,24 +44,12 @@ const NO_BUILD: &str = "it has failed to tell its version, and was given no revi
 /// What all monitors share.
 #[derive(Clone)]
 pub(crate) struct Monitors {
-    config: LiveConfig,
-    dispatcher: Arc<Dispatcher>,
-    links: Arc<Links>,
+    pub(crate) config: LiveConfig,
+    pub(crate) dispatcher: Arc<Dispatcher>,
+    pub(crate) links: Arc<Links>,
 }
 
 impl Monitors {
-    pub(crate) fn new(
-        config: &LiveConfig,
-        dispatcher: &Arc<Dispatcher>,
-        links: &Arc<Links>,
-    ) -> Self {
-        Self {
-            config: Arc::clone(config),
-            dispatcher: Arc::clone(dispatcher),
-            links: Arc::clone(links),
-        }
-    }
-
     /// Keeps a monitor running for each worker, closes idle connections, and removes drained workers.
     pub(crate) async fn run(self, registry: Arc<WorkerRegistry>) {
         let mut running = HashMap::new();
@@ -239,9 +227,7 @@ impl Monitor {
             *worker.info.write() = info;
             fleet.set_pairing(worker.id, pairing);
             fleet.set_ignores_model_name(worker.id, engine.ignores_model_name);
-            if worker.liveness.take_has_streamed() {
-                fleet.on_tokens(worker.id, now);
-            }
+            report_tokens(worker, fleet, now);
             match models {
                 _ if is_locked => fleet.on_listing_refused(worker.id),
                 Some(models) => fleet.set_models(worker.id, models),

@@ -156,7 +156,7 @@ pub(super) fn release(worker: &Worker, load: Load, scheduler: &mut Scheduler, no
 }
 
 /// A stream's tokens do not take the scheduler's lock, so it is told of them when a wait begins or ends.
-pub(super) fn report_tokens(worker: &Worker, fleet: &mut Fleet, now: Time) {
+pub(crate) fn report_tokens(worker: &Worker, fleet: &mut Fleet, now: Time) {
     if worker.liveness.take_has_streamed() {
         fleet.on_tokens(worker.id, now);
     }
@@ -165,14 +165,8 @@ pub(super) fn report_tokens(worker: &Worker, fleet: &mut Fleet, now: Time) {
 /// A hand-off that is neither fetched nor released. Its prefill worker is not drained before it ends.
 pub(crate) struct LeaseGuard {
     dispatcher: Arc<Dispatcher>,
-    prefill: Arc<Worker>,
+    pub(crate) prefill: Arc<Worker>,
     is_open: bool,
-}
-
-impl LeaseGuard {
-    pub(crate) fn prefill(&self) -> &Arc<Worker> {
-        &self.prefill
-    }
 }
 
 impl Drop for LeaseGuard {

@@ -10,7 +10,9 @@ mod registry;
 pub(crate) use self::{
     caller::{Caller, Tenant, shortened},
     dispatcher::Dispatcher,
-    guards::{BodyGuard, DecodeSlot, LeaseGuard, LoadGuard, ReplyGuard, TranscriptGuard},
+    guards::{
+        BodyGuard, DecodeSlot, LeaseGuard, LoadGuard, ReplyGuard, TranscriptGuard, report_tokens,
+    },
     permit::{Assigned, AssignedPrefill, DispatchError, RequestPermit, Stage},
     registry::{WORKERS_MAX, WorkerRegistry},
 };

@@ -4,10 +4,9 @@
 use std::{
     collections::{BTreeMap, HashSet},
     sync::Arc,
-    time::Duration,
 };
 
-use kvgate_http::{Client, ClientTls, Origin};
+use kvgate_http::{Client, Origin};
 use kvgate_scheduler::{Role, WorkerId, WorkerStatus};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -15,7 +14,7 @@ use tokio::sync::Notify;
 use super::dispatcher::Dispatcher;
 use crate::{
     config::{Config, WorkerSpec},
-    engines::{Build, Dialect},
+    engines::Build,
     upstream::Worker,
 };
 
@@ -23,9 +22,8 @@ pub(crate) const WORKERS_MAX: usize = 8192;
 
 pub(crate) struct WorkerRegistry {
     dispatcher: Arc<Dispatcher>,
-    usual_dialect: &'static dyn Dialect,
-    connect_timeout: Duration,
-    worker_tls: Option<ClientTls>,
+    /// The settings at the start. A reload changes nothing in how workers are reached.
+    config: Arc<Config>,
     state: Mutex<State>,
     changes: Notify,
 }
@@ -40,12 +38,10 @@ struct State {
 }
 
 impl WorkerRegistry {
-    pub(crate) fn new(dispatcher: &Arc<Dispatcher>, config: &Config) -> Self {
+    pub(crate) fn new(dispatcher: &Arc<Dispatcher>, config: &Arc<Config>) -> Self {
         Self {
             dispatcher: Arc::clone(dispatcher),
-            usual_dialect: config.dialect,
-            connect_timeout: config.timeouts.connect,
-            worker_tls: config.worker_tls.clone(),
+            config: Arc::clone(config),
             state: Mutex::default(),
             changes: Notify::new(),
         }
@@ -160,9 +156,9 @@ impl WorkerRegistry {
 
     fn add(&self, spec: &WorkerSpec) -> Arc<Worker> {
         let name = format!("{} {}", spec.role.name(), spec.url);
-        let client =
-            Client::with_tls(spec.url.clone(), self.connect_timeout, self.worker_tls.clone());
-        let dialect = spec.kv_connector.map_or(self.usual_dialect, |name| name.dialect());
+        let Config { timeouts, worker_tls, dialect, .. } = &*self.config;
+        let client = Client::with_tls(spec.url.clone(), timeouts.connect, worker_tls.clone());
+        let dialect = spec.kv_connector.map_or(*dialect, |name| name.dialect());
         self.dispatcher.update(|state, _| {
             let fleet = state.scheduler.fleet_mut();
             let id = fleet.add_worker(&name, spec.role);

@@ -70,7 +70,7 @@ async fn add(registry: &WorkerRegistry, spec: WorkerSpec) -> Result<Origin, ApiE
     }
     let origin = spec.url.clone();
     registry.edit_source(API_SOURCE, |specs| {
-        specs.retain(|other| !other.is_same_server(&spec));
+        specs.retain(|other| other.role != spec.role || other.url != spec.url);
         specs.push(spec);
     });
     for worker in registry.at(&origin) {

@@ -31,8 +31,8 @@ fn is_clients_page(method: &Method, path: &str) -> bool {
 
 pub(crate) struct Frontend {
     settings: ArcSwap<Settings>,
-    registry: Arc<WorkerRegistry>,
-    services: Arc<Services>,
+    pub(crate) registry: Arc<WorkerRegistry>,
+    pub(crate) services: Arc<Services>,
 }
 
 struct Settings {
@@ -60,16 +60,8 @@ impl Frontend {
         self.settings.store(Arc::new(Settings::new(config)));
     }
 
-    pub(crate) fn services(&self) -> &Arc<Services> {
-        &self.services
-    }
-
     pub(crate) fn config(&self) -> Arc<Config> {
         Arc::clone(&self.settings.load().config)
-    }
-
-    pub(crate) fn registry(&self) -> &WorkerRegistry {
-        &self.registry
     }
 
     pub(crate) fn handle(self: Arc<Self>, request: Request<Incoming>) -> Pending {

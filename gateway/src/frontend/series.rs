@@ -85,9 +85,9 @@ fn write_states(page: &mut String, registry: &WorkerRegistry) -> fmt::Result {
 fn write_stats(page: &mut String, registry: &WorkerRegistry) -> fmt::Result {
     let mut all = Vec::new();
     for worker in registry.workers() {
-        for stats in worker.stats().models() {
+        for stats in worker.stats() {
             let model = stats.model.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-            all.push((format!(r#"{},model="{model}""#, labels_of(&worker)), stats.clone()));
+            all.push((format!(r#"{},model="{model}""#, labels_of(&worker)), stats));
         }
     }
     writeln!(page, "# HELP {TOKENS} The tokens of answered requests\n# TYPE {TOKENS} counter")?;

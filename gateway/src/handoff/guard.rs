@@ -22,12 +22,14 @@ pub(crate) struct Handoff {
     /// Its place in decode's queue, in the dialect that has such legs.
     arrival: Option<Arrival>,
     releaser: Arc<Releaser>,
-    prefill: Arc<Worker>,
     correction: Correction,
-    evidence: Evidence,
-    deadline: Instant,
-    created: Instant,
-    sent: Option<Instant>,
+    pub(crate) prefill: Arc<Worker>,
+    pub(crate) evidence: Evidence,
+    /// After this time it must not be sent.
+    pub(crate) deadline: Instant,
+    pub(crate) created: Instant,
+    /// When it was sent to a decode worker, if it was.
+    pub(crate) sent: Option<Instant>,
 }
 
 impl Handoff {
@@ -51,15 +53,6 @@ impl Handoff {
         }
     }
 
-    pub(crate) fn prefill(&self) -> &Arc<Worker> {
-        &self.prefill
-    }
-
-    /// After this time it must not be sent.
-    pub(crate) fn deadline(&self) -> Instant {
-        self.deadline
-    }
-
     pub(crate) fn is_expired(&self) -> bool {
         Instant::now() >= self.deadline
     }
@@ -67,10 +60,6 @@ impl Handoff {
     /// Whether another attempt could get an answer from it.
     pub(crate) fn is_usable(&self) -> bool {
         !self.is_expired() && !self.evidence.is_void()
-    }
-
-    pub(crate) fn evidence(&self) -> &Evidence {
-        &self.evidence
     }
 
     /// The lease, while there is time left to send it.
@@ -106,15 +95,6 @@ impl Handoff {
         self.open_leg = None;
         lease.is_untouched = false;
         head
-    }
-
-    pub(crate) fn created(&self) -> Instant {
-        self.created
-    }
-
-    /// When it was sent to a decode worker, if it was.
-    pub(crate) fn sent(&self) -> Option<Instant> {
-        self.sent
     }
 
     /// Decode has answered, so it has taken the blocks. Returns what prefill adds to the answer.

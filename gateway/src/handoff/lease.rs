@@ -53,7 +53,7 @@ pub(super) struct Lease {
 
 impl Lease {
     pub(super) fn prefill(&self) -> &Arc<Worker> {
-        self.guard.prefill()
+        &self.guard.prefill
     }
 
     pub(super) fn tickets(&self) -> Option<Bytes> {

@@ -43,7 +43,7 @@ const ABORT_DELAY: Duration = Duration::from_millis(200);
 /// Runs the clean-up that goes on after requests have ended.
 pub(crate) struct Releaser {
     dispatcher: Arc<Dispatcher>,
-    links: Arc<Links>,
+    pub(crate) links: Arc<Links>,
     tasks: TaskTracker,
     concurrency: Semaphore,
     runtime: Handle,
@@ -58,10 +58,6 @@ impl Releaser {
             concurrency: Semaphore::new(AT_ONCE_MAX),
             runtime: Handle::current(),
         }
-    }
-
-    pub(crate) fn links(&self) -> &Links {
-        &self.links
     }
 
     /// Runs a task that a shutdown waits for. Past the limit, the task is dropped.

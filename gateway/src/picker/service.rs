@@ -136,7 +136,7 @@ fn out_of_order() -> Status {
 
 fn workers_at(frontend: &Frontend, mut addresses: Vec<&str>) -> Box<[WorkerId]> {
     addresses.sort_unstable();
-    let mut workers = frontend.registry().workers();
+    let mut workers = frontend.registry.workers();
     workers.retain(|worker| addresses.binary_search(&&*worker.spec.url.authority()).is_ok());
     workers.sort_unstable_by_key(|worker| worker.id);
     workers.iter().map(|worker| worker.id).collect()
@@ -157,7 +157,7 @@ async fn route(
         return Err(page.unwrap_or_else(error_response));
     };
     let original = head.headers.clone();
-    let mut open = OpenRequest::new(frontend.services(), route, caller, &mut head.headers);
+    let mut open = OpenRequest::new(&frontend.services, route, caller, &mut head.headers);
     let end = Arc::default();
     let body = EnvoyBody::new(envoys_head, &mut parts, &end);
     let body = BodyReader::new(body, config.payload_bytes, config.timeouts.client);

@@ -149,8 +149,8 @@ impl<'a> Attempts<'a> {
                 self.routing.prefill = self.prefill_need;
                 return self.open.assign(&self.routing).await;
             };
-            self.routing.prefill = PrefillNeed::DoneBy(handoff.prefill().id);
-            let wait = timeout_at(handoff.deadline().into(), self.open.assign(&self.routing));
+            self.routing.prefill = PrefillNeed::DoneBy(handoff.prefill.id);
+            let wait = timeout_at(handoff.deadline.into(), self.open.assign(&self.routing));
             match Box::pin(wait).await {
                 // The hand-off's pool has no decode worker left. Another pool may have.
                 Ok(Err(failure)) if failure.cause() == "no_worker" => self.handoff = None,
@@ -185,7 +185,7 @@ impl<'a> Attempts<'a> {
             *self.open.record.decode_began.insert(self.open.record.phases.enter(Phase::Decode));
         let lender = prefill.filter(|_| self.handoff.is_some());
         let is_streamed = self.inbound.request.is_streamed();
-        let evidence = self.handoff.as_ref().map_or(evidence, |it| it.evidence().clone());
+        let evidence = self.handoff.as_ref().map_or(evidence, |it| it.evidence.clone());
         // A hand-off is not sent to a worker that is lost already, so that another can have it.
         let reply = tokio::select! {
             biased;
@@ -195,11 +195,11 @@ impl<'a> Attempts<'a> {
             reply = run_decode(&self.inbound, slot, self.handoff.as_mut(), &evidence) => reply,
         };
         self.handoff
-            .take_if(|handoff| handoff.sent().is_none() && handoff.prefill().liveness.is_lost());
+            .take_if(|handoff| handoff.sent.is_none() && handoff.prefill.liveness.is_lost());
         // A hand-off that was sent is never used again: its blocks may be another request's by now.
-        let handoff = self.handoff.take_if(|handoff| handoff.sent().is_some());
-        if let Some((handoff, sent)) = handoff.as_ref().and_then(|it| Some((it, it.sent()?))) {
-            self.open.record.on_handed_off(handoff.created(), sent);
+        let handoff = self.handoff.take_if(|handoff| handoff.sent.is_some());
+        if let Some(handoff @ Handoff { sent: Some(sent), .. }) = &handoff {
+            self.open.record.on_handed_off(handoff.created, *sent);
             slot.news.first_event =
                 is_streamed.then(|| (sent.elapsed(), self.routing.prompt.tokens()));
             if let Some(tickets) = handoff.tickets() {
@@ -231,7 +231,7 @@ impl<'a> Attempts<'a> {
             *self.open.record.decode_began.insert(self.open.record.phases.enter(Phase::Prefill));
         let prefill = timeout(self.inbound.config.timeouts.first_token, prefill);
         let prefill = prefill.map(|prefilled| prefilled.unwrap_or_else(too_slow));
-        let mut prefill = Box::pin(unless_lost(Arc::clone(handoff.prefill()), prefill));
+        let mut prefill = Box::pin(unless_lost(Arc::clone(&handoff.prefill), prefill));
         let decode_worker = Arc::clone(slot.worker());
         let decode = run_decode(&self.inbound, slot, Some(&mut handoff), &Evidence::NotNeeded);
         let mut decode = Box::pin(unless_lost(decode_worker, decode));

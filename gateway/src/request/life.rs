@@ -184,7 +184,7 @@ impl Drop for OpenRequest {
         late.1.is_logged_late = true;
         self.services.releaser.spawn(async move {
             let LateRecord(services, record) = &mut late;
-            transfers.fetch(services.releaser.links(), &services.dispatcher, record).await;
+            transfers.fetch(&services.releaser.links, &services.dispatcher, record).await;
         });
     }
 }

@@ -46,15 +46,11 @@ pub(crate) struct ModelStats {
     pub(crate) output_tokens: u64,
 }
 
-#[derive(Clone, Default)]
-pub(crate) struct WorkerStats(Vec<ModelStats>);
+#[derive(Default)]
+pub(super) struct WorkerStats(pub(super) Vec<ModelStats>);
 
 impl WorkerStats {
-    pub(crate) fn models(&self) -> &[ModelStats] {
-        &self.0
-    }
-
-    pub(crate) fn of(&mut self, model: &str) -> &mut ModelStats {
+    pub(super) fn of(&mut self, model: &str) -> &mut ModelStats {
         let position = |model| self.0.iter().position(|stats| stats.model == model);
         let is_full = self.0.len() >= MODELS_MAX;
         let model = if is_full && position(model).is_none() { OTHER_MODELS } else { model };

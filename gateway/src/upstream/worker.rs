@@ -237,8 +237,8 @@ impl Worker {
         serde_json::from_slice(&json).ok()
     }
 
-    pub(crate) fn stats(&self) -> WorkerStats {
-        self.stats.lock().clone()
+    pub(crate) fn stats(&self) -> Vec<ModelStats> {
+        self.stats.lock().0.clone()
     }
 
     /// A name that the worker does not list counts as its base model, so no client can add a label.

@@ -20,8 +20,7 @@ const END: u64 = u64::MAX;
 
 /// Keeps one rank's entry in a worker's `kv_caches` up to date until it is dropped.
 pub(super) struct Subscription {
-    worker: Arc<Worker>,
-    rank: u32,
+    feed: Arc<Feed>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -32,23 +31,19 @@ impl Subscription {
             let port = port.unwrap_or(usual).saturating_add(rank as u16);
             worker.client.origin().with_port(port).authority()
         };
-        let feed = Feed {
+        let feed = Arc::new(Feed {
             rank,
             worker: Arc::clone(worker),
             events: address(worker.spec.kv_events_port, usual.publish),
             replay: address(worker.spec.kv_replay_port, usual.replay),
-        };
-        Self {
-            worker: Arc::clone(worker),
-            rank,
-            _task: AbortOnDropHandle::new(tokio::spawn(feed.run())),
-        }
+        });
+        Self { _task: AbortOnDropHandle::new(tokio::spawn(Arc::clone(&feed).run())), feed }
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.worker.kv_caches.lock().remove(&self.rank);
+        self.feed.worker.kv_caches.lock().remove(&self.feed.rank);
     }
 }
 
@@ -60,7 +55,7 @@ struct Feed {
 }
 
 impl Feed {
-    async fn run(self) {
+    async fn run(self: Arc<Self>) {
         let mut has_warned = false;
         loop {
             let Err(error) = self.follow().await;
