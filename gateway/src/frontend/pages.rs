@@ -51,13 +51,8 @@ pub(super) async fn answer(
             (StatusCode::OK, list) => {
                 let name = percent_decode_str(&rest[1..]).decode_utf8_lossy();
                 let mut entries = list["data"].as_array().into_iter().flatten();
-                (
-                    StatusCode::OK,
-                    entries
-                        .find(|entry| entry["id"] == *name)
-                        .ok_or_else(ApiError::no_model)?
-                        .clone(),
-                )
+                let entry = entries.find(|entry| entry["id"] == *name);
+                (StatusCode::OK, entry.ok_or_else(ApiError::no_model)?.clone())
             }
             refusal => refusal,
         },

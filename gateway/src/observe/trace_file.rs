@@ -4,10 +4,6 @@
 use std::{
     fs::File,
     io::{self, Write},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
     thread,
     time::{Duration, SystemTime},
 };
@@ -45,8 +41,8 @@ enum Message {
 
 pub(super) struct Recorder {
     key: hmac::Key,
+    /// Closed once the writer has stopped.
     messages: mpsc::Sender<Message>,
-    has_stopped: Arc<AtomicBool>,
 }
 
 impl Recorder {
@@ -55,22 +51,19 @@ impl Recorder {
         let file = File::options().create(true).append(true).open(&config.path)?;
         let room = config.bytes_max.saturating_sub(file.metadata()?.len());
         let (messages, received) = mpsc::channel(QUEUED_MAX);
-        let has_stopped = Arc::new(AtomicBool::new(false));
-        let stopped = Arc::clone(&has_stopped);
         thread::Builder::new().name("kvgate-record".into()).spawn(move || {
             if let Err(error) = write_lines(file, room, received) {
                 tracing::warn!("recording the trace has stopped: {error}");
             }
-            stopped.store(true, Relaxed);
         })?;
         let random = || rand::random::<[u8; 32]>().to_vec();
         let secret = config.key.clone().map_or_else(random, String::into_bytes);
-        Ok(Self { key: hmac::Key::new(hmac::HMAC_SHA256, &secret), messages, has_stopped })
+        Ok(Self { key: hmac::Key::new(hmac::HMAC_SHA256, &secret), messages })
     }
 
     /// `None` once the file is full.
     pub(super) fn hash(&self, request: &ClientRequest) -> Option<HashedPrompt> {
-        if self.has_stopped.load(Relaxed) {
+        if self.messages.is_closed() {
             return None;
         }
         let mut prompt = HashedPrompt { arrived: SystemTime::now(), bytes: 0, ids: Vec::new() };

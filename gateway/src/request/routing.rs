@@ -11,9 +11,8 @@ use serde::Deserialize;
 use tokio::time::timeout;
 use twox_hash::XxHash3_64;
 
-use crate::dispatch::Caller;
 use crate::{
-    dispatch::Dispatcher,
+    dispatch::{Caller, Dispatcher},
     handoff::Inbound,
     upstream::{KvCache, Worker, chain_hashes, chain_seed},
 };

@@ -156,23 +156,20 @@ pub(crate) async fn forward_stored(
     config: &Config,
     caller: &Caller,
     id: &str,
-    head: Parts,
+    mut head: Parts,
 ) -> Result<Response<Body>, ApiError> {
     let mut permit = RequestPermit::new(dispatcher, caller);
     permit.buffer(Upload { received: 0, expected: 0 }, |_| ()).await?;
-    let headers = headers_for_workers(config, head.headers);
+    head.headers = headers_for_workers(config, head.headers);
     let stored_id = resolve(dispatcher, config, caller, id).await?;
     let asked = head.uri.path_and_query().map_or("", |asked| asked.as_str());
     let after_id = asked.get(PREFIX.len() + id.len()..).unwrap_or_default();
-    let uri = Uri::try_from(format!("{PREFIX}{stored_id}{after_id}"))
+    head.uri = Uri::try_from(format!("{PREFIX}{stored_id}{after_id}"))
         .map_err(|_| ApiError::no_route())?;
-    let owner = find_owner(dispatcher, config, &stored_id, &headers).await;
+    let owner = find_owner(dispatcher, config, &stored_id, &head.headers).await;
     let worker = owner.ok_or_else(unknown_response)?;
 
-    let mut request = Request::new(Pieces::default());
-    *request.method_mut() = head.method;
-    *request.uri_mut() = uri;
-    *request.headers_mut() = headers;
+    let request = Request::from_parts(head, Pieces::default());
     let reply = timeout(config.timeouts.first_token, worker.client.send(request)).await;
     let reply = reply.ok().and_then(Result::ok).filter(|reply| !reply.status().is_server_error());
     let message = "the worker that has this response failed";

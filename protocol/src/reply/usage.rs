@@ -57,8 +57,7 @@ impl Usage {
 }
 
 fn leading_number(json: &[u8]) -> Option<u32> {
-    let digits = json.trim_ascii_start().split(|byte| !byte.is_ascii_digit()).next()?;
-    str::from_utf8(digits).ok()?.parse().ok()
+    crate::json::number(json.trim_ascii_start().split(|byte| !byte.is_ascii_digit()).next()?)
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, header};
+use http::{HeaderValue, header};
 use kvgate_http::{Client, collect};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -83,13 +83,10 @@ impl Exporter {
                 "spans": Vec::from_iter(batch.iter().flat_map(Trace::encode)),
             }],
         }]});
-        let mut request = Request::new(Bytes::from(body.to_string()).into());
-        *request.method_mut() = Method::POST;
-        *request.uri_mut() = self.config.path.clone();
-        let json = HeaderValue::from_static("application/json");
-        request.headers_mut().insert(header::CONTENT_TYPE, json);
-        let (head, body) =
-            self.client.send(request).await.map_err(|error| error.to_string())?.into_parts();
+        let path = self.config.path.path_and_query().map_or("/", |path| path.as_str());
+        let json = (&header::CONTENT_TYPE, &HeaderValue::from_static("application/json"));
+        let message = self.client.post(path, [json], Bytes::from(body.to_string()).into());
+        let (head, body) = message.send().await.map_err(|error| error.to_string())?.into_parts();
         // The body is read so that the connection can be used again.
         let _ = collect(body, REPLY_BYTES_MAX).await;
         head.status.is_success().then_some(()).ok_or_else(|| format!("answered {}", head.status))

@@ -111,11 +111,8 @@ fn parse_parent(text: &str) -> Option<(u128, u64, bool)> {
     let mut field = |digits| {
         let is_hex =
             |field: &&str| field.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
-        u128::from_str_radix(
-            fields.next().filter(|field| field.len() == digits).filter(is_hex)?,
-            16,
-        )
-        .ok()
+        let field = fields.next().filter(|field| field.len() == digits).filter(is_hex)?;
+        u128::from_str_radix(field, 16).ok()
     };
     let version = field(2)?;
     let id = field(32)?;
