@@ -24,13 +24,12 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::{Instant, sleep_until, timeout},
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{io::InspectReader, sync::CancellationToken};
 
 use super::{
     Body,
     frames::FrameBoundaries,
     idle::{ConnectionTimer, Expiry},
-    tapped::Tapped,
 };
 
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(30);
@@ -62,11 +61,10 @@ pub(super) async fn serve<F>(
     F: Future<Output = Result<Response<Body>, Infallible>> + Send + 'static,
 {
     let mut boundaries = FrameBoundaries::new();
-    let on_read = |bytes: &[u8]| {
+    let socket = InspectReader::new(socket, |bytes| {
         boundaries.advance(bytes);
         timer.on_bytes(boundaries.is_unfinished());
-    };
-    let socket = Tapped { stream: socket, on_read };
+    });
     let service = service_fn(|request| {
         handler(request).map(|response| {
             note_unread(true);
@@ -101,17 +99,18 @@ pub(super) async fn serve<F>(
     }
     tokio::select! {
         _ = &mut served => {}
-        () = until_idle(&timer, limits.unread) => {}
+        () = until_lasted(limits.unread, || timer.idle_since()) => {}
     }
 }
 
-async fn until_idle(timer: &ConnectionTimer, limit: Duration) {
+/// Waits until a state has lasted for `limit`. `since` says when it began, if it holds.
+async fn until_lasted(limit: Duration, since: impl Fn() -> Option<Instant>) {
     loop {
-        let idle_since = timer.idle_since().unwrap_or_else(Instant::now);
-        if idle_since.elapsed() >= limit {
+        let since = since().unwrap_or_else(Instant::now);
+        if since.elapsed() >= limit {
             return;
         }
-        sleep_until(idle_since + limit).await;
+        sleep_until(since + limit).await;
     }
 }
 
@@ -126,34 +125,16 @@ struct Streams {
 impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
     fn execute(&self, stream: F) {
         self.timer.on_request_began();
-        let open = OpenStream(self.timer.clone());
+        let open = scopeguard::guard(self.timer.clone(), |timer| timer.on_request_ended());
         let limit = self.unread_timeout;
         tokio::spawn(UNREAD_SINCE.scope(Cell::new(None), async move {
             let _open = open;
             tokio::select! {
                 biased;
                 () = stream => {}
-                () = until_unread(limit) => {}
+                () = until_lasted(limit, || UNREAD_SINCE.with(Cell::get)) => {}
             }
         }));
-    }
-}
-
-struct OpenStream(ConnectionTimer);
-
-impl Drop for OpenStream {
-    fn drop(&mut self) {
-        self.0.on_request_ended();
-    }
-}
-
-async fn until_unread(limit: Duration) {
-    loop {
-        let since = UNREAD_SINCE.with(Cell::get).unwrap_or_else(Instant::now);
-        if since.elapsed() >= limit {
-            return;
-        }
-        sleep_until(since + limit).await;
     }
 }
 
