@@ -57,13 +57,14 @@ impl Drop for ReplyGuard {
     }
 }
 
-/// What is kept of a stream in order to resume it, in the budget of buffered bytes.
-pub(crate) struct TranscriptGuard {
+/// What a request keeps of its answer, to resume it or to merge its samples, in the budget of
+/// buffered bytes.
+pub(crate) struct KeptGuard {
     dispatcher: Arc<Dispatcher>,
     bytes: usize,
 }
 
-impl TranscriptGuard {
+impl KeptGuard {
     /// Charges are rounded to this, so that few events take the scheduler's lock.
     const STEP: usize = 4096;
 
@@ -85,7 +86,7 @@ impl TranscriptGuard {
     }
 }
 
-impl Drop for TranscriptGuard {
+impl Drop for KeptGuard {
     fn drop(&mut self) {
         self.cover(0);
     }

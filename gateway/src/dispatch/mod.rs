@@ -10,9 +10,7 @@ mod registry;
 pub(crate) use self::{
     caller::{Caller, Tenant, shortened},
     dispatcher::Dispatcher,
-    guards::{
-        BodyGuard, DecodeSlot, LeaseGuard, LoadGuard, ReplyGuard, TranscriptGuard, report_tokens,
-    },
+    guards::{BodyGuard, DecodeSlot, KeptGuard, LeaseGuard, LoadGuard, ReplyGuard, report_tokens},
     permit::{Assigned, AssignedPrefill, DispatchError, RequestPermit, Stage},
     registry::{WORKERS_MAX, WorkerRegistry},
 };

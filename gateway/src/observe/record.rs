@@ -196,6 +196,7 @@ impl RequestRecord {
         if !has_moved {
             [self.prefill_worker, self.decode_worker] = before.workers;
             self.has_workers = true;
+            self.decode_began = Some(Instant::now());
             let time = self.failed_attempts.remove(before.place).time;
             self.phases.resume_decode(time);
         }

@@ -137,8 +137,8 @@ impl<'a> Attempts<'a> {
         };
         let OpenRequest { transfers, services, record, .. } = &mut *self.open;
         transfers.on_reply(reply.headers(), &services.dispatcher, record);
-        let request = &self.inbound.request;
-        let may_hide_output = request.is_streamed() && request.may_hide_output();
+        let is_stream = matches!(reply.body(), Content::Stream(_));
+        let may_hide_output = is_stream && self.inbound.request.may_hide_output();
         Ok(Answer { reply, slot: assigned.decode, prefill, may_hide_output })
     }
 
@@ -200,8 +200,9 @@ impl<'a> Attempts<'a> {
         let handoff = self.handoff.take_if(|handoff| handoff.sent.is_some());
         if let Some(handoff @ Handoff { sent: Some(sent), .. }) = &handoff {
             self.open.record.on_handed_off(handoff.created, *sent);
+            let has_token = matches!(reply.as_ref().map(Response::body), Ok(Content::Stream(_)));
             slot.news.first_event =
-                is_streamed.then(|| (sent.elapsed(), self.routing.prompt.tokens()));
+                has_token.then(|| (sent.elapsed(), self.routing.prompt.tokens()));
             if let Some(tickets) = handoff.tickets() {
                 self.open.transfers.expect(tickets, self.open.record.attempts);
             }

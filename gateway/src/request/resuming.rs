@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    dispatch::{Dispatcher, TranscriptGuard},
+    dispatch::{Dispatcher, KeptGuard},
     handoff::{Content, Inbound},
     resume::{Obstacle, Seam, Transcript},
     upstream::Worker,
@@ -50,7 +50,7 @@ pub(crate) struct Resumption {
     headers: HeaderMap,
     routing: RoutingRequest,
     transcript: Transcript,
-    budget: TranscriptGuard,
+    budget: KeptGuard,
     resumes_left: u32,
 }
 
@@ -62,7 +62,7 @@ impl Resumption {
         routing: &RoutingRequest,
     ) -> Result<Box<Self>, Obstacle> {
         let transcript = Transcript::new(&inbound.request)?;
-        let mut budget = TranscriptGuard::new(dispatcher);
+        let mut budget = KeptGuard::new(dispatcher);
         if !budget.cover(transcript.bytes()) {
             return Err(Obstacle::Budget);
         }

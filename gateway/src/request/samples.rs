@@ -14,6 +14,8 @@ use hyper::body::Frame;
 use kvgate_http::{Body, error_response, full, is_event_stream};
 use kvgate_protocol::{ApiError, Leg, Route, Samples, StreamMerger, reply, sse};
 
+use crate::dispatch::KeptGuard;
+
 type Pending = FuturesUnordered<BoxFuture<'static, (usize, Response<Body>)>>;
 
 /// If any sample fails, the request fails, and the other samples are dropped.
@@ -21,6 +23,7 @@ pub(super) async fn merge_samples(
     samples: Samples,
     route: Route,
     responses: Vec<BoxFuture<'static, Response<Body>>>,
+    mut budget: KeptGuard,
 ) -> Response<Body> {
     let numbered = responses.into_iter().enumerate();
     let mut pending: Pending = numbered
@@ -39,11 +42,35 @@ pub(super) async fn merge_samples(
             return Response::from_parts(head, merge_streams(merger, sample, body, pending));
         }
         replies[sample] = body.collect().await.unwrap_or_default().to_bytes();
+        // It cannot wait for room, which other requests' samples may hold while they wait for theirs.
+        if !budget.cover(2 * replies.iter().map(Bytes::len).sum::<usize>()) {
+            let message = "the buffer has no room for the replies to this request's samples";
+            return error_response(ApiError::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                "queue_full",
+                message,
+            ));
+        }
         first_head = first_head.or((sample == 0).then_some(head));
     }
     match first_head.zip(samples.merge_replies(route, &replies)) {
-        Some((head, merged)) => Response::from_parts(head, full(merged)),
+        Some((head, merged)) => Response::from_parts(
+            head,
+            full(Bytes::from_owner(Merged { reply: merged, _budget: budget })),
+        ),
         None => error_response(unmergeable()),
+    }
+}
+
+/// It stays in the budget until the client has it.
+struct Merged {
+    reply: Vec<u8>,
+    _budget: KeptGuard,
+}
+
+impl AsRef<[u8]> for Merged {
+    fn as_ref(&self) -> &[u8] {
+        &self.reply
     }
 }
 

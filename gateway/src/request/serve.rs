@@ -16,7 +16,13 @@ use super::{
     resuming::Resumption,
     samples::merge_samples,
 };
-use crate::{config::Config, dispatch::Caller, engines::Plan, handoff::Failure, resume::Obstacle};
+use crate::{
+    config::Config,
+    dispatch::{Caller, KeptGuard},
+    engines::Plan,
+    handoff::Failure,
+    resume::Obstacle,
+};
 
 /// A response that is yet to come.
 pub(crate) type Pending = BoxFuture<'static, Response<Body>>;
@@ -51,14 +57,14 @@ fn serve_samples(
     original: Box<Admitted>,
     samples: Samples,
 ) -> impl Future<Output = Response<Body>> {
-    let route = open.record.route;
+    let (route, budget) = (open.record.route, KeptGuard::new(&open.services.dispatcher));
     let responses = open.split(samples.count()).enumerate().map(|(number, open)| {
         let mut sample = original.clone();
         sample.inbound.id = open.record.id.clone();
         sample.inbound.request = samples.request(&sample.inbound.request, number);
         run(open, sample).map(|(response, _)| response)
     });
-    merge_samples(samples, route, responses.map(FutureExt::boxed).collect())
+    merge_samples(samples, route, responses.map(FutureExt::boxed).collect(), budget)
 }
 
 /// Its attempts may outlive the response's head, so it owns all that they need.

@@ -4,7 +4,8 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    ffi::OsString,
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
     path::PathBuf,
 };
 
@@ -47,7 +48,10 @@ impl Layers {
             let name = format!("KVGATE_{}", arg.get_id().as_str().to_uppercase());
             // Kubernetes sets KVGATE_PORT=tcp://… in each pod beside a Service named kvgate.
             let is_ours = |text: &String| !text.trim().is_empty() && !text.starts_with("tcp://");
-            if let Some(text) = std::env::var(&name).ok().filter(is_ours) {
+            let text = std::env::var_os(&name).map(OsString::into_string).transpose();
+            if let Some(text) =
+                text.map_err(|_| anyhow!("{name}: it is not UTF-8"))?.filter(is_ours)
+            {
                 let entries =
                     if is_list(arg) { text.split([',', '\n']).collect() } else { vec![&*text] };
                 let words =
@@ -62,8 +66,8 @@ impl Layers {
     }
 
     fn config_path(&self) -> Option<PathBuf> {
-        let word = self.0.get("config")?.first()?.to_str()?;
-        word.strip_prefix("--config=").map(PathBuf::from)
+        let word = self.0.get("config")?.first()?;
+        Some(OsStr::from_bytes(word.as_bytes().strip_prefix(b"--config=")?).into())
     }
 
     fn add_file(&mut self, command: &Command, document: &Document) -> anyhow::Result<()> {

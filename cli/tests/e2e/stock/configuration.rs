@@ -1,5 +1,7 @@
 //! The file, the variables and the flags, and reloading them.
 
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
+
 use tempfile::NamedTempFile;
 
 use super::*;
@@ -93,6 +95,17 @@ async fn a_bad_file_is_refused_with_its_line_and_without_its_secrets() {
         format!("\u{feff}{start}").encode_utf16().flat_map(u16::to_le_bytes),
     ));
     assert_eq!(output_of(kvgate(&format!("{serve} --check"))).await, "The settings are good.\n");
+}
+
+#[tokio::test]
+async fn a_path_or_a_variable_that_is_not_utf8_is_not_ignored() {
+    let word = OsStr::from_bytes(b"\xff");
+    let [mut by_file, mut by_variable] = ["--config", ""]
+        .map(|flag| kvgate(&format!("serve --check --worker-urls 127.0.0.1:1 {flag}")));
+    by_file.arg(word);
+    by_variable.env("KVGATE_CLIENT_KEY", word);
+    assert!(failure_of(by_file).await.contains("No such file"));
+    assert!(failure_of(by_variable).await.contains("KVGATE_CLIENT_KEY: it is not UTF-8"));
 }
 
 #[tokio::test]

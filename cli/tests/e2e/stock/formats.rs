@@ -82,6 +82,11 @@ async fn bodies_that_are_split_into_samples_stay_within_the_budget() {
             gate.cancel();
         });
     assert!(replies.iter().all(|reply| reply.status == 200), "{replies:?}");
+
+    let large = json!({"choices": [{"index": 0, "text": "x".repeat(1 << 20)}]});
+    rig.decode[0].always(move |_| Act::answers(&large));
+    let refused = rig.gateway.complete(json!({"n": 16, "prompt": "p"})).await;
+    assert_eq!(refused.error(), "429 queue_full front");
 }
 
 #[tokio::test]
