@@ -164,7 +164,7 @@ impl Worker {
         let own = self.dialect.capabilities();
         let number = engines::ALL.iter().position(|it| it.capabilities().name == own.name);
         let revision = self.given_revision().map_or_else(|| build.to_string(), str::to_owned);
-        Pairing::new(own.name, &revision, own.runs_legs_together).numbered(number.unwrap_or(0))
+        Pairing::new(own.name, number.unwrap_or(0), &revision, own.runs_legs_together)
     }
 
     pub(crate) fn pages<'a>(&'a self, config: &'a Config) -> Pages<'a> {

@@ -32,7 +32,7 @@ const DEMANDS: [fn(&mut RoutingRequest, WorkerId); 5] = [
     |request, _| request.model = Some(ModelKey::of("sql")),
     |request, worker| request.pinned = Some(worker),
     |request, worker| request.subset = Some([worker].into()),
-    |request, _| request.revision = Some(Pairing::new("", "new", false).revision),
+    |request, _| request.revision = Some(Pairing::new("", 0, "new", false).revision),
 ];
 
 /// One sender's traffic.
@@ -73,7 +73,7 @@ fn play(shortage: usize, ticks: u32, flows: &[Flow]) -> Vec<Served> {
     });
     rig.add(Role::Regular, &[base("a")]);
     let special = rig.add(Role::Regular, &[base("a"), adapter("sql")]);
-    rig.update(|fleet| fleet.set_pairing(special, Pairing::new("", "new", false)));
+    rig.update(|fleet| fleet.set_pairing(special, Pairing::new("", 0, "new", false)));
     let Rig { mut scheduler, mut now, .. } = rig;
     let mut rng = SmallRng::seed_from_u64(7);
     let mut served = vec![Served::default(); flows.len()];

@@ -12,7 +12,7 @@ fn add_pool(rig: &mut Rig, revision: &str, counts: [usize; 2]) -> Vec<WorkerId> 
         .map(|role| rig.add(role, &[base("a")]))
         .collect();
     rig.update(|fleet| {
-        ids.iter().for_each(|&id| fleet.set_pairing(id, Pairing::new("nixl", revision, false)))
+        ids.iter().for_each(|&id| fleet.set_pairing(id, Pairing::new("nixl", 0, revision, false)))
     });
     ids
 }

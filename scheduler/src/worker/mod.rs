@@ -50,24 +50,13 @@ pub struct Pairing {
 }
 
 impl Pairing {
+    /// `number` is the dialect's bit in [`WorkerKinds::dialects`](crate::WorkerKinds::dialects).
     /// With `needs_prefill`, a decode worker of this dialect cannot compute a prompt.
-    pub fn new(dialect: &str, revision: &str, needs_prefill: bool) -> Self {
-        let key = XxHash3_64::oneshot_with_seed(
-            XxHash3_64::oneshot(dialect.as_bytes()),
-            revision.as_bytes(),
-        );
-        Self {
-            key,
-            revision: Revision(XxHash3_64::oneshot(revision.as_bytes())),
-            needs_prefill,
-            dialect_bit: 0,
-        }
-    }
-
-    /// Gives its dialect this bit of [`WorkerKinds::dialects`](crate::WorkerKinds::dialects).
-    #[must_use]
-    pub fn numbered(self, dialect: usize) -> Self {
-        Self { dialect_bit: 1 << dialect, ..self }
+    pub fn new(dialect: &str, number: usize, revision: &str, needs_prefill: bool) -> Self {
+        let seed = XxHash3_64::oneshot(dialect.as_bytes());
+        let key = XxHash3_64::oneshot_with_seed(seed, revision.as_bytes());
+        let revision = Revision(XxHash3_64::oneshot(revision.as_bytes()));
+        Self { key, revision, needs_prefill, dialect_bit: 1 << number }
     }
 }
 
