@@ -5,13 +5,7 @@
 
 use std::time::Duration;
 
-use crate::{
-    config::Targets,
-    decision::{Load, SkipReason},
-    ids::Time,
-    pools::Pool,
-    worker::Worker,
-};
+use crate::{config::Targets, decision::Load, ids::Time, pools::Pool, worker::Worker};
 
 /// What a decode worker could do for one prompt.
 #[derive(Clone, Copy)]
@@ -19,7 +13,7 @@ pub(super) struct LocalPrefill {
     targets: Targets,
     seconds_per_token: f64,
     /// Until it would have computed the prompt, and any that it has been given before.
-    pub(super) time: Duration,
+    time: Duration,
     holds_prefix: bool,
     keeps_pace: bool,
     is_idle: bool,
@@ -53,20 +47,22 @@ impl LocalPrefill {
     }
 
     /// A later turn of a conversation then needs neither a prefill nor a transfer.
-    pub(super) fn before_prefill(self) -> Option<SkipReason> {
-        (self.holds_prefix && self.keeps_pace).then_some(SkipReason::Cached)
+    pub(super) fn needs_no_prefill(&self) -> bool {
+        self.holds_prefix && self.keeps_pace
     }
 
     /// `work` is the tokens that the best prefill worker would have to compute until this prompt is done.
-    pub(super) fn instead_of_prefill(self, work: u64) -> Option<SkipReason> {
-        let limit = self.targets.ttft?;
+    pub(super) fn beats_prefill(self, work: u64) -> bool {
+        let Some(limit) = self.targets.ttft else { return false };
         let prefill_is_late = work as f64 * self.seconds_per_token > limit.as_secs_f64();
-        (prefill_is_late && self.time <= limit && (self.keeps_pace || self.is_idle))
-            .then_some(SkipReason::Slack)
+        prefill_is_late && self.time <= limit && (self.keeps_pace || self.is_idle)
     }
 
-    /// Whether a request that joined meanwhile would miss its target, so that none may.
-    pub(super) fn needs_worker_alone(self) -> bool {
-        !self.keeps_pace
+    pub(super) fn begin(self, worker: &mut Worker, now: Time) {
+        worker.pace.computes_until = now + self.time;
+        // A request that joined meanwhile would miss its target, so none may.
+        if !self.keeps_pace {
+            worker.pace.reserved_until = now + self.time;
+        }
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     decision::{Load, Prefill, Refusal, SkipReason},
     fleet::Fleet,
     ids::{Role, Time, WorkerId},
-    policy::{Candidates, Context, PrefixIndex, Target},
+    policy::{Candidates, Context, Pick, PrefixIndex, Target},
     pools::{Group, Scope},
     request::{PrefillNeed, RoutingRequest},
     worker::Worker,
@@ -112,71 +112,56 @@ impl Placement {
             return Ok(Prefill::Skipped(SkipReason::Regular));
         };
         let pool = &mut pools.models[scope.model].pools[pool];
-        let may_skip = !pool.pairing.needs_prefill;
-        let lacking = request.prompt.tokens.saturating_sub(decode.cached);
-        let local = LocalPrefill::assess(
-            config.routing.targets,
-            pool,
-            &workers[decode.worker],
-            decode,
-            lacking,
-            now,
-        );
-        let (partner, prefill) = match request.prefill {
+        match request.prefill {
             PrefillNeed::None | PrefillNeed::NoModel => {
                 return Ok(Prefill::Skipped(SkipReason::Request));
             }
-            PrefillNeed::DoneBy(partner) => (partner, Prefill::Done),
-            PrefillNeed::Wanted if may_skip && lacking < config.routing.prefill_min_tokens => {
-                return Ok(Prefill::Skipped(SkipReason::Short));
+            PrefillNeed::DoneBy(partner) => {
+                workers[decode.worker].pairs.on_request(partner, now, config.cool_down);
+                return Ok(Prefill::Done);
             }
-            PrefillNeed::Wanted
-                if let Some(local) = local
-                    && let Some(reason) = local.before_prefill() =>
-            {
-                return Ok(compute_on_decode(&mut workers[decode.worker], local, reason, now));
-            }
-            PrefillNeed::Wanted => {
-                let seconds_per_token = pool.speed.seconds_per_token();
-                let group = &mut pool.prefill;
-                let pairs = &workers[decode.worker].pairs;
-                // A trial of two suspects together would not show which of them is silent.
-                let is_trial = workers[decode.worker].silence.is_suspect(now);
-                let pair_allows = |id, prefill: &Worker| {
-                    pairs.allows(id, now) && !(is_trial && prefill.silence.is_suspect(now))
-                };
-                let view = View { workers, scope, request, now, pair_allows: &pair_allows };
-                let load = view.best_tier(&group.targets).and_then(|tier| {
-                    let is_eligible = |id| view.tier(id) == Some(tier);
-                    self.pick(group, Role::Prefill, &view, &is_eligible, seconds_per_token)
-                });
-                match load {
-                    Some(load) if pairs.would_recompute(load.worker, now) => {
-                        return Ok(Prefill::Skipped(SkipReason::BrokenLink));
-                    }
-                    Some(load)
-                        if let Some(local) = local
-                            && let Some(reason) = local.instead_of_prefill(
-                                workers[load.worker].room.work(load.rank) + load.work,
-                            ) =>
-                    {
-                        return Ok(compute_on_decode(
-                            &mut workers[decode.worker],
-                            local,
-                            reason,
-                            now,
-                        ));
-                    }
-                    Some(load) => (load.worker, Prefill::On(take(fleet, load, now))),
-                    None if may_skip && view.may_do_without(&group.targets, &config.routing) => {
-                        return Ok(Prefill::Skipped(SkipReason::NoPrefill));
-                    }
-                    None => return Err(Refusal::NoWorker(Role::Prefill)),
-                }
-            }
+            PrefillNeed::Wanted => {}
+        }
+        let routing = &config.routing;
+        let may_skip = !pool.pairing.needs_prefill;
+        let lacking = request.prompt.tokens.saturating_sub(decode.cached);
+        if may_skip && lacking < routing.prefill_min_tokens {
+            return Ok(Prefill::Skipped(SkipReason::Short));
+        }
+        let worker = &workers[decode.worker];
+        let local = LocalPrefill::assess(routing.targets, pool, worker, decode, lacking, now);
+        if let Some(local) = local.filter(LocalPrefill::needs_no_prefill) {
+            local.begin(&mut workers[decode.worker], now);
+            return Ok(Prefill::Skipped(SkipReason::Cached));
+        }
+
+        // A trial of two suspects together would not show which of them is silent.
+        let is_trial = worker.silence.is_suspect(now);
+        let pair_allows = |id, prefill: &Worker| {
+            worker.pairs.allows(id, now) && !(is_trial && prefill.silence.is_suspect(now))
         };
-        fleet.workers[decode.worker].pairs.on_request(partner, now, fleet.config.cool_down);
-        Ok(prefill)
+        let view = View { workers, scope, request, now, pair_allows: &pair_allows };
+        let group = &mut pool.prefill;
+        let load = view.best_tier(&group.targets).and_then(|tier| {
+            let is_eligible = |id| view.tier(id) == Some(tier);
+            self.pick(group, Role::Prefill, &view, &is_eligible, pool.speed.seconds_per_token())
+        });
+        let Some(load) = load else {
+            return match may_skip && view.may_do_without(&group.targets, routing) {
+                true => Ok(Prefill::Skipped(SkipReason::NoPrefill)),
+                false => Err(Refusal::NoWorker(Role::Prefill)),
+            };
+        };
+        if worker.pairs.would_recompute(load.worker, now) {
+            return Ok(Prefill::Skipped(SkipReason::BrokenLink));
+        }
+        let work = workers[load.worker].room.work(load.rank) + load.work;
+        if let Some(local) = local.filter(|local| local.beats_prefill(work)) {
+            local.begin(&mut workers[decode.worker], now);
+            return Ok(Prefill::Skipped(SkipReason::Slack));
+        }
+        workers[decode.worker].pairs.on_request(load.worker, now, config.cool_down);
+        Ok(Prefill::On(take(fleet, load, now)))
     }
 
     /// Any decode worker of the best tier that could take the request's hand-off, whether it has
@@ -222,34 +207,12 @@ impl Placement {
         };
         let index = &mut self.indexes[role as usize];
         let mut context = Context { request: view.request, index, rng: &mut self.rng };
-        let pick = policy.pick(&candidates, &mut context)?;
+        let pick @ Pick { cached, reason, .. } = policy.pick(&candidates, &mut context)?;
         let Target { worker, rank, .. } = targets[pick.index];
         let work = pick.work(role, &view.request.prompt);
-        Some(Load {
-            worker,
-            role,
-            rank,
-            ranks: 1,
-            work,
-            cached: pick.cached,
-            reason: pick.reason,
-            since: view.now,
-            wait: None,
-        })
+        let since = view.now;
+        Some(Load { worker, role, rank, ranks: 1, work, cached, reason, since, wait: None })
     }
-}
-
-fn compute_on_decode(
-    worker: &mut Worker,
-    local: LocalPrefill,
-    reason: SkipReason,
-    now: Time,
-) -> Prefill {
-    worker.pace.computes_until = now + local.time;
-    if local.needs_worker_alone() {
-        worker.pace.reserved_until = now + local.time;
-    }
-    Prefill::Skipped(reason)
 }
 
 fn take(fleet: &mut Fleet, mut load: Load, now: Time) -> Load {

@@ -11,7 +11,7 @@ mod round_robin;
 
 pub use self::candidates::PickReason;
 pub(crate) use self::{
-    candidates::{Candidates, Context, Policy, Target},
+    candidates::{Candidates, Context, Pick, Policy, Target},
     prefix_index::PrefixIndex,
 };
 

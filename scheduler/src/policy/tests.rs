@@ -3,7 +3,7 @@ use std::collections::HashSet;
 use rand::{SeedableRng, rngs::SmallRng};
 use twox_hash::XxHash3_64;
 
-use super::{candidates::Pick, *};
+use super::*;
 use crate::{CacheReport, Prompt, RoutingRequest};
 
 struct Rig {
