@@ -53,7 +53,7 @@ impl Placement {
     pub(crate) fn on_pools_changed(&mut self, fleet: &Fleet) {
         for (role, index) in Role::ALL.into_iter().zip(&mut self.indexes) {
             let groups = fleet.pools.models.iter().flat_map(|model| model.groups(role));
-            index.set_targets(groups.map(|group| group.targets.len()).sum());
+            index.targets = groups.map(|group| group.targets.len()).sum();
         }
     }
 

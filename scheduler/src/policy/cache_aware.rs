@@ -8,7 +8,7 @@ use super::{
     candidates::{Candidates, Context, Pick, PickReason, Policy},
     consistent_hash::rendezvous,
     least_load::lightest,
-    prefix_index::{Match, tag},
+    prefix_index::Match,
 };
 use crate::{
     prompt::Block,
@@ -52,12 +52,16 @@ impl Policy for CacheAware {
         let lightest = lightest(candidates, context.rng)?;
 
         context.index.look_up(&prompt.blocks, &mut self.found);
-        let choice = Choice::new(candidates, context.request, &self.found);
+        let found = &self.found;
+        let end_of = |count: usize| prompt.blocks[..count].last().map_or(0, |block| block.end);
+        let [common, shared] = [found.common, found.shared].map(end_of);
+        let anchor = prompt.blocks.get(found.shared).copied();
+        let choice = Choice { candidates, request: context.request, found, common, shared, anchor };
         let pick = match choice.warmest() {
             None => choice.cold(lightest, PickReason::Lightest),
             Some((warm, cost)) => choice.overflow(warm, cost, lightest).unwrap_or(warm),
         };
-        context.index.record(prompt, tag(candidates.targets[pick.index].key));
+        context.index.record(prompt, candidates.targets[pick.index].tag());
         Some(pick)
     }
 }
@@ -75,21 +79,7 @@ struct Choice<'a> {
     anchor: Option<Block>,
 }
 
-impl<'a> Choice<'a> {
-    fn new(candidates: &'a Candidates<'a>, request: &'a RoutingRequest, found: &'a Match) -> Self {
-        let blocks = &request.prompt.blocks;
-        let end_of = |count: usize| blocks[..count].last().map_or(0, |block| block.end);
-        let anchor = blocks.get(found.shared).copied();
-        Self {
-            candidates,
-            request,
-            found,
-            common: end_of(found.common),
-            shared: end_of(found.shared),
-            anchor,
-        }
-    }
-
+impl Choice<'_> {
     fn cold(&self, index: usize, reason: PickReason) -> Pick {
         Pick { index, cached: self.common, reason }
     }
@@ -102,11 +92,9 @@ impl<'a> Choice<'a> {
     /// The best target that has some of the prompt, or is its home, with its cost.
     fn warmest(&self) -> Option<(Pick, i128)> {
         let mut cached_max = 0;
-        let best_holder =
-            holders(self.candidates, self.found, &self.request.cache_reports, self.common)
-                .inspect(|pick| cached_max = cached_max.max(pick.cached))
-                .map(|pick| (pick, self.cost(pick.index, pick.cached - self.common)))
-                .min_by_key(|&(_, cost)| cost);
+        let holders = self.holders().inspect(|pick| cached_max = cached_max.max(pick.cached));
+        let costs = holders.map(|pick| (pick, self.cost(pick.index, pick.cached - self.common)));
+        let best_holder = costs.min_by_key(|&(_, cost)| cost);
         let unseen = self.anchor.filter(|anchor| cached_max < anchor.end);
         let home =
             unseen.and_then(|anchor| rendezvous(self.candidates, anchor.hash)).map(|index| {
@@ -133,30 +121,27 @@ impl<'a> Choice<'a> {
             .filter(is_better)
             .map(|index| self.cold(index, PickReason::Overflow))
     }
-}
 
-/// The eligible targets that have more of the prompt than the `common` tokens.
-fn holders(
-    candidates: &Candidates<'_>,
-    found: &Match,
-    reports: &[CacheReport],
-    common: u64,
-) -> impl Iterator<Item = Pick> {
-    let targets = candidates.targets;
-    let is_about = move |report: &CacheReport, index: usize| {
-        report.worker == targets[index].worker && report.rank == targets[index].rank
-    };
-    let remembered = found.holders.iter().filter_map(move |&(holder, cached)| {
-        let index = targets.iter().position(|target| tag(target.key) == holder)?;
-        // A complete report replaces our memory of what was sent there.
-        let is_reported =
-            reports.iter().any(|report| report.is_complete && is_about(report, index));
-        (!is_reported).then_some(Pick { index, cached, reason: PickReason::Cached })
-    });
-    let reported = reports.iter().filter(move |report| report.cached > common);
-    let reported = reported.filter_map(move |report| {
-        let index = (0..targets.len()).find(|&index| is_about(report, index))?;
-        Some(Pick { index, cached: report.cached, reason: PickReason::Cached })
-    });
-    remembered.chain(reported).filter(|pick| (candidates.is_eligible)(pick.index))
+    /// The eligible targets that have more of the prompt than the common tokens.
+    fn holders(&self) -> impl Iterator<Item = Pick> {
+        let Self { candidates, found, common, .. } = *self;
+        let reports = &self.request.cache_reports;
+        let targets = candidates.targets;
+        let is_about = move |report: &CacheReport, index: usize| {
+            report.worker == targets[index].worker && report.rank == targets[index].rank
+        };
+        let remembered = found.holders.iter().filter_map(move |&(holder, cached)| {
+            let index = targets.iter().position(|target| target.tag() == holder)?;
+            // A complete report replaces our memory of what was sent there.
+            let is_reported =
+                reports.iter().any(|report| report.is_complete && is_about(report, index));
+            (!is_reported).then_some(Pick { index, cached, reason: PickReason::Cached })
+        });
+        let reported = reports.iter().filter(move |report| report.cached > common);
+        let reported = reported.filter_map(move |report| {
+            let index = (0..targets.len()).find(|&index| is_about(report, index))?;
+            Some(Pick { index, cached: report.cached, reason: PickReason::Cached })
+        });
+        remembered.chain(reported).filter(|pick| (candidates.is_eligible)(pick.index))
+    }
 }

@@ -3,7 +3,7 @@
 use rand::rngs::SmallRng;
 use twox_hash::XxHash3_64;
 
-use super::prefix_index::{PrefixIndex, tag};
+use super::prefix_index::PrefixIndex;
 use crate::{
     ids::{Role, WorkerId},
     prompt::Prompt,
@@ -33,9 +33,9 @@ impl Target {
         Self { worker, rank, key }
     }
 
-    /// What the prefix index knows it by.
+    /// What the prefix index knows it by. It is never 0, which marks an empty place there.
     pub(crate) fn tag(&self) -> u32 {
-        tag(self.key)
+        self.key as u32 | 1
     }
 }
 

@@ -21,11 +21,6 @@ const TURN_TOKENS_MIN: u16 = 4;
 /// The index is made of tables of this many places, so that growing or clearing one is quick.
 const TABLE_PLACES: usize = 2048;
 
-/// Enough of a target's key to find it again. It is never 0, which marks an empty place.
-pub(super) fn tag(key: u64) -> u32 {
-    key as u32 | 1
-}
-
 #[derive(Clone, Copy, Default)]
 struct Entry {
     /// The latest first.
@@ -51,7 +46,7 @@ pub(super) struct Match {
     pub(super) shared: usize,
     /// Of those, the number that are asked for so often that every worker should have them.
     pub(super) common: usize,
-    /// Workers by [`tag`], with how many tokens each was sent, if that goes beyond the common blocks.
+    /// Workers by their tags, with how many tokens each was sent, if that goes beyond the common blocks.
     pub(super) holders: Vec<(u32, u64)>,
 }
 
@@ -72,7 +67,7 @@ pub(crate) struct PrefixIndex {
     multiplier: u64,
     table_entries_max: usize,
     /// How many targets share the index, in all pools.
-    targets: usize,
+    pub(crate) targets: usize,
     epoch: u16,
     requests_in_epoch: usize,
 }
@@ -92,10 +87,6 @@ impl PrefixIndex {
             epoch: 0,
             requests_in_epoch: 0,
         }
-    }
-
-    pub(crate) fn set_targets(&mut self, targets: usize) {
-        self.targets = targets;
     }
 
     fn shard_of(&self, hash: u64) -> usize {
@@ -192,7 +183,7 @@ mod tests {
     #[test]
     fn it_keeps_to_its_size_and_keeps_what_is_in_use() {
         let mut index = PrefixIndex::new(1 << 20, 0x9e37_79b9_7f4a_7c15);
-        index.set_targets(1000);
+        index.targets = 1000;
         let block = |hash| Prompt { tokens: 64, blocks: vec![Block { hash, end: 64 }] };
         for hash in 1..50_000 {
             index.record(&block(hash), 3);

@@ -23,7 +23,7 @@ impl Rig {
             Target::new(id, XxHash3_64::oneshot(number.to_string().as_bytes()), 0)
         };
         let mut index = PrefixIndex::new(1 << 20, 0x9e37_79b9_7f4a_7c15);
-        index.set_targets(workers);
+        index.targets = workers;
         Self {
             policy: kind.build(),
             index,
