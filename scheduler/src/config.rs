@@ -102,11 +102,7 @@ impl Targets {
 impl Routing {
     /// The policy for workers of this role.
     pub fn policy(&self, role: Role) -> PolicyKind {
-        match role {
-            Role::Prefill => self.prefill,
-            Role::Decode => self.decode,
-            Role::Regular => self.regular,
-        }
+        self.policies()[role as usize]
     }
 
     /// Whether choices for this role are better with the engines' reports on their load.

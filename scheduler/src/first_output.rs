@@ -84,7 +84,7 @@ impl Fleet {
             && prefill.is_some_and(|prefill| prefill.pace.last_prefilled < load.since);
         for id in wait.prefill.into_iter().chain([load.worker]) {
             let Some(worker) = self.workers.get_mut(id) else { continue };
-            let silent_for = now.saturating_sub(load.since.max(worker.silence.last_output()));
+            let silent_for = now.saturating_sub(load.since.max(worker.silence.last_output));
             let is_lost = silent_for >= wait.lost_after(longest)
                 && !(id == load.worker && never_reached_decode);
             let last_answer = longest.map(|longest| longest.last_answer);

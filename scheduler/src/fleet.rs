@@ -84,7 +84,8 @@ impl Fleet {
     pub fn add_worker(&mut self, name: &str, role: Role) -> WorkerId {
         self.joined += 1;
         self.pools_are_stale = true;
-        self.workers.insert(Worker::new(XxHash3_64::oneshot(name.as_bytes()), self.joined, role))
+        let key = XxHash3_64::oneshot(name.as_bytes());
+        self.workers.insert(Worker { key, serial: self.joined, role, ..Worker::default() })
     }
 
     /// Says which workers discovery names now. Returns those that begin to leave because of it.
@@ -328,11 +329,11 @@ impl Fleet {
     pub fn on_outcome(&mut self, id: WorkerId, outcome: Outcome, now: Time) {
         let Some(worker) = self.workers.get_mut(id) else { return };
         match (outcome, worker.role) {
-            (Outcome::Failure, _) => worker.health.on_failure(now, self.config.cool_down),
+            (Outcome::Failure, _) => worker.health.breaker.on_failure(now, self.config.cool_down),
             // A prefill's own reply does not show that decode can read its blocks.
-            (Outcome::Success, Role::Prefill) => worker.health.on_success(),
+            (Outcome::Success, Role::Prefill) => worker.health.breaker.on_success(),
             (Outcome::Success, Role::Decode | Role::Regular) => {
-                worker.health.on_success();
+                worker.health.breaker.on_success();
                 worker.health.on_handoff_success();
             }
         }
@@ -359,7 +360,7 @@ impl Fleet {
         match outcome {
             Outcome::Success => {
                 decode.pairs.on_success(prefill_id);
-                decode.health.on_success();
+                decode.health.breaker.on_success();
                 decode.health.on_handoff_success();
                 prefill.health.on_handoff_success();
             }

@@ -20,7 +20,7 @@ impl RequestId {
 
 /// The hash of a model's name, so that the scheduler never holds a client's text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ModelKey(u64);
+pub struct ModelKey(pub(crate) u64);
 
 impl ModelKey {
     /// Stands for any name that no worker lists.
@@ -30,10 +30,6 @@ impl ModelKey {
     pub fn of(name: &str) -> Self {
         Self(XxHash3_64::oneshot(name.as_bytes()))
     }
-
-    pub(crate) fn to_u64(self) -> u64 {
-        self.0
-    }
 }
 
 /// Stands for an engine's release and its weights.
@@ -41,7 +37,7 @@ impl ModelKey {
 pub struct Revision(pub(crate) u64);
 
 /// The part of a request that a worker serves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     /// Computes the prompt's KV cache.
@@ -49,6 +45,7 @@ pub enum Role {
     /// Generates the answer.
     Decode,
     /// Does both, with no hand-off.
+    #[default]
     #[serde(alias = "plain")]
     Regular,
 }

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use crate::ids::{ModelKey, Role, Time};
+use crate::{
+    ids::{ModelKey, Role, Time},
+    worker::Model,
+};
 
 const MODELS_MAX: usize = 256;
 const NAMES_MAX: usize = 4096;
@@ -33,15 +36,10 @@ impl Catalog {
         }
     }
 
-    pub(crate) fn add_name(&mut self, name: ModelKey, first_name: ModelKey) {
-        if self.first_name_of.len() < NAMES_MAX {
-            self.first_name_of.insert(name, first_name);
-        }
-    }
-
-    pub(crate) fn add_adapter(&mut self, name: ModelKey, first_name: ModelKey) {
-        if self.base_of.len() < NAMES_MAX {
-            self.base_of.insert(name, first_name);
+    pub(crate) fn add_name(&mut self, listed: Model, first_name: ModelKey) {
+        let names = if listed.is_adapter { &mut self.base_of } else { &mut self.first_name_of };
+        if names.len() < NAMES_MAX {
+            names.insert(listed.name, first_name);
         }
     }
 

@@ -15,7 +15,7 @@ use crate::{
     policy::{Policy, Target},
     request::{PrefillNeed, RoutingRequest},
     wait::UsualWaits,
-    worker::{Listing, Pairing, PrefillSpeed, Worker, Workers},
+    worker::{Listing, Model, Pairing, PrefillSpeed, Worker, Workers},
 };
 
 /// The workers that can serve some request.
@@ -69,7 +69,7 @@ pub(crate) struct Pool {
 impl Pool {
     /// Tells a model's pools apart, and is the same in every replica.
     pub(crate) fn key(&self) -> u64 {
-        self.pairing.key ^ self.variant.map_or(0, ModelKey::to_u64)
+        self.pairing.key ^ self.variant.map_or(0, |name| name.0)
     }
 
     fn takes(&self, member: &Member<'_>) -> bool {
@@ -135,13 +135,11 @@ impl ModelWorkers {
             return &mut self.regular;
         }
         let index = self.pool_for(member).unwrap_or_else(|| {
-            let [prefill, decode] =
-                [Role::Prefill, Role::Decode].map(|role| Group::new(role, config));
             self.pools.push(Pool {
                 pairing: worker.pairing,
                 variant: member.variant,
-                prefill,
-                decode,
+                prefill: Group::new(Role::Prefill, config),
+                decode: Group::new(Role::Decode, config),
                 speed: PrefillSpeed::default(),
             });
             self.pools.len() - 1
@@ -236,19 +234,17 @@ impl Pools {
             for member @ &Member { id, worker, .. } in &members {
                 self.places.insert(id, Place { model: index, pool: model.pool_for(member) });
                 self.catalog.add(model.name, Some(worker.role));
-                for (listed, first_name) in worker.models.iter().zip(model.name.iter().cycle()) {
-                    match listed.is_adapter {
-                        true => self.catalog.add_adapter(listed.name, *first_name),
-                        false => self.catalog.add_name(listed.name, *first_name),
-                    }
+                for (&listed, &first_name) in worker.models.iter().zip(model.name.iter().cycle()) {
+                    self.catalog.add_name(listed, first_name);
                 }
             }
             self.models.push(model);
             self.add_scopes(index, &members);
         }
         for &name in &config.expected_models {
-            self.catalog.add(Some(self.catalog.model_named(name).unwrap_or(name)), None);
-            self.catalog.add_name(name, self.catalog.model_named(name).unwrap_or(name));
+            let first_name = self.catalog.model_named(name).unwrap_or(name);
+            self.catalog.add(Some(first_name), None);
+            self.catalog.add_name(Model { name, is_adapter: false }, first_name);
         }
         self.catalog.add(None, None);
         // A worker that is still loading matters only if another would answer in its place.

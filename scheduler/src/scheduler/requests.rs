@@ -50,7 +50,7 @@ pub struct Totals {
 pub struct Scheduler {
     pub(super) fleet: Fleet,
     placement: Placement,
-    pub(super) queue: Queue,
+    pub(crate) queue: Queue,
     pub(crate) open: OpenRequests,
     /// By [`Buffer`].
     pub(super) budgets: [Budget; 2],
@@ -386,11 +386,6 @@ impl Scheduler {
                 self.requeue(id, request, deadline);
             }
         }
-    }
-
-    #[cfg(test)]
-    pub(crate) fn is_queued(&self, id: RequestId) -> bool {
-        self.queue.get(id).is_some_and(|waiter| !matches!(waiter.need, Need::ShimSlot(..)))
     }
 
     fn line_of(&self, request: &RoutingRequest) -> Result<LineKey, Refusal> {

@@ -1,6 +1,6 @@
 //! A scheduler with healthy workers, for tests of one thing at a time.
 
-use crate::*;
+use crate::{queue::Need, *};
 
 pub(super) struct Rig {
     pub(super) scheduler: Scheduler,
@@ -22,6 +22,12 @@ pub(super) fn asking(model: &str) -> RoutingRequest {
 
 pub(super) fn sender(tenant: u32, class: Class) -> Sender {
     Sender { tenant: TenantKey::default().child(&tenant.to_le_bytes()), class }
+}
+
+impl Scheduler {
+    pub(super) fn is_queued(&self, id: RequestId) -> bool {
+        self.queue.get(id).is_some_and(|waiter| !matches!(waiter.need, Need::ShimSlot(..)))
+    }
 }
 
 impl Rig {

@@ -23,9 +23,10 @@ pub enum ShimPhase {
 }
 
 /// Where a decode worker stands in a drain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DrainState {
     /// No drain is asked for.
+    #[default]
     Serving,
     /// The shim has been asking since this time.
     Requested(Time),

@@ -42,7 +42,7 @@ pub(crate) struct Health {
     /// The checks that it has failed in a row.
     misses: u32,
     /// Counts the failures that are this worker's own.
-    breaker: Breaker,
+    pub(crate) breaker: Breaker,
     /// Counts the failed hand-offs, for which either worker of the pair may be at fault. It opens
     /// only if they have failed with more than one partner.
     handoff_breaker: Breaker,
@@ -93,14 +93,6 @@ impl Health {
     pub(crate) fn on_request(&mut self, now: Time, cool_down: Duration) {
         self.breaker.on_request(now, cool_down);
         self.handoff_breaker.on_request(now, cool_down);
-    }
-
-    pub(crate) fn on_success(&mut self) {
-        self.breaker.on_success();
-    }
-
-    pub(crate) fn on_failure(&mut self, now: Time, cool_down: Duration) {
-        self.breaker.on_failure(now, cool_down);
     }
 
     pub(crate) fn on_handoff_success(&mut self) {

@@ -61,9 +61,10 @@ impl Pairing {
 }
 
 /// How the last request for a worker's models went.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Listing {
     /// The worker has never been up.
+    #[default]
     NotAsked,
     /// It gave a list, or it has none to give.
     Answered,
@@ -74,8 +75,9 @@ pub(crate) enum Listing {
 }
 
 /// Whether the sources of discovery still name a worker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Membership {
+    #[default]
     Named,
     /// No source names it, but its replacement has not had its first check. Until then it gets the
     /// requests that no other worker can take.
@@ -84,6 +86,7 @@ pub(crate) enum Membership {
     Leaving,
 }
 
+#[derive(Default)]
 pub(crate) struct Worker {
     /// The hash of its name, which is the same in every replica.
     pub(crate) key: u64,
@@ -133,28 +136,6 @@ pub struct WorkerStatus {
 }
 
 impl Worker {
-    pub(crate) fn new(key: u64, serial: u64, role: Role) -> Self {
-        Self {
-            key,
-            serial,
-            role,
-            models: Vec::new(),
-            names: FxHashSet::default(),
-            listing: Listing::NotAsked,
-            pairing: Pairing::default(),
-            ignores_model_name: false,
-            reported_ranks: None,
-            membership: Membership::Named,
-            is_drained_by_operator: false,
-            drain: DrainState::Serving,
-            health: Health::default(),
-            silence: Silence::default(),
-            pairs: Pairs::default(),
-            room: Room::default(),
-            pace: Pace::default(),
-        }
-    }
-
     pub(crate) fn ranks(&self, config: &Config) -> u32 {
         self.reported_ranks.unwrap_or(config.ranks).max(1)
     }

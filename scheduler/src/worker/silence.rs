@@ -33,7 +33,7 @@ pub(crate) struct LostWait {
 /// A suspect worker gets one trial request at a time, and any output clears it.
 #[derive(Default)]
 pub(crate) struct Silence {
-    last_output: Time,
+    pub(crate) last_output: Time,
     /// The oldest ones. More would tell nothing new.
     open: [Option<OpenWait>; WAITS_TO_SUSPECT],
     lost: usize,
@@ -47,10 +47,6 @@ pub(crate) struct Silence {
 }
 
 impl Silence {
-    pub(crate) fn last_output(&self) -> Time {
-        self.last_output
-    }
-
     fn overdue(&self, now: Time) -> usize {
         let is_overdue = |wait: &&OpenWait| now >= wait.since.max(self.last_output) + wait.limit;
         self.open.iter().flatten().filter(is_overdue).count()
