@@ -3,9 +3,8 @@
 use std::{
     ffi::OsString,
     fs::File,
-    io::{self, Read, Seek, SeekFrom},
+    io::{self, Read},
     net::Ipv4Addr,
-    path::PathBuf,
     time::Duration,
 };
 
@@ -23,6 +22,8 @@ use super::{
 pub(super) const ENGINES_PER_ROLE: usize = 2;
 /// Shims follow the decode engines, in the same order.
 const FIRST_DECODE: usize = ENGINES_PER_ROLE;
+/// The gateway follows the shims.
+const GATEWAY: usize = 3 * ENGINES_PER_ROLE;
 const FIRST_PORT: u16 = 8100;
 const GATEWAY_PORT: u16 = 8200;
 const PLAN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -35,7 +36,8 @@ pub(super) struct Cluster<'a> {
     pub(super) faults: u64,
     pub(super) crashes: Vec<String>,
     pub(super) folder: TempDir,
-    log_bytes_read: u64,
+    /// Open at the first byte that has not been reviewed.
+    gateway_log: File,
 }
 
 impl<'a> Cluster<'a> {
@@ -43,8 +45,7 @@ impl<'a> Cluster<'a> {
     pub(super) fn new(config: &'a Config) -> Result<Self, ChaosError> {
         // A loopback address of its own, so that nobody takes the port of a process that is down.
         let host = Ipv4Addr::new(127, rand::random_range(1..255), rand::random(), rand::random());
-        let url = |port: u16| format!("http://{host}:{port}");
-        let origin = |port| url(port).parse::<Origin>().map_err(io::Error::other);
+        let origin = |port| url(host, port).parse::<Origin>().map_err(io::Error::other);
         let folder = tempfile::Builder::new().prefix("kvgate-chaos-").tempdir()?;
         let sites = [FaultSite::Prefill, FaultSite::Decode, FaultSite::Shim];
         let sites =
@@ -52,13 +53,9 @@ impl<'a> Cluster<'a> {
         let mut processes = Vec::new();
         for (port, (site, number)) in (FIRST_PORT..).zip(sites.chain([(FaultSite::Gateway, 1)])) {
             let name = format!("{}-{number}", site.name());
-            let flags = config.flags(site, number, port, url);
+            let flags = config.flags(site, number, host, port);
             let mut arguments: Vec<OsString> = flags.split_whitespace().map(Into::into).collect();
-            arguments.extend(["--host".into(), host.to_string().into(), "--faults".into()]);
-            arguments.push(folder.path().join("plan.toml").into());
-            if site == FaultSite::Gateway {
-                arguments.extend(["--prometheus-host".into(), host.to_string().into()]);
-            }
+            arguments.extend(["--faults".into(), folder.path().join("plan.toml").into()]);
             let log = folder.path().join(format!("{name}.log"));
             let client = Client::new(origin(port)?, config.patience * 8);
             processes.push(Process {
@@ -72,27 +69,20 @@ impl<'a> Cluster<'a> {
             });
         }
         let gateway = origin(GATEWAY_PORT)?;
-        Ok(Self {
-            config,
-            processes,
-            gateway,
-            faults: 0,
-            crashes: Vec::new(),
-            folder,
-            log_bytes_read: 0,
-        })
+        let gateway_log = File::create_new(&processes[GATEWAY].log)?;
+        Ok(Self { config, processes, gateway, faults: 0, crashes: Vec::new(), folder, gateway_log })
     }
 
     /// Puts a plan in force, and waits until every running process says that it has its seed.
     pub(super) async fn set_plan(&mut self, plan: &FaultPlan) -> Result<(), ChaosError> {
-        let path = |name| -> PathBuf { self.folder.path().join(name) };
+        let path = |name| self.folder.path().join(name);
         std::fs::write(path("next.toml"), plan.to_string())?;
         std::fs::rename(path("next.toml"), path("plan.toml"))?;
         let deadline = Instant::now() + PLAN_TIMEOUT;
         for process in &mut self.processes {
             while process.child.is_some() {
                 if let Some(metrics) = process.metrics().await
-                    && metrics.sum("kvtransfer_fault_seed")? == u64::from(plan.seed)
+                    && process.sum(&metrics, "kvtransfer_fault_seed")? == u64::from(plan.seed)
                 {
                     break;
                 }
@@ -146,11 +136,11 @@ impl<'a> Cluster<'a> {
     }
 
     pub(super) async fn all_workers_are_in_use(&self) -> Result<bool, ChaosError> {
-        let Some(gateway) = self.processes.last() else { return Ok(false) };
+        let gateway = &self.processes[GATEWAY];
         let Some(metrics) = gateway.metrics().await else { return Ok(false) };
-        Ok(metrics.sum("kvgate_worker_healthy")? == 2 * ENGINES_PER_ROLE as u64
-            && metrics.sum("kvgate_worker_breaker_open")? == 0
-            && metrics.sum("kvgate_worker_pairs_open")? == 0)
+        Ok(gateway.sum(&metrics, "kvgate_worker_healthy")? == 2 * ENGINES_PER_ROLE as u64
+            && gateway.sum(&metrics, "kvgate_worker_breaker_open")? == 0
+            && gateway.sum(&metrics, "kvgate_worker_pairs_open")? == 0)
     }
 
     pub(super) async fn take_faults(&mut self) -> u64 {
@@ -162,11 +152,8 @@ impl<'a> Cluster<'a> {
 
     /// What the gateway has logged since this was last asked.
     pub(super) fn take_gateway_log(&mut self) -> io::Result<String> {
-        let Some(gateway) = self.processes.last() else { return Ok(String::new()) };
-        let mut file = File::open(&gateway.log)?;
         let mut bytes = Vec::new();
-        file.seek(SeekFrom::Start(self.log_bytes_read))?;
-        self.log_bytes_read += file.read_to_end(&mut bytes)? as u64;
+        self.gateway_log.read_to_end(&mut bytes)?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
@@ -178,15 +165,14 @@ impl<'a> Cluster<'a> {
     }
 }
 
+fn url(host: Ipv4Addr, port: u16) -> String {
+    format!("http://{host}:{port}")
+}
+
 impl Config {
     /// Every time limit is a multiple of the patience. Pools are small, so that blocks are reused.
-    fn flags(
-        &self,
-        site: FaultSite,
-        number: usize,
-        port: u16,
-        url: impl Fn(u16) -> String,
-    ) -> String {
+    fn flags(&self, site: FaultSite, number: usize, host: Ipv4Addr, port: u16) -> String {
+        let url = |port| url(host, port);
         let times = |count: u32| format!("{}ms", (self.patience * count).as_millis());
         let [p1, p2, p3, p4, p8, p20] = [1, 2, 3, 4, 8, 20].map(times);
         let per_role = ENGINES_PER_ROLE as u16;
@@ -212,7 +198,7 @@ impl Config {
                      {} --policy random --kv-lease {p3} --health-check-interval-secs {p1} \
                      --health-check-timeout-secs {p1} --connect-timeout {p2} \
                      --queue-timeout-secs {p4} --first-token-timeout {p8} --token-gap-timeout {p8} \
-                     --request-timeout-secs {p20} --resume-max {}",
+                     --request-timeout-secs {p20} --resume-max {} --prometheus-host {host}",
                     workers.collect::<String>(),
                     if self.resumes { 3 } else { 0 },
                 )
@@ -224,6 +210,6 @@ impl Config {
             _ => self.rdma_devices.first(),
         };
         let device = device.map(|name| format!("--rdma-device={name}")).unwrap_or_default();
-        format!("{own} {device} --transport-timeout {p1} {log}")
+        format!("{own} {device} --transport-timeout {p1} {log} --host {host}")
     }
 }

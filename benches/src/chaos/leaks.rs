@@ -47,7 +47,7 @@ async fn held_by(process: &Process) -> Result<Option<Vec<(&'static str, u64)>>, 
         }
     };
     let Some(metrics) = process.metrics().await else { return Ok(None) };
-    gauges.iter().map(|&(what, name)| Ok(Some((what, metrics.sum(name)?)))).collect()
+    gauges.iter().map(|&(what, name)| Ok(Some((what, process.sum(&metrics, name)?)))).collect()
 }
 
 /// It starts with its pool. Each live peer may add an endpoint, a key, and on verbs a region.

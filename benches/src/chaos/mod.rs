@@ -64,21 +64,14 @@ impl Script {
 
 impl Plan {
     fn scripts(&self) -> Vec<Script> {
-        let name = |kind: &str, site: Option<FaultSite>| {
-            site.map_or(kind.to_owned(), |site| format!("{kind} at {}", site.name()))
+        let script = |kind: &str, site: Option<FaultSite>, rules, events| {
+            let name = site.map_or(kind.to_owned(), |site| format!("{kind} at {}", site.name()));
+            Script { name, rules, events }
         };
+        let of_rule = |it: &FaultRule| script(it.kind.name(), it.site, vec![it.clone()], vec![]);
+        let of_event = |it: &Event| script(it.kind.into(), it.site, vec![], vec![it.clone()]);
         let mut rules = self.faults.rules.clone();
         let mut events = self.events.clone();
-        let of_rule = |rule: &FaultRule| Script {
-            name: name(rule.kind.name(), rule.site),
-            rules: vec![rule.clone()],
-            events: Vec::new(),
-        };
-        let of_event = |event: &Event| Script {
-            name: name(event.name(), event.site),
-            rules: Vec::new(),
-            events: vec![event.clone()],
-        };
         let mut scripts: Vec<_> =
             rules.iter().map(of_rule).chain(events.iter().map(of_event)).collect();
         // These leave an engine down for the rest of their phase.
@@ -86,7 +79,7 @@ impl Plan {
         events.retain(|event| event.kind != EventKind::Memlock);
         if scripts.len() != 1 {
             let name = if scripts.is_empty() { "none" } else { "all together" };
-            scripts.push(Script { name: name.into(), rules, events });
+            scripts.push(script(name, None, rules, events));
         }
         scripts
     }
@@ -126,26 +119,22 @@ pub async fn run(config: &Config, on_phase: impl Fn(&Phase)) -> Result<Report, C
         tally.unexplained = review.unexplained;
         tally.resumed = review.resumed;
         total.add(tally);
-        let wait = review.longest_wait.filter(|_| script.leaves_a_healthy_pair());
-        let waited_too_long = wait > Some(WAIT_MAX.max(config.patience * 6));
-        let longest_wait_ms = wait.map(|wait| wait.as_millis() as u64);
+        let has_healthy_pair = script.leaves_a_healthy_pair();
+        let wait = review.longest_wait.filter(|_| has_healthy_pair);
         phases.push(Phase {
             fault: script.name.clone(),
             tally,
             leaks,
-            longest_wait_ms,
-            waited_too_long,
-            lost_streams: config.resumes
-                && script.leaves_a_healthy_pair()
-                && tally.broken_streams > 0,
+            longest_wait_ms: wait.map(|wait| wait.as_millis() as u64),
+            waited_too_long: wait > Some(WAIT_MAX.max(config.patience * 6)),
+            lost_streams: config.resumes && has_healthy_pair && tally.broken_streams > 0,
         });
         phases.last().into_iter().for_each(&on_phase);
     }
     let mut cluster = campaign.cluster;
     cluster.note_crashes();
     cluster.stop().await;
-    let seed = config.seed;
-    let transport = config.transport;
+    let Config { seed, transport, .. } = *config;
     let crashes = cluster.crashes;
     let mut report =
         Report { version: 1, seed, transport, total, recovered, crashes, phases, logs: None };

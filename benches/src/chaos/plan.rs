@@ -48,8 +48,9 @@ fn once() -> u32 {
     1
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub(super) enum EventKind {
     Kill,
     Stop,
@@ -62,19 +63,6 @@ pub(super) enum EventKind {
 }
 
 impl Event {
-    pub(super) fn name(&self) -> &'static str {
-        match self.kind {
-            EventKind::Kill => "kill",
-            EventKind::Stop => "stop",
-            EventKind::Restart => "restart",
-            EventKind::Memlock => "memlock",
-            EventKind::LinkDown => "link_down",
-            EventKind::PacketLoss => "packet_loss",
-            EventKind::DropPackets => "drop_packets",
-            EventKind::SlowChecks => "slow_checks",
-        }
-    }
-
     fn flaw(&self) -> Option<&'static str> {
         use EventKind::{LinkDown, Memlock, PacketLoss, SlowChecks};
         let is_on_link = matches!(self.kind, LinkDown | PacketLoss);

@@ -78,30 +78,21 @@ impl Process {
     }
 
     /// `None` if it does not answer.
-    pub(super) async fn metrics(&self) -> Option<Metrics> {
-        let scrape = Scrape::parse(self.get("/metrics").await?);
-        Some(Metrics { process: self.name.clone(), scrape })
+    pub(super) async fn metrics(&self) -> Option<Scrape> {
+        self.get("/metrics").await.map(Scrape::parse)
+    }
+
+    /// A missing metric is an error: taken for zero, it would pass any check for leaks.
+    pub(super) fn sum(&self, metrics: &Scrape, name: &'static str) -> Result<u64, ChaosError> {
+        let sum = metrics.sum(name).map(|sum| sum as u64);
+        sum.ok_or_else(|| ChaosError::NoMetric(self.name.clone(), name))
     }
 
     /// The faults that it has injected since this was last asked.
     pub(super) async fn new_faults(&mut self) -> u64 {
         let Some(metrics) = self.metrics().await else { return 0 };
         // This counter appears with the first fault.
-        let total = metrics.sum("kvtransfer_faults_injected_total").unwrap_or(0);
+        let total = self.sum(&metrics, "kvtransfer_faults_injected_total").unwrap_or(0);
         total.saturating_sub(std::mem::replace(&mut self.faults_counted, total))
-    }
-}
-
-/// One scrape of a process.
-pub(super) struct Metrics {
-    process: String,
-    scrape: Scrape,
-}
-
-impl Metrics {
-    /// A missing metric is an error: taken for zero, it would pass any check for leaks.
-    pub(super) fn sum(&self, name: &'static str) -> Result<u64, ChaosError> {
-        let sum = self.scrape.sum(name).map(|sum| sum as u64);
-        sum.ok_or_else(|| ChaosError::NoMetric(self.process.clone(), name))
     }
 }

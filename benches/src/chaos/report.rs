@@ -111,19 +111,16 @@ impl Report {
     pub fn failures(&self) -> Vec<String> {
         let Tally { wrong_answers, leaked, unexplained, .. } = self.total;
         let mut failures = self.crashes.clone();
-        failures.extend((wrong_answers > 0).then(|| format!("{wrong_answers} wrong answers")));
-        failures.extend((leaked > 0).then(|| format!("{leaked} leaks")));
-        failures.extend(
-            (unexplained > 0)
-                .then(|| format!("{unexplained} log lines that do not explain their request")),
-        );
+        let mut note =
+            |count, what| failures.extend((count > 0).then(|| format!("{count} {what}")));
+        note(wrong_answers, "wrong answers");
+        note(leaked, "leaks");
+        note(unexplained, "log lines that do not explain their request");
+        let under = |what| move |phase: &Phase| format!("under {}, {what}", phase.fault);
         let slow = self.phases.iter().filter(|phase| phase.waited_too_long);
-        failures.extend(
-            slow.map(|phase| format!("under {}, a request waited for a lost worker", phase.fault)),
-        );
+        failures.extend(slow.map(under("a request waited for a lost worker")));
         let lossy = self.phases.iter().filter(|phase| phase.lost_streams);
-        failures
-            .extend(lossy.map(|phase| format!("under {}, a stream was not resumed", phase.fault)));
+        failures.extend(lossy.map(under("a stream was not resumed")));
         failures.extend((!self.recovered).then(|| "requests did not succeed after healing".into()));
         failures
     }
