@@ -67,11 +67,8 @@ pub(super) async fn serve(fabric: &Fabric, engine: &Engine, seen: &Seen) -> Act 
     if !fabric.state.lock().rooms_used.insert(room.clone()) {
         fabric.state.lock().casualties.push("a room was used twice");
     }
-    fabric
-        .state
-        .lock()
-        .held
-        .insert(room.clone(), sequences(body).into_iter().next().unwrap_or_default());
+    let prompt = sequences(body).into_iter().next().unwrap_or_default();
+    fabric.state.lock().held.insert(room.clone(), prompt);
     let _held = HeldRoom(fabric, &room);
     until_held(fabric, &room, false).await;
     Act::Reply(200, json!({"choices": [{"finish_reason": "length"}]}).to_string())

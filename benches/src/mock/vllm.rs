@@ -144,9 +144,8 @@ fn prefill(fabric: &Fabric, engine: &Engine, seen: &Seen, params: &Value) -> Act
     }
     // Each sequence holds blocks, and the reply names the first one's alone.
     for (index, prompt) in sequences(body).into_iter().enumerate() {
-        state
-            .held
-            .insert(if index == 0 { name.clone() } else { format!("{name}/{index}") }, prompt);
+        let blocks = if index == 0 { name.clone() } else { format!("{name}/{index}") };
+        state.held.insert(blocks, prompt);
     }
     if state.awaited.remove(&name) {
         state.held.remove(&name);
@@ -165,29 +164,23 @@ fn pull(fabric: &Fabric, engine: &Engine, seen: &Seen, params: &Value) -> Act {
         "nixl-push" => params["remote_request_id"].as_str().map(|_| engine_request_id(seen)),
         _ => params["remote_request_id"].as_str().map(str::to_owned),
     };
+    let mut state = fabric.state.lock();
     let Some(name) = name else {
-        fabric.state.lock().casualties.push("decode got incomplete params");
+        state.casualties.push("decode got incomplete params");
         return Act::Reset;
     };
-    let blocks = fabric.state.lock().held.remove(&name);
-    match blocks {
-        Some(_) if fabric.state.lock().poisoned.contains(&cache_key(engine, seen)) => {
-            wrong_reply(seen)
-        }
+    match state.held.remove(&name) {
+        Some(_) if state.poisoned.contains(&cache_key(engine, seen)) => wrong_reply(seen),
         Some(prompt) => reply(seen, Some(prompt)),
         None if fabric.dialect == "nixl" => {
             // Each rank counts the read, and counts that of a one-token request twice.
             let counts = if seen.is_cleanup() { 2 } else { 1 };
-            fabric.state.lock().late_reads += counts * params["tp_size"].as_u64().unwrap_or(1);
-            fabric.state.lock().poisoned.insert(cache_key(engine, seen));
+            state.late_reads += counts * params["tp_size"].as_u64().unwrap_or(1);
+            state.poisoned.insert(cache_key(engine, seen));
             wrong_reply(seen)
         }
         None if fabric.dialect == "mooncake" => {
-            fabric
-                .state
-                .lock()
-                .casualties
-                .push("a sender of prefill waits 480 s for a past transfer");
+            state.casualties.push("a sender of prefill waits 480 s for a past transfer");
             Act::Hang
         }
         None => Act::Hang,
