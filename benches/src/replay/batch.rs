@@ -77,10 +77,8 @@ impl Batch {
         let &Reverse((step, _)) = self.due.peek()?;
         let steps_left = (f64::from_bits(step) - self.steps).max(0.0);
         let seconds = self.step_time(model).as_secs_f64() * steps_left;
-        Some(
-            self.as_of
-                .saturating_add(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
-        )
+        let time_left = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+        Some(self.as_of.saturating_add(time_left))
     }
 
     /// Returns the request whose milestone it is. Follow with [`Self::keep`] or [`Self::remove`].

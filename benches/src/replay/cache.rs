@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::{report::Tally, trace::BLOCK_TOKENS};
 
+#[derive(Default)]
 pub(super) struct PrefixCache {
     blocks_max: u64,
     last_use: HashMap<u64, u64>,
@@ -14,13 +15,8 @@ pub(super) struct PrefixCache {
 
 impl PrefixCache {
     pub(super) fn new(tokens: Option<u64>) -> Self {
-        Self {
-            blocks_max: tokens.map_or(u64::MAX, |tokens| tokens / BLOCK_TOKENS),
-            last_use: HashMap::new(),
-            by_use: BTreeMap::new(),
-            uses: 0,
-            tally: Tally::default(),
-        }
+        let blocks_max = tokens.map_or(u64::MAX, |tokens| tokens / BLOCK_TOKENS);
+        Self { blocks_max, ..Self::default() }
     }
 
     fn hits(&self, blocks: &[u64]) -> usize {

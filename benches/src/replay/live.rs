@@ -15,9 +15,9 @@ use serde_json::json;
 use tokio::time::{sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
+pub use super::workers::Modelled;
 use super::{
-    model::Model,
-    report::{Report, Times},
+    report::{Report, Times, share},
     trace::Trace,
     workers::{MODEL, Workers},
 };
@@ -45,19 +45,6 @@ pub struct Config {
     pub timeout: Duration,
     /// Workers to run for the gateway, if it has none of its own.
     pub workers: Option<Modelled>,
-}
-
-/// Modelled workers on loopback.
-#[derive(Clone, Debug)]
-pub struct Modelled {
-    /// Prefill's ports begin here, and decode's follow.
-    pub first_port: u16,
-    /// How many of each.
-    pub counts: [usize; 2],
-    /// Their sizes and speeds.
-    pub model: Model,
-    /// They and the trace run this many times faster than real time. Reported times do not.
-    pub speed: f64,
 }
 
 /// Why a replay could not begin.
@@ -120,14 +107,9 @@ pub async fn run(
         }
         on_done();
     }
-    let mut report = Report::of(
-        trace,
-        config.load,
-        &workers.map(|workers| workers.take_tallies()).unwrap_or_default(),
-        times,
-    );
-    let by_usage = (usage[1] > 0).then(|| usage[0] as f64 / usage[1] as f64);
-    report.prefix_hit_rate = report.prefix_hit_rate.or(by_usage);
+    let tallies = workers.map(|workers| workers.take_tallies()).unwrap_or_default();
+    let mut report = Report::of(trace, config.load, &tallies, times);
+    report.prefix_hit_rate = report.prefix_hit_rate.or(share(usage[0] as f64, usage[1] as f64));
     [report.prefill_workers, report.decode_workers] =
         [0, 1].map(|role| config.workers.as_ref().map(|workers| workers.counts[role]));
     Ok((report, failed))
@@ -137,11 +119,11 @@ async fn prepare(
     config: &Config,
     endpoints: &[Arc<Endpoint>],
 ) -> Result<(String, Option<Workers>), LiveError> {
-    let Some(Modelled { first_port, counts, model, speed }) = config.workers else {
+    let Some(modelled) = &config.workers else {
         let model = endpoints[0].model(config.model.as_deref()).await?;
         return Ok((model, None));
     };
-    let workers = Workers::start(first_port, counts, model, speed)?;
+    let workers = Workers::start(modelled)?;
     let start = Instant::now();
     let probe =
         json!({"model": MODEL, "max_tokens": 1, "messages": [{"role": "user", "content": "?"}]});

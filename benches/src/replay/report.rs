@@ -115,13 +115,12 @@ pub(super) fn imbalance(tallies: &[Tally]) -> Option<f64> {
 impl Report {
     /// The counts of workers, as `8:4` for prefill and decode, `12R` for regular ones, or `8:4+2R`.
     pub fn shape(&self) -> Option<String> {
-        Some(
-            match (self.prefill_workers?, self.decode_workers?, self.regular_workers.unwrap_or(0)) {
-                (prefill, decode, 0) => format!("{prefill}:{decode}"),
-                (0, 0, regular) => format!("{regular}R"),
-                (prefill, decode, regular) => format!("{prefill}:{decode}+{regular}R"),
-            },
-        )
+        let regular = self.regular_workers.unwrap_or(0);
+        Some(match (self.prefill_workers?, self.decode_workers?) {
+            (prefill, decode) if regular == 0 => format!("{prefill}:{decode}"),
+            (0, 0) => format!("{regular}R"),
+            (prefill, decode) => format!("{prefill}:{decode}+{regular}R"),
+        })
     }
 
     /// The figures that a live replay has too.

@@ -7,8 +7,8 @@ use std::{
 };
 
 use kvgate_scheduler::{
-    Action, CacheReport, Decision, EngineLoad, Load, PolicyKind, Prefill, RequestId, Role,
-    RoutingRequest, Sender, TICK,
+    Action, Assignment, CacheReport, Decision, EngineLoad, Load, PolicyKind, Prefill, RequestId,
+    Role, RoutingRequest, Sender, TICK,
 };
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
@@ -32,6 +32,7 @@ struct Running {
     first_token: Option<Duration>,
 }
 
+#[derive(Default)]
 struct Worker {
     role: Role,
     cache: PrefixCache,
@@ -46,6 +47,15 @@ struct Worker {
     batch: Batch,
     /// Counts the changes to the batch. Each makes the event of the next milestone obsolete.
     version: u64,
+}
+
+impl Worker {
+    fn load(&self) -> EngineLoad {
+        let queued = self.prompts.len().saturating_sub(1);
+        let running =
+            if self.role.generates() { self.batch.len() } else { self.prompts.len() - queued };
+        EngineLoad { running, waiting: queued + self.waiting.len(), kv_usage: 0.0, ranks: 1 }
+    }
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -86,19 +96,12 @@ impl<'a> Run<'a> {
     pub(super) fn new(trace: &'a Trace, cluster: &'a Cluster) -> Self {
         let mut rng = SmallRng::seed_from_u64(cluster.seed);
         let model = &cluster.model;
-        let worker = |role| Worker {
-            role,
-            cache: PrefixCache::new(if role == Role::Decode {
-                Some(model.decode_cache_tokens)
-            } else {
-                model.cache_tokens
-            }),
-            prompts: VecDeque::new(),
-            computing: Duration::ZERO,
-            waiting: VecDeque::new(),
-            kv_tokens: 0,
-            batch: Batch::default(),
-            version: 0,
+        let worker = |role| {
+            let tokens = match role {
+                Role::Decode => Some(model.decode_cache_tokens),
+                Role::Prefill | Role::Regular => model.cache_tokens,
+            };
+            Worker { role, cache: PrefixCache::new(tokens), ..Worker::default() }
         };
         let roles = Role::ALL.into_iter().flat_map(|role| vec![role; cluster.shape.count(role)]);
         Self {
@@ -125,13 +128,11 @@ impl<'a> Run<'a> {
         self.now = arrival;
         self.totals.arrivals += 1;
         let replica = self.rng.random_range(0..self.replicas.len());
-        let with_reports =
-            self.cluster.scheduler.routing.policies().contains(&PolicyKind::KvAware).then(|| {
-                RoutingRequest {
-                    cache_reports: self.cache_reports(replica, request),
-                    ..routing.clone()
-                }
-            });
+        let policies = self.cluster.scheduler.routing.policies();
+        let with_reports = policies.contains(&PolicyKind::KvAware).then(|| RoutingRequest {
+            cache_reports: self.cache_reports(replica, request),
+            ..routing.clone()
+        });
         let Replica { scheduler, queued, .. } = &mut self.replicas[replica];
         let Ok(id) = scheduler.arrive(Sender::default()) else { return };
         match scheduler.schedule(id, with_reports.as_ref().unwrap_or(routing), self.now) {
@@ -215,26 +216,10 @@ impl<'a> Run<'a> {
         }
         self.advance_to(last);
         let routing = &self.cluster.scheduler.routing;
-        for (index, worker) in self
-            .workers
-            .iter()
-            .enumerate()
-            .filter(|(_, worker)| routing.heeds_engine_load(worker.role))
-        {
-            let queued = worker.prompts.len().saturating_sub(1);
-            let running = if worker.role == Role::Prefill {
-                worker.prompts.len() - queued
-            } else {
-                worker.batch.len()
-            };
-            let load = EngineLoad {
-                running,
-                waiting: queued + worker.waiting.len(),
-                kv_usage: 0.0,
-                ranks: 1,
-            };
-            for replica in &mut self.replicas {
-                replica.scheduler.fleet_mut().on_engine_load(replica.workers[index], Some(load));
+        for replica in &mut self.replicas {
+            let workers = self.workers.iter().zip(&replica.workers);
+            for (worker, &id) in workers.filter(|(it, _)| routing.heeds_engine_load(it.role)) {
+                replica.scheduler.fleet_mut().on_engine_load(id, Some(worker.load()));
             }
         }
     }
@@ -273,26 +258,17 @@ impl<'a> Run<'a> {
     }
 
     fn on_decision(&mut self, replica: usize, id: RequestId, request: usize, decision: Decision) {
-        let Decision::Assigned(assignment) = decision else {
+        let Decision::Assigned(Assignment { decode, prefill, .. }) = decision else {
             return self.replicas[replica].scheduler.finish(id, 0, self.now);
         };
-        let prefill = match assignment.prefill {
+        let prefill = match prefill {
             Prefill::On(load) => Some(load),
             _ => None,
         };
         let worker = prefill.as_ref().map(|load| self.replicas[replica].index_of[&load.worker()]);
         let is_alone = prefill.is_none();
-        self.running.insert(
-            request,
-            Running {
-                replica,
-                id,
-                prefill,
-                decode: assignment.decode,
-                is_alone,
-                first_token: None,
-            },
-        );
+        let running = Running { replica, id, prefill, decode, is_alone, first_token: None };
+        self.running.insert(request, running);
         match worker {
             Some(worker) => self.add_prompt(worker, request),
             None => self.send_to_decode(request),

@@ -279,7 +279,8 @@ async fn modelled_workers_render_ids_that_agree_as_far_as_the_prompts_do() {
     use kvgate_http::{Client, collect};
 
     let model = cluster(PolicyKind::CacheAware, 1).model;
-    let start = |port| Some((port, workers::Workers::start(port, [1, 0], model, 1.0).ok()?));
+    let modelled = |first_port| live::Modelled { first_port, counts: [1, 0], model, speed: 1.0 };
+    let start = |port| Some((port, workers::Workers::start(&modelled(port)).ok()?));
     let (port, _workers) = (20_000..28_000).find_map(start).unwrap();
     let client = Client::new(format!("127.0.0.1:{port}").parse().unwrap(), Duration::from_secs(30));
 

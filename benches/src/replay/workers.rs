@@ -34,6 +34,19 @@ const CHAT: &str = "/v1/chat/completions";
 /// up with a trace that is played faster than real time.
 const TOKENS_PER_RENDERED_ID: usize = 16;
 
+/// Modelled workers on loopback.
+#[derive(Clone, Debug)]
+pub struct Modelled {
+    /// Prefill's ports begin here, and decode's follow.
+    pub first_port: u16,
+    /// How many of each.
+    pub counts: [usize; 2],
+    /// Their sizes and speeds.
+    pub model: Model,
+    /// They and the trace run this many times faster than real time. Reported times do not.
+    pub speed: f64,
+}
+
 /// They serve until this is dropped.
 pub(super) struct Workers {
     prefills: Vec<Arc<Worker>>,
@@ -57,13 +70,8 @@ fn rendered_ids(prompt: &str) -> Vec<u32> {
 }
 
 impl Workers {
-    /// On loopback, from `first_port` on: prefill's, and then decode's.
-    pub(super) fn start(
-        first_port: u16,
-        [prefills, decodes]: [usize; 2],
-        model: Model,
-        speed: f64,
-    ) -> io::Result<Self> {
+    pub(super) fn start(modelled: &Modelled) -> io::Result<Self> {
+        let Modelled { first_port, counts: [prefills, decodes], model, speed } = *modelled;
         let stop = CancellationToken::new();
         let mut workers = Self { prefills: Vec::new(), _stop: stop.clone().drop_guard() };
         let fabric = Fabric::new("nixl");
@@ -107,12 +115,10 @@ impl Worker {
                 let prompts = self.prompts.load(Relaxed);
                 let running = prompts.min(1);
                 let waiting = prompts - running;
-                return Act::Reply(
-                    200,
-                    format!(
-                        "vllm:num_requests_running {running}\nvllm:num_requests_waiting {waiting}\n"
-                    ),
+                let page = format!(
+                    "vllm:num_requests_running {running}\nvllm:num_requests_waiting {waiting}\n"
                 );
+                return Act::Reply(200, page);
             }
             "/v1/models" => json!({"object": "list", "data": [
                 {"id": MODEL, "object": "model", "owned_by": "vllm", "root": MODEL, "max_model_len": 1 << 23}
@@ -175,10 +181,8 @@ impl Worker {
 
     /// The first token, and then all the others in one event, at the pace of this moment.
     fn stream(self: Arc<Self>, mut reply: Value, tokens: u64, outputs: u32) -> Act {
-        let step = self
-            .model
-            .step_time(self.tokens_held.fetch_add(tokens, Relaxed) + tokens)
-            .div_f64(self.speed);
+        let tokens_held = self.tokens_held.fetch_add(tokens, Relaxed) + tokens;
+        let step = self.model.step_time(tokens_held).div_f64(self.speed);
         let usage = reply["usage"].take();
         let mut event = |finish_reason: Option<&str>, usage: Value| {
             reply["object"] = "chat.completion.chunk".into();
