@@ -8,17 +8,17 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import lenders
 import numpy as np
 import torch
+from harness import POOL_BYTES
 from lenders import DEVICE, blank, child, numbered
+from nixl_bench import prepare_read, start_agent
 
 import kvtransfer
 
-POOL_BYTES = 1 << 30
 SHAPES = [(4 << 10, 8192), (32 << 10, 2048), (1 << 20, 64)]
 RUNS, ROUNDS = 3, 9
 MEMORY_TYPE = "VRAM" if DEVICE == "cuda" else "DRAM"
@@ -45,35 +45,15 @@ class Nixl:
     """One side, timed as vLLM uses it: make_prepped_xfer, post, poll."""
 
     def __init__(self, name: str, size: int) -> None:
-        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
-        nixl, self.memory = import_module(lenders.NIXL), numbered(size, DEVICE)
-        config = nixl.nixl_agent_config(enable_prog_thread=name == "lender", backends=[])
-        self.agent = nixl.nixl_agent(name, config)
-        self.agent.create_backend("UCX", {})
-        self.agent.register_memory([(self.memory.data_ptr(), size, 0, "")], MEMORY_TYPE)
+        self.memory = numbered(size, DEVICE)
+        self.agent = start_agent(lenders.NIXL, name, self.memory.data_ptr(), size, MEMORY_TYPE)
 
     def describe(self) -> tuple[bytes, int]:
         return self.agent.get_agent_metadata(), self.memory.data_ptr()
 
-    def descriptors(self, owner: str, base: int, size: int, count: int) -> Any:
-        rows = np.zeros((count, 3), np.uint64)
-        rows[:, 0], rows[:, 1] = base + np.arange(count) * size, size
-        return self.agent.prep_xfer_dlist(owner, rows, MEMORY_TYPE)
-
     def speed(self, metadata: bytes, base: int, size: int, count: int) -> float:
-        agent, into = self.agent, np.arange(count, dtype=np.int32)
-        agent.add_remote_agent(metadata)
-        local = self.descriptors("", self.memory.data_ptr(), size, count)
-        remote = self.descriptors("lender", base, size, POOL_BYTES // size)
-
-        def read(picks: Any) -> None:
-            handle = agent.make_prepped_xfer("READ", local, into, remote, picks.astype(np.int32))
-            state = agent.transfer(handle)
-            while state == "PROC":
-                state = agent.check_xfer_state(handle)
-            assert state == "DONE"
-            handle.release()
-
+        self.agent.add_remote_agent(metadata)
+        read = prepare_read(self.agent, self.memory.data_ptr(), base, size, count, MEMORY_TYPE)
         return statistics.median(median_speed(self.memory, size, read) for _ in range(RUNS))
 
 
