@@ -50,31 +50,21 @@ pub struct Pairing {
 }
 
 impl Pairing {
+    /// `number` is the dialect's bit in [`WorkerKinds::dialects`](crate::WorkerKinds::dialects).
     /// With `needs_prefill`, a decode worker of this dialect cannot compute a prompt.
-    pub fn new(dialect: &str, revision: &str, needs_prefill: bool) -> Self {
-        let key = XxHash3_64::oneshot_with_seed(
-            XxHash3_64::oneshot(dialect.as_bytes()),
-            revision.as_bytes(),
-        );
-        Self {
-            key,
-            revision: Revision(XxHash3_64::oneshot(revision.as_bytes())),
-            needs_prefill,
-            dialect_bit: 0,
-        }
-    }
-
-    /// Gives its dialect this bit of [`WorkerKinds::dialects`](crate::WorkerKinds::dialects).
-    #[must_use]
-    pub fn numbered(self, dialect: usize) -> Self {
-        Self { dialect_bit: 1 << dialect, ..self }
+    pub fn new(dialect: &str, number: usize, revision: &str, needs_prefill: bool) -> Self {
+        let seed = XxHash3_64::oneshot(dialect.as_bytes());
+        let key = XxHash3_64::oneshot_with_seed(seed, revision.as_bytes());
+        let revision = Revision(XxHash3_64::oneshot(revision.as_bytes()));
+        Self { key, revision, needs_prefill, dialect_bit: 1 << number }
     }
 }
 
 /// How the last request for a worker's models went.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Listing {
     /// The worker has never been up.
+    #[default]
     NotAsked,
     /// It gave a list, or it has none to give.
     Answered,
@@ -85,8 +75,9 @@ pub(crate) enum Listing {
 }
 
 /// Whether the sources of discovery still name a worker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Membership {
+    #[default]
     Named,
     /// No source names it, but its replacement has not had its first check. Until then it gets the
     /// requests that no other worker can take.
@@ -95,6 +86,7 @@ pub(crate) enum Membership {
     Leaving,
 }
 
+#[derive(Default)]
 pub(crate) struct Worker {
     /// The hash of its name, which is the same in every replica.
     pub(crate) key: u64,
@@ -144,28 +136,6 @@ pub struct WorkerStatus {
 }
 
 impl Worker {
-    pub(crate) fn new(key: u64, serial: u64, role: Role) -> Self {
-        Self {
-            key,
-            serial,
-            role,
-            models: Vec::new(),
-            names: FxHashSet::default(),
-            listing: Listing::NotAsked,
-            pairing: Pairing::default(),
-            ignores_model_name: false,
-            reported_ranks: None,
-            membership: Membership::Named,
-            is_drained_by_operator: false,
-            drain: DrainState::Serving,
-            health: Health::default(),
-            silence: Silence::default(),
-            pairs: Pairs::default(),
-            room: Room::default(),
-            pace: Pace::default(),
-        }
-    }
-
     pub(crate) fn ranks(&self, config: &Config) -> u32 {
         self.reported_ranks.unwrap_or(config.ranks).max(1)
     }
