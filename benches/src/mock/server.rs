@@ -146,6 +146,8 @@ impl MockEngine {
                 }
                 let adapters = engine.adapters.iter();
                 models.extend(adapters.map(|name| json!({"id": name, "parent": engine.model})));
+                let owner = if is_sglang { "sglang" } else { "vllm" };
+                models.iter_mut().for_each(|model| model["owned_by"] = owner.into());
                 Some(json!({"object": "list", "data": models}).to_string())
             }
             path if is_sglang => sglang::page(engine, path),

@@ -123,7 +123,9 @@ impl Request {
             return Err("timestamp must be a time in milliseconds".into());
         }
         if input_length == 0 || input_length.max(output_length) > TOKENS_MAX {
-            return Err(format!("input_length and output_length must be from 1 to {TOKENS_MAX}"));
+            return Err(format!(
+                "input_length must be from 1 to {TOKENS_MAX}, and output_length no more"
+            ));
         }
         let blocks = input_length.div_ceil(BLOCK_TOKENS);
         let ids = request.hash_ids.len();

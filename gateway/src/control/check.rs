@@ -202,7 +202,9 @@ impl Check<'_> {
             return Ok(Listing::Locked);
         }
         let list = serde_json::from_slice::<List>(reply.body());
-        Ok(Listing::Models(list.map(|list| list.data.into()).unwrap_or_default()))
+        let mut models = list.map(|list| list.data).unwrap_or_default();
+        models.sort_by_cached_key(|model| model.parent.is_some().then(|| model.id.clone()));
+        Ok(Listing::Models(models.into()))
     }
 
     /// An engine refuses a rank that it lacks, and prefill and decode often have different numbers.

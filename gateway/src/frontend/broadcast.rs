@@ -49,7 +49,7 @@ impl Broadcast {
         let mut workers = registry.workers();
         for (_, name) in &models {
             let name = config.aliases.get(&**name).map_or(&**name, String::as_str);
-            workers.retain(|worker| worker.info.read().models.iter().any(|model| model.id == name));
+            workers.retain(|worker| worker.info.read().model(name).is_some());
         }
         if workers.is_empty() {
             return Err(ApiError::no_model());

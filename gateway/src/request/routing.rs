@@ -97,10 +97,8 @@ pub(super) async fn add_cache_reports(
     metrics::counter!("kvgate_kv_lookups_total", "by" => source).increment(1);
     let Some(tokens) = tokens else { return };
 
-    let is_adapter = |name: &str| {
-        let info = tokenizer.info.read();
-        info.models.iter().any(|model| model.id == name && model.parent.is_some())
-    };
+    let is_adapter =
+        |name: &str| tokenizer.info.read().model(name).is_some_and(|it| it.parent.is_some());
     let adapter = inbound.request.model().filter(|name| is_adapter(name));
     let seed = chain_seed(adapter.as_deref(), inbound.request.cache_salt().as_deref());
     let mut hashes_by_block_size = HashMap::new();

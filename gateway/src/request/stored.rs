@@ -109,7 +109,7 @@ pub(super) async fn worker_for_follow_up(
 /// SGLang answers with its own model whichever is named, so the engine cannot be left to check.
 fn serves_model(dispatcher: &Arc<Dispatcher>, owner: &Worker, inbound: &Inbound) -> bool {
     let Some(name) = inbound.request.model() else { return true };
-    let lists = |worker: &Worker| worker.info.read().models.iter().any(|model| model.id == name);
+    let lists = |worker: &Worker| worker.info.read().model(&name).is_some();
     // The scheduler sends nothing to a worker with no list while other workers have one.
     if lists(owner) || owner.info.read().models.is_empty() {
         return true;

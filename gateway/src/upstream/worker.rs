@@ -40,7 +40,7 @@ const TOKENIZER_REPLY_BYTES_MAX: usize = 32 << 20;
 /// What the last good health check found out.
 #[derive(Clone, Default)]
 pub(crate) struct WorkerInfo {
-    /// The base model comes first. Empty if the worker would not tell.
+    /// The base model's names come first, and then the adapters by name. Empty if the worker would not tell.
     pub(crate) models: Arc<[ListedModel]>,
     /// Whether its models or its build are unknown because asking for them has failed.
     pub(crate) awaits_models: bool,
@@ -53,6 +53,15 @@ pub(crate) struct WorkerInfo {
     pub(crate) ranks: Option<u32>,
     /// By data-parallel rank, for dialects that need them.
     pub(crate) engine_ids: BTreeMap<u32, String>,
+}
+
+impl WorkerInfo {
+    pub(crate) fn model(&self, name: &str) -> Option<&ListedModel> {
+        let (bases, adapters) =
+            self.models.split_at(self.models.partition_point(|it| it.parent.is_none()));
+        let adapter = || adapters.get(adapters.binary_search_by_key(&name, |it| &it.id).ok()?);
+        bases.iter().find(|base| base.id == name).or_else(adapter)
+    }
 }
 
 /// One data-parallel rank, as its engine knows it.
@@ -244,7 +253,7 @@ impl Worker {
     /// A name that the worker does not list counts as its base model, so no client can add a label.
     pub(crate) fn update_stats(&self, model: Option<&str>, update: impl FnOnce(&mut ModelStats)) {
         let info = self.info.read();
-        let listed = info.models.iter().find(|listed| Some(&*listed.id) == model);
+        let listed = model.and_then(|name| info.model(name));
         let name = listed.or(info.models.first()).map_or("unknown", |listed| &listed.id);
         update(self.stats.lock().of(name));
     }

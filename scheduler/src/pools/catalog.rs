@@ -38,7 +38,7 @@ impl Catalog {
 
     pub(crate) fn add_name(&mut self, listed: Model, first_name: ModelKey) {
         let names = if listed.is_adapter { &mut self.base_of } else { &mut self.first_name_of };
-        if names.len() < NAMES_MAX {
+        if names.len() < NAMES_MAX || names.contains_key(&listed.name) {
             names.insert(listed.name, first_name);
         }
     }

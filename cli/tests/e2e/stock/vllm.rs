@@ -149,10 +149,6 @@ async fn a_whole_reply_that_the_engine_aborted_is_run_again() {
 async fn requests_that_vllm_leaves_open_as_it_shuts_down_move_on() {
     let rig = Rig::start("nixl", [1, 2], false, "--health-check-interval-secs 50ms").await;
     let stopping = &rig.decode[0];
-    let models = json!({"data": [{"id": "smol", "owned_by": "vllm"}]}).to_string();
-    stopping.on_one_page("/v1/models", move || Act::Reply(200, models.clone()));
-    let checks = stopping.asked_for("/health");
-    until(true, async || stopping.asked_for("/health") > checks + 1).await;
     stopping.once(Act::UsualThen(Box::new(Act::Hang)));
     tokio::join!(rig.assert_serves("p"), async {
         until(1, async || stopping.open()).await;
