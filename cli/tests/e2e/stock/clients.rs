@@ -12,7 +12,7 @@ async fn a_silent_stream_lives_while_its_engine_may_be_working_unseen() {
         (rig.gateway.open("/v1/completions", request).await, chunks)
     };
     let reasoning = open(json!({"include_reasoning": false})).await;
-    let calling = open(json!({"tools": [{"type": "function"}]})).await;
+    let calling = open(json!({"tools": [{"type": "function"}], "stream": 1})).await;
     let (on_sick_engine, _chunks) = open(json!({"stream_reasoning": false})).await;
     // Two later streams that time out show that the gap has passed.
     for _ in 0..2 {
