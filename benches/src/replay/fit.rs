@@ -99,7 +99,8 @@ pub async fn fit(
     }
     let [overhead, linear, square] = curve(&points);
     Ok(Fit {
-        prefill_tokens_per_s: 1.0 / linear.max(1e-9),
+        // Noise can hide the slope, and `--prefill-rate` must still take the figure.
+        prefill_tokens_per_s: 1.0 / linear.max(1e-7),
         prefill_overhead: Duration::from_secs_f64(overhead.max(0.0)),
         attention_tokens: (square > 0.0).then(|| (linear / square / 2.0).ceil() as u64),
         step: Duration::from_secs_f64(step),

@@ -250,7 +250,7 @@ fn a_trace_is_read_as_people_save_it_and_refused_by_line() {
             line(0, 1, &[1]).replace("512", "600"),
             "line 4: 600 tokens are 2 blocks of 512, but hash_ids has 1",
         ),
-        (line(0, 1 << 40, &[1]), "line 4: input_length and output_length must be"),
+        (line(0, 1 << 40, &[1]), "line 4: input_length must be from 1 to"),
         (line(u64::MAX, 1, &[1]), "line 4: timestamp"),
         ("{}".into(), "line 4: `timestamp` is missing"),
         (line(0, 1, &[1]).replace("512", "512.5"), "line 4: input_length must be a whole number"),

@@ -23,6 +23,7 @@ pub(crate) use self::{
     inbound::{Inbound, LegHeaders, headers_for_workers},
     prefill::PrefillLeg,
     release::Releaser,
+    reply::UNCHARGED_BYTES_MAX,
     stream::{EventStream, by, inspected},
     tickets::fetch_transfer_records,
 };

@@ -13,7 +13,7 @@ use crate::dispatch::{DecodeSlot, ReplyGuard};
 const REPLY_BYTES_MAX: usize = 256 << 20;
 
 /// A reply up to this size fits into the buffer that each client's connection may have.
-const UNCHARGED_BYTES_MAX: usize = 64 << 10;
+pub(crate) const UNCHARGED_BYTES_MAX: usize = 64 << 10;
 
 /// Reads the whole reply, and passes it if it is a success, both by its status and by its content.
 pub(super) async fn read_whole(

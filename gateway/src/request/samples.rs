@@ -14,7 +14,7 @@ use hyper::body::Frame;
 use kvgate_http::{Body, error_response, full, is_event_stream};
 use kvgate_protocol::{ApiError, Leg, Route, Samples, StreamMerger, reply, sse};
 
-use crate::dispatch::KeptGuard;
+use crate::{dispatch::KeptGuard, handoff::UNCHARGED_BYTES_MAX};
 
 type Pending = FuturesUnordered<BoxFuture<'static, (usize, Response<Body>)>>;
 
@@ -42,8 +42,9 @@ pub(super) async fn merge_samples(
             return Response::from_parts(head, merge_streams(merger, sample, body, pending));
         }
         replies[sample] = body.collect().await.unwrap_or_default().to_bytes();
+        let bytes: usize = replies.iter().map(Bytes::len).sum();
         // It cannot wait for room, which other requests' samples may hold while they wait for theirs.
-        if !budget.cover(2 * replies.iter().map(Bytes::len).sum::<usize>()) {
+        if bytes > UNCHARGED_BYTES_MAX && !budget.cover(2 * bytes) {
             let message = "the buffer has no room for the replies to this request's samples";
             return error_response(ApiError::new(
                 StatusCode::TOO_MANY_REQUESTS,

@@ -316,16 +316,17 @@ async fn every_leg_of_every_route_has_the_tenants_salt() {
 #[tokio::test]
 async fn a_route_whose_engine_ignores_the_salt_is_refused_while_caches_must_stay_apart() {
     let worker = regular();
-    for (flags, path, status) in [
-        (KEYS.to_owned(), "/v2/embed", 400),
-        (KEYS.to_owned(), "/v1/embeddings", 200),
-        (format!("{KEYS} --kv-connector sglang"), "/v1/embeddings", 400),
-        (format!("{KEYS} --kv-connector sglang"), "/tokenize", 200),
-        ("--client-key a".into(), "/v2/embed", 200),
-        ("--client-key a --trust-tenant-header".into(), "/v2/embed", 400),
-        (format!("{KEYS} --tenant-cache best_effort"), "/v2/embed", 200),
+    for (engine, flags, path, status) in [
+        ("vllm", KEYS.to_owned(), "/v2/embed", 400),
+        ("vllm", KEYS.to_owned(), "/v1/embeddings", 200),
+        ("sglang", KEYS.to_owned(), "/v1/embeddings", 400),
+        ("sglang", KEYS.to_owned(), "/tokenize", 200),
+        ("vllm", "--client-key a".into(), "/v2/embed", 200),
+        ("vllm", "--client-key a --trust-tenant-header".into(), "/v2/embed", 400),
+        ("vllm", format!("{KEYS} --tenant-cache best_effort"), "/v2/embed", 200),
     ] {
-        worker.on_one_page("/ready", || Act::Reply(200, "".into()));
+        let models = json!({"data": [{"id": "smol", "owned_by": engine}]}).to_string();
+        worker.on_one_page("/v1/models", move || Act::Reply(200, models.clone()));
         let gateway = before(&worker, &flags).await;
         let reply = call(&gateway, "a", &format!("POST {path}"), &json!({"input": "p"})).await;
         assert_eq!(reply.status, status, "{flags} {path}: {reply:?}");

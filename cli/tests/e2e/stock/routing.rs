@@ -11,7 +11,7 @@ async fn several_models_share_a_gateway() {
     let prefill = mocks("prefill", &["a", "b"]);
     let decode = mocks("decode", &["b", "b", "a"]);
     let rig = Rig::of(Arc::clone(&fabric), prefill, decode, false, "").await;
-    let entry = |id| json!({"id": id, "max_model_len": 2048});
+    let entry = |id| json!({"id": id, "max_model_len": 2048, "owned_by": "vllm"});
     assert_eq!(rig.gateway.get("/v1/models").await.json()["data"], json!([entry("b"), entry("a")]));
 
     for model in ["a", "a", "b", "b", "b", "b"] {
