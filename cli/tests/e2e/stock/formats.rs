@@ -70,17 +70,21 @@ async fn bodies_that_are_split_into_samples_stay_within_the_budget() {
     rig.decode[0].always(move |_| Act::After(held.clone()));
     let before = rig.gateway.peak_kib();
     let body = json!({"n": 2, "prompt": "p", "user": "x".repeat(2 << 20)}).to_string();
-    let (replies, ()) =
-        tokio::join!(join_all((0..24).map(|_| rig.gateway.complete(&body))), async {
-            until(true, async || rig.gateway.metric("kvgate_requests_queued", "").await >= 23)
-                .await;
-            assert!(
-                rig.gateway.peak_kib() - before < 24 << 10,
-                "{} KiB",
-                rig.gateway.peak_kib() - before
-            );
-            gate.cancel();
-        });
+    let queued = async |count| {
+        until(true, async || rig.gateway.metric("kvgate_requests_queued", "").await >= count).await
+    };
+    // In turn, so that a gateway which would read them all has the time to.
+    let send = async |number: u64| {
+        queued(number.saturating_sub(1)).await;
+        rig.gateway.complete(&body).await
+    };
+    let (replies, growth) = tokio::join!(join_all((0..48).map(send)), async {
+        queued(48).await;
+        let growth = rig.gateway.peak_kib() - before;
+        gate.cancel();
+        growth
+    });
+    assert!(growth < 32 << 10, "{growth} KiB");
     assert!(replies.iter().all(|reply| reply.status == 200), "{replies:?}");
 
     let large = json!({"choices": [{"index": 0, "text": "x".repeat(1 << 20)}]});
