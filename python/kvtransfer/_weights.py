@@ -27,7 +27,7 @@ def fingerprint(checkpoint: Path) -> str | None:
 
 
 def adapter_fingerprint(folder: Path) -> str | None:
-    """The same for a LoRA adapter. None if its files cannot be read."""
+    """Equal for LoRA adapters of equal weights and scale. None if the files cannot be read."""
     try:
         config = json.loads((folder / "adapter_config.json").read_bytes())
         scaling = [float(config.get(name) or 0) for name in ADAPTER_SCALING]
@@ -65,7 +65,10 @@ def _tensor_samples(path: Path) -> Iterator[bytes]:
             length = min(SAMPLE_BYTES, end - start)
             offset = 8 + header_bytes + start + (end - start - length) // 2
             label = json.dumps([name, tensor["dtype"], tensor["shape"]]).encode()
-            yield hashlib.sha256(label + os.pread(file.fileno(), length, offset)).digest()
+            sample = os.pread(file.fileno(), length, offset)
+            if len(sample) < length:
+                raise ValueError(f"{path} ends before its tensor {name}")
+            yield hashlib.sha256(label + sample).digest()
 
 
 def _even_samples(path: Path) -> Iterator[bytes]:

@@ -134,16 +134,23 @@ def save_adapter(folder, seed):
 
 
 def test_adapters_of_one_name_transfer_only_if_their_files_are_equal(launch, tmp_path):
-    first, copy, other = (save_adapter(tmp_path / it, ord(it[0])) for it in ("a", "a2", "b"))
+    names = ("a", "a2", "b", "c")
+    first, copy, other, old = (save_adapter(tmp_path / it, ord(it[0])) for it in names)
     with real_vllm.running(
         KV_JSON=OURS,
         DTYPE="bfloat16",
-        ARGS_PREFILL=f"--enable-lora --lora-modules same={first} differs={first}",
-        ARGS_DECODE=f"--enable-lora --lora-modules same={copy} differs={other}",
+        ARGS_PREFILL=f"--enable-lora --lora-modules same={first} differs={first} stale={old}",
+        ARGS_DECODE=f"--enable-lora --lora-modules same={copy} differs={other} stale={copy}",
     ):
         gateway = launch.gateway(f"--kv-connector kvtransfer --disable-retries {PAIR}")
         assert complete(gateway.url, PROMPTS["name"], model="same")
-        with pytest.raises(openai.InternalServerError):
-            complete(gateway.url, PROMPTS["name"], model="differs")
-        seconds_until(lambda: (transfers("ok"), transfers("mismatch")) == (1, 1), 20)
+        # The files of `stale` are now equal on both sides, but prefill has loaded the old ones.
+        shutil.copytree(copy, old, dirs_exist_ok=True)
+        for model in ("differs", "stale"):
+            # A gateway that has seen a transfer fail may avoid the pair.
+            gateway = launch.gateway(f"--kv-connector kvtransfer --disable-retries {PAIR}")
+            with pytest.raises(openai.InternalServerError):
+                complete(gateway.url, PROMPTS["name"], model=model)
+        seconds_until(lambda: (transfers("ok"), transfers("mismatch")) == (1, 2), 20)
+        assert "has changed since it was loaded" in (real_vllm.state / "prefill.log").read_text()
         assert "differ in their LoRA adapter" in (real_vllm.state / "decode.log").read_text()

@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
+    KVConnectorRole,
     KVConnectorTransferResults,
     SupportsHMA,
 )
@@ -17,7 +18,7 @@ from vllm.logger import init_logger
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
-from .. import Node, _native
+from .. import Node, _adapters, _native
 from .._steps import LaunchedSteps, ScheduledSteps
 from . import _cache, _setup
 from ._stats import Metrics, Stats
@@ -85,10 +86,12 @@ class KvTransferConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduled = ScheduledSteps()
         self._launched = LaunchedSteps()
         self._is_on_gpu = False
+        if vllm_config.lora_config and role is KVConnectorRole.SCHEDULER:
+            _setup.watch_adapter_loads()
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        """The layout that NixlConnector asks for, in which each page is contiguous. MLA's is."""
+        """NixlConnector's layout, in which each page is contiguous. MLA's pages always are."""
         model = vllm_config.model_config
         return None if model is None or model.use_mla else "LBHNC"
 
@@ -130,7 +133,7 @@ class KvTransferConnector(KVConnectorBase_V1, SupportsHMA):
         if loads and prompt and len(prompt[0]) > left:
             tokens, context = prompt
             handoff = json.dumps(request.kv_transfer_params, default=str)
-            adapter = _setup.adapter_of(request)
+            adapter = _adapters.fingerprint_of(request.lora_request)
             self._scheduler.claim(
                 request.request_id, tokens[: len(tokens) - left], context, handoff, adapter
             )
@@ -170,7 +173,7 @@ class KvTransferConnector(KVConnectorBase_V1, SupportsHMA):
         )
         prompt = _prompt_of(request) if self._lends(request) and is_whole else None
         handoff = prompt and self._scheduler.lend(
-            request.request_id, *prompt, block_ids, _setup.adapter_of(request)
+            request.request_id, *prompt, block_ids, _adapters.fingerprint_of(request.lora_request)
         )
         if not handoff:
             return False, None

@@ -2,8 +2,6 @@
 
 import inspect
 import json
-from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +10,8 @@ from huggingface_hub import try_to_load_from_cache
 from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import AttentionSpec, iter_layer_specs
 
-from .. import Node, _model
-from .._weights import adapter_fingerprint, fingerprint
+from .. import Node, _adapters, _model
+from .._weights import fingerprint
 from ._cache import groups_of
 
 SETTINGS = {*inspect.signature(Node).parameters, "model_id"} - {"role", "rank"}
@@ -106,24 +104,11 @@ def _weights_of(model: Any, loading: Any) -> str | None:
     return fingerprint(Path(cached).parent) if isinstance(cached, str) else None
 
 
-def adapter_of(request: Any) -> str | None:
-    """The fingerprint of a request's LoRA adapter, if it has one with local files."""
-    lora = request.lora_request
-    if not lora:
-        return None
-    # vLLM reads an adapter once for each id, but one that was loaded in place again and again.
-    read = _read_adapter.__wrapped__ if lora.load_inplace else _read_adapter
-    return read(lora.lora_int_id, lora.lora_path)
+def watch_adapter_loads() -> None:
+    """Call it in the scheduler's process, which also runs the executor."""
+    from vllm.v1.executor.abstract import Executor
 
-
-@lru_cache(maxsize=4096)
-def _read_adapter(_id: int, name: str) -> str | None:
-    folder = Path(name).expanduser()
-    if not folder.exists():
-        with suppress(ValueError):  # It is no name of a repository either.
-            cached = try_to_load_from_cache(name, "adapter_config.json")
-            folder = Path(cached).parent if isinstance(cached, str) else folder
-    return adapter_fingerprint(folder)
+    _adapters.watch_loads(Executor)
 
 
 def start_node(config: Any, rank: int, is_on_gpu: bool) -> Node:
