@@ -262,9 +262,11 @@ def mooncake_faults():
 def test_it_follows_a_plans_file(case, tmp_path):
     plan = tmp_path / "plan.toml"
     plan.write_text("version = 1\nfault = [{kind = 'stale_key'}]")
-    (refusal,) = (
-        it for it in run(case, KVTRANSFER_FAULTS=str(plan)).splitlines() if "refuses" in it
-    )
+    # The tap lists the installed packages, and must get past one that has no metadata.
+    (tmp_path / "broken-1.dist-info").mkdir()
+    path = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(tmp_path)]))
+    log = run(case, KVTRANSFER_FAULTS=str(plan), PYTHONPATH=path)
+    (refusal,) = (line for line in log.splitlines() if "refuses" in line)
     assert "stale_key" in refusal
 
 

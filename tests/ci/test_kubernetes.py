@@ -251,9 +251,8 @@ def test_sglang_gets_the_time_that_its_health_check_may_take(api):
 
 def test_the_shim_sees_gpus_only_if_it_is_asked_to(api):
     for sees in (False, True):
-        shim = template(dry_run(api, {}, shim={"seesGpus": sees}), "decode")["spec"]["containers"][
-            1
-        ]
+        pod = template(dry_run(api, {}, shim={"seesGpus": sees}), "decode")
+        _, shim = pod["spec"]["containers"]
         assert ({"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in shim["env"]) == sees
 
 

@@ -1,6 +1,7 @@
 """The chart's picker, and a real pod with several ports. Run by `scripts/test --kubernetes`."""
 
 import json
+import re
 import time
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from custom_resources import POOLS, definition, inference_pool
 from kubectl import run
 from servers import seconds_until
 
+IMAGE = re.search(r"^image: (.*)", (DEPLOY / "chart/values.yaml").read_text(), re.M)[1]
 PORTS = (8000, 8001)
 KUBECTL = "kubectl --namespace pool"
 
@@ -56,7 +58,7 @@ def until_healthy(picker, labels, ports):
 def test_each_of_a_pools_ports_is_a_worker():
     engine = "engine --sim --pool=16MiB --transport=quic --host=0.0.0.0 --insecure".split()
     containers = [
-        {"name": f"rank-{port}", "image": "kvgate:0.1.0", "args": [*engine, f"--port={port}"]}
+        {"name": f"rank-{port}", "image": IMAGE, "args": [*engine, f"--port={port}"]}
         for port in PORTS
     ]
     metadata = {"name": "wide", "labels": {"app": "wide"}}

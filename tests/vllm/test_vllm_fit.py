@@ -6,10 +6,7 @@ import random
 import subprocess
 
 import pytest
-from servers import (
-    SINGLE,
-    real_vllm,
-)
+from servers import SINGLE, real_vllm
 
 REQUESTS = 40
 

@@ -93,7 +93,7 @@ spec:
       {{- $isSglang := eq $engine.kind "sglang" }}
       {{- $timeout := ternary 25 5 $isSglang }}
       {{- $ready := merge (dict "path" (ternary "/ready" "/health" $isSglang)) $health }}
-      # Where there is a shim these ask it. It fails them after a drain, and so gets it restarted.
+      # With a shim, the probes go to the shim, which fails them after a drain to restart the engine.
       startupProbe: {httpGet: {{ toJson $health }}, periodSeconds: 2, timeoutSeconds: {{ $timeout }}, failureThreshold: 1800}
       readinessProbe: {httpGet: {{ toJson $ready }}, periodSeconds: 5, timeoutSeconds: 5}
       # An engine that fails this has no requests to finish, so it is not waited for long.

@@ -10,7 +10,7 @@ from typing import Any
 from ._hooks import Hooks, Observation
 
 PATH = "/kvtransfer/taps"
-# The engine's first process draws this, and all the others inherit it.
+# The variable with the engine's random name. Its first process sets it, and the others inherit it.
 _ENGINE = "KVTRANSFER_TAP_ENGINE"
 _announcements: dict[str, socket.socket] = {}
 
@@ -24,7 +24,7 @@ def _prefix() -> str:
 
 
 def announce(address: str) -> None:
-    """The name of an abstract socket holds the address, so it goes when this process does."""
+    """Publishes the address as an abstract socket's name, which vanishes with this process."""
     if address not in _announcements:
         _announcements[address] = socket.socket(socket.AF_UNIX)
         _announcements[address].bind(f"\0{_prefix()}{address}")

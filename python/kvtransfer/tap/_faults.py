@@ -116,7 +116,7 @@ def shortened(count: int) -> int:
 
 
 def byte_to_flip(fault: Fault, address: int, length: int) -> int | None:
-    """The last of four bytes, which in 16 and in 32 bits has the top of a number's exponent."""
+    """The last byte of a random 32-bit word. It holds the exponent of a 16- or 32-bit float."""
     if length < 4:
         return None
     byte = address + 4 * ((fault.place >> 32) % (length // 4)) + 3
@@ -127,15 +127,17 @@ def byte_to_flip(fault: Fault, address: int, length: int) -> int | None:
 
 
 def flip(byte: int | None) -> None:
-    """A low bit would hardly change an answer, so this is the exponent's highest."""
+    """Flips the exponent's highest bit, since a low bit would hardly change an answer."""
     if byte is not None:
         ctypes.c_uint8.from_address(byte).value ^= 0x40
 
 
 @functools.cache
 def note_versions() -> None:
-    """Call it once the library has loaded UCX, if it uses that."""
-    named = ((it.name.lower().replace("_", "-"), it.version) for it in metadata.distributions())
+    """Call it after the library has started, so that its UCX, if any, is loaded."""
+    # An interrupted install leaves a distribution that has no name.
+    installed = (it for it in metadata.distributions() if it.name)
+    named = ((it.name.lower().replace("_", "-"), it.version) for it in installed)
     versions = {name: version for name, version in named if _DISTRIBUTIONS.fullmatch(name)}
     with suppress(OSError, AttributeError):
         if found := re.search(r"/\S*/libucp[^/\s]*", Path("/proc/self/maps").read_text()):

@@ -21,7 +21,7 @@ def warn_once(problem: str, cause: object) -> None:
 
 
 class Hooks:
-    """A hook has its method's name and first parameters. Other versions thus fail the check."""
+    """A hook's first parameters must have the method's names, or the version counts as unknown."""
 
     def __init__(self) -> None:
         self._wrappers: list[tuple[type, str, Function]] = []

@@ -21,7 +21,7 @@ class SharedLengths(list[int]):
 
 class _Engine:
     def __init__(self) -> None:
-        # Otherwise Mooncake chooses for each peer, whatever protocol it is given.
+        # Without MC_FORCE_TCP, Mooncake chooses a lane for each peer, whatever its `protocol`.
         self.agent = tap().agent("mooncake", "tcp" if "MC_FORCE_TCP" in os.environ else "unknown")
         # Transfers that run in the background, by Mooncake's ids.
         self.batches: dict[int, tuple[_native.Transfer, list[Share]]] = {}
@@ -119,7 +119,7 @@ def _await_batches(self: Any, batches: Sequence[int]) -> Observation:
 
 
 def _poll_batch(self: Any, batch: int) -> Observation:
-    # It is 0 while the transfer runs, 1 after success, and negative after a failure.
+    # The status is 0 while the transfer runs, 1 after success, and negative after a failure.
     if status := (yield):
         _end_batch(self, batch, status == 1)
 

@@ -38,7 +38,7 @@ _handles: dict[int, _Handle] = {}
 
 
 def control_address(name: str | bytes) -> str | None:
-    """Of the tap of an agent with this name or metadata."""
+    """The control address of an agent's tap, from the agent's name or metadata."""
     found = _CONTROL.search(text(name))
     return found[1] if found else None
 
@@ -87,7 +87,7 @@ def adapt(api: Any, hooks: Hooks) -> None:
 
 
 def _lane() -> str:
-    """NIXL does not tell, so it is known only where UCX has been left no choice."""
+    """NIXL does not report its lane, so the lane is known only if UCX_TLS allows just TCP."""
     allowed = set(os.getenv("UCX_TLS", "all").split(","))
     return "tcp" if allowed - {"self", "cuda_copy"} == {"tcp"} else "unknown"
 
@@ -101,7 +101,7 @@ def _forgetting(entries: dict[int, Any]) -> Function:
 
 
 def _spans(descriptors: Any) -> list[tuple[int, int, bool]]:
-    """Those of memory. NIXL also registers files and objects."""
+    """The spans of host or GPU memory. NIXL also registers files and objects, which have none."""
     kind = descriptors.getType().name
     count = descriptors.descCount() if kind in ("DRAM_SEG", "VRAM_SEG") else 0
     return [(*descriptors[index][:2], kind == "VRAM_SEG") for index in range(count)]

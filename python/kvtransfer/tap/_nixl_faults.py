@@ -24,7 +24,7 @@ class _Faulty:
     # The byte of this process's memory that `flip_bit` changes.
     byte: int | None = None
     is_flipped: bool = False
-    # Says when the transfer may be posted, and posts it.
+    # Two functions: whether a delayed transfer may be posted yet, and the call that posts it.
     held_back: tuple[Callable[[], bool], Callable[[], Any]] | None = None
     has_failed: bool = False
     on_notified: Callable[[], None] | None = None
@@ -33,7 +33,7 @@ class _Faulty:
 # By the `id` of NIXL's handles. Each list has its peer, and its descriptors if it is local.
 _lists: dict[int, tuple[str, Any]] = {}
 _handles: dict[int, _Faulty] = {}
-# What is to happen later, and when. Only the engine's own threads may call NIXL.
+# Deferred actions and their times. They run in hooks, as only the engine's threads may call NIXL.
 _due: list[tuple[float, Callable[[], Any]]] = []
 
 
@@ -99,7 +99,7 @@ def _piece(descriptors: Any, index: int) -> tuple[int, int]:
 
 
 def _notification(agent: Any, peer: str, message: bytes) -> tuple[bytes, Callable[[], None] | None]:
-    """What is left of a notification, and what to do once it has been sent."""
+    """Draws a fault. Returns the message (empty if dropped), and a call for after it is sent."""
     fault = _faults.draw("notification") if message else _faults.NO_FAULT
     if fault.kind == "repeat_message":
         return message, lambda: _later(fault, lambda: agent.agent.genNotif(peer, message))
@@ -212,7 +212,7 @@ def _check_xfer_state(original: Function, self: Any, handle: Any) -> Any:
 
 
 def _on_state(handle: Any, faulty: _Faulty, state: str) -> str:
-    """A read is corrupted once it has landed. The source of a write is mended then."""
+    """When a transfer ends, corrupts a read's destination, or restores a write's source."""
     if state != "PROC":
         del _handles[id(handle)]
         if faulty.is_flipped or (faulty.is_read and state == "DONE"):
@@ -224,7 +224,7 @@ def _on_state(handle: Any, faulty: _Faulty, state: str) -> str:
 
 def _release(original: Function, self: Any) -> None:
     faulty = _handles.get(id(self))
-    # The engine takes the transfer to be over, and it is still to come.
+    # The engine thinks that this transfer has failed, but the late write still needs the handle.
     if faulty and faulty.has_failed and faulty.fault.kind == "late_write":
         return
     original(self)

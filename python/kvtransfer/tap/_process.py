@@ -84,7 +84,7 @@ def sample(count: int) -> range:
 
 
 def are_on_device(addresses: Sequence[int]) -> list[bool]:
-    """Mooncake is not told this. The kernel refuses to copy a byte of a GPU's memory."""
+    """Mooncake is not told the kind of memory, so probe: the kernel cannot copy from a GPU."""
     with open(os.memfd_create("kvtransfer-probe"), "wb", buffering=0) as probe:
 
         def is_on_device(address: int) -> bool:
@@ -109,7 +109,7 @@ def collector_page(host: str) -> dict[str, Any]:
 
 def find_collector(bootstrap_url: str) -> None:
     """Has this process's records sent to the collector that the bootstrap server names."""
-    # A proxy of the environment could not reach it.
+    # Ignore http_proxy: a proxy could not reach the bootstrap server.
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with opener.open(bootstrap_url + COLLECTOR_PATH, None, _COLLECTOR_TIMEOUT_SECONDS) as page:

@@ -14,7 +14,7 @@ const USAGE: &str = "\
 usage: rig engine --role prefill|decode --port P [--host IP] [--delay-ms MS]
        rig load --address IP:PORT --pid PID --scenario NAME [--shim-pids PID,...] [--tls-ca FILE]
                 [--users N] [--requests N_PER_USER] [--delay-ms MS] [--label TEXT]
-                [--message-bytes N] [--settle-secs S]";
+                [--message-bytes N] [--settle-secs S] [--tenants N]";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
