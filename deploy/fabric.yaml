@@ -21,7 +21,7 @@ spec:
       tolerations: [{operator: Exists}]
       containers:
         - name: agent
-          image: kvgate:0.1.0
+          image: kvgate:0.2.0
           args:
             - bench
             - fabric
@@ -80,7 +80,7 @@ spec:
       containers:
         # It waits for `kubectl exec deployment/fabric-driver -- fabric`.
         - name: driver
-          image: kvgate:0.1.0
+          image: kvgate:0.2.0
           command: [sleep, infinity]
           workingDir: /tmp
           env:

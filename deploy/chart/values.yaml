@@ -1,5 +1,5 @@
 # No image is published: build deploy/Dockerfile, and push it where your cluster can pull.
-image: kvgate:0.1.0
+image: kvgate:0.2.0
 imagePullSecrets: []
 
 # The gateway and the shims need one of tlsSecret, certManager and insecure.
