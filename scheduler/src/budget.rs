@@ -14,10 +14,11 @@ use crate::{
     tenant::Class,
 };
 
-/// An upload whose turn has come is promised room for all the rest of it, or else the requests behind
-/// it would take that room between two of its pieces. A slow one loses the promise after this time.
+/// When an upload gets its turn, room is reserved ("promised") for its remaining bytes. Otherwise
+/// later requests would take that room between two of its chunks. The promise expires after this
+/// time.
 const PROMISE_TIME: Duration = Duration::from_millis(500);
-/// `bulk` leaves one part in this many of the budget to the other classes.
+/// The `bulk` class leaves `1 / PARTS` of the budget free for the other classes.
 const PARTS: usize = 4;
 
 /// Large replies have a budget of their own, so that clients who do not read theirs keep no other
@@ -33,7 +34,7 @@ pub(crate) enum Buffer {
 pub struct Upload {
     /// The bytes that have arrived.
     pub received: usize,
-    /// The most that there will be. The upload is finished when `received` has reached it.
+    /// The body's largest possible size. The upload is finished when `received` reaches it.
     pub expected: usize,
 }
 
@@ -43,8 +44,8 @@ impl Upload {
     }
 }
 
-/// Whether a body may grow. `lacking` is the bytes that others would have to give up, beyond those
-/// of the requests that have been shed.
+/// Whether a body may grow. `lacking` is how many more bytes must be freed, beyond those of
+/// requests that have already been shed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fit {
     Fits,
@@ -61,7 +62,8 @@ pub(crate) enum Fit {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Body {
     pub(crate) upload: Upload,
-    /// The highest class that it has been treated as.
+    /// The highest class that the request has been served as. The queue promotes a class that would
+    /// starve.
     pub(crate) class: Class,
     promise: Promise,
     is_shed: bool,
@@ -72,7 +74,7 @@ enum Promise {
     #[default]
     None,
     Until(Time),
-    /// It gets no other.
+    /// The promise has expired, and the upload gets no second one.
     Lapsed,
 }
 
@@ -127,7 +129,7 @@ impl Budget {
         self.sums.bytes + self.transcript_bytes
     }
 
-    /// What a request of this class has been charged for, which may be nothing.
+    /// The request's current charge, or an empty one if it has none.
     pub(crate) fn body(&self, id: RequestId, class: Class) -> Body {
         let body = self.bodies.get(&id);
         body.map_or(Body { class, ..Body::default() }, |&body| Body {
@@ -136,7 +138,8 @@ impl Budget {
         })
     }
 
-    /// Streams last long, so they may keep only half of the limit, and new requests always get in.
+    /// Streams are long-lived, so their transcripts may take only half of the limit. That leaves
+    /// room for new requests.
     pub(crate) fn resize_transcript(&mut self, from: usize, to: usize, limit: usize) -> bool {
         let total = self.transcript_bytes - from + to;
         let fits = to <= from || (total <= limit / 2 && total + self.sums.bytes <= limit);
@@ -157,7 +160,8 @@ impl Budget {
         }
         let classes_ahead = body.class as usize + usize::from(!body.has_promise());
         let promised: usize = self.sums.promised[..classes_ahead].iter().sum();
-        // Only a finished body is sure to make room, so `bulk` holds back only beside one.
+        // `bulk` keeps to its smaller limit only while a finished body is charged. Otherwise
+        // nothing is sure to free bytes, and it could wait for ever.
         let holds_back = body.class == Class::Bulk && others > unfinished_others;
         let room = if holds_back { limit - limit / PARTS } else { limit };
         match others + promised + upload.received > room {
@@ -178,7 +182,8 @@ impl Budget {
         }
     }
 
-    /// The upload has to wait after all. Those ahead of it must not wait for what it was promised.
+    /// Call it when the upload is queued again, so that its promise does not block the requests
+    /// ahead of it.
     pub(crate) fn withdraw_promise(&mut self, id: RequestId) {
         if let Some(&body) = self.bodies.get(&id).filter(|body| body.has_promise()) {
             self.set(id, Body { promise: Promise::None, ..body });
@@ -205,7 +210,7 @@ impl Budget {
         if let Some(body) = self.bodies.remove(&id) {
             self.sums.apply(&body, std::ops::Sub::sub);
         }
-        // The table of a burst is given back, and that of ordinary traffic is kept.
+        // Free the capacity that a burst added, and keep enough for ordinary traffic.
         if self.bodies.is_empty() {
             self.bodies.shrink_to(256);
         }

@@ -40,11 +40,11 @@ impl Default for Config {
 /// The bounds on work.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// Requests that have workers.
+    /// The most requests that are assigned to workers at once.
     pub requests: usize,
-    /// Requests that wait in the queue.
+    /// The most requests that wait in the queue.
     pub queue: usize,
-    /// How long a request may wait there at a time.
+    /// The limit on each of a request's waits in the queue.
     pub queue_timeout: Duration,
     /// The bodies of all requests whose answer has not begun, in bytes.
     pub buffered_bytes: usize,
@@ -79,8 +79,8 @@ pub struct Routing {
     pub prefill_min_tokens: u64,
     /// Whether decode serves alone while no prefill worker is available.
     pub decode_without_prefill: bool,
-    /// With these, a request starts only where it leaves the running ones within them, and a decode
-    /// worker computes the prompts that it can without missing them.
+    /// If latency targets are set, a request starts only on a worker whose running requests would
+    /// still meet them. A decode worker also computes a prompt itself when the targets allow that.
     pub targets: Targets,
 }
 
@@ -89,12 +89,12 @@ pub struct Routing {
 pub struct Targets {
     /// The time to the first token.
     pub ttft: Option<Duration>,
-    /// The time for each later one.
+    /// The time per output token, after the first.
     pub tpot: Option<Duration>,
 }
 
 impl Targets {
-    /// Whether there is any.
+    /// Whether either target is set.
     pub fn are_set(self) -> bool {
         self != Self::default()
     }
@@ -106,7 +106,7 @@ impl Routing {
         self.policies()[role as usize]
     }
 
-    /// Whether choices for this role are better with the engines' reports on their load.
+    /// Whether routing for this role uses the load that the engines report.
     pub fn heeds_engine_load(&self, role: Role) -> bool {
         self.policy(role).reads_prompt() || self.targets.are_set()
     }

@@ -39,7 +39,7 @@ pub struct Assignment {
     pub decode: Load,
     /// Who computes the prompt.
     pub prefill: Prefill,
-    /// Whether it takes the shim's slot whose grant has just been reported.
+    /// Whether the request uses the shim slot that the driver has just reported as granted.
     pub takes_shim_slot: bool,
 }
 
@@ -103,11 +103,12 @@ pub struct Load {
     pub(crate) cached: u64,
     pub(crate) reason: PickReason,
     pub(crate) since: Time,
-    /// At a prefill worker: the tokens that were thought to be ahead of it.
+    /// For a prefill load: the estimated tokens queued ahead of this request.
     pub(crate) ahead: u64,
-    /// At a prefill worker: the decode worker that awaits it, and its work there.
+    /// For a prefill load: the decode worker that will be called once prefill replies, and the
+    /// request's work there. `None` if the two legs run together.
     pub(crate) awaited_by: Option<(WorkerId, u64)>,
-    /// At the worker that generates, until the first output.
+    /// For a decode or regular load: the request's wait for its first output, until that comes.
     pub(crate) wait: Option<Wait>,
 }
 
@@ -133,7 +134,7 @@ impl Load {
 pub enum Refusal {
     /// It would have to wait, and the queue is full.
     QueueFull,
-    /// A request that is ahead of it in the order needed its place in a full queue, or its bytes.
+    /// It was dropped from the queue, to free a place or bytes for a request with a better claim.
     Shed,
     /// It would have to wait this long, which is past its deadline or the target for its first token.
     TooLate(Duration),

@@ -9,7 +9,7 @@ use crate::{
     queue::{LineKey, Queue},
 };
 
-/// The workers that are wanted would be this saturated.
+/// `workers_wanted` is sized to bring the saturation to this level.
 const TARGET_SATURATION: f64 = 0.8;
 /// A model wants at least one worker for this long after a request, even one that was refused.
 const DEMAND_MEMORY: Duration = Duration::from_secs(120);
@@ -29,7 +29,7 @@ pub struct Demand {
     pub tokens_waiting: u64,
     /// 1 if the workers are just full, and more if requests wait.
     pub saturation: f64,
-    /// How many workers the load would take.
+    /// How many workers the current load needs.
     pub workers_wanted: usize,
 }
 
@@ -84,7 +84,7 @@ impl Demand {
             open += worker.room.requests;
             sum += worker.room.saturation(self.role, slots);
         }
-        // Queued requests would load the workers as the open ones do.
+        // Assume that each queued request will add as much load as an open one does.
         self.saturation =
             sum / self.workers.max(1) as f64 * (1.0 + queued as f64 / open.max(1) as f64);
     }

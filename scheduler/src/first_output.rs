@@ -1,6 +1,6 @@
 //! Follows each request from its assignment to its first output, and decides which waits count
-//! against their workers. Both workers of a pair answer for a wait: a prefill that has replied may
-//! still never hand its blocks over.
+//! against their workers. A wait counts against both workers of a pair, since a prefill that has
+//! replied may still never hand its blocks over.
 
 use crate::{
     decision::Load,
@@ -74,7 +74,8 @@ impl Fleet {
         }
     }
 
-    /// The load is given back. If its request has had no output, that may count against its workers.
+    /// Call it when a load is released. A long wait that ends with no output counts against its
+    /// workers.
     pub(crate) fn end_wait(&mut self, load: &Load, now: Time) {
         let Some(wait) = load.wait else { return };
         let cool_down = self.config.cool_down;

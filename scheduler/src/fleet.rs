@@ -1,31 +1,17 @@
 //! All workers, and the events that change them.
 
-use std::time::Duration;
-
 use twox_hash::XxHash3_64;
 
 use crate::{
     config::Config,
-    decision::Load,
     ids::{ModelKey, Revision, Role, Time, WorkerId},
-    policy::PREFILL_OVERHEAD,
-    pools::{Group, ModelWorkers, Place, Pool, Pools, Scope},
+    pools::{Group, ModelWorkers, Pool, Pools, Scope},
     request::RoutingRequest,
     worker::{
         CheckResult, DrainState, EngineLoad, EngineProgress, HealthChange, Listing, Membership,
-        Model, Pairing, Peer, PrefillModel, Shim, ShimPhase, Worker, WorkerStatus, Workers,
-        may_drain,
+        Model, Pairing, Peer, Shim, ShimPhase, Worker, WorkerStatus, Workers, may_drain,
     },
 };
-
-/// How a worker's part of a request ended. A refusal, or a client that left, is neither.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// It was served.
-    Success,
-    /// It failed.
-    Failure,
-}
 
 /// The kinds of worker that a model has.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,7 +22,7 @@ pub struct WorkerKinds {
     pub decode: bool,
     /// A bit for the dialect of each decode worker.
     pub dialects: u32,
-    /// Workers that may have it, but list their models only to a client's key.
+    /// Workers whose models are unknown, because listing them takes a client's key.
     pub locked: bool,
 }
 
@@ -45,9 +31,9 @@ pub struct Fleet {
     pub(crate) config: Config,
     pub(crate) workers: Workers,
     pub(crate) pools: Pools,
-    /// The pools are sorted again when they are next needed, so that a burst of changes is cheap.
+    /// The pools are rebuilt only when they are next needed, so that a burst of changes is cheap.
     pools_are_stale: bool,
-    /// Counts how often they were sorted. A scope is valid only within one generation.
+    /// Counts the rebuilds of the pools. A scope is valid only within one generation.
     pub(crate) generation: u64,
     joined: u64,
     pub(crate) waits_begun: u64,
@@ -90,7 +76,8 @@ impl Fleet {
         self.workers.insert(Worker { key, serial: self.joined, role, ..Worker::default() })
     }
 
-    /// Says which workers discovery names now. Returns those that begin to leave because of it.
+    /// Sets which workers discovery lists now. Returns the workers that it has just stopped
+    /// listing.
     pub fn set_named(&mut self, is_named: impl Fn(WorkerId) -> bool) -> Vec<WorkerId> {
         let awaited = self.roles_with_unchecked_workers();
         let mut leaving = Vec::new();
@@ -138,23 +125,23 @@ impl Fleet {
         self.set_listing(id, Listing::Answered, models);
     }
 
-    /// A worker is up, but has failed to say what it serves.
+    /// A worker is up, but the request for its models failed.
     pub fn on_listing_failed(&mut self, id: WorkerId) {
         self.set_listing(id, Listing::Failed, Vec::new());
     }
 
-    /// A worker is up, and says what it serves only to a key that the gateway does not have.
+    /// A worker is up, but listing its models takes a key that the gateway does not have.
     pub fn on_listing_refused(&mut self, id: WorkerId) {
         self.set_listing(id, Listing::Locked, Vec::new());
     }
 
-    /// The available workers that wait for such a key.
+    /// The available workers whose models can be listed only with a client's key.
     pub fn locked_workers(&mut self) -> Vec<WorkerId> {
         self.refresh_pools();
         self.pools.locked.iter().copied().filter(|&id| self.is_available(id)).collect()
     }
 
-    /// Says whether a worker's engine answers a request whatever model that names.
+    /// Sets whether a worker's engine answers requests for any model name.
     pub fn set_ignores_model_name(&mut self, id: WorkerId, ignores: bool) {
         if let Some(worker) = self.workers.get_mut(id) {
             self.pools_are_stale |= worker.ignores_model_name != ignores;
@@ -198,7 +185,8 @@ impl Fleet {
     pub fn bind_to_weights_of(&self, id: WorkerId, request: &mut RoutingRequest) {
         let Some(worker) = self.workers.get(id) else { return };
         request.revision = Some(worker.pairing.revision);
-        // With no name, or an unknown one, it would follow whatever model the fleet has later.
+        // Fill in the worker's model if the request names none that it lists. Otherwise a resumed
+        // stream could go to another model after the fleet has changed.
         if request.model.is_none_or(|name| !worker.names.contains(&name)) {
             request.model = worker.base_names().next().or(request.model);
         }
@@ -208,6 +196,13 @@ impl Fleet {
     pub fn on_engine_load(&mut self, id: WorkerId, load: Option<EngineLoad>) {
         if let Some(worker) = self.workers.get_mut(id) {
             worker.room.on_engine_load(load, self.config.waits_for_full_engines);
+        }
+    }
+
+    /// Takes an engine's counters. Call it after [`Self::on_engine_load`], with the same scrape.
+    pub fn on_engine_progress(&mut self, id: WorkerId, progress: EngineProgress, now: Time) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            worker.room.on_engine_progress(progress, now);
         }
     }
 
@@ -240,7 +235,7 @@ impl Fleet {
     }
 
     /// Whether some request could be served: by a regular worker, or by a pool that has both roles.
-    /// Locked workers count, since only a request brings their key.
+    /// Locked workers count, because the key that unlocks them arrives only with a request.
     pub fn can_serve(&mut self) -> bool {
         let has_available = |fleet: &Self, role| {
             fleet.workers.values().any(|worker| worker.role == role && worker.is_available())
@@ -328,87 +323,14 @@ impl Fleet {
         peers.collect()
     }
 
-    fn in_pool_of(&self, id: WorkerId, role: Role) -> impl Iterator<Item = (WorkerId, &Worker)> {
+    pub(crate) fn in_pool_of(
+        &self,
+        id: WorkerId,
+        role: Role,
+    ) -> impl Iterator<Item = (WorkerId, &Worker)> {
         let pool = self.pools.place_of(id);
         let workers = self.workers.iter();
         workers.filter(move |&(id, worker)| worker.role == role && self.pools.place_of(id) == pool)
-    }
-
-    /// Takes the outcome of a leg for which this worker alone answers.
-    pub fn on_outcome(&mut self, id: WorkerId, outcome: Outcome, now: Time) {
-        let Some(worker) = self.workers.get_mut(id) else { return };
-        match (outcome, worker.role) {
-            (Outcome::Failure, _) => worker.health.breaker.on_failure(now, self.config.cool_down),
-            // A prefill's own reply does not show that decode can read its blocks.
-            (Outcome::Success, Role::Prefill) => worker.health.breaker.on_success(),
-            (Outcome::Success, Role::Decode | Role::Regular) => {
-                worker.health.breaker.on_success();
-                worker.health.on_handoff_success();
-            }
-        }
-    }
-
-    /// Takes the outcome of a decode leg with a hand-off. A failure may be the fault of either
-    /// worker, or of the link between them.
-    pub fn on_pair_outcome(
-        &mut self,
-        prefill_id: WorkerId,
-        decode_id: WorkerId,
-        outcome: Outcome,
-        now: Time,
-    ) {
-        let cool_down = self.config.cool_down;
-        let is_only_prefill = outcome == Outcome::Failure && {
-            self.refresh_pools();
-            let mut prefills = self.in_pool_of(decode_id, Role::Prefill);
-            !prefills.any(|(id, worker)| id != prefill_id && worker.is_available())
-        };
-        let Some([prefill, decode]) = self.workers.get_disjoint_mut([prefill_id, decode_id]) else {
-            return self.on_outcome(decode_id, outcome, now);
-        };
-        match outcome {
-            Outcome::Success => {
-                decode.pairs.on_success(prefill_id);
-                decode.health.breaker.on_success();
-                decode.health.on_handoff_success();
-                prefill.health.on_handoff_success();
-            }
-            Outcome::Failure => {
-                decode.pairs.on_failure(prefill_id, now, cool_down);
-                decode.health.on_handoff_failure(prefill_id, is_only_prefill, now, cool_down);
-                prefill.health.on_handoff_failure(decode_id, false, now, cool_down);
-            }
-        }
-    }
-
-    /// Takes the outcome of the transfer for a request that was answered. After a failure, decode
-    /// has computed the prompt.
-    pub fn on_transfer(
-        &mut self,
-        prefill: WorkerId,
-        decode: WorkerId,
-        outcome: Outcome,
-        now: Time,
-    ) {
-        let Some([_, decode]) = self.workers.get_disjoint_mut([prefill, decode]) else { return };
-        match outcome {
-            Outcome::Success => decode.pairs.on_transferred(prefill),
-            Outcome::Failure => decode.pairs.on_recomputed(prefill, now, self.config.cool_down),
-        }
-    }
-
-    /// Decode keeps counting failed transfers, and this pair's answered hand-off may have been one of
-    /// them. `isolation` is how long one pair must be tried alone for the counts to tell.
-    pub fn on_unexplained_failure(
-        &mut self,
-        prefill: WorkerId,
-        decode: WorkerId,
-        isolation: Duration,
-        now: Time,
-    ) {
-        if let Some([_, decode]) = self.workers.get_disjoint_mut([prefill, decode]) {
-            decode.pairs.on_unexplained_failure(prefill, now, isolation);
-        }
     }
 
     /// Whether no other available worker could take this worker's requests.
@@ -416,57 +338,6 @@ impl Fleet {
         self.refresh_pools();
         let Some(role) = self.workers.get(id).map(|worker| worker.role) else { return false };
         !self.in_pool_of(id, role).any(|(other, worker)| other != id && worker.is_available())
-    }
-
-    /// A hand-off of `tokens` took `elapsed` until decode's first event.
-    pub fn on_first_event(
-        &mut self,
-        prefill: WorkerId,
-        decode: WorkerId,
-        elapsed: Duration,
-        tokens: u64,
-        now: Time,
-    ) {
-        if self.workers.contains_key(prefill)
-            && let Some(decode) = self.workers.get_mut(decode)
-        {
-            decode.pairs.on_first_event(prefill, elapsed, tokens, now, self.config.cool_down);
-        }
-    }
-
-    /// Takes the rest of the report that [`Self::on_engine_load`] has just been given.
-    pub fn on_engine_progress(&mut self, id: WorkerId, progress: EngineProgress, now: Time) {
-        if let Some(worker) = self.workers.get_mut(id) {
-            worker.room.on_engine_progress(progress, now);
-        }
-    }
-
-    /// A prefill worker has computed the prompt of this load. `cached_share` is how much of the
-    /// prompt it had in its cache, if it says so.
-    pub fn on_prefilled(&mut self, load: &Load, cached_share: Option<f64>, now: Time) {
-        let computed = cached_share.map_or(load.work, |share| {
-            let tokens = load.work + load.cached - PREFILL_OVERHEAD;
-            PREFILL_OVERHEAD + (tokens as f64 * (1.0 - share).clamp(0.0, 1.0)) as u64
-        });
-        let Some(worker) = self.workers.get_mut(load.worker) else { return };
-        // It could not begin before it had finished the prompt before.
-        let began = load.since.max(std::mem::replace(&mut worker.pace.last_prefilled, now));
-        if let Some(Place { model, pool: Some(pool) }) = self.pools.place_of(load.worker)
-            && let Some(model) = self.pools.models.get_mut(model)
-        {
-            let PrefillModel { speed, latency, size } = &mut model.pools[pool].prefills;
-            speed.add(now.saturating_sub(began).as_secs_f64(), computed);
-            latency.add_capped(now.saturating_sub(load.since).as_secs_f64(), load.ahead + computed);
-            size.add(computed as f64, 1);
-        }
-    }
-
-    /// A stream of this worker has ended, with this mean time for each token after its first.
-    pub fn on_token_time(&mut self, id: WorkerId, time: Duration) {
-        if let Some(worker) = self.workers.get_mut(id) {
-            worker.pace.on_token_time(time);
-            worker.room.on_token_time(time);
-        }
     }
 
     /// A prefill worker holds blocks for a hand-off. It is not drained until [`Self::end_lease`].

@@ -32,7 +32,7 @@ impl ModelKey {
     }
 }
 
-/// Stands for an engine's release and its weights.
+/// The hash of an engine's release and its weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Revision(pub(crate) u64);
 

@@ -14,6 +14,7 @@ mod first_output;
 mod fleet;
 mod ids;
 mod open_requests;
+mod outcomes;
 mod placement;
 mod policy;
 mod pools;
@@ -34,8 +35,9 @@ pub use self::{
         Action, Assignment, Decision, Load, Prefill, Refusal, SkipReason, SlotReply, SlotRequest,
     },
     demand::Demand,
-    fleet::{Fleet, Outcome, WorkerKinds},
+    fleet::{Fleet, WorkerKinds},
     ids::{ModelKey, RequestId, Revision, Role, Time, WorkerId},
+    outcomes::Outcome,
     policy::{PickReason, PolicyKind},
     prompt::Prompt,
     quotas::Bucket,

@@ -13,14 +13,16 @@ use crate::{
 #[derive(Clone, Copy, Default)]
 struct OpenRequest {
     sender: Sender,
-    /// The request that this one is a sample of, which pays for the prompt and counts as open.
+    /// For a sample, the request that it was split from. That request pays for the prompt and
+    /// counts as open.
     whole: Option<RequestId>,
     is_split: bool,
     /// The tokens of its prompt, once they are taken from the quota.
     prompt_tokens: Option<u64>,
-    /// Without this, those tokens are given back at its end.
+    /// If this is false when the request ends, its prompt's tokens are refunded.
     has_reached_workers: bool,
-    /// If it has had turns in the queue, the tokens that they counted for.
+    /// The tokens that the queue has charged its tenant for this request. `None` if it has had no
+    /// turn.
     turn_tokens: Option<u64>,
     /// Set while the targets for latency decide whether it may start.
     admission: Option<Admission>,
@@ -114,7 +116,7 @@ impl OpenRequests {
         let unused = request.prompt_tokens.filter(|_| !request.has_reached_workers).unwrap_or(0);
         let was_open = request.whole.is_none();
         self.quotas.close(request.sender.tenant, was_open, unused, output_tokens, now);
-        // The table of a burst is given back, and that of ordinary traffic is kept.
+        // Free the capacity that a burst added, and keep enough for ordinary traffic.
         if self.requests.is_empty() {
             self.requests.shrink_to(256);
         }

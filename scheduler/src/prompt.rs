@@ -7,8 +7,8 @@ pub(crate) const BYTES_PER_TOKEN: usize = 4;
 /// What a prompt or its hand-off costs whatever its size, in tokens.
 pub(crate) const OVERHEAD_TOKENS: u64 = 1024;
 const BLOCK_BYTES_MIN: usize = 256;
-/// Further into a prompt, a block is 1/32 of all that comes before it. A prompt then has few blocks
-/// however long it is, and the length of a match is still known to 3%.
+/// Blocks grow along a prompt: each is 1/32 of the text before it. So even a long prompt has few
+/// blocks, and the length of a match is still known to 3%.
 const BLOCK_SHARE: usize = 32;
 
 /// A prompt's length, and the hashes of its prefixes. Make it before locking the scheduler.
@@ -49,7 +49,8 @@ impl Prompt {
                 let (block, after) = rest.split_at(size.min(rest.len()));
                 rest = after;
                 offset += text_bytes(block, tokens);
-                // A conversation's next turn extends the last block, so its hash would never match.
+                // Skip the last block: the conversation's next turn extends it, so its hash would
+                // never match.
                 if rest.is_empty() && parts.peek().is_none() {
                     break;
                 }

@@ -23,14 +23,15 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    /// How long until there is room for one more, if there is none now.
+    /// How long until the bucket has a token. `None` if it has one now.
     pub fn wait(self, rate: Option<Rate>, now: Time) -> Option<Duration> {
         let Rate { count, period } = rate?;
         let used = self.full_at.saturating_sub(now) + period / count.get();
         used.checked_sub(period).filter(|wait| !wait.is_zero())
     }
 
-    /// It may go into debt, since an answer's length is known only afterwards.
+    /// Takes `amount` tokens. The bucket may go into debt, since an answer's length is known only
+    /// afterwards.
     pub fn take(&mut self, rate: Option<Rate>, amount: u64, now: Time) {
         if let Some(rate) = rate {
             self.full_at = self.full_at.max(now).saturating_add(time_for(rate, amount));
@@ -43,8 +44,8 @@ impl Bucket {
         }
     }
 
-    /// What was used at the old rate counts against the new one. A lower rate may find its whole
-    /// period used, but does not turn what was allowed then into a debt.
+    /// Carries the usage over to a new rate. A lower rate may leave the bucket empty, but usage
+    /// that the old rate allowed never becomes a debt.
     fn change_rate(&mut self, old: Option<Rate>, new: Option<Rate>, now: Time) {
         let left = self.full_at.saturating_sub(now);
         self.full_at = old.zip(new).map_or(Time::ZERO, |(old, new)| {
@@ -69,7 +70,8 @@ struct Account {
 }
 
 impl Account {
-    /// When it can be forgotten with no loss. `None` while it has requests open.
+    /// When both buckets are full again, so that the account can be dropped. `None` while it has
+    /// requests open.
     fn idle_at(&self) -> Option<Time> {
         (self.open == 0).then(|| self.requests.full_at.max(self.tokens.full_at))
     }
@@ -77,7 +79,7 @@ impl Account {
 
 #[derive(Default)]
 pub(crate) struct Quotas {
-    /// A tree never stops to grow its table, and keeps each key's tenants together.
+    /// A tree has no pauses for rehashing, and keeps each key's tenants together.
     accounts: BTreeMap<TenantKey, Account>,
     by_key: Tally<()>,
     /// Where the next sweep begins.
@@ -148,7 +150,8 @@ impl Quotas {
     /// A tenant's account, which follows `quota` from now on.
     fn account(&mut self, tenant: TenantKey, quota: Quota) -> &mut Account {
         if !self.accounts.contains_key(&tenant) {
-            // Each new account pays for looking at two, so idle ones go faster than new ones come.
+            // Sweep two accounts for each new one, so that idle accounts are dropped faster than
+            // new ones arrive.
             if self.accounts.len() > SWEEP_STEP {
                 self.forget_idle(2);
             }
@@ -168,8 +171,8 @@ impl Quotas {
         account
     }
 
-    /// Forgets a tenant of the key that has the most, so no other key's quotas are touched. Names are
-    /// hashes, so the accounts around the newcomer's are a random sample.
+    /// Evicts an idle tenant of the client key with the most accounts, so that other keys' quotas
+    /// are untouched. Names are hashes, so the accounts next to the newcomer's are a random sample.
     fn evict_for(&mut self, newcomer: TenantKey) {
         let Some(key) = self.by_key.largest((), newcomer.key) else { return };
         let at = |name| TenantKey { key, name };

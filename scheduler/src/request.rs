@@ -22,20 +22,21 @@ pub struct RoutingRequest {
     pub prefill: PrefillNeed,
     /// How long it is willing to wait, if that is less than the queue's limit.
     pub max_wait: Option<Duration>,
-    /// The worker that has the stored response which it follows.
+    /// The worker that has the stored response that this request continues.
     pub pinned: Option<WorkerId>,
     /// The only workers that may generate its answer, in order, if a proxy has limited them.
     pub subset: Option<Box<[WorkerId]>>,
     /// The revision that has begun its answer. No other may finish that.
     pub revision: Option<Revision>,
-    /// What shows that its workers serve it. `None` if it does not run the model.
+    /// The kind of output that shows that its workers are responding. `None` if the request does
+    /// not run the model.
     pub first_output: Option<FirstOutput>,
     /// Whether another proxy runs its legs, so that the end of its prefill is not seen.
     pub is_forwarded: bool,
     /// Whether it has had workers before. A retry goes ahead of the new requests of its class.
     pub is_retry: bool,
-    /// Whether this is its last attempt, after a hand-off that failed. A decode worker that can
-    /// compute the prompt then does.
+    /// Whether this is the last attempt after a failed hand-off. Decode then computes the prompt
+    /// itself, if it can.
     pub has_given_up_handoffs: bool,
     /// The workers that have failed it. They get it again only if no other worker could.
     pub tried: Vec<WorkerId>,
@@ -50,7 +51,7 @@ impl RoutingRequest {
     }
 }
 
-/// The first that a client gets of its answer.
+/// The first part of an answer that reaches the client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FirstOutput {
     /// A stream's first token.

@@ -20,7 +20,7 @@ impl<Group: Copy + Ord> Tally<Group> {
         }
     }
 
-    /// The owner that has the most. In a tie that `suspect` is part of, it is `suspect`.
+    /// The owner with the highest count. `suspect` wins any tie that it is part of.
     pub(crate) fn largest(&self, group: Group, suspect: u64) -> Option<u64> {
         let mut ranking = self.ranking.range((group, 0, 0)..=(group, usize::MAX, u64::MAX));
         let &(_, most, owner) = ranking.next_back()?;

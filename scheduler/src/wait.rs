@@ -10,17 +10,19 @@ use crate::{
 
 /// A client that leaves sooner than this tells nothing about its workers.
 const LOST_AFTER_MIN: Duration = Duration::from_millis(750);
-/// Nor does one that leaves before this multiple of the time that such requests have taken.
+/// A client that leaves also tells nothing unless it has waited this multiple of the usual time.
 const LOST_AFTER_FACTOR: f64 = 1.5;
-/// The same two, for a client that is still there.
+/// The minimum and the multiple after which a request that is still open is overdue.
 const OVERDUE_AFTER_MIN: Duration = Duration::from_secs(5);
 const OVERDUE_AFTER_FACTOR: f64 = 4.0;
-/// Until a whole reply of its length has been seen, it is given this time for each token, up to a limit.
+/// Until a whole reply of a similar length has been timed, a request is allowed this time per
+/// token, up to [`GUESSED_TIME_MAX`].
 const GUESSED_TOKEN_TIME: Duration = Duration::from_millis(25);
 const GUESSED_TIME_MAX: Duration = Duration::from_secs(60);
-/// However long its prompt is, a request is not expected to take longer, unless others have.
+/// Caps the usual time when it is scaled up for a longer prompt. A longer time that was really
+/// measured still counts.
 const SCALED_TIME_MAX: Duration = Duration::from_secs(600);
-/// The share of the longest time that is kept at each shorter one.
+/// Each new answer shrinks the remembered longest time by this factor.
 const DECAY: f64 = 0.95;
 /// Whole replies are compared within classes of `max_tokens`, each four times as wide as the last.
 const LENGTH_CLASSES: usize = 8;
@@ -78,7 +80,7 @@ impl Wait {
         }
     }
 
-    /// What is usual for a prompt of this length.
+    /// The recent longest wait, scaled up if this prompt is longer.
     fn usual(&self, longest: Longest) -> Duration {
         let size = |tokens: u64| tokens.saturating_add(OVERHEAD_TOKENS) as f64;
         let factor = size(self.prompt_tokens) / size(longest.prompt_tokens);
@@ -86,12 +88,12 @@ impl Wait {
             .map_or(longest.time, |time| time.min(longest.time.max(SCALED_TIME_MAX)))
     }
 
-    /// After this time it counts against its workers, although its client is still there.
+    /// How long a request that is still open may wait before it counts against its workers.
     pub(crate) fn overdue_after(&self, longest: Longest) -> Duration {
         self.usual(longest).mul_f64(OVERDUE_AFTER_FACTOR).max(OVERDUE_AFTER_MIN)
     }
 
-    /// After this time it counts against its workers, if it ends without output.
+    /// How long a request that ends with no output must have waited to count against its workers.
     pub(crate) fn lost_after(&self, longest: Option<Longest>) -> Duration {
         match (longest, self.output) {
             (Some(longest), _) => {

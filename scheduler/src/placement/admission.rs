@@ -13,20 +13,23 @@ use crate::{
     worker::Room,
 };
 
-/// One request in this many is admitted as if it were short and in progress, so that none starves.
+/// One request in this many is favoured: admitted as if it were a short turn of a conversation in
+/// progress. So no kind of request starves.
 const FAVOURED_ONE_IN: u64 = 16;
-/// Such a request counts as this share of a decode worker's limit, at most.
+/// A favoured request counts as at most this share of a decode worker's load limit.
 const FAVOURED_LOAD_SHARE: f64 = 0.1;
-/// The share of the target for the first token that a request may wait in the queue.
+/// The share of the TTFT target that a request may spend in the queue.
 const QUEUE_SHARE: f64 = 0.5;
-/// A prompt that is late even on an idle worker may still wait for this share of that target.
+/// A prompt that would miss the TTFT target is still admitted if its wait at prefill is within this
+/// share of the target.
 const LATE_PROMPT_WAIT_SHARE: f64 = 0.1;
 
-/// Who gets the last room. Requests of one standing share a line in the queue.
+/// A request's priority when workers are nearly full. Requests of one standing share a line in the
+/// queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Standing {
     Interactive,
-    /// Its length does not count against it.
+    /// Drawn at random, and admitted whatever its length.
     Favoured,
     InProgress,
     New,
@@ -45,7 +48,7 @@ impl Standing {
     }
 }
 
-/// What one request is admitted by.
+/// What decides whether one request may start.
 #[derive(Clone, Copy)]
 pub(crate) struct Admission {
     pub(crate) standing: Standing,
@@ -78,8 +81,8 @@ impl Admission {
         Some(self.targets.ttft?.mul_f64(QUEUE_SHARE))
     }
 
-    /// Whether a rank that generates stays within the target with `work` more. An idle one takes any.
-    /// With `is_contended`, other replicas are likely to want the same room.
+    /// Whether a decode or regular rank still meets the TPOT target with `work` added. An idle rank
+    /// takes any request. With `is_contended`, room is left for what other replicas may be adding.
     pub(super) fn fits_decode(
         &self,
         room: &Room,
@@ -97,7 +100,8 @@ impl Admission {
         load as f64 + counted + unseen <= limit * self.standing.share()
     }
 
-    /// Whether a prompt goes to a prefill worker where it waits and is computed for so many seconds.
+    /// Whether to admit a prompt that would queue at prefill for `wait` seconds, and then take
+    /// `computing` seconds.
     pub(super) fn fits_prefill(&self, wait: f64, computing: f64, now: Time) -> bool {
         let Some(target) = self.targets.ttft.map(|target| target.as_secs_f64()) else {
             return true;

@@ -13,13 +13,14 @@ pub(super) fn tokens_ahead(model: &PrefillModel, room: &Room, rank: u32, now: Ti
     let in_tokens = |seconds: f64, pace: Option<f64>| pace.map_or(0.0, |pace| seconds / pace);
     let own = room.work(rank) as f64;
     let tokens = match (room.foreign_requests, model.size.get()) {
-        // A wait that our own requests do not explain means that their prompts were evicted.
+        // If our requests wait longer than their estimated work explains, the worker has evicted
+        // prompts that were counted as cached.
         (0.0, _) => {
             own.max(in_tokens(room.observed_wait(rank, now).as_secs_f64(), model.speed.get()))
         }
         (_, None) => room.full_work(rank) as f64,
-        // Engines do not report how long their prompts are. Each counts as a usual one, and a
-        // prompt that has already taken long is expected to take as long again.
+        // Engines do not report the lengths of their prompts, so other replicas' requests count at
+        // the mean size. A prompt that has stalled the engine is expected to take as long again.
         (foreign, Some(size)) => {
             let stalled = in_tokens(room.progress.stall.as_secs_f64(), model.latency.get());
             own + foreign * size + stalled

@@ -14,8 +14,9 @@ use crate::{
     worker::Worker,
 };
 
-/// A guess at a decode worker's cache is trusted while its other requests fill one part in this many.
-/// A busier worker may have evicted the conversation, and computing all of it would stall them.
+/// Without KV events, a decode worker's cache is trusted only while its other requests fill at most
+/// `1 / TRUSTED_ONE_IN` of it. A busier worker may have evicted the conversation, and computing the
+/// whole prompt would stall its streams.
 const TRUSTED_ONE_IN: u64 = 10;
 
 /// What a decode worker could do for one prompt.
@@ -23,7 +24,7 @@ const TRUSTED_ONE_IN: u64 = 10;
 pub(super) struct LocalPrefill {
     targets: Targets,
     seconds_per_token: f64,
-    /// Until it would have computed the prompt, and any that it has been given before.
+    /// The time until the worker would finish this prompt, after any that it is already computing.
     time: Duration,
     holds_prefix: bool,
     keeps_pace: bool,
@@ -31,7 +32,8 @@ pub(super) struct LocalPrefill {
 }
 
 impl LocalPrefill {
-    /// `None` without targets, until the pool's speed is known, and if the worker's cache is in doubt.
+    /// `None` if there are no targets, if the pool's speed is still unknown, if its decodes cannot
+    /// compute prompts, or if the worker may have evicted the prefix.
     pub(super) fn assess(
         routing: &Routing,
         pool: &Pool,
@@ -64,12 +66,14 @@ impl LocalPrefill {
         })
     }
 
-    /// A later turn of a conversation then needs neither a prefill nor a transfer.
+    /// Whether the worker has most of the prompt cached, and can compute the rest within the TPOT
+    /// target.
     pub(super) fn needs_no_prefill(&self) -> bool {
         self.holds_prefix && self.keeps_pace
     }
 
-    /// `work` is the tokens that the best prefill worker would have to compute until this prompt is done.
+    /// Whether prefill would miss the TTFT target, while this worker would meet it. `work` is the
+    /// best prefill worker's backlog in tokens, including this prompt.
     pub(super) fn beats_prefill(self, work: u64) -> bool {
         let Some(limit) = self.targets.ttft else { return false };
         let prefill_is_late = work as f64 * self.seconds_per_token > limit.as_secs_f64();
@@ -78,7 +82,7 @@ impl LocalPrefill {
 
     pub(super) fn begin(self, worker: &mut Worker, now: Time) {
         worker.pace.computes_until = now + self.time;
-        // A request that joined meanwhile would miss its target, so none may.
+        // Reserve the worker, since a request that joined during the pause would miss its target.
         if !self.keeps_pace {
             worker.pace.reserved_until = now + self.time;
         }

@@ -19,15 +19,15 @@ use crate::{
     decision::{Load, Prefill, Refusal, SkipReason},
     fleet::Fleet,
     ids::{Role, Time, WorkerId},
-    policy::{Candidates, Context, DECODE_OVERHEAD, Pick, PrefixIndex, Residents, Target},
+    policy::{Candidates, Context, Match, Pick, PrefixIndex, Residents, Target, decode_work},
     pools::{Group, Pool, Scope},
     request::{PrefillNeed, RoutingRequest},
     worker::{Room, Worker},
 };
 
-/// For this long after a request has found no room, other replicas are taken to lack room too.
+/// After a request finds no room, other replicas are assumed to compete for room for this long.
 const CONTENTION_TIME: Duration = Duration::from_secs(30);
-/// A pool's prefill is overloaded if no more than one target in this many is idle.
+/// A pool's prefill is overloaded if at most `1 / IDLE_ONE_IN` of its targets are idle.
 const IDLE_ONE_IN: usize = 4;
 
 /// The state that the policies of all pools share.
@@ -37,8 +37,9 @@ pub(crate) struct Placement {
     indexes: [PrefixIndex; 3],
     residents: [Residents; 3],
     contended_until: Time,
-    /// Kept between requests, so that a request does not allocate.
+    /// These two buffers are reused, so that a request does not allocate.
     choices: Vec<Choice>,
+    found: Match,
 }
 
 impl Placement {
@@ -50,6 +51,7 @@ impl Placement {
             residents: Default::default(),
             contended_until: Time::ZERO,
             choices: Vec::new(),
+            found: Match::default(),
         }
     }
 
@@ -82,8 +84,8 @@ impl Placement {
         }
     }
 
-    /// Takes room at a decode or a regular worker. `None` if the request has to wait, as it does
-    /// without `may_start`.
+    /// Reserves room at a decode or regular worker. `None` if the request has to wait, which it
+    /// always does when `may_start` is false.
     pub(crate) fn take_decode(
         &mut self,
         fleet: &mut Fleet,
@@ -113,7 +115,7 @@ impl Placement {
             };
             let pair_allows = |_, decode: &Worker| view.can_pair(decode, prefills);
             let view = View { pair_allows: &pair_allows, ..view };
-            let work = DECODE_OVERHEAD + request.prompt.tokens;
+            let work = decode_work(&request.prompt);
             let is_eligible = |Target { worker: id, rank, .. }| {
                 let Worker { room, pace, .. } = &workers[id];
                 room.has_slot(config.limits.decode_slots)
@@ -174,7 +176,8 @@ impl Placement {
             return Ok(Prefill::Skipped(SkipReason::Cached));
         }
 
-        // A trial of two suspects together would not show which of them is silent.
+        // Do not pair two workers that are both suspected of silence: a failure would not show
+        // which is at fault.
         let is_trial = worker.silence.is_suspect(now);
         let pair_allows = |id, prefill: &Worker| {
             worker.pairs.allows(id, now) && !(is_trial && prefill.silence.is_suspect(now))
@@ -198,12 +201,16 @@ impl Placement {
             return Err(Refusal::TooLate(wait));
         }
         workers[decode.worker].pairs.on_request(load.worker, now, config.cool_down);
-        workers[decode.worker].room.begin_prefill(decode.work);
-        let awaited_by = Some((decode.worker, decode.work));
+        // Where the legs run together, decode's engine holds the request during its prefill too.
+        let awaited_by = (!pool.pairing.needs_prefill).then_some((decode.worker, decode.work));
+        if awaited_by.is_some() {
+            workers[decode.worker].room.begin_prefill(decode.work);
+        }
         Ok(Prefill::On(take(fleet, Load { awaited_by, ..load }, now)))
     }
 
-    /// Also returns the wait at that worker, if the request must be refused because of it.
+    /// Picks a prefill worker. If its queue is too long to admit the request, the expected wait is
+    /// returned too.
     fn pick_prefill(
         &mut self,
         Pool { prefill: group, prefills: model, .. }: &mut Pool,
@@ -214,6 +221,7 @@ impl Placement {
         let ahead = |room: &Room, rank| tokens_ahead(model, room, rank, view.now);
         let is_eligible = |target: Target| view.tier(target.worker) == Some(tier);
         let load = self.pick(group, Role::Prefill, view, &is_eligible, &ahead)?;
+        let load = Load { ahead: ahead(&view.workers[load.worker].room, load.rank), ..load };
         // While several workers are idle, a late answer harms nobody and beats a refusal.
         let is_overloaded = || {
             let is_idle = |it: &&Target| {
@@ -238,22 +246,21 @@ impl Placement {
         blocks.is_empty() || self.indexes.iter().any(|index| index.deepest_holder(blocks).is_some())
     }
 
-    /// Notes that the prompt does go to the worker of `load`.
+    /// Records that the prompt goes to the worker of `load`. Call it only once the assignment is
+    /// final.
     pub(crate) fn remember(&mut self, fleet: &Fleet, request: &RoutingRequest, load: &Load) {
         if fleet.config.routing.policy(load.role).reads_prompt() {
             let (worker, prompt) = (&fleet.workers[load.worker], &request.prompt);
             let tag = Target::new(load.worker, worker.key, load.rank).tag();
             let index = &mut self.indexes[load.role as usize];
-            // What a decode worker evicts is only fetched again.
-            if let Some(capacity) = worker.room.cache_tokens.filter(|_| load.role != Role::Decode)
-                && let Some(conversation) = index.conversation(&prompt.blocks)
-            {
-                self.residents[load.role as usize].record(
-                    tag,
-                    capacity,
-                    conversation,
-                    prompt.tokens,
-                );
+            // Decode's caches are not tracked for crowding, since an eviction there costs only a
+            // transfer.
+            if let Some(capacity) = worker.room.cache_tokens.filter(|_| load.role != Role::Decode) {
+                index.look_up(&prompt.blocks, &mut self.found);
+                if let Some(anchor) = self.found.anchor(&prompt.blocks) {
+                    let residents = &mut self.residents[load.role as usize];
+                    residents.record(tag, capacity, anchor.hash, prompt.tokens);
+                }
             }
             index.record(prompt, tag);
         }
@@ -316,7 +323,7 @@ impl Placement {
             cached,
             reason,
             since: view.now,
-            ahead: (candidates.full_load)(pick.index),
+            ahead: 0,
             awaited_by: None,
             wait: None,
         })

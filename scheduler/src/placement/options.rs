@@ -14,7 +14,8 @@ use crate::{
     worker::Worker,
 };
 
-/// Beside a pool, regular workers take the prompts below this, unless `prefill_min_tokens` is set.
+/// If a model has both pools and regular workers, shorter prompts go to the regular workers.
+/// `prefill_min_tokens` overrides this.
 const SHORT_PROMPT_TOKENS: u64 = 256;
 
 /// A pool, or the regular workers, that could serve a request.
@@ -24,11 +25,11 @@ pub(super) struct Choice {
     pub(super) pool: Option<usize>,
     /// The best tier among the workers that would generate.
     pub(super) tier: Tier,
-    /// The worse of that and prefill's best tier.
+    /// The worse of `tier` and the best tier among the pool's prefill workers.
     overall_tier: Tier,
     /// Whether the request has to wait, because every prefill engine says that it is full.
     pub(super) is_held: bool,
-    /// A lower one is tried first.
+    /// Choices are tried in ascending order of this.
     order: f64,
 }
 
@@ -90,8 +91,14 @@ fn assess(pool: &Pool, view: &View<'_>, routing: &Routing) -> Result<Choice, Rol
     Ok(choice)
 }
 
-/// Regular workers come first for what suits them, and else last, for the overflow. Among pools, a
-/// conversation stays where its prefix is, and new ones are shared out by each pool's scarcer role.
+/// Sorts the choices into the order in which they are tried.
+///
+/// Regular workers come first for short prompts and for requests that need no prefill. For other
+/// requests they come last, and take the overflow.
+///
+/// A conversation stays in the pool that has its prefix. New conversations are shared among the
+/// pools by each pool's scarcer role: a pool with 10% of the decodes and 33% of the prefills has a
+/// weight of 0.1.
 pub(super) fn sort(
     choices: &mut [Choice],
     model: &ModelWorkers,
@@ -128,7 +135,8 @@ pub(super) fn sort(
                 let of_session =
                     |session| XxHash3_64::oneshot_with_seed(session, &pool.key().to_le_bytes());
                 let draw = request.session.map_or_else(|| rng.random(), of_session);
-                // The least of these exponential draws falls to each pool as often as its share says.
+                // Weighted sampling: a pool has the smallest exponential draw with a probability
+                // proportional to its share.
                 -((draw as f64 + 1.0) / u64::MAX as f64).ln() / share.max(1e-9)
             }
         };

@@ -9,9 +9,9 @@ use crate::{
     worker::{Worker, Workers},
 };
 
-/// How good a worker is for a request, best first. A request takes only the best tier that has any
-/// worker, and waits if all of those are full. So breakers steer traffic away, but they never turn a
-/// cluster that might answer into one that cannot.
+/// How good a worker is for a request, best first. A request uses only the best tier that has any
+/// worker, and waits if all workers of that tier are full. So an open breaker steers traffic away
+/// from a worker, but that worker is still tried if there is no better one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Tier {
     Good,
@@ -69,9 +69,9 @@ impl View<'_> {
         best
     }
 
-    /// Whether a decode worker may compute the prompt if none of `prefills` can. Apart from the
-    /// setting, it may if no other revision could finish the answer, or if the pool's prefill
-    /// workers are up and only lack the adapter.
+    /// Whether a decode worker may compute the prompt when none of `prefills` can. It may if
+    /// `decode_without_prefill` is set, if the request is bound to this revision, or if a prefill
+    /// worker is up and only lacks the request's adapter.
     pub(super) fn may_do_without(&self, prefills: &[Target], routing: &Routing) -> bool {
         routing.decode_without_prefill
             || self.request.revision.is_some()

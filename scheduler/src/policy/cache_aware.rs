@@ -1,8 +1,10 @@
 //! Weighs what each worker has cached of a prompt against the work that waits there.
 //!
-//! The first block after any prefix that conversations share, such as a system prompt, tells one
-//! conversation from another. Its hash ranks the workers, and the first is the conversation's home.
-//! A conversation leaves a busy or crowded worker for the next in that order. So replicas agree without talking.
+//! Conversations often share a prefix, such as a system prompt. The first block after that prefix,
+//! the *anchor*, identifies a conversation. Rendezvous hashing of the anchor ranks the workers, and
+//! the top worker is the conversation's *home*. If the home is too busy or its cache is crowded,
+//! the conversation goes to the next worker in the ranking. Every replica computes the same
+//! ranking, so replicas agree without sharing state.
 
 use super::{
     candidates::{Candidates, Context, DECODE_OVERHEAD, Pick, PickReason, Policy},
@@ -16,10 +18,12 @@ use crate::{
     request::{CacheReport, RoutingRequest},
 };
 
-/// What a conversation's later turns are expected to gain, in tokens, if its first turn goes home.
+/// The tokens credited to a new conversation's home, for the cache hits that its later turns will
+/// have there.
 const HOME_BONUS: u64 = 1024;
 
-/// Computing more tokens than this again is costly enough to start a chain of further moves.
+/// Moving a longer prompt keeps its new worker busy for so long that other conversations may move
+/// in turn.
 const LONG_PROMPT_TOKENS: u64 = 50_000;
 /// How many targets are looked at to judge how busy a pool is.
 const SAMPLE_SIZE: usize = 16;
@@ -27,9 +31,10 @@ const SAMPLE_SIZE: usize = 16;
 /// How a role weighs a cache against load.
 #[derive(Clone, Copy)]
 enum Weighing {
-    /// A miss is computed again. `congestion` is 1 in an idle pool, and rises as it fills.
+    /// For prefill and regular workers, which recompute a cache miss. `congestion` is 1 in an idle
+    /// pool, and rises as fewer of its targets are idle.
     Computing { congestion: f64 },
-    /// A miss is only fetched again, and load slows every token.
+    /// For decode workers, where a cache miss costs only a transfer, while load slows every token.
     Fetching,
 }
 
@@ -46,28 +51,31 @@ impl Weighing {
         }
     }
 
-    /// The extra load that is worth bearing to keep `tokens` of cache.
+    /// How much more load a target may have, in tokens, and still be preferred for its `tokens` of
+    /// cache.
     ///
-    /// Computing them again delays later requests too, and takes room in a second cache. The worth
-    /// of a long prompt grows more slowly, since its client will not wait that long. But in a busy
-    /// pool it grows fast, or each move would push further conversations out.
+    /// Where a miss is recomputed, a cached token is worth 6 queued tokens: recomputing also delays
+    /// later requests, and takes room in a second cache. In a long prefix, further tokens are worth
+    /// only 3, since the client would wait too long. In a congested pool, tokens beyond
+    /// [`LONG_PROMPT_TOKENS`] are worth more, since moving them would push other conversations out.
     fn worth(self, tokens: u64) -> u64 {
         let Self::Computing { congestion } = self else {
-            // The engine's last report may still count the conversation's own last turn.
+            // The engine's last report may still count this conversation's previous turn as load.
+            // The margin keeps the next turn from moving away because of that.
             return if tokens == 0 { 0 } else { tokens + 2 * DECODE_OVERHEAD };
         };
         let long = tokens.saturating_sub(LONG_PROMPT_TOKENS) as f64;
         (6 * tokens).min(3 * tokens + LONG_PROMPT_TOKENS) + (6.0 * long * (congestion - 1.0)) as u64
     }
 
-    /// The tokens that count as cached at the home of a conversation that is new to this replica.
-    /// Another replica may well have sent earlier turns there.
+    /// The tokens assumed to be cached at the home of a conversation that this replica has not
+    /// seen. Another replica may have sent its earlier turns there.
     fn expected_at_home(self, own_tokens: u64) -> u64 {
         HOME_BONUS + if matches!(self, Self::Fetching) { own_tokens } else { own_tokens / 2 }
     }
 
-    /// How much busier than the lightest target a conversation's second home may be. At decode it
-    /// is rarely passed over, so that the KV is in two caches at most.
+    /// How much more load than the lightest target a conversation's second home may have. The
+    /// margin is wide at decode, so that a conversation's KV rarely spreads to a third cache.
     fn second_home_margin(self, tokens: u64) -> u64 {
         tokens * if matches!(self, Self::Fetching) { 32 } else { 2 }
     }
@@ -86,7 +94,7 @@ impl Policy for CacheAware {
         let found = &self.found;
         let end_of = |count: usize| prompt.blocks[..count].last().map_or(0, |block| block.end);
         let [common, shared] = [found.common, found.shared].map(end_of);
-        let anchor = prompt.blocks.get(found.shared).copied();
+        let anchor = found.anchor(&prompt.blocks);
         let residents = context.residents;
         let has_room = &|index: usize| {
             let is_crowded = |(anchor, capacity): (Block, u64)| {
@@ -129,9 +137,9 @@ struct Choice<'a> {
     found: &'a Match,
     /// The tokens that count as cached everywhere.
     common: u64,
-    /// The tokens that it shares with other conversations.
+    /// The prompt's leading tokens that other conversations have too.
     shared: u64,
-    /// The first block that is its conversation's own.
+    /// The first block after the shared tokens, which identifies the conversation.
     anchor: Option<Block>,
 }
 
@@ -140,12 +148,13 @@ impl Choice<'_> {
         Pick { index, cached: self.common, reason }
     }
 
-    /// The queue at a target, less the worth of the tokens that it saves.
+    /// A target's load, minus the worth of the `saved` tokens that it has cached.
     fn cost(&self, index: usize, saved: u64) -> i128 {
         i128::from((self.candidates.load)(index)) - i128::from(self.weighing.worth(saved))
     }
 
-    /// The best target that has some of the prompt, or is its home, with its cost.
+    /// The cheapest of the prompt's home and the targets that have part of it cached, with its
+    /// cost.
     fn warmest(&self) -> Option<(Pick, i128)> {
         let mut cached_max = 0;
         let holders = self.holders().inspect(|pick| cached_max = cached_max.max(pick.cached));
@@ -161,8 +170,8 @@ impl Choice<'_> {
         best_holder.into_iter().chain(home).min_by_key(|&(_, cost)| cost)
     }
 
-    /// Where the prompt goes if `warm` is too busy: to the next target in its ranking that is not
-    /// much busier than the lightest.
+    /// Where the prompt goes if `warm` is too busy: to the next target in the conversation's
+    /// ranking that is not much busier than the lightest. `None` if the prompt stays at `warm`.
     fn overflow(&self, warm: Pick, warm_cost: i128, lightest: usize) -> Option<Pick> {
         let is_better = |&index: &usize| self.cost(index, 0) < warm_cost;
         let Candidates { load, is_eligible, .. } = *self.candidates;

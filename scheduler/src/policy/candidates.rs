@@ -33,7 +33,7 @@ impl Target {
         Self { worker, rank, key }
     }
 
-    /// What the prefix index knows it by. It is never 0, which marks an empty place there.
+    /// The target's key in the prefix index. It is never 0, which marks an empty slot there.
     pub(crate) fn tag(&self) -> u32 {
         self.key as u32 | 1
     }
@@ -115,9 +115,14 @@ impl Pick {
     pub(crate) fn work(self, role: Role, prompt: &Prompt) -> u64 {
         match role {
             Role::Prefill => PREFILL_OVERHEAD + prompt.tokens.saturating_sub(self.cached),
-            Role::Decode | Role::Regular => DECODE_OVERHEAD + prompt.tokens,
+            Role::Decode | Role::Regular => decode_work(prompt),
         }
     }
+}
+
+/// The load of one sequence with its KV. Unlike prefill's, it does not depend on what is cached.
+pub(crate) fn decode_work(prompt: &Prompt) -> u64 {
+    DECODE_OVERHEAD + prompt.tokens
 }
 
 pub(crate) trait Policy: Send {

@@ -5,7 +5,8 @@ use super::{
     random::draw,
 };
 
-/// In a larger pool, the lightest of a sample is nearly as light, and the cost stays the same.
+/// Larger pools are sampled, which keeps a pick's cost constant and finds a target that is nearly
+/// the lightest.
 const SAMPLE_SIZE: usize = 16;
 
 pub(super) struct LeastLoad;

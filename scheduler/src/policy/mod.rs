@@ -12,8 +12,10 @@ mod round_robin;
 
 pub use self::candidates::PickReason;
 pub(crate) use self::{
-    candidates::{Candidates, Context, DECODE_OVERHEAD, PREFILL_OVERHEAD, Pick, Policy, Target},
-    prefix_index::PrefixIndex,
+    candidates::{
+        Candidates, Context, DECODE_OVERHEAD, PREFILL_OVERHEAD, Pick, Policy, Target, decode_work,
+    },
+    prefix_index::{Match, PrefixIndex},
     residents::Residents,
 };
 

@@ -4,24 +4,29 @@ use rustc_hash::FxHashMap;
 
 use crate::prompt::{Block, Prompt};
 
-/// The index remembers the last few workers that got a block. More have it only if it is common.
+/// How many of a block's latest holders are remembered. Only common blocks have more holders than
+/// that.
 const HOLDERS_MAX: usize = 4;
-/// The counts of use are halved whenever each worker has had about this many requests.
+/// The use counts are halved each time the index has recorded this many requests per target.
 const HALF_LIFE: usize = 32;
-/// A prefix reaches this count if it is in over a quarter of one worker's fair share of all requests.
+/// A shared prefix with this use count is common: every worker is assumed to have it. With N
+/// targets, a prefix reaches the count if more than about 1 in 4N requests have it.
 const USES_IF_COMMON: u16 = 16;
-/// A prefix with this much variety after it belongs to no one conversation. A conversation has some
-/// too, where a turn was edited or tried again.
+/// A block's variety counts the different ways in which prompts continue after it. From this value
+/// on, the prefix is taken to be shared by several conversations. A single conversation has some
+/// variety too, from edited or retried turns.
 const VARIETY_IF_SHARED: u8 = 8;
-/// What each different next block adds to that. A prompt that ends before a next block adds 1,
-/// unless it may be the next turn of the one that ended there before.
+/// The variety that each new successor block adds. A prompt that ends before its next block adds 1,
+/// unless it is long enough to be the next turn of the last prompt that ended there.
 const VARIETY_OF_BRANCH: u8 = 2;
 /// A conversation grows by at least this many tokens in a turn.
 const TURN_TOKENS_MIN: u16 = 4;
-/// The index is made of tables of this many places, so that growing or clearing one is quick.
+/// The index is sharded into tables of this many slots, so that growing or clearing a table is
+/// quick.
 const TABLE_PLACES: usize = 2048;
-/// A block is forgotten once its latest holder has been sent this many caches full of other blocks.
-/// One would evict it, but tokens are estimates, and an engine may have a second tier of cache.
+/// A block is forgotten once its latest holder has received this many times its cache's capacity in
+/// new blocks. One turnover would evict the block, but token counts are estimates, and an engine
+/// may have a second tier of cache.
 const TURNOVERS_MAX: u8 = 4;
 /// A sweep ends after about this many entries, since requests wait for it.
 const SWEPT_ENTRIES_MAX: usize = 1 << 15;
@@ -33,20 +38,20 @@ struct Entry {
     uses: u16,
     /// The epoch in which `uses` was last updated.
     epoch: u16,
-    /// The tokens that followed it in the last prompt whose last block it was.
+    /// The tokens after this block in the latest prompt that had no further block.
     tail: u16,
     variety: u8,
     /// The latest holder's [`Cache::turnovers`] when it got the block.
     turnovers: u8,
 }
 
-/// Follows how far new blocks have pushed old ones through a target's cache.
+/// Estimates evictions from a target's cache, by counting the new tokens sent there.
 #[derive(Clone, Copy, Default)]
 struct Cache {
     capacity_tokens: u64,
-    /// How often it has been sent as many new tokens as it holds. It wraps around.
+    /// How many times the new tokens have added up to the cache's capacity. It wraps around.
     turnovers: u8,
-    /// The new tokens since the last of those times.
+    /// The new tokens since the last turnover.
     new_tokens: u64,
 }
 
@@ -66,7 +71,7 @@ impl Entry {
 
 /// What the index knows of one prompt.
 #[derive(Default)]
-pub(super) struct Match {
+pub(crate) struct Match {
     /// The number of leading blocks that several conversations share.
     pub(super) shared: usize,
     /// Of those, the number that are asked for so often that every worker should have them.
@@ -75,7 +80,14 @@ pub(super) struct Match {
     pub(super) holders: Vec<(u32, u64)>,
 }
 
-/// One generation's entries for one share of the hashes.
+impl Match {
+    /// The first block after the shared ones. Its hash identifies the conversation.
+    pub(crate) fn anchor(&self, blocks: &[Block]) -> Option<Block> {
+        blocks.get(self.shared).copied()
+    }
+}
+
+/// One generation of one shard.
 #[derive(Clone, Default)]
 struct Table {
     generation: usize,
@@ -83,7 +95,7 @@ struct Table {
 }
 
 impl Table {
-    /// Drops the evicted blocks, and leaves room for half as many again as remain.
+    /// Drops the evicted blocks, and sizes the table for 1.5 times the remaining entries.
     fn forget_evicted(&mut self, caches: &Caches, entries_max: usize) {
         let kept = || self.entries.iter().filter(|(_, entry)| !entry.is_evicted(caches));
         let count = kept().count();
@@ -96,14 +108,14 @@ impl Table {
     }
 }
 
-/// It forgets the blocks that their holders must have evicted. Its size is also bounded, for caches
-/// that are large or of unknown size.
+/// Maps the hash of each prefix to the targets that were sent it. It forgets the blocks that their
+/// holders must have evicted.
 ///
-/// For that it has two generations. When a table of the young one is full the old one is dropped,
-/// and with it every block that was not used again. Each of its tables is cleared when it is next
-/// written or swept.
+/// Two generations also bound its size, for caches that are large or of unknown size. When a table
+/// of the young generation is full, the old generation is dropped, with every block that was not
+/// used again. A dropped table is cleared when it is next written or swept.
 pub(crate) struct PrefixIndex {
-    /// For each share of the hashes, the tables of the even and of the odd generation.
+    /// Each shard's tables for the even and the odd generation.
     shards: Vec<[Table; 2]>,
     generation: usize,
     /// Spreads the hashes, so that clients cannot aim at one table. It is odd.
@@ -121,7 +133,7 @@ impl PrefixIndex {
     pub(crate) fn new(bytes_max: usize, seed: u64) -> Self {
         // Each generation gets a third, which leaves room for what the allocator keeps as tables grow.
         let places = (bytes_max / 3 / (size_of::<(u64, Entry)>() + 1)).clamp(8, 1 << 28);
-        // A table has a power of two of places, and fills 7 in 8.
+        // A hash table has a power of two of slots, and a load factor of 7/8.
         let table_places = TABLE_PLACES.min(1 << places.ilog2());
         Self {
             shards: vec![Default::default(); places / table_places],
@@ -188,7 +200,7 @@ impl PrefixIndex {
         blocks.iter().map_while(|block| Some((block, self.get(block.hash)?)))
     }
 
-    pub(super) fn look_up(&self, blocks: &[Block], found: &mut Match) {
+    pub(crate) fn look_up(&self, blocks: &[Block], found: &mut Match) {
         found.shared = 0;
         found.common = 0;
         found.holders.clear();
@@ -210,13 +222,6 @@ impl PrefixIndex {
         }
     }
 
-    /// The hash of the prompt's first block after those that conversations share.
-    pub(crate) fn conversation(&self, blocks: &[Block]) -> Option<u64> {
-        let shared =
-            self.known(blocks).zip(1..).filter(|((_, it), _)| it.variety >= VARIETY_IF_SHARED);
-        Some(blocks.get(shared.last().map_or(0, |(_, depth)| depth))?.hash)
-    }
-
     /// The target that last got the longest known prefix, unless conversations share that prefix.
     pub(crate) fn deepest_holder(&self, blocks: &[Block]) -> Option<u32> {
         let (_, deepest) =
@@ -234,7 +239,7 @@ impl PrefixIndex {
         let turnovers = self.caches.get(&holder).map_or(0, |cache| cache.turnovers);
         let mut held_tokens = 0;
         let mut is_next_known = None;
-        // From the end, so that each block learns whether the one after it is new.
+        // Go backwards, so that each block knows whether its successor is new.
         for block in prompt.blocks.iter().rev() {
             let mut entry = self.get(block.hash).copied().unwrap_or_default();
             let variety = match is_next_known.replace(entry.uses > 0) {

@@ -2,7 +2,7 @@ use rand::{RngExt, rngs::SmallRng, seq::IteratorRandom};
 
 use super::candidates::{Candidates, Context, Pick, PickReason, Policy};
 
-/// Most workers are eligible, so a few draws nearly always spare a walk over all of them.
+/// Most workers are eligible, so a few random draws nearly always avoid a scan of all of them.
 const DRAWS: usize = 4;
 
 pub(super) struct Random;

@@ -1,18 +1,19 @@
 //! Which long conversations live in each worker's cache.
 //!
-//! A hash can give one worker more long conversations than its cache holds. They then evict each
-//! other at every turn. So a conversation avoids a worker whose cache is taken by older ones. Every
-//! replica sees some turns of each conversation, so replicas mostly agree on who has to leave.
+//! Hashing can give one worker more long conversations than its cache holds, and they then evict
+//! each other at every turn. So a conversation avoids a worker whose cache is filled by older
+//! conversations. Every replica sees some turns of each conversation, so replicas mostly agree on
+//! which conversation has to leave.
 
 use rustc_hash::FxHashMap;
 
-/// A conversation is long if it takes one part in this many of a cache.
+/// A conversation is long if it takes at least `1 / LONG_ONE_IN` of a cache.
 const LONG_ONE_IN: u64 = 16;
 /// The share of a cache that long conversations may take.
 const FILL_MAX: f64 = 0.9;
 /// A conversation has ended once it has been silent for this many of the usual gaps between turns.
 const GAPS_UNTIL_ENDED: f64 = 3.0;
-/// The usual gap follows about this many turns.
+/// The mean gap between turns is a moving average over about this many turns.
 const GAP_WINDOW: f64 = 64.0;
 
 struct Resident {
@@ -66,7 +67,7 @@ impl Residents {
             self.mean_gap += (gap as f64 - self.mean_gap) / self.turns;
             return;
         }
-        // Only half as many fit into the cache.
+        // Bound the list at twice the number of long conversations that a cache can hold.
         if residents.len() == 2 * LONG_ONE_IN as usize {
             let oldest_turn = residents.iter().map(|it| it.last_turn).min();
             residents.retain(|it| Some(it.last_turn) != oldest_turn);

@@ -23,8 +23,9 @@ use crate::{
 pub(crate) struct Scope {
     /// An index into [`Pools::models`].
     pub(crate) model: usize,
-    /// Set if some of the model's prefill workers do not list the name, as with a LoRA adapter.
-    /// Names that the same workers list are all given as one of them, and so share a line in the queue.
+    /// Set if only some of the model's prefill workers list the requested name, as with a LoRA
+    /// adapter. Names listed by the same set of workers map to one representative, so that their
+    /// requests share a line in the queue.
     prefill_must_list: Option<ModelKey>,
     decode_must_list: Option<ModelKey>,
     /// Set if the request can have no prefill leg, and some decode workers cannot do without one.
@@ -80,9 +81,9 @@ impl Pool {
 
 /// All workers of one base model.
 pub(crate) struct ModelWorkers {
-    /// Identifies the model when the workers are sorted again, so that its policies keep their state.
+    /// Identifies the model across rebuilds, so that its policies keep their state.
     base_model: Option<ModelKey>,
-    /// The first name that they list.
+    /// The first name that its workers list.
     pub(crate) name: Option<ModelKey>,
     pub(crate) pools: Vec<Pool>,
     pub(crate) regular: Group,
@@ -163,7 +164,8 @@ pub(crate) struct Pools {
     pub(crate) catalog: Catalog,
     scopes: FxHashMap<ModelKey, Scope>,
     places: FxHashMap<WorkerId, Place>,
-    /// The role of a worker that may have a model which no other worker lists.
+    /// The role of a worker whose model is unknown, if there is such a worker. An unlisted name may
+    /// be that model's.
     unplaced: Option<Role>,
     /// The workers that list their models only to a client's key.
     pub(crate) locked: Vec<WorkerId>,
@@ -216,7 +218,7 @@ impl Pools {
         self.catalog.on_request(model, now);
     }
 
-    /// Sorts the workers again. There is always at least one model afterwards.
+    /// Rebuilds the pools from the workers. There is always at least one model afterwards.
     pub(crate) fn rebuild(&mut self, workers: &Workers, config: &Config) {
         let mut earlier: FxHashMap<_, _> =
             self.models.drain(..).map(|model| (model.base_model, model)).collect();
@@ -247,7 +249,8 @@ impl Pools {
             self.catalog.add_name(Model { name, is_adapter: false }, first_name);
         }
         self.catalog.add(None, None);
-        // A worker that is still loading matters only if another would answer in its place.
+        // A worker that is still loading matters only if an engine that ignores model names could
+        // answer that worker's requests with the wrong model.
         let any_name_is_answered = workers.values().any(|worker| worker.ignores_model_name);
         let has_names = !self.scopes.is_empty();
         let unplaced = workers.iter().find(|(id, worker)| match worker.listing {
@@ -270,9 +273,10 @@ impl Pools {
     }
 }
 
-/// What the prefill workers list, or the others.
+/// The model names that one side lists: the prefill workers, or the workers that generate.
 struct Listings {
-    /// For each name that only some of them list, the one name that stands for that set of workers.
+    /// Maps each name to a representative of all names that the same workers list, or to `None` if
+    /// every worker lists it.
     must_list: FxHashMap<ModelKey, Option<ModelKey>>,
     /// The workers that list anything.
     workers: usize,

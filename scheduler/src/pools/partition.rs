@@ -11,8 +11,8 @@ use crate::{
 pub(super) struct Member<'a> {
     pub(super) id: WorkerId,
     pub(super) worker: &'a Worker,
-    /// Two models may share a second name, such as `default`. Their workers then share its
-    /// requests, but differ in this, and are not paired.
+    /// Two different models may share an alias, such as `default`. Their workers then share the
+    /// alias's requests, but have different variants and are never paired.
     pub(super) variant: Option<ModelKey>,
 }
 
@@ -27,8 +27,9 @@ pub(super) fn by_model(workers: &Workers) -> Vec<(Option<ModelKey>, Vec<Member<'
         let mut of_role = workers.values().filter(|worker| worker.role.generates() == generates);
         of_role.any(|worker| !worker.models.is_empty())
     });
-    // Some engines answer to any name, so a guess could give a client another model's answer. A
-    // worker that has no list to give is placed only if nothing suggests that there are two models.
+    // Some engines answer to any name, so a wrong guess could give a client another model's answer.
+    // A worker that lists no models is placed only if nothing suggests that the fleet has two
+    // models.
     let may_be_guessed = |worker: &Worker| {
         matches!(worker.listing, Listing::NotAsked | Listing::Answered)
             && all_variants.len() <= 1
@@ -59,8 +60,8 @@ pub(super) fn by_model(workers: &Workers) -> Vec<(Option<ModelKey>, Vec<Member<'
     groups
 }
 
-/// An engine can serve its model under several names. Names that any worker lists together stand
-/// for one model, and each leads here to a smaller one, up to the smallest.
+/// A union-find over model names: names that any worker lists together belong to one model. Each
+/// name maps to a smaller name of the same model, and the smallest is the root.
 struct Synonyms(HashMap<ModelKey, ModelKey>);
 
 impl Synonyms {

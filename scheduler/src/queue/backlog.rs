@@ -1,4 +1,5 @@
-//! Which request is shed first: the newest of the lowest class's largest key's largest tenant.
+//! Chooses the request to shed. Within the lowest class, it takes the client key with the most
+//! requests, then that key's tenant with the most, and then that tenant's newest request.
 
 use std::collections::BTreeSet;
 
@@ -28,7 +29,8 @@ impl Backlog {
         self.by_class[class as usize] = self.by_class[class as usize].saturating_add_signed(change);
     }
 
-    /// A tie goes against `newcomer`, so that equals do not push each other out.
+    /// On a tie, `newcomer` loses, so that equally large tenants do not keep shedding each other's
+    /// requests.
     pub(super) fn victim(&self, newcomer: TenantKey) -> Option<RequestId> {
         let &(class, ..) = self.requests.last()?;
         let key = self.keys.largest(class, newcomer.key)?;

@@ -10,12 +10,13 @@ use crate::{
     tenant::{Class, Sender, TenantKey},
 };
 
-/// A class that has been passed over this often gets the next turn, so it never starves. A tenant
-/// that has been passed over this often is no longer set back by the turns that it gets elsewhere.
+/// A class that has been passed over this many times gets the next turn, so it never starves. A
+/// tenant that has been passed over this many times keeps its place in this line, whatever it is
+/// served in other lines.
 const PASSED_OVER_MAX: u64 = 15;
 /// The wait is estimated only after this many turns.
 const TURNS_TO_ESTIMATE: u32 = 8;
-/// The mean time between turns follows about this many of the last ones.
+/// The mean time between turns is a moving average over about this many turns.
 const TURNS_AVERAGED: u32 = 64;
 
 /// The queue's one order. The lowest goes first, whichever line it is in.
@@ -30,7 +31,8 @@ pub(crate) struct Rank {
 /// The order within a class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Place {
-    /// Its tenant's tokens. `None` for a retry, which has had its turn and so goes first.
+    /// The tokens that its tenant has been served. `None` for a retry, which has had its turn and
+    /// so goes first.
     pub(super) served: Option<u64>,
     pub(super) id: RequestId,
 }
@@ -40,7 +42,8 @@ impl Rank {
         self.place.id
     }
 
-    /// The class that it is treated as in this turn.
+    /// The class that the request is served as: the highest, once its own has been passed over too
+    /// often.
     pub(crate) fn class(self) -> Class {
         if self.yields_to_higher_classes { self.class } else { Class::Interactive }
     }
@@ -61,14 +64,14 @@ struct ClassLine {
     order: BTreeSet<Place>,
     len: usize,
     passed_over: u64,
-    /// The turns of this class that the line has had, or could have had.
+    /// Counts the turns of this class, in this line and in the lines that compete with it.
     turns: u64,
 }
 
 struct TenantLine {
     served: Option<u64>,
     waiting: BTreeSet<RequestId>,
-    /// How far [`ClassLine::turns`] is past this says how often other tenants have gone first.
+    /// [`ClassLine::turns`] minus this is how many times other tenants have gone first.
     passed_over_since: u64,
 }
 
@@ -107,7 +110,8 @@ impl Line {
         Some(Place { served: tenant.served, id })
     }
 
-    /// How many tenants of this sender's class are in the line, if the sender has just one request.
+    /// The number of tenants in the sender's class, or `None` unless the sender has exactly one
+    /// request in this line.
     pub(super) fn tenants_if_last_of(&self, sender: Sender) -> Option<u64> {
         let tenants = &self.classes[sender.class as usize].tenants;
         (tenants.get(&sender.tenant)?.waiting.len() == 1).then_some(tenants.len() as u64)
@@ -128,8 +132,8 @@ impl Line {
         let (up_to_own, lower) = self.classes.split_at_mut(sender.class as usize + 1);
         lower.iter_mut().filter(|class| class.len > 0).for_each(|class| class.passed_over += 1);
         let class = &mut up_to_own[sender.class as usize];
-        // A request that was ahead keeps its claim. Otherwise later requests, which more workers can
-        // serve, could use up all of its class's turns.
+        // Reset the class's count only if the turn did not overtake this line's head. Otherwise
+        // later requests, which more workers can serve, could use up all of the class's turns.
         if class.order.first() >= Some(&place) {
             class.passed_over = 0;
         }

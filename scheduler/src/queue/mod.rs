@@ -1,8 +1,8 @@
 //! The one queue. Whatever requests wait for, they get it in one order: by class, then retries, then
 //! the tenant that has been served the fewest tokens, then by arrival.
 //!
-//! Requests that wait for the same thing form a line. If its head cannot go, none of it can. So an
-//! event takes time for each line, and not for each request.
+//! Requests that wait for the same thing form a line. If a line's head cannot go, neither can the
+//! rest of the line. So the cost of an event grows with the number of lines, and not of requests.
 
 mod backlog;
 mod line;
@@ -49,14 +49,15 @@ impl LineKey {
 }
 
 pub(crate) enum Need {
-    /// Room for `upload`, of which it has `charged` bytes so far.
+    /// Room in the budget for `upload`, of which `charged` bytes are already counted.
     Bytes {
         buffer: Buffer,
         upload: Upload,
         charged: usize,
     },
     Workers(LineKey, RoutingRequest),
-    /// The answer of its worker's shim. It has had its turn, and does not count as queued.
+    /// A slot from its decode worker's shim. The request has had its turn, and does not count as
+    /// queued.
     ShimSlot(RoutingRequest, Load),
 }
 
@@ -77,7 +78,8 @@ impl Waiter {
         }
     }
 
-    /// The others wait for a worker's reply or for a shim, and those calls have timeouts of their own.
+    /// Waits for a reply's bytes or for a shim's slot do not count as queued: those calls have
+    /// their own timeouts.
     fn is_queued(&self) -> bool {
         matches!(self.need, Need::Bytes { buffer: Buffer::Body, .. } | Need::Workers(..))
     }
@@ -87,7 +89,8 @@ impl Waiter {
     }
 }
 
-/// Uploads of one kind, among which the one with the least left to come is the likeliest to fit.
+/// Groups the waiting uploads. Within a group, the upload with the fewest bytes left is the
+/// likeliest to fit.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct UploadKind {
     pub(crate) buffer: Buffer,
@@ -100,7 +103,7 @@ pub(crate) struct Queue {
     waiters: BTreeMap<RequestId, Waiter>,
     /// None of them is empty.
     lines: BTreeMap<LineKey, Line>,
-    /// By class. It starts anew whenever nothing waits.
+    /// By class. It is reset whenever the queue is empty.
     usage: [Usage; 3],
     deadlines: BTreeSet<(Time, RequestId)>,
     /// The requests that count against the queue's limit. Retries do not: they have been let in.
@@ -177,8 +180,8 @@ impl Queue {
         }
     }
 
-    /// Removes a request that gets what it waited for, and charges its tenant `tokens`. `is_rival`
-    /// says of each line's head whether that could have had the same.
+    /// Removes a request that has got what it waited for, and charges its tenant `tokens`.
+    /// `is_rival` says whether another line's head was competing for the same resource.
     pub(crate) fn take_turn(
         &mut self,
         id: RequestId,
@@ -198,8 +201,9 @@ impl Queue {
         let line = self.lines.get_mut(&key)?;
         line.on_own_turn(sender, now);
         if let Some(served) = place.served {
-            // A tenant that leaves takes its tokens along, so its share of them moves the floor.
-            // Otherwise a stream of new tenants would all go ahead of one that has had a turn.
+            // When a tenant's last request leaves the line, raise the floor by its tokens divided
+            // among the tenants. Otherwise a stream of new tenants would all go ahead of a tenant
+            // that has had a turn.
             let share = line.tenants_if_last_of(sender).map_or(0, |tenants| tokens / tenants);
             self.charge(sender, |served| served.saturating_add(tokens));
             self.usage[sender.class as usize].raise_floor(share, served);
@@ -250,8 +254,8 @@ impl Queue {
         self.lines.get(&line)?.expected_wait(sender)
     }
 
-    /// The request to shed so that `id`, which may be in the queue already, has a place. `None` if
-    /// `id` itself has the least claim.
+    /// The request to shed to make a place for `id`, which may be in the queue already. `None` if
+    /// `id` itself should be refused.
     pub(crate) fn victim_for(&mut self, id: RequestId, sender: Sender) -> Option<RequestId> {
         self.backlog.set(id, sender, true);
         let victim = self.backlog.victim(sender.tenant);

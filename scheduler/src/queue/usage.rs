@@ -13,7 +13,7 @@ const TENANTS_MAX: usize = 1 << 14;
 pub(super) struct Usage {
     served: BTreeMap<TenantKey, u64>,
     ranking: BTreeSet<(u64, TenantKey)>,
-    /// Every tenant counts as served this much, so none earns credit while it is idle.
+    /// Every tenant counts as served at least this much, so that an idle tenant earns no credit.
     floor: u64,
 }
 

@@ -24,7 +24,8 @@ impl Scheduler {
         self.arrive_with_quota(sender, Quota::default())
     }
 
-    /// [`Self::arrive`], for a request whose tokens and whose being open count against a quota.
+    /// [`Self::arrive`], for a request that counts against its tenant's limits on tokens and on
+    /// open requests.
     pub fn arrive_with_quota(
         &mut self,
         sender: Sender,
@@ -65,8 +66,8 @@ impl Scheduler {
         Ok(self.open.insert(sender, whole))
     }
 
-    /// A new request has just joined the queue. If that is one too many, the one with the least
-    /// claim leaves. Returns the refusal if that is this request.
+    /// Call it after a new request joins the queue. If the queue is now over its limit, one request
+    /// is shed. Returns the refusal if the new request is that one.
     pub(super) fn keep_to_queue_limit(&mut self, id: RequestId) -> Option<Decision> {
         if self.queue.len_by_class().iter().sum::<usize>() <= self.fleet.config.limits.queue {
             return None;

@@ -16,7 +16,8 @@ impl Scheduler {
         self.ask_for_bytes(Buffer::Body, id, upload, now).or_else(|| self.keep_to_queue_limit(id))
     }
 
-    /// The same for its reply. That wait has no deadline, and ends with [`Decision::Buffered`].
+    /// [`Self::buffer`], for the request's reply. This wait has no deadline, and ends with
+    /// [`Decision::Buffered`].
     pub fn buffer_reply(&mut self, id: RequestId, reply: Upload, now: Time) -> Option<Decision> {
         self.ask_for_bytes(Buffer::Reply, id, reply, now)
     }
@@ -88,8 +89,8 @@ impl Scheduler {
         }
     }
 
-    /// Gives room to the head of the line. If waiting requests of a lower class have that room, they
-    /// are shed: they could otherwise give it up only by getting workers first.
+    /// Gives bytes to the head of the line. If queued requests of a lower class hold those bytes,
+    /// they are shed: otherwise they would have to be served first to free them.
     pub(super) fn serve_bytes(&mut self, buffer: Buffer) {
         while let Some(head) = self.queue.head(LineKey::Bytes(buffer)) {
             let class = self.open.sender(head.id()).class;
@@ -105,8 +106,9 @@ impl Scheduler {
         }
     }
 
-    /// The head waits for other uploads to finish, so one that can finish goes first. Below the
-    /// highest class that waits, uploads may only go on, and not begin. Returns whether there was one.
+    /// While the head waits for other uploads to finish, lets an upload that can finish go first.
+    /// Below the highest waiting class, only uploads that have already begun may pass. Returns
+    /// whether an upload passed.
     fn let_upload_pass(&mut self, buffer: Buffer) -> bool {
         let kinds = Class::ALL.into_iter().flat_map(|class| {
             [true, false].map(|has_begun| UploadKind { buffer, class, has_begun })
@@ -119,7 +121,7 @@ impl Scheduler {
         })
     }
 
-    /// Ends a request's wait for bytes if they fit. It is treated as of `class`.
+    /// Ends a request's wait for bytes if they fit within what `class` may use.
     fn try_upload(&mut self, id: RequestId, class: Class) -> Option<Fit> {
         let &Waiter { need: Need::Bytes { buffer, upload, charged }, .. } = self.queue.get(id)?
         else {

@@ -38,7 +38,7 @@ pub struct Totals {
     pub open: usize,
     /// The requests in the queue.
     pub queued: usize,
-    /// Of those, the ones that are no retries, in the order of [`Class::ALL`](crate::Class::ALL).
+    /// The queued requests other than retries, in the order of [`Class::ALL`](crate::Class::ALL).
     pub queued_by_class: [usize; 3],
     /// The requests that hold room at a decode worker.
     pub running: usize,
@@ -56,7 +56,8 @@ pub struct Scheduler {
     pub(super) budgets: [Budget; 2],
     pub(super) actions: VecDeque<Action>,
     running: usize,
-    /// For the releases of bytes, which come without the time. Ticks keep it fresh while any request waits.
+    /// The latest known time, for the calls that release bytes and pass no time. Ticks keep it
+    /// fresh while any request waits.
     pub(super) now: Time,
     /// The generation of the pools that the queue's lines refer to.
     generation: u64,
@@ -105,8 +106,9 @@ impl Scheduler {
         &self.fleet
     }
 
-    /// For the events that come with every request: leases, first events and successes. The queue
-    /// gets its turn when the request's room is released.
+    /// The fleet, for the events of every request: leases, first events and successes. Unlike
+    /// [`Self::update_fleet`], it does not serve the queue. That happens when the request's load is
+    /// released.
     pub fn fleet_mut(&mut self) -> &mut Fleet {
         &mut self.fleet
     }
@@ -167,7 +169,7 @@ impl Scheduler {
                 return Ok(self.start(id, request, decode, deadline, now));
             }
         }
-        // The estimate is rough, so the queue's own limit must be missed by far.
+        // The estimate is rough, so refuse early only if it is over twice the queue's timeout.
         let timeout = self.fleet.config.limits.queue_timeout;
         let limit = max_wait.unwrap_or(Duration::MAX).min(timeout.saturating_mul(2));
         let wait = self.queue.expected_wait(line(), self.open.sender(id));
@@ -218,7 +220,7 @@ impl Scheduler {
         }
     }
 
-    /// The request has ended. Its loads and its body are released apart from this.
+    /// The request has ended. Its loads and its body must be released separately.
     pub fn finish(&mut self, id: RequestId, output_tokens: u64, now: Time) {
         self.cancel_wait(id, now);
         if let Some(sender) = self.open.close(id, output_tokens, now) {
@@ -256,7 +258,8 @@ impl Scheduler {
         ids.filter(|&id| workers[id].is_available() && scope.includes(id, &workers[id])).collect()
     }
 
-    /// The lines' heads go in the queue's order, and a line is left as soon as its head has to wait.
+    /// Offers workers to the lines' heads, in the queue's order. Once a line's head has to wait,
+    /// the rest of that line is skipped.
     pub(super) fn serve_workers(&mut self, now: Time) {
         if self.queue.len() == 0 {
             return;
@@ -387,7 +390,8 @@ impl Scheduler {
 
     /// Puts a request back at its place. It has been let in, so the queue's limit does not apply.
     pub(super) fn requeue(&mut self, id: RequestId, request: RoutingRequest, deadline: Time) {
-        // Its body's bytes stood in for its prompt, or a shim has refused it its turn.
+        // Refund the tenant for this request's earlier turns, since the next turn charges the
+        // prompt. Those turns were for the body's bytes, or for a slot that a shim then refused.
         if !request.is_retry
             && let Some(tokens) = self.open.take_turn_tokens(id)
         {
@@ -402,7 +406,8 @@ impl Scheduler {
     pub(super) fn enqueue(&mut self, id: RequestId, need: Need, deadline: Time) {
         let sender = self.open.sender(id);
         let body = self.budgets[Buffer::Body as usize].body(id, sender.class);
-        // A body that got its room as its class's share of the turns keeps it.
+        // A body that got its bytes by promotion, to keep its class from starving, is not shed for
+        // them.
         let held = if body.class == sender.class { body.upload.received } else { 0 };
         self.queue.insert(id, Waiter { need, sender, deadline, held });
     }

@@ -45,7 +45,8 @@ impl Scheduler {
                 self.queue.remove(id)
         {
             match self.assign(id, &request, decode, true, now) {
-                // Its pool has lost its last prefill worker meanwhile, and another pool may do.
+                // The pool lost its last prefill worker while the shim was asked. Another pool may
+                // still serve the request.
                 Decision::Refused(
                     Refusal::NoWorker(_) | Refusal::UnknownModel | Refusal::ModelRequired,
                 ) if self.fleet.can_serve() => {

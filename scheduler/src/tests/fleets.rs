@@ -164,3 +164,35 @@ fn a_subset_limits_decode_and_a_full_one_holds_up_no_other() {
     assert!(rig.submit(&within(&[first])).1.is_none());
     assert_eq!(rig.serve(&within(&[second])), Ok([prefill, second]));
 }
+
+#[test]
+fn requests_at_prefill_count_in_decodes_report_only_if_the_legs_run_together() {
+    for (runs_legs_together, foreign) in [(false, 5), (true, 2)] {
+        let mut rig = Rig::new(|_| {});
+        let pair = [Role::Prefill, Role::Decode].map(|role| rig.add(role, &[base("a")]));
+        let pairing = Pairing::new("dialect", 0, "", runs_legs_together);
+        rig.update(|fleet| pair.map(|id| fleet.set_pairing(id, pairing)));
+        let at_prefill = [(); 3].map(|()| match rig.submit(&of_length(1000)).1 {
+            Some(Decision::Assigned(assignment)) => assignment,
+            other => panic!("{other:?}"),
+        });
+        let work = at_prefill[0].decode.work;
+
+        // The engine holds five requests of that length.
+        let report = |rig: &mut Rig| {
+            let load = EngineLoad { running: 5, ranks: 1, ..EngineLoad::default() };
+            let progress = EngineProgress { kv_tokens: Some(5000), ..EngineProgress::default() };
+            rig.update(|fleet| {
+                fleet.on_engine_load(pair[1], Some(load));
+                fleet.on_engine_progress(pair[1], progress, Time::ZERO);
+                let room = &fleet.workers[pair[1]].room;
+                (room.foreign_requests, room.full_work(0))
+            })
+        };
+        assert_eq!(report(&mut rig), (foreign as f64, (3 + foreign) * work));
+        for assignment in at_prefill {
+            rig.release(assignment);
+        }
+        assert_eq!(report(&mut rig), (5.0, 5 * work));
+    }
+}

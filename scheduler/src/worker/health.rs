@@ -46,7 +46,7 @@ pub(crate) struct Health {
     /// Counts the failed hand-offs, for which either worker of the pair may be at fault. It opens
     /// only if they have failed with more than one partner.
     handoff_breaker: Breaker,
-    /// The partner in the first of those.
+    /// The partner in the first of the failed hand-offs.
     first_partner: Option<WorkerId>,
     fails_with_several: bool,
 }
@@ -101,7 +101,8 @@ impl Health {
         self.fails_with_several = false;
     }
 
-    /// With `is_only_partner`, no other partner can show whose fault it is, so it is this worker's.
+    /// With `is_only_partner`, there is no other partner to compare with, so the failure counts
+    /// against this worker.
     pub(crate) fn on_handoff_failure(
         &mut self,
         partner: WorkerId,

@@ -55,7 +55,8 @@ pub struct Pairing {
 
 impl Pairing {
     /// `number` is the dialect's bit in [`WorkerKinds::dialects`](crate::WorkerKinds::dialects).
-    /// With `needs_prefill`, a decode worker of this dialect cannot compute a prompt.
+    /// With `needs_prefill`, the dialect runs both legs together, and its decode workers cannot
+    /// compute a prompt.
     pub fn new(dialect: &str, number: usize, revision: &str, needs_prefill: bool) -> Self {
         let seed = XxHash3_64::oneshot(dialect.as_bytes());
         let key = XxHash3_64::oneshot_with_seed(seed, revision.as_bytes());
@@ -74,7 +75,7 @@ pub(crate) enum Listing {
     Answered,
     /// It wants a key that only clients have.
     Locked,
-    /// It may do better soon.
+    /// The request failed, and may succeed later.
     Failed,
 }
 
@@ -103,7 +104,7 @@ pub(crate) struct Worker {
     pub(crate) names: FxHashSet<ModelKey>,
     pub(crate) listing: Listing,
     pub(crate) pairing: Pairing,
-    /// Whether its engine answers a request whatever model that names.
+    /// Whether its engine answers requests for any model name.
     pub(crate) ignores_model_name: bool,
     pub(crate) reported_ranks: Option<u32>,
     pub(crate) membership: Membership,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::ids::Time;
 
-/// The weight that all earlier samples keep at each new one.
+/// Each new sample multiplies the weight of the earlier samples by this.
 const DECAY: f64 = 0.95;
 /// A speed is not trusted before about this many samples.
 const WEIGHT_MIN: f64 = 4.0;
@@ -18,7 +18,7 @@ pub(crate) struct Pace {
     pub(crate) token_time: Option<Duration>,
     /// Until when a decode worker is expected to compute prompts.
     pub(crate) computes_until: Time,
-    /// Until when it gets no other request because of that.
+    /// Until when it gets no new request, because it is computing a long prompt.
     pub(crate) reserved_until: Time,
 }
 
@@ -34,7 +34,8 @@ impl Pace {
 pub(crate) struct PrefillModel {
     /// The seconds for each token that is computed. Time behind other replicas' prompts counts too.
     pub(crate) speed: Ratio,
-    /// The seconds until a reply, for each token that was thought to be ahead of it or its own.
+    /// The seconds until a reply, divided by the request's own tokens plus the estimated tokens
+    /// ahead of it.
     pub(crate) latency: Ratio,
     /// The tokens that are computed for each request.
     pub(crate) size: Ratio,
@@ -55,7 +56,8 @@ impl Ratio {
         self.weight = self.weight * DECAY + 1.0;
     }
 
-    /// For samples with a heavy tail: each counts as a few times the ratio so far, at most.
+    /// For samples with a heavy tail: caps the sample at [`OUTLIER_FACTOR`] times the current
+    /// ratio.
     pub(crate) fn add_capped(&mut self, numerator: f64, denominator: u64) {
         let cap = self.get().map_or(f64::MAX, |ratio| OUTLIER_FACTOR * ratio * denominator as f64);
         self.add(numerator.min(cap), denominator);

@@ -47,17 +47,20 @@ pub(crate) struct Pairs {
     usual_seconds_per_token: Option<f64>,
     /// The last time that one pair was tried alone.
     isolation: Option<Isolation>,
-    /// Until then, transfers have lately failed for which no pair could be blamed.
+    /// Until this time, the worker is reported as recomputing, because transfers failed and no pair
+    /// could be blamed.
     unexplained_until: Time,
 }
 
-/// A stock engine counts its failed transfers, and does not say whose they were. So for a while the
-/// decode worker takes hand-offs from one prefill worker only, and its counts are that pair's.
+/// A stock engine counts its failed transfers, but does not say which prefill worker they came
+/// from. So for a while the decode worker takes hand-offs from one prefill worker only, and any new
+/// failures are that pair's.
 #[derive(Clone, Copy)]
 struct Isolation {
     prefill: WorkerId,
     until: Time,
-    /// A pause as long as the isolation keeps a flaky decode from overruling the policy for good.
+    /// When the next isolation may begin. Without a pause between isolations, a flaky decode would
+    /// override the routing policy for ever.
     next: Time,
 }
 
@@ -66,7 +69,8 @@ struct Pair {
     breaker: Breaker,
     /// Counts the failed transfers of requests that were answered all the same.
     link: Breaker,
-    /// Its hand-offs in a row during which some transfer of the decode worker failed.
+    /// How many of this pair's hand-offs in a row coincided with a failed transfer at the decode
+    /// worker.
     suspicion: u32,
     slow_run: u32,
     slow_until: Option<Time>,
@@ -105,7 +109,8 @@ impl Pairs {
             && self.isolated(now).is_none_or(|isolated| isolated == prefill)
     }
 
-    /// Whether a hand-off would be in vain. Once in each cool-down, one may try all the same.
+    /// Whether this pair's hand-offs are expected to fail. One trial is still allowed in each
+    /// cool-down.
     pub(crate) fn is_broken(&self, prefill: WorkerId, now: Time) -> bool {
         self.troubled.get(&prefill).is_some_and(|pair| pair.is_broken(now))
     }
@@ -120,8 +125,8 @@ impl Pairs {
         self.troubled.get(&prefill)?.is_suspect(now).then_some(prefill)
     }
 
-    /// Transfers have failed during an answered hand-off of this pair, but others have worked. The
-    /// likeliest pair is isolated for `time`.
+    /// Some of decode's transfers failed during an answered hand-off of this pair, and others
+    /// worked. Isolates the most suspect pair for `time`.
     pub(crate) fn on_unexplained_failure(&mut self, prefill: WorkerId, now: Time, time: Duration) {
         let pair = self.troubled.entry(prefill).or_default();
         pair.suspicion = pair.suspicion.saturating_add(1);

@@ -6,11 +6,11 @@ use crate::ids::Time;
 
 /// Keeps sums of loads in range, whatever an engine reports.
 const TOKENS_MAX: u64 = 1 << 40;
-/// The weight that all earlier samples of the step time keep at each new one.
+/// Each new sample of the step time multiplies the weight of the earlier samples by this.
 const DECAY: f64 = 0.99;
 /// The step time is not predicted from fewer samples than about this.
 const WEIGHT_MIN: f64 = 4.0;
-/// A sample counts as this many times what the earlier ones suggest, at most.
+/// A sample is capped at this multiple of the time that the earlier samples predict.
 const OUTLIER_FACTOR: f64 = 2.0;
 /// Below this, a rise of the step time with the load is taken for noise.
 const CORRELATION_MIN: f64 = 0.5;
@@ -48,7 +48,7 @@ impl Progress {
         self.last.token_gaps.is_some()
     }
 
-    /// Returns the report before.
+    /// Stores the report, and returns the previous one.
     pub(crate) fn replace(&mut self, report: EngineProgress) -> EngineProgress {
         std::mem::replace(&mut self.last, report)
     }
@@ -70,7 +70,7 @@ impl Progress {
     }
 }
 
-/// A line through a decode worker's recent times for a token, against its load.
+/// A weighted linear regression of a decode worker's time per token against its load.
 #[derive(Default)]
 pub(crate) struct StepTime {
     weight: f64,
@@ -106,7 +106,7 @@ impl StepTime {
             return None;
         }
         let spare_seconds = target.as_secs_f64() - self.mean_seconds;
-        // On this line, a step without load would take no time.
+        // The steepest plausible slope is that of a line through the origin.
         let steepest = self.mean_seconds / self.mean_work;
         let correlation = self.covariance / (self.work_variance * self.seconds_variance).sqrt();
         let fitted = self.covariance / self.work_variance;

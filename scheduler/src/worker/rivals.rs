@@ -1,10 +1,12 @@
 //! Shares a worker's last room among replicas that do not talk to each other.
 //!
-//! All replicas see the same room in an engine's report, and could all fill it before the next one.
-//! So each counts what it adds as if every replica added as much. Now and then, as often as its
-//! share of the worker's requests, it has a turn and counts only its own.
+//! All replicas see the same free room in an engine's report, and could all fill it before the next
+//! report. So a replica assumes that each of the others adds as many requests as it does. To let
+//! the last room be used at all, a replica now and then has a turn, in which it makes no such
+//! assumption for its first request. A replica with a quarter of the worker's requests has a turn
+//! at every fourth report.
 
-/// The weight that all earlier reports keep at each new one.
+/// Each new report multiplies the weight of the earlier reports by this.
 const DECAY: f64 = 0.98;
 /// Bounds the estimate for a replica that has had next to no requests here.
 const REPLICAS_MAX: f64 = 16.0;
@@ -13,7 +15,7 @@ const REPLICAS_MAX: f64 = 16.0;
 pub(crate) struct Rivals {
     own_requests: f64,
     foreign_requests: f64,
-    /// This replica has a turn whenever it reaches 1.
+    /// Grows at each report. This replica has a turn while it is at least 1.
     credit: f64,
     /// The requests that this replica has added to each rank since the last report.
     fresh_requests: f64,

@@ -13,7 +13,8 @@ use crate::{
 };
 
 /// An engine is full when more requests than this wait at each of its ranks. A few waiting requests
-/// keep it busy between two reports, and a decode counts those whose blocks are on their way.
+/// are normal: they keep it busy between two reports, and a decode also counts requests as waiting
+/// while their blocks are transferred.
 const WAITING_MAX: usize = 8;
 /// It is also full when any request waits and this share of its KV cache is in use.
 const KV_USAGE_MAX: f64 = 0.95;
@@ -22,11 +23,12 @@ const COUNT_MAX: usize = 1_000_000;
 /// A prefill worker is saturated with one prompt being computed and one waiting.
 const PREFILL_SLOTS: usize = 2;
 
-/// The wait of fewer requests than this may be one long prompt's, and says little about the queue.
+/// With fewer open requests than this, their age may come from one long prompt, and says little
+/// about the queue.
 const QUEUE_MIN: u32 = 3;
 /// A new request waits about twice the mean age of those in a steady queue, and longer in one that grows.
 const WAIT_PER_MEAN_AGE: u32 = 3;
-/// The usual size of a worker's requests follows about this many of them.
+/// The mean work of a worker's requests is a moving average over about this many requests.
 const MEAN_WINDOW: u64 = 16;
 
 /// What an engine says about its load, which includes other replicas' requests.
@@ -58,8 +60,8 @@ impl EngineLoad {
 pub struct Shim {
     /// The requests that it gives its engine at once, from all gateways together.
     pub slots: usize,
-    /// New at each of its starts. Replicas may know a shim by different addresses, but by one
-    /// incarnation.
+    /// An id that changes each time the shim starts. Replicas may know a shim by different
+    /// addresses, but they all see the same incarnation.
     pub incarnation: String,
 }
 
@@ -67,7 +69,7 @@ pub struct Shim {
 #[derive(Clone, Copy, Default)]
 struct RankLoad {
     requests: u32,
-    /// The tokens that they weigh.
+    /// Their work, in tokens.
     work: u64,
     /// The sum of the times at which they were sent.
     sent: Duration,
@@ -79,7 +81,8 @@ pub(crate) struct Room {
     pub(crate) requests_total: u64,
     pub(crate) leases: usize,
     by_rank: Vec<RankLoad>,
-    /// Of a decode worker's requests, how many are still at prefill, and their work.
+    /// The count and the work of a decode worker's requests that its engine does not have yet,
+    /// because they wait for prefill's reply.
     at_prefill: (usize, u64),
     mean_work: u64,
     engine: Option<EngineLoad>,
@@ -120,9 +123,11 @@ impl Room {
         self.engine_limit.is_some()
     }
 
-    /// The limit is in this replica's own requests, so that each one that ends makes room for the
-    /// next without waiting for a report. It is lifted step by step, or the whole queue would move
-    /// into the engine, where its order can no longer change.
+    /// Takes an engine's report, and with `may_limit` caps the requests sent to a full engine.
+    ///
+    /// The cap counts this replica's own requests, so a request that ends makes room for the next
+    /// without waiting for a report. The cap is raised step by step. Otherwise the whole queue
+    /// would move into the engine, where it can no longer be reordered.
     pub(crate) fn on_engine_load(&mut self, load: Option<EngineLoad>, may_limit: bool) {
         let load = load.map(EngineLoad::in_range);
         let own = self.requests - self.at_prefill.0.min(self.requests);
@@ -164,7 +169,7 @@ impl Room {
         self.progress.learn(before, own / load.ranks as u64 + self.foreign_work, is_busy, now);
     }
 
-    /// Stands in for the engine's own count of the time between tokens, if it has none.
+    /// Uses the gateway's measurement of the time per token, if the engine does not report its own.
     pub(crate) fn on_token_time(&mut self, time: Duration) {
         if !self.progress.has_token_gaps() {
             let own = self.work_in_engine() / self.by_rank.len().max(1) as u64;
@@ -186,7 +191,8 @@ impl Room {
         self.rivals.unseen_requests() * self.mean_work as f64
     }
 
-    /// A request with this much work here has gone to prefill.
+    /// A request with this much decode work is at prefill, and has not been sent to this worker
+    /// yet.
     pub(crate) fn begin_prefill(&mut self, work: u64) {
         self.at_prefill = (self.at_prefill.0 + 1, self.at_prefill.1 + work);
     }

@@ -1,7 +1,7 @@
 //! Finds a worker that passes its checks and gives no output.
 //!
-//! Its clients may all leave before any timeout, so that no request ever fails. A breaker would not
-//! do either: it lets a request try every few seconds, and each of those would be lost.
+//! Its clients may all leave before any timeout, so that no request ever fails. A breaker is no
+//! remedy either: it lets a trial request through every few seconds, and each trial would be lost.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::{ids::Time, wait::Ticket};
 const WAITS_TO_SUSPECT: usize = 3;
 /// The pause between two trials doubles from one cool-down up to this many.
 const PAUSE_COOL_DOWNS_MAX: u32 = 8;
-/// A trial whose client never leaves holds up the next one for this many cool-downs.
+/// If a trial never ends, the next trial may begin after this many cool-downs.
 const TRIAL_COOL_DOWNS: u32 = 60;
 
 /// A request that still waits.
@@ -34,7 +34,7 @@ pub(crate) struct LostWait {
 #[derive(Default)]
 pub(crate) struct Silence {
     pub(crate) last_output: Time,
-    /// The oldest ones. More would tell nothing new.
+    /// The oldest open waits. This many are enough to make the worker suspect.
     open: [Option<OpenWait>; WAITS_TO_SUSPECT],
     lost: usize,
     /// When the first of the lost requests was sent.
@@ -111,7 +111,8 @@ impl Silence {
         self.clear();
     }
 
-    /// Another suspect has answered, so what held up both may be over.
+    /// Another suspect worker has answered. A cause common to both may be over, so clear this
+    /// worker too, unless it was silent while others answered.
     pub(crate) fn on_other_cleared(&mut self) {
         if !self.is_overtaken {
             self.clear();
