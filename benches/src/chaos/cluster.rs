@@ -32,7 +32,8 @@ pub(super) struct Cluster<'a> {
     pub(super) config: &'a Config,
     pub(super) processes: Vec<Process>,
     pub(super) gateway: Origin,
-    /// Injected since the last [`Self::take_faults`], by processes that have ended too.
+    /// The faults injected since the last [`Self::take_faults`], including those of processes that
+    /// have ended.
     pub(super) faults: u64,
     pub(super) crashes: Vec<String>,
     pub(super) folder: TempDir,
@@ -73,7 +74,7 @@ impl<'a> Cluster<'a> {
         Ok(Self { config, processes, gateway, faults: 0, crashes: Vec::new(), folder, gateway_log })
     }
 
-    /// Puts a plan in force, and waits until every running process says that it has its seed.
+    /// Installs a fault plan, and waits until every running process reports the plan's seed.
     pub(super) async fn set_plan(&mut self, plan: &FaultPlan) -> Result<(), ChaosError> {
         let path = |name| self.folder.path().join(name);
         std::fs::write(path("next.toml"), plan.to_string())?;
@@ -97,8 +98,8 @@ impl<'a> Cluster<'a> {
     }
 
     /// Takes the faults away, and starts whatever is down.
-    pub(super) async fn heal(&mut self, seed: u32) -> Result<(), ChaosError> {
-        self.set_plan(&FaultPlan::new(seed, Vec::new())).await?;
+    pub(super) async fn heal(&mut self) -> Result<(), ChaosError> {
+        self.set_plan(&FaultPlan::new(0, Vec::new())).await?;
         self.note_crashes();
         self.restart_stopped().await
     }

@@ -11,7 +11,7 @@ use crate::endpoint::SetupError;
 pub struct Config {
     /// The faults and the events.
     pub plan: Plan,
-    /// In place of the plan's own.
+    /// Overrides the plan's seed.
     pub seed: u32,
     /// The least number of requests under faults. A phase also lasts until its events are over.
     pub requests: u64,
@@ -19,7 +19,8 @@ pub struct Config {
     pub users: usize,
     /// The transport.
     pub transport: TransportKind,
-    /// For verbs: that of prefill and the gateway first, and that of decode and the shims last.
+    /// The RDMA devices for verbs. Prefill and the gateway use the first, and decode and the shims
+    /// use the last.
     pub rdma_devices: Vec<String>,
     /// Whether transfers are checksummed.
     pub checksums: bool,
@@ -34,7 +35,7 @@ pub struct Config {
 /// Why a campaign could not be run to its end.
 #[derive(Debug, thiserror::Error)]
 pub enum ChaosError {
-    /// A process ended before it was ready, with these last words.
+    /// A process ended before it was ready. Holds its name and its last log line.
     #[error("{0} did not start: {1}")]
     Start(String, String),
     /// A process runs, and does not answer.

@@ -63,7 +63,7 @@ impl Cluster<'_> {
         self.restart_stopped().await
     }
 
-    /// The engine then answers its checks after their limit, which is the patience.
+    /// Restarts an engine so that it answers health checks only after their timeout.
     async fn restart_with_slow_checks(&mut self, target: usize) -> Result<(), ChaosError> {
         self.end(target, Signal::TERM).await;
         let delay = self.config.patience.mul_f64(1.4).as_millis();

@@ -10,7 +10,7 @@ use super::{
     process::Process,
 };
 
-/// By process and kind. Nothing in it is zero.
+/// Counts of held resources, by process and kind.
 pub(super) type Holdings = BTreeMap<String, u64>;
 
 /// What `held` has more of than `earlier`.
@@ -59,7 +59,8 @@ async fn held_by(process: &Process) -> Result<Option<Vec<(&'static str, u64)>>, 
     gauges.iter().map(|&(what, name)| Ok(Some((what, process.sum(&metrics, name)?)))).collect()
 }
 
-/// It starts with its pool. Each live peer may add an endpoint, a key, and on verbs a region.
+/// What an engine holds beyond the expected: its pool, and for each live peer an endpoint, a key,
+/// and on verbs a region.
 fn held_by_engine(
     site: FaultSite,
     ledger: &Snapshot,

@@ -1,5 +1,5 @@
-//! Holds the gateway's log to its promises: each request is explained, and none waits for a worker
-//! that the gateway has given up.
+//! Checks the gateway's log: each request's line must account for its time and its failed attempts,
+//! and no request may keep waiting for a worker that the gateway has given up on.
 
 use std::time::{Duration, SystemTime};
 

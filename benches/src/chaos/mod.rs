@@ -39,7 +39,7 @@ pub use self::{
 };
 
 const PROMPTS_MAX: u64 = 256;
-/// Enough in a row to go through every worker.
+/// Enough successes in a row to have gone through every worker.
 const RECOVERY_STREAK: u32 = 8;
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(60);
 /// More than a transport takes to give up a silent peer.
@@ -91,11 +91,12 @@ impl Plan {
     }
 }
 
-/// Runs the campaign, on the main thread of `kvgate`. `on_phase` hears of each phase as it ends.
+/// Runs the campaign, and calls `on_phase` after each phase. Call it on the main thread, which its
+/// child processes are tied to.
 pub async fn run(config: &Config, on_phase: impl Fn(&Phase)) -> Result<Report, ChaosError> {
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(config.seed.into());
     let mut cluster = Cluster::new(config)?;
-    cluster.heal(0).await?;
+    cluster.heal().await?;
     let prompts = (config.requests / 8).clamp(4, PROMPTS_MAX) as usize;
     let engine = cluster.processes[0].client.origin();
     let traffic_rng = Xoshiro256PlusPlus::from_rng(&mut rng);
@@ -169,7 +170,7 @@ impl Campaign<'_> {
     /// Puts load on the cluster under a script, and then heals it.
     async fn inject(&mut self, script: &Script, requests: u64) -> Result<Tally, ChaosError> {
         let Self { cluster, traffic, rng, .. } = self;
-        // Never 0, which is the healed plan's.
+        // Seed 0 is reserved for the empty plan of a healed cluster.
         let seed = rng.random_range(1..=u32::MAX);
         cluster.set_plan(&FaultPlan::new(seed, script.rules.clone())).await?;
         let mut events: Vec<_> = script
@@ -188,7 +189,7 @@ impl Campaign<'_> {
                 let verdict = traffic.request(true).await;
                 tally.borrow_mut().count(verdict);
                 if matches!(verdict, Verdict::Failed | Verdict::Broken) {
-                    // Or a short outage would use up the phase's requests.
+                    // Back off, or a short outage would use up the phase's requests.
                     sleep(POLL_INTERVAL).await;
                 }
             }
@@ -201,7 +202,8 @@ impl Campaign<'_> {
                 cluster.fail_a_registration(rule.site, rng).await?;
             }
             for event in events {
-                // A stream can be resumed only if the gateway has taken the last victim back.
+                // Wait until the gateway uses the previous event's worker again, or there may be no
+                // healthy pair to resume a stream on.
                 if cluster.config.resumes && script.leaves_a_healthy_pair() {
                     let deadline = Instant::now() + RECOVERY_TIMEOUT;
                     while !cluster.all_workers_are_in_use().await? && Instant::now() < deadline {
@@ -215,7 +217,7 @@ impl Campaign<'_> {
             Ok::<_, ChaosError>(())
         };
         tokio::try_join!(async { Ok(users.await) }, happen)?;
-        cluster.heal(0).await?;
+        cluster.heal().await?;
         Ok(Tally { faults_injected: cluster.take_faults().await, ..tally.into_inner() })
     }
 

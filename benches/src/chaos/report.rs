@@ -13,7 +13,7 @@ use super::traffic::Verdict;
 pub struct Report {
     /// The version of this format.
     pub version: u32,
-    /// It repeats the plan: the same prompts, events, and operations that fail.
+    /// The seed that reproduces the run's prompts, events and failed operations.
     pub seed: u32,
     /// The transport.
     pub transport: TransportKind,
@@ -58,7 +58,7 @@ pub struct Phase {
 /// Counts. Each request is one of answered, failed, abandoned, wrong, hung or unjudged.
 #[derive(Clone, Copy, Debug, Default, Serialize, derive_more::AddAssign)]
 pub struct Tally {
-    /// By the processes' own count, and the events.
+    /// The faults that the processes report to have injected, plus the events.
     pub faults_injected: u64,
     /// Sent in all.
     pub requests: u64,
@@ -78,7 +78,8 @@ pub struct Tally {
     pub wrong_answers: u64,
     /// With neither an answer nor an error, within the time limit.
     pub hung: u64,
-    /// With a text that says nothing, since the model misses that prompt without faults too.
+    /// With a missed answer that proves nothing, since the model misses that prompt without faults
+    /// too.
     pub unjudged: u64,
     /// Leases, blocks, regions, endpoints, slots and counts that were never given back.
     pub leaked: u64,

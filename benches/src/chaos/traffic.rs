@@ -9,12 +9,12 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::config::{ChaosError, Config};
-use crate::endpoint::{AskError, Endpoint};
+use crate::endpoint::{Answer, AskError, Endpoint};
 
 const PROMPT_BYTES_MAX: usize = 600;
 const ANSWER_TOKENS: usize = 6;
 const RESUMABLE_ANSWER_TOKENS: usize = 40;
-const TEXT_BYTES_MAX: usize = 1 << 20;
+pub(super) const TEXT_BYTES_MAX: usize = 1 << 20;
 pub(super) const ABANDONED_PERCENT: u32 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +34,11 @@ pub(super) enum Verdict {
     Hung,
     /// The model does not give the expected answer without faults either.
     Unjudged,
+}
+
+/// Whether a client would take this for a whole answer. Some failures end cleanly under status 200.
+pub(super) fn looks_whole(answer: &Result<Answer, AskError>) -> bool {
+    matches!(answer, Ok(_) | Err(AskError::Unfinished | AskError::InReply | AskError::NotJson))
 }
 
 /// What came back, as far as it came.
@@ -66,11 +71,7 @@ impl Received {
             }
         };
         let answer = server.ask("/v1/completions", body.to_string().into(), stream, on_text).await;
-        // A client takes these failures for whole answers, since they end cleanly under status 200.
-        self.is_whole = matches!(
-            answer,
-            Ok(_) | Err(AskError::Unfinished | AskError::InReply | AskError::NotJson)
-        );
+        self.is_whole = looks_whole(&answer);
         let record = answer.ok().and_then(|mut answer| answer.headers.remove(RECORD_HEADER));
         let record = record.and_then(|text| kvtransfer::Record::parse(text.as_bytes()));
         self.was_transferred = record.is_some_and(|record| record.is_ok());
@@ -111,7 +112,8 @@ impl Traffic {
         Ok(Self { gateway, known, rng: rng.into(), tokens })
     }
 
-    /// One request, streamed or not. If it `may_leave`, now and then its client does.
+    /// Sends one request, streamed or not. With `may_leave`, the client sometimes disconnects
+    /// early.
     pub(super) async fn request(&self, may_leave: bool) -> Verdict {
         let (which, stream, leaves_after) = {
             let mut rng = self.rng.borrow_mut();

@@ -24,8 +24,8 @@ pub(super) enum Culprit {
     },
 }
 
-/// The rate of the fleet's healthy pairs: the upper quartile, since one slow host of three spoils
-/// most pairs.
+/// The rate of the fleet's healthy pairs. It is the upper quartile and not the median, since one
+/// slow host among three slows most pairs.
 pub(super) fn usual_rate(rates: impl Iterator<Item = f64>) -> f64 {
     let mut rates: Vec<_> = rates.filter(|&rate| rate > 0.0).collect();
     rates.sort_by(f64::total_cmp);

@@ -1,4 +1,5 @@
-//! The driver's hold on its agents. An agent that fails or hangs is left out, and the rest go on.
+//! The driver's connections to its agents. An agent that fails or hangs is left out, and the rest
+//! go on.
 
 use std::{
     collections::BTreeMap,
@@ -106,7 +107,7 @@ impl Fleet {
 
     /// Runs the flows of all `links` at once. Those of a host that is left out are missing.
     pub(super) async fn run(&self, links: &[Link], until: Until) -> BTreeMap<Link, Flow> {
-        // `bench transfer`, whose reader is in this process, reports it.
+        // Only `bench transfer` reports CPU time, and only it has an agent in this process.
         let counts_cpu = self.hosts.iter().any(|host| host.member.local.is_some());
         let mut by_reader = BTreeMap::<_, Vec<_>>::new();
         for &link in links.iter().filter(|&&link| self.is_live(link)) {
@@ -124,7 +125,8 @@ impl Fleet {
     /// Stops the hosts' transports, and returns what each has leaked. Each host comes with the
     /// number of connections that it may rightly have.
     pub(super) async fn release(&self, hosts: &[(usize, usize)]) -> Vec<Option<Leaks>> {
-        // All settle before any stops, since a peer's departure would free what was leaked for it.
+        // Check every host before stopping any, since a peer's departure would free what was leaked
+        // for that peer.
         let settle = |&(host, connections): &(usize, usize)| {
             self.hosts[host].ask::<Option<Leaks>>(Order::Settle { connections })
         };

@@ -8,13 +8,13 @@ use super::{orders::Until, workload::Shape};
 use crate::Percentiles;
 
 const SAMPLES_MAX: usize = 1024;
-/// A round that takes this long, and `STALL_FACTOR` times the median, has met an outage that was
-/// too short for a timeout.
+/// A round counts as an outage if it takes at least this long and over `STALL_FACTOR` times the
+/// median. This catches outages too short for a timeout.
 const STALL_MIN: Duration = Duration::from_secs(2);
 const STALL_FACTOR: f64 = 10.0;
 /// A soak goes on past its end until an open outage is this old, to see whether it heals.
 const RECOVERY_WAIT: Duration = Duration::from_secs(5);
-/// The cause of a transfer that arrived, with bytes that its checksum refused.
+/// The cause of failure for a transfer whose bytes arrived and failed their checksum.
 pub(super) const CHECKSUM: &str = "checksum";
 
 /// Why a transfer failed.

@@ -54,8 +54,8 @@ impl<'a> Matrix<'a> {
         [vec![self.title.clone()], rows, vec![String::new()]].concat()
     }
 
-    /// It holds only our own words, figures, and the hosts of URLs, which cannot hold markup.
-    /// Whatever an agent has said belongs in the page's sections, which are escaped.
+    /// Nothing here is escaped: the matrix has only fixed text, figures and the hosts of URLs. Text
+    /// from an agent belongs in the page's sections, which are escaped.
     pub(super) fn html(&self) -> String {
         let dense = if self.rows.len() > FIGURES_HOSTS_MAX { " dense" } else { "" };
         let mut html =

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::workload::{ShapeError, Workload};
 
-/// It holds the protocol's version.
+/// The path includes the protocol's version.
 pub(super) const PATH: &str = "/fabric/v1";
 pub(super) const MESSAGE_BYTES_MAX: usize = 64 << 20;
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::Percentiles;
 
-/// The JSON has them all.
+/// The table of errors shows this many pairs. The JSON report has them all.
 const TROUBLED_PAIRS_MAX: usize = 32;
 const HEADLINE_SUSPECTS_MAX: usize = 3;
 

@@ -43,7 +43,8 @@ pub struct PairReport {
     pub verified: bool,
 }
 
-/// Has the second of the fleet's two hosts read from the first, for `rounds` or for its soak.
+/// Measures the second of the fleet's two hosts reading from the first, for `rounds` rounds or for
+/// the soak's duration.
 pub async fn measure_pair(
     fleet: &Fleet,
     workload: Workload,

@@ -97,7 +97,7 @@ impl HostReport {
         ledger.balanced = ledger.leaks.is_empty();
     }
 
-    /// Keeps the rise of each counter from now until `later`.
+    /// Replaces the error counters with their increases up to `later`.
     pub(super) fn keep_rises(&mut self, later: Option<Facts>) {
         let before = std::mem::take(&mut self.facts.error_counters);
         for (name, count) in later.unwrap_or_default().error_counters {

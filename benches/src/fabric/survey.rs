@@ -24,9 +24,10 @@ use super::{
 const FLOW_TIME_MAX: Duration = Duration::from_secs(5);
 /// A pair that is only slow is measured again, since other work on its hosts may have been the cause.
 const RETESTS: usize = 2;
-/// Two rates that differ by less than this share agree, and need no third.
+/// If a retest is within this share of the earlier rate, the pair is not measured a third time.
 const AGREEMENT: f64 = 0.05;
-/// Flows that compete for a card share it unevenly, so a soak's outliers must be slower by this.
+/// Flows that compete for a card share it unevenly, so a soak divides the outlier threshold by
+/// this.
 const SOAK_TOLERANCE: f64 = 2.5;
 const MEMORY_READINGS: u32 = 24;
 /// Connections and allocators take this much as they warm up.
@@ -169,7 +170,8 @@ impl Survey<'_> {
         Measured { name, flows, seconds: start.elapsed().as_secs_f64() }
     }
 
-    /// Incast, and all prefills to all decodes. Pairs that are down alone are left out.
+    /// Runs incast, and all prefills to all decodes. Pairs that were down even when measured alone
+    /// are left out.
     async fn shared_patterns(&self, alone: &Flows) -> Vec<Measured> {
         let works =
             |link: &Link| self.fleet.is_live(*link) && alone.get(link).is_some_and(|it| !it.down);

@@ -31,12 +31,13 @@ pub(super) struct Judge<'a> {
     pub(super) lane: Option<&'a str>,
     /// Whether any outage fails a pair, and not only one that ends in an error.
     pub(super) counts_stalls: bool,
-    /// Whether errors were asked for, so that a pair only has to recover from them.
+    /// Whether faults are injected, so that a pair only has to recover from its errors.
     pub(super) expects_errors: bool,
 }
 
 impl Criteria {
-    /// Judges pairs that each had their hosts to themselves, and holds them against `fleet`.
+    /// A judge for pairs that were measured alone. By default, the least rate is derived from the
+    /// rates in `fleet`.
     pub(super) fn judge<'a>(&self, fleet: impl Iterator<Item = &'a Flow>) -> Judge<'_> {
         let outliers = || OUTLIER_SHARE * blame::usual_rate(fleet.map(|flow| flow.gb_per_s));
         Judge {

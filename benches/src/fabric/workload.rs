@@ -74,7 +74,7 @@ impl Shape {
 }
 
 impl Workload {
-    /// Nothing else here may be called if this fails.
+    /// Validates the workload. The other methods may panic on a workload that fails this check.
     pub fn check(&self) -> Result<(), ShapeError> {
         let Shape { block_size, concurrency, .. } = self.shape;
         let blocks = self.shape.round_blocks().saturating_add(self.churn);

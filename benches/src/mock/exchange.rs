@@ -18,9 +18,9 @@ pub type Gate = CancellationToken;
 pub enum Act {
     /// What the real engine would do.
     Usual,
-    /// That, once the gate opens.
+    /// The usual act, once the gate opens.
     After(Gate),
-    /// That, but the reply is replaced.
+    /// The usual act's side effects, with another act's reply.
     UsualThen(Box<Self>),
     /// Another act, once the gate opens.
     Held(Gate, Box<Self>),

@@ -28,7 +28,7 @@ pub(super) struct State {
     links: HashMap<[u16; 2], Link>,
     /// By port.
     counts: HashMap<u16, Counts>,
-    /// What engines will add to those, and when.
+    /// Counts that engines have yet to publish, each with its due time and the engine's port.
     unpublished: Vec<(Instant, u16, Counts)>,
     pub(super) rooms_used: HashSet<String>,
     /// Each stored response's id, with the port of the engine that has it.
@@ -102,8 +102,9 @@ impl Fabric {
         state.expired_leases += state.held.drain().count() as u64;
     }
 
-    /// Ends the leases that an earlier call has seen, at least `lease` ago.
-    pub fn expire_after(&self, lease: Duration) {
+    /// Ends the leases that are at least `lease` old. A lease's age counts from the first call that
+    /// saw it, so call this periodically.
+    pub(crate) fn expire_after(&self, lease: Duration) {
         let State { held, held_since, expired_leases, .. } = &mut *self.state.lock();
         held_since.retain(|name, _| held.contains_key(name));
         let mut age =

@@ -4,7 +4,8 @@ use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
 
 use super::model::Model;
 
-/// The steps go on evenly between changes to the batch, so only those changes are events.
+/// Steps advance at a constant rate between changes to the batch, so only those changes need
+/// events.
 #[derive(Default)]
 pub(super) struct Batch {
     /// Each request, by the step of its next milestone: its first token, and then its last. A step
@@ -32,7 +33,8 @@ impl Batch {
         model.step_time(self.tokens).saturating_add(self.chunk_time)
     }
 
-    /// As an engine counts them, from its start until `now`.
+    /// The sum and the count of the gaps between tokens until `now`, as an engine's metrics report
+    /// them.
     pub(super) fn token_gaps(&self, now: Duration, model: &Model) -> (f64, f64) {
         let seconds = now.saturating_sub(self.as_of).as_secs_f64() * self.len() as f64;
         let gaps = seconds / self.step_time(model).as_secs_f64();

@@ -21,16 +21,17 @@ impl PrefixCache {
     }
 
     fn hits(&self, blocks: &[u64]) -> usize {
-        // A prompt's end is dropped before its beginning, so what is left of it is a prefix.
+        // A prompt's end is evicted before its beginning, so its cached blocks form a prefix.
         blocks.partition_point(|block| self.last_use.contains_key(block))
     }
 
-    /// How many it holds of a prompt's `tokens`.
+    /// How many of a prompt's `tokens` are cached.
     pub(super) fn cached(&self, blocks: &[u64], tokens: u64) -> u64 {
         tokens.min(self.hits(blocks) as u64 * self.block_tokens)
     }
 
-    /// The same, for a prompt that the worker now computes, and which so counts in its tally.
+    /// [`Self::cached`], for a prompt that the worker now computes. It adds the prompt to the
+    /// tally.
     pub(super) fn begin(&mut self, blocks: &[u64], tokens: u64) -> u64 {
         let cached = self.cached(blocks, tokens);
         self.tally.blocks += blocks.len();

@@ -46,7 +46,7 @@ pub struct Cluster {
     pub shape: Shape,
     /// Gateways that share nothing. Each request goes to one of them at random.
     pub replicas: usize,
-    /// How often they read the workers' loads, if at all.
+    /// How often the replicas scrape the workers' loads, if at all.
     pub engine_load_interval: Option<Duration>,
     /// The workers' sizes and speeds.
     pub model: Model,

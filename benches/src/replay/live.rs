@@ -85,10 +85,10 @@ pub async fn run(
     let Cluster { shape, model, load, .. } = *cluster;
     let endpoint = |url| Endpoint::new(url, timeout).with_key(api_key.as_deref()).map(Arc::new);
     let endpoints = config.url.iter().map(endpoint).collect::<Result<Vec<_>, _>>()?;
-    let counts = [shape.prefill, shape.decode];
     let modelled = config.workers_from_port.map(|first_port| Modelled {
         first_port,
-        counts,
+        prefills: shape.prefill,
+        decodes: shape.decode,
         model,
         block_tokens: trace.block_tokens(),
         speed,
@@ -109,13 +109,14 @@ pub async fn run(
     due.for_each_concurrent(OPEN_MAX, |(request, due)| player.play(request, due, is_closed_loop))
         .await;
 
-    let Tally { times, failed, usage } = player.tally.into_inner();
+    let Tally { times, failed, prompt_tokens, cached_tokens } = player.tally.into_inner();
     let tallies = workers.map(|workers| workers.take_tallies()).unwrap_or_default();
     let mut report = Report::of(trace, load, &tallies, times);
     report.imbalance = tallies.get(..shape.prefill).and_then(imbalance);
-    report.prefix_hit_rate = report.prefix_hit_rate.or(share(usage[0] as f64, usage[1] as f64));
-    [report.prefill_workers, report.decode_workers] =
-        counts.map(|count| modelled.is_some().then_some(count));
+    report.prefix_hit_rate =
+        report.prefix_hit_rate.or(share(cached_tokens as f64, prompt_tokens as f64));
+    report.prefill_workers = modelled.map(|modelled| modelled.prefills);
+    report.decode_workers = modelled.map(|modelled| modelled.decodes);
     Ok((report, failed))
 }
 
@@ -123,8 +124,9 @@ pub async fn run(
 struct Tally {
     times: Times,
     failed: BTreeMap<String, u64>,
-    /// The cached tokens and all prompt tokens, of the answers that count them.
-    usage: [u64; 2],
+    /// Summed over the answers whose `usage` reports cached tokens.
+    prompt_tokens: u64,
+    cached_tokens: u64,
 }
 
 struct Player<'a, F> {
@@ -182,11 +184,12 @@ impl<F: Fn()> Player<'_, F> {
     fn count(&self, answer: &Answer, due: Instant, end: Instant) {
         let since_due = |time: Instant| (time - due).mul_f64(self.speed);
         let first_token = answer.token_times.first().copied().unwrap_or(end);
-        let Tally { times, usage, .. } = &mut *self.tally.lock();
+        let Tally { times, prompt_tokens, cached_tokens, .. } = &mut *self.tally.lock();
         times.add(since_due(first_token), since_due(end), answer.tokens());
         if let Some(cached) = answer.usage["prompt_tokens_details"]["cached_tokens"].as_u64() {
             let prompt = answer.usage["prompt_tokens"].as_u64().unwrap_or(0);
-            *usage = [cached.saturating_add(usage[0]), prompt.saturating_add(usage[1])];
+            *prompt_tokens = prompt_tokens.saturating_add(prompt);
+            *cached_tokens = cached_tokens.saturating_add(cached);
         }
     }
 }

@@ -20,11 +20,11 @@ pub struct Report {
     pub trace: Description,
     /// The policy for prefill and regular workers.
     pub policy: Option<&'static str>,
-    /// How many there were.
+    /// The number of prefill workers.
     pub prefill_workers: Option<usize>,
-    /// How many there were.
+    /// The number of decode workers.
     pub decode_workers: Option<usize>,
-    /// How many there were.
+    /// The number of regular workers.
     pub regular_workers: Option<usize>,
     /// How many times faster than in the trace requests arrived.
     pub load: f64,
@@ -34,15 +34,16 @@ pub struct Report {
     pub refused: usize,
     /// The share of all requests that met the targets, if there were any.
     pub goodput: Option<f64>,
-    /// Those requests, for each second from the first request's arrival to the last one's.
+    /// The requests that met the targets, per second from the first arrival to the last.
     pub good_answers_per_s: Option<f64>,
-    /// The highest load at which 90% do, if it was looked for. It is 0 if there is no such load.
+    /// The highest load at which 90% of the requests meet the targets, if it was searched for. It
+    /// is 0 if there is no such load.
     pub capacity_load: Option<f64>,
     /// Whether over a twentieth of the requests were refused, or still had no token when the last arrived.
     pub overloaded: Option<bool>,
     /// The share of the prompts' blocks that were cached where the prompt was computed.
     pub prefix_hit_rate: Option<f64>,
-    /// The same for one cache without a limit.
+    /// The hit rate that a single unlimited cache would have.
     pub ideal_hit_rate: f64,
     /// The most uncached tokens that one prefill worker got, over the mean. With no prefill workers,
     /// it is that of the regular ones.

@@ -263,7 +263,8 @@ impl<'a> Run<'a> {
             }
         }
         let Replica { queued, is_tick_due, .. } = &mut self.replicas[replica];
-        // Modelled workers never fail, so without these nothing changes with the time alone.
+        // Modelled workers never fail, so ticks matter only for the queue's timeout and for latency
+        // targets.
         let config = &self.cluster.scheduler;
         let needs_ticks =
             config.limits.queue_timeout < Duration::MAX || config.routing.targets.are_set();

@@ -50,7 +50,8 @@ impl Simulator<'_> {
     }
 }
 
-/// More prefill workers leave more of the time to first token for decode, so fewer of those may do.
+/// Tries each number of prefill workers: with more of them, more of the TTFT target is left for
+/// decode, so fewer decode workers may be enough.
 fn smallest_split(meets: impl Fn(Shape) -> bool) -> Option<Shape> {
     let split = |prefill, decode| Shape { prefill, decode, regular: 0 };
     let prefill_min = fewest(WORKERS_MAX, |count| meets(split(count, WORKERS_MAX)))?;

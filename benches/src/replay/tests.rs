@@ -319,7 +319,8 @@ async fn modelled_workers_render_ids_that_agree_as_far_as_the_prompts_do() {
     let model = cluster(PolicyKind::CacheAware, 1).model;
     let modelled = |first_port| workers::Modelled {
         first_port,
-        counts: [1, 0],
+        prefills: 1,
+        decodes: 0,
         model,
         block_tokens: 512,
         speed: 1.0,

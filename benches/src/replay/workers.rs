@@ -1,4 +1,5 @@
-//! Modelled workers as mocks of vLLM with NIXL that keep the model's time, for any gateway to stand before.
+//! Modelled workers for a live replay: mocks of vLLM with NIXL that take as long as the model says.
+//! Any gateway can front them.
 
 use std::{
     io,
@@ -38,13 +39,14 @@ const TOKENS_PER_RENDERED_ID: usize = 16;
 pub(super) struct Modelled {
     /// Prefill's ports begin here, and decode's follow.
     pub(super) first_port: u16,
-    /// How many of each.
-    pub(super) counts: [usize; 2],
+    pub(super) prefills: usize,
+    pub(super) decodes: usize,
     /// Their sizes and speeds.
     pub(super) model: Model,
     /// The size of their caches' blocks.
     pub(super) block_tokens: u64,
-    /// They and the trace run this many times faster than real time. Reported times do not.
+    /// The workers and the trace run this many times faster than real time. Reported times are
+    /// scaled back.
     pub(super) speed: f64,
 }
 
@@ -102,8 +104,7 @@ fn rendered_ids(prompt: &str) -> Vec<u32> {
 
 impl Workers {
     pub(super) fn start(modelled: &Modelled) -> io::Result<Self> {
-        let Modelled { first_port, counts: [prefills, decodes], model, block_tokens, speed } =
-            *modelled;
+        let Modelled { first_port, prefills, decodes, model, block_tokens, speed } = *modelled;
         let stop = CancellationToken::new();
         let mut workers = Self { all: Vec::new(), _stop: stop.clone().drop_guard() };
         let fabric = Fabric::new("nixl");
@@ -256,7 +257,8 @@ impl Worker {
         Act::Live(receiver)
     }
 
-    /// Its queue is first come, first served, so all is known of a prompt when it arrives.
+    /// Queues a prompt at a prefill worker, and returns its cached tokens and when it will be done.
+    /// The queue is FIFO, so both are known on arrival.
     fn enqueue(&self, blocks: &[u64], tokens: u64) -> (u64, Instant) {
         let (mut cache, mut busy_until) = (self.cache.lock(), self.busy_until.lock());
         let cached = cache.begin(blocks, tokens);

@@ -11,7 +11,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use crate::{
-    chaos::traffic::{ABANDONED_PERCENT, Verdict},
+    chaos::traffic::{ABANDONED_PERCENT, TEXT_BYTES_MAX, Verdict, looks_whole},
     endpoint::{AskError, Endpoint},
 };
 
@@ -20,11 +20,10 @@ const WORDS: [&str; 16] = [
     "violin", "forest", "button", "anchor", "pillow", "dragon",
 ];
 const FILLER: &str = "The river runs past the old mill and under the stone bridge to the sea. ";
-/// With these, a prompt fills a block of 128 tokens, which decode then caches.
+/// Enough filler for a prompt to fill a block of 128 tokens, which decode then caches.
 const FILLER_REPEATS: usize = 7;
 const PASSWORD_WORDS: usize = 3;
 const ANSWER_TOKENS: usize = 6;
-const TEXT_BYTES_MAX: usize = 1 << 20;
 
 #[derive(Clone)]
 pub(super) struct Question {
@@ -77,18 +76,18 @@ impl<'a> Judge<'a> {
         match timeout(leaves_after.unwrap_or(Duration::MAX), asking).await {
             Err(_) => Verdict::Abandoned,
             Ok(Ok(_)) if text.contains(&question.password) => Verdict::Transferred,
-            // A client takes the last three for whole answers, since they end cleanly under status 200.
-            Ok(Ok(_) | Err(AskError::Unfinished | AskError::InReply | AskError::NotJson)) => {
+            Ok(answer) if looks_whole(&answer) => {
                 tracing::info!(question.password, text, "an answer lacks its password");
                 Verdict::Wrong
             }
             Ok(Err(AskError::TimedOut)) => Verdict::Hung,
-            Ok(Err(_)) if text.is_empty() => Verdict::Failed,
-            Ok(Err(_)) => Verdict::Broken,
+            Ok(_) if text.is_empty() => Verdict::Failed,
+            Ok(_) => Verdict::Broken,
         }
     }
 
-    /// Call it without faults. It asks for the same password in prompts that no cache has.
+    /// Asks for the missed password again in new prompts, to see whether the model can recall it at
+    /// all. Call it with no faults in force.
     pub(super) async fn confirm_miss(&self, missed: &Question) -> Verdict {
         for _ in 0..2 {
             let question = Question { number: rand::random(), ..missed.clone() };

@@ -58,7 +58,7 @@ pub struct Drill<'a> {
     pub plan: Plan,
     /// Whether to leave out the faults that the taps cannot inject. Otherwise they are an error.
     pub may_skip: bool,
-    /// In place of the plan's own.
+    /// Overrides the plan's seed.
     pub seed: u32,
     /// The number of requests in each phase, unless it runs out of time.
     pub requests: u64,
@@ -70,7 +70,7 @@ pub struct Drill<'a> {
     pub router: Endpoint,
     /// The model to ask.
     pub model: Option<String>,
-    /// All that the router uses.
+    /// All the workers behind the router.
     pub workers: Vec<Worker>,
     /// Whether prefill serves a request that has no decode leg.
     pub prefill_serves_alone: bool,
@@ -78,13 +78,13 @@ pub struct Drill<'a> {
     pub outlook: &'a dyn Fn() -> Outlook,
     /// The JSON log of the router, if that is the drill's own gateway.
     pub log: Option<File>,
-    /// The engines' lease. Faults last this long in a phase, unless none has hit by then. The
-    /// drill's waits are multiples of it.
+    /// The engines' lease time. A phase injects faults for this long, or longer if no fault has hit
+    /// yet. The drill's other waits are multiples of it.
     pub lease: Duration,
 }
 
 impl Drill<'_> {
-    /// `on_phase` hears of each phase as it ends.
+    /// Runs the drill, and calls `on_phase` after each phase.
     pub async fn run(mut self, on_phase: impl Fn(&Phase)) -> Result<Report, ChaosError> {
         let mut log = self.log.take();
         let mut review = || {
@@ -168,7 +168,7 @@ impl Drill<'_> {
 
 /// One phase's requests so far.
 struct Answers {
-    /// Those under faults, which are asked again afterwards.
+    /// The requests sent under faults. Their prompts are sent again after the healing.
     under_faults: Vec<(Question, Verdict)>,
     others: Vec<(Question, Verdict)>,
     healed: Instant,
@@ -189,7 +189,8 @@ impl Run<'_> {
         stream::iter(questions).map(ask).buffer_unordered(self.drill.users).collect().await
     }
 
-    /// It also lets the engines meet.
+    /// Checks that the model recalls its passwords without faults. This also connects the engines
+    /// to each other.
     async fn trial(&self) -> Result<Tally, ChaosError> {
         let mut tally = Tally::default();
         for (_, verdict) in self.ask_all((0..TRIAL_REQUESTS).map(|_| self.judge.question())).await {
@@ -220,7 +221,7 @@ impl Run<'_> {
                 let verdict = judge.ask(&question, true).await;
                 answers.borrow_mut().push((question, verdict));
                 if matches!(verdict, Verdict::Failed | Verdict::Broken) {
-                    // Or a short outage would use up the phase's requests.
+                    // Back off, or a short outage would use up the phase's requests.
                     sleep(drill.lease / 30).await;
                 }
             }

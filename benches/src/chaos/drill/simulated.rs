@@ -85,7 +85,8 @@ fn read(injector: &Arc<Injector>, lease: Duration) -> Act {
     let Some(fault) = injector.draw(Operation::Transfer) else { return Act::Usual };
     match fault.kind {
         FaultKind::Delay => Act::Usual.after(fault.time),
-        // This lease is much shorter than the one that a plan's time is meant for.
+        // A plan's freeze is sized for a real engine's lease, and the simulated lease is much
+        // shorter.
         FaultKind::Freeze => Act::Usual.after(fault.time.min(lease * 2)),
         FaultKind::Stall => {
             let (injector, plan) = (Arc::clone(injector), injector.changes());

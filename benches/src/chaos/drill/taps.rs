@@ -34,7 +34,7 @@ pub(super) struct Taps<'a> {
 }
 
 impl<'a> Taps<'a> {
-    /// It also tries the key on each.
+    /// Finds each worker's taps, and checks that they accept the key.
     pub(super) async fn find(workers: &[Worker], key: &'a str) -> Result<Self, ChaosError> {
         let mut found = Self { taps: Vec::new(), key, versions: BTreeMap::new() };
         for Worker { site, endpoint } in workers {
@@ -52,7 +52,7 @@ impl<'a> Taps<'a> {
                 let remote = RemoteTap::new(address).map_err(|error| failed(error.into()))?;
                 let Status { mut abilities, versions, .. } =
                     remote.status().await.map_err(failed)?;
-                // An engine that was started for both roles has one here.
+                // An engine that was started for both roles has only one role in this cluster.
                 abilities.sites = vec![*site];
                 for (library, version) in versions {
                     found.versions.entry(library).or_default().insert(version);
@@ -89,7 +89,8 @@ impl<'a> Taps<'a> {
             let status =
                 remote.status().await.map_err(|error| ChaosError::Tap(name.clone(), error))?;
             injected = status.injected.saturating_add(injected);
-            // An engine may meet each of the other taps, once.
+            // One peer entry for each tap of the cluster is expected. Only more than that is a
+            // leak.
             let strangers =
                 ("peers".to_owned(), status.peers.saturating_sub(self.taps.len() as u64));
             for (what, count) in status.holdings.into_iter().chain([strangers]) {

@@ -1,7 +1,8 @@
 //! What a pool holds: a cycle of distinct words, which each lender starts at a place of its own.
 //!
 //! The cycle's length is prime, so that blocks of any size differ. It is short enough to stay in
-//! the CPU's cache, so filling and checking run at the speed of a copy. `endpoint.py` has the same.
+//! the CPU's cache, so filling and checking run at the speed of a copy. `endpoint.py` generates the
+//! same cycle.
 
 use std::sync::LazyLock;
 

@@ -11,7 +11,8 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::fabric::orders::Facts;
 
-/// Each driver names its RDMA counters in its own way. Those of trouble have one of these words.
+/// Each driver names its RDMA counters in its own way. Counters of errors, drops and congestion
+/// contain one of these words.
 const TROUBLE: [&str; 14] = [
     "err",
     "discard",

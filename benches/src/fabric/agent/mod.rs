@@ -140,7 +140,7 @@ impl Agent {
             Order::Describe => to_value(block_in_place(host::facts))?,
             Order::Prepare(setup) => {
                 let mut station = run.station.write().await;
-                // The last pool goes first, or both would be in memory.
+                // Drop the previous pool first, or both pools would be in memory at once.
                 *station = None;
                 let faults = run.new_faults(&setup);
                 let (started, prepared) = Station::start(&self.config, &setup, faults).await?;
@@ -210,7 +210,8 @@ impl Run {
         Ok(())
     }
 
-    /// An agent that lends has the plan's faults of prefill, and one that reads has decode's.
+    /// The plan's faults for prefill apply to an agent that lends, and those for decode to an agent
+    /// that reads.
     fn new_faults(&self, setup: &Setup) -> Option<Faults> {
         let plan = self.plan.lock();
         let plan = plan.as_ref()?;

@@ -86,7 +86,7 @@ impl Native {
         Ok(tickets)
     }
 
-    /// Reads `transfers`, which awaiting `lend` lends.
+    /// Runs one round. Awaiting `lend` asks the lender for the tickets of `transfers`.
     pub(super) async fn round(
         &self,
         transfers: &[Vec<u32>],
@@ -189,8 +189,9 @@ fn filled_pool(node: &Node, workload: &Workload, salt: u32) -> Result<Adopted, B
 }
 
 impl Round {
-    /// Runs work that is not the transport's. Long work must not hold up the runtime's other tasks.
-    /// Short work stays here, or the move to another thread would spill into the timed window.
+    /// Runs setup or checking, and records its CPU time apart from the transport's. Long work uses
+    /// `block_in_place`, so that other tasks keep running. Short work runs inline, since handing
+    /// the tasks to another thread would disturb the timed window.
     fn aside<T>(&mut self, is_long: bool, work: impl FnOnce() -> T) -> T {
         let before = cpu_time(ClockId::ThreadCPUTime);
         let result = if is_long { block_in_place(work) } else { work() };

@@ -94,7 +94,7 @@ impl Station {
         } else {
             let native = block_in_place(|| Native::start(config, setup, slots, salt))?;
             let mut libraries = host::rdma_libraries();
-            // An earlier run may have loaded them.
+            // An earlier run on another transport may have loaded the RDMA libraries.
             libraries.retain(|_, _| matches!(transport, TransportKind::Ucx | TransportKind::Verbs));
             let ucx = (transport == TransportKind::Ucx).then(agent.ucx_version).flatten();
             libraries.extend(ucx.map(|version| ("ucx".into(), version)));
@@ -209,7 +209,7 @@ fn node_config(
     Ok(config)
 }
 
-/// Returns the names of the node's rails, and leaves it only the `chosen` one.
+/// Returns the names of the node's rails. If a rail is `chosen`, the node is restricted to it.
 fn take_rail(config: &mut NodeConfig, chosen: Option<usize>) -> Result<Vec<String>, BenchError> {
     let split = |list: &str| Vec::from_iter(list.split(',').map(String::from));
     let link = &mut config.link;
@@ -221,7 +221,7 @@ fn take_rail(config: &mut NodeConfig, chosen: Option<usize>) -> Result<Vec<Strin
         Some(TransportKind::Ucx | TransportKind::Nixl) => {
             let list = std::env::var("UCX_NET_DEVICES").ok().filter(|it| !it.starts_with('^'));
             let mut devices = list.as_deref().map(split).unwrap_or_default();
-            // Beside RDMA ports, an interface is only there to connect over.
+            // If the list has RDMA ports, its network interfaces serve only to set up connections.
             if devices.iter().any(|device| device.contains(':')) {
                 devices.retain(|device| device.contains(':'));
             }

@@ -56,7 +56,8 @@ pub(super) fn requests(rows: &mut [Row], block_tokens: u64) -> Vec<Request> {
         };
         let own = XxHash3_64::oneshot(&index.to_le_bytes());
         hash_ids.resize(row.input_length.div_ceil(block_tokens) as usize, own);
-        // An id stands for all before it too, also in a trace that numbers blocks by themselves.
+        // Chain the ids, so that each stands for its whole prefix even if the trace numbers blocks
+        // independently.
         let mut chain = 0;
         for id in &mut hash_ids {
             chain = XxHash3_64::oneshot_with_seed(chain, &id.to_le_bytes());
@@ -78,8 +79,8 @@ pub(super) fn requests(rows: &mut [Row], block_tokens: u64) -> Vec<Request> {
 
 /// Gives each block of tokens the id of the piece of text in which it ends.
 ///
-/// Only a whole prompt's count of tokens is known. So a piece's end is estimated when it is first
-/// seen, and kept in `token_ends`, and prompts with the same beginning get the same ids.
+/// Only the whole prompt's token count is known. So a piece's end is estimated the first time it is
+/// seen, and kept in `token_ends`. Prompts with the same beginning then get the same ids.
 fn of_text(
     pieces: &[u64],
     bytes: u64,

@@ -8,7 +8,7 @@ use serde_json::json;
 
 /// What one id stands for in Mooncake's own traces.
 pub(super) const BLOCK_TOKENS: u64 = 512;
-/// A space and three letters, which is also what the gateway takes a token to be.
+/// A token is a space and three letters, which matches the gateway's estimate of four bytes.
 pub(in crate::replay) const TOKEN_BYTES: usize = 4;
 /// Common words, each of which is one token to the usual tokenizers.
 const WORDS: &[u8; 32 * TOKEN_BYTES] = b" the and for are but not you all any can had her was one our out day get has him his how man new now old see two way who did its";
@@ -24,7 +24,8 @@ pub(in crate::replay) struct Request {
     pub(super) block_tokens: u64,
     /// Whether an earlier request of the trace is of its session.
     pub(in crate::replay) is_later_turn: bool,
-    /// Its session's next request, and the pause between this one's answer and that.
+    /// The index of the session's next request, and the pause between this request's answer and
+    /// that request.
     pub(in crate::replay) next_turn: Option<(usize, Duration)>,
 }
 

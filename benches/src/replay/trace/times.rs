@@ -11,10 +11,12 @@ const EPOCH_SECONDS: std::ops::Range<f64> = 1e9..1e10;
 const MILLIS_MAX: f64 = 1e13;
 /// The rate of fewer requests says little about their unit.
 const RATE_REQUESTS_MIN: usize = 20;
-/// Read as milliseconds, a trace in seconds seems faster than these, and one in microseconds slower.
+/// Plausible rates. Misread as milliseconds, a trace in seconds seems faster than these, and a
+/// trace in microseconds slower.
 const REQUESTS_PER_S: std::ops::RangeInclusive<f64> = 0.01..=1100.0;
 const TOKENS_PER_S_MAX: f64 = 5e6;
-/// Milliseconds are rarely fractions, so then a lower rate is doubted already.
+/// Timestamps in milliseconds rarely have fractions, so a trace with fractions is doubted above
+/// this lower rate.
 const REQUESTS_PER_S_IF_FRACTIONS: f64 = 10.0;
 
 const DATES: [&str; 6] = ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%m/%d/%Y", "%d/%m/%Y", "%d-%m-%Y"];
