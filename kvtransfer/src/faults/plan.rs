@@ -4,7 +4,7 @@ use std::{path::Path, str::FromStr, time::Duration};
 
 use bytesize::ByteSize;
 use kvgate_stored::{TomlError, decode, parse_toml, read_at_most};
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize, Serializer, de::IgnoredAny};
 
 const VERSION: u32 = 1;
 const FILE_BYTES_MAX: u64 = 1 << 20;
@@ -18,10 +18,10 @@ pub enum PlanError {
     /// The file cannot be read.
     #[error("cannot read the fault plan: {0}")]
     Read(std::io::Error),
-    /// It is not TOML, or has an unknown key or kind. The text names the line.
+    /// The plan is not TOML, or has an unknown key or kind. The text names the line.
     #[error("{0}")]
     Syntax(String),
-    /// It is of a later format.
+    /// The plan has another version of the format.
     #[error("the fault plan has version {0}, and this build reads version {VERSION}")]
     Version(u32),
     /// The `[[fault]]` with this number, counted from 1, is invalid.
@@ -64,7 +64,13 @@ pub struct FaultRule {
     pub(super) limit: Option<u64>,
     #[serde(default, with = "humantime_serde")]
     pub(super) time: Option<Duration>,
+    #[serde(serialize_with = "as_exact_bytes")]
     pub(super) size: Option<ByteSize>,
+}
+
+/// `ByteSize` prints itself rounded to one decimal, which would change the plan.
+fn as_exact_bytes<S: Serializer>(size: &Option<ByteSize>, to: S) -> Result<S::Ok, S::Error> {
+    size.map(|size| size.0).serialize(to)
 }
 
 /// What can go wrong in a transport.
@@ -97,8 +103,7 @@ pub enum FaultKind {
     LeakRegion,
     /// A pool cannot be registered.
     FailedRegistration,
-    /// At a transfer, a tapped worker stands still for `time`. Our own transports only start the
-    /// read that late.
+    /// At a transfer, a tapped worker hangs for `time`. On our own transports it is a `Delay`.
     Freeze,
 }
 
@@ -216,6 +221,13 @@ mod tests {
         for text in [windows, typed, plan.to_string()] {
             assert_eq!(text.parse::<FaultPlan>().unwrap(), plan);
         }
+    }
+
+    #[test]
+    fn a_printed_plan_keeps_its_sizes_to_the_byte() {
+        let plan: FaultPlan = PLAN.replace("64KiB", "1MB").parse().unwrap();
+        let printed: FaultPlan = plan.to_string().parse().unwrap();
+        assert_eq!(printed.rules[1].size, Some(ByteSize(1_000_000)));
     }
 
     #[test]

@@ -36,6 +36,8 @@ impl Plan {
     ) -> Result<Self, ShapeError> {
         prefill.check()?;
         decode.check()?;
+        // Such a rank would have no reads, and its transfer would succeed with nothing read.
+        require(own_rank < decode.ranks(), "this rank is not one of decode's")?;
         let mut places = HashMap::new();
         for (stage, index, set) in prefill.sets() {
             places.extend(set.layers.iter().map(|layer| (layer.as_str(), (stage, index))));
@@ -103,7 +105,8 @@ fn lenders(
 ) -> impl Iterator<Item = (u32, Range<u32>)> {
     let mut wanted = set.heads_of(rank, decode_ranks);
     let copies = (prefill_ranks / set.heads).max(1);
-    // Of several copies of a head, the one opposite is read. That spreads the reads evenly.
+    // If several ranks of prefill hold a head, read from the one whose position among prefill's
+    // ranks matches ours among decode's. That spreads the reads evenly.
     let opposite = rank * prefill_ranks / decode_ranks;
     std::iter::from_fn(move || {
         let head = wanted.clone().next()?;

@@ -166,6 +166,14 @@ fn copies_of_a_head_share_the_reads() {
 }
 
 #[test]
+fn a_rank_that_decode_does_not_have_gets_no_plan() {
+    let sharding = one_layer("a", 4, "16 tokens", 2);
+    assert_eq!(Plan::new(&sharding, &sharding, 1).unwrap().reads.len(), 1);
+    let refusal = Plan::new(&sharding, &sharding, 2).unwrap_err();
+    assert_eq!(refusal, ShapeError::Invalid("this rank is not one of decode's"));
+}
+
+#[test]
 fn shapes_that_cannot_work_are_refused_with_the_reason() {
     let refusal = |prefill| {
         Plan::new(&prefill, &one_layer("a", 4, "16 tokens", 2), 0).unwrap_err().to_string()
