@@ -1,4 +1,4 @@
-//! Holds a ledger against the kernel's figures.
+//! Compares a ledger with the kernel's figures.
 
 use crate::{KernelView, Snapshot};
 

@@ -33,7 +33,7 @@ pub enum TransportError {
     /// The two sides speak different versions of a protocol.
     #[error(transparent)]
     Version(#[from] VersionMismatch),
-    /// Text that should be an [`Address`](crate::Address) is none.
+    /// The text cannot be parsed as an [`Address`](crate::Address).
     #[error("not a transport address, such as ucx://127.0.0.1:5600")]
     BadAddress,
     /// The connection could not be made, or broke.
@@ -67,7 +67,7 @@ impl TransportError {
         Self::Connection(cause.to_string())
     }
 
-    /// Logs why a listener has refused a peer. Only another version is worth a warning, since any
+    /// Logs why a listener has refused a peer. Only a version mismatch is a warning, since any
     /// port scanner causes the other errors.
     pub(crate) fn log_refusal(&self, peer: impl std::fmt::Display) {
         match self {
@@ -117,7 +117,7 @@ impl VersionMismatch {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum RegisterError {
-    /// The ledger's budget does not cover it.
+    /// The region would exceed the ledger's budget.
     #[error("{asked} more bytes would pass the budget of {budget}, of which {in_use} are in use")]
     OverBudget {
         /// The size of the new region.

@@ -29,7 +29,8 @@ impl Layout {
         }
     }
 
-    /// Keeps adjacent pages apart, for a part of a cache whose peer may lay the same part out otherwise.
+    /// Like [`Self::new`], but never merges adjacent pages. Both sides of a read need the same
+    /// planes, and the peer's pages may not be adjacent.
     pub(crate) fn unmerged(
         planes: Vec<usize>,
         page_size: usize,
@@ -39,7 +40,7 @@ impl Layout {
         Self { planes, page_size, stride, blocks }
     }
 
-    /// Whether each block has only bytes that the same block has in `whole`, which is packed.
+    /// Whether each block lies inside the same block of `whole`, which must be a packed layout.
     pub(crate) fn is_part_of(&self, whole: &Self) -> bool {
         let fits = |plane: &usize| plane.saturating_add(self.page_size) <= whole.page_size;
         self.stride == whole.stride && self.planes.iter().all(fits)

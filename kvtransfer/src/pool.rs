@@ -35,7 +35,7 @@ pub enum BlockIdError {
     BeingWritten(u32),
 }
 
-/// In place of a block's count of holders: it has one, which is being read into.
+/// Replaces a block's count of holders while a read, its only holder, writes to it.
 const BEING_WRITTEN: u32 = u32::MAX;
 
 /// A registered region, handed out in blocks. Clones share it.
@@ -155,7 +155,7 @@ pub struct Blocks {
     ids: Vec<u32>,
     guards: Vec<Arc<dyn Send + Sync>>,
     is_being_written: bool,
-    /// Set if this is only some bytes of blocks that belong to another value, which `guards` keeps.
+    /// Set for a view: some bytes of blocks that another `Blocks` owns. `guards` keeps that owner.
     view: Option<Box<Layout>>,
 }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::{Memory, TransportError, TransportKind};
 
-/// Only the ledger calls it.
+/// Registers memory with a transport. Only the ledger calls it.
 pub(crate) trait Registrar: Send + Sync {
     fn kind(&self) -> TransportKind;
 

@@ -45,8 +45,9 @@ impl TransportKind {
         }
     }
 
-    /// Offers a `libucp` with CUDA to a link that asks for the transport `wanted`, or for the best.
-    /// Without a GPU, the offer alone does not make UCX the best: peers may have none.
+    /// Offers the `libucp` at `path`, which was built with CUDA, if UCX is `wanted` or the host has
+    /// a GPU. Otherwise it is ignored, so that `auto` does not pick a transport that peers may
+    /// lack.
     pub fn offer_ucx(wanted: Option<Self>, path: std::path::PathBuf) {
         if wanted == Some(Self::Ucx) || kvgate_ucx::has_nvidia_gpu() {
             Library::offer(path);

@@ -22,7 +22,8 @@ struct Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        // SAFETY: its queue is gone. If that could not be destroyed, this call refuses too.
+        // SAFETY: the completion queue is gone. If destroying it failed, this call fails
+        // harmlessly.
         unsafe { self.device.verbs().ibv_destroy_comp_channel(self.handle.as_ptr()) };
     }
 }
@@ -88,7 +89,7 @@ impl Completions {
 
 impl Drop for Completions {
     fn drop(&mut self) {
-        // SAFETY: its queue pair is gone. If that could not be destroyed, this call refuses too.
+        // SAFETY: the queue pairs are gone. If destroying one failed, this call fails harmlessly.
         unsafe { self.device().verbs().ibv_destroy_cq(self.handle.as_ptr()) };
     }
 }

@@ -19,6 +19,6 @@ pub use handshake::{Hello, PreparedQueuePairs};
 pub use library::Error;
 pub use port::Selection;
 pub use queue_pair::{
-    CHAIN_READS_MAX, CHAINS_MAX, Event, MESSAGE_MEMORY_BYTES, QUEUE_PAIRS_MAX, QueuePairs, Read,
+    CHAIN_READS_MAX, Event, MESSAGE_MEMORY_BYTES, QUEUE_PAIRS_MAX, QueuePairs, Read,
 };
 pub use region::{Access, Buffer, Region};

@@ -26,7 +26,7 @@ pub const MESSAGE_MEMORY_BYTES: usize = 2 * SLOTS * SLOT_BYTES;
 /// The most reads in one chain.
 pub const CHAIN_READS_MAX: usize = 64;
 /// The most chains in flight on one queue pair.
-pub const CHAINS_MAX: usize = 4;
+const CHAINS_MAX: usize = 4;
 /// The most queue pairs in one connection.
 pub const QUEUE_PAIRS_MAX: usize = 16;
 const SEND_DEPTH: usize = CHAINS_MAX * CHAIN_READS_MAX + SLOTS;
@@ -120,7 +120,7 @@ impl QueuePairs {
         self.pairs.len()
     }
 
-    /// How the device says that the connection's traffic is marked.
+    /// The path settings in effect, as the device reports them.
     pub fn query_path(&self) -> Result<PathSettings, Error> {
         let mut attributes = sys::ibv_qp_attr::default();
         let mask = (sys::IBV_QP_AV | sys::IBV_QP_PKEY_INDEX).cast_signed();
@@ -196,7 +196,7 @@ impl QueuePairs {
         let mut len = 0;
         for part in parts {
             let taken = part.len().min(SLOT_BYTES - len);
-            // SAFETY: it fits the slot, whose last send has completed, since they do so in order.
+            // SAFETY: the bytes fit the slot. Sends complete in order, so the slot is free.
             unsafe { ptr::copy_nonoverlapping(part.as_ptr(), start.add(len), taken) };
             len += taken;
             if len == SLOT_BYTES {
@@ -274,7 +274,7 @@ impl QueuePairs {
     /// Passes completions to `on_event`. Returns true if the queue is now empty, and the descriptor
     /// will then turn readable at the next completion.
     pub fn poll(&mut self, mut on_event: impl FnMut(Event<'_>)) -> Result<bool, Error> {
-        // Armed first, so that no completion falls between the last poll and the wait.
+        // Arm first, so that no completion falls between the last poll and the wait.
         self.completions.arm()?;
         for _ in 0..SEND_DEPTH {
             let Some(completion) = self.completions.next()? else { return Ok(true) };
@@ -321,7 +321,8 @@ impl QueuePairs {
         self.truncate(0)
     }
 
-    /// Destroys the pairs after the first `count`. The memory of one that resists is leaked.
+    /// Destroys the pairs after the first `count`. If a pair cannot be destroyed, its memory is
+    /// leaked.
     pub(crate) fn truncate(&mut self, count: usize) -> Result<(), Error> {
         let mut result = Ok(());
         for index in (count..self.count()).rev() {

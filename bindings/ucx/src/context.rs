@@ -202,7 +202,7 @@ impl Mapping {
             return Ok(());
         }
         let Ok(_in_use) = InUse::begin() else {
-            // The kernel deregisters it in a moment.
+            // The process is exiting, and the kernel will deregister the memory.
             std::mem::forget(Arc::clone(&self.buffer));
             return Ok(());
         };

@@ -31,7 +31,8 @@ struct Users {
 static USERS: Mutex<Users> =
     Mutex::new(Users { stops: BTreeMap::new(), next_number: 0, is_exiting: false });
 static USE_ENDED: Condvar = Condvar::new();
-/// The last process that used UCX. In a child of `fork` that has not, `USERS` may be locked for ever.
+/// The last process that used UCX. A child of `fork` that never did must not touch `USERS`, which
+/// it may have inherited locked.
 static LAST_PROCESS: AtomicU32 = AtomicU32::new(0);
 
 fn users() -> MutexGuard<'static, Users> {
@@ -71,7 +72,7 @@ impl InUse {
 
 impl Drop for InUse {
     fn drop(&mut self) {
-        // It is dropped after the lock, since what it holds may use UCX as it goes.
+        // Drop the closure after the lock is released, since dropping its captures may call UCX.
         let _stop = users().stops.remove(&self.0);
         USE_ENDED.notify_all();
     }

@@ -196,7 +196,7 @@ impl Worker {
     }
 }
 
-/// Whether UCX describes the protocol of the get that `returned` as an emulation. The lanes cannot
+/// Whether UCX reports that it emulates the get whose request is `returned`. The lanes cannot
 /// tell: UCX passes over `cuda_ipc` for memory that it cannot map, and for GPUs without peer access.
 ///
 /// # Safety

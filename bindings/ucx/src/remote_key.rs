@@ -16,8 +16,8 @@ pub struct RemoteKey {
 }
 
 impl RemoteKey {
-    /// Whether UCX said that it emulates the latest batch of gets with messages. It is asked only if
-    /// GPU memory is at either end.
+    /// Whether UCX said that it emulates the latest batch of gets with messages. UCX is asked only
+    /// if GPU memory is at either end.
     pub fn is_emulated(&self) -> bool {
         self.is_emulated.get()
     }

@@ -3,7 +3,7 @@
 use super::Refusal;
 use crate::{ShapeError, TransportError, VersionMismatch};
 
-/// Why no blocks came of a transfer. The reader should compute them itself, or fail.
+/// Why a transfer failed. The reader should then compute the blocks itself, or fail the request.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum TransferError {

@@ -32,7 +32,8 @@ impl SecretId {
         Self(rand::random())
     }
 
-    /// The id of one reader's share of this lease. From a share's id, it gives the lease's back.
+    /// The id of share number `index` of this lease. It is an XOR, so calling it on a share's id
+    /// gives the lease's id.
     pub(crate) fn share(self, index: u16) -> Self {
         Self((u128::from_be_bytes(self.0) ^ (u128::from(index) + 1)).to_be_bytes())
     }

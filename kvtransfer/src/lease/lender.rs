@@ -48,18 +48,18 @@ struct LentBlocks {
     shard: Option<LentShard>,
 }
 
-/// What it takes to open shares of a lease.
+/// What the lender needs to open shares of a lease.
 pub(crate) struct LentShard {
     pub(crate) shard: Arc<Shard>,
     /// How many of the blocks each cache group has.
     pub(crate) counts: Vec<usize>,
     /// What the readers of shares must present.
     pub(crate) digest: Digest,
-    /// Where the shares are hashed, if they are.
+    /// The runtime that hashes the shares. `None` if checksums are off.
     pub(crate) hashing: Option<Handle>,
 }
 
-/// A response, or one that waits for checksums. That gives `None` if the lease ends meanwhile.
+/// A response, or a future that waits for a checksum and yields `None` if the lease ends first.
 enum Answer {
     Now(Bytes),
     Later(Handle, BoxFuture<'static, Option<Bytes>>),

@@ -41,7 +41,8 @@ pub struct Fetch<'a> {
 #[derive(Clone, Copy, PartialEq)]
 enum LeaseState {
     Open,
-    /// The blocks came with the lender's confirmation. The commit only lets it forget them.
+    /// The blocks came in a reply, which also confirms them. The commit only lets the lender drop
+    /// its copy of that reply.
     Taken,
     Committed,
 }
@@ -145,8 +146,8 @@ impl<'a> Reader<'a> {
         Ok(blocks)
     }
 
-    /// Waits for the destination, and narrows the range to fit it. A reader that has to wait claims
-    /// first, and gets that claim's grant too if the range is unchanged.
+    /// Waits for the destination, and narrows the range to fit it. If the destination is not ready,
+    /// the lease is claimed first, and that grant is returned unless the range has changed.
     async fn wait_for_room(
         &mut self,
         lender: &Remote<'_>,
@@ -300,12 +301,12 @@ impl<'a> Reader<'a> {
                 Checksum::Pending | Checksum::Off => Ok(None),
             }
         };
-        // The question goes out first, so that its round trip passes during the read.
+        // Request the checksum first, so that its round trip overlaps the read.
         let outcome = tokio::try_join!(biased; theirs, read);
         self.record.read = read_time.unwrap_or_else(|| end_phase(&mut phase_start));
         self.phase_start = phase_start;
         let (theirs, (blocks, ours)) = outcome?;
-        // Only now is it known whether UCX took the direct lane that GPU memory seemed to have.
+        // With GPU memory, only the read itself shows whether UCX used the direct lane.
         if [key.kind, blocks.region().key().kind] != [MemoryKind::Host; 2] {
             self.record.lane = lender.connection.lane(&key, blocks.region().key());
         }

@@ -15,7 +15,7 @@ use crate::{Link, TransportError, transport::Connection};
 /// Every request of the protocol is idempotent, so it is sent again if its response is lost.
 const CALL_ATTEMPTS: u32 = 2;
 
-/// What comes of a request to a lender.
+/// The result of a request to a lender.
 pub(super) type Answer<T> = Result<Option<T>, TransferError>;
 
 impl Link {

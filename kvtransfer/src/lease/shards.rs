@@ -86,7 +86,8 @@ pub(crate) async fn fetch_shard(
         }
         Ok(blocks)
     };
-    // The first failure cancels the other reads. Each keeps the blocks until it cannot write to them.
+    // The first failure cancels the other reads. A cancelled read holds the blocks until it
+    // completes.
     let outcome = tokio::try_join!(try_join_all(reads), hand_out_views);
     let outcome = outcome.and_then(|(records, blocks)| {
         if let Some(of_reads) = Record::total(records.iter()) {

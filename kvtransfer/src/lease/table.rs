@@ -60,7 +60,7 @@ struct Claim {
     /// The connections over which the reader has claimed or renewed: one for each of its rails.
     /// The claim ends when the last of them closes.
     peers: Vec<PeerId>,
-    /// No renewal reaches past this.
+    /// Renewals cannot extend the lease past this time.
     renewal_limit: Instant,
 }
 
@@ -121,8 +121,8 @@ impl<T> LeaseTable<T> {
         self.deadlines.insert((deadline, lease));
     }
 
-    /// Opens share number `index` of `count`, which holds what `select` makes of the lease. This can
-    /// be repeated.
+    /// Opens share number `index` of `count`. `select` picks the share's part of what the lease
+    /// holds. It is idempotent.
     pub(crate) fn open_share(
         &mut self,
         lease: SecretId,

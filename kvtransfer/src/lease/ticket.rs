@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{Address, TransportKind, VersionMismatch};
 
-/// Where a lender on UCX or verbs also takes releases and requests for records: a TCP port on the
-/// host of its address.
+/// A TCP port on the lender's host. A lender on UCX or verbs also accepts releases and requests for
+/// records there, so that a gateway needs no RDMA device.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct ControlAddress {
     pub(crate) port: u16,
@@ -36,6 +36,7 @@ pub struct Ticket {
     pub(crate) incarnation: SecretId,
     pub(crate) lease: SecretId,
     pub(crate) ttl_ms: u64,
+    /// How many tokens the blocks hold.
     pub(crate) tokens: u64,
     pub(crate) blocks: u32,
     pub(crate) digest: Digest,
@@ -107,10 +108,5 @@ impl Ticket {
     /// How many blocks are lent.
     pub fn blocks(&self) -> u32 {
         self.blocks
-    }
-
-    /// How many tokens the blocks hold.
-    pub fn tokens(&self) -> u64 {
-        self.tokens
     }
 }

@@ -18,7 +18,8 @@ pub(crate) const REVISION: u8 = 3;
 pub(crate) const REVISION_MIN: u8 = 2;
 /// The revision that added [`Action::Take`].
 pub(crate) const REVISION_WITH_TAKE: u8 = 3;
-/// The most bytes that are taken. Past this, the extra copies cost more than the round trips saved.
+/// The most bytes in one [`Action::Take`]. Past this, the extra copies cost more than the round
+/// trips that it saves.
 pub(crate) const TAKE_BYTES_MAX: usize = 128 << 10;
 
 #[derive(Serialize, Deserialize)]
@@ -31,7 +32,8 @@ pub(crate) struct Request {
 /// Variants are encoded by position, so a new one goes at the end.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Action {
-    /// The claim of revision 0, which is refused.
+    /// Holds the position of revision 0's claim, so that the other variants keep theirs. It is
+    /// refused.
     Retired,
     Renew {
         claimant: SecretId,
@@ -42,7 +44,7 @@ pub(crate) enum Action {
     Release {
         claimant: Option<SecretId>,
     },
-    /// Holds a [`Record`](super::Record)'s words.
+    /// Carries a [`Record`](super::Record) as text.
     Report {
         record: String,
     },
@@ -75,7 +77,7 @@ pub(crate) enum Action {
     },
 }
 
-/// What a reader needs the blocks that it takes to be.
+/// The shape that a reader requires of the blocks in an [`Action::Take`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Expected {
     pub(crate) block_size: usize,
@@ -110,7 +112,7 @@ pub(crate) struct Grant {
     pub(crate) key: RegionKey,
     pub(crate) extents: Extents,
     pub(crate) block_size: usize,
-    /// Always zero.
+    /// Always zero. The byte is part of the wire format.
     pub(crate) reserved: u8,
     /// How long the claim, and each renewal, lasts.
     pub(crate) ttl_ms: u64,

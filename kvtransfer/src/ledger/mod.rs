@@ -122,10 +122,7 @@ impl Ledger {
         owner: &str,
     ) -> Result<Region, RegisterError> {
         let charge = len as u64;
-        self.reserve_budget(charge)?;
-        map(len)
-            .and_then(|memory| self.register_memory(transport, memory, charge, owner))
-            .inspect_err(|_| self.0.state.lock().reserved_bytes -= charge)
+        self.within_budget(charge, || self.register_memory(transport, map(len)?, charge, owner))
     }
 
     /// Registers an engine's own memory with `transport`.
@@ -139,9 +136,7 @@ impl Ledger {
             return Err(RegisterError::DeviceMemory(transport.kind()));
         }
         let charge = memory.len() as u64;
-        self.reserve_budget(charge)?;
-        self.register_memory(transport, memory, charge, owner)
-            .inspect_err(|_| self.0.state.lock().reserved_bytes -= charge)
+        self.within_budget(charge, || self.register_memory(transport, memory, charge, owner))
     }
 
     /// Maps and registers a connection's buffers. They do not count against the budget, since the
@@ -197,14 +192,20 @@ impl Ledger {
         Ok(Region::new(registered, Holder::Pool))
     }
 
-    fn reserve_budget(&self, asked: u64) -> Result<(), RegisterError> {
+    /// Reserves `asked` bytes of the budget for `register`, and gives them back if it fails.
+    fn within_budget(
+        &self,
+        asked: u64,
+        register: impl FnOnce() -> Result<Region, RegisterError>,
+    ) -> Result<Region, RegisterError> {
         let budget = self.0.budget;
         let mut state = self.0.state.lock();
         if asked > budget - state.reserved_bytes {
             return Err(RegisterError::OverBudget { asked, in_use: state.reserved_bytes, budget });
         }
         state.reserved_bytes += asked;
-        Ok(())
+        drop(state);
+        register().inspect_err(|_| self.0.state.lock().reserved_bytes -= asked)
     }
 
     /// Removes a region's entry, or marks it as quarantined if deregistration failed.

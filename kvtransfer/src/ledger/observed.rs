@@ -127,7 +127,8 @@ impl ObservedRegion {
         RegionUse(Arc::clone(&self.counts))
     }
 
-    /// The line `by` has deregistered it. Returns a description, if a transfer was using it.
+    /// Removes the region, which the source line `by` has deregistered. Returns a description of
+    /// the region if a transfer was still using it.
     pub(crate) fn deregister(self, by: &str) -> Option<String> {
         let holders = |holder: Holder| self.counts.holders[holder as usize].load(Relaxed);
         // In a shared entry, the transfer may be using another region.
@@ -186,14 +187,14 @@ pub(crate) struct ObservedPeer {
 }
 
 impl ObservedPeer {
-    /// A transfer has used it.
+    /// Records that a transfer has just used the entry, and left it in `state`.
     pub(crate) fn on_used(&self, state: PeerState) {
         self.update(|listed| {
             (listed.entry.state, listed.last_used) = (state, Some(Instant::now()))
         });
     }
 
-    /// The peer's tap has been called.
+    /// Records whether the peer's tap has answered a probe.
     pub(crate) fn on_probed(&self, has_answered: bool) {
         self.update(|ListedPeer { entry, .. }| match entry.state {
             _ if !has_answered => entry.state = PeerState::Departed,

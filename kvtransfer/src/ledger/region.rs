@@ -36,7 +36,7 @@ pub(crate) struct RegionKey {
     pub(crate) kind: MemoryKind,
     /// The transport's own key, for reads that bypass the owner.
     pub(crate) packed: Bytes,
-    /// The same for each rail after the first. A grant has them apart from the key.
+    /// The transport's key on each rail after the first. A grant sends these in a field of its own.
     #[serde(skip)]
     pub(crate) rail_keys: Vec<Bytes>,
 }

@@ -105,7 +105,7 @@ pub struct PeerEntry {
     /// The line of Python that made it, if the tap has observed it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owner: Option<String>,
-    /// How many it stands for. That is one, until a leak has filled the list.
+    /// How many resources the entry stands for: one, unless a leak has filled the list.
     #[serde(default = "one")]
     pub count: u64,
     /// What the tap last saw of it.

@@ -69,7 +69,7 @@ impl Snapshot {
         timeout(EXCHANGE_TIMEOUT, exchange).await?
     }
 
-    /// The version is read first, since another's keys may have other types or meanings.
+    /// Checks the version first, since in another version a key may have another type or meaning.
     pub(crate) fn parse(json: &[u8]) -> io::Result<Self> {
         #[derive(serde::Deserialize)]
         struct Versioned {

@@ -82,7 +82,8 @@ impl Shard {
         Ok(Self { rank, tensor_ranks, sets, layers })
     }
 
-    /// The selected bytes of a request's blocks. `None` if this rank does not hold them so.
+    /// The selected bytes of a request's blocks. `None` if this rank lacks those layers or heads,
+    /// or stores them in another format.
     pub(crate) fn view(
         &self,
         blocks: &Arc<Blocks>,

@@ -9,7 +9,8 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    control::{Call, Tap, call},
+    calls::{Call, call},
+    control::Tap,
     transfer::{Route, Transfer},
 };
 use crate::{
@@ -30,14 +31,14 @@ pub struct Agent {
     peers: Mutex<HashMap<String, Arc<ObservedPeer>>>,
 }
 
-/// The moment before a library registers memory.
+/// The time and the pinned bytes just before a library registers memory.
 pub struct Registration {
     began: Instant,
     pinned_bytes: u64,
 }
 
 impl Registration {
-    /// Call it before the library, to learn what that pins.
+    /// Call this just before the library registers, to measure how much the library pins.
     pub fn begin() -> Self {
         Self { began: Instant::now(), pinned_bytes: KernelView::own_pinned_bytes() }
     }
@@ -50,13 +51,13 @@ pub struct DescriptorList {
 }
 
 impl Agent {
-    /// `lane` names what carries its bytes, as far as that is known.
+    /// `lane` names what carries the library's transfers, as far as that is known.
     pub fn new(tap: &Tap, transport: TransportKind, lane: &str) -> Self {
         let (regions, peers) = Default::default();
         Self { tap: tap.clone(), transport, lane: lane.to_owned(), regions, peers }
     }
 
-    /// The line `owner` has registered these addresses and lengths.
+    /// Lists the regions that the source line `owner` has registered, by address and length.
     pub fn on_registered(
         &self,
         registration: &Registration,
@@ -81,8 +82,9 @@ impl Agent {
         }
     }
 
-    /// The line `by` has deregistered the regions at these addresses, with these lengths if the
-    /// library takes any. Returns a description of each region that a transfer was using.
+    /// Removes the regions that the source line `by` has deregistered, by address and, if the
+    /// library takes one, length. Returns a description of each region that a transfer was still
+    /// using.
     pub fn on_deregistered(&self, by: &str, spans: &[(u64, Option<u64>)]) -> Vec<String> {
         let mut regions = self.regions.lock();
         let mut remove = |&(address, length): &(u64, Option<u64>)| {
@@ -97,7 +99,7 @@ impl Agent {
         spans.iter().filter_map(&mut remove).collect()
     }
 
-    /// The library knows this peer from now on. `control` is the address of the peer's tap.
+    /// Lists a peer that the library has added. `control` is the address of the peer's tap.
     pub fn add_peer(&self, name: &str, owner: &str, control: Option<Address>) {
         let mut peers = self.peers.lock();
         if peers.contains_key(name) {
@@ -111,12 +113,13 @@ impl Agent {
         peers.insert(name.to_owned(), entry);
     }
 
-    /// The library has forgotten this peer.
+    /// Removes a peer that the library has removed.
     pub fn remove_peer(&self, name: &str) {
         self.peers.lock().remove(name);
     }
 
-    /// `addresses` are those of some of its descriptors, if they are of this process's memory.
+    /// Lists a descriptor list. For a list of local memory, `addresses` has a sample of its
+    /// descriptors' addresses, which tells the regions that it uses.
     pub fn descriptor_list(&self, peer: &str, owner: &str, addresses: &[u64]) -> DescriptorList {
         let entry = self.entry(PeerResource::DescriptorList, peer, owner);
         DescriptorList { _entry: entry, regions: self.regions_at(addresses) }
@@ -157,7 +160,8 @@ impl Agent {
     }
 }
 
-/// Finds out when a peer departs. It also has a connection ready for the first confirmation.
+/// Polls a peer's tap, to notice when the peer departs. This also opens the connection before the
+/// first read needs it.
 async fn probe(link: Link, control: Address, entry: Weak<ObservedPeer>) {
     while entry.strong_count() > 0 {
         let answer = call::<bool>(&link, &control, &Call::IsHeld { request: "" }).await;

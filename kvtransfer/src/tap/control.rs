@@ -1,70 +1,20 @@
-//! A process's tap, and the calls between taps and from the gateway.
+//! A process's tap, and the service at its control address.
 
-use std::{
-    collections::BTreeMap,
-    net::IpAddr,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
+    calls::{Call, call, dial, link_config},
     holds::Holds,
     injector::Injector,
     records::Records,
     status::{Status, holdings},
 };
-use crate::{
-    Address, Ledger, Link, LinkConfig, PeerId, Record, Reply, Service, TransportError,
-    TransportKind, lease::wire,
-};
+use crate::{Address, Ledger, Link, PeerId, Record, Reply, Service, TransportError, lease::wire};
 
-/// Variants are encoded by position, so a new one goes at the end.
-#[derive(Serialize, Deserialize)]
-pub(super) enum Call<'a> {
-    /// Answered with whether the request's blocks are held.
-    IsHeld { request: &'a str },
-    /// Holds a [`Record`]'s words.
-    Report { request: &'a str, record: &'a str },
-    /// Answered with the words of the request's record, if it has one.
-    GetRecord { request: &'a str },
-    /// Answered with a [`Status`], if the tap has a fault key.
-    GetStatus,
-    /// Holds an order to follow a plan. Answered with the reason, if it is refused.
-    SetPlan { order: &'a [u8], signature: &'a [u8] },
-}
-
-/// A tap is as open as the engine's own side channel, beside which it listens.
-fn link_config() -> LinkConfig {
-    LinkConfig { transport: Some(TransportKind::Tcp), insecure: true, ..LinkConfig::default() }
-}
-
-/// A link for calls to taps. Its connections are not the engine's, so they stay off its ledger.
-pub(crate) fn dial() -> Result<Link, TransportError> {
-    Link::dial_only(&link_config(), &Ledger::new(0))
-}
-
-pub(super) async fn call<T: DeserializeOwned>(
-    link: &Link,
-    tap: &Address,
-    call: &Call<'_>,
-) -> Result<T, TransportError> {
-    wire::decode(&link.call(tap, wire::encode(call), Duration::ZERO).await?)
-}
-
-pub(crate) async fn record_of(
-    link: &Link,
-    tap: &Address,
-    request: &str,
-) -> Result<Option<Record>, TransportError> {
-    let text: Option<String> = call(link, tap, &Call::GetRecord { request }).await?;
-    text.map(|text| Record::parse(text.as_bytes()).ok_or(TransportError::Malformed)).transpose()
-}
-
-/// What the tap's control address answers from. It needs nothing of the engine's own threads.
+/// The service at the control address. It answers even while the engine's own threads are busy.
 struct Lender {
     ledger: Ledger,
     holds: Mutex<Holds>,
@@ -120,7 +70,7 @@ struct Shared {
 }
 
 impl Tap {
-    /// It must be made inside a Tokio runtime.
+    /// Starts a tap that reports to `ledger`. It must be called inside a Tokio runtime.
     pub fn new(ledger: &Ledger) -> Result<Self, TransportError> {
         Ok(Self(Arc::new(Shared {
             link: dial()?,
@@ -136,7 +86,8 @@ impl Tap {
         })))
     }
 
-    /// Opens the control address on a free port of `host`, unless it is open. Returns it.
+    /// Opens the control address on a free port of `host`, unless it is open already, and returns
+    /// the address.
     pub fn listen(&self, host: IpAddr) -> Result<Address, TransportError> {
         let _inside = self.0.link.runtime().enter();
         let mut listener = self.0.listener.lock();
@@ -148,12 +99,14 @@ impl Tap {
         Ok(listener.insert(started).1.clone())
     }
 
-    /// Has the records of this process's writes kept by another tap, which has all of an engine's.
+    /// Sends the records of this process's writes to `collector`, the one tap that keeps the
+    /// records of all the engine's ranks.
     pub fn report_to(&self, collector: Address) {
         *self.0.collector.lock() = Some(collector);
     }
 
-    /// Lets the control address reach this injector. Until then, it takes no plan.
+    /// Passes the fault plans that arrive at the control address to `injector`. Until this is
+    /// called, they are refused.
     pub fn allow_faults(&self, injector: Arc<Injector>) {
         *self.0.lender.injector.lock() = Some(injector);
     }
@@ -163,15 +116,15 @@ impl Tap {
         *self.0.lender.versions.lock() = versions;
     }
 
-    /// The engine has given these requests blocks that a peer is to get.
+    /// Records that the engine holds these requests' blocks for a peer.
     pub fn hold(&self, requests: Vec<String>) {
         let mut holds = self.0.lender.holds.lock();
         requests.into_iter().for_each(|request| holds.begin(request));
         self.0.lender.ledger.observe_leases(holds.len());
     }
 
-    /// Call it before the engine frees these requests' blocks. Returns the requests whose blocks it
-    /// may free. One that has a [`WriteGuard`] is returned by a later call.
+    /// Call this before the engine frees these requests' blocks. Returns the requests whose blocks
+    /// may be freed now. A request that has a [`WriteGuard`] is returned by a later call.
     pub fn release(&self, requests: Vec<String>) -> Vec<String> {
         let mut holds = self.0.lender.holds.lock();
         let freed = holds.end(requests);
@@ -193,7 +146,8 @@ impl Tap {
         &self.0.link
     }
 
-    /// Leaves a record with the lender of a read. Without one, this engine is the lender.
+    /// Stores a record where the gateway will ask for it: at the `lender` of a read, or for a write
+    /// in this engine.
     pub(super) fn leave(&self, request: &str, record: Record, lender: Option<&Address>) {
         let Some(keeper) = lender.cloned().or_else(|| self.0.collector.lock().clone()) else {
             return self.0.lender.records.lock().add(request, record, Instant::now());

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-/// Past this, the oldest is forgotten, and so its reads are refused.
+/// At this many, the older half is forgotten, and reads of those requests are refused.
 const HOLDS_MAX: usize = 65_536;
 
 #[derive(Default)]

@@ -11,7 +11,8 @@ use crate::{
     faults::{Fault, Operation},
 };
 
-/// The longest that a plan which was sent lasts, unless it is sent again.
+/// A plan that arrives at the control address expires after this time at most, unless it is
+/// renewed.
 const SENT_TIME_MAX: Duration = Duration::from_secs(60);
 
 /// What a tap can inject.
@@ -37,7 +38,8 @@ impl Abilities {
             && (self.moves_blocks || is_at_both_ends)
     }
 
-    /// A rule that names no place may be meant for the other end.
+    /// Refuses a plan with a rule that this tap cannot inject. A rule without `where` may be meant
+    /// for the other end, so only its kind is checked.
     fn check(&self, plan: &FaultPlan) -> Result<(), PlanError> {
         let is_refused = |rule: &FaultRule| match rule.site {
             Some(site) => self.sites.contains(&site) && !self.injects(rule),
@@ -61,7 +63,8 @@ pub(super) fn signing_key(key: &str) -> hmac::Key {
     hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes())
 }
 
-/// Follows the plan of a file, or for a while one that was sent.
+/// Draws faults from a file's plan. A plan sent to the control address overrides that until it
+/// expires.
 pub struct Injector {
     pub(super) abilities: Abilities,
     key: Option<hmac::Key>,
@@ -71,7 +74,7 @@ pub struct Injector {
 
 struct State {
     of_file: FaultPlan,
-    /// With the time at which it ends.
+    /// The plan from the control address, and when it expires.
     sent: Option<(FaultPlan, Instant)>,
     changes: u64,
     injected: u64,
@@ -79,7 +82,7 @@ struct State {
 }
 
 impl Injector {
-    /// Without a `key`, it takes no plan over the control address.
+    /// Without a `key`, the injector accepts no plan from the control address.
     pub fn new(abilities: Abilities, key: Option<&str>) -> Self {
         let of_file = FaultPlan::new(0, Vec::new());
         let state =
@@ -88,7 +91,7 @@ impl Injector {
         Self { abilities, key: key.map(signing_key), faults, state: state.into() }
     }
 
-    /// The file has this plan now. If it is refused, the last one stays.
+    /// Replaces the file's plan. If the new plan is refused, the previous one stays.
     pub fn set_file_plan(&self, plan: FaultPlan) -> Result<(), PlanError> {
         self.abilities.check(&plan)?;
         let mut state = self.current();
@@ -118,7 +121,7 @@ impl Injector {
         self.key.as_ref().map(|_| (state.injected, state.challenge))
     }
 
-    /// The error is for the sender.
+    /// Checks a signed [`Order`], and applies its plan. The error is sent back to the caller.
     pub(super) fn obey(&self, order: &[u8], signature: &[u8]) -> Result<(), String> {
         let is_signed =
             self.key.as_ref().is_some_and(|key| hmac::verify(key, order, signature).is_ok());
@@ -131,7 +134,7 @@ impl Injector {
         state.challenge = rand::random();
         let plan = plan.parse().and_then(|plan| self.abilities.check(&plan).map(|()| plan));
         let plan: FaultPlan = plan.map_err(|error| error.to_string())?;
-        // The same plan again only lasts longer, and keeps its counters.
+        // Sending the same plan again renews it, and keeps its counters.
         let is_new = state.sent.as_ref().is_none_or(|(last, _)| *last != plan);
         state.sent = Some((plan, Instant::now() + lasts.min(SENT_TIME_MAX)));
         if is_new {
@@ -140,7 +143,7 @@ impl Injector {
         Ok(())
     }
 
-    /// The state, once a sent plan whose time is up has ended.
+    /// Locks the state, and first drops a sent plan that has expired.
     fn current(&self) -> parking_lot::MutexGuard<'_, State> {
         let mut state = self.state.lock();
         if state.sent.take_if(|(_, end)| Instant::now() >= *end).is_some() {

@@ -8,6 +8,7 @@
 //! request's id is never held twice.
 
 mod agent;
+mod calls;
 mod control;
 mod holds;
 mod injector;
@@ -21,8 +22,8 @@ mod watch;
 
 pub use crate::faults::{Fault, Operation};
 pub use agent::{Agent, DescriptorList, Registration};
+pub(crate) use calls::{dial, record_of};
 pub use control::{Tap, WriteGuard};
-pub(crate) use control::{dial, record_of};
 pub use injector::{Abilities, Injector};
 pub use remote::{RemoteError, RemoteTap};
 pub use status::Status;

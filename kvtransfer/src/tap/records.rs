@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::{Digest, Record, recent::Recent};
 
-/// By the digest of a request's name, since a client chooses how long that is.
+/// Keyed by a digest of the request's id, since a client can make the id very long.
 pub(super) struct Records(Recent<Digest, Total>);
 
 struct Total {

@@ -1,9 +1,9 @@
-//! A drill's side of a tap's control address.
+//! The client with which `kvgate chaos` sends fault plans to a tap.
 
 use std::time::Duration;
 
 use super::{
-    control::{Call, call, dial},
+    calls::{Call, call, dial},
     injector::{Order, signing_key},
     status::Status,
 };
@@ -13,13 +13,13 @@ use crate::{Address, FaultPlan, Link, TransportError};
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum RemoteError {
-    /// It cannot be reached.
+    /// The tap cannot be reached.
     #[error(transparent)]
     Transport(#[from] TransportError),
-    /// Its engine has no key.
+    /// The tap's engine has no fault key.
     #[error("it was started without KVTRANSFER_FAULT_KEY")]
     NoKey,
-    /// It gave this reason.
+    /// The tap refused the plan, for this reason.
     #[error("{0}")]
     Refused(String),
 }
@@ -31,12 +31,12 @@ pub struct RemoteTap {
 }
 
 impl RemoteTap {
-    /// It must be made inside a Tokio runtime.
+    /// A client of the tap at `address`. It must be made inside a Tokio runtime.
     pub fn new(address: Address) -> Result<Self, TransportError> {
         Ok(Self { link: dial()?, address })
     }
 
-    /// What it can inject, and what it holds.
+    /// What the tap can inject, and what its ledger lists.
     pub async fn status(&self) -> Result<Status, RemoteError> {
         let status: Option<Status> = call(&self.link, &self.address, &Call::GetStatus).await?;
         status.ok_or(RemoteError::NoKey)

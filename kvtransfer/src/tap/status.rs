@@ -1,4 +1,4 @@
-//! What a tap tells a drill.
+//! What a tap reports to `kvgate chaos`.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::injector::Abilities;
 use crate::{PeerResource, Snapshot};
 
-/// What a tap with a fault key tells anyone. It has counts, and no address or name.
+/// The status of a tap that has a fault key. Anyone may ask for it, so it has no address or name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     /// What it can inject.
@@ -18,7 +18,7 @@ pub struct Status {
     pub injected: u64,
     /// The peers that its library knows.
     pub peers: u64,
-    /// What else is on its ledger, by kind. An idle engine always has the same.
+    /// What else is on its ledger, by kind. These counts are constant in an idle engine.
     pub holdings: BTreeMap<String, u64>,
     pub(super) challenge: u64,
 }
@@ -27,7 +27,8 @@ pub struct Status {
 pub(super) fn holdings(ledger: &Snapshot) -> (u64, BTreeMap<String, u64>) {
     let entries = |resource| ledger.peers.iter().filter(move |entry| entry.resource == resource);
     let count = |resource| entries(resource).map(|entry| entry.count).sum();
-    // Each peer has lists of its own, and may have some of this process's memory made for it.
+    // The number of descriptor lists, local ones too, varies with the peers. So only the lists
+    // whose peer is gone are counted.
     let orphans = entries(PeerResource::DescriptorList).filter(|list| {
         list.peer != "local" && entries(PeerResource::Endpoint).all(|peer| peer.peer != list.peer)
     });

@@ -5,7 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::control::{Call, Tap, call};
+use super::{
+    calls::{Call, call},
+    control::Tap,
+};
 use crate::{
     Address, PeerState, Record, Refusal, TransferError, TransportError, TransportKind,
     ledger::{ObservedPeer, RegionUse},
@@ -17,7 +20,7 @@ const VERDICT_WAIT: Duration = Duration::from_micros(600);
 /// A record has room for this much of a request's name, which a client may have chosen.
 const NAME_CHARACTERS_MAX: usize = 160;
 
-/// Where a transfer goes, and by what.
+/// The peer, transport and lane of a transfer.
 #[derive(Clone)]
 pub(super) struct Route {
     pub(super) tap: Tap,
@@ -53,7 +56,8 @@ pub struct Share {
 /// What the lender has said of a read: that it counts, or why not.
 pub type Verdict = Result<(), TransferError>;
 
-/// It leaves the ledger when it is dropped. A transfer that is under way then counts as cancelled.
+/// A library's transfer handle, which is on the ledger until it is dropped. A transfer that is
+/// still in flight then is recorded as cancelled.
 pub struct Transfer {
     route: Route,
     entry: ObservedPeer,
@@ -74,7 +78,8 @@ impl Transfer {
         Self { route, entry, regions, flight: None, confirmation: None }
     }
 
-    /// The library is about to post it. `lender` is the tap of the peer that it reads from.
+    /// Call this just before the library posts the transfer. For a read, `lender` is the peer's
+    /// tap.
     pub fn begin(&mut self, request: Option<String>, lender: Option<Address>) {
         self.cancel();
         self.regions.iter().for_each(RegionUse::begin);
@@ -82,14 +87,14 @@ impl Transfer {
         self.flight = Some(Flight { request, lender, began: Instant::now(), post: None });
     }
 
-    /// The library has taken it, and goes on in the background.
+    /// Call this when the library's post returns, with the transfer running in the background.
     pub fn on_posted(&mut self) {
         if let Some(flight) = &mut self.flight {
             flight.post = Some(flight.began.elapsed());
         }
     }
 
-    /// It has ended, and needs no confirmation.
+    /// Records the end of a transfer that needs no confirmation.
     pub fn end(&mut self, has_succeeded: bool, shares: &[Share]) {
         let Some((flight, record)) = self.land(has_succeeded) else { return };
         for Share { request, bytes, pieces } in shares {
@@ -98,7 +103,7 @@ impl Transfer {
         }
     }
 
-    /// A read has ended well, and its lender is asked whether it counts: see [`Self::verdict`].
+    /// Ends a successful read, and asks its lender to confirm it: see [`Self::verdict`].
     pub fn end_read(&mut self, bytes: u64, pieces: u64) {
         let Some((Flight { request, lender, .. }, record)) = self.land(true) else { return };
         let (Some(request), Some(lender)) = (request, lender) else { return };

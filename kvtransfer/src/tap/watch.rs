@@ -1,4 +1,4 @@
-//! Tells a decode that waits for a write when none can come any more.
+//! Detects that the write for which a decode engine waits can no longer come.
 
 use std::time::Duration;
 
@@ -6,18 +6,22 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::control::{Call, Tap, call};
+use super::{
+    calls::{Call, call},
+    control::Tap,
+};
 use crate::Address;
 
-/// Also the time that the notification of a write has to arrive, once its blocks are free.
+/// The time between polls. After the last poll the watch waits this long again, for the
+/// notification of a write that has just ended.
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// Asks a request's lenders whether they still hold its blocks, until it is dropped.
 pub struct LeaseWatch(AbortOnDropHandle<()>);
 
 impl LeaseWatch {
-    /// Whether every lender has said that it does not. A tap holds blocks throughout a write, and
-    /// begins none without them. A lender that does not answer may still write.
+    /// Whether every lender has answered that the blocks are gone. No write can come then, since a
+    /// tap allows writes only from held blocks. A lender that does not answer may still write.
     pub fn has_ended(&self) -> bool {
         self.0.is_finished()
     }

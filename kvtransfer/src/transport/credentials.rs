@@ -24,7 +24,7 @@ pub struct CredentialsError(String);
 #[derive(Clone)]
 pub struct Credentials(Arc<RwLock<Configs>>);
 
-/// Each handshake takes its side's anew, so that certificates can be renewed under a listener.
+/// Each handshake reads these again, so that certificates can be renewed while a listener runs.
 #[derive(Clone)]
 struct Configs {
     server: Arc<ServerConfig>,

@@ -25,12 +25,13 @@ use crate::{
 
 /// How long an abandoned read may take to end before its connection is closed. After the same time
 /// again, its blocks are shown as quarantined.
-pub(crate) const CANCEL_GRACE: Duration = Duration::from_secs(2);
+const CANCEL_GRACE: Duration = Duration::from_secs(2);
 
 /// The blocks, and the checksum of what arrived if one was asked for and every byte came once.
 type Outcome = Result<(Blocks, Option<u64>), TransportError>;
 /// How a part of a read ended, and how many of its bytes had arrived.
 pub(super) type PartOutcome = (Result<(), TransportError>, usize);
+/// An injected fault: the part of the stream that it hits, and what it does to those bytes.
 type Corruption = (Range<usize>, Box<dyn Fn(&mut [u8]) + Send + Sync>);
 
 /// What the parts of one read share. The read completes when the last reference is released.

@@ -117,8 +117,8 @@ pub(crate) trait Connection: Send + Sync {
 
     fn read(&self, request: ReadRequest);
 
-    /// Whether a few blocks may come in a call's reply, in place of a read. That holds where the
-    /// peer sends the bytes of a read too, on the lane that carries calls.
+    /// Whether a few blocks may come in a call's reply, in place of a read. That is so where reads
+    /// are not one-sided: the peer sends their bytes on the same lane as its replies.
     fn calls_can_carry_blocks(&self) -> bool {
         false
     }

@@ -30,7 +30,7 @@ pub(super) fn provider() -> Arc<CryptoProvider> {
     Arc::new(provider)
 }
 
-/// TLS tells neither side which name the other has.
+/// The error for an ALPN mismatch. TLS does not tell either side the other's protocol name.
 fn other_protocol() -> TransportError {
     VersionMismatch::new("a different one", PROTOCOL.escape_ascii()).into()
 }

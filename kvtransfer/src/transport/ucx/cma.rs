@@ -28,7 +28,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 /// they would wait for each other.
 const STRIPE_BYTES_MAX: usize = 2 << 20;
 const STRIPE_BYTES_MIN: usize = 128 << 10;
-/// With this many, the threads end at about the same time.
+/// With this many stripes in a read, the threads finish at about the same time.
 const STRIPES_MIN: usize = 16;
 /// Up to this size the caller copies too, which is quicker than waiting for another thread.
 const CALLER_BYTES_MAX: usize = 1 << 20;
@@ -61,7 +61,7 @@ impl CmaReader {
         self.runtime.spawn(async move {
             let first = Arc::clone(&reader.threads).acquire_owned();
             let Some(Ok(first)) = job.read.cancelled.run_until_cancelled(first).await else {
-                // It only finds that the read is cancelled.
+                // The read is cancelled, so this copies nothing and completes it.
                 return job.copy_stripes();
             };
             reader.add_helpers(&job);
@@ -69,7 +69,7 @@ impl CmaReader {
         });
     }
 
-    /// Those beside the first thread, as far as any are free.
+    /// Starts the threads that the read should have besides its first, as far as any are free.
     fn add_helpers(&self, job: &Arc<CopyJob>) {
         let wanted = (job.read.source.len() / BYTES_PER_THREAD).min(threads::cores());
         for permit in (1..wanted).map_while(|_| Arc::clone(&self.threads).try_acquire_owned().ok())

@@ -32,7 +32,7 @@ use crate::{
     },
 };
 
-/// A peer has a key for each of its pools.
+/// The most imported keys that are cached for a peer, which has one for each of its pools.
 const KEYS_PER_PEER_MAX: usize = 256;
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 

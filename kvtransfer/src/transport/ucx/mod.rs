@@ -172,6 +172,7 @@ fn mapping_of(region: &Region) -> Option<&Arc<Mapping>> {
 struct Status {
     lanes: OnceLock<Lanes>,
     closed: AtomicBool,
+    /// By the kinds of memory of the source and the destination: see [`Self::emulated`].
     emulated: [[AtomicBool; 2]; 2],
 }
 

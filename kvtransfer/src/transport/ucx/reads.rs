@@ -67,7 +67,7 @@ pub(super) struct Reads {
 }
 
 impl Reads {
-    /// Starts gets if there is an `imported` key, and else asks the owner to serve the read.
+    /// Starts gets if there is a `remote_key`, and else asks the owner to serve the read.
     pub(super) fn start(
         &mut self,
         worker: &mut Worker,

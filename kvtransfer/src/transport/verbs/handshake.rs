@@ -57,7 +57,8 @@ pub(super) async fn dial(
     send(&mut socket, &prepared.0.hello(), rail, shared).await?;
     let (hello, theirs) = receive(&mut socket).await?;
     let rail_count = theirs.rail_count.min(shared.rail_count()).max(rail + 1);
-    // The buffers move along, so that they outlive the pairs even if this future is dropped.
+    // The buffers move into the blocking task, so that they outlive the pairs even if this future
+    // is dropped.
     let (pairs, messages) = blocking(move || connect_pairs(prepared, &hello)).await?;
     Ok(Established { pairs, messages, socket, rail, rail_count })
 }
