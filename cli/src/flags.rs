@@ -68,7 +68,7 @@ impl Transport {
 pub(crate) enum Verification {
     /// The lender confirms that it held the blocks throughout
     Lease,
-    /// That, and the blocks' checksum matches
+    /// The lender confirms, and the blocks' checksum also matches
     Checksum,
 }
 
@@ -86,7 +86,7 @@ pub(crate) struct LinkFlags {
     #[arg(long, default_value = "auto")]
     transport: Transport,
 
-    /// The one address of this machine at which peers reach the transport
+    /// This machine's address, at which peers reach the transport. It cannot be 0.0.0.0
     #[arg(long, default_value = "127.0.0.1", value_name = "HOST", value_parser = host)]
     transport_host: IpAddr,
 
@@ -102,7 +102,7 @@ pub(crate) struct LinkFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Transport")]
 pub(crate) struct DialFlags {
-    /// The device for verbs. Reads spread over several, with commas between [default: the one with
+    /// The device for verbs. Give several, separated by commas, to spread reads over them [default: the one with
     /// --transport-host's address, or else the first]
     #[arg(long, value_name = "DEVICE[:PORT[:GID_INDEX]]")]
     pub(crate) rdma_device: Option<String>,

@@ -9,6 +9,7 @@ mod leak;
 mod log;
 mod metric_help;
 mod output;
+mod report_file;
 mod service;
 mod slow_pairs;
 mod telemetry;
@@ -25,7 +26,7 @@ use tracing::level_filters::LevelFilter;
 use crate::{
     commands::{
         audit, bench, chaos, demo, doctor, engine,
-        serve::{self, Layers, moving_in},
+        serve::{self, Layers, StartupLayers, moving_in},
         shim, top,
     },
     log::LogFormat,
@@ -112,9 +113,8 @@ fn main() -> ExitCode {
     }
 }
 
-/// Parses the command line. For the commands that take workers, it also returns two sets of settings:
-/// the flags alone, and the flags merged over the environment and the config file.
-fn parse() -> anyhow::Result<(Cli, [Layers; 2])> {
+/// Parses the command line. The layers are empty for a command that takes none of `serve`'s flags.
+fn parse() -> anyhow::Result<(Cli, StartupLayers)> {
     // A flag of `serve` may require a setting that is in the config file, so requirements are
     // checked only after the merge.
     let relax = |command: clap::Command| {
@@ -126,19 +126,21 @@ fn parse() -> anyhow::Result<(Cli, [Layers; 2])> {
     let matches =
         matches.unwrap_or_else(|error| moving_in::explain(&lenient(), &arguments, error).exit());
     if let Some(("chaos", flags)) = matches.subcommand() {
-        return Ok((Cli::from_arg_matches(&matches)?, [Layers::given(flags), Layers::default()]));
+        // `chaos` merges the variables and the file itself, and only for real workers.
+        let layers = StartupLayers { given: Layers::given(flags), merged: Layers::default() };
+        return Ok((Cli::from_arg_matches(&matches)?, layers));
     }
     let Some((name @ ("serve" | "picker" | "doctor"), flags)) = matches.subcommand() else {
-        return Ok((Cli::from_arg_matches(&matches)?, Default::default()));
+        return Ok((Cli::from_arg_matches(&matches)?, StartupLayers::default()));
     };
     let given = Layers::given(flags);
-    let running = given.completed()?;
+    let merged = given.completed()?;
     let cli =
-        if name == "doctor" { Cli::from_arg_matches(&matches)? } else { running.parse(name)? };
-    Ok((cli, [given, running]))
+        if name == "doctor" { Cli::from_arg_matches(&matches)? } else { merged.parse(name)? };
+    Ok((cli, StartupLayers { given, merged }))
 }
 
-fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyhow::Result<()> {
+fn run(Cli { command, log_level, log_format }: Cli, layers: StartupLayers) -> anyhow::Result<()> {
     if let Command::Tethered { parent, command } = command {
         return Ok(kvgate_benches::child::exec_tethered(parent, &command)?);
     }
@@ -161,10 +163,10 @@ fn run(Cli { command, log_level, log_format }: Cli, layers: [Layers; 2]) -> anyh
             Command::Shim(args) => shim::run(args).await,
             Command::Engine(args) => engine::run(args).await,
             Command::Top(args) => top::run(args).await,
-            Command::Doctor(args) => doctor::run(*args, &layers[1]).await,
+            Command::Doctor(args) => doctor::run(*args, &layers.merged).await,
             Command::Audit(args) => audit::run(args).await,
             Command::Bench(command) => bench::run(command).await,
-            Command::Chaos(args) => chaos::run(*args, layers[0].clone()).await,
+            Command::Chaos(args) => chaos::run(*args, layers.given).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "kvgate", &mut script);

@@ -7,7 +7,7 @@ use kvgate_gateway::engines::TransferCounts;
 const FACTOR: f64 = 4.0;
 const EXCESS_SECONDS: f64 = 0.02;
 
-/// In bytes a second, while a transfer runs.
+/// Bytes a second, counting only the time in which transfers ran.
 pub(crate) fn rate_of(counts: TransferCounts) -> Option<f64> {
     (counts.bytes > 0 && counts.seconds > 0.0).then(|| counts.bytes as f64 / counts.seconds)
 }

@@ -13,7 +13,7 @@ use crate::allocator;
 /// Histograms queue their samples until upkeep, so it has to run whether anybody scrapes or not.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Installs the recorder. It must come before anything that records.
+/// Installs the recorder. Call it before anything records a metric.
 pub(crate) fn start_metrics() -> anyhow::Result<RenderMetrics> {
     let recorder = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
     crate::metric_help::describe_all();

@@ -20,7 +20,7 @@ pub(crate) struct ClusterFlags {
     #[arg(long, value_name = "FILE", requires_all = ["cluster_key", "cluster_ca"])]
     cluster_cert: Option<PathBuf>,
 
-    /// Its private key
+    /// The private key of --cluster-cert
     #[arg(long, value_name = "FILE", requires = "cluster_cert")]
     cluster_key: Option<PathBuf>,
 
@@ -120,7 +120,7 @@ fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     Ok(kvgate_stored::decode(&bytes).map_or(bytes, String::into_bytes))
 }
 
-/// For clients that insist on TLS and verify nothing.
+/// A throwaway certificate, for clients that insist on TLS and verify nothing.
 pub(crate) fn self_signed() -> anyhow::Result<ServerTls> {
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     let certificate = rcgen::CertificateParams::new(["kvgate".to_owned()])?.self_signed(&key)?;

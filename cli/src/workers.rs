@@ -1,4 +1,4 @@
-//! The fields of a gateway's `GET /workers` that `top` and `doctor` read.
+//! The fields of a gateway's `GET /workers` that `top`, `doctor` and `chaos` read.
 
 use serde::Deserialize;
 

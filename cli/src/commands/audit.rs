@@ -2,8 +2,6 @@
 
 use std::{
     ffi::OsString,
-    fs::File,
-    io::Write,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -18,7 +16,7 @@ use kvgate_stored::Document;
 use tokio::time::sleep;
 
 use crate::{
-    flags, output,
+    flags, output, report_file,
     service::{self, Signals},
 };
 
@@ -34,7 +32,7 @@ pub(crate) struct Args {
     #[arg(long, default_value = "30s", value_name = "TIME", value_parser = flags::time)]
     duration: Duration,
 
-    /// The limit to forecast against [default: that of the target's cgroup]
+    /// The memory limit to forecast against [default: that of the target's cgroup]
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     memory_limit: Option<usize>,
 
@@ -49,7 +47,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     outputs: OutputFlags,
 
-    /// A command to start and audit instead. It is ended with the audit
+    /// A command to start and audit, in place of --pid. It is stopped when the audit ends
     #[arg(last = true)]
     command: Vec<OsString>,
 }
@@ -57,7 +55,7 @@ pub(crate) struct Args {
 /// Where the report is written.
 #[derive(clap::Args)]
 pub(crate) struct OutputFlags {
-    /// Also write a self-contained page, with a plot
+    /// Also write the report as one HTML page, with a plot
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 
@@ -72,9 +70,8 @@ pub(crate) struct OutputFlags {
 pub(crate) struct Growing;
 
 impl OutputFlags {
-    /// Opens the output file once, so that a wrong path fails before the audit and not after it.
     pub(crate) fn check_writable(&self) -> anyhow::Result<()> {
-        self.html.as_deref().map_or(Ok(()), |path| open(path, false).map(drop))
+        report_file::check_writable("--html", self.html.as_deref())
     }
 
     /// Writes the report, and then fails with [`Growing`] if that is the verdict.
@@ -85,16 +82,10 @@ impl OutputFlags {
             output::text(page.text());
         }
         if let Some(path) = &self.html {
-            let written = open(path, true)?.write_all(page.html().as_bytes());
-            written.with_context(|| format!("cannot write {}", path.display()))?;
+            report_file::write(path, &page.html())?;
         }
         if page.trend.is_growing() { Err(Growing.into()) } else { Ok(()) }
     }
-}
-
-fn open(path: &Path, truncate: bool) -> anyhow::Result<File> {
-    let file = File::options().write(true).create(true).truncate(truncate).open(path);
-    file.with_context(|| format!("cannot write {} (see --html)", path.display()))
 }
 
 fn read_report(path: &Path) -> anyhow::Result<SavedReport> {

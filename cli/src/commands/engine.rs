@@ -64,11 +64,11 @@ pub(crate) struct Args {
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = flags::time)]
     kv_read_timeout: Duration,
 
-    /// Divide each transfer among this many readers of one lease, to rehearse unequal ranks. Set it on both sides
+    /// Divide each transfer among this many readers of one lease, to simulate unequal tensor parallelism. Set it on both sides
     #[arg(long, default_value = "1", value_name = "N", value_parser = flags::count)]
     kv_readers: usize,
 
-    /// What a transfer must pass before the model sees its blocks
+    /// How a transfer is verified before the model sees its blocks
     #[arg(long, default_value = "checksum")]
     verify: Verification,
 
@@ -76,11 +76,11 @@ pub(crate) struct Args {
     #[arg(long, default_value = "recompute", value_name = "ACTION")]
     on_transfer_failure: OnFailure,
 
-    /// The bearer token that every route but /health and /metrics then needs
+    /// Require this bearer token on every route but /health and /metrics
     #[arg(long, env = "KVGATE_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
 
-    /// Leak this much each second, up to 1 GiB, to rehearse a hunt or a drain
+    /// Leak this much each second, up to 1 GiB, to try out an audit or a drain
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     leak: Option<usize>,
 

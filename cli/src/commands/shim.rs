@@ -43,7 +43,7 @@ pub(crate) struct Args {
     #[arg(long)]
     find_engine: bool,
 
-    /// The bearer token for a drain on request. Without it, those are off
+    /// The bearer token that a request to drain needs. Without it, such requests are refused
     #[arg(long, env = "KVGATE_ADMIN_KEY", hide_env_values = true, value_name = "KEY")]
     admin_key: Option<String>,
 
@@ -55,7 +55,7 @@ pub(crate) struct Args {
     #[arg(long, default_value = "64MiB", value_name = "SIZE", value_parser = flags::size)]
     max_payload_size: usize,
 
-    /// The command that starts the engine, which is restarted after a drain and ends with the shim
+    /// The command that starts the engine. The shim restarts the engine after a drain, and stops it on exit
     #[arg(last = true)]
     command: Vec<OsString>,
 

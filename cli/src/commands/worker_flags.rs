@@ -1,9 +1,12 @@
-//! The workers of `doctor` and `chaos`. These flags have the names and meanings of `serve`'s, and are read by the
-//! same code, together with its variables and its file.
+//! The flags that name workers for `doctor` and `chaos`.
+//!
+//! They are declared here for the parser and for `--help`. Their values are read by `serve`'s code,
+//! through [`Layers`], so `serve`'s variables and settings file apply too.
 
 use std::path::PathBuf;
 
 use kvgate_gateway::{Config, engines::Dialect};
+use kvgate_scheduler::Quota;
 
 use crate::{
     commands::serve::{self, DiscoveryFlags, Layers},
@@ -25,7 +28,7 @@ pub(super) struct WorkerFlags {
     #[arg(long, value_name = "URL")]
     decode: Vec<String>,
 
-    /// Regular workers
+    /// Regular workers, which serve whole requests
     #[arg(long, num_args = 1.., value_name = "URL", action = clap::ArgAction::Append)]
     worker_urls: Vec<String>,
 
@@ -42,10 +45,12 @@ pub(super) struct WorkerFlags {
 }
 
 /// The settings of a gateway of our own in front of the workers, or `None` if no worker was given.
+/// Its only client is this process, so it has no client keys or quotas, and records nothing.
 pub(super) fn own_gateway(layers: &Layers) -> anyhow::Result<Option<Config>> {
     let Some(mut config) = serve::gateway_config(layers)? else { return Ok(None) };
     config.keys.clients.clear();
     config.tenancy.tenant_header = None;
+    config.tenancy.quota = Quota::default();
     config.traces = None;
     config.recording = None;
     Ok(Some(config))

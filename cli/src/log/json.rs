@@ -51,7 +51,8 @@ impl Members<'_> {
 }
 
 impl Visit for Members<'_> {
-    /// Times in milliseconds and the list of attempts are JSON already. A transfer's alternate form is.
+    /// Some fields format themselves as JSON, and are not quoted: `*_ms` and `failed_attempts` with
+    /// `{:?}`, and `transfer` with `{:#?}`.
     fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
         match field.name() {
             "transfer" => self.add(field, format_args!("{value:#?}")),

@@ -20,7 +20,7 @@ pub(crate) fn start(level: LevelFilter, format: LogFormat) -> std::io::Result<()
     Ok(())
 }
 
-/// The same, with the lines going elsewhere than to stderr.
+/// Like [`start`], but the lines go to `writer`.
 pub(crate) fn start_on(
     writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
     level: LevelFilter,

@@ -9,7 +9,7 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 
 const QUEUED_BYTES_MAX: usize = 4 << 20;
-/// The buffer of a burst is given back, and that of ordinary traffic is kept.
+/// After each write the buffer shrinks to this size, so that a burst holds no memory afterwards.
 const KEPT_BYTES_MAX: usize = 64 << 10;
 /// The lines that come in this time after a write go out together.
 const GATHER_TIME: Duration = Duration::from_millis(5);
@@ -25,7 +25,7 @@ static QUEUE: Mutex<Queue> = Mutex::new(Queue { lines: Vec::new(), is_writing: f
 static HAS_LINES: Condvar = Condvar::new();
 static HAS_WRITTEN: Condvar = Condvar::new();
 
-/// Takes one whole line with each write.
+/// Queues each write for the log's thread. A write must be one whole line.
 pub(super) struct Queued;
 
 impl Write for Queued {

@@ -24,7 +24,7 @@ async fn chaos(plan: &str, flags: &str) -> (Value, Option<String>) {
     (report, (!output.status.success()).then_some(stderr))
 }
 
-/// The logs go with the test's folder, and the report alone does not say why a request failed.
+/// The report does not say why a request failed, and the logs are deleted with the test's folder.
 fn print_gateways_troubles(logs: &str) {
     let mut files = std::fs::read_dir(logs).unwrap().flatten();
     let file = files.find(|file| file.file_name().to_string_lossy().starts_with("gateway"));

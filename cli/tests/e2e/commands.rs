@@ -10,7 +10,9 @@ use tokio::{
     process::Command,
 };
 
-use crate::support::{Process, Server, failure_of, json, json_of, kvgate, output_of, until};
+use crate::support::{
+    Process, Server, failure_of, file_of, json, json_of, kvgate, output_of, until,
+};
 
 /// A `kvgate` command that cannot load UCX, because it finds an empty `libucp.so.0` first.
 fn without_ucx(arguments: &str, folder: &Path) -> Command {
@@ -228,7 +230,7 @@ async fn vllm_routers_examples_are_taken_or_refused_by_name() {
     ] {
         let mut command = kvgate(&format!("serve --check {flags}"));
         command.env("KUBECONFIG", &kubeconfig);
-        assert_eq!(crate::support::output_of(command).await, "The settings are good.\n", "{flags}");
+        assert_eq!(output_of(command).await, "The settings are good.\n", "{flags}");
     }
     for (flags, name) in [
         (
@@ -249,6 +251,25 @@ async fn vllm_routers_examples_are_taken_or_refused_by_name() {
                 && stderr.contains("of vllm-router that kvgate does not have: "),
             "{stderr}"
         );
+    }
+}
+
+#[tokio::test]
+async fn a_run_that_fails_keeps_an_earlier_report_and_leaves_no_empty_one() {
+    let earlier = file_of("an earlier report");
+    let folder = tempfile::tempdir().unwrap();
+    let absent = folder.path().join("page.html");
+    for (command, cause) in [
+        ("chaos --url 127.0.0.1:1", "--url needs that router's workers"),
+        ("bench fabric", "0 were found"),
+        ("audit --pid 4194305", "there is no process"),
+    ] {
+        for page in [earlier.path(), &absent] {
+            let stderr = failure_of(kvgate(&format!("{command} --html {}", page.display()))).await;
+            assert!(stderr.contains(cause), "{stderr}");
+        }
+        assert_eq!(std::fs::read_to_string(&earlier).unwrap(), "an earlier report", "{command}");
+        assert!(!absent.exists(), "{command}");
     }
 }
 
@@ -288,6 +309,10 @@ async fn refusals_name_their_cause() {
         ),
         ("engine --sim --faults /dev/null".into(), "`version` is missing"),
         ("chaos --faults no-such-plan".into(), "cannot read the fault plan"),
+        ("chaos --html /no/such/page.html".into(), "/no/such/page.html (see --html)"),
+        ("bench transfer --plot /no/such/plot.svg".into(), "/no/such/plot.svg (see --plot)"),
+        ("bench fabric --plot /no/such/plot.svg".into(), "/no/such/plot.svg (see --plot)"),
+        ("bench replay --trace /dev/null --plot /".into(), "/ (see --plot)"),
     ] {
         let stderr = failure_of(kvgate(&arguments)).await;
         assert!(stderr.contains(words) && !stderr.contains("secret"), "{arguments}: {stderr}");

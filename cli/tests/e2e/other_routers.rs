@@ -88,6 +88,15 @@ async fn every_flag_that_is_lacking_is_named_and_the_line_without_them_works() {
 }
 
 #[tokio::test]
+async fn flags_that_require_each_other_are_not_blamed_for_another_flags_mistake() {
+    let certificates = "--cluster-cert a --cluster-key b --cluster-ca c";
+    let stderr = failure_of(kvgate(&format!("doctor {certificates} --wholly-new"))).await;
+    assert_eq!(stderr.trim_end(), "error: --wholly-new is not a flag of kvgate doctor");
+    let stderr = failure_of(kvgate("doctor --cluster-key b")).await;
+    assert!(stderr.contains("required") && stderr.contains("--cluster-cert"), "{stderr}");
+}
+
+#[tokio::test]
 async fn no_line_is_offered_that_would_fail_or_drop_a_protection() {
     for (flags, words) in [
         ("--api-key-validation-urls http://localhost", "it keeps callers out"),

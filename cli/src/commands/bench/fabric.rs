@@ -16,10 +16,10 @@ use kvtransfer::FaultSite;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::transport::{TransportFlags, write};
+use super::transport::TransportFlags;
 use crate::{
     commands::serve::{self, DiscoveryFlags},
-    flags, output,
+    flags, output, report_file,
     service::{self, Signals},
     tls::ClusterTls,
 };
@@ -31,11 +31,11 @@ const HOSTS_MAX: usize = 1024;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Be the agent of this host, which stays up and takes orders at this address
+    /// Run this host's agent, which stays up and waits for a driver at this address
     #[arg(long, value_name = "HOST:PORT", value_parser = flags::socket, conflicts_with_all = ["hosts", "html", "min_rate", "lane", "duration"])]
     listen: Option<SocketAddr>,
 
-    /// The address of an agent's transport [default: the one at which it takes orders]
+    /// The address of the agent's transport [default: the host of --listen]
     #[arg(long, value_name = "HOST", value_parser = flags::host, requires = "listen")]
     transport_host: Option<IpAddr>,
 
@@ -47,7 +47,7 @@ pub(crate) struct Args {
     #[arg(long, value_delimiter = ',', conflicts_with = "duration")]
     pattern: Vec<Pattern>,
 
-    /// The least rate of a pair, such as 20GB/s or 160Gbit/s [default: 60% of the fleet's]
+    /// The lowest rate at which a pair passes, such as 20GB/s or 160Gbit/s [default: 60% of the fleet's]
     #[arg(long, value_name = "RATE", value_parser = gb_per_s)]
     min_rate: Option<f64>,
 
@@ -55,7 +55,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME")]
     lane: Option<String>,
 
-    /// Draw the matrix in this file
+    /// Also draw the matrix of pairs, as an HTML page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 
@@ -109,8 +109,8 @@ impl Args {
             self.html.is_none() || workloads.len() == 1,
             "--html draws one run: give one --block-size and --concurrency, or use --plot"
         );
-        // A long run must not end in a file that cannot be written.
-        self.html.iter().try_for_each(|path| write(path, ""))?;
+        report_file::check_writable("--html", self.html.as_deref())?;
+        flags.check_plot_writable()?;
         let tls = flags.dial.cluster.load()?;
         let members = self.members(&tls).await?;
         let all = [Pattern::Rails, Pattern::Incast, Pattern::PrefillDecode];
@@ -135,13 +135,15 @@ impl Args {
 
         let text = || Vec::from_iter(runs.iter().map(Report::text)).join("\n\n");
         flags.print(&runs, &Vec::from_iter(runs.iter().filter_map(Report::point)), text)?;
-        self.html.iter().zip(&runs).try_for_each(|(path, run)| write(path, &run.html()))?;
+        if let (Some(path), [run]) = (&self.html, &runs[..]) {
+            report_file::write(path, &run.html())?;
+        }
         ensure!(runs.iter().all(|run| run.ok), "the fabric did not pass");
         Ok(())
     }
 
     async fn members(&self, tls: &ClusterTls) -> anyhow::Result<Vec<Member>> {
-        let discovery = serve::Args::discovery(&self.discovery)?;
+        let discovery = serve::discovery_config(&self.discovery)?;
         let found = timeout(DISCOVERY_TIMEOUT, find_workers(&discovery)).await;
         let found = found.context("discovery gave no answer")??;
         let listed = self.hosts.iter().map(|url| (url.clone(), Role::Regular));

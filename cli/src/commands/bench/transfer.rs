@@ -18,7 +18,7 @@ use crate::{flags, output, service, tls::ClusterTls};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Only lend, to one reader that connects to this address of this host, and then exit
+    /// Be the lender: wait at this address for one reader, and exit after its run
     #[arg(long, value_name = "HOST:PORT", value_parser = flags::socket, conflicts_with = "connect")]
     listen: Option<SocketAddr>,
 
@@ -40,6 +40,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<()> {
     }
     let flags = &args.transport;
     let workloads = flags.workloads()?;
+    flags.check_plot_writable()?;
     let (reader, tls) = flags.agent(None, &[FaultSite::Decode])?;
     let (lender, own_host, _child) = match args.connect {
         Some(address) => {
@@ -92,7 +93,8 @@ fn own_address(peer: SocketAddr) -> std::io::Result<IpAddr> {
 }
 
 impl Args {
-    /// Where orders may go without TLS they do, so that the certificates need not name the lender.
+    /// The connection to the lender's agent uses TLS only where it must, so that elsewhere the
+    /// certificates need not name the lender.
     fn has_tls(&self, lender: SocketAddr, tls: &ClusterTls) -> bool {
         tls.server.is_some() && !lender.ip().is_loopback() && !self.transport.dial.cluster.insecure
     }

@@ -2,7 +2,7 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
@@ -18,7 +18,7 @@ use serde::Serialize;
 
 use crate::{
     flags::{self, DialFlags, Verification},
-    output, service,
+    output, report_file, service,
     tls::ClusterTls,
 };
 
@@ -55,7 +55,7 @@ pub(super) struct TransportFlags {
     #[arg(long, default_value = "auto")]
     transport: Transport,
 
-    /// The size of a block. Several, with commas between, are swept
+    /// The size of a block. Give several, separated by commas, to compare them
     #[arg(long, default_value = "32KiB", value_name = "SIZE", value_delimiter = ',', value_parser = flags::size)]
     block_size: Vec<usize>,
 
@@ -63,11 +63,11 @@ pub(super) struct TransportFlags {
     #[arg(long, value_name = "N", value_parser = flags::count)]
     blocks: Option<usize>,
 
-    /// The transfers in one round, which run at once. Several are swept
+    /// How many transfers run at once in each round. Give several to compare them
     #[arg(long, default_value = "1", value_name = "N", value_delimiter = ',', value_parser = flags::count)]
     concurrency: Vec<usize>,
 
-    /// The new peers that connect, fetch a block and leave, during each round
+    /// How many new peers connect, fetch a block and leave during each round
     #[arg(long, default_value = "0", value_name = "N", value_parser = flags::count_or_zero)]
     churn: usize,
 
@@ -75,11 +75,11 @@ pub(super) struct TransportFlags {
     #[arg(long, default_value = "1GiB", value_name = "SIZE", value_parser = flags::size)]
     pool: usize,
 
-    /// What each transfer must pass. NIXL and GPU memory have no checksums
+    /// How each transfer is verified. NIXL and GPU memory have no checksums
     #[arg(long, default_value = "checksum")]
     verify: Verification,
 
-    /// The timed rounds
+    /// How many rounds are timed
     #[arg(long, default_value = "15", value_name = "N", value_parser = flags::count)]
     pub(super) rounds: usize,
 
@@ -87,7 +87,7 @@ pub(super) struct TransportFlags {
     #[arg(long, value_name = "TIME", value_parser = flags::time)]
     pub(super) duration: Option<Duration>,
 
-    /// Where the blocks lie. A GPU's memory needs torch, and for ucx the kvtransfer package
+    /// Where the blocks are. GPU memory needs torch, and with --transport ucx also the kvtransfer package
     #[arg(long, default_value = "host")]
     memory: Memory,
 
@@ -117,7 +117,7 @@ pub(super) struct TransportFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Shape from a model")]
 struct ModelFlags {
-    /// A model's config.json, or its folder. Each round then moves one prompt, in vLLM's pieces
+    /// A model's config.json, or its folder. Each round then moves one prompt's KV cache, divided as vLLM would divide it
     #[arg(long, value_name = "FILE", conflicts_with_all = ["block_size", "blocks", "concurrency"])]
     model: Option<PathBuf>,
 
@@ -137,7 +137,7 @@ struct ModelFlags {
     #[arg(long, default_value = "1024", value_name = "N", value_parser = flags::count, requires = "model")]
     prompt_tokens: usize,
 
-    /// The type of the cache's values
+    /// The data type of the KV cache
     #[arg(long, default_value = "auto", value_name = "TYPE", requires = "model")]
     kv_cache_dtype: CacheType,
 }
@@ -192,7 +192,7 @@ impl TransportFlags {
         self.shapes()?.into_iter().map(workload).collect()
     }
 
-    /// An agent whose transport listens on `host`, and that has the faults of `sites`.
+    /// An agent whose transport listens on `host`. It injects the plan's faults for `sites`.
     pub(super) fn agent(
         &self,
         host: Option<IpAddr>,
@@ -220,7 +220,7 @@ impl TransportFlags {
         FleetConfig { tls, timeout, soak: self.duration, faults: None }
     }
 
-    /// Off loopback, orders need the cluster's certificates or `--insecure`.
+    /// Off loopback, the connection to an agent needs the cluster's certificates or `--insecure`.
     pub(super) fn check_reach(&self, address: SocketAddr, tls: &ClusterTls) -> anyhow::Result<()> {
         ensure!(
             address.ip().is_loopback() || self.dial.cluster.insecure || tls.server.is_some(),
@@ -234,7 +234,11 @@ impl TransportFlags {
         service::bind(address, "--listen")
     }
 
-    /// Prints the runs as JSON or by `text`, and draws their plot.
+    pub(super) fn check_plot_writable(&self) -> anyhow::Result<()> {
+        report_file::check_writable("--plot", self.plot.as_deref())
+    }
+
+    /// Prints the runs, as JSON or as `text` renders them, and draws their plot.
     pub(super) fn print(
         &self,
         runs: &[impl Serialize],
@@ -246,10 +250,6 @@ impl TransportFlags {
             _ if self.json => output::line(serde_json::json!({"version": 1, "runs": runs})),
             _ => output::line(output::printable(&text())),
         }
-        self.plot.iter().try_for_each(|path| write(path, &fabric::plot(points)?))
+        self.plot.iter().try_for_each(|path| report_file::write(path, &fabric::plot(points)?))
     }
-}
-
-pub(super) fn write(path: &Path, text: &str) -> anyhow::Result<()> {
-    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
 }

@@ -62,7 +62,7 @@ pub(super) struct Args {
     #[command(flatten)]
     workers: WorkerFlags,
 
-    /// The engines' lease, on which the length of a phase depends
+    /// How long the engines keep lent blocks. The length of a phase depends on it
     #[arg(long, default_value = "30s", value_name = "TIME", value_parser = flags::time, help_heading = "Workers")]
     kv_lease: Duration,
 
@@ -72,7 +72,7 @@ pub(super) struct Args {
 
 /// `None` if the command line asks for no stock engines.
 pub(super) async fn run(args: &super::Args, given: Layers) -> anyhow::Result<Option<Report>> {
-    // Only the command line can name real workers: a variable may be meant for a gateway.
+    // Only the command line can choose real workers: a `KVGATE_*` variable may be meant for `serve`.
     if given.has("config") || own_gateway(&given)?.is_some() {
         let config = own_gateway(&given.completed()?)?.context("--config names no workers")?;
         let key =
@@ -90,8 +90,8 @@ pub(super) async fn run(args: &super::Args, given: Layers) -> anyhow::Result<Opt
         "nixl" => {}
         name => bail!("{name} is not simulated: name real workers, or give --kv-connector nixl"),
     }
-    // The gateway is not told this lease, which is shorter than it thinks.
     let key = format!("{:032x}", rand::random::<u128>());
+    // The engines' lease is shorter than the gateway's `kv_lease` below, so reads can come late.
     let engines = Simulated::start(&key, args.patience * 2)?;
     let urls = |wanted| {
         let workers = engines.workers.iter().filter(move |(site, _)| *site == wanted);

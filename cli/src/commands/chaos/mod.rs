@@ -4,14 +4,14 @@ mod drill;
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use kvgate_benches::chaos::{self, COLUMNS, Config, PLANS, Phase, Plan, Report};
 use kvtransfer::{FaultPlan, PlanError};
 
 use crate::{
     commands::serve::Layers,
     flags::{self, Transport, Verification},
-    output,
+    output, report_file,
     service::Signals,
 };
 
@@ -22,7 +22,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "PLAN", value_parser = parse_plan)]
     faults: Option<NamedPlan>,
 
-    /// Repeats a campaign [default: the plan's seed if it is not 0, and else a random one]
+    /// The random seed, to repeat a campaign [default: the plan's seed if it is not 0, and else a random one]
     #[arg(long, value_name = "N")]
     seed: Option<u32>,
 
@@ -38,11 +38,11 @@ pub(crate) struct Args {
     #[arg(long, default_value = "auto")]
     transport: Transport,
 
-    /// The device for verbs; or two, with a comma between, for the prefill and the decode side
+    /// The device for verbs, or two separated by a comma: prefill's, then decode's
     #[arg(long, value_name = "DEVICE", value_delimiter = ',')]
     rdma_device: Vec<String>,
 
-    /// What each transfer must pass
+    /// How each transfer is verified
     #[arg(long, default_value = "checksum")]
     verify: Verification,
 
@@ -62,7 +62,7 @@ pub(crate) struct Args {
     #[arg(long)]
     json: bool,
 
-    /// Also write the report as a page
+    /// Also write the report as an HTML page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 
@@ -86,14 +86,14 @@ fn parse_plan(name: &str) -> Result<NamedPlan, PlanError> {
 }
 
 impl Args {
-    /// The plan, or the one with this name, and the seed.
+    /// The plan of `--faults`, or else the built-in plan `name`, and the seed to run it with.
     fn plan_or(&self, name: &str) -> Result<(NamedPlan, u32), PlanError> {
         let named = self.faults.clone().map_or_else(|| parse_plan(name), Ok)?;
         let plan_seed = Some(named.plan.seed()).filter(|&seed| seed != 0);
         Ok((named, self.seed.or(plan_seed).unwrap_or_else(rand::random)))
     }
 
-    /// Prints the table's heading. Returns what prints each of the phases.
+    /// Prints the table's heading. Returns the function that prints a phase's row.
     fn begin_table(&self, cluster: &str, seed: u32, phases: usize) -> impl Fn(&Phase) + use<> {
         let is_quiet = self.json;
         if !is_quiet {
@@ -110,16 +110,11 @@ impl Args {
     }
 }
 
-/// `given` are the flags that `serve` has too.
+/// `given` holds those flags of the command line that `serve` has too.
 pub(crate) async fn run(args: Args, given: Layers) -> anyhow::Result<()> {
     let range = Duration::from_millis(10)..=Duration::from_secs(60);
     ensure!(range.contains(&args.patience), "--patience is from 10ms to 60s");
-    // A long campaign must not end in a file that cannot be written.
-    let write_page = |html: &str| {
-        let written = args.html.iter().try_for_each(|path| std::fs::write(path, html));
-        written.context("cannot write to --html")
-    };
-    write_page("")?;
+    report_file::check_writable("--html", args.html.as_deref())?;
     let campaign = async {
         match drill::run(&args, given.without(&["faults", "rdma_device"])).await? {
             Some(report) => Ok(report),
@@ -137,7 +132,9 @@ pub(crate) async fn run(args: Args, given: Layers) -> anyhow::Result<()> {
     } else {
         print_ending(&report);
     }
-    write_page(&report.html())?;
+    if let Some(path) = &args.html {
+        report_file::write(path, &report.html())?;
+    }
     let failures = report.failures();
     let logs = report.logs.unwrap_or_default();
     ensure!(failures.is_empty(), "{}. The logs are in {logs}", failures.join("; "));

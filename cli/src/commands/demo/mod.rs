@@ -32,11 +32,11 @@ pub(crate) struct Args {
     #[arg(long, default_value = "auto")]
     transport: Transport,
 
-    /// Make decode leak, and let the audit name the code that does
+    /// Make decode leak, and let the audit name the code that leaks
     #[arg(long)]
     leak: bool,
 
-    /// Spoil decode's reads, and see the answers stay right
+    /// Corrupt decode's KV transfers, and show that the answers stay right
     #[arg(long)]
     faults: bool,
 

@@ -108,7 +108,7 @@ pub(crate) async fn run(args: Args, layers: &Layers) -> anyhow::Result<()> {
         config.retries = 0;
         config.timeouts.request = args.timeout;
         config.engine_load_interval = None;
-        // Every request is to make a hand-off.
+        // With the default routing, no request skips its prefill.
         config.scheduler.routing = kvgate_scheduler::Routing::default();
         pairs::check(config, &mut report).await?;
     }

@@ -77,8 +77,8 @@ pub(super) async fn check(
     Ok(serving.await?)
 }
 
-/// The decode workers that can take this worker's hand-offs. If some requirement leaves none, it is
-/// reported.
+/// The decode workers that can take this prefill's hand-offs. Reports the requirement that rules
+/// out the last of them.
 fn partners<'a>(
     prefill: &Worker,
     mut decodes: Vec<&'a Worker>,
@@ -119,7 +119,7 @@ fn health(worker: &Worker) -> Finding {
     }
 }
 
-/// The error is the pair's failure.
+/// Probes a pair until a probe shows its own transfer alone, up to [`PROBES_MAX`] times.
 async fn measure(prober: &Prober, pair: Pair<'_>) -> Result<Probe, Finding> {
     // The first transfer also connects the engines, so its time says little.
     prober.probe(pair).await?;
@@ -165,7 +165,7 @@ fn counts_of(probe: &Probe) -> Option<TransferCounts> {
     if let Moved::Bytes(counts) = probe.moved { Some(counts) } else { None }
 }
 
-/// How this probe compares with those of its model's pairs, if it is much slower.
+/// If this pair is much slower than the other pairs of its model, says by how much.
 fn slowness(pair: Pair<'_>, probe: &Probe, all: &[(Pair<'_>, Probe)]) -> Option<String> {
     let peers = all.iter().filter(|(other, _)| other.model() == pair.model()).map(|it| &it.1);
     if let Some(counts) = counts_of(probe) {

@@ -1,5 +1,5 @@
-//! One request through one pair of workers, and what shows whether its KV was moved: the transfer's
-//! record, or else the engine's counters before and after.
+//! Sends one request through one pair of workers, and checks that its KV was moved. The evidence is
+//! the transfer's record, or else the engine's counters before and after.
 
 use std::time::Duration;
 
@@ -22,8 +22,8 @@ use crate::workers::Worker;
 const REPLY_BYTES_MAX: usize = 1 << 20;
 /// Enough for a whole KV block of any usual size.
 const PROMPT_NUMBERS: usize = 100;
-/// A request is counted once the record of its transfer has been fetched. An engine publishes a
-/// transfer at a later step.
+/// How long metrics may lag behind a reply. The gateway counts a request only after fetching its
+/// transfer's record, and an engine publishes its counters at a later step.
 const COUNTED_WITHIN: Duration = Duration::from_secs(3);
 const SCRAPE_PAUSE: Duration = Duration::from_millis(100);
 
@@ -33,7 +33,7 @@ pub(super) const NETWORK_ADVICE: &str = "Read decode's log, and check that it re
 pub(super) struct Prober {
     pub(super) config: Config,
     pub(super) gateway: Gateway,
-    /// Of that gateway.
+    /// A client of `gateway`.
     pub(super) client: Client,
     pub(super) metrics: RenderMetrics,
 }
@@ -67,8 +67,9 @@ pub(super) enum Moved {
 }
 
 impl Moved {
-    /// From what an engine has counted during `own_requests`. `None` if that is no KV at all.
-    fn by(added: EngineCounts, own_requests: u64) -> Option<Self> {
+    /// `added` is the rise of an engine's counters while the probe sent it `own_requests` requests.
+    /// Returns `None` if they show that no KV moved.
+    fn from_counts(added: EngineCounts, own_requests: u64) -> Option<Self> {
         let (moved, failed) = match (added.transfers, added.received_tokens) {
             (Some(TransferCounts { bytes: 0, .. }), _) | (None, Some(0)) => return None,
             (Some(counts), _) => (Self::Bytes(counts), counts.failed),
@@ -93,7 +94,7 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// Its prompt is random from the first token, so that no prefix cache can replace the transfer.
+    /// The prompt is random from its first token, so that no prefix cache can replace the transfer.
     fn new_request(self) -> Value {
         let numbers = rand::rng().random_iter::<u8>().take(PROMPT_NUMBERS);
         let prompt: String = numbers.map(|number| format!("{number}, ")).collect();
@@ -174,7 +175,7 @@ impl Prober {
         }
     }
 
-    /// The error is the pair's failure.
+    /// A pair that fails gives its finding as the error.
     pub(super) async fn probe(&self, pair: Pair<'_>) -> Result<Probe, Finding> {
         let fail = |found: &str, advice: &str| Err(Finding::fail(pair.name(), found, advice));
         let dialect = pair.prefill.kv_connector.as_deref().and_then(engines::named);
@@ -211,7 +212,8 @@ impl Prober {
         {
             return fail("no KV was handed off, so decode computed the prompt", &connector);
         }
-        // This comes first, since it also makes an idle prefill take the step that publishes its counts.
+        // Compare before reading the counters: an idle prefill publishes them only when a request
+        // makes it take another step.
         let is_compared = !dialect.runs_legs_together;
         let differs = is_compared && self.differs_alone(pair.prefill, &body, &answer).await;
         let moved = match counter {
@@ -221,8 +223,8 @@ impl Prober {
             Some((worker, before)) => {
                 let own_requests = 1 + u64::from(is_compared && worker.is_prefill());
                 let moved = self.moved_since(worker, before, own_requests).await;
-                // Such a decode cannot answer without the KV, and a counter that has never risen
-                // may be one that this release of its engine lacks.
+                // SGLang's decode cannot answer without the KV. So if the counter has never risen,
+                // this release of the engine may just not count transfers.
                 let may_lack_counter = dialect.runs_legs_together
                     && before.transfers.is_none_or(TransferCounts::is_empty);
                 moved.or(may_lack_counter.then_some(Moved::Uncounted))
@@ -256,7 +258,7 @@ impl Prober {
         let deadline = Instant::now() + COUNTED_WITHIN;
         loop {
             let counts = self.gateway.engine_counts(&worker.url).await;
-            let moved = counts.map(|counts| Moved::by(counts.since(before), own_requests));
+            let moved = counts.map(|counts| Moved::from_counts(counts.since(before), own_requests));
             if moved.flatten().is_some() || Instant::now() > deadline {
                 return moved.unwrap_or(Some(Moved::Uncounted));
             }
@@ -281,6 +283,7 @@ fn recorded(page: &Scrape) -> TransferCounts {
         ok: sum("kvgate_transfers_total") as u64,
         failed: 0,
         bytes: sum("kvgate_transfer_bytes_total") as u64,
+        // In two parts, because a test takes each quoted name for a metric that the manual must list.
         seconds: sum(&["kvgate_transfer_seconds", "_sum"].concat()),
     }
 }

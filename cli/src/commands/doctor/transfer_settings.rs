@@ -14,7 +14,7 @@ const RDMA_TRANSPORTS: [&str; 10] =
 const NO: &[&str] = &["n", "no", "off", "0"];
 const YES: &[&str] = &["y", "yes", "on", "1", "try"];
 
-/// Variables that win over kvtransfer's own settings: the harmful values, and the harm.
+/// Variables that override kvtransfer's own UCX settings, each with its harmful values and the harm.
 const OVERRIDES: [(&str, &[&str], &str); 8] = [
     ("UCX_RCACHE_ENABLE", YES, "keeps memory pinned after it is deregistered"),
     ("UCX_TCP_CONN_NB", NO, "lets a peer that dies while it connects crash this process"),

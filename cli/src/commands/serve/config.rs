@@ -1,26 +1,20 @@
-//! The settings that several flags give together, and the checks across flags.
+//! Builds the gateway's settings from the flags, and makes the checks that span several flags.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use http::Uri;
 use kvgate_gateway::{
-    Config, Discovery, Keys, Kubernetes, KvEventPorts, RecordingConfig, TraceConfig, WorkerSpec,
+    Config, Keys, KvEventPorts, RecordingConfig, TraceConfig, WorkerSpec,
     engines::{self, Dialect},
-    flags::{DiscoveryFlags, Flags},
+    flags::Flags,
 };
 use kvgate_http::{ClientTls, Key, ServerTls};
 use kvgate_scheduler::{Class, Limits, ModelKey, PolicyKind, Role, Routing, Targets};
 use kvtransfer::LinkConfig;
 
+use super::discovery::{check_workers_can_come, discovery_config, takes_llm_d_roles};
 use crate::{flags, tls};
-
-/// The pods of each role in an `InferencePool`, in the order of [`Role::ALL`].
-const LLM_D_ROLES: [&str; 3] = [
-    "llm-d.ai/role in (prefill,encode-prefill)",
-    "llm-d.ai/role=decode",
-    "llm-d.ai/role notin (prefill,encode-prefill,decode,encode)",
-];
 
 #[derive(clap::Args, derive_more::Deref)]
 pub(crate) struct Args {
@@ -91,7 +85,7 @@ impl Args {
             tenancy: self.tenancy(),
             engine_load_interval: Some(routing.engine_load_interval).filter(|it| !it.is_zero()),
             workers: self.workers()?,
-            discovery: Self::discovery(&self.discovery)?,
+            discovery: discovery_config(&self.discovery)?,
             dialect: self.dialect(),
             scheduler: self.scheduler(&keys),
             kv_event_ports: KvEventPorts {
@@ -149,9 +143,13 @@ impl Args {
         }
     }
 
+    /// Whether P/D is turned on with the flag of SMG, SGLang's router, and not with vllm-router's.
+    pub(super) fn is_smg_command_line(&self) -> bool {
+        self.pd_disaggregation && !self.vllm_pd_disaggregation
+    }
+
     fn dialect(&self) -> &'static dyn Dialect {
-        let is_sglang_router = self.pd_disaggregation && !self.vllm_pd_disaggregation;
-        let implied = engines::named("sglang").filter(|_| is_sglang_router);
+        let implied = engines::named("sglang").filter(|_| self.is_smg_command_line());
         self.kv_connector.or(implied).unwrap_or(engines::ALL[0])
     }
 
@@ -175,15 +173,6 @@ impl Args {
         workers
             .extend(self.worker_urls.iter().map(|url| WorkerSpec::new(Role::Regular, url.clone())));
         Ok(workers)
-    }
-
-    pub(crate) fn discovery(flags: &DiscoveryFlags) -> anyhow::Result<Discovery> {
-        let names = [&flags.prefill_dns, &flags.decode_dns, &flags.worker_dns];
-        let dns = Role::ALL.into_iter().zip(names).flat_map(|(role, urls)| {
-            urls.iter().map(move |url| WorkerSpec::new(role, url.clone()))
-        });
-        let kubernetes = kubernetes(flags)?;
-        Ok(Discovery { file: flags.workers_file.clone(), dns: dns.collect(), kubernetes })
     }
 
     fn check_routing(&self, routing: &Routing) -> anyhow::Result<()> {
@@ -245,60 +234,4 @@ impl Args {
             sample_ratio: self.trace_sample_ratio,
         })
     }
-}
-
-fn takes_llm_d_roles(flags: &DiscoveryFlags) -> bool {
-    flags.pool_name.is_some()
-        && flags.prefill_selector.is_empty()
-        && flags.worker_selector.is_empty()
-}
-
-fn kubernetes(flags: &DiscoveryFlags) -> anyhow::Result<Option<Kubernetes>> {
-    let mut own_labels =
-        [&flags.prefill_selector, &flags.decode_selector, &flags.worker_selector].map(Vec::clone);
-    let [prefill, decode, _] = own_labels.each_ref().map(Vec::is_empty);
-    ensure!(prefill == decode, "--prefill-selector and --decode-selector go together");
-    if takes_llm_d_roles(flags) {
-        own_labels = LLM_D_ROLES.map(|selector| vec![selector.to_owned()]);
-    }
-    let [prefill, _, regular] = own_labels.each_ref().map(|labels| !labels.is_empty());
-    // As in vllm-router, `--selector` alone finds regular workers.
-    let regular = regular || (flags.service_discovery && !prefill && !flags.selector.is_empty());
-    let is_on = flags.service_discovery || flags.pool_name.is_some();
-    ensure!(
-        is_on == (prefill || regular),
-        "--service-discovery and the selectors go together: give --selector for regular workers, or --prefill-selector and --decode-selector"
-    );
-    let selectors = Role::ALL
-        .into_iter()
-        .zip(own_labels)
-        .filter(|&(role, _)| if role == Role::Regular { regular } else { prefill });
-    Ok(is_on.then(|| Kubernetes {
-        namespace: flags.service_discovery_namespace.clone(),
-        pool: flags.pool_name.clone(),
-        selectors: selectors
-            .map(|(role, own)| (role, [&flags.selector[..], &own].concat().join(",")))
-            .collect(),
-        revision_label: flags.revision_label.clone(),
-        ports: flags.service_discovery_port.iter().flat_map(|ports| ports.0.clone()).collect(),
-        is_tls: flags.service_discovery_tls,
-    }))
-}
-
-fn check_workers_can_come(config: &Config) -> anyhow::Result<()> {
-    let Discovery { file, dns, kubernetes } = &config.discovery;
-    if file.is_some() || kubernetes.is_some() || config.keys.admin.is_some() {
-        return Ok(());
-    }
-    let [prefill, decode, regular] =
-        Role::ALL.map(|role| config.workers.iter().chain(dns).any(|worker| worker.role == role));
-    let lacking = match (prefill, decode) {
-        (false, false) if !regular => bail!(
-            "there is no worker: give --worker-urls, or --prefill and --decode, or see Discovery in --help"
-        ),
-        (true, false) => "decode",
-        (false, true) if !config.scheduler.routing.decode_without_prefill => "prefill",
-        _ => return Ok(()),
-    };
-    bail!("there is no {lacking} worker: give --{lacking} URL, or see Discovery in --help")
 }

@@ -55,12 +55,11 @@ impl Args {
         }
     }
 
-    /// SMG also demands its `--api-key` of clients. With SMG's command line, this gateway would give
-    /// anyone the use of that key.
+    /// In SMG, `--api-key` also authenticates clients. Here it is only sent to the workers, so a
+    /// command line copied from SMG would let anyone use them.
     pub(super) fn check_engine_key_is_guarded(&self, keys: &Keys) -> anyhow::Result<()> {
         let is_open = keys.engine.is_some() && keys.clients.is_empty();
-        let is_smgs = self.pd_disaggregation && !self.vllm_pd_disaggregation;
-        let is_local = self.host.is_loopback() && !is_smgs;
+        let is_local = self.host.is_loopback() && !self.is_smg_command_line();
         ensure!(
             !is_open || is_local || self.security.allow_anonymous_clients,
             "--api-key is only the workers' key here, so clients would need none: give --client-key, which may be the same key, or --allow-anonymous-clients"
@@ -80,7 +79,7 @@ impl Args {
 
 /// An option's name and value, unless this word is a key.
 pub(super) fn key_option(word: &str) -> Option<(&str, &str)> {
-    // A key in base64 may have a slash too, but no rate begins with anything but its count.
+    // A key in base64 may have a slash too, so only a number, a slash and a short unit is a rate.
     let is_rate = word
         .split_once('/')
         .is_some_and(|(count, unit)| count.parse::<u64>().is_ok() && unit.len() <= "minutes".len());

@@ -1,4 +1,4 @@
-//! Lays the command line over `KVGATE_*` variables, and those over the `--config` file.
+//! Merges `serve`'s settings: flags override `KVGATE_*` variables, which override the `--config` file.
 //!
 //! All three become flags, so that one parser checks them, and a new flag needs no more code.
 
@@ -27,8 +27,17 @@ const ACTIONS: [&str; 2] = ["help", "check"];
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Layers(BTreeMap<String, Vec<OsString>>);
 
+/// `serve`'s settings, as a command found them at its start.
+#[derive(Default)]
+pub(crate) struct StartupLayers {
+    /// The command line alone, which a reload merges again.
+    pub(crate) given: Layers,
+    /// The command line, the variables and the file together.
+    pub(crate) merged: Layers,
+}
+
 impl Layers {
-    /// Those flags on a command line that `serve` has.
+    /// The flags of a command line, leaving out those that `serve` does not have.
     pub(crate) fn given(matches: &ArgMatches) -> Self {
         let command = serve();
         let given = command.get_arguments().filter_map(|arg| {
@@ -41,13 +50,13 @@ impl Layers {
         Self(given.collect())
     }
 
-    /// These flags, but for those that mean something else on the command that was given them.
+    /// Removes flags that share a name with one of `serve`'s but mean something else.
     pub(crate) fn without(mut self, keys: &[&str]) -> Self {
         self.0.retain(|key, _| !keys.contains(&key.as_str()));
         self
     }
 
-    /// The flags, with these values for one more.
+    /// Sets the flag `key` to these values.
     pub(crate) fn with(mut self, key: &str, values: impl IntoIterator<Item = String>) -> Self {
         let words =
             values.into_iter().map(|value| format!("--{}={value}", key.replace('_', "-")).into());
@@ -106,7 +115,7 @@ impl Layers {
         Ok(())
     }
 
-    /// Puts back what only a restart can change, and returns its keys.
+    /// Restores the running value of each changed setting that needs a restart, and returns their keys.
     pub(crate) fn keep_fixed(&mut self, running: &Self) -> Vec<String> {
         let mut keys = self.differences(running);
         let fixed = fixed_keys();
@@ -146,7 +155,7 @@ fn serve() -> Command {
     cli.find_subcommand("serve").cloned().unwrap_or_default()
 }
 
-/// The flags that say so, and those which `serve` shares with commands that never reload.
+/// The flags that need a restart: those in the [`RESTART`] group, the log's and the transport's.
 fn fixed_keys() -> Vec<Id> {
     let (serve, dial) = (serve(), DialFlags::augment_args(Command::new("dial")));
     let marked = serve.get_groups().filter(|group| group.get_id() == RESTART);
@@ -179,7 +188,8 @@ fn entries(arg: &Arg, value: Value) -> Result<Vec<String>, String> {
     }
 }
 
-/// One word for each value. A list's second values, such as ports, are told apart later.
+/// One `--flag=value` for each value. This flattens `--prefill URL PORT`: the code that reads the
+/// list tells ports from URLs.
 fn words(arg: &Arg, values: impl Iterator<Item = OsString>) -> Vec<OsString> {
     let flag = format!("--{}", arg.get_long().unwrap_or_default());
     let word = |value: OsString| match arg.get_action() {
@@ -189,7 +199,7 @@ fn words(arg: &Arg, values: impl Iterator<Item = OsString>) -> Vec<OsString> {
     values.filter_map(word).collect()
 }
 
-/// The words for these entries, if the flag would take them.
+/// Turns entries from a variable or the file into arguments, and checks them with the flag's parser.
 fn checked(arg: &Arg, entries: &[impl AsRef<str>]) -> Result<Vec<OsString>, String> {
     let mut values = Vec::new();
     for entry in entries.iter().map(|entry| entry.as_ref().trim()) {

@@ -1,12 +1,13 @@
 //! `kvgate serve` and `kvgate picker`.
 
 mod config;
+mod discovery;
 mod keys;
 mod layers;
 pub(crate) mod moving_in;
+mod other_routers;
 mod protections;
 mod reload;
-mod vllm_router;
 
 use std::{future::pending, sync::Arc, time::Duration};
 
@@ -25,7 +26,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::{config::Args, layers::Layers};
+pub(crate) use self::{
+    config::Args,
+    discovery::discovery_config,
+    layers::{Layers, StartupLayers},
+};
 use self::{
     config::Settings,
     reload::{Reloader, watch_files},
@@ -39,12 +44,8 @@ use crate::{
 const THREADS_MAX: usize = 32;
 const STARTUP_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// `given` is the command line, and `running` is that with the other layers, which gave `args`.
-pub(crate) async fn run(
-    args: Args,
-    mode: Mode,
-    [given, running]: [Layers; 2],
-) -> anyhow::Result<()> {
+/// `args` were parsed from `layers.merged`.
+pub(crate) async fn run(args: Args, mode: Mode, layers: StartupLayers) -> anyhow::Result<()> {
     protections::check_environment()?;
     let metrics = telemetry::start_metrics()?;
     let files = watch_files(&args);
@@ -86,15 +87,15 @@ pub(crate) async fn run(
     let startup_failure = startup_failure(gateway.clone(), startup_limit);
     let reloader = Reloader {
         gateway: gateway.clone(),
-        given,
-        running,
+        given: layers.given,
+        running: layers.merged,
         settings: Arc::clone(&settings),
         files,
     };
     tokio::spawn(reloader.run(hangups));
-    // It is never stopped, so that a drain can be watched.
+    // The metrics port is never stopped, so that a drain can be watched.
     tokio::spawn(scraped.serve(CancellationToken::new(), move |request| {
-        let response = observe(&gateway, &settings.load(), &metrics, &request);
+        let response = metrics_routes(&gateway, &settings.load(), &metrics, &request);
         std::future::ready(response.unwrap_or_else(error_response))
     }));
     let name = if mode == Mode::Picker { "picker" } else { "gateway" };
@@ -108,7 +109,7 @@ pub(crate) async fn run(
     }
 }
 
-/// Ends only if `limit` passes before the gateway can first serve.
+/// Returns only if `limit` passes before the gateway can first serve.
 async fn startup_failure(gateway: Gateway, limit: Option<Duration>) -> anyhow::Error {
     let started = async {
         while !gateway.can_serve() {
@@ -123,8 +124,8 @@ async fn startup_failure(gateway: Gateway, limit: Option<Duration>) -> anyhow::E
     }
 }
 
-/// Finds the mistakes that a start would find after reading the settings. The ports may be in use,
-/// since the gateway that these settings are for may be running.
+/// Finds the mistakes that would stop a start with these settings. A port that is in use is not a
+/// mistake, since the gateway may be running already.
 async fn check(args: &Args, config: &Config) -> anyhow::Result<()> {
     check_sources(&config.discovery).await?;
     for (host, flag) in [(args.host, "--host"), (args.prometheus_host, "--prometheus-host")] {
@@ -156,8 +157,7 @@ pub(crate) fn gateway_config(layers: &Layers) -> anyhow::Result<Option<Config>> 
     args.gateway(link, cluster.client).map(Some)
 }
 
-/// The routes of the metrics port.
-fn observe<B>(
+fn metrics_routes<B>(
     gateway: &Gateway,
     settings: &Settings,
     metrics: &RenderMetrics,

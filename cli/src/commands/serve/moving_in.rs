@@ -1,5 +1,5 @@
-//! Tells someone who brings another router's command line all that kvgate cannot take of it, and
-//! which command line it would take.
+//! Helps with a command line that was written for another router: reports every flag that kvgate
+//! refuses, and suggests a command line that works.
 
 use std::{collections::HashMap, ffi::OsString};
 
@@ -12,8 +12,8 @@ use super::{
     Layers,
     keys::key_option,
     layers::first_paragraph,
+    other_routers::{RENAMED, lacking, protects},
     protections,
-    vllm_router::{RENAMED, lacking, protects},
 };
 
 /// A flag, and then its values.
@@ -84,7 +84,10 @@ fn parse<'a>(
 }
 
 fn problem_with(cli: &Command, command: &str, flag: &Words) -> Option<Problem> {
-    let error = parse(cli, command, flag).err().filter(Error::use_stderr)?;
+    // The flag is parsed alone, so the flags that it requires are always missing.
+    let is_problem =
+        |error: &Error| error.use_stderr() && error.kind() != ErrorKind::MissingRequiredArgument;
+    let error = parse(cli, command, flag).err().filter(is_problem)?;
     let (name, _) = split(flag.first()?);
     let replaced = |old, new| Some(flag.iter().map(|word| word.replacen(old, new, 1)).collect());
     let is_about = |kind, text| error.get(kind).is_some_and(|value| value.to_string() == text);
@@ -113,7 +116,7 @@ fn problem_with(cli: &Command, command: &str, flag: &Words) -> Option<Problem> {
     Some(Problem { text, replacement })
 }
 
-/// The checks across flags, with what the environment and the config file add.
+/// Checks the repaired flags together, merged with the environment and the config file.
 fn check(cli: &Command, command: &str, flags: &[Words]) -> anyhow::Result<()> {
     let matches = parse(cli, command, flags.iter().flatten());
     let matches = matches.map_err(|error| anyhow::anyhow!(first_paragraph(&error)))?;
@@ -124,7 +127,8 @@ fn check(cli: &Command, command: &str, flags: &[Words]) -> anyhow::Result<()> {
     args.settings(link, cluster.client).map(drop)
 }
 
-/// For a shell, and without `--check`. A variable stands for each key, since errors end up in logs.
+/// The command line, quoted for a shell and without `--check`. Each secret is replaced by a
+/// variable, since errors end up in logs.
 fn shown(cli: &Command, command: &str, flags: &[Words]) -> String {
     let is_key = |arg: &&Arg| arg.get_value_names().is_some_and(|names| names[0] == "KEY");
     let arguments = cli.find_subcommand(command).into_iter().flat_map(Command::get_arguments);

@@ -5,9 +5,9 @@ use std::{env, fs, path::Path};
 
 use anyhow::bail;
 
-use super::vllm_router::lacking;
+use super::other_routers::lacking;
 
-/// vllm-router's, which it also reads from a `.env` file.
+/// vllm-router also reads this variable from a `.env` file.
 const VALIDATION_URLS: &str = "API_KEY_VALIDATION_URLS";
 /// Each stands for the flag of the same name. All but the first are SMG's.
 const VARIABLES: [&str; 5] =

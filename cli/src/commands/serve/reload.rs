@@ -14,7 +14,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Reloader {
     pub(super) gateway: Gateway,
+    /// The command line alone.
     pub(super) given: Layers,
+    /// The merged settings that are in effect.
     pub(super) running: Layers,
     pub(super) settings: Arc<ArcSwap<Settings>>,
     pub(super) files: Watch,
@@ -81,7 +83,7 @@ impl Reloader {
         if !fixed.is_empty() {
             tracing::warn!("these change only with a restart: {}", fixed.join(", "));
         }
-        // What was read before the reload is kept, so that a change during it is seen.
+        // The old watch is kept if it can be, so that it sees a change made during this reload.
         if files.paths() != self.files.paths() {
             self.files = files;
         }

@@ -29,11 +29,11 @@ pub(crate) struct Args {
     #[arg(long, default_value = "http://127.0.0.1:29000")]
     url: Origin,
 
-    /// That port's key, if it has one
+    /// The gateway's --metrics-key, if it has one
     #[arg(long, env = "KVGATE_METRICS_KEY", hide_env_values = true, value_name = "KEY")]
     metrics_key: Option<String>,
 
-    /// The authority that signed its certificate, in PEM [default: the system's]
+    /// The authority that signed the gateway's certificate, in PEM [default: the system's]
     #[arg(long, value_name = "FILE")]
     ca: Option<std::path::PathBuf>,
 
@@ -78,7 +78,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
             screen.show(&lines)?;
             tokio::select! {
                 outcome = &mut next => break outcome,
-                goes_on = screen.resized() => if !goes_on { return Ok(()) },
+                is_resized = screen.wait_for_resize() => if !is_resized { return Ok(()) },
                 () = signals.next() => return Ok(()),
             }
         };

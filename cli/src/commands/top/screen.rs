@@ -1,4 +1,4 @@
-//! The whole terminal, which is put back as it was on drop.
+//! The full-screen terminal, which is restored on drop.
 
 use std::{
     fs::File,
@@ -20,7 +20,7 @@ use crate::output;
 
 pub(super) struct Screen {
     out: File,
-    /// It is closed when the user quits.
+    /// The thread that reads the keyboard closes this channel when the user quits.
     resizes: mpsc::Receiver<()>,
     has_colour: bool,
 }
@@ -54,7 +54,7 @@ impl Screen {
     }
 
     /// Returns false once the user has quit.
-    pub(super) async fn resized(&mut self) -> bool {
+    pub(super) async fn wait_for_resize(&mut self) -> bool {
         self.resizes.recv().await.is_some()
     }
 

@@ -22,7 +22,7 @@ impl Row {
     }
 }
 
-/// Without its scheme, and cut in the middle, since workers differ at either end.
+/// A URL without its scheme. A long one is cut in the middle, since workers differ at either end.
 pub(super) fn name(url: &str) -> String {
     let chars: Vec<_> = url.rsplit("//").next().unwrap_or(url).chars().collect();
     if chars.len() <= NAME_CHARS_MAX {

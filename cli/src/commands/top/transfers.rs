@@ -11,7 +11,7 @@ use super::{
 };
 use crate::slow_pairs::{is_slow, rate_of, usual_rate};
 
-/// Stands for the partner in a row of all of one worker's transfers.
+/// Stands in for the other worker, in a row that sums all of one worker's transfers.
 const ALL: &str = "all";
 
 const BY_WORKER: [&str; 3] = [
@@ -25,7 +25,7 @@ const BY_PAIR: [&str; 3] = [
     "kvgate_pair_transfer_seconds_total",
 ];
 
-/// By prefill and decode.
+/// Keyed by the URLs of prefill and decode.
 type Counts = BTreeMap<[String; 2], TransferCounts>;
 
 fn counts_in(page: &Scrape, [transfers, bytes, seconds]: [&str; 3]) -> TransferCounts {
@@ -39,7 +39,7 @@ fn counts_in(page: &Scrape, [transfers, bytes, seconds]: [&str; 3]) -> TransferC
     }
 }
 
-/// Of all workers together.
+/// The transfers of all workers together.
 pub(super) fn total(page: &Scrape) -> TransferCounts {
     counts_in(page, BY_WORKER)
 }
@@ -56,7 +56,7 @@ fn counts_of(page: &Scrape) -> Counts {
 }
 
 /// `window` is what the last `seconds` have added. A row with no transfer in that time is judged by
-/// all that it has had.
+/// its totals since the gateway started.
 pub(super) fn table(now: &Sample, window: &Scrape, seconds: f64) -> Table {
     let recent = counts_of(window);
     let mut latest = counts_of(&now.series);

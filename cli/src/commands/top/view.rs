@@ -33,7 +33,7 @@ impl Line {
     }
 }
 
-/// `now`, with rates since `earlier`, in about `rows` lines at most.
+/// Renders `now`, with rates since `earlier`. The tables are shortened to fit about `rows` lines.
 pub(super) fn of(url: &Origin, earlier: &Sample, now: &Sample, rows: usize) -> Vec<Line> {
     let seconds = (now.taken - earlier.taken).as_secs_f64();
     let mut lines =
@@ -99,7 +99,7 @@ fn summary(now: &Sample, window: &Scrape, seconds: f64) -> Vec<Line> {
     let mut lanes = list(&window.by("kvgate_transfer_bytes_total", "lane"), &|lane, bytes| {
         format!("{}/s on {lane}", size(bytes as u64))
     });
-    // Records tell more than the engines' counters, which count the same transfers.
+    // The engines' counters cover the same transfers in less detail, so they are only a fallback.
     let counted = transfers::total(window);
     if transfers.is_empty() && !counted.is_empty() {
         transfers.extend([("ok", counted.ok as f64), ("failed", counted.failed as f64)]);

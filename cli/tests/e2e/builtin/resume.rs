@@ -99,7 +99,7 @@ async fn regular_workers(flags: &str) -> (Process, Vec<Process>) {
 async fn a_completion_outlives_a_regular_worker_and_keeps_its_stop_string() {
     let (gateway, mut engines) = regular_workers("--resume-max 1").await;
     let text = engines[0].complete(request(json!({}))).await.text();
-    // A stop string that began inside a token would leave no seam there, and the kill falls anywhere.
+    // The stop string starts between two tokens, so that the stream can resume wherever it is killed.
     let stop_start = text[..text.len() - 60].rfind(' ').unwrap();
     let request = request(json!({"stop": &text[stop_start..stop_start + 20]}));
     let unbroken = engines[0].complete(&request).await;

@@ -113,11 +113,8 @@ async fn a_reload_never_turns_keys_off_and_says_what_it_changed() {
         rig.decode[0].url()
     );
     let file = file_of(format!("{start}client_key = 'sesame'\nmetrics_key = 'other'"));
-    let serve = format!(
-        "serve --port 0 --prometheus-port 0 --log-format json --config {}",
-        file.path().display()
-    );
-    let gateway = Process::start(&serve).await;
+    let gateway =
+        Process::serve(&format!("--log-format json --config {}", file.path().display())).await;
     for (kept, missing) in
         [("metrics_key = 'other'", "no client_key"), ("client_key = 'sesame'", "no metrics_key")]
     {
@@ -156,9 +153,9 @@ async fn the_check_finds_all_that_a_start_would() {
 async fn drains_are_logged_and_a_workers_file_can_state_one() {
     let rig = Rig::new("").await;
     let file = file_of(workers_file(&rig, "drained = true"));
-    let flags = "--port 0 --prometheus-port 0 --log-format json --admin-key sesame";
+    let flags = "--log-format json --admin-key sesame";
     let gateway =
-        Process::start(&format!("serve {flags} --workers-file {}", file.path().display())).await;
+        Process::serve(&format!("{flags} --workers-file {}", file.path().display())).await;
     let state = async || gateway.get("/workers").await.json()["workers"][1]["state"].take();
     assert_eq!(state().await, "drained");
     std::fs::write(&file, workers_file(&rig, "")).unwrap();
@@ -174,7 +171,7 @@ async fn drains_are_logged_and_a_workers_file_can_state_one() {
 }
 
 #[tokio::test]
-async fn doctor_finds_workers_where_serve_does() {
+async fn doctor_finds_workers_where_serve_does_and_ignores_the_limits_for_clients() {
     let rig = Rig::start("sglang", [1, 1], false, "").await;
     let workers = file_of(workers_file(&rig, "").replacen(
         "worker_type",
@@ -183,7 +180,8 @@ async fn doctor_finds_workers_where_serve_does() {
     ));
     let workers_path = workers.path().display();
     let settings = file_of(format!(
-        "version = 1\nkv_connector = 'sglang'\nclient_key = 'k'\nworkers_file = '{workers_path}'"
+        "version = 1\nkv_connector = 'sglang'\nclient_key = 'k'\nclient_rate_limit = '1/h'\n\
+         workers_file = '{workers_path}'"
     ));
     for flags in [
         format!("--config {}", settings.path().display()),

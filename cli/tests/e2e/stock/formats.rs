@@ -102,9 +102,7 @@ async fn all_that_an_engine_makes_a_prompt_of_is_charged() {
     let worker = Mock::start(&Fabric::new("nixl"), "regular", "smol");
     worker.always(|_| Act::Reply(200, "{}".into()));
     let flags = "--trust-tenant-header --client-token-limit 1500/h --tenant-cache best_effort";
-    let serve =
-        format!("serve --port 0 --prometheus-port 0 --worker-urls {} {flags}", worker.url());
-    let gateway = Process::start(&serve).await;
+    let gateway = Process::serve(&format!("--worker-urls {} {flags}", worker.url())).await;
     let text = "word ".repeat(2000);
     let parts = |part: Value| json!({"messages": [{"content": [part, part]}]});
     let mut free = Vec::new();

@@ -79,7 +79,7 @@ async fn outwait_slow_headers(server: &Server) {
 async fn every_service_keeps_an_idle_connection_for_longer_than_it_waits_for_headers() {
     let rig = Rig::start("nixl", [1, 1], true, "").await;
     let engine = Process::start("engine --sim --transport quic --port 0").await;
-    let servers = [&*rig.gateway, &rig.gateway.metrics, &rig._shims[0], &engine];
+    let servers = [&*rig.gateway, &rig.gateway.metrics, &rig.shims[0], &engine];
     let checks = servers.map(async |server| {
         let connections = Connection::both(server).await;
         outwait_slow_headers(server).await;

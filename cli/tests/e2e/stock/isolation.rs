@@ -6,10 +6,9 @@ use http::Request;
 use kvgate_gateway::engines::salt_owner;
 use rustix::process::Signal;
 
-use super::*;
+use super::{tenants::TENANT, *};
 use crate::support::{Reply, Server, file_of};
 
-const TENANT: &str = "x-llm-d-inference-fairness-id";
 const KEYS: &str = "--client-key a name=ann --client-key b name=bob";
 const NOT_FOUND: &str = "404 unknown_response front";
 

@@ -51,7 +51,7 @@ struct Rig {
     prefill: Vec<Mock>,
     decode: Vec<Mock>,
     fabric: Arc<Fabric>,
-    _shims: Vec<Process>,
+    shims: Vec<Process>,
 }
 
 impl Rig {
@@ -97,7 +97,7 @@ impl Rig {
         let policy = if flags.contains("policy") { "" } else { "--policy round_robin" };
         let flags = format!("--kv-connector {} {policy} {flags}", fabric.dialect);
         let gateway = Process::gateway(&prefill_urls, &decode_urls, &flags).await;
-        Self { gateway, prefill, decode, fabric, _shims: shims }
+        Self { gateway, prefill, decode, fabric, shims }
     }
 
     /// Waits until no blocks are held, no worker is busy, and the gateway counts nothing.

@@ -43,7 +43,8 @@ async fn late_reads_are_left_to_the_taps_only_while_decode_leaves_records() {
     let [(_first, read_from), (_second, unused)] = [tap(), tap()];
     tap_prefill(&rig, [read_from.clone(), unused]);
     let answer = || Act::Reply(200, json!({"choices": [{"text": "a"}]}).to_string());
-    // Whether any decode would have read, and whether the leg had the salt of the gateway's own check.
+    // Returns whether a decode without the tap would act on the hand-off, and whether the leg had
+    // the salt that guards against late reads.
     let ask_once = async |count| {
         assert_eq!(rig.gateway.complete(ask("p")).await.status, 200);
         until(count, async || rig.gateway.metric("kvgate_requests_total", "").await).await;

@@ -9,6 +9,7 @@ use crate::support::{Reply, kvgate, output_of};
 pub(super) const TENANT: &str = "x-llm-d-inference-fairness-id";
 pub(super) const PRIORITY: &str = "x-kvgate-priority";
 
+/// A gateway before one regular worker, for tests of the order in its queue.
 pub(super) struct Line {
     pub(super) gateway: Process,
     pub(super) worker: Mock,
@@ -17,9 +18,8 @@ pub(super) struct Line {
 impl Line {
     pub(super) async fn new(flags: &str) -> Self {
         let worker = Mock::start(&Fabric::new("nixl"), "regular", "smol");
-        let serve =
-            format!("serve --port 0 --prometheus-port 0 --worker-urls {} {flags}", worker.url());
-        Self { gateway: Process::start(&serve).await, worker }
+        let gateway = Process::serve(&format!("--worker-urls {} {flags}", worker.url())).await;
+        Self { gateway, worker }
     }
 
     pub(super) fn send(&self, prompt: &str, headers: &[(&str, &str)]) -> JoinHandle<Reply> {

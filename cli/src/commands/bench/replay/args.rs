@@ -16,7 +16,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     pub(super) reading: TraceOptions,
 
-    /// Send a session's next turn only after the last one's answer and the recorded pause
+    /// Send a session's next turn only after the previous turn's answer and the recorded pause
     #[arg(long)]
     pub(super) closed_loop: bool,
 
@@ -28,7 +28,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "TIME", value_parser = flags::time)]
     pub(super) ttft_slo: Option<Duration>,
 
-    /// The target for a request's mean time for each later token
+    /// The target for a request's mean time per token after the first
     #[arg(long, value_name = "TIME", value_parser = flags::time)]
     pub(super) tpot_slo: Option<Duration>,
 
@@ -52,43 +52,43 @@ pub(crate) struct Args {
     #[arg(long, default_value = "cache_aware", value_name = "POLICY", value_parser = flags::policies(), hide_possible_values = true, conflicts_with = "url")]
     pub(super) decode_policy: PolicyKind,
 
-    /// How many, or several counts to compare [default: 8, or 0 if only regular workers are given]
+    /// How many prefill workers, or several counts to compare [default: 8, or 0 if only regular workers are given]
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = workers())]
     pub(super) prefill_workers: Vec<u16>,
 
-    /// How many: one count, or one for each of prefill's [default: 8, or 0 if only regular workers are given]
+    /// How many decode workers: one count, or one for each count of prefill workers [default: 8, or 0 if only regular workers are given]
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = workers())]
     pub(super) decode_workers: Vec<u16>,
 
-    /// The same for workers that serve whole requests
+    /// How many regular workers, which serve whole requests, or several counts to compare
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = workers(), conflicts_with = "url")]
     pub(super) regular_workers: Vec<u16>,
 
-    /// Play every combination of those counts
+    /// Play every combination of the counts of workers
     #[arg(long, conflicts_with = "url")]
     pub(super) grid: bool,
 
-    /// Gateways that share nothing, of which each request takes one by chance
+    /// How many gateways there are. They share nothing, and each request goes to a random one
     #[arg(long, default_value = "1", value_name = "N", value_parser = clap::value_parser!(u8).range(1..), conflicts_with = "url")]
     pub(super) replicas: u8,
 
-    /// How often each reads the workers' loads; 0 is never
+    /// How often each gateway reads the workers' loads; 0 is never
     #[arg(long, default_value = "1s", value_name = "TIME", value_parser = flags::time_or_zero, conflicts_with = "url")]
     pub(super) engine_load_interval: Duration,
 
-    /// The most memory that each spends on remembering prompts
+    /// The most memory that each gateway spends on remembering prompts
     #[arg(long, default_value = "64MiB", value_name = "SIZE", value_parser = flags::size, conflicts_with = "url")]
     pub(super) prefix_index_size: usize,
 
-    /// The most requests that each gives one decode worker at once
+    /// The most requests that each gateway gives one decode worker at once
     #[arg(long, default_value = "4096", value_name = "N", value_parser = flags::count, conflicts_with = "url")]
     pub(super) decode_slots: usize,
 
-    /// The most requests that wait in each one's queue [default: no limit]
+    /// The most requests that wait in each gateway's queue [default: no limit]
     #[arg(long, value_name = "N", value_parser = flags::count_or_zero, conflicts_with = "url")]
     pub(super) queue_size: Option<usize>,
 
-    /// How long a request may wait there [default: no limit]
+    /// How long a request may wait in the queue [default: no limit]
     #[arg(long, value_name = "TIME", value_parser = flags::time, conflicts_with = "url")]
     pub(super) queue_timeout_secs: Option<Duration>,
 

@@ -11,7 +11,7 @@ use kvgate_scheduler::{PolicyKind, Targets};
 use serde_json::json;
 
 pub(crate) use self::args::Args;
-use crate::{output, service};
+use crate::{output, report_file, service};
 
 const RUNS_MAX: usize = 10_000;
 
@@ -20,6 +20,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<()> {
         args.targets().are_set() || !(args.capacity || args.smallest || args.route_by_slo),
         "--capacity, --smallest and --route-by-slo need --ttft-slo or --tpot-slo"
     );
+    report_file::check_writable("--plot", args.plot.as_deref())?;
     let trace =
         Trace::read(&args.trace, args.reading).with_context(|| args.trace.display().to_string())?;
     let (runs, failed) = match args.live.url.is_empty() {
@@ -32,8 +33,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<()> {
         _ => tables::print(&runs, args.smallest),
     }
     if let Some(path) = &args.plot {
-        std::fs::write(path, plot(&runs)?)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        report_file::write(path, &plot(&runs)?)?;
     }
     let failures: Vec<_> =
         failed.iter().map(|(cause, count)| format!("{count} failed: {cause}")).collect();
@@ -47,7 +47,7 @@ impl Args {
     }
 
     fn shapes(&self) -> anyhow::Result<Vec<Shape>> {
-        // Regular workers alone are a cluster without the other two roles.
+        // If only regular workers are given, the cluster has no prefill or decode workers.
         let is_split = self.regular_workers.is_empty()
             || !self.prefill_workers.is_empty()
             || !self.decode_workers.is_empty();

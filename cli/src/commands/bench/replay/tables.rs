@@ -5,7 +5,7 @@ use kvgate_benches::replay::Report;
 
 use crate::output;
 
-/// A column's name, and a run's cell. A column in which no run has a cell is left out.
+/// A column's heading, and the function that gives a run's cell. An empty column is left out.
 type Column = (&'static str, fn(&Report) -> Option<String>);
 
 const RESULTS: [Column; 12] = [

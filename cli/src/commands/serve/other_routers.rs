@@ -1,6 +1,6 @@
 //! The flags of vllm-router and SMG that kvgate lacks, and what to do instead.
 
-/// The flags of vllm-router 0.1.17 that `serve` does not take, or their beginnings.
+/// The flags of vllm-router 0.1.17 that `serve` lacks, by prefix, each group with its advice.
 const LACKING: [(&[&str], &str); 10] = [
     (
         &["--mini-lb", "--enable-igw"],
