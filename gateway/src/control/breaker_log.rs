@@ -9,7 +9,7 @@ use crate::{dispatch::Dispatcher, upstream::Worker};
 /// A worker, and for a pair, its prefill worker.
 type Subject = (WorkerId, Option<WorkerId>);
 
-/// It compares states, since some change with the time alone.
+/// Compares each state with the last, since a breaker can close with no event, as time passes.
 #[derive(Default)]
 pub(super) struct BreakerLog {
     open: HashMap<Subject, PairProblem>,

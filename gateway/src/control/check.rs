@@ -63,7 +63,7 @@ pub(super) struct Check<'a> {
     pub(super) links: &'a Links,
     /// Whether another engine may have come up at this address since the last good check.
     pub(super) may_be_new: bool,
-    /// Whether that is likely, because it has been down.
+    /// Whether it has been down since then, which makes a new engine likely.
     pub(super) was_gone: bool,
 }
 
@@ -213,7 +213,7 @@ impl Check<'_> {
             return Ok(Listing::Failed);
         }
         let has_key = self.config.keys.engine.is_some();
-        let wants_certificate = || reply.body().windows(14).any(|word| word == b"no_certificate");
+        let wants_certificate = || memchr::memmem::find(reply.body(), b"no_certificate").is_some();
         if reply.status() == StatusCode::UNAUTHORIZED && (has_key || wants_certificate()) {
             return Err(CheckError::Unauthorized);
         }

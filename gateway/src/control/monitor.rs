@@ -33,7 +33,7 @@ const RECHECK_INTERVAL: Duration = Duration::from_millis(250);
 const EAGER_RECHECKS: u32 = 40;
 /// Checks are made in this many batches an interval, since waking up costs more than a check.
 const BATCHES: u32 = 16;
-/// A check is given up after this many times its limit, and the next takes a new connection.
+/// A check is given up after this many timeouts, and the next check takes a new connection.
 const TIMEOUTS_PER_CHECK: u32 = 3;
 /// A server that has closed its port gets this many rechecks to send the replies that it has ready.
 const CHECKS_FOR_LAST_REPLIES: u32 = 8;
@@ -52,8 +52,7 @@ pub(crate) struct Monitors {
 }
 
 impl Monitors {
-    /// Keeps a monitor running for each worker, closes idle connections, removes drained workers, and
-    /// logs the breakers.
+    /// Keeps a monitor running for each worker, and does the upkeep.
     pub(crate) async fn run(self, registry: Arc<WorkerRegistry>) {
         let mut running = HashMap::new();
         let mut breakers = BreakerLog::default();
@@ -61,28 +60,31 @@ impl Monitors {
         upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                            () = registry.until_changed() => {
-                                let workers = registry.workers();
-                                let ids: HashSet<_> = workers.iter().map(|worker| worker.id).collect();
-                                running.retain(|id, _| ids.contains(id));
-                                for worker in workers {
-                                    running.entry(worker.id).or_insert_with(|| self.start(worker));
-                                }
-                            }
-                            _ = upkeep.tick() => {
-                                registry.remove_drained_workers();
-                                let workers = registry.workers().into_iter();
-                                let workers: HashMap<_, _> = workers.map(|worker| (worker.id, worker)).collect();
-            let now = Instant::now().into_std();
-                                for worker in workers.values() {
-                                    worker.client.close_idle();
-                                    worker.transfers.lock().sweep(|id| workers.contains_key(&id), now);
-                                }
-                                breakers.update(&workers, &self.dispatcher);
-                                self.dispatcher.forget_idle_tenants();
-                            }
-                        }
+                () = registry.until_changed() => {
+                    let workers = registry.workers();
+                    let ids: HashSet<_> = workers.iter().map(|worker| worker.id).collect();
+                    running.retain(|id, _| ids.contains(id));
+                    for worker in workers {
+                        running.entry(worker.id).or_insert_with(|| self.start(worker));
+                    }
+                }
+                _ = upkeep.tick() => self.upkeep(&registry, &mut breakers),
+            }
         }
+    }
+
+    /// Drops what is drained or idle, and logs the breakers that have changed.
+    fn upkeep(&self, registry: &WorkerRegistry, breakers: &mut BreakerLog) {
+        registry.remove_drained_workers();
+        let workers = registry.workers().into_iter();
+        let workers: HashMap<_, _> = workers.map(|worker| (worker.id, worker)).collect();
+        let now = Instant::now().into_std();
+        for worker in workers.values() {
+            worker.client.close_idle();
+            worker.transfers.lock().sweep(|id| workers.contains_key(&id), now);
+        }
+        breakers.update(&workers, &self.dispatcher);
+        self.dispatcher.forget_idle_tenants();
     }
 
     fn start(&self, worker: Arc<Worker>) -> AbortOnDropHandle<()> {
@@ -135,7 +137,7 @@ impl Monitor {
         }
     }
 
-    /// A check that is late counts as missed each time that its limit passes, but it goes on: a late
+    /// A slow check counts as missed each time that its timeout passes, but it goes on: a late
     /// answer still shows that the worker is alive.
     async fn check(&mut self, config: &Config) {
         let worker = Arc::clone(&self.worker);
@@ -167,7 +169,7 @@ impl Monitor {
             _ => None,
         };
         self.apply(info, config);
-        self.report(CheckResult::Passed, problem.map(str::to_owned));
+        self.on_result(CheckResult::Passed, problem.map(str::to_owned));
         let worker = &self.worker;
         if worker.role() == Role::Prefill
             && let Some(status) =
@@ -184,7 +186,7 @@ impl Monitor {
                 if result == CheckResult::Refused {
                     self.worker.on_gone();
                 }
-                self.report(result, Some(error.to_string()));
+                self.on_result(result, Some(error.to_string()));
                 let is_closed =
                     result == CheckResult::Refused && self.failures >= CHECKS_FOR_LAST_REPLIES;
                 if is_closed && self.worker.stated_engine().is_some_and(|it| it.hangs_when_closed) {
@@ -195,7 +197,7 @@ impl Monitor {
         }
     }
 
-    fn report(&mut self, result: CheckResult, problem: Option<String>) {
+    fn on_result(&mut self, result: CheckResult, problem: Option<String>) {
         let worker = &self.worker;
         let role = worker.role().name();
         worker.problem.lock().clone_from(&problem);
@@ -208,8 +210,7 @@ impl Monitor {
         match problem.filter(|_| change != HealthChange::Up) {
             None => tracing::info!(worker = %worker.url, "a {role} worker is up"),
             Some(problem) => {
-                let moves_requests = is_lost;
-                tracing::warn!(worker = %worker.url, moves_requests, "a {role} worker is down: {problem}");
+                tracing::warn!(worker = %worker.url, moves_requests = is_lost, "a {role} worker is down: {problem}");
             }
         }
         worker.liveness.set_lost(is_lost);
@@ -274,7 +275,7 @@ impl Monitor {
     }
 }
 
-/// Starts `task`, unless the one before still runs.
+/// Starts `task`, unless the previous one still runs.
 fn keep_running(
     handle: &mut Option<AbortOnDropHandle<()>>,
     task: impl Future<Output = ()> + Send + 'static,

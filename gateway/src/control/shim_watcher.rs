@@ -35,7 +35,7 @@ impl ShimWatcher {
         }
         *current = None;
         *worker.memory.lock() = None;
-        report(
+        set_phase(
             dispatcher,
             worker,
             if shim.is_some() { ShimPhase::Silent } else { ShimPhase::Serving },
@@ -59,7 +59,7 @@ async fn follow(dispatcher: Arc<Dispatcher>, worker: Arc<Worker>, shim: Arc<Shim
             worker.liveness.set_about_to_restart(accounts.is_drain_ending);
             *worker.memory.lock() = Some(accounts);
             // The shim repeats its request each second, so a grant that is lost is sent again.
-            if report(&dispatcher, &worker, phase) == DrainState::Granted
+            if set_phase(&dispatcher, &worker, phase) == DrainState::Granted
                 && let Err(error) = shim.grant_drain().await
             {
                 tracing::warn!(worker = %worker.url, "cannot grant a shim its drain: {error}");
@@ -67,11 +67,11 @@ async fn follow(dispatcher: Arc<Dispatcher>, worker: Arc<Worker>, shim: Arc<Shim
         }
     }
     *worker.memory.lock() = None;
-    report(&dispatcher, &worker, ShimPhase::Silent);
+    set_phase(&dispatcher, &worker, ShimPhase::Silent);
     worker.request_check();
 }
 
-fn report(dispatcher: &Arc<Dispatcher>, worker: &Worker, phase: ShimPhase) -> DrainState {
+fn set_phase(dispatcher: &Arc<Dispatcher>, worker: &Worker, phase: ShimPhase) -> DrainState {
     if phase != ShimPhase::Draining {
         worker.liveness.set_about_to_restart(false);
     }

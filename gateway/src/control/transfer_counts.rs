@@ -18,11 +18,11 @@ use crate::{
 /// While the gateway is idle, or the engine has shown no counts, it is scraped once in this many
 /// health intervals.
 const HEALTH_INTERVALS_PER_IDLE_SCRAPE: u32 = 6;
-/// An isolation lasts this many scrapes, and the time that a hand-off can wait for its verdict. The
-/// first scrape still has the other pairs' transfers.
+/// A suspect pair is isolated for this many scrapes, plus the time that a hand-off can wait for its
+/// verdict. The first of those scrapes still counts the other pairs' transfers.
 const SCRAPES_PER_ISOLATION: u32 = 4;
 
-/// Runs for as long as the settings ask for it.
+/// Scrapes the worker's counts until a reload turns that off.
 pub(super) async fn follow(config: LiveConfig, dispatcher: Arc<Dispatcher>, worker: Arc<Worker>) {
     let mut next_idle_scrape = Instant::now();
     let mut has_counts = false;
@@ -41,7 +41,7 @@ pub(super) async fn follow(config: LiveConfig, dispatcher: Arc<Dispatcher>, work
                     let isolation = interval * SCRAPES_PER_ISOLATION + JUDGED_AFTER;
                     apply(window, &worker, &dispatcher, isolation);
                 }
-                // It has come back with another connector.
+                // The engine has restarted with a connector that counts nothing.
                 Some(None) => {
                     has_counts = false;
                     forget(&worker);

@@ -234,7 +234,7 @@ impl Dispatcher {
         result
     }
 
-    /// It runs in a task of its own, so that a slot that is granted after its request has gone is
+    /// Runs in a task of its own, so that a slot that is granted after its request has gone is
     /// still given to another request, or cancelled.
     async fn reserve_slot(self: Arc<Self>, worker: Arc<Worker>, asked: SlotRequest, ttl: Duration) {
         let wait = if asked == SlotRequest::WhenFree { SLOT_WAIT } else { Duration::ZERO };
@@ -263,7 +263,8 @@ impl Dispatcher {
 }
 
 impl State {
-    /// A worker that the scheduler has just named. Both forget a worker under the same lock.
+    /// The worker must be one that the scheduler has just named. A worker leaves the scheduler and
+    /// this table under the same lock.
     pub(super) fn worker(&self, id: WorkerId) -> Arc<Worker> {
         Arc::clone(&self.workers[&id])
     }
@@ -284,8 +285,8 @@ impl State {
         Poll::Pending
     }
 
-    /// Workers that were assigned just before are given back. A shim's slot is returned, to be
-    /// dropped after the lock is released.
+    /// Gives back any workers that were assigned just before the wait was cancelled. Returns the
+    /// shim's slot, for the caller to drop after it has released the lock.
     pub(super) fn cancel_wait(&mut self, id: RequestId, now: Time) -> Option<ShimSlot> {
         self.scheduler.cancel_wait(id, now);
         let Waiter::Decided(Decision::Assigned(assignment), slot) = self.remove_waiter(id)? else {
@@ -300,7 +301,7 @@ impl State {
 
     fn remove_waiter(&mut self, id: RequestId) -> Option<Waiter> {
         let waiter = self.waiters.remove(&id);
-        // The table of a burst is given back, and that of ordinary traffic is kept.
+        // Frees the memory of a burst, and keeps enough for ordinary traffic.
         if self.waiters.is_empty() {
             self.waiters.shrink_to(256);
         }

@@ -58,8 +58,8 @@ impl Drop for ReplyGuard {
     }
 }
 
-/// What a request keeps of its answer, to resume it or to merge its samples, in the budget of
-/// buffered bytes.
+/// Charges the budget of buffered bytes for what a request keeps of its answer, to resume it or to
+/// merge its samples.
 pub(crate) struct KeptGuard {
     dispatcher: Arc<Dispatcher>,
     bytes: usize,
@@ -157,7 +157,9 @@ pub(super) fn release(worker: &Worker, load: Load, scheduler: &mut Scheduler, no
     scheduler.release(load, now);
 }
 
-/// A stream's tokens do not take the scheduler's lock, so it is told of them when a wait begins or ends.
+/// Tells the scheduler whether the worker has streamed since the last call. Relaying a token does
+/// not take the scheduler's lock, so this is called when a request gets or leaves a worker, and at
+/// each check.
 pub(crate) fn report_tokens(worker: &Worker, fleet: &mut Fleet, now: Time) {
     if worker.liveness.take_has_streamed() {
         fleet.on_tokens(worker.id, now);
@@ -182,7 +184,7 @@ impl Drop for LeaseGuard {
 /// Room at a decode worker. It is taken before prefill starts, so that no request waits in a queue
 /// while its lease runs.
 pub(crate) struct DecodeSlot {
-    /// Until the shim has answered the request that names it.
+    /// Held until the shim has answered the request that names this slot.
     pub(crate) shim_slot: Option<ShimSlot>,
     /// The worker whose hand-off the request has.
     pub(crate) prefill: Option<Arc<Worker>>,
@@ -191,7 +193,8 @@ pub(crate) struct DecodeSlot {
     pub(super) request: RequestId,
 }
 
-/// What the scheduler is yet to be told of a slot. It is told all at once, under one lock.
+/// A slot's events that the scheduler has not had yet. They are passed on together, to take its
+/// lock only once.
 #[derive(Default)]
 pub(crate) struct News {
     /// The lease whose blocks decode has taken.

@@ -31,13 +31,13 @@ pub(crate) struct RequestPermit {
 /// How far a request has come with its answer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stage {
-    /// Its body is no longer needed.
+    /// The answer has begun, so the request's body is no longer needed.
     Begun,
-    /// Nor is its worker.
+    /// The whole answer has come, so the worker is no longer needed either.
     Answered,
-    /// Its tenant is charged for this many tokens of output.
+    /// The request has ended, and its tenant is charged for this many tokens of output.
     Finished(u64),
-    /// It ends with an error in place of an answer, so its tenant is not charged.
+    /// The request has ended with an error, so its tenant is not charged.
     Unanswered,
 }
 
@@ -78,7 +78,8 @@ impl RequestPermit {
         }
     }
 
-    /// Makes this the first sample of its request, if it is not yet, and returns another. All share its body.
+    /// Returns the permit of a further sample. The first call turns this permit into that of the
+    /// first sample. All samples share the charge for the body.
     pub(crate) fn for_sample(&mut self) -> Self {
         let (sender, quota) = (self.sender, self.quota);
         let permit = |id, whole, body| Self {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-/// Keeps what a worker can make the gateway store and log small.
+/// Bounds what a worker can make the gateway store and log.
 const FIELD_CHARS_MAX: usize = 1024;
 
 /// Workers that were given no revision are paired only if this is equal. A field is `None` until its
@@ -25,7 +25,7 @@ impl Build {
     }
 }
 
-/// It stands in for a revision, so builds that may be paired give the same text.
+/// This text stands in for a revision, so builds that may be paired must give the same text.
 impl fmt::Display for Build {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // vLLM has this version too until it is given one, but shows that only in its development mode.
@@ -43,7 +43,7 @@ impl fmt::Display for Build {
     }
 }
 
-/// A field of a [`Build`], from a member of a page.
+/// Reads the member `name` of a page as a field of a [`Build`].
 pub(super) fn field(page: &Value, name: &str) -> Option<String> {
     Some(match &page[name] {
         Value::String(text) => text.chars().take(FIELD_CHARS_MAX).collect(),

@@ -102,7 +102,8 @@ impl Capabilities {
     }
 }
 
-/// Of a dialect whose decode can get another request's KV, with no error, once a lease has run out.
+/// How to detect late reads. In some dialects, decode can get another request's KV, with no error,
+/// once a lease has run out.
 pub(crate) struct LateReads {
     /// Counts the leases that ran out before a decode had read their blocks. It rises in the step
     /// that frees the blocks, and so before any other request can be given them.
@@ -110,17 +111,19 @@ pub(crate) struct LateReads {
     /// Counts the reads of blocks that prefill no longer held, whether their lease had run out or
     /// they had been read before.
     pub(crate) reads_metric: &'static str,
-    /// The id of the engine that made a hand-off. `None` if this one cannot be read late after all.
+    /// Reads the id of the engine that made a hand-off. `None` if that hand-off cannot be read
+    /// late.
     pub(crate) lender: fn(&Object) -> Option<&[u8]>,
     /// Whether the blocks of a request that is closed in decode's queue wait out their lease.
     pub(crate) closing_strands_blocks: bool,
 }
 
-/// Of a dialect whose decode asks for its blocks again when a leg that is not streamed is closed.
+/// How to close a decode leg that is not streamed. In some dialects, closing it makes decode ask
+/// for its blocks a second time.
 pub(crate) struct LateClose {
-    /// Its page has all that `queue` reads.
+    /// The counter whose page has all that `queue` reads.
     pub(crate) counter: Counter,
-    /// Of one rank, or without one, of all.
+    /// Reads the queue of one rank, or of all ranks if none is given.
     pub(crate) queue: fn(&Scrape, Option<u32>) -> Option<DecodeQueue>,
     /// The path and the body that give prefill something to send for that hand-off.
     pub(crate) refill: fn(&ClientRequest, &Object) -> Option<(&'static str, Pieces)>,
@@ -142,7 +145,7 @@ pub(crate) struct DecodeQueue {
 pub struct Pair<'a> {
     /// Random, and new for each attempt.
     pub(crate) nonce: u128,
-    /// Whose seal the id of a stored response gets.
+    /// The tenant whose seal goes into the id of a stored response.
     pub(crate) tenant: Option<&'a Namespace>,
     /// Prefill's host, with brackets if it is an IPv6 address.
     pub(crate) prefill_host: &'a str,

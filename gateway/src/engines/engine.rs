@@ -1,15 +1,11 @@
 //! What the gateway must know of a kind of engine, whichever connector it runs.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::ops::Range;
 
-use kvgate_protocol::{
-    ApiError, ClientRequest, Route, Samples,
-    prometheus::{Sample, Scrape},
-};
-use kvgate_scheduler::{EngineLoad, EngineProgress};
+use kvgate_protocol::{ApiError, ClientRequest, Route, Samples};
 use serde_json::Value;
 
-use super::build::Build;
+use super::{build::Build, load::EngineMetrics};
 
 type RankNumbers = Range<u32>;
 
@@ -23,14 +19,10 @@ pub(crate) struct Engine {
     pub(crate) health_paths: &'static [&'static str],
     pub(crate) build_pages: &'static [BuildPage],
     /// The page that shows its data-parallel ranks, and how to read their numbers in the whole
-    /// deployment. Requests name a rank by its place among these.
+    /// deployment. A request names a rank by its index in that range.
     pub(crate) ranks: (Page, fn(&[u8]) -> RankNumbers),
-    /// Its load, from its metrics.
-    pub(crate) load: fn(&[u8]) -> Option<EngineLoad>,
-    /// Reads from its metrics how many tokens the KV cache of one rank holds at most.
-    pub(crate) cache_tokens: fn(&[u8]) -> Option<u64>,
-    /// What its metrics show of the work of all gateways.
-    pub(crate) progress: fn(&[u8]) -> EngineProgress,
+    /// Reads its load and the size of its cache from its page of metrics.
+    pub(crate) read_metrics: fn(&[u8]) -> EngineMetrics,
     pub(crate) admin_path: fn(AdminCall) -> &'static str,
     /// A name besides its own under which it serves an adapter of a base model.
     pub(crate) adapter_alias: fn(base: &str, adapter: &str) -> Option<String>,
@@ -70,7 +62,7 @@ pub(crate) struct BuildPage {
     pub(crate) paths: &'static [&'static str],
     /// Whether an engine that has shown this build is known to lack the page.
     pub(crate) is_missing: fn(&Build) -> bool,
-    /// It gets `null` if there is no such page.
+    /// Fills the build in from the page, which is `null` if the engine has none of `paths`.
     pub(crate) read: fn(&Value, &[ListedModel], &mut Build),
 }
 
@@ -97,7 +89,8 @@ pub(crate) enum AdminCall {
 
 /// One of an engine's counters.
 pub(crate) struct Counter {
-    /// Without `_total`, which has its value, and `_created`, which tells one start from another.
+    /// The name without a suffix. `_total` has the value, and `_created` tells one start of the
+    /// engine from another.
     pub(crate) name: &'static str,
     /// The label and the value of the series that count, if not all do.
     pub(crate) label: Option<(&'static str, &'static str)>,
@@ -105,44 +98,4 @@ pub(crate) struct Counter {
     pub(crate) others: &'static [&'static str],
     /// A page with only those. vLLM takes far longer to write all of `/metrics`.
     pub(crate) short_page: &'static str,
-}
-
-/// Adds up the gauges of running requests and of waiting requests, and reads KV use. Each data-parallel rank
-/// counts once, as `rank_label` tells them apart. So do only samples that `counts`.
-pub(super) fn load_from(
-    page: &[u8],
-    gauges: [&[&str]; 3],
-    rank_label: &str,
-    counts: fn(&Sample) -> bool,
-) -> Option<EngineLoad> {
-    let scrape = Scrape::of(page, &gauges.concat());
-    let [running, waiting, kv_usage] = gauges.map(|names| {
-        let mut sums = BTreeMap::<_, f64>::new();
-        for name in names {
-            let samples = scrape.samples(name).filter(|sample| counts(sample));
-            let by_rank = samples.map(|sample| (sample.label(rank_label), sample.value));
-            for (rank, value) in BTreeMap::from_iter(by_rank) {
-                *sums.entry(rank).or_default() += value;
-            }
-        }
-        Vec::from_iter(sums.into_values())
-    });
-    // A worker has room while any of its ranks has.
-    let kv_usage = kv_usage.into_iter().filter(|usage| usage.is_finite()).reduce(f64::min);
-    (!waiting.is_empty()).then(|| EngineLoad {
-        running: running.iter().sum::<f64>() as usize,
-        waiting: waiting.iter().sum::<f64>() as usize,
-        kv_usage: kv_usage.unwrap_or(0.0),
-        ranks: waiting.len(),
-    })
-}
-
-/// Reads a counter of finished requests, and a histogram of the time between tokens.
-pub(super) fn progress_from(scrape: &Scrape, finished: &str, gaps: &str) -> EngineProgress {
-    let total = |suffix| scrape.sum(&format!("{gaps}_{suffix}"));
-    EngineProgress {
-        kv_tokens: None,
-        finished: scrape.sum(finished).map(|count| count as u64),
-        token_gaps: total("sum").zip(total("count")),
-    }
 }

@@ -41,7 +41,8 @@ impl KvEvent {
         Some(Batch::deserialize(&mut reader).ok()?.1)
     }
 
-    /// The texts among a prompt's first keys are its adapter's name and then its salt.
+    /// Among the extra keys of a prompt's first block, the strings are the adapter's name, if there
+    /// is one, and then the salt.
     pub(crate) fn cache_salt(&self) -> Option<&str> {
         let Some(keys) = &self.extra_keys else { return self.cache_salt.as_deref() };
         let keys = keys.first()?.as_ref()?;

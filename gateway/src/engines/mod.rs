@@ -6,6 +6,7 @@ mod dialect;
 mod engine;
 mod kv_events;
 mod kvtransfer;
+mod load;
 mod mooncake;
 mod nixl;
 mod salt;
@@ -19,6 +20,7 @@ pub(crate) use self::{
     dialect::{DEFAULT_BOOTSTRAP_PORT, LateClose, Legs, Orphan, Pair, RANK_HEADER, Release, Taps},
     engine::{AdminCall, Counter, Engine, ListedModel, Page, Plan},
     kv_events::{BlockHash, KvEvent},
+    load::EngineMetrics,
     salt::KvSource,
     tap::{COLLECTOR_PATH, collector_in, for_tapped_decode},
 };

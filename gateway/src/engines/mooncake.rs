@@ -113,7 +113,7 @@ impl Dialect for Mooncake {
         vllm::handoff_for(request, planned.filter(|_| has_kept_blocks)?)
     }
 
-    /// Prefill takes a second request for the same blocks for a transfer that is yet to come, and
+    /// Prefill mistakes a second fetch of the same blocks for a transfer that is yet to come, and
     /// waits minutes for it. A decode that has seen the hand-off frees the blocks by itself.
     fn release(&self, orphan: &Orphan<'_>) -> Option<Release> {
         vllm::tiny_fetch(orphan.request, false).filter(|_| !orphan.was_sent)

@@ -37,7 +37,7 @@ const LATE_READS: LateReads = LateReads {
 /// Older versions of vLLM look for all of these.
 const PREFILL_PARAMS: &str = r#"{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,"remote_block_ids":null,"remote_host":null,"remote_port":null}"#;
 
-/// It does not parse the list of blocks, which is long.
+/// Finds the id without parsing the list of blocks, which is long.
 fn engine_id(handoff: &Object) -> Option<&[u8]> {
     const KEY: &[u8] = br#""remote_engine_id":"#;
     let params = handoff.get(vllm::PARAMS)?;

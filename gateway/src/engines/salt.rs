@@ -22,7 +22,8 @@ impl KvSource {
     }
 }
 
-/// The same for a request's own salt and for every decode leg's salt that is made from it.
+/// A hash of a request's own salt. Every decode leg's salt that is made from that salt gives the
+/// same hash.
 pub fn salt_owner(salt: Option<&str>) -> u128 {
     let half = salt.and_then(|salt| salt.strip_prefix(PREFIX)?.split_once('.'));
     half.and_then(|(_, own)| u128::from_str_radix(own, 16).ok()).unwrap_or_else(|| own_half(salt))

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use kvgate_protocol::{
     ApiError, ClientRequest, Route, Samples,
     json::{Edit, Object},
-    prometheus::Scrape,
 };
 use kvgate_scheduler::{EngineProgress, Role};
 use kvtransfer::Address;
@@ -15,7 +14,8 @@ use serde_json::json;
 use super::{
     build::field,
     dialect::{Capabilities, Dialect, Legs, Orphan, Pair, Release, Taps, object_of},
-    engine::{AdminCall, BuildPage, Counter, Engine, Page, Plan, load_from, progress_from},
+    engine::{AdminCall, BuildPage, Counter, Engine, Page, Plan},
+    load::{EngineMetrics, LoadGauges, progress_from},
     transfer_counts::{EngineCounts, TransferCounters, TransferCounts, total},
 };
 
@@ -53,23 +53,7 @@ static SGLANG: Engine = Engine {
         let info: ServerInfo = serde_json::from_slice(page).unwrap_or_default();
         0..info.dp_size.max(info.internal_states.len() as u32)
     }),
-    // It can repeat a figure for each tensor-parallel and pipeline rank, and split it by priority.
-    load: |page| {
-        load_from(page, [&RUNNING, &WAITING, &["sglang:token_usage"]], "dp_rank", |sample| {
-            sample.label("priority").is_none_or(str::is_empty)
-                && sample.label("pp_rank").is_none_or(|rank| rank == "0")
-        })
-    },
-    cache_tokens: |page| {
-        Scrape::of(page, &[CAPACITY]).samples(CAPACITY).map(|sample| sample.value as u64).max()
-    },
-    progress: |page| {
-        let [finished, gaps] = ["sglang:num_requests_total", "sglang:inter_token_latency_seconds"];
-        let scrape = Scrape::of(page, &[finished, gaps, USED_TOKENS]);
-        let by_rank = scrape.samples(USED_TOKENS).map(|it| (it.label("dp_rank"), it.value as u64));
-        let kv_tokens = BTreeMap::from_iter(by_rank).into_values().reduce(u64::saturating_add);
-        EngineProgress { kv_tokens, ..progress_from(&scrape, finished, gaps) }
-    },
+    read_metrics,
     admin_path: |call| match call {
         AdminCall::ResetCache => "/flush_cache",
         AdminCall::LoadAdapter => "/load_lora_adapter",
@@ -79,22 +63,44 @@ static SGLANG: Engine = Engine {
     },
     adapter_alias: |base, adapter| Some(format!("{base}:{adapter}")),
     ignores_model_name: true,
-    // It salts only what it generates: its `EmbeddingReqInput` and its scores have no salt.
+    // SGLang salts only requests that generate: its `EmbeddingReqInput` and its scores have no
+    // salt.
     ignores_salt: |_| true,
     token_id_routes: &[Route::Completions],
     hidden_aborts: None,
     hangs_when_closed: false,
 };
 
-/// A request whose KV is on its way holds memory, as a running one does.
-const RUNNING: [&str; 3] = [
-    "sglang:num_running_reqs",
-    "sglang:num_decode_transfer_queue_reqs",
-    "sglang:num_prefill_inflight_queue_reqs",
-];
-/// A decode's requests wait for memory in the second queue. Prefill's bootstrap queue is left out,
-/// since its requests wait for decode.
-const WAITING: [&str; 2] = ["sglang:num_queue_reqs", "sglang:num_decode_prealloc_queue_reqs"];
+const LOAD_GAUGES: LoadGauges = LoadGauges {
+    // A request whose KV is on its way holds memory, as a running one does.
+    running: &[
+        "sglang:num_running_reqs",
+        "sglang:num_decode_transfer_queue_reqs",
+        "sglang:num_prefill_inflight_queue_reqs",
+    ],
+    // A decode's requests wait for memory in the second queue. Prefill's bootstrap queue is left
+    // out, since its requests wait for decode.
+    waiting: &["sglang:num_queue_reqs", "sglang:num_decode_prealloc_queue_reqs"],
+    kv_usage: "sglang:token_usage",
+    rank_label: "dp_rank",
+    // SGLang can repeat a figure for each pipeline rank, and split it by priority.
+    is_counted: |sample| {
+        sample.label("priority").is_none_or(str::is_empty)
+            && sample.label("pp_rank").is_none_or(|rank| rank == "0")
+    },
+};
+
+fn read_metrics(page: &[u8]) -> EngineMetrics {
+    let [finished, gaps] = ["sglang:num_requests_total", "sglang:inter_token_latency_seconds"];
+    let page = LOAD_GAUGES.parse(page, &[finished, gaps, USED_TOKENS, CAPACITY]);
+    let by_rank = page.samples(USED_TOKENS).map(|it| (it.label("dp_rank"), it.value as u64));
+    let kv_tokens = BTreeMap::from_iter(by_rank).into_values().reduce(u64::saturating_add);
+    EngineMetrics {
+        load: LOAD_GAUGES.read(&page),
+        rank_cache_tokens: page.samples(CAPACITY).map(|sample| sample.value as u64).max(),
+        progress: EngineProgress { kv_tokens, ..progress_from(&page, finished, gaps) },
+    }
+}
 
 const USED_TOKENS: &str = "sglang:num_used_tokens";
 const CAPACITY: &str = "sglang:max_total_num_tokens";
@@ -237,7 +243,7 @@ sglang:num_decode_prealloc_queue_reqs{dp_rank="0",tp_rank="1"} 500
 sglang:num_decode_transfer_queue_reqs{dp_rank="0"} 3
 "#;
         let load = EngineLoad { running: 7, waiting: 501, kv_usage: 0.0, ranks: 1 };
-        assert_eq!((SGLANG.load)(page), Some(load));
+        assert_eq!(read_metrics(page).load, Some(load));
     }
 
     #[test]
@@ -249,11 +255,15 @@ sglang:num_queue_reqs{dp_rank="0",tp_rank="1",pp_rank="0",priority=""} 5
 sglang:num_queue_reqs{dp_rank="1",tp_rank="0",pp_rank="0",priority=""} 2
 sglang:token_usage{dp_rank="0"} 0.9
 sglang:token_usage{dp_rank="1"} 0.5
+sglang:max_total_num_tokens{dp_rank="0"} 1000
+sglang:max_total_num_tokens{dp_rank="1"} 1000
 "#;
+        let sizes = [true, false].map(|picks_ranks| read_metrics(page).cache_tokens(picks_ranks));
+        assert_eq!(sizes, [Some(1000), Some(2000)]);
         assert_eq!(
-            (SGLANG.load)(page),
+            read_metrics(page).load,
             Some(EngineLoad { running: 0, waiting: 7, kv_usage: 0.5, ranks: 2 })
         );
-        assert_eq!((SGLANG.load)(b"vllm:num_requests_waiting 1\n"), None);
+        assert_eq!(read_metrics(b"vllm:num_requests_waiting 1\n").load, None);
     }
 }

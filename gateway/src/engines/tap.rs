@@ -12,7 +12,7 @@ const HANDOFF_MEMBER: &str = "kv_taps";
 const RANKS_MAX: usize = 256;
 
 impl Taps {
-    /// Those that a tapped prefill has added to its `kv_transfer_params`.
+    /// The taps that a prefill has named in its `kv_transfer_params`.
     pub(super) fn in_params(handoff: &Object) -> Option<Self> {
         let params = handoff.get(PARAMS)?;
         // Most hand-offs have none, and their long lists of blocks need not be parsed.

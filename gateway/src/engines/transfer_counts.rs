@@ -80,7 +80,7 @@ impl EngineCounts {
 pub(crate) struct TransferCounters {
     /// The worker that starts a transfer counts it.
     pub(crate) role: Role,
-    /// Its page has all that `read` needs.
+    /// The counter whose page has all that `read` needs.
     pub(crate) counter: Counter,
     /// `None` if the engine's metrics are off.
     pub(crate) read: fn(&Scrape) -> Option<EngineCounts>,

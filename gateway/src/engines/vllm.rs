@@ -6,14 +6,15 @@ use bytes::Bytes;
 use kvgate_protocol::{
     ApiError, ClientRequest, Pieces, Route,
     json::{self, Edit, Object},
-    prometheus::Scrape,
+    prometheus::{Sample, Scrape},
 };
 use kvgate_scheduler::{EngineProgress, Role};
 
 use super::{
     build::field,
     dialect::Release,
-    engine::{AdminCall, BuildPage, Counter, Engine, Page, Plan, load_from, progress_from},
+    engine::{AdminCall, BuildPage, Counter, Engine, Page, Plan},
+    load::{EngineMetrics, LoadGauges, progress_from},
     transfer_counts::{EngineCounts, TransferCounters, TransferCounts, total},
 };
 
@@ -21,8 +22,20 @@ pub(super) const PARAMS: &str = "kv_transfer_params";
 pub(super) const COMPLETIONS: &str = "/v1/completions";
 pub(super) const WAITING: &str = "vllm:num_requests_waiting";
 const RUNNING: &str = "vllm:num_requests_running";
+const KV_USAGE: &str = "vllm:kv_cache_usage_perc";
+const CACHE_CONFIG: &str = "vllm:cache_config_info";
+/// The built-in engine gives the size of its cache here.
+const POOL_TOKENS: &str = "kvgate_engine_pool_tokens";
 
-/// The built-in engine passes for it too.
+const LOAD_GAUGES: LoadGauges = LoadGauges {
+    running: &[RUNNING],
+    waiting: &[WAITING],
+    kv_usage: KV_USAGE,
+    rank_label: "engine",
+    is_counted: |_| true,
+};
+
+/// The built-in engine presents itself as vLLM too.
 pub(super) static VLLM: Engine = Engine {
     owner: "vllm",
     plan: |request| Ok(plan(request)),
@@ -51,11 +64,7 @@ pub(super) static VLLM: Engine = Engine {
         let first = ranks.first().copied().flatten().unwrap_or(0);
         first..first.saturating_add(ranks.len() as u32)
     }),
-    load: |page| {
-        load_from(page, [&[RUNNING], &[WAITING], &["vllm:kv_cache_usage_perc"]], "engine", |_| true)
-    },
-    cache_tokens,
-    progress,
+    read_metrics,
     admin_path: |call| match call {
         AdminCall::ResetCache => "/reset_prefix_cache",
         AdminCall::LoadAdapter => "/v1/load_lora_adapter",
@@ -68,44 +77,45 @@ pub(super) static VLLM: Engine = Engine {
     // `CohereEmbedRequest` has no `cache_salt`. The other pooling requests have one.
     ignores_salt: |path| path == "/v2/embed",
     token_id_routes: &[Route::Completions, Route::Chat],
-    // It counts those that it has aborted by itself, but not those whose client left.
+    // vLLM counts the requests that it has aborted by itself, but not those whose client left.
     hidden_aborts: Some(&Counter {
         name: "vllm:request_success",
         label: Some(("finished_reason", "abort")),
         others: &[],
         short_page: "/metrics/?name[]=vllm:request_success_total&name[]=vllm:request_success_created",
     }),
-    // It closes its port only after it has stopped its core, and then waits for those requests.
+    // vLLM stops its core, closes its port, and then waits for open requests that nothing will
+    // finish.
     hangs_when_closed: true,
 };
 
-/// `num_gpu_blocks` is the sum over all ranks, and can be too small for a hybrid model, for which
-/// newer versions have `kv_cache_size_tokens`. A cache that is offloaded has no known size.
-fn cache_tokens(page: &[u8]) -> Option<u64> {
-    let [settings, built_in] = ["vllm:cache_config_info", "kvgate_engine_pool_tokens"];
-    let scrape = Scrape::of(page, &[settings, built_in]);
-    let Some(sample) = scrape.samples(settings).next() else {
-        return scrape.sum(built_in).map(|tokens| tokens as u64);
+fn read_metrics(page: &[u8]) -> EngineMetrics {
+    let [finished, gaps] = ["vllm:request_success_total", "vllm:inter_token_latency_seconds"];
+    let page = LOAD_GAUGES.parse(page, &[finished, gaps, CACHE_CONFIG, POOL_TOKENS]);
+    let config = page.samples(CACHE_CONFIG).next();
+    let gpu_tokens = config.and_then(|it| rank_gpu_tokens(it, page.samples(KV_USAGE).count()));
+    let in_use = page.sum(KV_USAGE).zip(gpu_tokens).map(|(usage, tokens)| usage * tokens as f64);
+    let kv_tokens = in_use.filter(|tokens| tokens.is_finite()).map(|tokens| tokens as u64);
+    let rank_cache_tokens = match config.map(|config| config.label("kv_offloading_size")) {
+        None => page.sum(POOL_TOKENS).map(|tokens| tokens as u64),
+        Some(None | Some("None")) => gpu_tokens,
+        // A cache that is offloaded holds an unknown amount more than the GPU does.
+        Some(Some(_)) => None,
     };
-    let number = |label| sample.label(label)?.parse::<u64>().ok();
-    let in_blocks = number("num_gpu_blocks")?.checked_mul(number("block_size")?);
-    let is_offloaded = sample.label("kv_offloading_size").is_some_and(|size| size != "None");
-    in_blocks.max(number("kv_cache_size_tokens")).filter(|_| !is_offloaded)
+    EngineMetrics {
+        load: LOAD_GAUGES.read(&page),
+        rank_cache_tokens,
+        progress: EngineProgress { kv_tokens, ..progress_from(&page, finished, gaps) },
+    }
 }
 
-fn progress(page: &[u8]) -> EngineProgress {
-    let [finished, gaps] = ["vllm:request_success_total", "vllm:inter_token_latency_seconds"];
-    let [usage, settings] = ["vllm:kv_cache_usage_perc", "vllm:cache_config_info"];
-    let scrape = Scrape::of(page, &[finished, gaps, usage, settings]);
-    let rank_tokens = scrape.samples(settings).next().and_then(|sample| {
-        let number = |label| sample.label(label)?.parse::<f64>().ok();
-        let ranks = scrape.samples(usage).count() as f64;
-        let in_blocks = || Some(number("num_gpu_blocks")? * number("block_size")? / ranks);
-        number("kv_cache_size_tokens").or_else(in_blocks)
-    });
-    let kv_tokens = scrape.sum(usage).zip(rank_tokens).map(|(usage, tokens)| usage * tokens);
-    let kv_tokens = kv_tokens.filter(|tokens| tokens.is_finite()).map(|tokens| tokens as u64);
-    EngineProgress { kv_tokens, ..progress_from(&scrape, finished, gaps) }
+/// The tokens of KV that fit on the GPUs of one data-parallel rank. `kv_cache_size_tokens` is just
+/// that. Older versions have only `num_gpu_blocks`, which is the sum over all ranks.
+fn rank_gpu_tokens(config: &Sample, ranks: usize) -> Option<u64> {
+    let number = |label| config.label(label)?.parse::<u64>().ok();
+    number("kv_cache_size_tokens").or_else(|| {
+        Some(number("num_gpu_blocks")?.checked_mul(number("block_size")?)? / ranks.max(1) as u64)
+    })
 }
 
 const PROMPT_TOKENS: &str = "vllm:prompt_tokens_by_source_total";
@@ -113,7 +123,7 @@ const FIRST_TOKENS: &str = "vllm:time_to_first_token_seconds_count";
 const NIXL_TRANSFERS: &str = "vllm:nixl_bytes_transferred_count";
 const NIXL_BYTES: &str = "vllm:nixl_bytes_transferred_sum";
 const NIXL_SECONDS: &str = "vllm:nixl_xfer_time_seconds_sum";
-/// It includes failed handshakes and notifications.
+/// This count includes failed handshakes and notifications.
 const NIXL_FAILURES: &str = "vllm:nixl_num_failed_transfers_total";
 
 /// Mooncake writes its figures only to the log, so with it there is only decode's count of tokens.
@@ -294,11 +304,32 @@ vllm:inter_token_latency_seconds_count 30
             finished: Some(5),
             token_gaps: Some((1.5, 30.0)),
         };
-        assert_eq!([progress(page), progress(b"")], [all, EngineProgress::default()]);
+        assert_eq!(read_metrics(page).progress, all);
+        assert_eq!(read_metrics(b""), EngineMetrics::default());
+    }
+
+    #[test]
+    fn a_worker_has_the_caches_of_all_its_ranks_unless_a_rank_is_picked() {
+        // A hybrid model's blocks do not add up to its capacity, which vLLM then states.
+        for (stated, of_rank) in [("None", 1000), ("800", 800)] {
+            let rank = |rank| {
+                format!(
+                    r#"vllm:cache_config_info{{engine="{rank}",block_size="10",num_gpu_blocks="200",kv_cache_size_tokens="{stated}"}} 1
+vllm:kv_cache_usage_perc{{engine="{rank}"}} 0.25
+vllm:num_requests_waiting{{engine="{rank}"}} 0
+"#
+                )
+            };
+            let metrics = read_metrics([rank(0), rank(1)].concat().as_bytes());
+            assert_eq!(metrics.cache_tokens(true), Some(of_rank));
+            assert_eq!(metrics.cache_tokens(false), Some(2 * of_rank));
+            assert_eq!(metrics.progress.kv_tokens, Some(of_rank / 2));
+        }
     }
 
     #[test]
     fn the_size_of_the_cache_is_read() {
+        let cache_tokens = |page: &[u8]| read_metrics(page).cache_tokens(false);
         let of = |labels: &str| {
             let page = format!("vllm:cache_config_info{{block_size=\"128\",{labels}}} 1.0\n");
             cache_tokens(page.as_bytes())

@@ -25,7 +25,7 @@ const AT_ONCE_MAX: usize = 256;
 pub(super) struct Broadcast(AdminCall);
 
 impl Broadcast {
-    /// The gateway takes a call's path on any engine.
+    /// Accepts the path that any kind of engine has for the call.
     pub(super) fn of(path: &str) -> Option<Self> {
         let is_named =
             |&call: &AdminCall| engines().any(|engine| (engine.admin_path)(call) == path);

@@ -58,7 +58,7 @@ impl Clients {
         Self { by_key, tenancy, has_one_tenant, needs_salt }
     }
 
-    /// Fills `caller` in, as far as it gets, so that a refusal can be logged with the key's name.
+    /// Fills `caller` in step by step, so that even a refusal can be logged with the key's name.
     pub(super) fn identify(
         &self,
         headers: &HeaderMap,

@@ -72,7 +72,8 @@ struct Asker<'a> {
 }
 
 impl Asker<'_> {
-    /// Merges the workers' lists. Of those with equal lists, one answer is enough.
+    /// Merges the workers' lists. Among workers whose last checks showed equal lists, one answer is
+    /// enough.
     async fn list_models(
         &self,
         workers: Vec<Arc<Worker>>,

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use serde_json::Value;
 
-/// A member goes if its name has one of these words. `token` is not among them, since many counts
-/// have it.
+/// A member is removed if its name has one of these words. `token` is not among them, since many
+/// counts have it.
 const PRIVATE_WORDS: [&str; 27] = [
     "key",
     "keys",

@@ -18,7 +18,8 @@ pub(super) struct AbortCheck {
 }
 
 impl AbortCheck {
-    /// Call it before the request is sent. `None` if the reply will tell, or the engine cannot.
+    /// Call it before the request is sent. `None` if the reply itself would show an abort, or the
+    /// engine does not count them.
     pub(super) async fn begin(inbound: &Inbound, worker: &Arc<Worker>) -> Option<Box<Self>> {
         if inbound.request.route != Route::Responses {
             return None;

@@ -25,7 +25,7 @@ use crate::{
 };
 
 pub(crate) enum Content {
-    /// A large reply has a guard.
+    /// A large reply comes with its charge to the budget.
     Whole(Box<Reply>, Option<ReplyGuard>),
     Stream(EventStream),
 }
@@ -62,7 +62,7 @@ impl AnswerReader {
         head: Response<impl ReplyBody>,
         slot: &mut DecodeSlot,
     ) -> Result<Response<Content>, Failure> {
-        // A server's error may be that of a proxy before the shim, so then the slot is cancelled.
+        // A 5xx may come from a proxy in front of the shim, so the slot is then cancelled on drop.
         if let Some(shim_slot) = slot.shim_slot.take_if(|_| !head.status().is_server_error()) {
             shim_slot.mark_used();
         }
@@ -103,7 +103,8 @@ async fn send_alone(
     slot: &DecodeSlot,
     salt: Option<Bytes>,
 ) -> Result<Response<Download>, Failure> {
-    // A shim takes these only over its link. Here they hold the token ids of a chat that is resumed.
+    // A shim takes `kv_transfer_params` only over its link. Here they hold the token ids of a chat
+    // that is resumed.
     if let Some(shim_slot) = &slot.shim_slot
         && let Some(params) = inbound.request.body.only("kv_transfer_params")
     {

@@ -82,7 +82,8 @@ impl Evidence {
         Some(Self::Counter { prefill: Arc::clone(prefill), epoch, source })
     }
 
-    /// For a request that skips prefill: that of the earlier turn whose blocks `decode` has cached.
+    /// For a request that skips prefill: the evidence of the earlier turn whose blocks `decode` has
+    /// cached.
     pub(crate) fn of_earlier_turn(decode: &Worker, prompt: &Prompt) -> Self {
         let sources = decode.sources.lock();
         let from = prompt.prefixes().find_map(|prefix| sources.get(prefix));
@@ -94,7 +95,7 @@ impl Evidence {
             .unwrap_or(Self::NotNeeded)
     }
 
-    /// Keeps it for the next turn of the conversation.
+    /// Keeps this evidence for the next turn of the conversation.
     pub(crate) fn remember(&self, decode: &Worker, prompt: &Prompt) {
         if let Self::Counter { prefill, epoch, source } = self
             && let Some(prefix) = prompt.prefixes().next()

@@ -24,7 +24,7 @@ pub(crate) struct Handoff {
     lease: Option<Box<Lease>>,
     /// Decode's leg until its reply begins, if simply closing it would do harm.
     open_leg: Option<Box<Call>>,
-    /// Its place in decode's queue, in the dialect that has such legs.
+    /// The leg's place in decode's queue, in a dialect that has a `LateClose`.
     arrival: Option<Arrival>,
     transfer: Option<PendingTransfer>,
     releaser: Arc<Releaser>,
@@ -77,14 +77,14 @@ impl Handoff {
         self.lease.as_deref().filter(|_| !self.is_expired())
     }
 
-    /// Those that will have its records, if any will.
+    /// The lenders that will have the records of its transfers, if any will.
     pub(crate) fn lenders(&self) -> Option<Lenders> {
         let lease = self.lease.as_ref()?;
         lease.tickets().map(Lenders::Tickets).or_else(|| lease.taps().map(Lenders::Taps))
     }
 
-    /// Makes it ready for this decode, and returns what must confirm the answer. That is left to
-    /// the taps if both workers have one.
+    /// Prepares the hand-off for `decode`, and returns the evidence that must confirm the answer.
+    /// None is needed if both workers have a tap.
     pub(crate) fn prepare_for(&mut self, decode: &Worker) -> Evidence {
         let lease = self.lease.as_ref().filter(|_| decode.confirms_reads.load(Relaxed));
         let lease = lease.filter(|lease| lease.taps().is_some_and(|taps| taps.confirms));

@@ -30,7 +30,7 @@ pub(crate) struct Inbound {
     pub(crate) id: HeaderValue,
     /// The namespace of its tenant's stored responses.
     pub(crate) tenant: Option<Namespace>,
-    /// As the workers get them, but for those of each leg.
+    /// The headers for the workers, apart from the [`LegHeaders`].
     pub(crate) headers: HeaderMap,
     pub(crate) path: Uri,
     /// Whether its stream is to have token ids, so that it can be resumed.
@@ -74,13 +74,13 @@ impl Inbound {
         Cow::Owned(body.edited(&[id]))
     }
 
-    /// The same with a salt, and without a hand-off.
+    /// The body for a worker that gets no hand-off. `salt` replaces the request's `cache_salt`.
     pub(crate) fn body_alone(&self, worker: &Worker, salt: Option<Bytes>) -> Pieces {
         let salt = salt.map(|salt| Edit::Set("cache_salt", salt));
         self.body_for(worker).splice(salt.as_slice())
     }
 
-    /// A leg with the client's headers, and with its path unless there is another.
+    /// A leg with the client's headers. Without `path`, it has the client's path too.
     pub(super) fn post(
         &self,
         worker: &Worker,

@@ -18,7 +18,7 @@ use crate::{
 
 /// Time for a request to reach decode's queue, apart from a slow rendering of its prompt.
 const ARRIVAL_TIME: Duration = Duration::from_secs(1);
-/// Prefill's whole leg stands for that rendering, up to this long.
+/// Rendering is assumed to take as long as prefill's whole leg did, up to this limit.
 const RENDERING_MAX: Duration = Duration::from_secs(10);
 /// Requests that are sent closer together than this may reach the queue in either order.
 const ORDER_MARGIN: Duration = Duration::from_millis(50);
@@ -55,8 +55,8 @@ pub(super) async fn close(lease: &Lease, mut leg: OpenLeg) -> Option<()> {
     read_whole(Leg::Prefill, reply.ok()?.ok()?).await.ok().map(drop)
 }
 
-/// Decode takes requests in order. So this one has left its queue if a later one has been answered,
-/// or if the later ones alone make up that queue.
+/// Decode takes requests in order. So this request has left the queue if a later one has been
+/// answered, or if the later ones alone account for the queue's length.
 async fn until_fetched(
     lease: &Lease,
     rules: &LateClose,

@@ -177,7 +177,8 @@ async fn abort_both_legs(lease: &Lease, path: &str, body: &Bytes) -> Option<()> 
     prefill.map(drop)
 }
 
-/// The shim's slot, if any, lasts as long as the call.
+/// Sends `decode` the request that makes it fetch the blocks. The shim's slot, if any, lasts as
+/// long as the call.
 async fn start_fetch(
     lease: &Lease,
     decode: &Worker,

@@ -24,7 +24,8 @@ pub(super) async fn read_whole(
     checked(leg, head, collect(body, REPLY_BYTES_MAX).await)
 }
 
-/// The same for decode's answer. A large one is read only when the budget has room for it.
+/// Like [`read_whole`], for decode's answer. A large answer is read only when the budget has room
+/// for it.
 pub(super) async fn read_answer(
     reply: Response<impl ReplyBody>,
     slot: &DecodeSlot,

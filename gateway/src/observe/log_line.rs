@@ -13,7 +13,7 @@ use tracing::field::display;
 
 use super::{
     phases::{Millis, Phase},
-    record::RequestRecord,
+    request_record::RequestRecord,
 };
 use crate::{
     dispatch::{Caller, shortened},

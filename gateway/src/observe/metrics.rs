@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{
     phases::Phase,
-    record::{DRAINED, RequestRecord},
+    request_record::{DRAINED, RequestRecord},
 };
 use crate::dispatch::Tenant;
 
@@ -57,7 +57,7 @@ pub(super) fn count(record: &RequestRecord) {
     BY_CLASS[record.caller.class as usize].record(queue);
 }
 
-/// Most requests end as the one before did, so its counter is kept.
+/// Most requests end as the previous one did, so each thread caches its last counter.
 fn count_outcome(route: &'static str, outcome: &'static str) {
     thread_local! {
         static LAST: RefCell<([&'static str; 2], Counter)> = const { RefCell::new(([""; 2], Counter::noop())) };
@@ -95,7 +95,7 @@ fn label_of(tenant: &Tenant) -> Arc<str> {
 fn count_errors(record: &RequestRecord) {
     let failed = record.failed_attempts.iter().filter(|attempt| attempt.cause != DRAINED);
     let failed = failed.map(|attempt| (attempt.leg, &attempt.prefill, &attempt.decode));
-    // An error after the answer has begun is not among those.
+    // An error after the answer has begun is not among the failed attempts.
     let last = record.leg.filter(|_| record.has_workers && record.error().is_some());
     let last = last.map(|leg| (leg, &record.prefill_worker, &record.decode_worker));
     for (leg, prefill, decode) in failed.chain(last) {

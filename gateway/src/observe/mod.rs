@@ -6,7 +6,7 @@ mod metrics;
 mod observer;
 mod phases;
 mod placement;
-mod record;
+mod request_record;
 mod tokens;
 mod trace_file;
 mod traces;
@@ -17,6 +17,6 @@ pub(crate) use self::{
     metrics::{count_first_token, count_token_gap},
     observer::Observer,
     phases::Phase,
-    record::RequestRecord,
+    request_record::RequestRecord,
     transfers::{Ranks, overall_outcome},
 };

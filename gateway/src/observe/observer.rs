@@ -3,27 +3,27 @@
 use std::{io, sync::Arc};
 
 use http::HeaderMap;
-use kvgate_protocol::{ClientRequest, Route};
+use kvgate_protocol::{ClientRequest, PromptPart, Route};
 
 use super::{
     log_line::log,
     metrics::count,
-    record::RequestRecord,
-    trace_file::Recorder,
+    request_record::RequestRecord,
+    trace_file::TraceFile,
     traces::{Exporter, Span, SpanKind, Trace},
 };
 use crate::{config::Config, dispatch::Caller};
 
 pub(crate) struct Observer {
     exporter: Option<Arc<Exporter>>,
-    recorder: Option<Recorder>,
+    trace_file: Option<TraceFile>,
 }
 
 impl Observer {
     pub(crate) fn start(config: &Config) -> io::Result<Self> {
         Ok(Self {
             exporter: config.traces.clone().map(Exporter::start),
-            recorder: config.recording.as_ref().map(Recorder::start).transpose()?,
+            trace_file: config.recording.as_ref().map(TraceFile::start).transpose()?,
         })
     }
 
@@ -43,19 +43,22 @@ impl Observer {
         &self,
         record: &mut RequestRecord,
         request: &ClientRequest,
+        parts: &[PromptPart<'_>],
         session: impl FnOnce() -> Option<&'a [u8]>,
     ) {
-        let recorder = self.recorder.as_ref().filter(|_| record.route.generates());
-        record.prompt =
-            recorder.and_then(|recorder| recorder.hash(request, session())).map(Box::new);
+        let trace_file = self.trace_file.as_ref().filter(|_| record.route.generates());
+        record.prompt = trace_file
+            .and_then(|trace_file| trace_file.hash(request, parts, session()))
+            .map(Box::new);
     }
 
-    /// For a record that has [ended](RequestRecord::end).
-    pub(crate) fn report(&self, record: &mut RequestRecord) {
-        if let Some((recorder, prompt)) = self.recorder.as_ref().zip(record.prompt.as_ref())
+    /// Writes a record that has [ended](RequestRecord::end) to the trace file, the metrics, the
+    /// collector and the log.
+    pub(crate) fn publish(&self, record: &mut RequestRecord) {
+        if let Some((trace_file, prompt)) = self.trace_file.as_ref().zip(record.prompt.as_ref())
             && record.is_answered()
         {
-            recorder.record(prompt, &record.tokens, record.total);
+            trace_file.append(prompt, &record.tokens, record.total);
         }
         count(record);
         // Last, so that a request that shows in a trace or the log is already in the metrics.
@@ -70,8 +73,8 @@ impl Observer {
         if let Some(exporter) = &self.exporter {
             exporter.flush().await;
         }
-        if let Some(recorder) = &self.recorder {
-            recorder.flush().await;
+        if let Some(trace_file) = &self.trace_file {
+            trace_file.flush().await;
         }
     }
 }

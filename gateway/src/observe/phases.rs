@@ -30,7 +30,7 @@ impl Phases {
         Self { spent: Default::default(), current: Phase::Read, since: arrived }
     }
 
-    /// Ends the current phase, and returns the time.
+    /// Ends the current phase, and returns the moment at which `phase` begins.
     pub(crate) fn enter(&mut self, phase: Phase) -> Instant {
         let now = Instant::now();
         self.spent[self.current as usize] += now - self.since;
@@ -43,13 +43,14 @@ impl Phases {
         self.spent[phase as usize]
     }
 
-    /// The first part of the current phase turns out to have been another.
+    /// Counts the current phase up to `time` as `phase` instead.
     pub(crate) fn reassign_until(&mut self, time: Instant, phase: Phase) {
         self.spent[phase as usize] += time.saturating_duration_since(self.since);
         self.since = self.since.max(time);
     }
 
-    /// An attempt that was counted as failed after this time goes on after all.
+    /// Undoes [`Self::fail_attempt`], which returned `time`, for a stream that stays with its
+    /// worker after all.
     pub(crate) fn resume_decode(&mut self, time: Duration) {
         self.spent[Phase::Failed as usize] -= time;
         self.spent[Phase::Decode as usize] += time;

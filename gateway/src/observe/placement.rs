@@ -45,10 +45,11 @@ impl Reasons {
 
 fn count(role: Role, reason: PickReason) {
     // Looking a counter up costs more than counting.
-    static COUNTERS: LazyLock<[[Counter; PickReason::ALL.len()]; Role::ALL.len()]> = LazyLock::new(
-        || {
-            Role::ALL.map(|role| PickReason::ALL.map(|reason| counter!("kvgate_placements_total", "role" => role.name(), "why" => reason.name())))
-        },
-    );
+    static COUNTERS: LazyLock<[[Counter; PickReason::ALL.len()]; Role::ALL.len()]> =
+        LazyLock::new(|| Role::ALL.map(|role| PickReason::ALL.map(|why| counter_of(role, why))));
     COUNTERS[role as usize][reason as usize].increment(1);
+}
+
+fn counter_of(role: Role, reason: PickReason) -> Counter {
+    counter!("kvgate_placements_total", "role" => role.name(), "why" => reason.name())
 }

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use kvgate_protocol::ClientRequest;
+use kvgate_protocol::{ClientRequest, PromptPart};
 use metrics::counter;
 use ring::hmac;
 use serde_json::json;
@@ -40,7 +40,8 @@ pub(super) struct HashedPrompt {
 }
 
 impl HashedPrompt {
-    /// An id for each block of a prompt of `tokens`: that of the piece of text in which it ends.
+    /// An id for each block of a prompt of `tokens` tokens. A block takes its id from the piece of
+    /// text in which it ends.
     fn block_ids(&self, tokens: usize) -> Vec<u64> {
         let id = |block: usize| {
             let end = (self.bytes * (block + 1) * BLOCK_TOKENS / tokens).clamp(1, self.bytes);
@@ -56,13 +57,13 @@ enum Message {
     Flush(oneshot::Sender<()>),
 }
 
-pub(super) struct Recorder {
+pub(super) struct TraceFile {
     key: hmac::Key,
     /// Closed once the writer has stopped.
     messages: mpsc::Sender<Message>,
 }
 
-impl Recorder {
+impl TraceFile {
     /// Adds to the file, if it exists.
     pub(super) fn start(config: &RecordingConfig) -> io::Result<Self> {
         let file = File::options().create(true).append(true).open(&config.path)?;
@@ -82,6 +83,7 @@ impl Recorder {
     pub(super) fn hash(
         &self,
         request: &ClientRequest,
+        parts: &[PromptPart<'_>],
         session: Option<&[u8]>,
     ) -> Option<HashedPrompt> {
         if self.messages.is_closed() {
@@ -96,7 +98,7 @@ impl Recorder {
         let arrived = SystemTime::now();
         let mut prompt = HashedPrompt { arrived, bytes: 0, ids: Vec::new(), session };
         request.prompt_seeds().for_each(|seed| prefix.update(seed));
-        for (part, tokens) in request.prompt_parts() {
+        for &(part, tokens) in parts {
             // An image is hashed whole, and takes the room of its tokens.
             let mut text = part;
             let mut length = part.len();
@@ -121,7 +123,7 @@ impl Recorder {
         Some(prompt)
     }
 
-    pub(super) fn record(&self, prompt: &HashedPrompt, tokens: &TokenCounts, took: Duration) {
+    pub(super) fn append(&self, prompt: &HashedPrompt, tokens: &TokenCounts, took: Duration) {
         let since_epoch = prompt.arrived.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let counted = tokens.counted_prompt().map(|tokens| tokens.clamp(1, TOKENS_MAX) as usize);
         let input_length = counted.unwrap_or(prompt.bytes.div_ceil(BYTES_PER_TOKEN));

@@ -35,7 +35,7 @@ fn is_links_fault(outcome: &str) -> bool {
     !matches!(outcome, "ok" | "cancelled" | "no_room" | "expired")
 }
 
-/// It leaves out the wait for free blocks, which says nothing of the link.
+/// A transfer's time without the wait for free blocks, which says nothing of the link.
 fn time_of(record: &Record) -> Duration {
     sum(&[record.claim, record.read, record.commit])
 }

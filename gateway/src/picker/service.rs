@@ -42,7 +42,7 @@ type Messages = Streaming<ProcessingRequest>;
 type Parts = BoxStream<'static, Part>;
 type Replies = BoxStream<'static, Result<ProcessingResponse, Status>>;
 
-/// Serves one request on the picker's port. Probes and the admin routes are plain HTTP, as ever.
+/// Serves one request on the picker's port. Probes and the admin routes are plain HTTP.
 pub(crate) async fn handle_for_proxy(
     frontend: Arc<Frontend>,
     request: Request<Incoming>,
@@ -109,7 +109,8 @@ async fn begin(
     let first = first.map_err(|_| Status::deadline_exceeded("no request came"))??;
     let first = first.ok_or_else(out_of_order)?;
     let Some(Part::RequestHeaders(head)) = &first.part else { return Err(out_of_order()) };
-    // Envoy's end of the call is no fault of a worker, so whoever waits for a part goes on waiting.
+    // If Envoy ends the call, the client has left. The stream of parts must not end then, or a
+    // worker would be blamed for a broken reply.
     let parts = messages.scan((), |(), message| ready(message.ok().and_then(|it| it.part)));
     let parts = parts.chain(stream::once(async move {
         has_left.cancel();
@@ -194,7 +195,7 @@ async fn workers_reply(mut parts: Parts, end: Arc<OnceLock<End>>) -> Response<Bo
     head.to_response(Body::new(EnvoyBody::new(&head, parts, &end)))
 }
 
-/// Envoy still has the worker's head, so an answer only adds to that.
+/// Envoy keeps the worker's status and headers, so a good answer only adds to them.
 fn pass_on(answer: Response<Body>, end: Arc<OnceLock<End>>) -> Replies {
     if !answer.status().is_success() {
         return stream::once(immediate(answer)).boxed();

@@ -22,8 +22,8 @@ use crate::{
 
 pub(crate) const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 
-/// Gives `work` until the request's deadline. It is borrowed, since an `async fn` holds two copies
-/// of a future that it owns.
+/// Runs `work` until the request's deadline. `work` is borrowed, since an `async fn` holds two
+/// copies of a future that it owns.
 pub(crate) async fn before<T, E: From<ApiError>>(
     deadline: Instant,
     work: Pin<&mut impl Future<Output = Result<T, E>>>,
@@ -58,7 +58,7 @@ impl Served {
     }
 }
 
-/// `resumption` is `None` unless it is a stream, and streams are resumed.
+/// `resumption` is `None` unless the request is streamed and `--resume-max` is above 0.
 pub(crate) fn respond(
     config: &Config,
     mut open: Box<OpenRequest>,

@@ -88,7 +88,7 @@ impl<'a> Attempts<'a> {
             let tried_before = tried.len();
             self.open.on_attempt_failed(&failure, tried);
             let (error, blame) = match failure {
-                // That no worker is left tells the client less than how the last one failed.
+                // The last worker's failure tells the client more than "no worker is left".
                 Failure::Error(error, Blame::Final) if error.cause == "no_worker" => {
                     return Err(earlier_error.unwrap_or(error).into());
                 }
@@ -158,8 +158,8 @@ impl<'a> Attempts<'a> {
         }
     }
 
-    /// Without `leg`, decode gets the hand-off of an earlier attempt, or computes the prompt itself.
-    /// `evidence` is for the last case.
+    /// Runs prefill's leg and then decode's. Without `leg`, decode gets the hand-off of an earlier
+    /// attempt, or computes the prompt itself. `evidence` is used only if there is no hand-off.
     async fn in_turn(
         &mut self,
         leg: Option<Box<PrefillLeg>>,
@@ -204,7 +204,8 @@ impl<'a> Attempts<'a> {
                 has_token.then(|| (sent.elapsed(), self.routing.prompt.tokens()));
         }
         let reply = reply?;
-        // The hand-off lasts until then, so that a prefill worker that is draining stays to be asked.
+        // The hand-off is kept until the answer is confirmed, so that a prefill worker that is
+        // draining is still there to be scraped.
         let confirmed = evidence.confirm(&self.inbound.config).await;
         let correction = handoff.map(|handoff| handoff.consume(slot)).unwrap_or_default();
         confirmed?;

@@ -112,16 +112,17 @@ impl OpenRequest {
         if record.caller.needs_salt && record.route == Route::Pooling {
             check_salt_is_honoured(dispatcher, inbound)?;
         }
-        let mut routing = routing_request(inbound, *kinds, &record.caller);
+        let parts = inbound.request.prompt_parts();
+        let mut routing = routing_request(inbound, &parts, *kinds, &record.caller);
         if let Some(id) = stored::previous_response_id(&inbound.request) {
             routing.pinned =
                 Box::pin(stored::worker_for_follow_up(dispatcher, inbound, &id)).await?;
         }
         record.tokens.prompt_by_size = routing.prompt.tokens();
-        self.services.observer.on_body(record, &inbound.request, || session_name(inbound));
+        self.services.observer.on_body(record, &inbound.request, &parts, || session_name(inbound));
         if needs_cache_reports(inbound, *kinds) {
             let start = Instant::now();
-            Box::pin(add_cache_reports(dispatcher, inbound, &mut routing)).await;
+            Box::pin(add_cache_reports(dispatcher, inbound, &parts, &mut routing)).await;
             record.span("tokenize", start, None);
         }
         routing.prefill = match plan {

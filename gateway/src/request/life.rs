@@ -29,11 +29,11 @@ pub(crate) struct Services {
     pub(crate) observer: Observer,
 }
 
-/// When it is dropped, the scheduler gets everything back and the record is reported.
+/// When it is dropped, the scheduler gets everything back and the record is published.
 pub(crate) struct OpenRequest {
     pub(super) services: Arc<Services>,
     pub(crate) permit: RequestPermit,
-    /// At the worker whose answer has begun. An attempt that has not come so far has its own.
+    /// The slot at the worker whose answer has begun. Until then, each attempt holds its own slot.
     slot: Option<DecodeSlot>,
     pub(crate) record: RequestRecord,
     pub(super) transfers: AwaitedTransfers,
@@ -87,8 +87,8 @@ impl OpenRequest {
         assigned
     }
 
-    /// The same for a request that another proxy sends. Only a shim's failure is seen before that,
-    /// so nothing else can be retried.
+    /// Like [`Self::assign`], for a request that another proxy forwards. Only a shim's failure
+    /// shows before that proxy has the request, so nothing else can be retried.
     pub(crate) async fn assign_despite_shims(
         &mut self,
         routing: &mut RoutingRequest,
@@ -208,23 +208,27 @@ impl Drop for OpenRequest {
         self.permit.report(stage, self.slot.as_mut());
         self.record.end();
         if !self.transfers.are_awaited() {
-            return self.services.observer.report(&mut self.record);
+            return self.services.observer.publish(&mut self.record);
         }
-        let mut late = LateRecord(Arc::clone(&self.services), self.record.clone());
+        let mut late =
+            LateRecord { services: Arc::clone(&self.services), record: self.record.clone() };
         let transfers = std::mem::take(&mut self.transfers);
-        late.1.is_logged_late = true;
+        late.record.is_logged_late = true;
         self.services.releaser.spawn(async move {
-            let LateRecord(services, record) = &mut late;
+            let LateRecord { services, record } = &mut late;
             transfers.fetch(&services.releaser.links, &services.dispatcher, record).await;
         });
     }
 }
 
-/// A record that waits for those of its transfers. It is reported even if its task is dropped.
-struct LateRecord(Arc<Services>, RequestRecord);
+/// A request's record that waits for its transfers' records. It is published even if its task is dropped.
+struct LateRecord {
+    services: Arc<Services>,
+    record: RequestRecord,
+}
 
 impl Drop for LateRecord {
     fn drop(&mut self) {
-        self.0.observer.report(&mut self.1);
+        self.services.observer.publish(&mut self.record);
     }
 }

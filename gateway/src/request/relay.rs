@@ -44,7 +44,8 @@ pub(super) struct DecodeLeg {
     /// the client that all went well.
     held: Option<Bytes>,
     stall: StallTimer,
-    /// It is moved to a later time only when it fires, which costs far less than at each event.
+    /// Wakes the relay to check `stall`. The timer is put off only when it fires, which costs far
+    /// less than resetting it at each event.
     alarm: Option<Pin<Box<Sleep>>>,
 }
 

@@ -36,11 +36,11 @@ use crate::{
 /// How many workers are asked to turn ids into text, and how long each may take.
 const TOKENIZERS_MAX: usize = 3;
 const TOKENIZER_TIMEOUT: Duration = Duration::from_secs(2);
-/// How often a stream finds out which other workers have died, and tries again without them.
+/// How often a stream checks which other workers have died, and tries again without them.
 const ROLL_CALLS_MAX: usize = 3;
-/// A stream whose worker still serves waits no longer than this for another, and then tries again
-/// after the same time.
-const MOVE_PATIENCE: Duration = Duration::from_secs(1);
+/// A stream whose worker still serves waits at most this long for another worker, and then as long
+/// again before its next try.
+const MOVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What it takes to send a request again. Its body is not kept.
 pub(crate) struct Resumption {
@@ -279,12 +279,12 @@ impl ResumingRelay {
         let old = [slot.worker().id];
         let before = self.relay.open.record.begin_move();
         let moved = resumption
-            .continue_elsewhere(&mut self.relay, &old, Some(MOVE_PATIENCE), Instant::now())
+            .continue_elsewhere(&mut self.relay, &old, Some(MOVE_TIMEOUT), Instant::now())
             .await;
         self.relay.open.record.end_move(before, moved.is_ok());
         match moved {
             Ok(()) => self.count("moved"),
-            Err(_) => self.next_move = Instant::now() + MOVE_PATIENCE,
+            Err(_) => self.next_move = Instant::now() + MOVE_TIMEOUT,
         }
     }
 

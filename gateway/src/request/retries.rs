@@ -7,7 +7,8 @@ use crate::handoff::Blame;
 /// An attempt on a connection that the engine had closed never reached the engine. Up to this many
 /// of those are repeated without counting as retries.
 const STALE_CONNECTIONS_MAX: u32 = 2;
-/// Nor does an attempt count whose worker cannot be reached, since many workers can die at once.
+/// Up to this many attempts whose worker cannot be reached do not count as retries, since many
+/// workers can die at once.
 const DEAD_ENDS_MAX: u32 = 32;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -15,7 +16,7 @@ pub(super) enum Retry {
     /// The request has reached no engine.
     AtOnce,
     AfterPause,
-    /// Only an answer without a hand-off is sure to stand.
+    /// Decode computes the prompt, since another hand-off might not be confirmed either.
     WithoutPrefill,
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use kvgate_protocol::{ClientRequest, Route, json};
+use kvgate_protocol::{ClientRequest, PromptPart, Route, json};
 use kvgate_scheduler::{
     CacheReport, FirstOutput, PolicyKind, Prompt, Role, RoutingRequest, WorkerKinds,
 };
@@ -31,14 +31,15 @@ fn policies(inbound: &Inbound, kinds: WorkerKinds) -> impl Iterator<Item = (Role
 
 pub(super) fn routing_request(
     inbound: &Inbound,
+    parts: &[PromptPart<'_>],
     kinds: WorkerKinds,
     caller: &Caller,
 ) -> RoutingRequest {
     let request = &inbound.request;
     let reads_prompt = policies(inbound, kinds).any(|(_, policy)| policy.reads_prompt());
     let prompt = match reads_prompt && request.route.generates() {
-        true => Prompt::hashed(request.prompt_seeds(), &request.prompt_parts()),
-        false => Prompt::measured(&request.prompt_parts()),
+        true => Prompt::hashed(request.prompt_seeds(), parts),
+        false => Prompt::measured(parts),
     };
     let session = policies(inbound, kinds)
         .any(|(_, policy)| policy == PolicyKind::ConsistentHash)
@@ -85,6 +86,7 @@ pub(super) fn needs_cache_reports(inbound: &Inbound, kinds: WorkerKinds) -> bool
 pub(super) async fn add_cache_reports(
     dispatcher: &Arc<Dispatcher>,
     inbound: &Inbound,
+    parts: &[PromptPart<'_>],
     routing: &mut RoutingRequest,
 ) {
     let roles = Role::ALL.into_iter();
@@ -104,7 +106,7 @@ pub(super) async fn add_cache_reports(
     let adapter = inbound.request.model().filter(|name| is_adapter(name));
     let seed = chain_seed(adapter.as_deref(), inbound.request.cache_salt().as_deref());
     // Events match only up to the first image or sound. From there on, the policy's own memory counts.
-    let is_text = inbound.request.prompt_parts().iter().all(|(_, tokens)| tokens.is_none());
+    let is_text = parts.iter().all(|(_, tokens)| tokens.is_none());
     let mut hashes_by_block_size = HashMap::new();
     for worker in workers {
         let block_size =

@@ -45,7 +45,8 @@ pub(super) async fn merge_samples(
         }
         replies[sample] = body.collect().await.unwrap_or_default().to_bytes();
         bytes += replies[sample].len();
-        // It cannot wait for room, which other requests' samples may hold while they wait for theirs.
+        // Waiting for room could deadlock: other requests' samples may hold it while they wait for
+        // more.
         if bytes > UNCHARGED_BYTES_MAX && !budget.cover(2 * bytes) {
             let message = "the buffer has no room for the replies to this request's samples";
             let error = ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message);
@@ -62,7 +63,7 @@ pub(super) async fn merge_samples(
     }
 }
 
-/// It stays in the budget until the client has it.
+/// A merged reply, which stays charged to the budget until the client has it.
 #[derive(derive_more::AsRef)]
 struct Merged {
     #[as_ref([u8])]

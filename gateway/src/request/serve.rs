@@ -69,7 +69,7 @@ fn serve_samples(
     merge_samples(samples, route, responses.map(FutureExt::boxed).collect(), budget)
 }
 
-/// Its attempts may outlive the response's head, so it owns all that they need.
+/// The attempts may outlive the response's head, so this future owns all that they need.
 async fn run(mut open: Box<OpenRequest>, admitted: Box<Admitted>) -> Served {
     let config = Arc::clone(&admitted.inbound.config);
     let deadline = open.record.arrived + config.timeouts.request;

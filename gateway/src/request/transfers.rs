@@ -47,7 +47,7 @@ impl AwaitedTransfers {
         let Some(ranks) = transfer.map(|transfer| vec![Some(transfer)]) else { return };
         if self.lenders.pop().is_some() {
             self.attempt = 0;
-            report(dispatcher, record, &ranks);
+            tell_scheduler(dispatcher, record, &ranks);
         }
         record.transfers.0.push(ranks);
     }
@@ -64,7 +64,7 @@ impl AwaitedTransfers {
         }
         let gave_the_answer = record.outcome == "ok" && self.attempt == record.attempts;
         if let Some(last) = fetched.last().filter(|_| gave_the_answer) {
-            report(dispatcher, record, last);
+            tell_scheduler(dispatcher, record, last);
             // Only a reader with a tap leaves a record at a lender that confirms.
             if let (Some(Lenders::Taps(taps)), Some(decode)) =
                 (self.lenders.last(), &record.decode_worker)
@@ -78,7 +78,7 @@ impl AwaitedTransfers {
 }
 
 /// Tells the scheduler whether decode answered from the blocks, or computed the prompt.
-fn report(dispatcher: &Dispatcher, record: &RequestRecord, ranks: &Ranks) {
+fn tell_scheduler(dispatcher: &Dispatcher, record: &RequestRecord, ranks: &Ranks) {
     if let (Some(prefill), Some(decode), Some(outcome)) =
         (&record.prefill_worker, &record.decode_worker, overall_outcome(ranks))
     {

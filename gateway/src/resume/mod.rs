@@ -3,10 +3,10 @@
 //! A [`Transcript`] follows a stream's events. After a break it finds a [`Seam`], where the answer can
 //! be cut without changing its text, and makes the next worker's events look like the rest of the first's.
 
+mod detokenizer;
 mod event;
 mod obstacle;
 mod seam;
-mod speller;
 mod template;
 mod transcript;
 

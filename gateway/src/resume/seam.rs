@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
+    detokenizer::Detokenizer,
     obstacle::Obstacle,
-    speller::Speller,
     transcript::{Seam, TOKENS_BACK_MAX, Transcript},
 };
 
@@ -45,8 +45,9 @@ impl Transcript {
         if self.template.route == Route::SglangGenerate && self.is_cumulative.is_none() {
             return Err(Obstacle::Seam);
         }
-        let mut speller = Speller::new(ask, &ids, self.template.skips_special_tokens).await?;
-        let (kept, held_text) = self.find_cut(&mut speller).await?;
+        let mut detokenizer =
+            Detokenizer::new(ask, &ids, self.template.skips_special_tokens).await?;
+        let (kept, held_text) = self.find_cut(&mut detokenizer).await?;
         ids.extend(&self.ids[..kept]);
         let request = self.template.continuation(&ids, kept as u64)?;
         Ok((request, Seam { prompt_tokens, ids, held_text }))
@@ -55,15 +56,15 @@ impl Transcript {
     /// How many of the answer's tokens are kept, and what the client lacks of their text.
     async fn find_cut<F: Future<Output = Option<Value>>>(
         &self,
-        speller: &mut Speller<'_, impl Fn(&'static str, Value) -> F>,
+        detokenizer: &mut Detokenizer<'_, impl Fn(&'static str, Value) -> F>,
     ) -> Result<(usize, String), Obstacle> {
         let shows_tokens = self.template.shows_tokens || self.is_cumulative == Some(false);
         let fewest = self.ids.len().saturating_sub(if shows_tokens { 0 } else { TOKENS_BACK_MAX });
         let mut latest = self.ids.len();
-        let mut text = speller.text(&self.ids).await?;
+        let mut text = detokenizer.text(&self.ids).await?;
         while is_unfinished(&text) && latest > fewest {
             latest -= 1;
-            text = speller.text(&self.ids[..latest]).await?;
+            text = detokenizer.text(&self.ids[..latest]).await?;
         }
         if is_unfinished(&text) {
             return Err(Obstacle::Seam);
@@ -77,17 +78,17 @@ impl Transcript {
             // Nothing is held back, so the texts differ only in special tokens.
             return Ok((latest, String::new()));
         } else if !text.starts_with(&self.text) {
-            text = speller.align(&self.ids[..latest], &self.text).await?;
+            text = detokenizer.align(&self.ids[..latest], &self.text).await?;
         }
-        if !speller.is_exact() && !self.is_all_held(&text) {
-            match self.without_silent_tokens(speller, latest).await? {
+        if !detokenizer.is_exact() && !self.is_all_held(&text) {
+            match self.without_silent_tokens(detokenizer, latest).await? {
                 Some(shown) => text = shown,
-                None => return self.earliest_cut(speller, fewest, latest, text).await,
+                None => return self.earliest_cut(detokenizer, fewest, latest, text).await,
             }
         }
         for kept in (fewest..=latest).rev() {
             if kept < latest {
-                text = speller.text(&self.ids[..kept]).await?;
+                text = detokenizer.text(&self.ids[..kept]).await?;
             }
             if !is_unfinished(&text) && !self.may_begin_stop(&text) {
                 return Ok((kept, text.strip_prefix(&self.text).ok_or(Obstacle::Seam)?.to_owned()));
@@ -109,25 +110,25 @@ impl Transcript {
     /// parser may have taken them.
     async fn without_silent_tokens<F: Future<Output = Option<Value>>>(
         &self,
-        speller: &mut Speller<'_, impl Fn(&'static str, Value) -> F>,
+        detokenizer: &mut Detokenizer<'_, impl Fn(&'static str, Value) -> F>,
         kept: usize,
     ) -> Result<Option<String>, Obstacle> {
         if self.template.route == Route::Chat {
             return Ok(None);
         }
-        let known = speller.hidden.len();
+        let known = detokenizer.hidden.len();
         for &id in &self.silent_ids {
             // A part of a character adds no text either.
-            if replacements(&speller.text(&[id]).await?) == 0 {
-                speller.hidden.push(id);
+            if replacements(&detokenizer.text(&[id]).await?) == 0 {
+                detokenizer.hidden.push(id);
             }
         }
-        let text = speller.text(&self.ids[..kept]).await?;
+        let text = detokenizer.text(&self.ids[..kept]).await?;
         let held = text.strip_prefix(&self.text).map(|held| held.chars().count());
         if held == Some(self.template.held_chars) && self.has_text_from_worker() {
             return Ok(Some(text));
         }
-        speller.hidden.truncate(known);
+        detokenizer.hidden.truncate(known);
         Ok(None)
     }
 
@@ -135,7 +136,7 @@ impl Transcript {
     /// `text` is that of the first `kept` tokens.
     async fn earliest_cut<F: Future<Output = Option<Value>>>(
         &self,
-        speller: &Speller<'_, impl Fn(&'static str, Value) -> F>,
+        detokenizer: &Detokenizer<'_, impl Fn(&'static str, Value) -> F>,
         fewest: usize,
         mut kept: usize,
         mut text: String,
@@ -144,7 +145,7 @@ impl Transcript {
         while !text.is_empty() {
             before =
                 before.checked_sub(1).filter(|&before| before >= fewest).ok_or(Obstacle::Seam)?;
-            let shorter = speller.text(&self.ids[..before]).await?;
+            let shorter = detokenizer.text(&self.ids[..before]).await?;
             if is_unfinished(&shorter) {
                 continue;
             }

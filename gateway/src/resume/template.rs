@@ -227,12 +227,14 @@ fn check_member(route: Route, name: &str, value: &[u8], is_greedy: bool) -> Resu
         "presence_penalty" | "frequency_penalty" => {
             (json::number(value) == Some(0.0), Obstacle::Penalty)
         }
-        // vLLM's counts the prompt's tokens too, and only vLLM continues chats. SGLang's does not.
+        // vLLM's penalty covers the prompt too, so it is the same after a seam, and only vLLM
+        // continues chats. SGLang's covers only the output.
         "repetition_penalty" => {
             (route == Route::Chat || json::number(value) == Some(1.0), Obstacle::Penalty)
         }
         "seed" | "sampling_seed" => (is_greedy, Obstacle::Seed),
-        // Those of completions have offsets into the text, which would start again.
+        // The log probabilities of a completion have offsets into the text, which would start
+        // again.
         "logprobs" | "top_logprobs" => (route == Route::Chat, Obstacle::Option),
         _ => (false, Obstacle::Option),
     };

@@ -85,16 +85,16 @@ impl Transcript {
                 return None;
             }
             let event = Event::parse(data);
-            let recorded = event
+            let taken = event
                 .as_ref()
                 .ok_or(Obstacle::NoTokenIds)
-                .and_then(|event| self.record(event, data));
-            recorded.unwrap_or_else(|obstacle| self.give_up(obstacle));
+                .and_then(|event| self.take_in(event, data));
+            taken.unwrap_or_else(|obstacle| self.give_up(obstacle));
             event.filter(|_| !self.template.wants_ids)?.without_ids(data)
         }))
     }
 
-    fn record(&mut self, event: &Event<'_>, data: &[u8]) -> Result<(), Obstacle> {
+    fn take_in(&mut self, event: &Event<'_>, data: &[u8]) -> Result<(), Obstacle> {
         self.obstacle.map_or(Ok(()), Err)?;
         if event.is_parsed {
             return Err(Obstacle::Parser);

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 pub(crate) struct Arrivals {
     /// When each hand-off was sent that has had no answer yet, and a number that tells them apart.
     open: BTreeSet<(Option<u32>, Instant, u64)>,
-    /// When the last one was sent that has had an answer.
+    /// The latest time at which a hand-off was sent that has since been answered.
     answered: BTreeMap<Option<u32>, Instant>,
     count: u64,
 }

@@ -16,7 +16,7 @@ const PUBLISHING_LAG: Duration = Duration::from_millis(50);
 pub(crate) const JUDGED_AFTER: Duration = Duration::from_secs(2);
 /// Failures that no pair explains matter once this many scrapes in a row have shown some.
 const FAILING_SCRAPES_MIN: u32 = 3;
-/// So many pile up only if the scrapes fail. All is then forgotten.
+/// This many hand-offs pile up only if the scrapes fail. They are then all forgotten.
 const HANDOFFS_MAX: usize = 16_384;
 
 /// What the counts say of the transfer of a hand-off that has not failed.
@@ -36,7 +36,7 @@ pub(crate) struct Window {
     pub(crate) counts: TransferCounts,
     /// The other worker of all its hand-offs, if they had the same one.
     pub(crate) partner: Option<WorkerId>,
-    /// With the other worker of each hand-off.
+    /// Each verdict, with the other worker of its hand-off.
     pub(crate) verdicts: Vec<(WorkerId, Verdict)>,
 }
 
@@ -50,7 +50,7 @@ struct Handoff {
     meanwhile: TransferCounts,
 }
 
-/// The hand-offs of the worker that counts.
+/// The recent hand-offs of a worker whose engine counts transfers.
 #[derive(Default)]
 pub(crate) struct Attribution {
     last: Option<TransferCounts>,

@@ -46,14 +46,14 @@ pub(crate) enum KeyVerdict {
     Unknown,
 }
 
-/// It is kept only in memory, and is sent only to the worker that has accepted it.
+/// The key is kept only in memory, and is sent only to the worker that has accepted it.
 #[derive(Default)]
 pub(crate) struct BorrowedKey {
     accepted: Mutex<Option<Credentials>>,
     /// Digests of the keys that the worker has refused since its last check.
     refused: Mutex<VecDeque<u64>>,
     /// A worker is asked about one key at a time.
-    turn: tokio::sync::Mutex<()>,
+    offer_lock: tokio::sync::Mutex<()>,
 }
 
 impl BorrowedKey {
@@ -69,7 +69,7 @@ impl BorrowedKey {
 
     /// Whether an offer of this key would have to wait, or would tell nothing new.
     pub(crate) fn is_settled_or_busy(&self, credentials: &Credentials) -> bool {
-        self.known_verdict(credentials).is_some() || self.turn.try_lock().is_err()
+        self.known_verdict(credentials).is_some() || self.offer_lock.try_lock().is_err()
     }
 
     fn known_verdict(&self, credentials: &Credentials) -> Option<KeyVerdict> {
@@ -87,7 +87,7 @@ impl BorrowedKey {
         limit: Duration,
     ) -> KeyVerdict {
         let ask = async {
-            let _turn = self.turn.lock().await;
+            let _offer_lock = self.offer_lock.lock().await;
             if let Some(verdict) = self.known_verdict(credentials) {
                 return verdict;
             }

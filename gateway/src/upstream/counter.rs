@@ -18,13 +18,13 @@ use crate::engines::{Counter, Page};
 
 /// Scrapes begin at least this far apart, which bounds what they cost the engine.
 const SCRAPE_SPACING: Duration = Duration::from_millis(5);
-/// A server that took this long was held up, and may have answered before it had counted what its
+/// An API server that took this long to answer was held up, and may not yet have counted what its
 /// core did meanwhile. It is scraped once more.
-const PROMPT_SCRAPE_MAX: Duration = Duration::from_millis(250);
+const SLOW_SCRAPE: Duration = Duration::from_millis(250);
 
 /// A time in which the counter kept one value, in one run of the engine.
 pub(crate) struct Epoch {
-    tally: Tally,
+    value: CounterValue,
     /// Random, if the engine has restarted and its page does not tell one run from another.
     restart: u64,
     nonce: u64,
@@ -32,15 +32,16 @@ pub(crate) struct Epoch {
 }
 
 impl Epoch {
-    /// The same in every replica of the gateway, if one run of the engine can be told from another:
-    /// by its page, or with `is_run_named`, by the caller. Otherwise it is this replica's own.
+    /// Names this epoch. All replicas of the gateway get the same id if one run of the engine can
+    /// be told from another: by its page, or with `is_run_named`, by the caller. Otherwise each
+    /// replica has its own.
     pub(crate) fn id(&self, is_run_named: bool) -> [u64; 2] {
         let run = if is_run_named { self.restart } else { self.nonce };
-        [self.tally.created.unwrap_or(run), self.tally.count]
+        [self.value.created.unwrap_or(run), self.value.count]
     }
 
     pub(crate) fn count(&self) -> u64 {
-        self.tally.count
+        self.value.count
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -53,13 +54,13 @@ impl Epoch {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Tally {
+struct CounterValue {
     count: u64,
     /// A hash of the times at which its series were created. With several API servers there are none.
     created: Option<u64>,
 }
 
-impl Tally {
+impl CounterValue {
     fn of(counter: &Counter, page: &Scrape) -> Option<Self> {
         let values = |suffix| {
             let samples = page.all().iter().filter(move |sample| {
@@ -99,16 +100,16 @@ impl Reading {
 struct Epochs(Option<Arc<Epoch>>);
 
 impl Epochs {
-    fn on_tally(&mut self, tally: Tally) -> Arc<Epoch> {
+    fn on_value(&mut self, value: CounterValue) -> Arc<Epoch> {
         let restart = match &self.0 {
-            Some(epoch) if epoch.tally == tally && !epoch.has_ended() => return Arc::clone(epoch),
-            Some(epoch) if tally.count < epoch.tally.count => rand::random(),
+            Some(epoch) if epoch.value == value && !epoch.has_ended() => return Arc::clone(epoch),
+            Some(epoch) if value.count < epoch.value.count => rand::random(),
             Some(epoch) => epoch.restart,
             None => 0,
         };
         self.end();
         Arc::clone(self.0.insert(Arc::new(Epoch {
-            tally,
+            value,
             restart,
             nonce: rand::random(),
             ended: Default::default(),
@@ -131,8 +132,8 @@ struct LastScrape {
 pub(crate) struct CounterState {
     epochs: Mutex<Epochs>,
     last: Mutex<Option<LastScrape>>,
-    /// Held during a scrape. It says whether the short page has proved to be of no use.
-    turn: tokio::sync::Mutex<bool>,
+    /// Held during a scrape. The value is whether the engine has been found to lack the short page.
+    scrape_lock: tokio::sync::Mutex<bool>,
 }
 
 impl CounterState {
@@ -158,7 +159,7 @@ impl CounterWatch<'_> {
                 matches!(&last.reading, Reading::Counted { epoch, .. } if epoch.has_ended());
             let is_recent = last.ended.elapsed() < self.pages.config.health_interval;
             // Only one request at a time waits for an engine that is slow to answer.
-            if !is_over && (is_recent || self.state.turn.try_lock().is_err()) {
+            if !is_over && (is_recent || self.state.scrape_lock.try_lock().is_err()) {
                 return last.reading.clone().epoch();
             }
         }
@@ -181,7 +182,7 @@ impl CounterWatch<'_> {
 
     /// The result of a scrape that began at `asked` or later.
     pub(crate) async fn read_since(&self, asked: Instant) -> Reading {
-        let mut lacks_short_page = self.state.turn.lock().await;
+        let mut lacks_short_page = self.state.scrape_lock.lock().await;
         let earliest = match &*self.state.last.lock() {
             Some(last) if last.began >= asked => return last.reading.clone(),
             last => last.as_ref().map(|last| last.began + SCRAPE_SPACING),
@@ -192,17 +193,17 @@ impl CounterWatch<'_> {
         let began = Instant::now();
         let scrapes = async {
             match self.scrape(&mut lacks_short_page).await {
-                Some(page) if began.elapsed() < PROMPT_SCRAPE_MAX => Some(page),
+                Some(page) if began.elapsed() < SLOW_SCRAPE => Some(page),
                 _ => self.scrape(&mut lacks_short_page).await,
             }
         };
         let reading = match timeout(self.pages.config.health_timeout, scrapes).await.ok().flatten()
         {
             None => Reading::Failed,
-            Some(page) => match Tally::of(self.counter, &page) {
+            Some(page) => match CounterValue::of(self.counter, &page) {
                 None => Reading::Absent,
-                Some(tally) => Reading::Counted {
-                    epoch: self.state.epochs.lock().on_tally(tally),
+                Some(value) => Reading::Counted {
+                    epoch: self.state.epochs.lock().on_value(value),
                     page: page.into(),
                 },
             },
@@ -214,7 +215,7 @@ impl CounterWatch<'_> {
 
     /// The counter's series and the others that are read with it, whether or not it has any yet.
     pub(super) async fn page(&self) -> Option<Scrape> {
-        let mut lacks_short_page = self.state.turn.lock().await;
+        let mut lacks_short_page = self.state.scrape_lock.lock().await;
         timeout(self.pages.config.health_timeout, self.scrape(&mut lacks_short_page)).await.ok()?
     }
 
@@ -232,14 +233,14 @@ impl CounterWatch<'_> {
         if self.pages.has_shim {
             return get(Page::Metrics).await;
         }
-        let has_counter = |page: &Scrape| Tally::of(self.counter, page).is_some();
+        let has_counter = |page: &Scrape| CounterValue::of(self.counter, page).is_some();
         if !*lacks_short_page
             && let Some(page) = get(Page::At(self.counter.short_page)).await.filter(has_counter)
         {
             return Some(page);
         }
         let page = get(Page::Metrics).await?;
-        // It is tried again now and then, in case it had only failed once.
+        // The short page is tried again now and then, in case it had only failed once.
         *lacks_short_page = rand::random_ratio(63, 64);
         Some(page)
     }
@@ -252,7 +253,7 @@ mod tests {
     #[test]
     fn only_the_counters_own_series_count() {
         let aborts = crate::engines::engines().find_map(|engine| engine.hidden_aborts).unwrap();
-        let tally = |page: &str| Tally::of(aborts, &Scrape::parse(page));
+        let value = |page: &str| CounterValue::of(aborts, &Scrape::parse(page));
         let page = |created| {
             format!(
                 "vllm:request_success_total{{engine=\"0\",finished_reason=\"abort\"}} 2.0\n\
@@ -261,15 +262,16 @@ mod tests {
                  vllm:request_success_created{{engine=\"1\",finished_reason=\"abort\"}} {created}\n"
             )
         };
-        assert_eq!(tally(&page(1.5)).unwrap().count, 3);
-        assert_ne!(tally(&page(1.5)), tally(&page(1.75)));
-        assert_eq!(tally("vllm:num_requests_running 1\n"), None);
+        assert_eq!(value(&page(1.5)).unwrap().count, 3);
+        assert_ne!(value(&page(1.5)), value(&page(1.75)));
+        assert_eq!(value("vllm:num_requests_running 1\n"), None);
     }
 
     #[test]
     fn replicas_share_an_id_only_if_it_names_the_engines_run() {
         for (created, is_run_named) in [(Some(1), false), (None, true), (None, false)] {
-            let id = || Epochs::default().on_tally(Tally { count: 0, created }).id(is_run_named);
+            let id =
+                || Epochs::default().on_value(CounterValue { count: 0, created }).id(is_run_named);
             assert_eq!(id() == id(), created.is_some() || is_run_named);
         }
     }
@@ -279,7 +281,7 @@ mod tests {
         for created in [[Some(1), Some(2)], [None, None]] {
             let mut epochs = Epochs::default();
             let mut see =
-                |run: usize, count| epochs.on_tally(Tally { count, created: created[run] });
+                |run: usize, count| epochs.on_value(CounterValue { count, created: created[run] });
             let first = see(0, 0);
             assert!(Arc::ptr_eq(&first, &see(0, 0)) && !first.has_ended());
             let risen = see(0, 1);

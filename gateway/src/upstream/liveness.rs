@@ -15,7 +15,7 @@ pub(crate) struct Liveness {
     is_lost: AtomicBool,
     is_about_to_restart: AtomicBool,
     losses: Notify,
-    /// When the last check began that it passed.
+    /// The start of the last health check that the worker passed.
     last_passed: Mutex<Option<Instant>>,
 }
 

@@ -17,7 +17,8 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-/// A cancel that gets no answer is sent this often, since the slot stays taken until one arrives.
+/// A cancel that gets no answer is sent up to this many times, since the slot stays taken until one
+/// arrives.
 const CANCEL_ATTEMPTS: usize = 6;
 const CANCEL_PAUSE: Duration = Duration::from_secs(1);
 
@@ -50,7 +51,7 @@ impl ShimLink {
     /// Asks the shim where its link is, and tries the link.
     pub(crate) async fn connect(client: &Client, links: &Links) -> Result<Self, ShimError> {
         let failed = |error: &dyn std::error::Error| ShimError::Control(error.to_string());
-        // It connects the way that the worker's HTTP client does, and so adds the TLS.
+        // The channel connects through the worker's HTTP client, which adds the TLS.
         let http = client.clone();
         let dialer = tower::service_fn(move |_: Uri| {
             let http = http.clone();
@@ -146,7 +147,7 @@ impl ShimSlot {
         }
     }
 
-    /// What the HTTP request names it by.
+    /// The name by which the HTTP request refers to this slot.
     pub(crate) fn name(&self) -> &str {
         &self.name
     }

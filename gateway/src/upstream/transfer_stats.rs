@@ -7,7 +7,7 @@ use kvgate_scheduler::WorkerId;
 
 use crate::engines::TransferCounts;
 
-/// A decode worker's further prefill workers are counted together.
+/// A decode worker has figures for this many prefill workers. Any more are counted together.
 pub(crate) const PAIRS_MAX: usize = 8;
 /// A pair that has been credited with nothing for this long is forgotten, so that its old figures do
 /// not pass for news.
@@ -32,7 +32,8 @@ pub(crate) struct TransferStats {
 }
 
 impl TransferStats {
-    /// With the name of its source. The engine's comes first, since some pairs may leave no records.
+    /// The worker's total, and the name of its source. The engine's counts are preferred, since
+    /// some pairs may leave no records.
     pub(crate) fn total(&self) -> Option<(&'static str, TransferCounts)> {
         let by_engine = self.by_engine.map(|counts| ("engine", counts));
         by_engine.or(self.by_records.map(|counts| ("records", counts)))

@@ -53,7 +53,7 @@ pub(crate) struct WorkerInfo {
     pub(crate) awaits_models: bool,
     /// Whether its models are unknown because it wants a key that only clients have.
     pub(crate) is_locked: bool,
-    /// It is read only of workers that were given no revision.
+    /// Read only from workers that were given no revision.
     pub(crate) build: Build,
     /// What its partners must have too: the revision that it was given, or else its build.
     pub(crate) revision: Arc<str>,
@@ -97,7 +97,7 @@ pub(crate) struct Worker {
     pub(crate) spec: WorkerSpec,
     /// `spec.url` as text.
     pub(crate) url: String,
-    /// A hash of that, which begins the ids of its stored responses.
+    /// A hash of `url`, which begins the ids of its stored responses.
     pub(crate) tag: u32,
     pub(crate) dialect: &'static dyn Dialect,
     pub(crate) client: Client,
@@ -175,7 +175,8 @@ impl Worker {
         self.spec.bootstrap_port.unwrap_or(DEFAULT_BOOTSTRAP_PORT)
     }
 
-    /// The engine that it says it is. Other engines speak vLLM's dialects too.
+    /// The engine that the worker names in `/v1/models`. Its dialect does not tell, since other
+    /// engines speak vLLM's too.
     pub(crate) fn stated_engine(&self) -> Option<&'static Engine> {
         engine_of(&self.info.read().models)
     }
@@ -184,7 +185,8 @@ impl Worker {
         self.engine_by(&self.info.read().models)
     }
 
-    /// A regular worker's dialect may be only the default, so what it says of itself comes first.
+    /// The engine that `models` names, or else that of the worker's dialect. A regular worker's
+    /// dialect may be only the default.
     pub(crate) fn engine_by(&self, models: &[ListedModel]) -> &'static Engine {
         engine_of(models).unwrap_or(self.dialect.capabilities().engine)
     }
@@ -236,7 +238,7 @@ impl Worker {
         (counters.read)(&CounterWatch { counter, state, pages: self.pages(config) }.page().await?)
     }
 
-    /// Its port is closed.
+    /// The worker's port is closed, so whatever answers there next has new counters.
     pub(crate) fn on_gone(&self) {
         self.expired_leases.on_gone();
         self.aborted_requests.on_gone();

@@ -9,7 +9,7 @@ use twox_hash::XxHash3_64;
 
 use crate::engines::{BlockHash, KvEvent, salt_owner};
 
-/// Far more than a GPU holds, in about 70 MB.
+/// Far more blocks than a GPU holds. Tracking them takes about 70 MB.
 const BLOCKS_MAX: usize = 900_000;
 /// The values of vLLM's `KVCacheSpecKind` whose layers attend to all earlier tokens.
 const FULL_ATTENTION_KINDS: [&str; 3] = ["full_attention", "mla_attention", "sink_full_attention"];

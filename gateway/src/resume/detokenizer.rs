@@ -14,7 +14,7 @@ const CONTEXT_TOKENS: usize = 4;
 /// The most special tokens that are looked for in the text that has been sent. Repeats count once.
 const HIDDEN_TOKENS_MAX: usize = 8;
 
-pub(super) struct Speller<'a, A> {
+pub(super) struct Detokenizer<'a, A> {
     ask: A,
     context_ids: &'a [u32],
     context: String,
@@ -24,13 +24,13 @@ pub(super) struct Speller<'a, A> {
     pub(super) hidden: Vec<u32>,
 }
 
-impl<'a, A: Fn(&'static str, Value) -> F, F: Future<Output = Option<Value>>> Speller<'a, A> {
+impl<'a, A: Fn(&'static str, Value) -> F, F: Future<Output = Option<Value>>> Detokenizer<'a, A> {
     pub(super) async fn new(
         ask: A,
         prompt: &'a [u32],
         skips_special_tokens: bool,
     ) -> Result<Self, Obstacle> {
-        let mut speller = Self {
+        let mut detokenizer = Self {
             ask,
             context_ids: &prompt[prompt.len().saturating_sub(CONTEXT_TOKENS)..],
             context: String::new(),
@@ -38,11 +38,11 @@ impl<'a, A: Fn(&'static str, Value) -> F, F: Future<Output = Option<Value>>> Spe
             engine_obeys_skip: AtomicBool::new(false),
             hidden: Vec::new(),
         };
-        speller.context = speller.text(&[]).await?;
-        Ok(speller)
+        detokenizer.context = detokenizer.text(&[]).await?;
+        Ok(detokenizer)
     }
 
-    /// Whether its texts are known to have only what the stream has.
+    /// Whether [`Self::text`] is known to leave out the same special tokens as the stream.
     pub(super) fn is_exact(&self) -> bool {
         !self.skips_special_tokens || self.engine_obeys_skip.load(Relaxed)
     }

@@ -39,11 +39,11 @@ pub(crate) struct RequestRecord {
     pub(super) failed_attempts: Vec<FailedAttempt>,
     /// How often its stream went on at another worker.
     pub(crate) resumes: u32,
-    /// How the last try at that ended.
+    /// How the last try to resume it ended.
     pub(crate) last_resume: Option<&'static str>,
     pub(crate) prefill_worker: Option<Arc<Worker>>,
     pub(crate) decode_worker: Option<Arc<Worker>>,
-    /// Whether those are the workers of an attempt that has not failed.
+    /// Whether `prefill_worker` and `decode_worker` belong to an attempt that has not failed.
     pub(crate) has_workers: bool,
     pub(crate) reasons: Reasons,
     pub(crate) phases: Phases,
@@ -76,8 +76,10 @@ pub(crate) struct FailedAttempt {
 
 /// What a record said before its stream tried to move.
 pub(crate) struct Move {
-    workers: [Option<Arc<Worker>>; 2],
-    place: usize,
+    prefill: Option<Arc<Worker>>,
+    decode: Option<Arc<Worker>>,
+    /// The entry of `failed_attempts` that the move has added.
+    attempt_index: usize,
 }
 
 impl RequestRecord {
@@ -189,18 +191,22 @@ impl RequestRecord {
 
     /// The stream may leave a worker that is about to restart.
     pub(crate) fn begin_move(&mut self) -> Move {
-        let workers = [self.prefill_worker.clone(), self.decode_worker.clone()];
-        let before = Move { workers, place: self.failed_attempts.len() };
+        let before = Move {
+            prefill: self.prefill_worker.clone(),
+            decode: self.decode_worker.clone(),
+            attempt_index: self.failed_attempts.len(),
+        };
         self.on_attempt_failed(Leg::Decode, DRAINED);
         before
     }
 
     pub(crate) fn end_move(&mut self, before: Move, has_moved: bool) {
         if !has_moved {
-            [self.prefill_worker, self.decode_worker] = before.workers;
+            self.prefill_worker = before.prefill;
+            self.decode_worker = before.decode;
             self.has_workers = true;
             self.decode_began = Some(Instant::now());
-            let time = self.failed_attempts.remove(before.place).time;
+            let time = self.failed_attempts.remove(before.attempt_index).time;
             self.phases.resume_decode(time);
         }
     }
@@ -226,8 +232,9 @@ impl RequestRecord {
         header
     }
 
-    /// The prompt's tokens that were in the cache of the worker which computed it. Decode takes all
-    /// that it was sent for cached, so after a hand-off only prefill's count will do.
+    /// The prompt's tokens that were in the cache of the worker which computed it. Decode reports
+    /// all the KV that it has received as cached, so after a hand-off only prefill's count is
+    /// right.
     pub(super) fn cached_tokens(&self) -> Option<u64> {
         let TokenCounts { by_prefill, usage, .. } = &self.tokens;
         (if self.prefill_worker.is_some() { by_prefill } else { usage }).cached_tokens()
