@@ -1,6 +1,6 @@
 //! Audits the memory of a process tree from outside: how much it holds, whether that grows, and
-//! which code causes the growth. The target is never changed, traced or signalled. Once it grows, single threads
-//! are paused for a moment, to read their Python stacks.
+//! which code causes the growth. The target is never changed, traced or signalled. Once it grows,
+//! single threads are paused for a moment, to read their Python stacks.
 //!
 //! This crate serves the `kvgate` binary. It is not a stable interface.
 
@@ -11,6 +11,7 @@ mod auditor;
 mod blind_spots;
 mod bursts;
 mod clock;
+mod command;
 mod compare;
 mod comparison;
 mod forecast;

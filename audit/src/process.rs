@@ -7,7 +7,7 @@ use serde::Serialize;
 pub struct Process {
     /// Its id.
     pub pid: u32,
-    /// Its name.
+    /// Its name, or the first word of the title that it has given itself.
     pub name: String,
     /// Its PSS, or its RSS if its mappings cannot be read.
     pub pss_bytes: u64,

@@ -9,7 +9,7 @@ use std::{
 use kvtransfer::{KernelView, Snapshot};
 
 use crate::{
-    Accounts, Process, Resource, ResourceUsage, UnmappedFiles,
+    Accounts, Process, Resource, ResourceUsage, UnmappedFiles, command,
     procfs::{
         self, Status,
         descriptors::{self, FileId, MemoryFile},
@@ -83,7 +83,7 @@ impl Scan {
             pid,
             pss_bytes: self.accounts.kinds.total() - before,
             rss_bytes: status.rss(),
-            name: status.name,
+            name: command::process_name(&status.name, || procfs::command_line(pid)),
             gpu_bytes: None,
         });
         if mappings.iter().flatten().any(|mapping| mapping.is_nvidia_device) {

@@ -9,8 +9,6 @@ pub(crate) mod tree;
 
 use std::{fs, path::Path};
 
-use crate::text::printable;
-
 /// The size of a base page. It is 64 KiB on many aarch64 hosts.
 pub(crate) fn page_bytes() -> u64 {
     rustix::param::page_size() as u64
@@ -33,6 +31,7 @@ fn number(text: &str, key: &str) -> Option<u64> {
 /// The counters in `/proc/PID/status`, in bytes. Reading them is cheap, and needs no privilege.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Status {
+    /// As the process has set it. [`crate::command::process_name`] makes it safe to show.
     pub(crate) name: String,
     /// The id of the process, which differs from the id asked for if that was a thread's.
     pub(crate) process: u32,
@@ -55,7 +54,7 @@ impl Status {
             let Some((key, value)) = line.split_once(':') else { continue };
             let count = || number(value, "").unwrap_or(0);
             match key {
-                "Name" => status.name = printable(value.trim()),
+                "Name" => status.name = value.trim().into(),
                 "Tgid" => status.process = count() as u32,
                 "RssAnon" => {
                     status.anonymous = count() << 10;
@@ -105,7 +104,8 @@ pub(crate) fn has_other_network(pid: u32) -> bool {
     fs::read_link(format!("/proc/{pid}/ns/net")).is_ok_and(|theirs| Some(theirs) != ours)
 }
 
-/// The arguments of a process, each followed by a zero byte.
+/// The arguments of a process, each followed by a zero byte. They may hold secrets, so a report
+/// gets them only through [`crate::command`].
 pub(crate) fn command_line(pid: u32) -> Option<String> {
     read(format!("/proc/{pid}/cmdline"))
 }

@@ -90,6 +90,20 @@ impl Drop for SurplusHugePages {
 }
 
 #[tokio::test]
+async fn no_form_of_a_report_holds_the_targets_arguments() {
+    let workspace = Workspace::new().await;
+    let target = "./leaks cache hunter2 --dsn=hunter2 --pin --hunter2 x -phunter2";
+    for flags in ["--json", "--html page.html"] {
+        let audit = format!("./kvgate audit --duration 2s {flags} -- {target}");
+        let output = workspace.as_user(&audit).output().await.unwrap();
+        let page = std::fs::read(workspace.path("page.html")).unwrap_or_default();
+        let all = String::from_utf8([output.stdout, output.stderr, page].concat()).unwrap();
+        assert!(all.contains("leaks *** --dsn=*** --pin *** -p***"), "{all}");
+        assert!(!all.contains("hunter2"), "{all}");
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs root"]
 async fn as_root_explicit_huge_pages_get_their_owner_and_a_forecast() {
     let workspace = Workspace::new().await;
@@ -129,7 +143,7 @@ async fn a_cache_that_fills_is_a_plateau_and_the_targets_name_stays_text() {
             && page.contains("fill_cache (leaks)")
     );
     assert!(
-        page.contains("</i>fill_cache in leaks") && page.contains("Z: ./leaks cache</p>"),
+        page.contains("</i>fill_cache in leaks") && page.contains("Z: leaks ***</p>"),
         "{page}"
     );
     assert!(page.contains("&lt;b&gt;") && !page.contains("<b>") && !page.contains('\x1b'));
