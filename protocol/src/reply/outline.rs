@@ -74,7 +74,11 @@ impl<'a> Outline<'a> {
             b"delta" => self.delta = Some(value),
             b"meta_info" => self.meta_info = Some(value),
             b"usage" => self.has_usage = true,
-            b"kv_transfer_params" | b"ec_transfer_params" => self.has_handoff = true,
+            b"kv_transfer_params" => {
+                self.has_handoff = true;
+                self.usage.read_handoff(value);
+            }
+            b"ec_transfer_params" => self.has_handoff = true,
             _ => {}
         }
         Ok(())

@@ -4,6 +4,8 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
+use crate::json;
+
 /// The last value that has been seen of each count.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
@@ -32,7 +34,6 @@ impl Usage {
                 b"prompt" | b"input" => &mut self.input,
                 b"completion" | b"output" => &mut self.output,
                 b"cached" => &mut self.cached,
-                b"remote_prefill_cached" => &mut self.cached_at_prefill,
                 b"cache_read_input" => &mut self.cache_read,
                 b"cache_creation_input" => &mut self.cache_created,
                 _ => continue,
@@ -41,12 +42,19 @@ impl Usage {
         }
     }
 
+    /// Takes the count of cached tokens from vLLM's `kv_transfer_params`.
+    pub(super) fn read_handoff(&mut self, json: &[u8]) {
+        self.cached_at_prefill =
+            json::get(json, &["remote_prefill_cached_tokens"]).and_then(json::number);
+    }
+
     /// Takes the counts that `later` has.
     pub fn update(&mut self, later: Self) {
         self.input = later.input.or(self.input);
         self.cache_read = later.cache_read.or(self.cache_read);
         self.cache_created = later.cache_created.or(self.cache_created);
         self.cached = later.cached.or(self.cached);
+        self.cached_at_prefill = later.cached_at_prefill.or(self.cached_at_prefill);
         self.output = later.output.or(self.output);
         self.counts_cache |= later.counts_cache;
     }
@@ -64,7 +72,7 @@ impl Usage {
 
     /// The share of the prompt that a prefill worker did not compute.
     pub fn cached_share(&self) -> Option<f64> {
-        let cached = self.cached_at_prefill.map(u64::from).or(self.cached_tokens())?;
+        let cached = self.cached_tokens().or(self.cached_at_prefill.map(u64::from))?;
         Some(cached as f64 / self.prompt_tokens()?.max(1) as f64)
     }
 
@@ -75,12 +83,21 @@ impl Usage {
 }
 
 fn leading_number(json: &[u8]) -> Option<u32> {
-    crate::json::number(json.trim_ascii_start().split(|byte| !byte.is_ascii_digit()).next()?)
+    json::number(json.trim_ascii_start().split(|byte| !byte.is_ascii_digit()).next()?)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::reply::Reply;
+
+    #[test]
+    fn a_prefill_that_hides_its_cache_from_clients_still_has_a_cached_share() {
+        let reply = r#"{"usage":{"prompt_tokens":64,"prompt_tokens_details":null},
+            "kv_transfer_params":{"remote_num_tokens":64,"remote_prefill_cached_tokens":48}}"#;
+        let usage = Reply::read(reply.into()).usage;
+        assert_eq!((usage.cached_share(), usage.cached_tokens()), (Some(0.75), None));
+    }
 
     #[test]
     fn each_apis_counts_are_found_and_text_about_them_is_not() {
