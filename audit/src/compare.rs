@@ -29,7 +29,7 @@ struct SavedOwner {
     /// The first release saved no Python stacks.
     #[serde(default)]
     python: Vec<PythonFrame>,
-    /// Only owners of memory are compared, and those have none.
+    /// Set only for owners of something other than memory, which are not compared.
     #[serde(default)]
     resource: Option<String>,
 }

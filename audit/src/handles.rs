@@ -12,9 +12,10 @@ use crate::text::printable;
 const SETTLED_SECONDS: f64 = 5.0;
 /// An entry that is older says nothing of what its line does now.
 const RECENT_SECONDS: f64 = 600.0;
-/// A line piles up entries once this many of its calls, over at least [`SETTLED_SECONDS`], have left some.
+/// A line of Python piles up entries once this many of its calls, over at least
+/// [`SETTLED_SECONDS`], have left some behind.
 const CALLS_MIN: usize = 5;
-/// The entries of one call have one age, but for the time that it takes to list them.
+/// Entries whose ages differ by less than this are taken to come from one call.
 const ONE_CALL_SECONDS: f64 = 0.02;
 
 /// Entries of one process that have the same kind, owner, peer and state.

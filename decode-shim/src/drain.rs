@@ -13,7 +13,8 @@ const WITHDRAW_AFTER: Duration = Duration::from_secs(30);
 /// When no gateway has watched the shim for this long, it drains without waiting for a grant.
 const NO_GATEWAY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How long before the end of a drain gateways are told to move their streams, if it is long enough.
+/// Gateways are told to move their streams this long before a drain times out, or half-way through
+/// a short drain.
 const MOVE_NOTICE: Duration = Duration::from_secs(15);
 
 /// Whether memory is forecast to run out within `notice`. Growth below half the limit does not
@@ -48,8 +49,8 @@ impl DrainState {
     }
 
     pub(crate) fn is_ending(&self, now: Instant) -> bool {
-        let patience = self.drain_timeout - MOVE_NOTICE.min(self.drain_timeout / 2);
-        self.draining_since.is_some_and(|since| now - since >= patience)
+        let move_after = self.drain_timeout - MOVE_NOTICE.min(self.drain_timeout / 2);
+        self.draining_since.is_some_and(|since| now - since >= move_after)
     }
 
     /// Returns the next phase. The caller passes in the current one, because an operator's request

@@ -110,7 +110,7 @@ pub enum StartError {
 pub struct Shim {
     config: Config,
     engine: Client,
-    /// Of the engine's present process.
+    /// Replaced when the engine is restarted.
     audit: Mutex<Audit>,
     slots: Arc<Slots>,
     /// For the requests that need no slot.

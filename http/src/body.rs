@@ -9,7 +9,7 @@ use hyper::body::{Body as HttpBody, Frame, Incoming, SizeHint};
 use kvgate_protocol::ApiError;
 use tokio::time::{Instant, timeout_at};
 
-/// After its first pause's worth of time, an upload must keep up this many bytes a second.
+/// An upload may fall behind this many bytes a second by one timeout at most.
 const UPLOAD_RATE_MIN: f64 = 65_536.0;
 
 /// A body's buffer grows by this factor, so at most a third of its bytes are copied a second time.
@@ -84,8 +84,8 @@ pub async fn collect_paced<F: Future<Output = ()>>(
 }
 
 /// Reads a client's whole body, as a [`BodyReader`] does.
-pub async fn receive(body: Incoming, limit: usize, patience: Duration) -> Result<Bytes, ApiError> {
-    let mut reader = BodyReader::new(body, limit, patience);
+pub async fn receive(body: Incoming, limit: usize, timeout: Duration) -> Result<Bytes, ApiError> {
+    let mut reader = BodyReader::new(body, limit, timeout);
     while !reader.is_finished() {
         reader.read_more().await?;
     }
@@ -108,7 +108,7 @@ impl<B> RequestBody for B where
 pub struct BodyReader<B = Incoming> {
     body: B,
     limit: usize,
-    patience: Duration,
+    timeout: Duration,
     /// `None` until the first read.
     gathered: Option<Gathered>,
     waited: Duration,
@@ -116,9 +116,9 @@ pub struct BodyReader<B = Incoming> {
 }
 
 impl<B: RequestBody> BodyReader<B> {
-    /// The body may have at most `limit` bytes, and may never pause for `patience`.
-    pub fn new(body: B, limit: usize, patience: Duration) -> Self {
-        Self { body, limit, patience, gathered: None, waited: Duration::ZERO, is_finished: false }
+    /// The body may have at most `limit` bytes, and may never pause for `timeout`.
+    pub fn new(body: B, limit: usize, timeout: Duration) -> Self {
+        Self { body, limit, timeout, gathered: None, waited: Duration::ZERO, is_finished: false }
     }
 
     /// Whether all of the body has been read.
@@ -144,7 +144,7 @@ impl<B: RequestBody> BodyReader<B> {
             none => none.insert(Gathered::new(self.body.size_hint(), self.limit)?),
         };
         let earned = Duration::from_secs_f64(gathered.bytes.len() as f64 / UPLOAD_RATE_MIN);
-        let limit = self.patience.saturating_sub(self.waited.saturating_sub(earned));
+        let limit = self.timeout.saturating_sub(self.waited.saturating_sub(earned));
         let start = Instant::now();
         let frame = timeout_at(start + limit, self.body.frame()).await.map_err(|_| {
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "slow_body", "the body arrived too slowly")
@@ -176,8 +176,8 @@ impl From<BodyError> for ApiError {
 
 /// Frames are copied out, since each may keep a whole read buffer alive.
 ///
-/// The buffer grows with what has come. If each body that waits in the queue had its whole buffer
-/// already, none could reuse the memory of the body before it, which the allocator keeps for a while.
+/// The buffer grows as bytes arrive. If every queued body allocated its full size up front, none could
+/// reuse the memory that the allocator still keeps from the body before it.
 struct Gathered {
     bytes: Vec<u8>,
     /// The length that the body has declared, or 0.

@@ -82,7 +82,7 @@ pub(super) async fn serve<F>(
         .max_send_buf_size(limits.send_buffer_bytes)
         .serve_connection(TokioIo::new(socket), service);
     let expiry = tokio::select! {
-        // The timer is to see what this poll has read.
+        // The connection is polled first, so that the timer knows of the bytes just read.
         biased;
         _ = &mut served => return,
         () = stop.cancelled() => None,

@@ -21,7 +21,8 @@ pub enum OriginError {
     V1,
 }
 
-/// `http://HOST:PORT` or `https://…`, perhaps with a path. The scheme and a trailing slash are optional when it is parsed.
+/// `http://HOST:PORT` or `https://…`, perhaps with a path. The scheme and a trailing slash are
+/// optional when it is parsed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Origin {
     host: String,

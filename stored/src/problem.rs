@@ -1,4 +1,4 @@
-//! Words for what serde finds wrong. Its own name Rust's types, and quote values that may be secrets.
+//! Plain error messages. serde's own messages name Rust's types, and quote values that may be secrets.
 
 use std::fmt::Display;
 

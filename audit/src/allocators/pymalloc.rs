@@ -87,7 +87,7 @@ impl Pymalloc {
             // That was another pointer to the first entry, or the table was being moved.
             self.search.due = 0.0;
         }
-        // A right that is lacking is reported even while no search is due.
+        // This read reports a lack of permission even while no search is due.
         read_array::<1>(pid, self.data.first().ok_or(Unknown::Layout)?.start)?;
         let run = self.search.begin().ok_or(Unknown::Layout)?;
         let is_table = |&(table, _): &(u64, u64)| {

@@ -126,7 +126,7 @@ impl Probes {
         attributes.sample_regs_user = Arch::NATIVE.register_mask(probe);
         attributes.sample_stack_user = STACK_BYTES;
 
-        // Each group takes an eighth of the descriptors at most. There are four, and three for calls.
+        // There are up to seven groups, so each takes an eighth of the descriptors at most.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let room = ((descriptors / 2).min(EVENTS_MAX) as usize / 4 / self.rings.len()).max(1);
         self.threads_left_out = threads.len().saturating_sub(room);

@@ -54,6 +54,7 @@ pub(super) struct Unwinder {
     processes: HashMap<u32, ProcessCode>,
     /// A library's number is its index here plus 1.
     libraries: Vec<Library>,
+    /// The path and the number of each library, by inode.
     numbers: HashMap<u64, Vec<(PathBuf, u64)>>,
     budget_bytes: u64,
 }

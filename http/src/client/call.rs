@@ -83,7 +83,7 @@ pub struct Call {
     socket: Option<Socket>,
     message: Message,
     unread: Bytes,
-    /// Whether it had been idle, and has not yet shown that it is alive.
+    /// Whether the connection had been idle, and has not yet shown that it is alive.
     may_be_stale: bool,
     can_write: bool,
 }
@@ -97,9 +97,9 @@ impl Call {
         self.socket.iter().for_each(socket::hang_up);
     }
 
-    /// Whether it is certain that the server cannot have acted on the request. A server that dies
-    /// after reading a request closes the connection just as one does that finds it idle. But its
-    /// close then acknowledges the request's bytes. A reset tells nothing.
+    /// Whether it is certain that the server cannot have acted on the request. A crash after
+    /// reading the request and an idle timeout both close the connection, but only after a crash
+    /// have the request's bytes been acknowledged. A reset proves neither.
     fn never_arrived(&self, error: &io::Error) -> bool {
         let is_closed =
             matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe);

@@ -95,7 +95,7 @@ impl Client {
         Self::with_tls(origin, connect_timeout, None)
     }
 
-    /// Without `tls`, an `https://` server is held against the system's certificates.
+    /// Without `tls`, an `https://` server is verified against the system's certificates.
     pub fn with_tls(origin: Origin, connect_timeout: Duration, tls: Option<ClientTls>) -> Self {
         Self(Arc::new(Pool {
             authority: origin.authority(),

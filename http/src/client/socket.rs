@@ -32,7 +32,6 @@ pub(super) async fn connect(
         Some(tls) => tls,
         None => ClientTls::of_system()?,
     };
-    // Its own words would name the addresses in the certificate, and clients may see them.
     let stream = Box::pin(tls.connect(origin.host(), stream, protocol)).await;
     Ok(Tls(Box::new(stream.map_err(without_names)?)))
 }
@@ -69,6 +68,7 @@ fn tcp(socket: &Socket) -> &TcpStream {
     }
 }
 
+/// rustls's message lists the names in the certificate, which clients must not see.
 fn without_names(error: io::Error) -> io::Error {
     use rustls::{CertificateError::NotValidForNameContext, Error::InvalidCertificate};
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {

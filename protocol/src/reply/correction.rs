@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{ClientRequest, Pieces, json, sse};
 
-/// The members that are corrected. With the last two, vLLM tells a peer where to fetch blocks.
-/// They hold its address.
+/// The members that are corrected. The last two tell a peer where to fetch blocks, and so hold the
+/// engine's address.
 const MEMBERS: [&str; 4] = ["usage", "meta_info", "kv_transfer_params", "ec_transfer_params"];
 /// Where replies count cached prompt tokens: a path within `usage`, or for the last, within `meta_info`.
 const CACHE_COUNTS: [&[&str]; 6] = [

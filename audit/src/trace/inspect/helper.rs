@@ -315,7 +315,7 @@ impl Inspection<'_> {
         match &mut reply.page {
             // The watch was cut short, so the last writer is unknown.
             Some(page) if !is_complete => page.word = None,
-            // There a watchpoint fires before the write.
+            // On aarch64 a watchpoint fires before the write, so the word is read again.
             Some(page) if cfg!(target_arch = "aarch64") && page.last_write.is_some() => {
                 page.word = page.word.and(read_word(self.request.pid, page.word_address));
             }

@@ -96,7 +96,8 @@ impl Interpreter {
         let seems_locked = |&link: &u64| read_word(pid, link + 8).is_some_and(|it| it as u32 != 0);
         let links = self.states.links_to(state)?;
         let link = links.iter().copied().find(|link| !is_structure || seems_locked(link));
-        // No link will do only for the newest of at most two threads, which are quickly read.
+        // Without such a link, py-spy reads every thread from this one on. That happens only for
+        // the newest of at most two threads, so it is quick.
         self.spy.config.gil_only = link.is_some();
         let link = link.unwrap_or(links[0]);
         self.spy.addresses.interpreter_address =
