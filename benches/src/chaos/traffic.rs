@@ -47,6 +47,7 @@ struct Received {
     text: String,
     is_whole: bool,
     was_transferred: bool,
+    has_timed_out: bool,
 }
 
 impl Received {
@@ -55,9 +56,10 @@ impl Received {
             true if self.text != right => Verdict::Wrong,
             true if self.was_transferred => Verdict::Transferred,
             true => Verdict::Recomputed,
+            false if !right.starts_with(&self.text) => Verdict::Wrong,
+            false if self.has_timed_out => Verdict::Hung,
             false if self.text.is_empty() => Verdict::Failed,
-            false if right.starts_with(&self.text) => Verdict::Broken,
-            false => Verdict::Wrong,
+            false => Verdict::Broken,
         }
     }
 
@@ -72,6 +74,7 @@ impl Received {
         };
         let answer = server.ask("/v1/completions", body.to_string().into(), stream, on_text).await;
         self.is_whole = looks_whole(&answer);
+        self.has_timed_out = matches!(answer, Err(AskError::TimedOut));
         let record = answer.ok().and_then(|mut answer| answer.headers.remove(RECORD_HEADER));
         let record = record.and_then(|text| kvtransfer::Record::parse(text.as_bytes()));
         self.was_transferred = record.is_some_and(|record| record.is_ok());
@@ -95,8 +98,10 @@ impl Traffic {
         mut rng: Xoshiro256PlusPlus,
         config: &Config,
     ) -> Result<Self, ChaosError> {
-        let [engine, gateway] =
-            [engine, gateway].map(|url| Endpoint::new(url, config.patience * 40));
+        // Twice the gateway's own limit on a request, plus the time for which the plan may stop it.
+        let outages = config.plan.events.iter().map(|event| event.time);
+        let limit = (config.patience * 40).saturating_add(outages.max().unwrap_or_default());
+        let [engine, gateway] = [engine, gateway].map(|url| Endpoint::new(url, limit));
         let tokens = if config.resumes { RESUMABLE_ANSWER_TOKENS } else { ANSWER_TOKENS };
         let mut known = Vec::new();
         for _ in 0..count {
@@ -139,10 +144,21 @@ mod tests {
     #[test]
     fn only_an_answer_that_admits_to_failing_may_be_short() {
         let verdict = |text: &str, is_whole| {
-            Received { text: text.into(), is_whole, was_transferred: true }.verdict(" a b")
+            Received { text: text.into(), is_whole, was_transferred: true, has_timed_out: false }
+                .verdict(" a b")
         };
         assert_eq!(verdict(" a b", true), Verdict::Transferred);
         assert_eq!((verdict(" a", true), verdict(" a", false)), (Verdict::Wrong, Verdict::Broken));
         assert_eq!(verdict(" c", false), Verdict::Wrong);
+    }
+
+    #[tokio::test]
+    async fn a_request_that_gets_no_reply_has_hung() {
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", silent.local_addr().unwrap()).parse().unwrap();
+        let client = kvgate_http::Client::new(url, Duration::from_secs(60));
+        let mut received = Received::default();
+        received.ask(&Endpoint::of(client, None, Duration::from_millis(1)), "a", 1, false).await;
+        assert_eq!(received.verdict(" a b"), Verdict::Hung);
     }
 }
