@@ -132,9 +132,11 @@ impl Record {
             Duration::try_from_secs_f64(value(key).unwrap_or("0").parse::<f64>().ok()? / 1e3).ok()
         };
         let outcome = value("outcome")?;
+        // The lane reaches logs and terminals.
+        let lane = value("lane").filter(|lane| !lane.contains(char::is_control)).unwrap_or("none");
         Some(Self {
             outcome: Self::OUTCOMES.into_iter().find(|&known| known == outcome).unwrap_or("other"),
-            lane: value("lane").unwrap_or("none").into(),
+            lane: lane.into(),
             blocks: count("blocks")?,
             bytes: count("bytes")?,
             pieces: count("pieces")?,
@@ -200,6 +202,8 @@ mod tests {
         let outcome = |text: &str| Record::parse(text.as_bytes()).map(|record| record.outcome);
         assert_eq!(outcome("outcome=ok transport=tcp new_key=1"), Some("ok"));
         assert_eq!(outcome("outcome=new transport=tcp"), Some("other"));
+        let forged = Record::parse(b"outcome=ok transport=tcp lane=rc\nforged").unwrap();
+        assert_eq!(&*forged.lane, "none");
         for bad in ["read_ms=NaN", "read_ms=1e300", "bytes=-1", &"x".repeat(TEXT_BYTES_MAX)] {
             assert_eq!(outcome(&format!("outcome=ok transport=tcp {bad}")), None, "{bad}");
         }
