@@ -19,7 +19,7 @@ PAGES = [
     if "```console" in page.read_text()
 ]
 # This command serves until it is stopped. The test uses the binary that is already built.
-README_DEMO = "cargo run --release --no-default-features -- demo"
+README_DEMO = "cargo run --no-default-features -- demo"
 QUICK_DEMO = "kvgate demo --transport quic --prompt 'Why is the sky blue?'"
 
 
