@@ -176,7 +176,8 @@ async fn abandoned_fetches_strand_nothing(kind: TransportKind) {
 async fn a_readers_death_ends_its_claims(kind: TransportKind) {
     let lender = TestNode::new(kind);
     let reader = TestNode::new(kind);
-    reader.fetch(&lender.lend(2, 1).await, 1).await.unwrap();
+    // Too large for one round trip, whose commit follows in the background and would connect anew.
+    reader.fetch(&lender.lend(40, 1).await, 1).await.unwrap();
     let ticket = lender.lend(2, 1).await;
     let (claimed, on_claim) = oneshot::channel();
     let never_ready = async {
